@@ -1,0 +1,1 @@
+"""Byte formats that checkpoints are made of. No code that a file names is ever run."""

@@ -1,0 +1,98 @@
+"""Compressed records as sources: read at any position, in fixed memory.
+
+A stream cannot seek. Each thread keeps its last few streams open, so reading forwards costs one pass; a step
+backwards starts the stream again.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from zlib_ng import zlib_ng
+
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.records import Record, read_bytes
+
+_CHUNK = 256 << 10
+_STREAMS_PER_THREAD = 8
+
+Codec = Callable[[Record], Iterator[bytes]]
+
+
+class _Packed:
+    """A record as a file object."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._position = record, 0
+
+    def read(self, length: int) -> bytes:
+        length = min(length, self._record.length - self._position)
+        self._position += length
+        return read_bytes(self._record.source, self._record.offset + self._position - length, length)
+
+
+def _fault(record: Record, cause: object) -> DamagedError:
+    where = (record.offset, record.offset + record.length)
+    return DamagedError(Finding(Code.FILE_CORRUPT, f"does not decompress: {cause}", record.source.path, (), where))
+
+
+def unzstd(record: Record) -> Iterator[bytes]:
+    import zstandard
+
+    try:
+        yield from zstandard.ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)  # type: ignore[arg-type]
+    except zstandard.ZstdError as error:
+        raise _fault(record, error) from error
+
+
+def inflate(record: Record) -> Iterator[bytes]:
+    packed, stream = _Packed(record), zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+    try:
+        while not stream.eof and (data := stream.unconsumed_tail or packed.read(_CHUNK)):
+            yield stream.decompress(data, _CHUNK)
+        yield stream.flush()
+    except zlib_ng.error as error:
+        raise _fault(record, error) from error
+
+
+@dataclass
+class _Cursor:
+    chunks: Iterator[bytes]
+    start: int = 0
+    chunk: bytes = b""
+
+
+class _Cursors(threading.local):
+    def __init__(self) -> None:
+        self.open: OrderedDict[Inflated, _Cursor] = OrderedDict()
+
+
+_CURSORS = _Cursors()
+
+
+class Inflated:
+    def __init__(self, packed: Record, codec: Codec, size: int | None = None) -> None:
+        self.packed, self._codec = packed, codec
+        self.path = packed.source.path
+        self.size = sum(map(len, codec(packed))) if size is None else size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        cursor = _CURSORS.open.pop(self, None)
+        if cursor is None or cursor.start > offset:
+            cursor = _Cursor(self._codec(self.packed))
+        while len(buffer):
+            part = memoryview(cursor.chunk)[offset - cursor.start :][: len(buffer)]
+            buffer[: len(part)] = part
+            buffer, offset = buffer[len(part) :], offset + len(part)
+            if len(buffer):
+                following = next(cursor.chunks, None)
+                if following is None:
+                    raise _fault(self.packed, "the stream ends early")
+                cursor.start, cursor.chunk = cursor.start + len(cursor.chunk), following
+        _CURSORS.open[self] = cursor
+        if len(_CURSORS.open) > _STREAMS_PER_THREAD:
+            _CURSORS.open.popitem(last=False)

@@ -1,0 +1,100 @@
+"""Stand-ins for the classes and functions that a pickle names. They record what was asked, and do none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+
+class Global(type):
+    """A name in a pickle, such as `torch.float16`. It is a class because the NEWOBJ opcode accepts nothing else."""
+
+    module: str
+    name: str
+
+    def __call__(cls, *args: Any) -> Any:
+        made = Inert.__new__(cls, *args)  # type: ignore[arg-type]
+        made.called = True
+        return made
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        raise TypeError("a pickle tried to change a class")
+
+    def __repr__(cls) -> str:
+        return f"{cls.module}.{cls.name}"
+
+
+class Inert:
+    """An object of a pickled class, or the result of a pickled call. It can be written back unchanged.
+
+    Compared by identity, as it may be a dict key before its state is set.
+    """
+
+    __slots__ = ("args", "called", "entries", "items", "kwargs", "state")
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    called: bool
+    """Made by calling the name (REDUCE), not by its `__new__` (NEWOBJ)."""
+    state: Any
+    items: list[Any]
+    entries: list[tuple[Any, Any]]
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Inert:
+        self = object.__new__(cls)
+        self.args, self.kwargs, self.called, self.state, self.items, self.entries = args, kwargs, False, None, [], []
+        return self
+
+    @property
+    def origin(self) -> Global:
+        return type(self)  # type: ignore[return-value]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The object's attributes, whether its class keeps them in a dict or in slots."""
+        parts = self.state if isinstance(self.state, tuple) else (self.state,)
+        return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+    def with_fields(self, **changes: Any) -> Inert:
+        """A copy with some attributes changed."""
+        copy = Inert.__new__(type(self), *self.args, **self.kwargs)
+        copy.called, copy.items, copy.entries = self.called, self.items, self.entries
+        copy.state = {**self.fields, **changes}
+        return copy
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.items.extend(items)
+
+    def append(self, item: Any) -> None:
+        self.items.append(item)
+
+    add = append
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries.append((key, value))
+
+    def __repr__(self) -> str:
+        return f"{self.origin!r}{self.args!r}" + ("" if self.state is None else f" with {self.state!r}")
+
+
+@cache
+def named(module: str, name: str) -> Global:
+    """The one stand-in for a name. Calling it describes a call: `named("torch", "Size")((2, 3))`."""
+    return Global("Inert", (Inert,), {"module": module, "name": name, "__slots__": ()})
+
+
+def instance(module: str, name: str, state: Any = None) -> Inert:
+    """Describe an ordinary object, whose state is usually the dict of its attributes."""
+    made = Inert.__new__(named(module, name))  # type: ignore[arg-type]
+    made.state = state
+    return made
+
+
+class Size(tuple[int, ...]):
+    """`torch.Size`: a tuple that is written back under that name."""
+
+    __slots__ = ()

@@ -1,0 +1,132 @@
+"""safetensors, in both directions.
+
+    8 bytes   length of the header, little-endian
+    header    JSON: {name: {dtype, shape, data_offsets}, "__metadata__": {str: str}}
+    data      row-major tensors with no gap between them; offsets count from here
+
+There is no checksum.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ckpttool.containers.impostors import impostor, not_a
+from ckpttool.shards.arrays import Array, Stored
+from ckpttool.shards.dtypes import DTYPES
+from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.shards.findings import Code
+from ckpttool.shards.layout import Segment
+from ckpttool.shards.records import Record, Source, read_bytes
+
+LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
+_METADATA = "__metadata__"
+_CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_DTYPES = {code: DTYPES[name] for name, code in _CODES.items()}
+_SUB_BYTE_CODES = ("F4", "F6_E2M3", "F6_E3M2")
+
+
+@dataclass(frozen=True)
+class Safetensors:
+    arrays: Mapping[str, Stored]
+    metadata: Mapping[str, str]
+
+
+def is_safetensors(source: Source) -> bool:
+    return source.size > 9 and read_bytes(source, 4, 5) == b"\0\0\0\0{"
+
+
+def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
+    """Read the header of an image that runs from `offset` to the end of the file."""
+    whole = Record(source, offset, max(0, source.size - offset))
+    if whole.length < 8:
+        raise damaged(Code.FILE_SHORT, f"has only {source.size} bytes" if source.size else "is empty", source.path)
+    length = int.from_bytes(read_bytes(source, offset, 8), "little")
+    if not 2 <= length <= LARGEST_HEADER:
+        raise not_a("safetensors file", whole)
+    if 8 + length > whole.length:
+        raise damaged(Code.FILE_SHORT, "ends inside its safetensors header", source.path)
+    try:
+        header = json.loads(read_bytes(source, offset + 8, length).decode(), object_pairs_hook=_without_repeats)
+        metadata = header.pop(_METADATA, None) or {}
+        if not all(isinstance(text, str) for text in metadata.values()):
+            raise ValueError("metadata that is not text")
+        arrays = {name: _array(source, offset + 8 + length, name, entry) for name, entry in header.items()}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        if finding := impostor(whole):
+            raise DamagedError(finding) from error
+        raise damaged(Code.FILE_CORRUPT, f"has a damaged safetensors header: {error}", source.path) from error
+    _check_extents(source, offset + 8 + length, arrays)
+    return Safetensors(arrays, metadata)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) != len(pairs):
+        raise ValueError("a name occurs twice")
+    return entries
+
+
+def _array(source: Source, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+    if entry["dtype"] in _SUB_BYTE_CODES:
+        raise UnsupportedError(f"{source.path}: {name} has the packed dtype {entry['dtype']}")
+    dtype, (start, stop) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+    if not all(type(n) is int for n in (start, stop, *entry["shape"])):
+        raise ValueError(f"{name} has a size that is no integer")
+    if stop - start != prod(entry["shape"]) * dtype.itemsize:
+        raise ValueError(f"the shape of {name} does not match its {stop - start} bytes")
+    return Stored(dtype, entry["shape"], Record(source, data_start + start, stop - start))
+
+
+def _check_extents(source: Source, position: int, arrays: Mapping[str, Stored]) -> None:
+    for name, array in sorted(arrays.items(), key=lambda item: item[1].record[1:3]):
+        if array.record.offset != position:
+            raise damaged(Code.FILE_CORRUPT, "its tensors overlap or leave a gap", source.path, name)
+        position += array.record.length
+    if position > source.size:
+        cut = [name for name, array in arrays.items() if array.record.offset + array.record.length > source.size]
+        raise damaged(Code.FILE_SHORT, f"has {source.size} bytes, and needs {position}", source.path, *cut)
+    if position < source.size:
+        raise damaged(Code.FILE_CORRUPT, f"has {source.size - position} bytes after its last tensor", source.path)
+
+
+def safetensors_segments(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Segment]:
+    """complex128, which the format lacks, is written as float64 with a last axis of (real, imaginary)."""
+    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
+    # Widest first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize)
+    position = 0
+    for name, array in ordered:
+        paired = array.dtype.name == "complex128"
+        code, shape = ("F64", [*array.shape, 2]) if paired else (_CODES[array.dtype.name], list(array.shape))
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [position, position + array.nbytes]}
+        position += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_HEADER:
+        raise UnsupportedError(f"{len(arrays)} tensors need a larger header than safetensors allows")
+    return [len(text).to_bytes(8, "little") + text, *(array for _, array in ordered)]

@@ -1,0 +1,138 @@
+"""Read what `torch.save` writes, the zip and the legacy form, without torch and without reading tensor data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from ckpttool.containers.impostors import not_a
+from ckpttool.containers.pickle_read import unpickle
+from ckpttool.containers.pickle_scan import pickle_end
+from ckpttool.containers.torch_tensors import TENSOR_BUILDERS, Storage, storage_dtype
+from ckpttool.containers.zip_read import zip_records
+from ckpttool.containers.zip_structs import LOCAL_MAGIC
+from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.records import Record, Source, read_bytes
+
+LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+LARGEST_PICKLE = 2 << 30
+
+
+@dataclass(frozen=True)
+class TorchFile:
+    value: Any
+    """The saved object. Tensors in it are lazy arrays, and objects of other classes are `Inert`."""
+    named_records: Mapping[str, Record]
+    source: Source
+
+    def records(self) -> Iterable[Record]:
+        """This method is the file's entry in `Checkpoint.containers`."""
+        return self.named_records.values()
+
+
+def is_torch_file(source: Source) -> bool:
+    return read_bytes(source, 0, min(source.size, len(LEGACY_MAGIC))).startswith((LOCAL_MAGIC, LEGACY_MAGIC))
+
+
+def read_torch(source: Source, offset: int = 0, length: int | None = None) -> TorchFile:
+    """Read a whole file, or the part of one that a `torch.save` wrote."""
+    whole = Record(source, offset, source.size - offset if length is None else length)
+    if offset + whole.length > source.size:
+        raise damaged(Code.FILE_SHORT, f"has {source.size} bytes, too few for all that its index lists", source.path)
+    head = read_bytes(source, offset, min(whole.length, len(LEGACY_MAGIC)))
+    if head.startswith(LOCAL_MAGIC):
+        return _read_zip(whole)
+    if head == LEGACY_MAGIC:
+        return _read_legacy(whole)
+    raise not_a("torch file", whole)
+
+
+def checked_bytes(record: Record) -> bytes:
+    """A small record, after its checksum has been compared."""
+    if record.length > LARGEST_PICKLE:
+        raise UnsupportedError(f"{record.source.path} has {record.length} bytes of metadata; the limit is 2 GiB")
+    data = read_bytes(record.source, record.offset, record.length)
+    if record.crc is not None and zlib_ng.crc32(data) != record.crc:
+        raise DamagedError(checksum_finding(record))
+    return data
+
+
+def checksum_finding(record: Record) -> Finding:
+    where = (record.offset, record.offset + record.length)
+    return Finding(Code.CHECKSUM_MISMATCH, "the data does not match its CRC-32", record.source.path, (), where)
+
+
+def _read_zip(whole: Record) -> TorchFile:
+    records, path = zip_records(whole), whole.source.path
+    if "data.pkl" not in records:
+        raise UnsupportedError(f"{path} is a zip file, but not one that torch.save wrote")
+    if "byteorder" in records and checked_bytes(records["byteorder"]) != b"little":
+        raise UnsupportedError(f"{path} was written on a big-endian machine")
+
+    def storage(key: tuple[Any, ...]) -> Storage:
+        _, storage_class, name, _, count = key
+        dtype, record = storage_dtype(storage_class), records.get(f"data/{name}")
+        if record is None or record.length != count * dtype.itemsize:
+            raise damaged(Code.FILE_CORRUPT, f"its storage {name} is absent or has the wrong length", path)
+        return Storage(dtype, record)
+
+    return TorchFile(
+        unpickle(checked_bytes(records["data.pkl"]), path, TENSOR_BUILDERS, storage), records, whole.source
+    )
+
+
+def _read_legacy(whole: Record) -> TorchFile:
+    """Five pickles, then each storage as an element count and its data."""
+    source, path = whole.source, whole.source.path
+    pickles = _leading_pickles(whole, 5)
+    version, system, keys = (unpickle(pickles[i], path) for i in (1, 2, 4))
+    if version != 1001 or not isinstance(system, dict) or not isinstance(keys, list):
+        raise damaged(Code.FILE_CORRUPT, "has a damaged legacy torch header", path)
+    if system.get("little_endian") is False:
+        raise UnsupportedError(f"{path} was written on a big-endian machine")
+
+    # A storage's position depends on the sizes of those before it, which only the object's pickle gives.
+    storages: dict[str, Storage] = {}
+
+    def measure(key: tuple[Any, ...]) -> Storage:
+        _, storage_class, name, _, count, view = key
+        if view is not None:
+            raise UnsupportedError(f"{path} has storage views, which torch stopped writing in 0.4")
+        dtype = storage_dtype(storage_class)
+        return storages.setdefault(name, Storage(dtype, Record(source, 0, count * dtype.itemsize)))
+
+    unpickle(pickles[3], path, TENSOR_BUILDERS, measure)
+    if sorted(map(str, keys)) != sorted(map(str, storages)):
+        raise damaged(Code.FILE_CORRUPT, "its list of storages does not match its tensors", path)
+    position = whole.offset + sum(map(len, pickles))
+    for name in keys:
+        dtype, length = storages[name].dtype, storages[name].record.length
+        if position + 8 + length > whole.offset + whole.length:
+            raise damaged(Code.FILE_SHORT, f"ends inside its storage {name}", path)
+        if int.from_bytes(read_bytes(source, position, 8), "little") * dtype.itemsize != length:
+            raise damaged(Code.FILE_CORRUPT, f"its storage {name} has the wrong length", path)
+        storages[name] = Storage(dtype, Record(source, position + 8, length))
+        position += 8 + length
+    value = unpickle(pickles[3], path, TENSOR_BUILDERS, lambda key: storages[key[2]])
+    return TorchFile(value, {f"data/{name}": storage.record for name, storage in storages.items()}, source)
+
+
+def _leading_pickles(whole: Record, count: int) -> list[bytes]:
+    wanted = 1 << 16
+    while True:
+        head = checked_bytes(whole._replace(length=min(wanted, whole.length)))
+        try:
+            ends = [0]
+            for _ in range(count):
+                ends.append(pickle_end(head, ends[-1]))
+            return [head[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+        except EOFError:
+            if len(head) == whole.length:
+                raise damaged(Code.FILE_SHORT, "ends inside its pickles", whole.source.path) from None
+            wanted *= 4
+        except Exception as error:
+            raise damaged(Code.FILE_CORRUPT, f"is not a valid pickle: {error}", whole.source.path) from error

@@ -1,0 +1,39 @@
+"""Read small things while indexing: counters, and samples that settle a choice."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ckpttool.containers.torch_read import checksum_finding
+from ckpttool.engine.gather import Gatherer
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Box
+from ckpttool.shards.dtypes import Values
+from ckpttool.shards.errors import DamagedError
+
+
+def fetch(array: Array, box: Box | None = None) -> Values:
+    """The values of a box. Only the records that it covers whole are checked against their CRC."""
+    box = array.box if box is None else box
+    gatherer, out = Gatherer(), np.empty(box.shape, array.dtype.numpy)
+    gatherer.fill(array, box, out)
+    if bad := gatherer.ledger.mismatches():
+        raise DamagedError(*map(checksum_finding, bad))
+    return out
+
+
+def sample(array: Array, count: int = 256) -> Values:
+    """Up to `count` elements from the start, the middle and the end. Damage in them is left for the checks."""
+    run = count // 3
+    runs = [(0, array.size)] if array.size <= count else [((array.size - run) * i // 2, run) for i in range(3)]
+    gatherer, parts = Gatherer(), [np.empty(length, array.dtype.numpy) for _, length in runs]
+    for (start, _), part in zip(runs, parts, strict=True):
+        gatherer.fill_range(array, start, part)
+    return np.concatenate(parts)
+
+
+def number(value: Any) -> Any:
+    """A counter as a Python number, whether it was saved as one or as a tensor of one element."""
+    return fetch(value).item() if isinstance(value, Array) and value.size == 1 else value

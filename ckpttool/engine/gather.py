@@ -1,0 +1,110 @@
+"""Fill memory with the elements of lazy arrays, by positioned reads. Safe to share among threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from ckpttool.engine.ledger import Ledger
+from ckpttool.shards.arrays import Array, Computed, Piece
+from ckpttool.shards.boxes import Box, Shape, is_row_major, span
+from ckpttool.shards.dtypes import DType, Values
+from ckpttool.shards.records import Record
+
+WINDOW = 1 << 20
+"""Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""
+_WORTH_SKIPPING = 16 << 10
+"""A gap between rows that costs more to read than one more call does."""
+
+
+class _Spare(threading.local):
+    def __init__(self) -> None:
+        self.buffers: list[Values] = []
+
+
+class Gatherer:
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self._spare = _Spare()
+
+    @contextmanager
+    def scratch(self, dtype: DType, count: int) -> Iterator[Values]:
+        """A flat array from this thread's reused buffers."""
+        size, spare = count * dtype.itemsize, self._spare.buffers
+        buffer = spare.pop() if spare else None
+        if buffer is None or len(buffer) < size:
+            buffer = np.empty(max(size, WINDOW), np.uint8)
+        try:
+            yield buffer[:size].view(dtype.numpy)
+        finally:
+            spare.append(buffer)
+
+    @contextmanager
+    def values(self, array: Array, box: Box) -> Iterator[Values]:
+        """The elements of a box, flat, valid inside the `with` block."""
+        with self.scratch(array.dtype, box.size) as out:
+            self.fill(array, box, out.reshape(box.shape))
+            yield out
+
+    def fill(self, array: Array, box: Box, out: Values) -> None:
+        """Copy a box into `out`, which has its shape and the array's dtype."""
+        if box.size:
+            bits = out.view(array.dtype.bits)
+            for piece in array.pieces(box):
+                self._fill_piece(piece, array.dtype, bits[(*piece.box.relative_to(box.start).slices, ...)])
+
+    def fill_range(self, array: Array, start: int, out: Values) -> None:
+        """Copy the row-major elements from `start` on into the flat `out`."""
+        position = 0
+        for part, box in array.runs(start, start + len(out)):
+            self.fill(part, box, out[position : position + box.size].reshape(box.shape))
+            position += box.size
+
+    def read(self, record: Record, start: int, buffer: memoryview) -> None:
+        for at in range(0, len(buffer), WINDOW):
+            window = buffer[at : at + WINDOW]
+            record.source.read_into(record.offset + start + at, window)
+            self.ledger.note(record, start + at, window)
+
+    def _fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
+        shape, strides = piece.box.shape, piece.strides
+        if out.flags.c_contiguous and is_row_major(shape, strides):
+            self._fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
+        elif cut := _cut(shape, strides, dtype.itemsize):
+            axis, step = cut
+            for start in range(0, shape[axis], step):
+                part = Box.whole(shape).along(axis, start, min(start + step, shape[axis]))
+                self._fill_piece(piece.narrowed(part.shifted(piece.box.start)), dtype, out[part.slices])
+        else:
+            with self.scratch(dtype, span(shape, strides)) as run:
+                self._fill_run(piece.origin, dtype, piece.offset, run)
+                out[...] = np.ndarray(shape, out.dtype, run.view(np.uint8), 0, [s * dtype.itemsize for s in strides])
+
+    def _fill_run(self, origin: Record | Computed, dtype: DType, start: int, out: Values) -> None:
+        if not isinstance(origin, Computed):
+            self.read(origin, start * dtype.itemsize, out.view(np.uint8).data)
+            return
+        step = WINDOW // max(array.dtype.itemsize for array in origin.inputs)
+        for at in range(0, len(out), step):
+            window = out[at : at + step].view(dtype.numpy)
+            with ExitStack() as stack:
+                inputs = [stack.enter_context(self.scratch(array.dtype, len(window))) for array in origin.inputs]
+                for array, values in zip(origin.inputs, inputs, strict=True):
+                    self.fill_range(array, start + at, values)
+                origin.kernel(window, *inputs)
+
+
+def _cut(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int] | None:
+    """The axis and step by which to cut a strided piece that is too large, or too sparse, to read in one run."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if not axes:
+        return None
+    axis = max(axes, key=strides.__getitem__)
+    length, stride = span(shape, strides) * itemsize, strides[axis] * itemsize
+    row = length - (shape[axis] - 1) * stride
+    if stride - row > _WORTH_SKIPPING:
+        return axis, 1
+    return (axis, max(1, (WINDOW - row) // stride + 1)) if length > WINDOW else None

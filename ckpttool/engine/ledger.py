@@ -1,0 +1,85 @@
+"""Check each record's CRC-32 from the reads that happen anyway, in whatever order they come.
+
+Every byte is summed the first time it is read. When all bytes of a record have been, the partial sums are combined.
+"""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+
+from zlib_ng import zlib_ng
+
+from ckpttool.shards.records import Record
+
+Range = tuple[int, int]
+
+
+@dataclass
+class _Account:
+    borders: list[int] = field(default_factory=list)
+    """Starts and stops, in turn, of the ranges that a read has claimed."""
+    sums: list[tuple[int, int, int]] = field(default_factory=list)
+    summed: int = 0
+
+    def unclaimed(self, start: int, stop: int) -> list[Range]:
+        low, high = bisect_right(self.borders, start), bisect_left(self.borders, stop)
+        edges = [start] * (low % 2 == 0) + self.borders[low:high] + [stop] * (high % 2 == 0)
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def claim(self, start: int, stop: int) -> list[Range]:
+        fresh = self.unclaimed(start, stop)
+        low, high = bisect_left(self.borders, start), bisect_right(self.borders, stop)
+        self.borders[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+        return fresh
+
+    def crc(self) -> int:
+        total = 0
+        for _, length, crc in sorted(self.sums):
+            total = zlib_ng.crc32_combine(total, crc, length)
+        return total
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[Record, _Account] = {}
+        self.verdicts: dict[Record, bool] = {}
+        """For each record that has been read whole, whether it matched its CRC."""
+        self.unprotected: set[Record] = set()
+        """Records that were read and have no CRC."""
+
+    def note(self, record: Record, start: int, data: memoryview) -> None:
+        """Account for bytes read at `start` within a record."""
+        if record.crc is None:
+            self.unprotected.add(record)
+            return
+        with self._lock:
+            if record in self.verdicts or not len(data):
+                return
+            account = self._open.setdefault(record, _Account())
+            fresh = account.claim(start, start + len(data))
+        sums = [(low, high - low, zlib_ng.crc32(data[low - start : high - start])) for low, high in fresh]
+        with self._lock:
+            account.sums += sums
+            account.summed += sum(length for _, length, _ in sums)
+            if sums and account.summed == record.length:
+                self.verdicts[record] = account.crc() == record.crc
+                del self._open[record]
+
+    def unfinished(self) -> list[Record]:
+        """Records of which only a part has been read."""
+        with self._lock:
+            return list(self._open)
+
+    def unread(self, record: Record) -> list[Range]:
+        """What must still be read to judge a record."""
+        with self._lock:
+            if record.crc is None or not record.length or record in self.verdicts:
+                return []
+            return self._open.get(record, _Account()).unclaimed(0, record.length)
+
+    def mismatches(self) -> list[Record]:
+        with self._lock:
+            return [record for record, matched in self.verdicts.items() if not matched]

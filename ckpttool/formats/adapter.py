@@ -1,0 +1,73 @@
+"""What a format provides. Readers and writers are imported when they are used, which keeps start-up short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ckpttool.formats.plan import Plan, Request
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.storage.files import File, Folder
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A text file in a run folder that names the step to resume from."""
+
+    name: str
+    folder_name: Callable[[str], str] = str
+    """From the file's stripped text to the name of the step's folder. May raise `ValueError`."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a checkpoint was found."""
+
+    folder: Folder
+    """The step's folder, or the folder that holds a single-file checkpoint."""
+    run: Folder | None = None
+    """The folder above, if that is what the user named. A reshard then writes a run folder too."""
+    pointer: File | None = None
+    wrapped: bool = False
+    """`run` belongs to this one save, as a Trainer's `checkpoint-N` does, so its files are part of it."""
+    file: File | None = None
+    """A single-file checkpoint."""
+
+    @property
+    def home(self) -> Folder:
+        """The folder that holds all of this save and no other."""
+        return self.run if self.wrapped and self.run else self.folder
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    resolve: bool = True
+    """Sample values to choose among candidates. If not, take the likeliest and say that it is assumed."""
+    param_order: Sequence[str] | None = None
+    """Names in the optimizer's order, for state that is stored by position."""
+
+
+class Reader(Protocol):
+    """The module `<format>.read`."""
+
+    def read(self, place: Place, options: ReadOptions) -> Checkpoint: ...
+
+
+class Writer(Protocol):
+    """The module `<format>.write`."""
+
+    def plan(self, source: Checkpoint, place: Place, request: Request) -> Plan:
+        """Take every tensor's values from `source.tensors`, never from `source.native`: they carry the checks."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    """Also the name of its package."""
+    title: str
+    recognises: Callable[[Folder], bool]
+    """Whether this is a step's folder, by names alone. A crashed save counts, so that it is reported as damaged."""
+    pointers: tuple[Pointer, ...] = ()
+    wraps: Callable[[Folder], bool] = lambda folder: False
+    """Whether a folder above a step's belongs to that one save."""

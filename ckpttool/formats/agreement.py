@@ -1,0 +1,41 @@
+"""Checks that every format with rank files needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.shards.findings import Code, Finding, some_of
+
+_NODE_SIZES = (8, 4)
+
+
+def disagreements(what: str, by_file: Mapping[str, Any]) -> Iterator[Finding]:
+    """Name each file whose plain value differs from the one that most files hold."""
+    groups: list[tuple[Any, list[str]]] = []
+    for path, value in by_file.items():
+        same = next((paths for held, paths in groups if held == value or repr(held) == repr(value)), None)
+        if same is None:
+            groups.append((value, [path]))
+        else:
+            same.append(path)
+    if len(groups) < 2:
+        return
+    (usual, witnesses), *others = sorted(groups, key=lambda group: -len(group[1]))
+    names = some_of((path.rpartition("/")[2] for path in witnesses), 2)
+    for value, paths in others:
+        for path in paths:
+            yield Finding(Code.RANKS_DISAGREE, f"its {what} is {value!r:.200}, against {usual!r:.200} in {names}", path)
+
+
+def missing_ranks(missing: Sequence[tuple[int, str]], world: int) -> Iterator[Finding]:
+    """One finding for each (global rank, path) that is not there, and a remark if the gap looks like whole nodes."""
+    ranks = {rank for rank, _ in missing}
+    for rank, path in missing:
+        yield Finding(Code.FILE_MISSING, f"is missing (rank {rank} of {world})", path)
+    for size in _NODE_SIZES:
+        nodes = sorted({rank // size for rank in ranks})
+        if nodes and world % size == 0 and len(nodes) * size == len(ranks) < world:
+            message = f"the missing ranks are whole nodes of {size} (node {some_of(nodes)}); are they on local disks?"
+            yield Finding(Code.RANK_MISSING, message)
+            return

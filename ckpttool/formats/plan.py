@@ -1,0 +1,125 @@
+"""What a writer is asked for, and what it answers. Planning reads no tensor data and writes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, TypeVar
+
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UsageError
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part, Topology
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """One typed `--set KEY=VALUE` option of a writer."""
+
+    key: str
+    parse: Callable[[str], T]
+    """Raises `ValueError` with what it expects."""
+
+
+def boolean(text: str) -> bool:
+    return one_of("true", "yes", "on", "1", "false", "no", "off", "0")(text) in ("true", "yes", "on", "1")
+
+
+def count(text: str) -> int:
+    """A positive whole number, also as `1e9`."""
+    value = float(text)
+    if value < 1 or not value.is_integer():
+        raise ValueError("expected a positive whole number")
+    return int(value)
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+@dataclass(frozen=True)
+class Request:
+    """None means that the option was left out."""
+
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    ep: int | None = None
+    vpp: int | None = None
+    pp_layout: tuple[int, ...] | None = None
+    zero_stage: int | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    like: Checkpoint | None = None
+    """Saved by the target job. Gives order, groups, dialect and arguments; never values or counters."""
+    config: Mapping[str, Any] | None = None
+    """A Hugging Face `config.json`."""
+    allow_loss: frozenset[str] = frozenset()
+
+    def get(self, setting: Setting[T]) -> T | None:
+        text = self.settings.get(setting.key)
+        try:
+            return None if text is None else setting.parse(text.strip())
+        except ValueError as error:
+            raise UsageError(f"--set {setting.key}={text}: {error}") from None
+
+    def allows_loss(self, what: str) -> bool:
+        return bool({what, "all"} & self.allow_loss)
+
+    def accept_only(self, target: str, options: Iterable[str], settings: Iterable[Setting[Any]] = ()) -> None:
+        """Refuse what this writer would otherwise ignore. A degree of 1 asks for nothing."""
+        for name in sorted({"tp", "pp", "dp", "ep", "vpp", "pp_layout", "zero_stage"} - set(options)):
+            value = getattr(self, name)
+            if value is not None and (value != 1 or name == "zero_stage"):
+                raise UsageError(f"--{name.replace('_', '-')} does not apply to {target}")
+        known = sorted(setting.key for setting in settings)
+        for key in sorted(self.settings.keys() - known):
+            raise UsageError(f"--set {key} does not apply to {target}, which takes: {', '.join(known) or 'none'}")
+
+
+def require_divisor(axis: str, degree: int, sizes: Mapping[str, int]) -> None:
+    """Refuse a degree that does not divide each of `sizes`, such as {"KV heads": 4}, and name the nearest that do."""
+    for what, size in sizes.items():
+        if size % degree:
+            fitting = [n for n in range(1, min(sizes.values()) + 1) if not any(s % n for s in sizes.values())]
+            raise UsageError(f"{size} {what} do not divide by {axis} {degree}; use {nearest(degree, fitting)}")
+
+
+def nearest(wanted: int, possible: Iterable[int]) -> str:
+    """Such as "1, 2 or 4"."""
+    *rest, last = sorted(sorted(possible, key=lambda n: abs(n - wanted))[:4])
+    return f"{', '.join(map(str, rest))} or {last}" if rest else str(last)
+
+
+class Fate(str, Enum):
+    KEPT = "kept"
+    REMAPPED = "remapped"
+    DROPPED = "dropped"
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fate: Fate
+    note: str = ""
+    """How it was remapped, or why it cannot follow and what the job then needs."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: Sequence[OutputFile]
+    topology: Topology = field(default_factory=Topology)
+    outcomes: Mapping[Part, Outcome] = field(default_factory=dict)
+    """A part that is left out here is kept, or absent if the source lacks it. A dropped one needs `--allow-loss`."""
+    home: str = ""
+    """The output's `Place.home`, relative to the destination. The seal goes there."""
+    assumptions: Sequence[str] = ()
+    launch: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that the new job needs, in the framework's words; among them those that keep the global batch."""

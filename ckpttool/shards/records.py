@@ -1,0 +1,48 @@
+"""Where bytes lie."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class Source(Protocol):
+    """Bytes that can be read at any position, from any thread: a file, or something that stands for one."""
+
+    @property
+    def path(self) -> str:
+        """The file to name in a finding."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, or raise."""
+
+
+class Record(NamedTuple):
+    """A run of bytes, with the CRC-32 that its container stores for it, if any."""
+
+    source: Source
+    offset: int
+    length: int
+    crc: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    data: bytes
+    path: str = "(memory)"
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+def read_bytes(source: Source, offset: int = 0, length: int | None = None) -> bytes:
+    buffer = bytearray(source.size - offset if length is None else length)
+    source.read_into(offset, memoryview(buffer))
+    return bytes(buffer)

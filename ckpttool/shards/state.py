@@ -1,0 +1,73 @@
+"""What a checkpoint holds besides tensors, in one form for all frameworks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any
+
+
+class Part(str, Enum):
+    """The six things that a resume needs."""
+
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer"
+    SCHEDULER = "scheduler"
+    RNG = "rng"
+    DATA = "data"
+    STEP = "step"
+
+    @property
+    def label(self) -> str:
+        return {"rng": "RNG", "data": "data position"}.get(self.value, self.value)
+
+
+@dataclass(frozen=True)
+class Topology:
+    """None means that the checkpoint does not record it."""
+
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    ep: int | None = None
+    vpp: int | None = None
+    zero_stage: int | None = None
+    ranks: int | None = None
+
+    def __str__(self) -> str:
+        degrees = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("zero_stage", "ranks")}
+        shown = [f"{name.upper()} {n}" for name, n in degrees.items() if n and (n > 1 or name == "dp")]
+        words = [" x ".join(shown)] if shown else [f"{self.ranks} rank{'s' * (self.ranks != 1)}"] if self.ranks else []
+        return ", ".join(words if self.zero_stage is None else [f"ZeRO-{self.zero_stage}", *words])
+
+
+@dataclass(frozen=True)
+class ParameterState:
+    """The optimizer's view of one trained parameter."""
+
+    step: int | None
+    """Updates that the optimizer has counted, for Adam's bias correction."""
+    settings: Mapping[str, Any]
+    """Those of `lr`, `betas` (a tuple), `eps` and `weight_decay` that are recorded."""
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """None means absent. Only `rng` and `per_rank` may change when the same run is saved at another topology."""
+
+    step: int | None = None
+    parameters: Mapping[str, ParameterState] = field(default_factory=dict)
+    """By the name of the `model` tensor, for every parameter that the optimizer holds."""
+    scheduler: Any = None
+    loss_scale: float | None = None
+    consumed_samples: int | None = None
+    rng: Any = None
+    per_rank: Mapping[str, Any] = field(default_factory=dict)
+    """State that belongs to one rank, such as a dataloader's."""
+    has_dataloader: bool = False
+    """A dataloader's own state, in `per_rank` or `other`, gives the data position."""
+    model_config: Mapping[str, Any] | None = None
+    """The model's settings in the framework's own words."""
+    other: Mapping[str, Any] = field(default_factory=dict)
+    """The remainder, under the framework's own names."""

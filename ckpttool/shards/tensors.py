@@ -1,0 +1,71 @@
+"""A logical tensor: what it is to the training run, and the array that holds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final
+
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.dtypes import DType
+from ckpttool.shards.tiling import Tile
+
+
+class Role:
+    """The usual roles. Any other optimizer state has the optimizer's own word, such as `momentum_buffer`."""
+
+    MODEL: Final = "model"
+    MASTER: Final = "master"
+    EXP_AVG: Final = "exp_avg"
+    EXP_AVG_SQ: Final = "exp_avg_sq"
+    EXTRA: Final = "extra"
+
+
+class Kind(str, Enum):
+    """What a `model` tensor is, as far as the checkpoint tells."""
+
+    TRAINED = "trained"
+    FROZEN = "frozen"
+    BUFFER = "buffer"
+    UNKNOWN = "unknown"
+
+
+def tensor_key(role: str, name: str) -> str:
+    return f"{role}/{name}"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    role: str
+    name: str
+    array: Array
+    kind: Kind = Kind.UNKNOWN
+    replicas: tuple[Tile, ...] = ()
+    """Further stored copies of parts of `array`, which must equal it bit for bit."""
+    alias_of: str | None = None
+    """The name, in the same role, under which a tied tensor is owned."""
+    derived: bool = False
+    """Computed from another tensor and not stored, as ZeRO-3 weights are from their masters."""
+    true_rows: int | None = None
+    """Rows of axis 0 that are real vocabulary, where the rest is known to be padding."""
+
+    @property
+    def key(self) -> str:
+        return tensor_key(self.role, self.name)
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def is_stored(self) -> bool:
+        return self.alias_of is None and not self.derived
+
+    @property
+    def is_optimizer_state(self) -> bool:
+        return self.role not in (Role.MODEL, Role.EXTRA)
