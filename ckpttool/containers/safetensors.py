@@ -56,8 +56,8 @@ class Safetensors:
     metadata: Mapping[str, str]
 
 
-def is_safetensors(source: Source) -> bool:
-    return source.size > 9 and read_bytes(source, 4, 5) == b"\0\0\0\0{"
+def is_safetensors(source: Source, offset: int = 0) -> bool:
+    return source.size > offset + 9 and read_bytes(source, offset + 4, 5) == b"\0\0\0\0{"
 
 
 def read_safetensors(source: Source, offset: int = 0) -> Safetensors:

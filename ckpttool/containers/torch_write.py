@@ -7,17 +7,20 @@ from typing import Any
 
 from ckpttool.containers.inert import Inert
 from ckpttool.containers.pickle_write import pickled
-from ckpttool.containers.torch_tensors import describe_tensor
+from ckpttool.containers.torch_tensors import TorchTensor, describe_tensor
 from ckpttool.containers.zip_write import ALIGNMENT, zip_segments
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.layout import OutputFile, Segment
 
 
-def torch_segments(value: Any, attachments: Mapping[str, bytes] | None = None) -> list[Segment]:
+def torch_segments(
+    value: Any, attachments: Mapping[str, bytes] | None = None, keep_marks: bool = True
+) -> list[Segment]:
     """Every `Array` in `value` becomes a row-major tensor. One that occurs twice is stored once, and loads as tied.
 
-    `attachments` are further zip records, which torch ignores.
+    `attachments` are further zip records, which torch ignores. Without `keep_marks`, a `TorchTensor` is written
+    as a plain tensor that needs no gradient.
     """
     arrays: list[Array] = []
 
@@ -25,7 +28,7 @@ def torch_segments(value: Any, attachments: Mapping[str, bytes] | None = None) -
         if not isinstance(array, Array):
             raise UnsupportedError(f"cannot write a {type(array).__name__} into a torch file")
         arrays.append(array)
-        return describe_tensor(array, str(len(arrays) - 1))
+        return describe_tensor(array if keep_marks else TorchTensor(array), str(len(arrays) - 1))
 
     records: list[tuple[str, bytes | Array]] = [("data.pkl", pickled(value, describe))]
     records += [(".storage_alignment", b"%d" % ALIGNMENT), ("byteorder", b"little")]
