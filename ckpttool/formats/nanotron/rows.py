@@ -1,0 +1,39 @@
+"""The two changes to a model's rows that a reshard can need. Masters and moments follow their weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from ckpttool.formats.nanotron.architecture import EMBEDDING, HEAD, Architecture
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.reshaping import reshape
+from ckpttool.shards.tiling import concatenate, pad
+from ckpttool.shards.views import narrow, permute, split
+
+Arrays = Mapping[str, Mapping[str, Array]]
+
+
+def with_vocabulary(arrays: Arrays, rows: int) -> Arrays:
+    def resized(table: Array) -> Array:
+        return pad(narrow(table, 0, 0, min(rows, table.shape[0])), 0, rows)
+
+    return _changed(arrays, lambda name: name in (EMBEDDING, HEAD), resized)
+
+
+def with_other_rope_order(arrays: Arrays, model: Architecture, interleave: bool) -> Arrays:
+    """RoPE turns the pairs (2i, 2i + 1) of a head if interleaved, and else the pairs (i, i + half)."""
+    heads, half = model.heads + model.kv_heads, model.head_size // 2
+
+    def reordered(qkv: Array) -> Array:
+        turned, values = split(qkv, (heads * model.head_size, model.kv_heads * model.head_size))
+        pairs = reshape(turned, (heads, *((2, half) if interleave else (half, 2)), turned.size // turned.shape[0]))
+        return concatenate([reshape(permute(pairs, (0, 2, 1, 3)), turned.shape), values])
+
+    return _changed(arrays, lambda name: ".attn.qkv_proj." in name, reordered)
+
+
+def _changed(arrays: Arrays, applies: Callable[[str], bool], change: Callable[[Array], Array]) -> Arrays:
+    return {
+        name: {role: change(array) for role, array in roles.items()} if applies(name) else roles
+        for name, roles in arrays.items()
+    }
