@@ -8,6 +8,7 @@ POINTER, UNIVERSAL_POINTER = "latest", "latest_universal"
 UNIVERSAL_SUFFIX = "_universal"
 UNIVERSAL_FOLDER, UNIVERSAL_INDEX = "zero", "optimizer_state.pt"
 NVME_FOLDER = "offloaded_tensors"
+OLD_EXPERT_FILE = "expert_0_mp_rank_00_model_states.pt"
 SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 
 DEFAULT_TAG = re.compile(r"global_step\d+(_universal)?")

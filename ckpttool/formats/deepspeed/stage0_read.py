@@ -1,0 +1,92 @@
+"""An optimizer that is not sharded. It is saved whole and without names, in the model file or, with MoE, by EP rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from ckpttool.formats.deepspeed.job import Group, Wrapper
+from ckpttool.formats.deepspeed.nameless import Nameless, Slot
+from ckpttool.formats.deepspeed.optimizer_state import OptimizerState, sort_state, torch_groups
+from ckpttool.formats.deepspeed.reading import entry, mismatch
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.errors import UnsupportedError
+from ckpttool.shards.reshaping import flatten, reshape
+from ckpttool.shards.tensors import Role
+from ckpttool.shards.tiling import Tile
+from ckpttool.shards.views import split
+from ckpttool.storage.files import File
+
+
+@dataclass(frozen=True)
+class WholeOptimizer:
+    file: File
+    saved: Mapping[str, Any]
+    wrapper: Wrapper
+    groups: Sequence[tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]]
+    """Each group's settings, and the state of each of its tensors, with the master in it."""
+
+    @property
+    def nameless(self) -> Nameless:
+        if self.wrapper is Wrapper.FUSED:
+            return Nameless([states[0][Role.MASTER] for _, states in self.groups])
+        return Nameless([[Slot(_shape(s), s.get(Role.MASTER)) for s in states] for _, states in self.groups])
+
+
+def _shape(state: Mapping[str, Any]) -> Shape | None:
+    shapes = [value.shape for key, value in state.items() if isinstance(value, Array) and key != "step"]
+    return max(shapes, key=len, default=None)
+
+
+def read_whole(saved: Mapping[str, Any], file: File) -> WholeOptimizer:
+    if "param_groups" in saved:
+        return WholeOptimizer(file, saved, Wrapper.PLAIN, torch_groups(saved, file))
+    if "fp32_groups_flat" in saved:
+        wrapper, masters = Wrapper.FUSED, [[flat] for flat in entry(saved, "fp32_groups_flat", list, file)]
+    elif "fp32_groups" in saved:
+        wrapper, masters = Wrapper.UNFUSED, entry(saved, "fp32_groups", list, file)
+    else:
+        raise UnsupportedError(f"{file.path} holds the state of an optimizer that is not known: {sorted(saved)}")
+    groups = torch_groups(saved.get("optimizer_state_dict"), file)
+    if [len(states) for _, states in groups] != [len(group) for group in masters]:
+        raise mismatch("its masters and its optimizer states differ in number", file)
+    joined = [
+        (settings, [{Role.MASTER: master, **state} for master, state in zip(group, states, strict=True)])
+        for (settings, states), group in zip(groups, masters, strict=True)
+    ]
+    return WholeOptimizer(file, saved, wrapper, joined)
+
+
+def name_whole(whole: WholeOptimizer, shapes: Sequence[Mapping[str, Shape]], ep: int = 1) -> OptimizerState:
+    optimizer = OptimizerState.around(whole.saved, whole.wrapper, whole.file)
+    for (settings, states), table in zip(whole.groups, shapes, strict=True):
+        sizes = [prod(shape) for shape in table.values()]
+        if whole.wrapper is Wrapper.FUSED:
+            flats, scalars = sort_state(states[0], [sum(sizes)], whole.file)
+            parts = {role: split(flatten(flat), sizes) for role, flat in flats.items()}
+            for index, (name, shape) in enumerate(table.items()):
+                optimizer.add(name, {role: reshape(cut[index], shape) for role, cut in parts.items()}, scalars)
+        else:
+            for (name, shape), size, state in zip(table.items(), sizes, states, strict=True):
+                arrays, scalars = sort_state(state, [size], whole.file, scalar_parameter=not shape)
+                optimizer.add(name, {role: reshape(array, shape) for role, array in arrays.items()}, scalars)
+        is_expert = settings.get("moe") or any("deepspeed_experts." in name for name in table)
+        optimizer.groups.append(Group(settings, tuple(table), ep if is_expert else None))
+    return optimizer
+
+
+def join_expert_ranks(ranks: Sequence[OptimizerState]) -> OptimizerState:
+    """Each EP rank saves its own experts' state, and one more copy of all the rest."""
+    first, tensors = ranks[0], {tensor.key: tensor for tensor in ranks[0].tensors}
+    groups, scalars = first.groups, dict(first.scalars)
+    for rank in ranks[1:]:
+        pairs = zip(groups, rank.groups, strict=True)
+        groups = [replace(ours, names=tuple(dict.fromkeys(ours.names + theirs.names))) for ours, theirs in pairs]
+        scalars = rank.scalars | scalars
+        for tensor in rank.tensors:
+            if (held := tensors.setdefault(tensor.key, tensor)) is not tensor:
+                tensors[held.key] = replace(held, replicas=(*held.replicas, Tile(held.array.box.start, tensor.array)))
+    return replace(first, groups=groups, tensors=list(tensors.values()), scalars=scalars)

@@ -1,0 +1,118 @@
+"""The files that transformers' Trainer, or accelerate, saves beside DeepSpeed's folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.containers.safetensors import read_safetensors
+from ckpttool.containers.text import read_json
+from ckpttool.containers.torch_read import is_torch_file, read_torch
+from ckpttool.formats.agreement import missing_ranks
+from ckpttool.formats.deepspeed import names
+from ckpttool.formats.deepspeed.job import Trainer
+from ckpttool.formats.deepspeed.reading import Reading, comparable
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.shards.tiling import Tile
+from ckpttool.storage.files import File, Folder
+
+_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
+_RNG = re.compile(r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl")
+_SCHEDULERS = ("scheduler.pt", "scheduler.bin")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")
+_ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    trainer: Trainer
+    scheduler: Any
+    model_config: Mapping[str, Any] | None
+    progress: Mapping[str, Any] | None
+    """`trainer_state.json`."""
+
+
+def read_trainer(reading: Reading, home: Folder, ranks: int) -> TrainerState:
+    ours = (reading.folder.name, *(name for name in home.folders if name.endswith(names.UNIVERSAL_SUFFIX)))
+    pointers = (names.POINTER, names.UNIVERSAL_POINTER)
+    files = {
+        path: file
+        for path, file in home.walk()
+        if path.partition("/")[0] not in ours
+        and not _RNG.fullmatch(path)
+        and "ckpttool" not in path
+        and path not in pointers
+    }
+    for path, file in files.items():
+        is_known = path in (_ARGUMENTS, *_SCHEDULERS)
+        reading.claim(file, is_known or (path.endswith(_TORCH_SUFFIXES) and is_torch_file(file)))
+    if _STATE not in files and (_ARGUMENTS in files or any(name.startswith("rng_state") for name in home.files)):
+        message = "is missing, so the Trainer would start again at step 0; it is the last file of a save"
+        reading.findings.append(Finding(Code.FILE_MISSING, message, home.path_of(_STATE)))
+    scheduler = next((comparable(reading.open(files[name]).value) for name in _SCHEDULERS if name in files), None)
+    config, progress = (read_json(files[name]) if name in files else None for name in ("config.json", _STATE))
+    return TrainerState(Trainer(files, _rng_files(reading, home, ranks)), scheduler, config, progress)
+
+
+def _rng_name(example: str, rank: int, ranks: int) -> str:
+    if example.startswith("random_states"):
+        return f"random_states_{rank}.pkl"
+    return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
+
+
+def _rng_files(reading: Reading, home: Folder, ranks: int) -> list[File]:
+    """A job without any resumes with fresh generators. With some gone, the Trainer would say nothing."""
+    example = next(filter(_RNG.fullmatch, home.files), None)
+    if example is None:
+        return []
+    wanted = [_rng_name(example, rank, ranks) for rank in range(ranks)]
+    reading.findings += missing_ranks(
+        [(r, home.path_of(n)) for r, n in enumerate(wanted) if n not in home.files], ranks
+    )
+    files = [home.files[name] for name in wanted if name in home.files]
+    for file in files:
+        reading.claim(file)
+    return files
+
+
+def with_second_copy(home: Folder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The Trainer also saves the weights for `from_pretrained`. At stage 3 they are the only check on the masters."""
+    merged = dict(tensors)
+    weights = {t.name: t for t in tensors.values() if t.role == Role.MODEL and t.kind is not Kind.BUFFER}
+    for name, array in _saved_weights(home, {_ADAPTER_NAME.sub("", name): name for name in weights}):
+        tensor = weights.get(name)
+        # Some models are renamed or fused as they are saved, and those tensors are no copies.
+        if tensor is not None and (tensor.dtype, tensor.shape) == (array.dtype, array.shape):
+            owner = merged[tensor_key(Role.MODEL, tensor.alias_of or name)]
+            merged[owner.key] = replace(owner, replicas=(*owner.replicas, Tile(array.box.start, array)))
+    return merged
+
+
+def _saved_weights(home: Folder, adapter_names: Mapping[str, str]) -> Iterator[tuple[str, Array]]:
+    for kind in _WEIGHTS:
+        shards = [kind] if kind in home.files else []
+        if index := home.files.get(f"{kind}.index.json"):
+            shards += sorted(set(map(str, dict(read_json(index).get("weight_map") or {}).values())))
+        if absent := [home.path_of(name) for name in shards if not home.find(name)]:
+            raise DamagedError(*(Finding(Code.FILE_MISSING, "is missing", path) for path in absent))
+        for file in map(home.require, shards):
+            saved = read_safetensors(file).arrays if kind.endswith(".safetensors") else read_torch(file).value
+            for name, array in saved.items() if isinstance(saved, Mapping) else ():
+                if isinstance(array, Array):
+                    yield adapter_names.get(name, name) if kind.startswith("adapter") else name, array
+
+
+def trainer_files(trainer: Trainer, ranks: int) -> list[OutputFile]:
+    """New ranks take the generators of the old ones in turn."""
+    files = [OutputFile.copy(path, file) for path, file in trainer.files.items()]
+    for rank in range(ranks if trainer.rng_files else 0):
+        source = trainer.rng_files[rank % len(trainer.rng_files)]
+        files.append(OutputFile.copy(_rng_name(source.name, rank, ranks), source))
+    return files

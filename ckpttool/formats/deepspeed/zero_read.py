@@ -1,0 +1,258 @@
+"""The optimizer files of one model-parallel rank: stages 1 to 3 and BF16_Optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.deepspeed.experts import expert_ranks, global_name
+from ckpttool.formats.deepspeed.job import Experts, Group, Wrapper
+from ckpttool.formats.deepspeed.model_file import shapes_by_group
+from ckpttool.formats.deepspeed.optimizer_state import (
+    OptimizerState,
+    loss_scaling,
+    sort_state,
+    step_of,
+    torch_groups,
+)
+from ckpttool.formats.deepspeed.partitions import FlatGroup, Gathered, share_of, undo_round_robin
+from ckpttool.formats.deepspeed.reading import Reading, comparable, entry, mismatch
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.errors import DamagedError, UnsupportedError
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.reshaping import reshape
+from ckpttool.shards.tensors import Role
+from ckpttool.shards.tiling import concatenate
+from ckpttool.shards.views import narrow
+from ckpttool.storage.files import File
+
+Shapes = Sequence[Mapping[str, Shape]]
+
+
+@dataclass(frozen=True)
+class _Partition:
+    """One rank's flat tensors of one group, or at stage 3 of one sub-group."""
+
+    file: File
+    master: Array
+    state: Mapping[str, Any]
+    padding: int | None
+
+
+@dataclass(frozen=True)
+class Shards:
+    first: Mapping[str, Any]
+    """Rank 0's file, whole."""
+    wrapper: Wrapper
+    groups: Sequence[tuple[Mapping[str, Any], int]]
+    """Each group's settings, and how many flat tensors it has."""
+    partitions: Sequence[Sequence[_Partition]]
+    """By flat tensor, then by rank."""
+    file: File
+
+    @property
+    def saved(self) -> Mapping[str, Any]:
+        return entry(self.first, "optimizer_state_dict", dict, self.file)
+
+    @property
+    def param_shapes(self) -> Shapes | None:
+        """Where early releases kept the names."""
+        return shapes_by_group(self.first.get("param_shapes"), self.file)
+
+    def joined_masters(self) -> list[Array]:
+        return [concatenate([part.master for part in by_rank]) for by_rank in self.partitions]
+
+
+def read_shards(reading: Reading, files: Sequence[File]) -> Shards:
+    facts: dict[str, dict[str, Any]] = {}
+    shards: list[Shards] = []
+    partitions: list[list[_Partition]] = []
+    for file in files:
+        shard = _read_shard(reading.load(file), file)
+        if not shards:
+            shards, partitions = [shard], [[] for _ in shard.partitions]
+        if (shard.wrapper, len(shard.partitions)) != (shards[0].wrapper, len(partitions)):
+            raise mismatch(f"was saved by another optimizer or with other groups than {files[0].name}", file)
+        counts = shard.saved.get("partition_count", len(files))
+        if max(counts if isinstance(counts, list) else [counts], default=len(files)) > len(files):
+            raise mismatch(f"is one of {counts} partitions, but the model file has {len(files)} ranks", file)
+        for by_rank, (partition,) in zip(partitions, shard.partitions, strict=True):
+            by_rank.append(partition)
+        for what, value in _shared_facts(shard).items():
+            facts.setdefault(what, {})[file.path] = value
+    for what, by_file in facts.items():
+        reading.findings += disagreements(what, by_file)
+    return Shards(shards[0].first, shards[0].wrapper, shards[0].groups, partitions, files[0])
+
+
+def _read_shard(whole: Mapping[str, Any], file: File) -> Shards:
+    saved = entry(whole, "optimizer_state_dict", dict, file)
+    if "ds_zero_partition_groups" in saved or "local_sub_partitions_of_fp32_groups" in saved:
+        raise UnsupportedError(f"{file.path} was saved with AutoEP or by the first, retired ZeRO-1")
+    if "fp32_flat_groups" in saved:
+        wrapper, masters = Wrapper.STAGE3, entry(saved, "fp32_flat_groups", list, file)
+        groups = torch_groups(saved.get("optimizer_state_dict"), file)
+    elif isinstance(saved.get("base_optimizer_state"), list):
+        wrapper, masters = Wrapper.ELASTIC, entry(saved, "single_partition_of_fp32_groups", list, file)
+        groups = [({}, [state]) for state in saved["base_optimizer_state"]]
+    else:
+        wrapper = Wrapper.ZERO if "loss_scaler" in saved or "zero_stage" in saved else Wrapper.BF16
+        masters = entry(saved, "single_partition_of_fp32_groups", list, file)
+        groups = torch_groups(saved.get("base_optimizer_state"), file)
+    states = [state for _, members in groups for state in members]
+    if len(states) != len(masters) or not all(isinstance(flat, Array) and len(flat.shape) == 1 for flat in masters):
+        raise mismatch(f"needs one flat master for each of its {len(states)} optimizer states", file)
+    paddings = saved.get("group_paddings")
+    paddings = paddings if isinstance(paddings, list) and len(paddings) == len(masters) else [None] * len(masters)
+    partitions = [[_Partition(file, *parts)] for parts in zip(masters, states, paddings, strict=True)]
+    return Shards(whole, wrapper, [(settings, len(members)) for settings, members in groups], partitions, file)
+
+
+def _shared_facts(shard: Shards) -> dict[str, Any]:
+    facts = {
+        "Adam step": [comparable(part.state.get("step")) for (part,) in shard.partitions],
+        "loss scale": comparable(loss_scaling(shard.saved).get("cur_scale")),
+        "ds_version": comparable(shard.first.get("ds_version")),
+        "partition_count": comparable(shard.saved.get("partition_count")),
+    }
+    for index, (settings, _) in enumerate(shard.groups):
+        facts |= {f"{key} of group {index}": value for key, value in comparable(settings).items()}
+    return facts
+
+
+def name_stage3(shards: Shards, shapes: Shapes) -> OptimizerState:
+    _require_one_table_each(shards, shapes)
+    optimizer = OptimizerState.around(shards.saved, Wrapper.STAGE3, shards.file)
+    flats = iter(zip(shards.partitions, shapes, strict=True))
+    for settings, count in shards.groups:
+        cut = []
+        for by_rank, table in (next(flats) for _ in range(count)):
+            length = sum(share_of(prod(shape), len(by_rank)) for shape in table.values())
+            arrays, scalars = _by_role(by_rank, table, lambda _, length=length: (length,))  # type: ignore[misc]
+            offset = 0
+            for name, shape in table.items():
+                whole = {role: reshape(Gathered(parts, offset, prod(shape)), shape) for role, parts in arrays.items()}
+                optimizer.add(name, whole, scalars)
+                offset += share_of(prod(shape), len(by_rank))
+            cut.append(list(table))
+        optimizer.groups.append(Group(settings, tuple(name for names in cut for name in names)))
+        optimizer.sub_groups.append(cut)
+    return optimizer
+
+
+def name_flat(
+    shards: Shards, shapes: Shapes, module_order: Sequence[str], experts: Experts | None, round_robin: bool | None
+) -> OptimizerState:
+    """`round_robin` is what the job's configuration says, if it was saved."""
+    _require_one_table_each(shards, shapes)
+    saved, dp = shards.saved, len(shards.partitions[0]) if shapes else 1
+    optimizer = OptimizerState.around(saved, shards.wrapper, shards.file)
+    counts = saved.get("partition_count", dp)
+    counts = counts if isinstance(counts, list) else [counts] * len(shapes)
+    gaps = saved.get("param_alignment_paddings") or [[0] * len(table) for table in shapes]
+    if [len(counts), *map(len, gaps)] != [len(shapes), *map(len, shapes)]:
+        raise mismatch("its partition counts or paddings do not fit the model file's parameters", shards.file)
+    optimizer.has_gaps = any(map(any, gaps))
+    if shards.wrapper is not Wrapper.BF16:
+        optimizer.round_robin = _shows_round_robin(saved, shapes, counts, module_order)
+    permuted = round_robin if optimizer.round_robin is None else optimizer.round_robin
+
+    for (settings, _), by_rank, table, count, after in zip(
+        shards.groups, shards.partitions, shapes, counts, gaps, strict=True
+    ):
+        is_expert = experts is not None and (settings.get("moe") or count != dp)
+        if not isinstance(count, int) or count < 1 or dp % count or (count != dp and not is_expert):
+            raise mismatch(f"is one of {count} partitions, but the model file has {dp} ranks", shards.file)
+        ep, flat = dp // count, FlatGroup.of([prod(shape) for shape in table.values()], after, count)
+        order = undo_round_robin(list(table), count) if permuted and shards.wrapper is not Wrapper.BF16 else table
+        names = []
+        for ep_rank in range(ep):
+            holders = [by_rank[rank] for rank in expert_ranks(experts, dp, ep, ep_rank)]
+            renamed = {name: global_name(experts, name, ep, ep_rank) for name in table}
+            arrays, scalars = _join_flat(holders, table, flat, shards.wrapper)
+            for (name, shape), start in zip(table.items(), flat.starts, strict=True):
+                parts = {role: reshape(narrow(a, 0, start, start + prod(shape)), shape) for role, a in arrays.items()}
+                optimizer.add(renamed[name], parts, scalars)
+            names += [renamed[name] for name in order]
+        optimizer.groups.append(Group(settings, tuple(names), ep if is_expert else None))
+    return optimizer
+
+
+def _require_one_table_each(shards: Shards, shapes: Shapes) -> None:
+    if len(shapes) != len(shards.partitions):
+        message = f"has {len(shards.partitions)} flat tensors, but the model file lists parameters for {len(shapes)}"
+        raise mismatch(message, shards.file)
+
+
+def _join_flat(
+    by_rank: Sequence[_Partition], table: Mapping[str, Shape], flat: FlatGroup, wrapper: Wrapper
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    total = flat.partition * flat.ranks - flat.length
+
+    def lengths(rank: int) -> tuple[int, ...]:
+        # Old releases book all padding on the last rank, where it can exceed the partition and turn the cut around.
+        overdrawn = (len(range(flat.partition)[: flat.partition - total]),) if rank == flat.ranks - 1 else ()
+        return (flat.filled(rank), flat.partition, *overdrawn)
+
+    for rank, part in enumerate(by_rank):
+        booked = (flat.partition - flat.filled(rank), total if rank == flat.ranks - 1 else 0)
+        if part.padding is not None and part.padding not in booked:
+            message = f"records {part.padding} elements of padding, where partition {rank} has {booked[0]}"
+            raise mismatch(f"{message}; is it another rank's file?", part.file)
+    arrays, scalars = _by_role(by_rank, table, lengths)
+    return {
+        role: concatenate([narrow(part, 0, 0, flat.filled(rank)) for rank, part in enumerate(parts)])
+        for role, parts in arrays.items()
+    }, scalars
+
+
+def _by_role(
+    by_rank: Sequence[_Partition], table: Mapping[str, Shape], lengths: Callable[[int], Sequence[int]]
+) -> tuple[dict[str, list[Array]], dict[str, Any]]:
+    """Every rank's flat tensor of each role, and rank 0's scalars. `lengths` gives those that a rank may have."""
+    arrays: dict[str, list[Array]] = {}
+    scalars: dict[str, Any] = {}
+    for rank, part in enumerate(by_rank):
+        allowed = lengths(rank)
+        if part.master.size not in allowed:
+            message = f"has a master of {part.master.size} elements where its parameters need {allowed[0]}"
+            raise mismatch(message, part.file, *(f"{Role.MASTER}/{name}" for name in table))
+        state, own_scalars = sort_state(part.state, allowed, part.file)
+        held = {Role.MASTER: part.master, **state}
+        if not rank:
+            arrays, scalars = {role: [] for role in held}, own_scalars
+        expected = {role: parts[0].dtype for role, parts in arrays.items() if parts}
+        if rank and {role: array.dtype for role, array in held.items()} != expected:
+            message = f"its optimizer state is {sorted(held)}, or of other dtypes than {expected} on rank 0"
+            raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, part.file.path))
+        for role, array in held.items():
+            arrays[role].append(reshape(array, (array.size,)))
+    return arrays, scalars
+
+
+def _shows_round_robin(
+    saved: Mapping[str, Any], shapes: Shapes, counts: Sequence[int], module_order: Sequence[str]
+) -> bool | None:
+    """`param_shapes` has the flat order. The configuration may be absent, and old releases ignore it at stage 1."""
+    undone = [undo_round_robin(list(table), max(count, 1)) for table, count in zip(shapes, counts, strict=True)]
+    if undone == [list(table) for table in shapes]:
+        return None
+    position = {name: index for index, name in enumerate(module_order)}
+
+    def in_module_order(groups: Sequence[Any]) -> bool:
+        return all(list(names) == sorted(names, key=lambda name: position.get(name, -1)) for names in groups)
+
+    if in_module_order(shapes) != in_module_order(undone):
+        return in_module_order(undone)
+    # The slice mappings list rank 0's parameters in the optimizer's own order.
+    mappings = zip(saved.get("param_slice_mappings") or (), shapes, strict=False)
+    return any(list(mapping) != list(table)[: len(mapping)] for mapping, table in mappings) or None
+
+
+def adam_steps(optimizer: OptimizerState) -> list[Any]:
+    steps = {step_of(optimizer.scalars[name], group.settings) for group in optimizer.groups for name in group.names}
+    return sorted(comparable(step) for step in steps if step is not None)
