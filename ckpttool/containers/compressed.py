@@ -96,3 +96,8 @@ class Inflated:
         _CURSORS.open[self] = cursor
         if len(_CURSORS.open) > _STREAMS_PER_THREAD:
             _CURSORS.open.popitem(last=False)
+
+
+def stored_record(record: Record) -> Record:
+    """The bytes of the file itself: for a record inside a compressed stream, that whole stream."""
+    return stored_record(record.source.packed) if isinstance(record.source, Inflated) else record

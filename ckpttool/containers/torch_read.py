@@ -8,6 +8,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
+from ckpttool.containers.compressed import stored_record
 from ckpttool.containers.impostors import not_a
 from ckpttool.containers.pickle_read import unpickle
 from ckpttool.containers.pickle_scan import pickle_end
@@ -62,7 +63,8 @@ def checked_bytes(record: Record) -> bytes:
 
 
 def checksum_finding(record: Record) -> Finding:
-    where = (record.offset, record.offset + record.length)
+    in_file = stored_record(record)
+    where = (in_file.offset, in_file.offset + in_file.length)
     return Finding(Code.CHECKSUM_MISMATCH, "the data does not match its CRC-32", record.source.path, (), where)
 
 

@@ -13,7 +13,7 @@ from ckpttool.containers import zip_structs as z
 from ckpttool.containers.compressed import Inflated, inflate
 from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.records import Record, Source, read_bytes
+from ckpttool.shards.records import Record, read_bytes
 
 _READ_AHEAD = 1024
 _LONGEST_COMMENT = 0xFFFF

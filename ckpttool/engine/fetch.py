@@ -28,7 +28,7 @@ def sample(array: Array, count: int = 256) -> Values:
     """Up to `count` elements from the start, the middle and the end. Damage in them is left for the checks."""
     run = count // 3
     runs = [(0, array.size)] if array.size <= count else [((array.size - run) * i // 2, run) for i in range(3)]
-    gatherer, parts = Gatherer(), [np.empty(length, array.dtype.numpy) for _, length in runs]
+    gatherer, parts = Gatherer(summing=False), [np.empty(length, array.dtype.numpy) for _, length in runs]
     for (start, _), part in zip(runs, parts, strict=True):
         gatherer.fill_range(array, start, part)
     return np.concatenate(parts)

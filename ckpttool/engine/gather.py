@@ -26,8 +26,9 @@ class _Spare(threading.local):
 
 
 class Gatherer:
-    def __init__(self) -> None:
-        self.ledger = Ledger()
+    def __init__(self, summing: bool = True) -> None:
+        """Without `summing`, reads leave no trace in the ledger."""
+        self.ledger, self._summing = Ledger(), summing
         self._spare = _Spare()
 
     @contextmanager
@@ -67,7 +68,8 @@ class Gatherer:
         for at in range(0, len(buffer), WINDOW):
             window = buffer[at : at + WINDOW]
             record.source.read_into(record.offset + start + at, window)
-            self.ledger.note(record, start + at, window)
+            if self._summing:
+                self.ledger.note(record, start + at, window)
 
     def _fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
         shape, strides = piece.box.shape, piece.strides

@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from math import isqrt
 
 from zlib_ng import zlib_ng
 
@@ -45,8 +46,8 @@ class Ledger:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[Record, _Account] = {}
-        self.verdicts: dict[Record, bool] = {}
-        """For each record that has been read whole, whether it matched its CRC."""
+        self.verdicts: dict[Record, int] = {}
+        """The CRC found for each record that has been read whole."""
         self.unprotected: set[Record] = set()
         """Records that were read and have no CRC."""
 
@@ -65,7 +66,7 @@ class Ledger:
             account.sums += sums
             account.summed += sum(length for _, length, _ in sums)
             if sums and account.summed == record.length:
-                self.verdicts[record] = account.crc() == record.crc
+                self.verdicts[record] = account.crc()
                 del self._open[record]
 
     def unfinished(self) -> list[Record]:
@@ -82,4 +83,26 @@ class Ledger:
 
     def mismatches(self) -> list[Record]:
         with self._lock:
-            return [record for record, matched in self.verdicts.items() if not matched]
+            return [record for record, crc in self.verdicts.items() if crc != record.crc]
+
+
+def flipped_byte(record: Record, found_crc: int) -> int | None:
+    """If one flipped bit explains a record's wrong CRC, the byte of the record that holds it.
+
+    A flip `n` bytes from the end changes the CRC by that bit's own CRC, shifted `n` bytes. This solves for `n` by baby
+    steps and giant steps. The answer is unique only below 2**32 bits, the period of the polynomial.
+    """
+    if record.crc is None or record.length >= 1 << 29:
+        return None
+    step = isqrt(8 * record.length) + 1
+    shifted, change = {}, record.crc ^ found_crc
+    for count in range(1, step + 1):
+        change = zlib_ng.crc32_combine(change, 0, 1)
+        shifted[change] = count
+    for bit in range(8):
+        change = zlib_ng.crc32(bytes([1 << bit])) ^ zlib_ng.crc32(b"\0")
+        for distance in range(step, record.length + step, step):
+            change = zlib_ng.crc32_combine(change, 0, step)
+            if change in shifted and distance - shifted[change] < record.length:
+                return record.length - 1 - (distance - shifted[change])
+    return None

@@ -64,10 +64,17 @@ class Writer(Protocol):
 @dataclass(frozen=True)
 class Adapter:
     name: str
-    """Also the name of its package."""
     title: str
     recognises: Callable[[Folder], bool]
     """Whether this is a step's folder, by names alone. A crashed save counts, so that it is reported as damaged."""
     pointers: tuple[Pointer, ...] = ()
     wraps: Callable[[Folder], bool] = lambda folder: False
     """Whether a folder above a step's belongs to that one save."""
+    is_export: bool = False
+    """Holds tensors for use elsewhere, not a run to resume, so leaving state out needs no `--allow-loss`."""
+    is_one_file: bool = False
+
+    @property
+    def package(self) -> str:
+        """The package with its `read` and `write` modules."""
+        return f"ckpttool.formats.{'single' if self.is_one_file else self.name}"

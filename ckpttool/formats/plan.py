@@ -62,6 +62,8 @@ class Request:
     config: Mapping[str, Any] | None = None
     """A Hugging Face `config.json`."""
     allow_loss: frozenset[str] = frozenset()
+    to: str | None = None
+    """The target as the user named it: a format, or a dialect of one."""
 
     def get(self, setting: Setting[T]) -> T | None:
         text = self.settings.get(setting.key)

@@ -46,6 +46,10 @@ class Box(NamedTuple):
         shape = tuple(map(sub, map(min, self.stop, other.stop), start))
         return Box(start, shape) if min(shape, default=1) > 0 else None
 
+    def element(self, position: int) -> Box:
+        """The box of the one element at a row-major position within this box."""
+        return next(flat_boxes(self.shape, position, position + 1)).shifted(self.start)
+
     def fits(self, shape: Shape) -> bool:
         if not len(self.start) == len(self.shape) == len(shape):
             return False

@@ -35,6 +35,8 @@ class Checkpoint:
     """Choices that the files do not settle."""
     unresolved: bool = False
     """Names were given to nameless data without looking at values, so only the index may be used."""
+    names_from: str | None = None
+    """For an export: the format that its tensors' names and its `model_config` come from."""
     native: Any = None
     """Whatever the format's own writer needs to carry over."""
 

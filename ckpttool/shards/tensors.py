@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final
@@ -10,6 +11,9 @@ from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Shape
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.tiling import Tile
+
+_PARAMETER_NAME = re.compile(r"(weight|bias|_proj|\bw\d+|\blora_\w+|embed\w*|kernel|gamma|beta)(\.default|_l\d+|\d*)$")
+_MASK_NAME = re.compile(r"(attn|attention)\.(masked_)?bias$|expert_bias$")
 
 
 class Role:
@@ -47,6 +51,8 @@ class Tensor:
     """The name, in the same role, under which a tied tensor is owned."""
     derived: bool = False
     """Computed from another tensor and not stored, as ZeRO-3 weights are from their masters."""
+    recast: bool = False
+    """Cast from the weight that was trained, so that its master need not round to it."""
     true_rows: int | None = None
     """Rows of axis 0 that are real vocabulary, where the rest is known to be padding."""
 
@@ -65,6 +71,13 @@ class Tensor:
     @property
     def is_stored(self) -> bool:
         return self.alias_of is None and not self.derived
+
+    @property
+    def is_parameter(self) -> bool:
+        """A weight and not a buffer. Where the checkpoint does not tell, the name decides."""
+        if self.role != Role.MODEL or self.kind is not Kind.UNKNOWN:
+            return self.role == Role.MODEL and self.kind is not Kind.BUFFER
+        return bool(_PARAMETER_NAME.search(self.name)) and not _MASK_NAME.search(self.name)
 
     @property
     def is_optimizer_state(self) -> bool:

@@ -126,3 +126,10 @@ def entry_at(path: str) -> File | Folder | None:
     if stat.S_ISDIR(status.st_mode):
         return Folder(path)
     return File(path, status.st_size, status.st_mtime_ns, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def ancestry(path: str) -> Iterator[str]:
+    """An absolute path, then each folder above it."""
+    yield path
+    while path != (path := os.path.dirname(path)):
+        yield path

@@ -10,6 +10,7 @@ from ckpttool.storage.files import Folder
 INDEX = ".metadata"
 RANK_INDEX = re.compile(r"__(\d+)\.metadata")
 ACCELERATE_STORE = re.compile(r"(pytorch_model_fsdp|optimizer)_(\d+)")
+HF_SHARD = re.compile(r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
 
 
 def is_store(folder: Folder) -> bool:
@@ -21,4 +22,8 @@ def accelerate_stores(folder: Folder) -> dict[str, Folder]:
     return {name: inner for name, inner in folder.folders.items() if ACCELERATE_STORE.fullmatch(name)}
 
 
-ADAPTER = Adapter("dcp", "PyTorch DCP", lambda folder: is_store(folder) or bool(accelerate_stores(folder)))
+def _recognises(folder: Folder) -> bool:
+    return is_store(folder) or bool(accelerate_stores(folder)) or any(map(HF_SHARD.fullmatch, folder.files))
+
+
+ADAPTER = Adapter("dcp", "PyTorch DCP", _recognises)

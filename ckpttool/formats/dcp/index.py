@@ -12,6 +12,7 @@ from ckpttool.containers.impostors import impostor
 from ckpttool.containers.inert import Global, Inert
 from ckpttool.containers.pickle_read import Name, unpickle
 from ckpttool.containers.torch_read import checked_bytes
+from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.shards.boxes import Box, Shape
 from ckpttool.shards.dtypes import DTYPES, DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
@@ -24,8 +25,6 @@ FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.metadata"
 _CORE_ATTRIBUTES = ("state_dict_metadata", "storage_data", "planner_data")
 _PACKED_DTYPES = ("float4_e2m1fn_x2", "complex32", "qint8", "quint8", "qint32")
-
-KeyPath = tuple[str | int, ...]
 
 
 class Item(NamedTuple):

@@ -14,7 +14,8 @@ from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_sa
 from ckpttool.containers.torch_read import TorchFile, read_torch
 from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.dcp.data_files import check_data_files, index_files, newer_than_index, rank_count
-from ckpttool.formats.dcp.index import ChunkedTensor, Item, KeyPath, read_index
+from ckpttool.formats.dcp.index import ChunkedTensor, Item, read_index
+from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.shards.arrays import Array, Deferred, raw_bytes
 from ckpttool.shards.boxes import Box
 from ckpttool.shards.checkpoint import Container

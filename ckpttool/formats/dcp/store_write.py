@@ -11,7 +11,8 @@ from ckpttool.containers.inert import Inert, Size, instance, named
 from ckpttool.containers.pickle_write import pickled
 from ckpttool.containers.torch_write import torch_segments
 from ckpttool.formats.dcp import INDEX
-from ckpttool.formats.dcp.index import FILESYSTEM, METADATA, SHARDED_TENSOR, KeyPath
+from ckpttool.formats.dcp.index import FILESYSTEM, METADATA, SHARDED_TENSOR
+from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.shards.arrays import Array, zeros
 from ckpttool.shards.boxes import Box, Shape
 from ckpttool.shards.dtypes import DType

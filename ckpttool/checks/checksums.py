@@ -1,0 +1,58 @@
+"""The CRC-32 that each record of a torch zip carries, and that no framework looks at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ckpttool.checks.verdict import Verdict, not_checked
+from ckpttool.containers.compressed import stored_record
+from ckpttool.containers.torch_read import checksum_finding
+from ckpttool.engine.ledger import Ledger, flipped_byte
+from ckpttool.engine.placements import ByteMap, Placement
+from ckpttool.shards.checkpoint import Container
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Check, Finding
+from ckpttool.shards.records import Record
+
+_FLIPS_LOCATED = 16
+
+
+def open_containers(containers: Iterable[Container]) -> tuple[list[Record], list[Finding]]:
+    records: list[Record] = []
+    findings: list[Finding] = []
+    for container in containers:
+        try:
+            records += container()
+        except DamagedError as error:
+            findings += error.findings
+    return records, findings
+
+
+def check_checksums(ledger: Ledger, placements: Sequence[Placement]) -> Verdict:
+    findings = checksum_findings(ledger, placements)
+    sizes = {True: 0, False: 0}
+    for tensor, _, piece, _ in placements:
+        if isinstance(piece.origin, Record):
+            sizes[piece.origin.crc is not None] += piece.box.size * tensor.dtype.itemsize
+    if sizes[False] and not sizes[True] and not findings:
+        return not_checked(Check.CHECKSUMS, "the tensor data has none; only a seal shows a flipped bit")
+    share = max(1, round(100 * sizes[False] / max(1, sum(sizes.values()))))
+    return Verdict(Check.CHECKSUMS, findings, note=f"{share}% of the tensor data has none" if sizes[False] else "")
+
+
+def checksum_findings(ledger: Ledger, placements: Sequence[Placement]) -> list[Finding]:
+    mismatches = sorted(ledger.mismatches(), key=lambda record: (record.source.path, record.offset))
+    byte_map, findings = ByteMap(placements), []
+    for count, record in enumerate(mismatches):
+        finding, in_file = checksum_finding(record), stored_record(record)
+        tensors = byte_map.tensors_in(in_file.source.path, in_file.offset, in_file.offset + in_file.length)
+        # A flat record holds many tensors, and the usual damage is one bit: put the likely one first.
+        worth_locating = len(tensors) > 1 and in_file is record and count < _FLIPS_LOCATED
+        if worth_locating and (byte := flipped_byte(record, ledger.verdicts[record])) is not None:
+            at = record.offset + byte
+            hit = byte_map.tensors_in(record.source.path, at, at + 1)
+            where = f"; one flipped bit at byte {at}, in {hit[0] if hit else 'padding'}, would explain it"
+            finding, tensors = replace(finding, message=finding.message + where), tuple(dict.fromkeys(hit + tensors))
+        findings.append(replace(finding, tensors=tensors))
+    return findings

@@ -1,0 +1,89 @@
+"""Each master weight rounds to its weight, bit for bit. That exposes stale, swapped and flipped data with no hash."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ckpttool.checks.verdict import Verdict, not_applicable
+from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.kernels import not_rounding_to
+from ckpttool.engine.scan import Band
+from ckpttool.shards.arrays import Computed, files_of
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import Values
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Check, Code, Finding, merged
+from ckpttool.shards.tensors import Role, Tensor
+
+
+class MasterMismatch(Exception):
+    """Raised inside a write, where only the tensor is known. `MasterCheck.observe` then finds the files."""
+
+    def __init__(self, master: Tensor) -> None:
+        self.master = master
+
+
+class MasterCheck:
+    def __init__(self, checkpoint: Checkpoint, gatherer: Gatherer) -> None:
+        self._gatherer, self._lock = gatherer, threading.Lock()
+        self.masters = checkpoint.role(Role.MASTER)
+        self._weights = {
+            name: weight
+            for name, master in self.masters.items()
+            if (weight := checkpoint.get(Role.MODEL, name)) and _is_comparable(master, weight)
+        }
+        self._findings: set[Finding] = set()
+        self._guarded: Counter[str] = Counter()
+
+    def observe(self, band: Band) -> None:
+        master = band.placement.tensor
+        weight = self._weights.get(master.name) if master.role == Role.MASTER else None
+        if weight is None or band.placement.is_replica:
+            return
+        try:
+            with self._gatherer.values(weight.array, band.box) as weights:
+                wrong = self._mismatches(weight, band.values, weights)
+        except DamagedError:
+            return  # the weight cannot be located, which is reported already
+        if len(wrong):
+            holders = files_of(weight.array, band.box.element(int(wrong[0])))
+            message = "the master weights do not round to the weights" + (f" in {holders[0]}" if holders else "")
+            with self._lock:
+                self._findings.add(Finding(Code.MASTER_MISMATCH, message, band.placement.file, (master.key,)))
+
+    def verdict(self) -> Verdict:
+        if not self._weights:
+            return not_applicable(Check.MASTERS, "no weight is stored beside a master")
+        return Verdict(Check.MASTERS, merged(sorted(self._findings, key=str)))
+
+    def guarded(self, tensor: Tensor) -> Tensor:
+        """A master that is compared with its weight as it is read, which spares a write a second pass."""
+        weight = self._weights.get(tensor.name) if tensor.role == Role.MASTER else None
+        if weight is None:
+            return tensor
+        return replace(tensor, array=Computed(tensor.dtype, partial(self._guard, tensor), tensor.array, weight.array))
+
+    def unguarded(self) -> Iterator[Tensor]:
+        """Masters that a write has not read whole."""
+        return (self.masters[name] for name in self._weights if self._guarded[name] < self.masters[name].array.size)
+
+    def _guard(self, master: Tensor, out: Values, masters: Values, weights: Values) -> None:
+        if len(self._mismatches(self._weights[master.name], masters, weights)):
+            raise MasterMismatch(master)
+        out[:] = masters
+        with self._lock:
+            self._guarded[master.name] += len(out)
+
+    def _mismatches(self, weight: Tensor, masters: Values, weights: Values) -> Values:
+        with self._gatherer.scratch(weight.dtype, len(weights)) as rounded:
+            return not_rounding_to(masters, weights, rounded)
+
+
+def _is_comparable(master: Tensor, weight: Tensor) -> bool:
+    """A float8 weight is scaled before it is rounded."""
+    floats = master.dtype.is_float and weight.dtype.is_float and 1 < weight.dtype.itemsize <= master.dtype.itemsize
+    return floats and master.shape == weight.shape and not (weight.derived or weight.recast)

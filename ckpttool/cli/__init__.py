@@ -1,0 +1,71 @@
+"""The command line: one file a command, which parses options and renders the result."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from ckpttool import __version__
+from ckpttool.cli.convert import convert_command, reshard_command
+from ckpttool.cli.diff import diff_command
+from ckpttool.cli.inspect import inspect_command
+from ckpttool.cli.output import print_json, say
+from ckpttool.cli.verify import verify_command
+from ckpttool.operations.results import as_json
+from ckpttool.shards.errors import CkpttoolError, DamagedError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Only damage may exit with 1, which is also what Python and click exit with when anything goes wrong."""
+        wants_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except KeyboardInterrupt:
+            say("ckpttool: interrupted", err=True)
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(128 + signal.SIGPIPE)
+        except CkpttoolError as error:
+            _report(error, wants_json)
+            ctx.exit(error.exit_code)
+        except Exception as error:
+            if os.environ.get("CKPTTOOL_TRACEBACK"):
+                raise
+            cause = f"unexpected {type(error).__name__}: {error}; CKPTTOOL_TRACEBACK=1 shows where"
+            _report(CkpttoolError(cause), wants_json)
+            ctx.exit(CkpttoolError.exit_code)
+
+
+def _report(error: CkpttoolError, wants_json: bool) -> None:
+    findings = error.findings if isinstance(error, DamagedError) else ()
+    for line in str(error).split("\n"):
+        say(f"ckpttool: {'damaged: ' if findings else ''}{line}", err=True)
+    if wants_json:
+        print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def cli() -> None:
+    """Verify, reshard and convert distributed training checkpoints.
+
+    Exit status: 0 good or equal, 1 damaged or different, 2 could not run.
+    """
+
+
+for _command in (inspect_command, verify_command, diff_command, reshard_command, convert_command):
+    cli.add_command(_command)
+
+
+def main() -> None:
+    # A scheduler ends a job with SIGTERM; unwinding removes the unfinished output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    cli(prog_name="ckpttool")

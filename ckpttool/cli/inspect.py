@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import json_option, param_order_option, workers_option
+from ckpttool.cli.output import finding_text, headline, parts_text, print_json, progress_bar, say, say_table, size_text
+from ckpttool.operations.inspect import InspectReport, TensorInfo, inspect
+
+
+@click.command("inspect")
+@click.argument("path")
+@click.option(
+    "--tensors", is_flag=False, flag_value="*", metavar="[GLOB]", help="List all tensors, or those that match."
+)
+@click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
+@click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
+@param_order_option
+@workers_option
+@json_option
+def inspect_command(path: str, tensors: str | None, as_json: bool, **options: Any) -> None:
+    """Say what a checkpoint holds.
+
+    \b
+    Example:
+      ckpttool inspect run/global_step900 --tensors 'model/*.mlp.*'
+    """
+    with progress_bar() as progress:
+        report = inspect(path, tensors=tensors or False, progress=progress, **options)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _show(report)
+    raise click.exceptions.Exit(int(any(finding.failed for finding in report.findings)))
+
+
+def _show(report: InspectReport) -> None:
+    say(headline(report))
+    rows = [("path", report.path), ("version", report.version or "not recorded")]
+    rows += [("parameters", f"{report.parameters:,}"), ("tensors", f"{report.tensor_count:,}")]
+    for role, by_dtype in report.bytes_by_role.items():
+        rows.append((role, ", ".join(f"{size_text(size)} {dtype}" for dtype, size in by_dtype.items())))
+    rows.append(("resume", parts_text(report.resume)))
+    rows += [("assumed", assumption) for assumption in report.assumptions]
+    rows += [(finding.code.status.value, finding_text(finding, report.path)) for finding in report.findings]
+    say_table(rows)
+    if report.tensors is not None:
+        say()
+        say_table(map(_tensor_row, report.tensors))
+    if report.fingerprint:
+        say(f"Fingerprint, version {report.fingerprint.version}")
+        say_table([*report.fingerprint.roles.items(), ("whole", report.fingerprint.whole)])
+
+
+def _tensor_row(tensor: TensorInfo) -> list[str]:
+    row = [tensor.key, tensor.dtype, str(list(tensor.shape))]
+    if stats := tensor.stats:
+        row += [f"{name} {value:.4g}" for name in ("norm", "min", "max") if (value := getattr(stats, name)) is not None]
+        row.append(f"zeros {stats.zero_share:.1%}")
+    return [*row, *filter(None, (tensor.fingerprint, tensor.alias_of and f"tied to {tensor.alias_of}"))]

@@ -1,0 +1,50 @@
+"""Options that several commands share, and values as people type them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+workers_option = click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads that read and write.")
+param_order_option = click.option(
+    "--param-order", metavar="FILE", help="Parameter names in the optimizer's order, for state stored without names."
+)
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def size(text: str) -> int:
+    """`16G` and `16GiB` are powers of 1024, as Slurm means them; `16GB` is a power of 1000."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgtp])(i?b|i)?|b)?(?:/s)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 512M or 16GiB")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** " kmgtp".index(match[2] or " "))
+
+
+def layer_counts(text: str) -> tuple[int, ...]:
+    """`8,8,7`, or with a repeat, `7,8*14,7`."""
+    parts = [re.fullmatch(r"\s*(\d+)(?:\s*[*x]\s*(\d{1,4}))?\s*", part) for part in text.split(",")]
+    if not all(parts):
+        raise ValueError(f"{text!r} is not a list of layer counts such as 8,8,7")
+    return tuple(int(part[1]) for part in parts if part for _ in range(int(part[2] or 1)))
+
+
+def setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise ValueError(f"{text!r} is not KEY=VALUE")
+    return key.strip().replace("-", "_"), value

@@ -1,0 +1,104 @@
+"""How results reach the terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from ckpttool.engine.workers import Progress
+from ckpttool.formats.locate import ADAPTERS
+from ckpttool.operations.results import Identity
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.state import Part
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(line: str = "", err: bool = False) -> None:
+    """Names come from the checkpoint, and must not be able to drive the terminal."""
+    encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
+    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], line.rstrip(" "))
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def print_json(value: Any, one_line: bool = False) -> None:
+    click.echo(json.dumps(value, indent=None if one_line else 2, allow_nan=False))
+
+
+def say_table(rows: Iterable[Sequence[str]], indent: str = "  ") -> None:
+    rows = list(rows)
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows), default=0))]
+    for row in rows:
+        say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)))
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def headline(about: Identity) -> str:
+    if about.format is None:
+        return about.path
+    words = [" ".join(filter(None, (ADAPTERS[about.format].title, about.dialect)))]
+    words += [f"step {about.step}"] * (about.step is not None) + [str(about.topology)]
+    words += [counted(about.files, "file"), size_text(about.bytes)] if about.files else []
+    return ", ".join(filter(None, words))
+
+
+def parts_text(present: Mapping[Part, bool]) -> str:
+    there, absent = (", ".join(part.label for part in Part if present[part] is wanted) for wanted in (True, False))
+    return f"{there}; absent: {absent}" if absent else there
+
+
+def finding_text(finding: Finding, home: str) -> str:
+    """With paths inside the checkpoint made relative to it."""
+    prefix = os.path.join(home, "")
+    file = finding.file and finding.file.removeprefix(prefix)
+    return f"{replace(finding, file=file, message=finding.message.replace(' ' + prefix, ' '))} [{finding.code.value}]"
+
+
+class _Bar:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._lock = threading.Lock()
+
+    def begin(self, label: str, total_bytes: int) -> None:
+        from tqdm import tqdm
+
+        self.close()
+        self._bar = tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, leave=False, file=sys.stderr)
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            self._bar.update(count)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    """On a terminal only: a job's log should not fill with redrawn bars."""
+    bar = _Bar()
+    try:
+        yield bar if sys.stderr.isatty() else None
+    finally:
+        bar.close()

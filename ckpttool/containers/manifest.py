@@ -1,0 +1,78 @@
+"""The seal: a JSON manifest of each file's size and block digests. `docs/seal.md` describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from ckpttool.containers.text import read_json
+from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.shards.findings import Code
+from ckpttool.shards.records import Source
+
+SEAL = "ckpttool-seal.json"
+VERSION = 1
+FileKind = Literal["data", "config", "other"]
+
+
+@dataclass(frozen=True)
+class SealedFile:
+    kind: FileKind
+    size: int
+    block_size: int
+    blocks: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    algorithm: str
+    files: Mapping[str, SealedFile]
+    """By path relative to the manifest."""
+
+    def to_bytes(self) -> bytes:
+        files = {path: asdict(file) for path, file in sorted(self.files.items())}
+        body = {"format": "ckpttool-seal", "version": VERSION, "algorithm": self.algorithm}
+        head = json.dumps(body | {"digest": _digest(body | {"files": files})})[:-1]
+        lines = (f"{json.dumps(path)}: {json.dumps(file)}" for path, file in files.items())
+        return (head + ', "files": {\n' + ",\n".join(lines) + "\n}}\n").encode()
+
+
+def _digest(body: Mapping[str, Any]) -> str:
+    """Of the content and not the text, so that a change of line endings is no damage."""
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def read_manifest(source: Source) -> Manifest:
+    try:
+        body = read_json(source)
+        if body["version"] > VERSION:
+            raise UnsupportedError(f"{source.path} is a seal of version {body['version']}; upgrade ckpttool")
+        if body.pop("digest") != _digest(body):
+            raise ValueError("its content does not match its own digest")
+        files = {path: SealedFile(**file) for path, file in body["files"].items()}
+        for path, file in files.items():
+            if file.block_size < 1 or len(file.blocks) != -(-file.size // file.block_size):
+                raise ValueError(f"the blocks of {path} do not match its size")
+        return Manifest(body["algorithm"], files)
+    except (DamagedError, KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = error.findings[0].message if isinstance(error, DamagedError) else error
+        raise damaged(
+            Code.SEAL_CORRUPT, f"is damaged ({cause}); delete it to verify without it", source.path
+        ) from error
+
+
+def read_integrity(source: Source, sizes: Mapping[str, int]) -> Manifest:
+    """Megatron's `integrity.json`: one digest for each whole file. It records no sizes, so the present ones stand in."""
+    body = read_json(source)
+    digests = body.get("files")
+    if not isinstance(digests, dict):
+        raise damaged(Code.SEAL_CORRUPT, "lists no files", source.path)
+    files = {}
+    for name, digest in digests.items():
+        # An empty file has no block. One that should not be empty shows as having changed its size.
+        size = sizes.get(name, 0) or int(digest != hashlib.sha256().hexdigest())
+        files[name] = SealedFile("data", size, max(size, 1), [digest] if size else [])
+    return Manifest(body.get("algorithm", "sha256"), files)

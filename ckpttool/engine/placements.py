@@ -1,0 +1,82 @@
+"""Where every stored copy of every tensor lies, and the way back from bytes to tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ckpttool.containers.compressed import stored_record
+from ckpttool.shards.arrays import Array, Computed, Piece, files_of
+from ckpttool.shards.boxes import span
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.tensors import Tensor
+from ckpttool.shards.tiling import Tile
+
+
+class Placement(NamedTuple):
+    tensor: Tensor
+    copy: Tile
+    """The tensor's own array, or one of its replicas."""
+    piece: Piece
+    """With its box in the tensor's coordinates."""
+    is_replica: bool
+
+    @property
+    def file(self) -> str | None:
+        return next(iter(files_of(self.copy.array, self.piece.box.relative_to(self.copy.start))), None)
+
+
+def place(tensors: Iterable[Tensor], replicas_only: bool = False) -> tuple[list[Placement], list[Finding]]:
+    """Locate all stored bytes. A tensor that cannot be located whole gives findings, and no placements."""
+    placements: list[Placement] = []
+    findings: list[Finding] = []
+    for tensor in tensors:
+        copies = [(tile, True) for tile in tensor.replicas]
+        if tensor.is_stored and not replicas_only:
+            copies.insert(0, (Tile(tensor.array.box.start, tensor.array), False))
+        try:
+            placements += [
+                Placement(tensor, tile, piece.placed(piece.box.shifted(tile.start)), is_replica)
+                for tile, is_replica in copies
+                if tile.array.size
+                for piece in tile.array.pieces(tile.array.box)
+            ]
+        except DamagedError as error:
+            findings += (replace(finding, tensors=(tensor.key,)) for finding in error.findings)
+    return placements, findings
+
+
+class ByteMap:
+    """Which tensors lie in which bytes."""
+
+    def __init__(self, placements: Iterable[Placement]) -> None:
+        self._placements = placements
+
+    @cached_property
+    def _extents(self) -> dict[str, list[tuple[int, int, str]]]:
+        by_file: dict[str, list[tuple[int, int, str]]] = {}
+        for tensor, _, piece, _ in self._placements:
+            for path, start, stop in _extents(piece, tensor.array):
+                by_file.setdefault(path, []).append((start, stop, tensor.key))
+        return by_file
+
+    def tensors_in(self, path: str, start: int = 0, stop: float = float("inf")) -> tuple[str, ...]:
+        extents = sorted(self._extents.get(path, ()))
+        return tuple(dict.fromkeys(key for low, high, key in extents if low < stop and start < high))
+
+
+def _extents(piece: Piece, array: Array) -> Iterator[tuple[str, int, int]]:
+    origin, length = piece.origin, span(piece.box.shape, piece.strides)
+    if isinstance(origin, Computed):
+        for parent in origin.inputs:
+            for part, box in parent.runs(piece.offset, piece.offset + length):
+                for inner in part.pieces(box):
+                    yield from _extents(inner, part)
+    elif (packed := stored_record(origin)) is not origin:
+        yield origin.source.path, packed.offset, packed.offset + packed.length
+    else:
+        start = origin.offset + piece.offset * array.dtype.itemsize
+        yield origin.source.path, start, start + length * array.dtype.itemsize

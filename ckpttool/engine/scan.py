@@ -1,0 +1,188 @@
+"""One pass over a checkpoint's bytes, in file order.
+
+Each window of a file is read once and shown to everything that wants it: the block hashers, the CRC ledger, and the
+observers of the tensor elements in it. Padding lies in no piece, so no observer sees it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import lcm
+from typing import NamedTuple
+
+from ckpttool.engine.digests import BlockHasher, Hashing
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.placements import Placement
+from ckpttool.engine.workers import Task, Workers
+from ckpttool.shards.arrays import Computed
+from ckpttool.shards.boxes import Box, bands, is_row_major
+from ckpttool.shards.dtypes import UINT8, Values
+from ckpttool.shards.records import Record, Source
+
+_UNIT = 32 << 20
+
+
+class Band(NamedTuple):
+    """Elements of one stored copy of a tensor. `values` is flat, and valid only while it is being observed."""
+
+    placement: Placement
+    box: Box
+    values: Values
+
+
+Observer = Callable[[Band], None]
+Digests = dict[tuple[Source, Hashing], dict[int, str]]
+
+
+class _Run(NamedTuple):
+    start: int
+    stop: int
+    placement: Placement
+    box: Box
+
+
+@dataclass
+class _Contents:
+    """What is wanted from one file."""
+
+    runs: list[_Run] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    hashings: Sequence[Hashing] = ()
+
+
+def scan(
+    placements: Iterable[Placement],
+    records: Iterable[Record],
+    hashings: Mapping[Source, Sequence[Hashing]],
+    observers: Sequence[Observer],
+    gatherer: Gatherer,
+    workers: Workers,
+) -> Digests:
+    """Afterwards the ledger has a verdict on every record. Returns the digests that were asked for, by block."""
+    files = {source: _Contents(hashings=wanted) for source, wanted in hashings.items()}
+    for record in dict.fromkeys(records):
+        if record.crc is not None and record.length:
+            files.setdefault(record.source, _Contents()).records.append(record)
+    scattered = []
+    for placement in placements:
+        origin = placement.piece.origin
+        if isinstance(origin, Computed) or not is_row_major(placement.piece.box.shape, placement.piece.strides):
+            scattered.append(placement)
+        else:
+            files.setdefault(origin.source, _Contents()).runs.extend(_runs(placement, origin))
+
+    walk = _Walk(observers, gatherer, workers)
+    workers.progress.begin("verify", sum(source.size for source in files))
+    workers.run(task for source, contents in files.items() for task in walk.tasks(source, contents))
+    observe_placements(scattered, observers, gatherer, workers)
+    return walk.digests
+
+
+def observe_placements(
+    placements: Iterable[Placement], observers: Sequence[Observer], gatherer: Gatherer, workers: Workers
+) -> None:
+    """Show the observers some pieces, and read nothing else."""
+
+    def observe(placement: Placement, box: Box) -> None:
+        with gatherer.values(placement.copy.array, box.relative_to(placement.copy.start)) as values:
+            for observer in observers:
+                observer(Band(placement, box, values))
+
+    workers.run(partial(observe, placement, box) for placement in placements for box in _boxes(placement))
+
+
+def settle(records: Iterable[Record], gatherer: Gatherer, workers: Workers) -> None:
+    """Read what the ledger still lacks of these records."""
+
+    def read(record: Record, start: int, stop: int) -> None:
+        with gatherer.scratch(UINT8, WINDOW) as window:
+            for at in range(start, stop, WINDOW):
+                gatherer.read(record, at, window.data[: stop - at])
+
+    workers.run(
+        partial(read, record, start, min(start + _UNIT, high))
+        for record in dict.fromkeys(records)
+        for low, high in gatherer.ledger.unread(record)
+        for start in range(low, high, _UNIT)
+    )
+
+
+def _boxes(placement: Placement) -> Iterator[Box]:
+    return bands(placement.piece.box, WINDOW // placement.tensor.dtype.itemsize)
+
+
+def _runs(placement: Placement, record: Record) -> Iterator[_Run]:
+    itemsize = placement.tensor.dtype.itemsize
+    start = record.offset + placement.piece.offset * itemsize
+    for box in _boxes(placement):
+        yield _Run(start, start := start + box.size * itemsize, placement, box)
+
+
+def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+    """Windows that cover [start, stop) and hold each run whole. The last run may reach beyond `stop`."""
+    covered, index = start, 0
+    while covered < stop or index < len(runs):
+        low = min(covered, runs[index].start) if index < len(runs) else covered
+        first = index
+        while index < len(runs) and runs[index].stop <= low + WINDOW:
+            index += 1
+        inside = list(runs[first:index])
+        high = min(low + WINDOW, runs[index].start if index < len(runs) else stop)
+        high = max([high, *(run.stop for run in inside)])
+        yield low, high, inside
+        covered = max(covered, high)
+
+
+class _Walk:
+    def __init__(self, observers: Sequence[Observer], gatherer: Gatherer, workers: Workers) -> None:
+        self._observers, self._gatherer, self._progress = observers, gatherer, workers.progress
+        self.digests: Digests = {}
+
+    def tasks(self, source: Source, contents: _Contents) -> Iterator[Task]:
+        runs = sorted(contents.runs, key=lambda run: run.start)
+        records = sorted(contents.records, key=lambda record: record.offset)
+        for hashing in contents.hashings:
+            self.digests[source, hashing] = {}
+        # A unit holds whole blocks, so that one worker hashes each.
+        blocks = lcm(*(hashing.block_size for hashing in contents.hashings))
+        unit = blocks * max(1, _UNIT // blocks)
+        for start in range(0, source.size, unit):
+            low, high = (bisect_left(runs, at, key=lambda run: run.start) for at in (start, start + unit))
+            stop = min(start + unit, source.size)
+            yield partial(self._read_unit, source, start, stop, runs[low:high], records, contents.hashings)
+
+    def _read_unit(
+        self,
+        source: Source,
+        start: int,
+        stop: int,
+        runs: Sequence[_Run],
+        records: Sequence[Record],
+        hashings: Sequence[Hashing],
+    ) -> None:
+        hashers, hashed = [BlockHasher(hashing) for hashing in hashings], start
+        with self._gatherer.scratch(UINT8, WINDOW) as buffer:
+            for low, high, inside in _windows(start, stop, runs):
+                window = buffer[: high - low]
+                source.read_into(low, window.data)
+                for hasher in hashers:
+                    hasher.update(window.data[hashed - low : max(0, stop - low)])
+                hashed = max(hashed, high)
+                self._account(records, low, window.data)
+                for run in inside:
+                    values = window[run.start - low : run.stop - low].view(run.placement.tensor.dtype.numpy)
+                    for observer in self._observers:
+                        observer(Band(run.placement, run.box, values))
+        for hashing, hasher in zip(hashings, hashers, strict=True):
+            self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
+        self._progress.advance(stop - start)
+
+    def _account(self, records: Sequence[Record], position: int, data: memoryview) -> None:
+        first = max(0, bisect_right(records, position, key=lambda record: record.offset) - 1)
+        for record in records[first : bisect_left(records, position + len(data), key=lambda record: record.offset)]:
+            low, high = max(position, record.offset), min(position + len(data), record.offset + record.length)
+            if low < high:
+                self._gatherer.ledger.note(record, low - record.offset, data[low - position : high - position])

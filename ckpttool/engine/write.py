@@ -1,0 +1,133 @@
+"""Produce output files, each from start to end.
+
+A file is cut into bands of a few MiB. Workers gather bands and sum them side by side; then each waits for its turn to
+fill in CRCs, hash and write. Several files advance together, so that workers seldom wait for one another.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from ckpttool.engine.digests import BlockHasher, Hashing
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.workers import Task, Workers
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.dtypes import UINT8, Values
+from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed, segment_size
+from ckpttool.storage.staging import Sink, Staging
+
+BAND = 2 * WINDOW
+_WIDEST_ELEMENT = 16
+
+
+class _Cut(NamedTuple):
+    """`length` bytes of a segment from `start` on, which go to `position` in a band."""
+
+    segment: Segment
+    start: int
+    length: int
+    position: int
+
+
+def write_files(
+    files: Sequence[OutputFile], staging: Staging, gatherer: Gatherer, workers: Workers
+) -> dict[str, list[str]]:
+    """Returns each file's block digests, under `Hashing.for_size`."""
+    writers = [_FileWriter(file, staging, gatherer, workers) for file in files]
+    workers.run(_interleaved((writer.tasks() for writer in writers), workers.count))
+    return {writer.file.path: writer.hasher.digests() for writer in writers}
+
+
+def _interleaved(streams: Iterable[Iterator[Task]], width: int) -> Iterator[Task]:
+    waiting = iter(streams)
+    active = deque(itertools.islice(waiting, width))
+    while active:
+        stream = active.popleft()
+        if task := next(stream, None):
+            active.append(stream)
+            yield task
+        else:
+            active.extendleft(itertools.islice(waiting, 1))
+
+
+def _bands(segments: Iterable[Segment]) -> Iterator[list[_Cut]]:
+    """The last band may be empty. Cuts fall between elements."""
+    band: list[_Cut] = []
+    position = 0
+    for segment in segments:
+        start, size = 0, segment_size(segment)
+        while start < size:
+            room = (BAND - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
+            if room:
+                band.append(_Cut(segment, start, length := min(size - start, room), position))
+                start, position = start + length, position + length
+            else:
+                yield band
+                band, position = [], 0
+    yield band
+
+
+class _FileWriter:
+    def __init__(self, file: OutputFile, staging: Staging, gatherer: Gatherer, workers: Workers) -> None:
+        self.file, self.hasher = file, BlockHasher(Hashing.for_size(file.size))
+        self._staging, self._gatherer, self._progress = staging, gatherer, workers.progress
+        self._sink: Sink | None = None
+        self._crcs: dict[Summed, int] = {}
+        self._turn, self._next_band, self._abandoned = threading.Condition(), 0, False
+
+    def tasks(self) -> Iterator[Task]:
+        planned = 0
+        for number, cuts in enumerate(_bands(self.file.segments())):
+            planned += (size := sum(cut.length for cut in cuts))
+            yield partial(self._produce, number, cuts, size, last=planned == self.file.size)
+        if planned != self.file.size:
+            raise ValueError(f"{self.file.path} was planned with {self.file.size} bytes, and laid out with {planned}")
+
+    def _produce(self, number: int, cuts: list[_Cut], size: int, last: bool) -> None:
+        try:
+            with self._gatherer.scratch(UINT8, size) as band:
+                crcs = [self._gather(cut, band[cut.position : cut.position + cut.length]) for cut in cuts]
+                with self._turn:
+                    self._turn.wait_for(lambda: self._abandoned or self._next_band == number)
+                    if not self._abandoned:
+                        self._append(band, cuts, crcs, last)
+                        self._next_band += 1
+                        self._turn.notify_all()
+        except BaseException:
+            with self._turn:
+                self._abandoned = True
+                self._turn.notify_all()
+            raise
+        self._progress.advance(size)
+
+    def _gather(self, cut: _Cut, out: Values) -> int:
+        segment = cut.segment
+        if isinstance(segment, bytes):
+            out[:] = np.frombuffer(segment, np.uint8, cut.length, cut.start)
+        elif isinstance(segment, Array | Summed):
+            array = segment.array if isinstance(segment, Summed) else segment
+            self._gatherer.fill_range(array, cut.start // array.dtype.itemsize, out.view(array.dtype.numpy))
+        return zlib_ng.crc32(out.data) if isinstance(segment, Summed) else 0
+
+    def _append(self, band: Values, cuts: list[_Cut], crcs: list[int], last: bool) -> None:
+        data = band.data
+        for (segment, start, length, position), crc in zip(cuts, crcs, strict=True):
+            if isinstance(segment, Summed):
+                self._crcs[segment] = zlib_ng.crc32_combine(self._crcs[segment], crc, length) if start else crc
+            elif isinstance(segment, CrcOf):
+                total = self._crcs[segment.segment] if segment.segment.array.size else 0
+                data[position : position + length] = total.to_bytes(4, "little")
+        self.hasher.update(data)
+        self._sink = self._sink or self._staging.create(self.file.path)
+        self._sink.write(data)
+        if last:
+            self._sink.finish()
+            self._crcs.clear()

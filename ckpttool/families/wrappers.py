@@ -1,0 +1,12 @@
+"""The segments that DDP, `torch.compile`, activation checkpointing and FSDP put into parameter names."""
+
+from __future__ import annotations
+
+_WRAPPERS = frozenset(
+    ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module", "_forward_module")
+)
+
+
+def unwrapped(name: str) -> str:
+    *modules, leaf = name.split(".")
+    return ".".join([*(part for part in modules if part not in _WRAPPERS), leaf])

@@ -1,0 +1,133 @@
+"""Read a DCP checkpoint, with the files that accelerate and Lightning keep beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.containers.plain import plain
+from ckpttool.engine.fetch import number
+from ckpttool.formats.adapter import Place, ReadOptions
+from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.dcp import accelerate_stores, hf_shards, is_store
+from ckpttool.formats.dcp.companions import Companions, read_companions
+from ckpttool.formats.dcp.store import Store
+from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
+from ckpttool.formats.state_dict.interpret import Meaning, interpret
+from ckpttool.shards.arrays import files_of
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import damaged
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.state import Topology
+
+_USUAL_CONTAINER = re.compile(r"(optim(?:izer)?)\.((?:state|param_groups)\..+)|(model)\.(.+)|(\w*scheduler)\.(.+)")
+
+
+@dataclass(frozen=True)
+class StoredKey:
+    """One key of one store, and what it is to the run."""
+
+    store: Store
+    key: str
+    path: KeyPath
+    tensor: str | None
+    parameter: str | None
+
+
+@dataclass(frozen=True)
+class Native:
+    stores: Mapping[str, Store]
+    """By folder, relative to the checkpoint: empty, or ending in a slash."""
+    keys: Sequence[StoredKey]
+    companions: Companions
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    folder = place.folder
+    if not is_store(folder) and hf_shards.shard_files(folder):
+        return hf_shards.read(folder)
+    folders = {"": folder} if is_store(folder) else {f"{name}/": f for name, f in accelerate_stores(folder).items()}
+    stores = {prefix: Store(inner) for prefix, inner in folders.items()}
+    paths = {prefix: _paths(store, prefix) for prefix, store in stores.items()}
+    companions = read_companions(folder, stores)
+
+    leaves: dict[KeyPath, Any] = {}
+    replicas = {}
+    for prefix, store in stores.items():
+        for key, path in paths[prefix].items():
+            leaves[path] = store.arrays[key] if key in store.arrays else store.value(key)
+            replicas[path] = store.replicas.get(key, ())
+    meaning = interpret(opened({**companions.leaves, **leaves}), options, replicas)
+    keys = [
+        StoredKey(store, key, path, meaning.keys.get(path), meaning.owners.get(path))
+        for prefix, store in stores.items()
+        for key, path in paths[prefix].items()
+    ]
+
+    state = replace(meaning.state, model_config=companions.model_config)
+    steps = {parameter.step for parameter in state.parameters.values() if parameter.step is not None}
+    if state.step is None and companions.dialect == "accelerate" and steps:
+        state = replace(state, step=max(steps))  # accelerate leaves counting steps to the optimizer
+    titan = ("train_state", "step") in leaves or any(path[0] == "tok_embeddings.weight" for path in leaves)
+    first = next(iter(stores.values()))
+    findings = [finding for store in stores.values() for finding in (*store.findings, *_unequal_copies(store))]
+    return Checkpoint(
+        "dcp",
+        meaning.tensors,
+        state,
+        Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks),
+        [*(file for store in stores.values() for file in store.files), *companions.files.values()],
+        [*(container for store in stores.values() for container in store.containers), *companions.containers],
+        dialect=companions.dialect or ("torchtitan" if titan else None),
+        version=first.attributes.get("version"),
+        findings=(*findings, *companions.findings, *meaning.findings, *_mixed_steps(meaning)),
+        assumptions=meaning.assumptions,
+        unresolved=meaning.unresolved,
+        native=Native(stores, keys, companions),
+    )
+
+
+def _paths(store: Store, prefix: str) -> dict[str, KeyPath]:
+    """Each key's path in the state dict. accelerate's second model or optimizer goes under its folder's name."""
+    if store.paths:
+        paths = {key: store.paths.get(key, (key,)) for key in store.keys}
+        if wrong := [key for key, path in paths.items() if joined(path) != key and joined(path) not in paths]:
+            # A planner may rename keys wholesale. A few that disagree with their own path are damage.
+            if len(wrong) * 2 < len(paths):
+                raise damaged(Code.FILE_CORRUPT, "a key does not match its recorded path", store.files[0].path, *wrong)
+            paths = {key: (key,) for key in paths}
+    elif any(re.match(r"optim(izer)?\.state\.", key) for key in store.keys):
+        matches = {key: _USUAL_CONTAINER.fullmatch(key) for key in store.keys}
+        paths = {key: tuple(filter(None, match.groups())) if match else (key,) for key, match in matches.items()}
+    else:
+        paths = {key: (key,) for key in store.keys}
+    if prefix and not prefix.endswith("_0/"):
+        return {key: (prefix.rstrip("/"), *path) for key, path in paths.items()}
+    return paths
+
+
+def _unequal_copies(store: Store) -> Iterator[Finding]:
+    """Without collectives every rank saves the counters and the hyperparameters."""
+    for key in store.value_keys:
+        if re.search(r"(^|\.)(param_groups|\w*scheduler)\.|(^|\.)(global_)?step$", key):
+            yield from disagreements(key, {path: plain(value) for path, value in store.copies(key).items()})
+
+
+def _mixed_steps(meaning: Meaning) -> Iterator[Finding]:
+    """Parameters that went unused have fewer steps. Steps that differ file by file come from different saves."""
+    steps = {name: meaning.state.parameters[name].step for name in meaning.step_counters}
+    if len(set(steps.values())) < 2:
+        return
+    by_file: dict[str, list[int | None]] = {}
+    for name, counter in meaning.step_counters.items():
+        by_file.setdefault(files_of(counter)[0], []).append(steps[name])
+    telling = {path: found[0] for path, found in by_file.items() if len(found) > 1}
+    if all(len(set(found)) == 1 for found in by_file.values()) and len(set(telling.values())) > 1:
+        current_first = sorted(telling.items(), key=lambda item: item[1] != meaning.state.step)
+        yield from disagreements("optimizer step", dict(current_first))
+    else:
+        newest = max(step or 0 for step in steps.values())
+        behind = tuple(name for name, step in steps.items() if step != newest)
+        yield Finding(Code.STEP_UNEXPECTED, f"some parameters have fewer optimizer steps than {newest}", None, behind)

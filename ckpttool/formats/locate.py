@@ -1,0 +1,187 @@
+"""From whatever a user types to one checkpoint: a run folder, a step's folder, a trainer's folder, or a file."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
+
+from ckpttool.containers.text import read_text
+from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, single
+from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
+from ckpttool.formats.unread import refuse_unread
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
+from ckpttool.shards.findings import Code, some_of
+from ckpttool.storage.files import File, Folder, entry_at
+
+# Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
+FOLDER_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER)
+ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
+_DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
+
+
+@dataclass(frozen=True)
+class Located:
+    adapter: Adapter
+    place: Place
+
+    @property
+    def path(self) -> str:
+        return (self.place.file or self.place.home).path
+
+    def read(self, options: ReadOptions) -> Checkpoint:
+        reader = cast(Reader, importlib.import_module(f"{self.adapter.package}.read"))
+        try:
+            return reader.read(self.place, options)
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UnsupportedError(
+                f"{self.path} is not laid out as {self.adapter.title} lays it out ({cause})"
+            ) from error
+
+
+def writer_of(adapter: Adapter) -> Writer:
+    return cast(Writer, importlib.import_module(f"{adapter.package}.write"))
+
+
+def locate(path: str | os.PathLike[str]) -> Located:
+    text = os.fspath(path)
+    if re.match(r"\w+://", text):
+        raise UnsupportedError(f"{text}: URLs are not supported; mount or copy the checkpoint")
+    # Only the file system knows where `..` leads after a symbolic link.
+    entry = (
+        entry_at(os.path.realpath(text) if os.pardir in text.split("/")[1:] else os.path.normpath(text))
+        if text
+        else None
+    )
+    if entry is None:
+        raise NotACheckpointError(f"{text}: no such file or folder")
+    found = _at_file(entry) if isinstance(entry, File) else _in_folder(entry) or _below(entry) or _lone_file(entry)
+    if found is None:
+        known = "DCP, Megatron, DeepSpeed, nanotron, Hugging Face, safetensors, torch.save or HDF5"
+        empty = isinstance(entry, Folder) and not (entry.files or entry.folders)
+        raise NotACheckpointError(f"{text} is not a checkpoint: " + ("it is empty" if empty else f"found no {known}"))
+    return found
+
+
+def step_number(name: str) -> int | None:
+    numbers = re.findall(r"\d+", name)
+    tagged = re.search(r"(?:step|iter|iteration|checkpoint)[-_=]?(\d+)", name)
+    return int(tagged[1]) if tagged else int(numbers[0]) if len(numbers) == 1 else None
+
+
+def _in_folder(folder: Folder) -> Located | None:
+    """The checkpoint that a folder is, wraps or points to."""
+    refuse_unread(folder)
+    for adapter in FOLDER_ADAPTERS:
+        for pointer in adapter.pointers:
+            if file := folder.files.get(pointer.name):
+                step = _pointed_at(folder, pointer, file, adapter)
+                return Located(adapter, Place(step, folder, file, adapter.wraps(folder)))
+    for adapter in FOLDER_ADAPTERS:
+        if adapter.recognises(folder):
+            return Located(adapter, Place(folder))
+        if adapter.wraps(folder) and (steps := list(filter(adapter.recognises, folder.folders.values()))):
+            return Located(adapter, Place(_newest(folder, steps), folder, wrapped=True))
+    return None
+
+
+def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> Folder:
+    text = read_text(file).strip()
+    try:
+        name = os.path.normpath(pointer.folder_name(text)) if text else ""
+    except ValueError:
+        name = ""
+    step: Folder | None = run
+    for part in name.split("/"):
+        step = step.folders.get(part) if step else None
+    if step is None:
+        cause = f"names {name:.80}, which is not there" if name else f"names no step: {text!r:.80}"
+        raise damaged(Code.POINTER_BROKEN, cause, file.path)
+    refuse_unread(step)
+    if not adapter.recognises(step):
+        raise damaged(Code.POINTER_BROKEN, f"names {name}, which holds no {adapter.title} checkpoint", file.path)
+    return step
+
+
+def _is_step(folder: Folder) -> bool:
+    return any(
+        adapter.recognises(folder) or any(pointer.name in folder.files for pointer in adapter.pointers)
+        for adapter in FOLDER_ADAPTERS
+    )
+
+
+def _may_be_step(folder: Folder) -> bool:
+    """A numbered folder that cannot be listed is an error: it could be the newest step."""
+    return step_number(folder.name) is not None or _readable(folder)
+
+
+def _below(run: Folder) -> Located | None:
+    """The newest step of a run folder that has no pointer file."""
+    steps = [folder for folder in run.folders.values() if _may_be_step(folder) and _is_step(folder)]
+    found = _in_folder(_newest(run, steps)) if steps else None
+    if found is None or found.place.run:
+        return found
+    return Located(found.adapter, Place(found.place.folder, run))
+
+
+def _newest(run: Folder, steps: list[Folder]) -> Folder:
+    numbers = {folder: number for folder in steps if (number := step_number(folder.name)) is not None}
+    newest = [folder for folder, number in numbers.items() if number == max(numbers.values())] or steps
+    # Folders with different stems are different runs, not steps of one.
+    if len(newest) > 1 or len({re.sub(r"[\d.]+", "", folder.name) for folder in numbers}) > 1:
+        raise UsageError(f"{run.path} holds several checkpoints ({some_of(f.name for f in steps)}); name one of them")
+    return newest[0]
+
+
+def _lone_file(folder: Folder) -> Located | None:
+    files = [file for file in folder.files.values() if single.has_known_suffix(file)]
+    if len(files) > 1:
+        raise UsageError(f"{folder.path} holds several files ({some_of(f.name for f in files)}); name one of them")
+    return _single(files[0], folder) if files else None
+
+
+def _single(file: File, folder: Folder) -> Located | None:
+    adapter = single.adapter_for(file)
+    return Located(adapter, Place(folder, file=file)) if adapter else None
+
+
+def _at_file(file: File) -> Located | None:
+    """The checkpoint that a file belongs to, or else the file alone."""
+    folder = Folder(os.path.dirname(file.path) or os.curdir)
+    if any(pointer.name == file.name for adapter in FOLDER_ADAPTERS for pointer in adapter.pointers):
+        return _in_folder(folder)
+    alone = _single(file, folder)
+    if alone and single.is_export(file):
+        return alone
+    for depth, above in enumerate(_ancestors(folder)):
+        if any(adapter.recognises(above) or adapter.wraps(above) for adapter in FOLDER_ADAPTERS):
+            around = _in_folder(above)
+            if around and (_belongs(file, around) or not (alone or depth)):
+                return around
+    return alone
+
+
+def _belongs(file: File, located: Located) -> bool:
+    real = os.path.abspath(file.path)
+    return any(os.path.abspath(own.path) == real for own in located.read(ReadOptions(resolve=False)).files)
+
+
+def _ancestors(folder: Folder) -> Iterator[Folder]:
+    for _ in range(_DEEPEST_FILE):
+        if not _readable(folder) or os.path.abspath(folder.path) == os.sep:
+            return
+        yield folder
+        folder = folder.parent
+
+
+def _readable(folder: Folder) -> bool:
+    """For folders that the user did not name, such as `lost+found`."""
+    try:
+        return folder.files is not None
+    except StorageError:
+        return False

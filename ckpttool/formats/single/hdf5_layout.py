@@ -1,0 +1,31 @@
+"""How tensors are kept in HDF5. `docs/formats/exports.md` says the same for users."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from ckpttool.shards.dtypes import DType
+
+VERSION = 1
+VERSION_ATTRIBUTE = "ckpttool_version"
+DTYPE_ATTRIBUTE, ENCODING_ATTRIBUTE, CHECKSUM_ATTRIBUTE = "dtype", "encoding", "checksum_index"
+CHECKSUMS = ".crc32"
+
+
+def carrier(dtype: DType) -> np.dtype[Any]:
+    """HDF5 has no bfloat16 or float8, so those are kept as their bits."""
+    return dtype.bits if dtype.name.startswith(("bfloat", "float8")) else dtype.numpy
+
+
+def dataset_path(key: str) -> str:
+    """A group for each role, and in it a dataset for each name."""
+    role, _, name = key.partition("/")
+    escaped = name.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")
+    return f"{role}/{'%2E' if escaped == '.' else escaped}"
+
+
+def key_of(path: str) -> str:
+    return unquote(path)

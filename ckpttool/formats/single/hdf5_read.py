@@ -1,0 +1,104 @@
+"""Read HDF5. h5py finds the datasets; contiguous ones are then read like any other record."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ckpttool.containers.impostors import impostor
+from ckpttool.formats.single import NOTES
+from ckpttool.formats.single import hdf5_layout as layout
+from ckpttool.shards.arrays import Stored
+from ckpttool.shards.boxes import flat_boxes
+from ckpttool.shards.dtypes import DTYPES, dtype_of
+from ckpttool.shards.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
+from ckpttool.shards.findings import Code
+from ckpttool.shards.records import Record, Source
+
+
+@dataclass(frozen=True)
+class Hdf5:
+    arrays: dict[str, Stored]
+    notes: bytes | None
+
+    @property
+    def records(self) -> list[Record]:
+        return [array.record for array in self.arrays.values()]
+
+
+class _FileObject(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self._source.size - self._position)]
+        if len(view):
+            self._source.read_into(self._position, view)
+        self._position += len(view)
+        return len(view)
+
+
+@dataclass(frozen=True, eq=False)
+class _Repacked:
+    """A chunked or compressed dataset as row-major bytes."""
+
+    dataset: Any
+    path: str
+    size: int
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        itemsize = self.dataset.dtype.itemsize
+        first, skip = divmod(offset, itemsize)
+        boxes = flat_boxes(self.dataset.shape, first, -(-(offset + len(buffer)) // itemsize))
+        try:
+            parts = [np.asarray(self.dataset[box.slices], self.dataset.dtype.newbyteorder("<")) for box in boxes]
+        except OSError as error:
+            raise damaged(Code.FILE_CORRUPT, f"{self.dataset.name} cannot be read: {error}", self.path) from error
+        buffer[:] = b"".join(part.tobytes() for part in parts)[skip : skip + len(buffer)]
+
+
+def read_hdf5(source: Source) -> Hdf5:
+    try:
+        return _read(h5py.File(_FileObject(source), "r"), source)
+    except (OSError, RuntimeError, KeyError, ValueError, IndexError, TypeError) as error:
+        if finding := impostor(Record(source, 0, source.size)):
+            raise DamagedError(finding) from error
+        code = Code.FILE_SHORT if "truncated" in str(error) else Code.FILE_CORRUPT
+        raise damaged(code, f"is not a valid HDF5 file: {error}", source.path) from error
+
+
+def _read(file: Any, source: Source) -> Hdf5:
+    version = file.attrs.get(layout.VERSION_ATTRIBUTE)
+    if version is not None and version > layout.VERSION:
+        raise UnsupportedError(f"{source.path} was written by a newer ckpttool (layout {version}); upgrade")
+    checksums = file[layout.CHECKSUMS][()].tolist() if layout.CHECKSUMS in file else None
+    paths: list[str] = []
+    file.visit(paths.append)  # follows no soft or external link
+    datasets = {path: file[path] for path in paths if path != layout.CHECKSUMS and isinstance(file[path], h5py.Dataset)}
+    if not datasets and version is None:
+        raise NotACheckpointError(f"{source.path} is an HDF5 file with no datasets")
+    arrays = {layout.key_of(path): _array(dataset, source, checksums) for path, dataset in datasets.items()}
+    return Hdf5(arrays, file.attrs.get(NOTES))
+
+
+def _array(dataset: Any, source: Source, checksums: list[int] | None) -> Stored:
+    if dataset.external or dataset.is_virtual:
+        raise UnsupportedError(f"{source.path}: {dataset.name} keeps its data in other files")
+    stored = dataset.dtype.newbyteorder("<")
+    ours = checksums is not None and layout.CHECKSUM_ATTRIBUTE in dataset.attrs
+    dtype = DTYPES[dataset.attrs[layout.DTYPE_ATTRIBUTE]] if ours else dtype_of(stored)
+    if layout.carrier(dtype) != stored:
+        raise ValueError(f"{dataset.name} is {stored}, which cannot hold {dtype}")
+    crc = checksums[dataset.attrs[layout.CHECKSUM_ATTRIBUTE]] if ours and checksums else None
+    size, offset = dataset.size * dtype.itemsize, dataset.id.get_offset()
+    if offset is None or stored != dataset.dtype:
+        return Stored(dtype, dataset.shape, Record(_Repacked(dataset, source.path, size), 0, size, crc))
+    return Stored(dtype, dataset.shape, Record(source, offset, size, crc))

@@ -1,0 +1,104 @@
+"""What an export records beside its tensors, as one versioned JSON text. `docs/formats/exports.md` describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.containers.plain import plain
+from ckpttool.shards.arrays import Array, Stored
+from ckpttool.shards.checkpoint import Checkpoint, by_key
+from ckpttool.shards.dtypes import DTYPES
+from ckpttool.shards.errors import UnsupportedError, damaged
+from ckpttool.shards.findings import Code
+from ckpttool.shards.state import ParameterState, TrainingState
+from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.shards.tiling import Tile
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Noted:
+    tensors: dict[str, Tensor]
+    state: TrainingState
+    names_from: str | None
+
+
+def notes_of(checkpoint: Checkpoint) -> str:
+    state = checkpoint.state
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in state.parameters.items():
+        group = {"step": parameter.step, "settings": plain(parameter.settings)}
+        groups.setdefault(repr(group), group | {"names": []})["names"].append(name)
+    notes = {
+        "version": VERSION,
+        "names_from": checkpoint.names_from or checkpoint.format,
+        "step": state.step,
+        "model_config": plain(state.model_config),
+        "groups": list(groups.values()),
+        "tensors": {key: _marks(tensor) for key, tensor in checkpoint.tensors.items()},
+    }
+    return json.dumps(notes, separators=(",", ":"), default=repr)
+
+
+def _marks(tensor: Tensor) -> dict[str, Any]:
+    marks = {
+        "kind": tensor.kind.value if tensor.role == Role.MODEL and tensor.kind is not Kind.UNKNOWN else None,
+        "alias_of": tensor.alias_of,
+        "true_rows": tensor.true_rows,
+        "recast": tensor.recast or None,
+        "complex": tensor.dtype.name == "complex128" or None,
+    }
+    return {name: mark for name, mark in marks.items() if mark is not None}
+
+
+def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Noted:
+    try:
+        notes = json.loads(text)
+        if notes["version"] > VERSION:
+            raise UnsupportedError(f"{path} was written by a newer ckpttool (version {notes['version']}); upgrade")
+        marks = notes["tensors"]
+        # A user may have dropped or added tensors with another tool; a renamed one is damage.
+        if (lost := marks.keys() - arrays.keys()) and arrays.keys() - marks.keys():
+            raise damaged(
+                Code.TENSOR_MISSING, "its tensors are not those that it was written with", path, *sorted(lost)
+            )
+        keys = [key for key in marks | dict(arrays) if key in arrays]
+        tensors = by_key(_tensor(key, arrays[key], marks.get(key, {})) for key in keys)
+        parameters = {
+            name: ParameterState(
+                group["step"], {k: tuple(v) if k == "betas" else v for k, v in group["settings"].items()}
+            )
+            for group in notes["groups"]
+            for name in group["names"]
+        }
+        state = TrainingState(notes["step"], parameters, model_config=notes["model_config"])
+        return Noted(_with_tied_replicas(tensors), state, notes["names_from"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(Code.FILE_CORRUPT, f"its ckpttool notes are damaged: {error}", path) from error
+
+
+def _tensor(key: str, array: Array, marks: Mapping[str, Any]) -> Tensor:
+    role, slash, name = key.partition("/")
+    if marks.get("complex") and isinstance(array, Stored) and array.dtype.name == "float64":
+        array = Stored(DTYPES["complex128"], array.shape[:-1], array.record)
+    if not slash:
+        role, name = Role.EXTRA, key
+    kind = Kind(marks.get("kind", Kind.UNKNOWN))
+    alias_of, recast, true_rows = marks.get("alias_of"), bool(marks.get("recast")), marks.get("true_rows")
+    return Tensor(role, name, array, kind, alias_of=alias_of, recast=recast, true_rows=true_rows)
+
+
+def _with_tied_replicas(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tied tensor that was written a second time is a replica of its owner."""
+    for key, tensor in list(tensors.items()):
+        owner = tensors.get(tensor_key(tensor.role, tensor.alias_of)) if tensor.alias_of else None
+        if owner is None or (owner.dtype, owner.shape) != (tensor.dtype, tensor.shape):
+            tensors[key] = replace(tensors[key], alias_of=None)
+        elif owner.array is not tensor.array:
+            tensors[owner.key] = replace(owner, replicas=(*owner.replicas, Tile(owner.array.box.start, tensor.array)))
+            tensors[key] = replace(tensor, array=owner.array)
+    return tensors

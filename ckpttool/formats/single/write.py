@@ -1,0 +1,28 @@
+"""Export every tensor to one file, under `<role>/<name>`."""
+
+from __future__ import annotations
+
+from ckpttool.containers.safetensors import safetensors_segments
+from ckpttool.containers.torch_write import torch_segments
+from ckpttool.formats.adapter import Place
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS
+from ckpttool.formats.single.notes import notes_of
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    request.accept_only(f"a {request.to} file", options=())
+    arrays, notes = {key: tensor.array for key, tensor in source.tensors.items()}, notes_of(source)
+    if request.to == SAFETENSORS.name:
+        segments = safetensors_segments(arrays, {"format": "pt", NOTES: notes})
+    elif request.to == HDF5.name:
+        from ckpttool.formats.single.hdf5_write import hdf5_segments
+
+        segments = hdf5_segments(arrays, notes)
+    else:
+        segments = torch_segments(arrays, {NOTES: notes.encode()}, keep_marks=False)
+    left_out = source.parts & {Part.SCHEDULER, Part.RNG, Part.DATA}
+    return Plan([OutputFile.of("", segments)], outcomes=dict.fromkeys(left_out, Outcome(Fate.DROPPED)))

@@ -1,0 +1,41 @@
+"""A nested state dict as leaves under their paths, opened exactly as far as DCP opens one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpttool.shards.arrays import Array
+
+KeyPath = tuple[str | int, ...]
+"""An int is a position in a list."""
+
+
+def joined(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def flattened(value: Any) -> dict[KeyPath, Any]:
+    if isinstance(value, Array):
+        return {("tensor",): value}
+    return dict(_leaves(list(value) if isinstance(value, tuple) else value, ()))
+
+
+def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _leaves(inner, (*path, str(key)))
+    elif _is_opened(value):
+        for index, inner in enumerate(value):
+            yield from _leaves(inner, (*path, index))
+    else:
+        yield path, value
+
+
+def _is_opened(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(inner, Array | Mapping) or _is_opened(inner) for inner in value)
+
+
+def opened(leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
+    """Older torch stores a dict without tensors as one item. Opening those gives every version the same leaves."""
+    return {inner: leaf for path, value in leaves.items() for inner, leaf in _leaves(value, path)}

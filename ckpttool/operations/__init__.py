@@ -1,0 +1,1 @@
+"""What the commands do. Each returns a typed result, and prints nothing."""

@@ -1,0 +1,208 @@
+"""Write a checkpoint again: at another topology, in another format, or as an export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
+
+from ckpttool.containers.text import read_json
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.formats.adapter import Adapter, ReadOptions
+from ckpttool.formats.locate import ADAPTERS, Located, locate, writer_of
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.operations.committing import carry_out, ensure_apart
+from ckpttool.operations.guarding import Guard
+from ckpttool.operations.opening import ParamOrder, closing_files, read_options, read_sound, users_file
+from ckpttool.operations.results import Identity, PathLike, Result, identity
+from ckpttool.operations.selecting import only_weights, with_weight_dtype
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import dtype_named
+from ckpttool.shards.errors import DamagedError, StorageError, UnsupportedError, UsageError
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.state import Part, Topology
+from ckpttool.storage.staging import ensure_vacant, free_space
+
+LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
+_DIALECTS = {"torchtitan": "dcp"}
+_SPELLINGS = {"huggingface": "hf", "transformers": "hf", "h5": "hdf5", "pt": "torch", "pytorch": "torch"}
+
+
+class WriteOptions(TypedDict, total=False):
+    """The options of `reshard` and `convert`, named as on the command line; `settings` is `--set`."""
+
+    tp: int | None
+    pp: int | None
+    dp: int | None
+    ep: int | None
+    vpp: int | None
+    pp_layout: Sequence[int] | None
+    zero_stage: int | None
+    settings: Mapping[str, object] | None
+    like: PathLike | None
+    config: PathLike | None
+    param_order: ParamOrder
+    allow_loss: str | Iterable[str]
+    dry_run: bool
+    force: bool
+    max_memory: int | None
+    workers: int | None
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class WriteReport(Result):
+    source: Identity
+    destination: str
+    format: str
+    topology: Topology
+    dry_run: bool
+    files: tuple[WrittenFile, ...]
+    bytes: int
+    free_bytes: int
+    memory_bytes: int
+    resume: Mapping[Part, Outcome]
+    assumptions: tuple[str, ...]
+    launch: Mapping[str, Any]
+    warnings: tuple[Finding, ...]
+
+
+def reshard(source: PathLike, destination: PathLike, **options: Unpack[WriteOptions]) -> WriteReport:
+    """Write a checkpoint at another topology, in its own format. Raises `DamagedError` rather than copy damage."""
+    return _write(source, os.fspath(destination), None, None, False, options)
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    to: str,
+    *,
+    dtype: object = None,
+    weights_only: bool = False,
+    **options: Unpack[WriteOptions],
+) -> WriteReport:
+    """Write a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only."""
+    name = to.strip().lower()
+    return _write(source, os.fspath(destination), _SPELLINGS.get(name, name), dtype, weights_only, options)
+
+
+@closing_files()
+def _write(
+    path: PathLike, destination: str, to: str | None, dtype: object, weights_only: bool, options: WriteOptions
+) -> WriteReport:
+    if unknown := options.keys() - WriteOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    request, force = _request(to, options), options.get("force", False)
+    workers = Workers.within(options.get("max_memory"), options.get("workers"), options.get("progress"))
+    located = locate(path)
+    target = _target(to, located)
+    source = read_sound(located, read_options(True, options.get("param_order")))
+    ensure_apart(located, source, destination)
+    ensure_vacant(destination, force)
+
+    weights_only = weights_only or target.name == "hf"
+    heed_masters = not (weights_only and request.allows_loss("optimizer"))
+    guard = Guard(located, source, workers, whole=not weights_only, heed_masters=heed_masters)
+    taken = guard.checkpoint if heed_masters else only_weights(guard.checkpoint)
+    if dtype is not None:
+        taken = with_weight_dtype(taken, dtype_named(str(dtype)), not (target.is_export or weights_only))
+    if weights_only:
+        taken = only_weights(taken)
+    plan = _plan(taken, located, target, request)
+    outcomes = _outcomes(source, taken, plan)
+    if not (target.is_export or weights_only):
+        _require_consent(outcomes, request)
+
+    size, room = sum(file.size for file in plan.files), free_space(destination)
+    if not options.get("dry_run"):
+        if size > room:
+            raise StorageError(f"no room: {destination} needs {size} bytes, and its file system has {room} free")
+        carry_out(plan, destination, guard, workers, force)
+    return WriteReport(
+        source=Identity(**identity(located, source)),
+        destination=destination,
+        format=to or target.name,
+        topology=plan.topology,
+        dry_run=options.get("dry_run", False),
+        files=tuple(WrittenFile(file.path or os.path.basename(destination), file.size) for file in plan.files),
+        bytes=size,
+        free_bytes=room,
+        memory_bytes=workers.memory,
+        resume=outcomes,
+        assumptions=tuple(dict.fromkeys((*source.assumptions, *plan.assumptions))),
+        launch=plan.launch,
+        warnings=source.findings,
+    )
+
+
+def _target(to: str | None, located: Located) -> Adapter:
+    if to is None and located.adapter.is_export:
+        raise UsageError(f"{located.path} is a {located.adapter.title} export and has no topology; use convert --to")
+    adapter = ADAPTERS.get(_DIALECTS.get(to, to)) if to else located.adapter
+    if adapter is None:
+        raise UsageError(f"unknown format {to!r}; use one of {', '.join([*ADAPTERS, *_DIALECTS])}")
+    return adapter
+
+
+def _plan(source: Checkpoint, located: Located, target: Adapter, request: Request) -> Plan:
+    if not target.is_one_file and (target is not located.adapter or target.is_export):
+        raise UnsupportedError(f"converting {located.adapter.title} to {target.title} is not supported")
+    return writer_of(target).plan(source, located.place, request)
+
+
+def _request(to: str | None, options: WriteOptions) -> Request:
+    layout = options.get("pp_layout")
+    request = Request(
+        *(options.get(axis) for axis in ("tp", "pp", "dp", "ep", "vpp")),  # type: ignore[arg-type]
+        pp_layout=None if layout is None else tuple(layout),
+        zero_stage=options.get("zero_stage"),
+        settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
+        allow_loss=_losses(options.get("allow_loss", ())),
+        to=to,
+    )
+    for axis in ("tp", "pp", "dp", "ep", "vpp"):
+        if (degree := getattr(request, axis)) is not None and degree < 1:
+            raise UsageError(f"--{axis} must be at least 1")
+    if request.zero_stage not in (None, 0, 1, 2, 3):
+        raise UsageError("--zero-stage must be 0, 1, 2 or 3")
+    if (config := options.get("config")) is not None:
+        with users_file("--config", os.path.join(config, "config.json") if os.path.isdir(config) else config) as file:
+            request = replace(request, config=read_json(file))
+    if (like := options.get("like")) is not None:
+        try:
+            request = replace(request, like=read_sound(locate(like), ReadOptions()))
+        except DamagedError as error:
+            raise UsageError(f"--like {error}") from error
+    return request
+
+
+def _losses(allowed: str | Iterable[str]) -> frozenset[str]:
+    texts = [allowed] if isinstance(allowed, str) else allowed
+    losses = frozenset(word.strip().lower() for text in texts for word in text.split(",")) - {Part.RNG.value}
+    for loss in losses - set(LOSSES):
+        raise UsageError(f"--allow-loss {loss}: use one of {', '.join(LOSSES)}")
+    return losses
+
+
+def _outcomes(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, Outcome]:
+    had, has = source.parts, taken.parts
+    usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
+    told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
+    return usual | {part: o if part in had or o.fate is not Fate.DROPPED else usual[part] for part, o in told.items()}
+
+
+def _require_consent(outcomes: Mapping[Part, Outcome], request: Request) -> None:
+    for part, outcome in outcomes.items():
+        if outcome.fate is Fate.DROPPED and part is not Part.RNG and not request.allows_loss(part.value):
+            flag = part.value if part.value in LOSSES else "all"
+            why = f": {outcome.note}" if outcome.note else ""
+            raise UsageError(f"the {part.label} would be lost{why}. To accept that, add --allow-loss {flag}")

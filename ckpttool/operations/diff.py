@@ -1,0 +1,168 @@
+"""Compare two checkpoints tensor by tensor, whatever their topology or format."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.kernels import Deviation, deviation
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.formats.adapter import ReadOptions
+from ckpttool.formats.locate import locate
+from ckpttool.operations.diff_state import StateChange, compare_state
+from ckpttool.operations.measuring import real_rows
+from ckpttool.operations.opening import closing_files, ensure_unchanged, read_sound, settled_checksums
+from ckpttool.operations.results import Identity, PathLike, Result, identity
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UsageError
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.tensors import Role, Tensor
+
+STATE = "state"
+Change = Literal["missing", "added", "reshaped", "dtype", "values"]
+Tolerance = tuple[float, float] | None
+_STEP = WINDOW // 8  # elements; differing values are widened to float64
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    key: str
+    change: Change
+    """`missing` is only in the first checkpoint, `added` only in the second."""
+    shapes: tuple[Shape | None, Shape | None]
+    dtypes: tuple[str | None, str | None]
+    elements: int | None = None
+    """How many differ by more than the tolerance."""
+    max_abs: float | None = None
+    max_rel: float | None = None
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport(Result):
+    a: Identity
+    b: Identity
+    compared: int
+    max_abs: float
+    """The largest difference in any compared tensor, within the tolerance or not."""
+    tensors: tuple[TensorChange, ...]
+    state: tuple[StateChange, ...]
+    not_compared: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    """Damage that was met on the way."""
+
+    _derived = ("equal",)
+
+    @property
+    def equal(self) -> bool:
+        return not (self.tensors or self.state or self.findings)
+
+
+@closing_files()
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    only: str | Iterable[str] = (),
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """Compare bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for all that is no tensor."""
+    if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
+        raise UsageError("--atol and --rtol must not be negative")
+    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+    places = locate(a), locate(b)
+    first, second = (read_sound(located, ReadOptions()) for located in places)
+    roles = _roles(only, first, second)
+    left, right = _side(first, second, roles), _side(second, first, roles)
+
+    pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
+    pool, gatherers = Workers.within(wanted=workers, progress=progress), (Gatherer(), Gatherer())
+    found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
+    changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
+    state, not_compared = compare_state(first, second) if not roles or STATE in roles else ((), ())
+    findings = [f for side, g in zip((first, second), gatherers, strict=True) for f in settled_checksums(side, g, pool)]
+    ensure_unchanged(first)
+    ensure_unchanged(second)
+    return DiffReport(
+        a=Identity(**identity(places[0], first)),
+        b=Identity(**identity(places[1], second)),
+        compared=len(found),
+        max_abs=max((each.largest for each in found.values()), default=0.0),
+        tensors=tuple(filter(None, changes)),
+        state=state,
+        not_compared=not_compared,
+        findings=tuple(findings),
+    )
+
+
+def _roles(only: str | Iterable[str], *checkpoints: Checkpoint) -> set[str]:
+    roles = {role.strip() for text in ([only] if isinstance(only, str) else only) for role in text.split(",")}
+    known = {tensor.role for checkpoint in checkpoints for tensor in checkpoint.tensors.values()} | {STATE}
+    for role in roles - known:
+        raise UsageError(f"--only {role}: neither checkpoint has that role; use {', '.join(sorted(known))}")
+    return roles
+
+
+def _side(own: Checkpoint, other: Checkpoint, roles: set[str]) -> dict[str, Tensor]:
+    """A float32 run may or may not store its weights again as masters; where it does not, the weights stand in."""
+    tensors = dict(own.tensors)
+    for name, master in other.role(Role.MASTER).items():
+        weight, theirs = own.get(Role.MODEL, name), other.get(Role.MODEL, name)
+        has_moments = own.get(Role.EXP_AVG, name) is not None
+        if weight and theirs and has_moments and weight.dtype is master.dtype is theirs.dtype:
+            tensors.setdefault(master.key, weight)
+    return {key: tensor for key, tensor in tensors.items() if not roles or key.partition("/")[0] in roles}
+
+
+def _comparable(first: Tensor, second: Tensor) -> tuple[Array, Array]:
+    """Where only one side knows the true vocabulary, that goes for both."""
+    rows = first.true_rows or second.true_rows
+    if rows is None or not (first.shape and second.shape):
+        return first.array, second.array
+    return real_rows(first, first.true_rows or rows), real_rows(second, second.true_rows or rows)
+
+
+def _deviations(
+    pairs: Mapping[str, tuple[Array, Array]], tolerance: Tolerance, gatherers: tuple[Gatherer, Gatherer], pool: Workers
+) -> dict[str, Deviation]:
+    found, lock = dict.fromkeys(pairs, Deviation(0, 0.0, 0.0)), threading.Lock()
+
+    def compare(key: str, start: int, count: int) -> None:
+        (first, second), (one, two) = pairs[key], gatherers
+        with one.scratch(first.dtype, count) as a, two.scratch(second.dtype, count) as b:
+            one.fill_range(first, start, a)
+            two.fill_range(second, start, b)
+            new = deviation(a, b, tolerance)
+        with lock:
+            old = found[key]
+            found[key] = Deviation(old.elements + new.elements, *map(max, old[1:], new[1:]))
+        pool.progress.advance(count * first.dtype.itemsize)
+
+    pool.progress.begin("diff", sum(first.nbytes for first, _ in pairs.values()))
+    pool.run(
+        partial(compare, key, start, min(_STEP, first.size - start))
+        for key, (first, _) in pairs.items()
+        for start in range(0, first.size, _STEP)
+    )
+    return found
+
+
+def _change(
+    key: str, first: Tensor | None, second: Tensor | None, found: Deviation | None, tolerance: Tolerance
+) -> TensorChange | None:
+    shapes = (first.shape if first else None, second.shape if second else None)
+    dtypes = (first.dtype.name if first else None, second.dtype.name if second else None)
+    if found is None:
+        return TensorChange(key, "added" if not first else "missing" if not second else "reshaped", shapes, dtypes)
+    if dtypes[0] != dtypes[1] and tolerance is None:
+        return TensorChange(key, "dtype", shapes, dtypes, *found)
+    return TensorChange(key, "values", shapes, dtypes, *found) if found.elements else None

@@ -1,0 +1,113 @@
+"""Damage is never laundered: a write commits only if all that it took from its source is sound."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from ckpttool.checks.checksums import open_containers
+from ckpttool.checks.masters import MasterCheck, MasterMismatch
+from ckpttool.checks.replicas import ReplicaCheck
+from ckpttool.checks.seal import Expectation, SealCheck
+from ckpttool.engine.digests import BlockHasher
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.placements import ByteMap, place
+from ckpttool.engine.scan import Digests, Observer, observe_placements, settle
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.locate import Located
+from ckpttool.operations.opening import ensure_unchanged, raise_failures, settled_checksums
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import UINT8
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.records import Record
+from ckpttool.shards.tensors import Role, Tensor
+
+
+class Guard:
+    def __init__(self, located: Located, source: Checkpoint, workers: Workers, whole: bool, heed_masters: bool) -> None:
+        """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
+        self.gatherer = Gatherer()
+        self._source, self._workers, self._whole, self._heed_masters = source, workers, whole, heed_masters
+        self._seals = SealCheck(located)
+        self._masters = MasterCheck(source, self.gatherer)
+        self._replicas = ReplicaCheck(source, self.gatherer)
+        raise_failures(self._seals.findings)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The source, with masters that are checked as they are read."""
+        return replace(self._source, tensors={k: self._masters.guarded(t) for k, t in self._source.tensors.items()})
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Read through `gatherer` inside the block. Raises `DamagedError` instead of ending, if need be."""
+        try:
+            yield
+        except MasterMismatch as mismatch:
+            self._observe([mismatch.master], self._masters.observe)
+            ensure_unchanged(self._source)
+            raise DamagedError(*self._checksums(), *self._masters.verdict().findings) from None
+        except DamagedError:
+            ensure_unchanged(self._source)
+            raise
+        unchecked = list(self._masters.unguarded()) if self._heed_masters else []
+        replicated = [t for t in self._replicas.tensors.values() if self._whole or t.role == Role.MODEL]
+        findings = self._observe(unchecked, self._masters.observe)
+        findings += self._observe(replicated, self._replicas.observe, replicas_only=True)
+        if self._whole:
+            records, unopened = open_containers(self._source.containers)
+            settle(records, self.gatherer, self._workers)
+            findings += unopened
+        findings = [*self._checksums(), *findings, *self._masters.verdict().findings]
+        findings += [*self._replicas.verdict().findings, *self._broken_seals()]
+        ensure_unchanged(self._source)
+        raise_failures(findings)
+
+    def _observe(self, tensors: Iterable[Tensor], observer: Observer, replicas_only: bool = False) -> list[Finding]:
+        placements, unplaced = place(tensors, replicas_only)
+        observe_placements(placements, [observer], self.gatherer, self._workers)
+        return unplaced
+
+    def _checksums(self) -> list[Finding]:
+        return settled_checksums(self._source, self.gatherer, self._workers)
+
+    def _broken_seals(self) -> list[Finding]:
+        """Hash the sealed blocks that no CRC has vouched for. Those hold the CRCs, and so vouch for the rest."""
+        if not self._seals.expectations:
+            return []
+        ledger = self.gatherer.ledger
+        vouched: dict[str, list[Record]] = {}
+        for record in sorted(ledger.verdicts, key=lambda record: record.offset):
+            vouched.setdefault(record.source.path, []).append(record)
+        touched = vouched.keys() | {record.source.path for record in ledger.unprotected}
+        wanted = [e for e in self._seals.expectations if self._whole or e.file.path in touched]
+        digests: Digests = {(expected.file, expected.hashing): {} for expected in wanted}
+        self._workers.run(
+            partial(self._hash_block, expected, block, digests)
+            for expected in wanted
+            for block in _unvouched_blocks(expected, vouched.get(expected.file.path, []))
+        )
+        if not any(finding.failed for finding in self._seals.verdict(digests, ByteMap(())).findings):
+            return []
+        return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
+
+    def _hash_block(self, expected: Expectation, block: int, digests: Digests) -> None:
+        hasher, size = BlockHasher(expected.hashing), expected.hashing.block_size
+        stop = min((block + 1) * size, expected.file.size)
+        with self.gatherer.scratch(UINT8, WINDOW) as window:
+            for at in range(block * size, stop, WINDOW):
+                expected.file.read_into(at, data := window.data[: stop - at])
+                hasher.update(data)
+        digests[expected.file, expected.hashing][block] = hasher.digests()[0]
+
+
+def _unvouched_blocks(expected: Expectation, records: list[Record]) -> Iterator[int]:
+    records = [record for record in records if record.source == expected.file]
+    for block, start in enumerate(range(0, expected.file.size, expected.hashing.block_size)):
+        before = bisect_right(records, start, key=lambda record: record.offset)
+        if not before or records[before - 1].offset + records[before - 1].length < start + expected.hashing.block_size:
+            yield block

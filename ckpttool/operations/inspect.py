@@ -1,0 +1,106 @@
+"""Describe a checkpoint from its index; on request, also from its values."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.formats.locate import locate
+from ckpttool.operations.measuring import Fingerprint, Statistics, fingerprint_of, measure
+from ckpttool.operations.opening import ParamOrder, closing_files, raise_failures, read_options, settled_checksums
+from ckpttool.operations.results import Identity, PathLike, identity
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    key: str
+    role: str
+    name: str
+    dtype: str
+    shape: Shape
+    bytes: int
+    alias_of: str | None
+    stats: Statistics | None
+    fingerprint: str | None
+
+
+@dataclass(frozen=True)
+class InspectReport(Identity):
+    parameters: int
+    tensor_count: int
+    bytes_by_role: Mapping[str, Mapping[str, int]]
+    """By role, then by dtype. A tied tensor counts once."""
+    resume: Mapping[Part, bool]
+    assumptions: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    tensors: tuple[TensorInfo, ...] | None
+    fingerprint: Fingerprint | None
+
+
+@closing_files()
+def inspect(
+    path: PathLike,
+    *,
+    tensors: bool | str = False,
+    stats: bool = False,
+    fingerprint: bool = False,
+    param_order: ParamOrder = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> InspectReport:
+    """Describe a checkpoint. `tensors` lists all, or those whose key or name matches a glob.
+
+    Only `stats` and `fingerprint` read tensor data.
+    """
+    located = locate(path)
+    checkpoint = located.read(read_options(stats or fingerprint, param_order))
+    pattern = tensors if isinstance(tensors, str) else "*"
+    listed = (
+        [t for t in checkpoint.tensors.values() if _matches(t, pattern)] if tensors or stats or fingerprint else None
+    )
+
+    statistics: Mapping[str, Statistics] = {}
+    digests: Mapping[str, str] = {}
+    if stats or fingerprint:
+        raise_failures(checkpoint.findings)
+        gatherer, pool = Gatherer(), Workers.within(wanted=workers, progress=progress)
+        hashed = list(checkpoint.tensors.values()) if fingerprint else []
+        statistics, digests = measure(listed or () if stats else (), hashed, gatherer, pool)
+        raise_failures(settled_checksums(checkpoint, gatherer, pool))
+
+    def info(t: Tensor) -> TensorInfo:
+        measured = (statistics.get(t.key), digests.get(t.key))
+        return TensorInfo(t.key, t.role, t.name, t.dtype.name, t.shape, t.array.nbytes, t.alias_of, *measured)
+
+    return InspectReport(
+        **identity(located, checkpoint),
+        parameters=checkpoint.parameter_count,
+        tensor_count=len(checkpoint.tensors),
+        bytes_by_role=_bytes_by_role(checkpoint),
+        resume={part: part in checkpoint.parts for part in Part},
+        assumptions=checkpoint.assumptions,
+        findings=checkpoint.findings,
+        tensors=None if listed is None else tuple(map(info, listed)),
+        fingerprint=fingerprint_of(checkpoint, digests) if fingerprint else None,
+    )
+
+
+def _matches(tensor: Tensor, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(tensor.key, pattern) or fnmatch.fnmatchcase(tensor.name, pattern)
+
+
+def _bytes_by_role(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
+    sizes: dict[str, dict[str, int]] = {}
+    for tensor in checkpoint.tensors.values():
+        if tensor.alias_of is None:
+            by_dtype = sizes.setdefault(tensor.role, {})
+            by_dtype[tensor.dtype.name] = by_dtype.get(tensor.dtype.name, 0) + tensor.array.nbytes
+    return sizes

@@ -1,0 +1,74 @@
+"""What all results share."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from typing import Any
+
+from ckpttool.formats.locate import Located
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.state import Topology
+
+PathLike = str | os.PathLike[str]
+
+
+class Result:
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {name: as_json(getattr(self, name)) for name in (*self._derived, *(f.name for f in fields(self)))}  # type: ignore[arg-type]
+
+    _derived: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Identity(Result):
+    """Which checkpoint a result is about. What could not be read is None."""
+
+    path: str
+    format: str | None
+    dialect: str | None
+    version: str | None
+    step: int | None
+    topology: Topology
+    files: int
+    bytes: int
+
+
+def identity(located: Located, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """The fields of `Identity`."""
+    files = {file.path: file.size for file in checkpoint.files} if checkpoint else {}
+    return {
+        "path": located.path,
+        "format": located.adapter.name,
+        "dialect": checkpoint and checkpoint.dialect,
+        "version": checkpoint and checkpoint.version,
+        "step": checkpoint and checkpoint.state.step,
+        "topology": checkpoint.topology if checkpoint else Topology(),
+        "files": len(files),
+        "bytes": sum(files.values()),
+    }
+
+
+def as_json(value: Any) -> Any:
+    """Strict JSON: a number that is not finite becomes the text "nan", "inf" or "-inf"."""
+    if isinstance(value, Result):
+        return value.to_json()
+    if isinstance(value, Enum):
+        return value.value
+    if is_dataclass(value):
+        plain = {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
+        if isinstance(value, Finding):
+            plain |= {"check": value.code.check.value, "status": value.code.status.value}
+        return plain
+    if isinstance(value, Mapping):
+        return {str(as_json(key)): as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(inner) for inner in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, str | int | float) else repr(value)

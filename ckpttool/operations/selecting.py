@@ -1,0 +1,62 @@
+"""`--weights-only` and `--dtype`: which tensors a write takes, and in which type."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ckpttool.engine.kernels import extremes
+from ckpttool.shards.arrays import Array, Computed
+from ckpttool.shards.casting import cast, cast_into
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import FLOAT16, DType, Values
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.state import TrainingState
+from ckpttool.shards.tensors import Role, Tensor
+
+
+def only_weights(checkpoint: Checkpoint) -> Checkpoint:
+    tensors = {key: tensor for key, tensor in checkpoint.tensors.items() if tensor.role == Role.MODEL}
+    state = TrainingState(step=checkpoint.state.step, model_config=checkpoint.state.model_config)
+    return replace(checkpoint, tensors=tensors, state=state)
+
+
+def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, always_from_masters: bool) -> Checkpoint:
+    """A wider type is taken from the masters. So is any type for a run that goes on: there they must round to it."""
+    if not dtype.is_float or dtype.itemsize == 1:
+        raise UsageError(f"--dtype {dtype}: use float32, bfloat16, float16 or float64")
+    weights = checkpoint.role(Role.MODEL)
+    arrays: dict[Array, Tensor] = {}
+
+    def converted(weight: Tensor) -> Tensor:
+        if not weight.dtype.is_float or weight.dtype is dtype:
+            return weight
+        if weight.dtype.itemsize == 1:
+            raise UnsupportedError(f"{weight.key} is {weight.dtype}; a cast without its scales would be wrong")
+        if weight.alias_of in weights:
+            owner = converted(weights[weight.alias_of])
+            return replace(weight, array=owner.array, recast=owner.recast, replicas=())
+        if weight.array not in arrays:
+            master = checkpoint.get(Role.MASTER, weight.name)
+            wanted = always_from_masters or dtype.itemsize > weight.dtype.itemsize
+            source = master if master and wanted and master.shape == weight.shape else weight
+            array = _checked_cast(source.array, dtype, weight)
+            arrays[weight.array] = replace(weight, array=array, recast=source is weight, replicas=())
+        return replace(arrays[weight.array], name=weight.name)
+
+    tensors = {key: converted(t) if t.role == Role.MODEL else t for key, t in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
+
+
+def _checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:
+    if dtype is FLOAT16 and weight.is_parameter:
+        return Computed(dtype, partial(_cast_in_range, weight.key), array)
+    return cast(array, dtype)
+
+
+def _cast_in_range(key: str, out: Values, values: Values) -> None:
+    cast_into(out, values)
+    if not extremes(out).finite and np.isfinite(values[np.isinf(out)].astype(np.float64)).any():
+        raise UsageError(f"{key} has values beyond the range of float16; use --dtype bfloat16 or float32")
