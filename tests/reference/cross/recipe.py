@@ -1,0 +1,144 @@
+"""One Llama, one data stream and one optimizer for all four frameworks, and the loop that runs a list of jobs."""
+
+from __future__ import annotations
+
+import json
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+
+MODEL: dict[str, Any] = json.loads(Path(__file__).with_name("config.json").read_text())
+LAYERS, HIDDEN, FFN = MODEL["num_hidden_layers"], MODEL["hidden_size"], MODEL["intermediate_size"]
+HEADS, KV_HEADS, HEAD_SIZE = MODEL["num_attention_heads"], MODEL["num_key_value_heads"], MODEL["head_dim"]
+VOCAB, SEQUENCE, GLOBAL_BATCH = MODEL["vocab_size"], MODEL["max_position_embeddings"], 12
+LR, BETAS, EPS, CLIP = 0.01, (0.9, 0.95), 1e-8, 1.0
+# The only decay that all four apply alike: Megatron spares the norms, and nanotron 0.4 cannot.
+WEIGHT_DECAY = 0.0
+STEPS, NEXT_STEPS = 3, 4
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Tensors = dict[str, Tensor]
+Rows = Mapping[str, Tensor | slice]
+"""The transformers tensors in one of a framework's own, each with the rows that it takes from there, in order."""
+ALL = slice(None)
+
+
+def use_reference(framework: str) -> None:
+    """The folders have modules of the same names, so one process can import from only one."""
+    sys.path.append(str(Path(__file__).resolve().parent.parent / framework))
+
+
+def sample(index: int) -> Tensor:
+    """SEQUENCE + 1 tokens that count upwards by 1 or 2. It is learnt fast, so that lost moments show in the loss."""
+    generator = torch.Generator().manual_seed(index)
+    first = torch.randint(VOCAB, (1,), generator=generator)
+    return (first + torch.randint(1, 3, (SEQUENCE + 1,), generator=generator).cumsum(0)) % VOCAB
+
+
+def batch(step: int) -> Tensor:
+    """The global batch after `step` finished steps."""
+    return torch.stack([sample(step * GLOBAL_BATCH + row) for row in range(GLOBAL_BATCH)])
+
+
+def next_token_loss(model: Callable[..., Any], rows: Tensor) -> Tensor:
+    logits = model(input_ids=rows[:, :-1], use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), rows[:, 1:].flatten())
+
+
+def mean_over_ranks(loss: Tensor) -> float:
+    total = loss.detach().double()
+    dist.all_reduce(total)
+    return total.item() / dist.get_world_size()
+
+
+def starting_weight(shape: Iterable[int], rows: Rows, seed: int) -> Tensor:
+    """The same model in every framework, in values that bfloat16 holds exactly."""
+    weight = torch.empty(tuple(shape))
+    for name, own in rows.items():
+        generator = torch.Generator().manual_seed(seed + zlib.crc32(name.encode()))
+        weight[own] = 0.2 * torch.randn(weight[own].shape, generator=generator) + ("norm" in name)
+    return weight.bfloat16().float()
+
+
+def as_transformers(state: Tensors, rows_of: Callable[[str], Rows]) -> Tensors:
+    renamed = {}
+    for key, tensor in state.items():
+        role, _, native = key.partition("/")
+        renamed |= {f"{role}/{name}": tensor[rows].clone() for name, rows in rows_of(native).items()}
+    return renamed
+
+
+def adam_settings(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The distinct settings of some parameter groups."""
+    found = [{"betas": list(g["betas"])} | {key: g[key] for key in ("lr", "eps", "weight_decay")} for g in groups]
+    return [settings for i, settings in enumerate(found) if settings not in found[:i]]
+
+
+@dataclass(frozen=True)
+class Job:
+    out: str
+    topology: dict[str, int] = field(default_factory=dict)
+    resume: str | None = None
+    reset_moments: bool = False
+
+    @property
+    def seed(self) -> int:
+        """A job that resumes starts from other weights, so that a load which does nothing shows."""
+        return 2 if self.resume else 1
+
+    def degree(self, axis: str) -> int:
+        return self.topology.get(axis, 1)
+
+    @property
+    def world(self) -> int:
+        return self.degree("tp") * self.degree("pp") * self.degree("dp")
+
+
+class Side(Protocol):
+    """One rank of one framework. It has loaded `job.resume`, if there is one."""
+
+    def train(self, steps: int) -> list[float]:
+        """On the batches that the framework's own counters point at."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def tensors(self) -> Tensors:
+        """From live memory, whole, under the names and in the row order of transformers."""
+
+    def counters(self) -> dict[str, Any]: ...
+
+    def moments(self) -> Iterable[Tensor]: ...
+
+
+def run(job: Job, start: Callable[[Job], Side]) -> bool:
+    out, side = Path(job.out), start(job)
+    first_losses = [] if job.resume else side.train(STEPS)
+    tensors, counters = side.tensors(), side.counters()
+    if not job.resume:
+        side.save(out / "checkpoint")
+    if job.reset_moments:
+        for moment in side.moments():
+            moment.zero_()
+    result = {"counters": counters, "losses": first_losses, "next_losses": side.train(NEXT_STEPS)}
+    if dist.get_rank() == 0:
+        save_file(tensors, out / "state.safetensors")
+        (out / "result.json").write_text(json.dumps(result, indent=1) + "\n")
+    return True
+
+
+def main(launch: Callable[[Job], bool]) -> None:
+    """Run the jobs in the JSON file that the first argument names. One that fails does not stop the others."""
+    failed = []
+    for job in (Job(**fields) for fields in json.loads(Path(sys.argv[1]).read_text())):
+        Path(job.out).mkdir(parents=True)
+        if not launch(job):
+            failed.append(job.out)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

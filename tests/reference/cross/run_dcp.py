@@ -1,0 +1,87 @@
+"""FSDP2 with fp32 weights and bfloat16 arithmetic, saved with DCP. Topology: dp."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import hf_llama
+import recipe
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+recipe.use_reference("dcp")
+import harness  # noqa: E402
+
+
+class Fsdp:
+    def __init__(self, job: recipe.Job) -> None:
+        self.model, self.step = hf_llama.build(job.seed), 0
+        mesh = init_device_mesh("cpu", (job.world,))
+        for module in [*self.model.model.layers, self.model]:
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        self.optimizer = hf_llama.adamw(self.model)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1.0)
+        if job.resume:
+            dcp.load(state := self._state(), checkpoint_id=job.resume)
+            set_state_dict(
+                self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+            )
+            self.scheduler.load_state_dict(state["scheduler"])
+            self.step = state["step"]
+
+    def _state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer, "scheduler": self.scheduler.state_dict(), "step": self.step}
+
+    def train(self, steps: int) -> list[float]:
+        losses = []
+        for _ in range(steps):
+            rows = recipe.batch(self.step).chunk(dist.get_world_size())[dist.get_rank()]
+            (loss := recipe.next_token_loss(self.model, rows)).backward()
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.CLIP)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.scheduler.step()
+            self.step += 1
+            losses.append(recipe.mean_over_ranks(loss))
+        return losses
+
+    def save(self, folder: Path) -> None:
+        dcp.save(self._state(), checkpoint_id=folder)
+
+    def tensors(self) -> recipe.Tensors:
+        """The fp32 weights are the masters, and what the forward pass uses is the model."""
+        state = harness.live_state(self.model, self.optimizer)
+        for key in [key for key in state if key.startswith("model/")]:
+            state[key.replace("model/", "master/", 1)], state[key] = state[key], state[key].bfloat16()
+        return state
+
+    def counters(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "adam_steps": sorted({int(state["step"]) for state in self.optimizer.state.values()}),
+            "adam": recipe.adam_settings(self.optimizer.param_groups),
+            "scheduler_step": self.scheduler.last_epoch,
+        }
+
+    def moments(self) -> Iterable[torch.Tensor]:
+        return [state[role] for state in self.optimizer.state.values() for role in recipe.MOMENTS]
+
+
+def launch(job: recipe.Job) -> bool:
+    try:
+        harness.launch(job.world, recipe.run, job, Fsdp)
+    except SystemExit as failure:
+        print(failure, flush=True)
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    recipe.main(launch)
