@@ -1,0 +1,63 @@
+"""A Megatron checkpoint apart from the values of its tensors: what the readers find, and the writer lays out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool.containers.inert import Inert
+from ckpttool.formats.megatron.buffers import FlatBuffer
+from ckpttool.formats.megatron.grid import Grid
+from ckpttool.formats.megatron.objects import Loader, ObjectKey
+from ckpttool.formats.megatron.optimizer import Optimizer
+from ckpttool.formats.megatron.parameters import Parameter
+from ckpttool.formats.megatron.settings import Settings
+from ckpttool.formats.megatron.slots import Assembled
+from ckpttool.shards.checkpoint import Container
+from ckpttool.shards.findings import Finding
+from ckpttool.shards.records import Source
+
+
+@dataclass(frozen=True)
+class Job:
+    common: Mapping[str, Any]
+    """The dict that all ranks share: `args`, counters and the scheduler."""
+    settings: Settings
+    grid: Grid
+    parameters: Mapping[str, Parameter]
+    optimizer: Optimizer | None = None
+    objects: Mapping[ObjectKey, Loader] = field(default_factory=dict)
+    """Those that do not depend on the topology, such as each layer's `_extra_state`."""
+    rng: Mapping[tuple[int, int], Sequence[Loader]] = field(default_factory=dict)
+    """By pipeline and tensor rank. Data-parallel rank d takes entry d modulo their number."""
+    run_config: Mapping[str, Any] | None = None
+    train_state: Mapping[str, Any] | None = None
+    attachments: Mapping[str, Source] = field(default_factory=dict)
+    """Files to copy, such as the tokenizer's, by their path from the step's folder."""
+    dataloaders: Mapping[str, Source] = field(default_factory=dict)
+    """One file for each data-parallel rank, by its name."""
+    obstacles: Sequence[str] = ()
+    """Why the job can be read and not written again."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one of the two storage formats holds."""
+
+    dialect: str
+    job: Job
+    weights: Mapping[str, Assembled]
+    states: Mapping[str, Mapping[str, Assembled]]
+    """Optimizer tensors by role and name."""
+    buffers: Sequence[FlatBuffer]
+    """Optimizer tensors that have no names yet."""
+    files: Sequence[Source]
+    containers: Sequence[Container]
+    findings: Sequence[Finding]
+    unresolved: bool = False
+
+
+def arguments(common: Mapping[str, Any]) -> dict[str, Any]:
+    args = common.get("args")
+    return args.fields if isinstance(args, Inert) else {}

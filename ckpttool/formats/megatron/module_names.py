@@ -1,0 +1,76 @@
+"""From the names in a rank's state dict, as legacy files have them, to those of `torch_dist`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool.formats.megatron.parameters import EMBEDDING, EXPERTS, HEAD, MTP_LAYER, split_key
+from ckpttool.formats.megatron.settings import Settings
+from ckpttool.formats.megatron.slots import Experts, Order
+
+_SEQUENTIAL = re.compile(r"(.*)mlp\.experts\.local_experts\.(\d+)\.(.+)")
+_GROUPED = re.compile(r"(.*)mlp\.experts\.(linear_fc[12]\.(?:weight|bias|_extra_state))(\d*)")
+_TRANSPOSED = re.compile(r"(.*)mlp\.experts\.weight([12])")
+_LOCAL_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+
+
+class Entry(NamedTuple):
+    """One item of a state dict."""
+
+    name: str
+    label: str
+    """As `Slot.label`."""
+    value: Any
+    experts: Sequence[int] = ()
+    """The rank's own experts that it belongs to, counted from 0."""
+    transposed: bool = False
+
+
+def layers_in(chunk: Mapping[str, Any]) -> int:
+    split = map(split_key, chunk)
+    return max((layer + 1 for stack, layer, _ in split if layer is not None and "mtp." not in stack), default=0)
+
+
+def order_in(chunks: Sequence[Mapping[str, Any]]) -> Order:
+    keys = [key for chunk in chunks for key in chunk]
+    fused = any(".linear_qkv.layer_norm_" in key for key in keys)
+    if any(map(_TRANSPOSED.fullmatch, keys)):
+        return Order(fused, Experts.TRANSPOSED)
+    return Order(fused, Experts.GROUPED if any(map(_GROUPED.fullmatch, keys)) else Experts.SEQUENTIAL)
+
+
+def entries(chunk: Mapping[str, Any], first_layer: int, local_experts: int, settings: Settings) -> Iterator[Entry]:
+    """In module order. Each chunk numbers its layers from 0."""
+    has_own_norm = any(".input_layernorm." in key for key in chunk) and any(".linear_qkv." in key for key in chunk)
+    renames_norms = has_own_norm or settings.get("transformer_impl") == "local"
+    tied = not settings.get("untie_embeddings_and_output_weights", True)
+    for key, value in chunk.items():
+        name = _global_name(key, first_layer, renames_norms)
+        if match := _SEQUENTIAL.fullmatch(name):
+            name = match[1] + EXPERTS + match[3]
+            yield Entry(name, name, value, [int(match[2])])
+        elif match := _GROUPED.fullmatch(name):
+            name = match[1] + EXPERTS + match[2]
+            yield Entry(name, name, value, [int(match[3])] if match[3] else range(local_experts))
+        elif match := _TRANSPOSED.fullmatch(name):
+            name = f"{match[1]}{EXPERTS}linear_fc{match[2]}.weight"
+            yield Entry(name, name, value, range(local_experts), transposed=True)
+        else:
+            yield Entry(name.replace(HEAD, EMBEDDING) if tied else name, name, value)
+
+
+def _global_name(key: str, first_layer: int, renames_norms: bool) -> str:
+    stack, layer, leaf = split_key(key)
+    if layer is None:
+        return key
+    inner = MTP_LAYER if leaf.startswith((MTP_LAYER, "mtp_model_layer.")) else ""
+    leaf = leaf.partition(".")[2] if inner else leaf
+    for module, fused in _LOCAL_NORMS.items():
+        if renames_norms and leaf in (f"{module}weight", f"{module}bias"):
+            leaf = leaf.replace(module, fused)
+    return f"{stack}{layer if 'mtp.' in stack else first_layer + layer}.{inner}{leaf}"

@@ -1,0 +1,72 @@
+"""Turn a checkpoint's flat buffers into named tensors, or say why that cannot be done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ckpttool.formats.adapter import ReadOptions
+from ckpttool.formats.megatron.buffers import FlatBuffer
+from ckpttool.formats.megatron.job import Contents
+from ckpttool.formats.megatron.resolve import Resolver
+from ckpttool.formats.megatron.slots import Assembled, Order, has_known_place, optimizer_ranks
+from ckpttool.shards.errors import CkpttoolError, UnsupportedError, UsageError, damaged
+from ckpttool.shards.findings import Code, some_of
+
+
+@dataclass(frozen=True)
+class Named:
+    states: Mapping[str, Mapping[str, Assembled]]
+    order: Order | None = None
+    assumptions: Sequence[str] = ()
+    nameless: bool = False
+    """The states are the buffers themselves, which serve only to count bytes."""
+
+
+def name_buffers(contents: Contents, options: ReadOptions, has_masters: bool) -> Named:
+    job, buffers = contents.job, contents.buffers
+    if job.grid.stages is None:
+        raise UnsupportedError(f"the settings do not say how {job.grid.pp * job.grid.vpp} stages divide the layers")
+    separate = any(not buffer.rank.dense for buffer in buffers)
+    ranks = optimizer_ranks(job.grid, False, separate) + (optimizer_ranks(job.grid, True, True) if separate else [])
+    resolver = Resolver(buffers, ranks, job.parameters, job.grid, job.grid.stages, job.settings)
+    weights = {name: weight.array for name, weight in contents.weights.items()}
+    from_names = job.optimizer.order if job.optimizer else None
+    naming = resolver.resolve(options, weights if options.resolve and has_masters else None, from_names)
+    if naming is None and not options.resolve:
+        return Named(_nameless(buffers), None, ["optimizer state is not matched to parameters"], nameless=True)
+    if naming is None:
+        raise _misfit(contents, options, has_masters)
+
+    order, assumptions = naming.order, []
+    if options.param_order is None and not (options.resolve and naming.settled):
+        reason = "the stored values do not show it" if options.resolve else "no values were read"
+        assumptions.append(f"the optimizer's flat buffers are taken to be in {order}; {reason}")
+    elif options.param_order is None and order.names is not None:
+        assumptions.append("the optimizer's flat buffers are in an order of the job's own, found by their values")
+    return Named(resolver.tensors(naming), order, assumptions)
+
+
+def _nameless(buffers: Sequence[FlatBuffer]) -> dict[str, dict[str, Assembled]]:
+    states: dict[str, dict[str, Assembled]] = {}
+    for index, buffer in enumerate(buffers):
+        for position, bucket in enumerate(buffer.buckets):
+            for role, array in bucket.items():
+                states.setdefault(role, {})[f"buffer_{index}.bucket_{position}"] = Assembled(array)
+    return states
+
+
+def _misfit(contents: Contents, options: ReadOptions, has_masters: bool) -> CkpttoolError:
+    parameters = contents.job.parameters.values()
+    if options.param_order is not None:
+        return UsageError("the parameters in --param-order do not fill the optimizer's flat buffers")
+    unknown = sorted({p.leaf for p in parameters if not (p.is_buffer or has_known_place(p))})
+    if contents.dialect == "torch" and has_masters and not unknown:
+        # Here each rank's buffers are a file of their own, which can be swapped or left from another run.
+        files = some_of(dict.fromkeys(buffer.file for buffer in contents.buffers))
+        return damaged(Code.LAYOUT_MISMATCH, f"the flat buffers do not fit the parameters of their ranks: {files}")
+    cause = f"; its place in the model is not known for {some_of(unknown)}" if unknown else ""
+    return UnsupportedError(
+        f"no known order of parameters fills the optimizer's flat buffers{cause}. List the trained parameters in "
+        "module order with --param-order FILE, or have Megatron save with --dist-ckpt-optim-fully-reshardable"
+    )

@@ -1,0 +1,139 @@
+"""Read a Megatron checkpoint in either storage format, with any optimizer layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckpttool.formats.adapter import Place, ReadOptions
+from ckpttool.formats.dcp import is_store
+from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
+from ckpttool.formats.megatron.job import Contents, Job
+from ckpttool.formats.megatron.naming import Named, name_buffers
+from ckpttool.formats.megatron.parameters import Parameter
+from ckpttool.formats.megatron.read_legacy import read_legacy
+from ckpttool.formats.megatron.read_store import read_store
+from ckpttool.formats.megatron.remainders import are_remainders, completed
+from ckpttool.formats.megatron.settings import Settings, keeps_quantized_weights, true_vocabulary
+from ckpttool.formats.megatron.side_files import SideFiles, read_side_files, second_pointer_findings
+from ckpttool.formats.megatron.slots import Assembled, has_known_place, module_position
+from ckpttool.formats.megatron.training_state import counter_findings, training_state
+from ckpttool.shards.checkpoint import Checkpoint, by_key
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT32
+from ckpttool.shards.errors import UnsupportedError, damaged
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.shards.tiling import Tile
+from ckpttool.shards.views import crop
+
+_States = Mapping[str, Mapping[str, Assembled]]
+# Under these settings the rows of optimizer tensors do not follow the rows of their weights.
+_UNMATCHED_ROWS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    side = read_side_files(place)
+    contents = _contents(place, side, options)
+    job = replace(
+        contents.job,
+        run_config=side.run_config,
+        train_state=side.train_state.value if side.train_state else None,
+        attachments=side.attachments,
+        dataloaders=side.dataloaders,
+    )
+    masters = [bucket[Role.MASTER] for buffer in contents.buffers for bucket in buffer.buckets]
+    masters += [master.array for master in contents.states.get(Role.MASTER, {}).values()]
+    for setting in _UNMATCHED_ROWS if masters else ():
+        if job.settings.get(setting):
+            raise UnsupportedError(f"optimizer state that was saved with {setting} is not read")
+    remainders = are_remainders(masters, job.settings, options.resolve)
+    named = name_buffers(contents, options, not remainders) if contents.buffers else Named(contents.states)
+    if job.optimizer:
+        order = named.order or job.optimizer.order
+        job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
+
+    findings = [] if named.nameless else list(_state_findings(job.parameters, named.states, place))
+    findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
+    tensors = by_key(_tensors(job, contents.weights, named, remainders))
+    trained = [t.name for t in tensors.values() if t.role == Role.MODEL and t.kind is Kind.TRAINED]
+    version = job.common.get("checkpoint_version")
+    return Checkpoint(
+        "megatron",
+        tensors,
+        training_state(job, trained),
+        job.grid.topology,
+        [*contents.files, *side.files],
+        [*contents.containers, *([side.train_state.records] if side.train_state else [])],
+        dialect=contents.dialect,
+        version=None if version is None else str(version),
+        findings=(*contents.findings, *findings),
+        assumptions=tuple(named.assumptions),
+        unresolved=contents.unresolved or (bool(contents.buffers) and not options.resolve),
+        native=job,
+    )
+
+
+def _contents(place: Place, side: SideFiles, options: ReadOptions) -> Contents:
+    folder, config = place.folder, side.run_config or side.nemo_config
+    # A store can have rank folders too, for the state of its dataloaders.
+    if any(map(RANK_FOLDER.fullmatch, folder.folders)) and BACKEND not in folder.files and not is_store(folder):
+        return read_legacy(folder, config, options)
+    return read_store(folder, config)
+
+
+def _state_findings(parameters: Mapping[str, Parameter], states: _States, place: Place) -> Iterator[Finding]:
+    for role, tensors in states.items():
+        for name, (array, _) in tensors.items():
+            if name not in parameters:
+                message = "holds optimizer state for a weight that it lacks"
+                raise damaged(Code.TENSOR_MISSING, message, place.folder.path, tensor_key(Role.MODEL, name))
+            if array.shape != parameters[name].shape and role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ):
+                message = f"the shape {list(array.shape)} is not the weight's {list(parameters[name].shape)}"
+                raise damaged(Code.LAYOUT_MISMATCH, message, place.folder.path, tensor_key(role, name))
+    masters, means, squares = (states.get(role, {}).keys() for role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ))
+    narrow = {name for name in means if parameters[name].dtype is not FLOAT32} if masters else set()
+    lacking = {Role.MASTER: narrow - masters, Role.EXP_AVG: squares - means, Role.EXP_AVG_SQ: means - squares}
+    if not squares:  # an optimizer with one moment, such as Lion
+        del lacking[Role.EXP_AVG_SQ]
+    if keys := tuple(tensor_key(role, name) for role, names in lacking.items() for name in sorted(names)):
+        yield Finding(Code.TENSOR_MISSING, "lacks a part of the optimizer's state", place.folder.path, keys)
+
+
+def _tensors(job: Job, weights: Mapping[str, Assembled], named: Named, remainders: bool) -> Iterator[Tensor]:
+    states = {} if named.nameless else named.states
+    ordered = sorted(job.parameters.values(), key=module_position)
+    rows = {p.name: true_vocabulary(job.settings, p.shape[0]) for p in ordered if p.is_vocabulary and p.shape}
+    for parameter in ordered:
+        name, (array, replicas) = parameter.name, weights[parameter.name]
+        kind, recast = _kind(parameter, states), remainders or _is_recast(parameter, job.settings)
+        yield Tensor(Role.MODEL, name, array, kind, replicas, recast=recast, true_rows=rows.get(name))
+    for role, tensors in states.items():
+        for parameter in (parameter for parameter in ordered if parameter.name in tensors):
+            name, state = parameter.name, tensors[parameter.name]
+            is_remainder = remainders and role == Role.MASTER and parameter.dtype is BFLOAT16
+            array, replicas = _completed(weights[name], state) if is_remainder else state
+            yield Tensor(role, name, array, replicas=replicas, true_rows=rows.get(name))
+    if named.nameless:
+        yield from (Tensor(role, name, array) for role, own in named.states.items() for name, (array, _) in own.items())
+
+
+def _is_recast(parameter: Parameter, settings: Settings) -> bool:
+    """Whether the weight or its master went through a narrower type on its way into the checkpoint."""
+    narrow_masters = settings.get("use_precision_aware_optimizer") and "16" in str(settings.get("main_params_dtype"))
+    return bool(narrow_masters) or (keeps_quantized_weights(settings) and parameter.is_linear)
+
+
+def _completed(weight: Assembled, remainder: Assembled) -> Assembled:
+    copies = (Tile(tile.start, completed(crop(weight.array, tile.box), tile.array)) for tile in remainder.replicas)
+    return Assembled(completed(weight.array, remainder.array), tuple(copies))
+
+
+def _kind(parameter: Parameter, states: _States) -> Kind:
+    if any(parameter.name in tensors for tensors in states.values()):
+        return Kind.TRAINED
+    if parameter.is_buffer:
+        return Kind.BUFFER
+    if not has_known_place(parameter):
+        return Kind.UNKNOWN
+    # Before its first step an optimizer has masters, and so nothing for a parameter that is kept in fp32.
+    return Kind.FROZEN if states.keys() - {Role.MASTER} or (states and parameter.dtype is not FLOAT32) else Kind.TRAINED

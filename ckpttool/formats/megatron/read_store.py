@@ -1,0 +1,177 @@
+"""The `torch_dist` format: a DCP store of whole tensors and sharded objects, and a common dict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ckpttool.containers.text import read_json
+from ckpttool.containers.torch_read import TorchFile, read_torch
+from ckpttool.formats.dcp import INDEX
+from ckpttool.formats.dcp.store import Store
+from ckpttool.formats.megatron import BACKEND, COMMON
+from ckpttool.formats.megatron.buffers import role_of
+from ckpttool.formats.megatron.grid import Grid, grid_of
+from ckpttool.formats.megatron.job import Contents, Job, arguments
+from ckpttool.formats.megatron.objects import (
+    COMMON_STATE,
+    EXTRA_STATE,
+    RERUN_STATE,
+    RNG_STATE,
+    Loader,
+    ObjectKey,
+    missing_objects,
+)
+from ckpttool.formats.megatron.parameters import Parameter, describe, split_key
+from ckpttool.formats.megatron.settings import Settings, merged_settings
+from ckpttool.formats.megatron.slots import Assembled
+from ckpttool.formats.megatron.store_optimizer import StoredOptimizer, is_optimizer_key
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.reshaping import reshape
+from ckpttool.shards.views import permute, select
+from ckpttool.storage.files import Folder
+
+_TRUE_SHAPE = "nd_reformulated_orig_global_shape"
+_MOST_LAYERS = 1 << 16
+_STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
+
+
+def read_store(folder: Folder, run_config: Settings | None) -> Contents:
+    _require_backend(folder)
+    store = Store(folder)
+    objects = {parsed: key for key in store.value_keys if (parsed := ObjectKey.parse(key))}
+    common_file = read_torch(folder.files[COMMON]) if COMMON in folder.files else None
+    common = _common(store, common_file)
+    settings = merged_settings(arguments(common), run_config)
+
+    model_keys = [key for key in store.arrays if not is_optimizer_key(key)]
+    weights = {name: Assembled(array) for key in model_keys for name, array in _layers(store, key, key)}
+    parameters = _parameters(store, model_keys, weights)
+    rng_grid = next((key.grid for key in objects if key.name == RNG_STATE and len(key.grid) >= 2), None)
+    stored = StoredOptimizer(store, objects, common, common_file.source.path if common_file else folder.path)
+    grid = grid_of(settings, parameters.values(), _apparent_grid(store, settings, rng_grid, stored))
+
+    states: dict[str, dict[str, Assembled]] = {}
+    for key in store.arrays:
+        if match := _STATE_KEY.fullmatch(key):
+            by_name = states.setdefault(role_of(match[1]), {})
+            by_name.update((name, Assembled(array)) for name, array in _layers(store, key, match[2]))
+
+    loaders: dict[ObjectKey, Loader] = {parsed: partial(store.value, key) for parsed, key in objects.items()}
+    own = (COMMON_STATE, RNG_STATE, RERUN_STATE)
+    kept = {key: load for key, load in loaders.items() if key.name not in own and not is_optimizer_key(key.name)}
+    strangers = sorted(set(store.value_keys) - set(objects.values()))
+    obstacles = [f"{key} is no sharded object" for key in strangers]
+    job = Job(common, settings, grid, parameters, stored.optimizer, kept, _rng(loaders), obstacles=obstacles)
+    return Contents(
+        "torch_dist",
+        job,
+        weights,
+        states,
+        stored.buffers(grid),
+        [*store.files, folder.files[BACKEND], *([common_file.source] if common_file else [])],
+        [*store.containers, *([common_file.records] if common_file else [])],
+        [*store.findings, *stored.findings, *_object_gaps(objects, settings, folder)],
+    )
+
+
+def _require_backend(folder: Folder) -> None:
+    if BACKEND not in folder.files:
+        if INDEX in folder.files and "checkpoint_version" in Store(folder).keys:
+            raise UnsupportedError(
+                f"{folder.path} is in Megatron's fsdp_dtensor or torch_dcp format, which is not read"
+            )
+        message = "is missing: Megatron writes it after the data, so the save crashed or is still running"
+        raise damaged(Code.SAVE_INCOMPLETE, message, folder.path_of(BACKEND))
+    backend = read_json(folder.files[BACKEND]).get("sharded_backend")
+    if backend == "zarr":
+        raise UnsupportedError(
+            f"{folder.path} is in Megatron's old zarr format, which is not read; "
+            "load it with the Megatron that wrote it and save it with --ckpt-format torch_dist"
+        )
+    if backend != "torch_dist":
+        raise damaged(Code.FILE_CORRUPT, f"names the unknown backend {backend!r}", folder.path_of(BACKEND))
+
+
+def _common(store: Store, file: TorchFile | None) -> dict[str, Any]:
+    """`common.pt` wins over the stored object, as it does in Megatron."""
+    key = str(ObjectKey(COMMON_STATE))
+    if file is None and key not in store.value_keys:
+        raise damaged(Code.FILE_MISSING, "is missing", store.folder.path_of(COMMON))
+    match [file.value] if file else store.value(key):
+        case [dict() as common]:
+            return common
+    raise damaged(Code.FILE_CORRUPT, "holds no common state", file.source.path if file else store.folder.path)
+
+
+def _layers(store: Store, key: str, model_key: str) -> Iterator[tuple[str, Array]]:
+    """A stored tensor under its names: one for each layer, if it has a layer axis."""
+    array, (stack, layer, leaf) = _unflattened(store, key), split_key(model_key)
+    if not stack or layer is not None or not array.shape:
+        yield model_key, array
+        return
+    if array.shape[0] > _MOST_LAYERS:
+        raise damaged(Code.FILE_CORRUPT, f"lists {array.shape[0]} layers", store.files[0].path, key)
+    for layer in range(array.shape[0]):
+        yield f"{stack}{layer}.{leaf}", select(array, 0, layer)
+
+
+def _unflattened(store: Store, key: str) -> Array:
+    """`fully_sharded_model_space` stores a grid of chunks, each flattened along one last axis."""
+    array, notes = store.arrays[key], store.attributes.get("mcore_data")
+    note = notes.get(key) if isinstance(notes, dict) else None
+    if not isinstance(note, dict) or _TRUE_SHAPE not in note:
+        return array
+    try:
+        shape, cells = tuple(note[_TRUE_SHAPE]), array.shape[:-1]
+        chunk = [size // count for size, count in zip(shape, cells, strict=True)]
+        interleaved = [axis + half for axis in range(len(cells)) for half in (0, len(cells))]
+        return reshape(permute(reshape(array, (*cells, *chunk)), interleaved), shape)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        message = f"gives a flattened tensor of shape {list(array.shape)} the true shape {note[_TRUE_SHAPE]}"
+        raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, store.files[0].path, (key,))) from error
+
+
+def _parameters(store: Store, keys: Iterable[str], weights: Mapping[str, Assembled]) -> dict[str, Parameter]:
+    stacked = frozenset(stack for stack, layer, _ in map(split_key, keys) if stack and layer is None)
+    described = describe({name: (a.dtype, a.shape) for name, (a, _) in weights.items()}, stacked, {})
+    # Where no rule says how a tensor is divided among ranks, its chunks do.
+    axes: dict[str, int | None] = {}
+    for parameter in described.values():
+        if not parameter.axis_known and parameter.key in store.tensors:
+            cut = [bool(axis.any()) for axis in store.tensors[parameter.key].starts.T][parameter.stacked :]
+            axes[parameter.name] = cut.index(True) if True in cut else None
+    return describe({name: (p.dtype, p.shape) for name, p in described.items()}, stacked, axes) if axes else described
+
+
+def _apparent_grid(store: Store, settings: Settings, rng: tuple[int, ...] | None, stored: StoredOptimizer) -> Grid:
+    """For checkpoints without `args`."""
+    projections = (t for key, t in store.tensors.items() if key.endswith("linear_proj.weight") and t.shape)
+    tp = rng[1] if rng else max((len(set(t.starts[:, -1].tolist())) for t in projections), default=1)
+    pp = rng[0] if rng else max(stored.rank_count(experts=False) // tp, 1)
+    ep = max(stored.rank_count(experts=True) // (pp * tp), 1)
+    dp = max((store.ranks or 1) // (tp * pp * (settings.get("context_parallel_size") or 1)), 1)
+    recorded = "tensor_model_parallel_size" in settings
+    return Grid(tp, pp, dp, ep=ep, vpp=1 if recorded else stored.chunk_count)
+
+
+def _rng(loaders: Mapping[ObjectKey, Loader]) -> dict[tuple[int, int], list[Loader]]:
+    """Our own output has the state in both releases' forms; the one with a data-parallel axis says more."""
+    keys = [key for key in loaders if key.name == RNG_STATE and len(key.cell) >= 2]
+    axes = max((len(key.cell) for key in keys), default=0)
+    rng: dict[tuple[int, int], list[Loader]] = {}
+    for key in sorted(key for key in keys if len(key.cell) == axes):
+        rng.setdefault((key.cell[0], key.cell[1]), []).append(loaders[key])
+    return rng
+
+
+def _object_gaps(keys: Iterable[ObjectKey], settings: Settings, folder: Folder) -> Iterator[Finding]:
+    optional = settings.get("ckpt_drop_redundant_extra_state")
+    needed = (key for key in keys if key.name == RNG_STATE or (key.name.endswith(EXTRA_STATE) and not optional))
+    gap = Finding(Code.TENSOR_MISSING, "lacks an object that Megatron asks for when it loads", folder.path_of(INDEX))
+    return (replace(gap, tensors=(str(key),)) for key in missing_objects(needed))

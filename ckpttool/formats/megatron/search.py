@@ -1,0 +1,70 @@
+"""Find parameters in a flat buffer by their values, for models with frozen parameters or layers of their own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckpttool.formats.megatron.buckets import aligned
+from ckpttool.formats.megatron.buffers import FlatBuffer, Sampler
+from ckpttool.formats.megatron.slots import Slot
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.dtypes import UINT8
+from ckpttool.shards.errors import UsageError
+from ckpttool.shards.tensors import Role
+
+
+class _Find(NamedTuple):
+    candidate: int
+    masters: Array
+    offset: int
+
+
+def search(buffer: FlatBuffer, slots: Sequence[Slot], sampler: Sampler) -> list[Slot] | None:
+    """Those of a rank's `slots` that fill the buffer, in module order; None if some stretch matches none."""
+    candidates, inexact = slots[::-1], buffer.dtype == UINT8.name
+    finds: dict[int, _Find] = {}
+    latest = -1
+    for bucket in buffer.buckets:
+        masters, base, end = bucket[Role.MASTER], 0, 0
+        while (start := base + aligned(end - base)) < masters.size or (buffer.coalesced and end < masters.size):
+            # Where buckets were joined, a new one may begin at any parameter's end.
+            offsets = dict.fromkeys((start, end) if buffer.coalesced else (start,))
+            tries = ((i, offset) for i in _likeliest_first(candidates, latest) if i not in finds for offset in offsets)
+            hit = next(((i, at) for i, at in tries if sampler.matches(candidates[i], masters, at, inexact)), None)
+            if hit is None:
+                return None
+            latest, offset = hit
+            finds[latest] = _Find(latest, masters, offset)
+            base, end = base if offset == start else offset, offset + candidates[latest].size
+    _refuse_ambiguity(candidates, list(finds.values()), sampler)
+    return [candidates[index] for index in reversed(finds)]
+
+
+def _unit(slot: Slot) -> tuple[int, str, int]:
+    return slot.parameter.section, slot.parameter.stack, slot.parameter.layer
+
+
+def _likeliest_first(candidates: Sequence[Slot], latest: int) -> Iterator[int]:
+    """The rest of the current layer, then what was passed over in it, then the other layers."""
+    before, after = range(latest - 1, -1, -1), range(latest + 1, len(candidates))
+    for direction in (after, before) if latest >= 0 else ():
+        yield from itertools.takewhile(lambda i: _unit(candidates[i]) == _unit(candidates[latest]), direction)
+    yield from itertools.chain(after, before)
+
+
+def _refuse_ambiguity(candidates: Sequence[Slot], finds: Sequence[_Find], sampler: Sampler) -> None:
+    """Two norms that both still hold their initial ones cannot be told apart, if only one of them is trained."""
+    taken = {find.candidate for find in finds}
+    neighbours = [-1, *(find.candidate for find in finds), len(candidates)]
+    for previous, (index, masters, offset), following in zip(neighbours, finds, neighbours[2:], strict=False):
+        slot = candidates[index]
+        alone = all(_unit(candidates[i]) != _unit(slot) for i in (previous, following) if i in taken)
+        for rival in (candidates[i] for i in range(previous + 1, following) if i not in taken):
+            plausible = rival.size == slot.size and (alone or _unit(rival) == _unit(slot))
+            if plausible and rival.parameter is not slot.parameter and sampler.matches(rival, masters, offset):
+                raise UsageError(
+                    f"the optimizer holds state for {slot.label} or for {rival.label}, and their values do not say "
+                    "which; list the trained parameters in module order with --param-order FILE"
+                )
