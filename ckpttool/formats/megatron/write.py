@@ -1,0 +1,194 @@
+"""Lay out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckpttool.containers.torch_write import torch_file, torch_segments
+from ckpttool.formats.adapter import Place
+from ckpttool.formats.dcp.store_write import TensorEntry, ValueEntry, store_files
+from ckpttool.formats.megatron import (
+    BACKEND,
+    COMMON,
+    LATEST_TRAIN_STATE,
+    RELEASE,
+    RUN_CONFIG,
+    STEP_FOLDER,
+    TRACKER,
+    TRAIN_STATE,
+    step_folder_name,
+)
+from ckpttool.formats.megatron.grid import Grid
+from ckpttool.formats.megatron.job import Job
+from ckpttool.formats.megatron.objects import RNG_STATE, ObjectKey
+from ckpttool.formats.megatron.parameters import Parameter
+from ckpttool.formats.megatron.rank_files import rank_folder_name
+from ckpttool.formats.megatron.slots import Rank
+from ckpttool.formats.megatron.target import Target, choose_target
+from ckpttool.formats.megatron.training_state import step_of
+from ckpttool.formats.megatron.write_common import changed_arguments, common_state, run_config_text
+from ckpttool.formats.megatron.write_optimizer import Arrays, Entries, OptimizerWriter
+from ckpttool.formats.megatron.write_tensors import WholeTensors, global_rank
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import replaced
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UnsupportedError
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Role
+from ckpttool.shards.tiling import pad
+from ckpttool.shards.views import narrow
+
+_BACKEND = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_MLP_NORMS = {"local": "mlp.linear_fc1.layer_norm_", "transformer_engine": "pre_mlp_layernorm."}
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    job: Job = source.native
+    arrays: dict[str, dict[str, Array]] = {}
+    for tensor in source.tensors.values():
+        arrays.setdefault(tensor.role, {})[tensor.name] = tensor.array
+    if place.run is None:
+        return plan_job(job, arrays, request, "")
+    name = place.folder.name
+    if not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
+        name = step_folder_name(str(step_of(job) or RELEASE))
+    result = plan_job(job, arrays, request, name)
+    return replace(result, home="") if place.wrapped else result
+
+
+def plan_job(job: Job, arrays: Arrays, request: Request, step_folder: str) -> Plan:
+    """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
+    if arrays.keys() <= {Role.MODEL}:
+        job = replace(job, optimizer=None)
+    _require_writable(job)
+    target = choose_target(job, request)
+    parameters, arrays = _for_target(job, arrays, target)
+    grid, folder = target.grid, f"{step_folder}/" if step_folder else ""
+
+    whole = WholeTensors(parameters, grid)
+    entries: dict[str, TensorEntry | ValueEntry] = dict(whole.entries(arrays[Role.MODEL]))
+    entries |= {str(key): ValueEntry(torch_segments(load())) for key, load in job.objects.items()}
+    optimizer = OptimizerWriter(job.optimizer, parameters, arrays, target) if job.optimizer else None
+    if optimizer:
+        entries.update(optimizer.entries(whole))
+    outcomes = dict(_outcomes(job, target))
+    has_rng = bool(job.rng) and outcomes[Part.RNG].fate is not Fate.DROPPED
+    if has_rng:
+        entries.update(_rng_entries(job, grid))
+
+    changes = changed_arguments(job, target, has_rng)
+    files = [torch_file(folder + COMMON, common_state(job, target, changes, optimizer and optimizer.common()))]
+    files += (OutputFile.copy(posixpath.normpath(folder + path), file) for path, file in job.attachments.items())
+    if Part.DATA not in outcomes:
+        loaders = folder + rank_folder_name(replace(grid, ep=1), 0, 0, 0)
+        files += (OutputFile.copy(f"{loaders}/{name}", file) for name, file in job.dataloaders.items())
+    if job.run_config is not None:
+        files.append(OutputFile.text(folder + RUN_CONFIG, run_config_text(job.run_config, changes)))
+    if job.train_state is not None:
+        files.append(torch_file(folder + TRAIN_STATE, dict(job.train_state)))
+    files += store_files(entries, grid.world, folder)
+    files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
+    files += _pointers(job, step_folder)
+    assumptions = (*target.assumptions, *_layer_remarks(job, target))
+    return Plan(files, grid.topology, outcomes, step_folder, assumptions, target.launch)
+
+
+def _require_writable(job: Job) -> None:
+    obstacles = list(job.obstacles)
+    if (job.common.get("content_metadata") or {}).get("singleton_local_shards"):
+        obstacles.append("it was saved with singleton_local_shards")
+    if any((job.settings.get(name) or 1) > 1 for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size")):
+        obstacles.append("its weights are sharded beyond TP (gtp_weight_remat_size)")
+    if job.optimizer and job.settings.get("optimizer", "adam") not in ("adam", "sgd"):
+        obstacles.append(f"its optimizer is {job.settings['optimizer']}, and only Adam and SGD are written")
+    if job.optimizer and "pytorch-lightning_version" in job.common:
+        obstacles.append("its optimizer state is wrapped by NeMo")
+    if obstacles:
+        raise UnsupportedError(f"this checkpoint can be read, and not written again: {'; '.join(obstacles)}")
+
+
+def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Parameter], Arrays]:
+    """With the new job's vocabulary rows, and its name for the norm before each MoE layer."""
+    rows, old, new = target.vocabulary_rows, *_implementations(job, target)
+    moe_layers = {(p.stack, p.layer) for p in job.parameters.values() if p.is_expert} if old != new else set()
+    most_rows = max((p.shape[0] for p in job.parameters.values() if p.is_vocabulary and p.shape), default=None)
+    changed: dict[str, Parameter] = {}
+    for name, parameter in job.parameters.items():
+        if parameter.is_vocabulary and rows and rows != most_rows:
+            parameter = replace(parameter, shape=replaced(parameter.shape, 0, rows))
+        elif (parameter.stack, parameter.layer) in moe_layers:
+            renamed, leaf = (text.replace(_MLP_NORMS[old], _MLP_NORMS[new]) for text in (name, parameter.leaf))
+            parameter = replace(parameter, name=renamed, leaf=leaf)
+        changed[name] = parameter
+
+    def fitted(name: str, array: Array) -> Array:
+        if changed[name].shape == job.parameters[name].shape:
+            return array
+        wanted = changed[name].shape[0]
+        return narrow(array, 0, 0, wanted) if wanted < array.shape[0] else pad(array, 0, wanted)
+
+    by_role = {role: {changed[n].name: fitted(n, array) for n, array in own.items()} for role, own in arrays.items()}
+    return {parameter.name: parameter for parameter in changed.values()}, by_role
+
+
+def _implementations(job: Job, target: Target) -> tuple[str, str]:
+    """The layers of the old job, and of the new."""
+    old, new = (settings.get("transformer_impl") for settings in (job.settings, target.settings))
+    return "local" if old == "local" else "transformer_engine", "local" if new == "local" else "transformer_engine"
+
+
+def _layer_remarks(job: Job, target: Target) -> Iterator[str]:
+    if _implementations(job, target) == ("local", "transformer_engine"):
+        yield (
+            "some releases of Transformer Engine ask for an _extra_state of norms and attention, which local layers "
+            "do not save; --dist-ckpt-strictness log_all lets the job start without"
+        )
+
+
+def _outcomes(job: Job, target: Target) -> Iterator[tuple[Part, Outcome]]:
+    old, new = job.grid, target.grid
+    if job.optimizer and target.layout and target.layout is not job.optimizer.layout:
+        yield Part.OPTIMIZER, Outcome(Fate.KEPT, f"stored as {target.layout.value}")
+    if job.dataloaders and old.dp != new.dp:
+        note = f"each of {old.dp} dataloaders saved its own state; the new job must start without --dataloader-save's"
+        yield Part.DATA, Outcome(Fate.DROPPED, note)
+    if not job.rng:
+        return
+    has_experts = any(parameter.is_expert for parameter in job.parameters.values())
+    same_shards = (old.tp, old.pp) == (new.tp, new.pp) and (not has_experts or (old.ep, old.etp) == (new.ep, new.etp))
+    if same_shards and len(job.rng) == new.tp * new.pp and old.replicas == new.replicas:
+        yield Part.RNG, Outcome(Fate.KEPT)
+    elif same_shards and len(job.rng) == new.tp * new.pp and not job.settings.get("data_parallel_random_init"):
+        yield Part.RNG, Outcome(Fate.REMAPPED, "data-parallel ranks share their generators, so new ranks get copies")
+    else:
+        yield Part.RNG, Outcome(Fate.DROPPED, "each rank's generators belong to its shard; the job seeds new ones")
+
+
+def _rng_entries(job: Job, grid: Grid) -> Entries:
+    """0.16 asks for one state for each model-parallel rank, and 0.21 for one for each rank."""
+    for (pp, tp), loaders in job.rng.items():
+        rank, states = Rank(tp, pp, None), [load() for load in loaders[: grid.replicas]]
+        key = ObjectKey(RNG_STATE, (pp, tp), (grid.pp, grid.tp))
+        yield str(key), ValueEntry(torch_segments(states[0]), global_rank(grid, rank, 0))
+        for replica, segments in zip(range(grid.replicas), itertools.cycle(map(torch_segments, states))):
+            key = ObjectKey(RNG_STATE, (pp, tp, replica), (grid.pp, grid.tp, grid.replicas))
+            yield str(key), ValueEntry(segments, global_rank(grid, rank, replica))
+
+
+def _pointers(job: Job, step_folder: str) -> Iterator[OutputFile]:
+    match = STEP_FOLDER.fullmatch(step_folder)
+    if match and job.train_state is not None and int(match[1]) == step_of(job):
+        yield replace(torch_file(LATEST_TRAIN_STATE, dict(job.train_state)), commits=True)
+    if match or step_folder == RELEASE:
+        yield OutputFile.text(TRACKER, str(int(match[1])) if match else RELEASE, commits=True)
