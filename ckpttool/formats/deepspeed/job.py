@@ -10,6 +10,8 @@ from typing import Any
 from ckpttool.shards.state import Topology
 from ckpttool.storage.files import File
 
+TIED = "tied_modules."
+
 
 class Wrapper(Enum):
     """The class that DeepSpeed puts around the user's optimizer. It decides the form of the saved state."""
@@ -81,6 +83,18 @@ class Pipeline:
     """The owner whose weights each layer's file holds. A layer that is only a function has no file."""
     stages: tuple[tuple[str, ...], ...]
     """The owners on each stage, in module order: tied modules first."""
+    orders: tuple[tuple[str, ...], ...] = ()
+    """The trained parameters of each stage, in its optimizer's order."""
+
+    def order_on(self, stage: int, groups: Sequence[Group]) -> tuple[str, ...]:
+        """The order in which an optimizer gets a stage's parameters if it follows the module's."""
+        position = {owner: index for index, owner in enumerate(self.stages[stage])}
+        held = ([name for name in group.names if owner_of(name) in position] for group in groups)
+        return tuple(name for names in held for name in sorted(names, key=lambda name: position[owner_of(name)]))
+
+
+def owner_of(name: str) -> str:
+    return ".".join(name.split(".")[: 2 if name.startswith(TIED) else 1])
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,7 @@ class Job:
     clients: Sequence[Sequence[Mapping[str, Any]]] = (({},),)
     """The user's own entries, by model-parallel rank and then by data-parallel rank."""
     module_extras: Mapping[str, Any] = field(default_factory=dict)
-    """Entries of the module's state dict that are no weights."""
+    """Entries of the module's state dict that are no weights, and stage 3's stand-ins for those left out."""
     module_metadata: Any = None
     has_all_frozen: bool = True
     """False if frozen parameters may have been left out of the save."""
@@ -125,6 +139,8 @@ class Job:
     """None if they are unknown; each tensor-parallel rank's tensors then have names of their own."""
     split_record: Any = None
     """`universal_checkpoint_info` as it was saved."""
+    consumed_samples: int | None = None
+    """Under AutoTP this is not the engine's `global_samples`."""
     pipeline: Pipeline | None = None
     experts: Experts | None = None
     trainer: Trainer | None = None
@@ -134,6 +150,11 @@ class Job:
         """Empty if the job was given the path of its configuration, which is then all that it saved."""
         config = self.engine.get("ds_config")
         return config if isinstance(config, Mapping) else {}
+
+    @property
+    def is_recent(self) -> bool:
+        """Saved by a release that records its parallel dimensions. Output keeps to the source's generation."""
+        return "checkpoint_parallel_dimensions" in self.engine
 
     @property
     def ep(self) -> int:

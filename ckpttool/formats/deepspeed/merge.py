@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.formats.deepspeed.job import Group, Split
-from ckpttool.formats.deepspeed.pipeline_read import owner_of
+from ckpttool.formats.deepspeed.job import Group, Split, owner_of
 from ckpttool.formats.deepspeed.ranks import Rank
 from ckpttool.formats.deepspeed.reading import Reading, comparable, looks_like, mismatch
 from ckpttool.formats.deepspeed.splits import UnknownSplitError, find_splits, placed, shard_name

@@ -7,21 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckpttool.formats.deepspeed import names
-from ckpttool.formats.deepspeed.job import Pipeline
+from ckpttool.formats.deepspeed.job import TIED, Pipeline, owner_of
 from ckpttool.formats.deepspeed.nameless import Match, Nameless, find_order
 from ckpttool.formats.deepspeed.reading import Reading, looks_like
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
 
-TIED = "tied_modules."
 USUAL_TIE = f"{TIED}embed"
 
 Layer = Mapping[str, Array]
-
-
-def owner_of(name: str) -> str:
-    return ".".join(name.split(".")[: 2 if name.startswith(TIED) else 1])
 
 
 @dataclass

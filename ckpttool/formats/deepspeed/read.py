@@ -13,18 +13,16 @@ from ckpttool.formats.agreement import disagreements
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.client import extra_tensors, is_rng
 from ckpttool.formats.deepspeed.grid import Grid, find_grid
-from ckpttool.formats.deepspeed.job import Job, Layout, Pipeline, Split, Wrapper, configured
+from ckpttool.formats.deepspeed.job import TIED, Job, Layout, Pipeline, Split, Wrapper, configured, owner_of
 from ckpttool.formats.deepspeed.merge import PER_GROUP, merge_groups, merge_ranks, scheduler_for
 from ckpttool.formats.deepspeed.model_file import KEPT_KEYS, ModelFile, counter, fingerprint, read_model_files
 from ckpttool.formats.deepspeed.optimizer_state import step_of
-from ckpttool.formats.deepspeed.pipeline_read import TIED, owner_of
 from ckpttool.formats.deepspeed.ranks import Rank, read_pipeline_ranks, read_plain_rank
-from ckpttool.formats.deepspeed.reading import Reading, comparable
+from ckpttool.formats.deepspeed.reading import Reading, comparable, entry
 from ckpttool.formats.deepspeed.splits import shard_name
 from ckpttool.formats.deepspeed.trainer import TrainerState, read_trainer, with_second_copy
 from ckpttool.formats.deepspeed.universal_read import read_universal
 from ckpttool.formats.deepspeed.zero_read import adam_steps
-from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint, by_key
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import ParameterState, TrainingState
@@ -94,16 +92,22 @@ def _describe(
     model, optimizer = ranks[0].model, ranks[0].optimizer
     saved = model.saved
     frozen = any(tensor.kind is Kind.FROZEN for rank in ranks for tensor in rank.weights)
+    known = {tensor.name for tensor in ranks[0].weights}
+    if pipeline:
+        groups = [rank.optimizer.groups if rank.optimizer else [] for rank in ranks[::tp]]
+        saved_orders = tuple(tuple(name for group in stage for name in group.names) for stage in groups)
+        pipeline = replace(pipeline, orders=(pipeline.order_on(0, groups[0]),) if grid.is_universal else saved_orders)
     job = Job(
         _layout(grid, ranks, tp),
         {key: saved[key] for key in KEPT_KEYS if key in saved},
         merge_groups(ranks, tp),
         clients=[rank.model.clients for rank in ranks],
-        module_extras={name: value for name, value in model.module.items() if not isinstance(value, Array)},
+        module_extras={name: value for name, value in model.module.items() if name not in known},
         module_metadata=getattr(model.module, "_metadata", None),
         has_all_frozen=frozen or saved.get("frozen_param_shapes") is not None,
         splits=splits,
         split_record=saved.get("universal_checkpoint_info") if tp == grid.tp else None,
+        consumed_samples=_consumed_samples(model),
         pipeline=pipeline,
         experts=ranks[0].experts,
     )
@@ -183,7 +187,7 @@ def _training_state(job: Job, model: ModelFile, around: TrainerState | None) -> 
         parameters=dict(_parameters(job)),
         scheduler=around.scheduler if around and scheduler is None else scheduler,
         loss_scale=float(scale) if scale is not None and (job.scaling["dynamic"] or scale != 1) else None,
-        consumed_samples=_consumed_samples(job, model),
+        consumed_samples=job.consumed_samples,
         rng=rng or None,
         per_rank=per_rank,
         has_dataloader=job.engine.get("data_sampler") is not None,
@@ -202,14 +206,14 @@ def _parameters(job: Job) -> Iterator[tuple[str, ParameterState]]:
                 yield name, state
 
 
-def _consumed_samples(job: Job, model: ModelFile) -> int | None:
+def _consumed_samples(model: ModelFile) -> int | None:
     """Under AutoTP every tensor-parallel rank counts the same samples. A reshard notes the true number."""
     counted = counter(model, "global_samples")
     if "consumed_samples" in model.notes or counted is None:
         return model.notes.get("consumed_samples")
-    record = model.saved.get("universal_checkpoint_info")
-    is_auto = configured(job.config, "tensor_parallel", "autotp_size") or configured(record, "affine_map")
-    return counted // model.saved["mp_world_size"] if is_auto and job.pipeline is None else counted
+    marks = (("ds_config", "tensor_parallel", "autotp_size"), ("universal_checkpoint_info", "affine_map"))
+    is_auto = model.module and any(configured(model.saved, *path) for path in marks)
+    return counted // entry(model.saved, "mp_world_size", int, model.file) if is_auto else counted
 
 
 def _compare_ranks(ranks: Sequence[Rank]) -> Iterator[Finding]:

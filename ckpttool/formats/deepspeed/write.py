@@ -1,0 +1,102 @@
+"""Plan a DeepSpeed checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.formats.adapter import Place
+from ckpttool.formats.deepspeed import names, settings
+from ckpttool.formats.deepspeed.client import is_data_position, is_rng
+from ckpttool.formats.deepspeed.job import Job, configured
+from ckpttool.formats.deepspeed.launch import MICRO, batch_settings, global_batch, layout_settings, saved_config
+from ckpttool.formats.deepspeed.lay_out import lay_out
+from ckpttool.formats.deepspeed.target import Target, retarget
+from ckpttool.formats.deepspeed.trainer import trainer_files
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Tensor
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    request.accept_only("DeepSpeed", settings.OPTIONS, settings.ALL)
+    saved: Job = source.native
+    target = retarget(saved, source.tensors, request, request.config or source.state.model_config or {})
+    tag = (
+        place.folder.name.removesuffix(names.UNIVERSAL_SUFFIX if saved.layout.universal else "") if place.run else None
+    )
+    planned = plan_job(target, source.tensors, tag, global_batch(saved), configured(saved.config, MICRO))
+    outcomes, assumptions = _outcomes(source, saved, target.job)
+    return replace(planned, outcomes=outcomes, assumptions=[*planned.assumptions, *assumptions])
+
+
+def plan_job(
+    target: Target, tensors: Mapping[str, Tensor], tag: str | None, total_batch: int | None, micro_batch: Any
+) -> Plan:
+    """With a `tag`, a run folder with its pointer; without, the step's folder alone."""
+    job, assumptions = target.job, list(target.assumptions)
+    layout = job.layout
+    batch = batch_settings(total_batch, micro_batch, layout.dp, assumptions)
+    if job.config:
+        job = replace(job, engine={**job.engine, "ds_config": saved_config(job, batch)})
+    files = lay_out(job, tensors)
+    if tag is not None:
+        tag += names.UNIVERSAL_SUFFIX if layout.universal else ""
+        files = [replace(file, path=f"{tag}/{file.path}") for file in files]
+        files += trainer_files(job.trainer, layout.ranks) if job.trainer else []
+        files.append(OutputFile.text(names.UNIVERSAL_POINTER if layout.universal else names.POINTER, tag, commits=True))
+
+    launch: dict[str, Any] = {"checkpoint.load_universal": True}
+    if not layout.universal:
+        launch = {"world_size": layout.ranks, **layout_settings(job), **target.arguments}
+    launch |= batch
+    if job.trainer and batch:
+        launch["per_device_train_batch_size"] = batch[MICRO]
+        if batch[MICRO] != micro_batch and "trainer_state.json" in job.trainer.files:
+            assumptions.append(
+                "the Trainer takes the per-device batch from its arguments; where it takes that of "
+                "trainer_state.json (transformers 4, or auto_find_batch_size), change train_batch_size there too"
+            )
+    home = "" if job.trainer or tag is None else tag
+    return Plan(files, job.topology, home=home, assumptions=assumptions, launch=launch)
+
+
+def _outcomes(source: Checkpoint, saved: Job, job: Job) -> tuple[dict[Part, Outcome], list[str]]:
+    outcomes: dict[Part, Outcome] = {}
+    assumptions = []
+    if job.topology != saved.topology or job.layout != saved.layout:
+        if (saved.layout.tp, saved.layout.pp) != (job.layout.tp, job.layout.pp) or 3 in (
+            saved.layout.stage,
+            job.layout.stage,
+        ):
+            outcomes[Part.WEIGHTS] = Outcome(Fate.REMAPPED, f"laid out for {job.topology}")
+        if Part.OPTIMIZER in source.parts:
+            outcomes[Part.OPTIMIZER] = Outcome(Fate.REMAPPED, f"laid out for {job.topology}")
+    if unused := _unused_stage_copies(source, job):
+        note = f"fewer stages use the tied module, so the later stages' own state of {some_of(unused)} has no place"
+        outcomes[Part.OPTIMIZER] = Outcome(Fate.DROPPED, note)
+
+    writers = (job.layout.tp, job.layout.pp, job.layout.dp if job.layout.stage == 3 else 1)
+    same_writers = writers == (saved.layout.tp, saved.layout.pp, len(saved.clients[0]))
+    differing = {key for entries in source.state.per_rank.values() for key in entries}
+    if source.state.rng is not None and (job.layout.ranks != saved.layout.ranks or not same_writers):
+        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, "the new ranks take the old ranks' generators in turn")
+    if not same_writers and (own := sorted(str(key) for key in differing if not is_rng(key))):
+        note = f"client state that differs between ranks ({some_of(own)}) goes to the new ranks in turn"
+        if any(map(is_data_position, own)):
+            outcomes[Part.DATA] = Outcome(Fate.DROPPED, f"{note}, and no longer gives their place in the data")
+        else:
+            assumptions.append(note)
+    return outcomes, assumptions
+
+
+def _unused_stage_copies(source: Checkpoint, job: Job) -> list[str]:
+    if job.pipeline is None:
+        return []
+    uses = sum(any(not owner.isdecimal() for owner in owners) for owners in job.pipeline.stages)
+    copies = (tensor.name.rpartition("@") for tensor in source.tensors.values())
+    return sorted({name for name, at, use in copies if at and use.isdecimal() and int(use) >= uses})
