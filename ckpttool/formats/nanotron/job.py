@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -50,9 +51,13 @@ class Job:
     run_config: Document | None
     random: Mapping[Rank, Source] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def has_masters(self) -> bool:
         return any(Role.MASTER in roles for roles in self.arrays.values())
+
+    @property
+    def has_moments(self) -> bool:
+        return any(roles.keys() - {Role.MODEL, Role.MASTER} for roles in self.arrays.values())
 
     def held(self, rank: Rank) -> list[str]:
         """Without an optimizer, the parameters that one would hold."""

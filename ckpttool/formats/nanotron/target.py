@@ -117,7 +117,7 @@ def with_settings(run_config: Mapping[str, Any], settings: Mapping[str, Any]) ->
     for path, value in settings.items():
         section, _, key = path.rpartition(".")
         if isinstance(owner := setting(config, section), dict):
-            owner[key] = value
+            owner[key] = copy.deepcopy(value)
     return config
 
 
@@ -138,8 +138,5 @@ def known_limits(job: Job, model: Architecture | None) -> list[str]:
             new and job.has_masters and grid.optimizer_parts > 1
         ),
         "nanotron resumes a moving schedule at the wrong rate, from any checkpoint; the counters are as saved": moving,
-        "nanotron cannot load an optimizer that has not made a step: start it with model.init_method.path": all(
-            len(roles) <= 1 + job.has_masters for roles in job.arrays.values()
-        ),
     }
     return [limit for limit, applies in limits.items() if applies]

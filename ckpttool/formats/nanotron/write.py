@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpttool.containers.torch_read import checked_bytes
 from ckpttool.formats.adapter import Place
 from ckpttool.formats.nanotron import POINTER, target, versions
 from ckpttool.formats.nanotron.architecture import Architecture, architecture_of
@@ -53,34 +53,36 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     if version != job.version:
         job = _in_version(job, version, request, remarks)
     job = _on_grid(job, model, target.target_grid(request, job.grid), request, remarks)
+    if job.metadata and job.metadata["metas"]:
+        remarks.outcomes.setdefault(Part.DATA, Outcome(Fate.KEPT))
+    return planned(job, model, remarks, in_run_folder=place.run is not None)
+
+
+def planned(job: Job, model: Architecture | None, remarks: Remarks, in_run_folder: bool) -> Plan:
+    """The launch settings also go into `config.yaml`."""
+    launch, grid = dict(remarks.launch), job.grid
+    dtypes = Counter(roles[Role.MODEL].dtype.name for roles in job.arrays.values())
+    if setting(job.run_config, "model.dtype") not in (None, dtype := dtypes.most_common(1)[0][0]):
+        launch["model.dtype"] = dtype
     if job.run_config:
         config = target.with_settings(job.run_config, {"model.model_config": job.model_config})
-        job = replace(job, run_config=target.with_settings(config, remarks.launch))
-    step = (job.metadata or {}).get("metas", {}).get(STEP, 0)
-    return planned(job, model, remarks, str(step) if place.run else None)
-
-
-def planned(job: Job, model: Architecture | None, remarks: Remarks, step_folder: str | None) -> Plan:
-    """With a `step_folder`, the output is a run folder."""
-    files = list(job_files(job))
-    if step_folder is not None:
-        files = [replace(file, path=f"{step_folder}/{file.path}") for file in files]
-        files.append(OutputFile.text(POINTER, step_folder, commits=True))
-    grid = job.grid
-    return Plan(
-        files,
-        Topology(tp=grid.tp, pp=grid.pp, dp=grid.dp, zero_stage=int(grid.zero) if job.trained else None),
-        remarks.outcomes,
-        home=step_folder or "",
-        assumptions=[*remarks.notes, *target.known_limits(job, model)],
-        launch=remarks.launch,
-    )
+        job = replace(job, run_config=target.with_settings(config, launch))
+    files, home = list(job_files(job)), ""
+    if in_run_folder:
+        home = str(setting(job.metadata, f"metas.{STEP}") or 0)
+        files = [replace(file, path=f"{home}/{file.path}") for file in files]
+        files.append(OutputFile.text(POINTER, home, commits=True))
+    if not job.has_moments:  # nanotron cannot resume from an optimizer that is absent or has not made a step
+        launch["model.init_method.path"] = f"<destination>/{home}".rstrip("/")
+    topology = Topology(tp=grid.tp, pp=grid.pp, dp=grid.dp, zero_stage=int(grid.zero) if job.trained else None)
+    return Plan(files, topology, remarks.outcomes, home, [*remarks.notes, *target.known_limits(job, model)], launch)
 
 
 def _as_saved(source: Checkpoint, saved: Saved) -> Job:
     if extras := source.role(Role.EXTRA):
         raise UnsupportedError(f"cannot reshard weight files that hold further tensors ({some_of(extras)})")
-    files = saved.optimizer.ranks.values()
+    parts = source.parts  # `--weights-only` has taken the others away
+    files = saved.optimizer.ranks.values() if Part.OPTIMIZER in parts else ()
     for file in files:
         if file.has_nameless:
             raise UnsupportedError(f"{file.file.path} has parameters that were never updated, and so have no name")
@@ -89,10 +91,6 @@ def _as_saved(source: Checkpoint, saved: Saved) -> Job:
     arrays: dict[str, dict[str, Array]] = {}
     for tensor in source.tensors.values():
         arrays.setdefault(tensor.name, {})[tensor.role] = tensor.array
-    # These files are copied as they are, so nothing else would compare their checksums.
-    for records in saved.random.containers:
-        for record in records():
-            checked_bytes(record)
     documents = saved.documents
     # nanotron's own converter writes no metadata, and only 1.5 has `rope_interleaved`.
     version = documents.version or (NEW if "rope_interleaved" in (documents.model_config or {}) else OLD)
@@ -103,12 +101,12 @@ def _as_saved(source: Checkpoint, saved: Saved) -> Job:
         group_per_parameter=any(len(file.group_sizes) > 1 for file in files) if files else version != OLD,
         arrangement=saved.arrangement,
         arrays=arrays,
-        trained=saved.optimizer.trained,
-        scheduler=saved.scheduler.value,
+        trained=saved.optimizer.trained if files else {},
+        scheduler=saved.scheduler.value if Part.SCHEDULER in parts else None,
         metadata=documents.metadata,
         model_config=documents.model_config or {},
         run_config=documents.run_config,
-        random=saved.random.files,
+        random=saved.random.files if Part.RNG in parts else {},
     )
 
 
