@@ -10,6 +10,7 @@ import click
 from ckpttool.cli import options as o
 from ckpttool.cli.output import counted, finding_text, headline, print_json, progress_bar, say, say_table, size_text
 from ckpttool.operations.convert import LOSSES, WriteReport, convert, reshard
+from ckpttool.shards.units import byte_count
 
 _DEGREES = {"tp": "Tensor", "pp": "Pipeline", "dp": "Data", "ep": "Expert", "vpp": "Virtual pipeline"}
 _FILES_SHOWN = 20
@@ -27,12 +28,13 @@ write_options = o.together(
         "--set", "settings", type=o.setting, multiple=True, metavar="KEY=VALUE", help="A writer's own option."
     ),
     click.option("--like", metavar="PATH", help="A checkpoint of the target job, for its order, groups and arguments."),
-    click.option("--config", metavar="FILE", help="A Hugging Face config.json, if the source records no model."),
+    o.config_option,
+    o.family_option,
     o.param_order_option,
     click.option("--allow-loss", multiple=True, metavar="PART", help=f"Accept losing: {', '.join(LOSSES)}."),
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace DST, once the new output is whole."),
-    click.option("--max-memory", type=o.size, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
+    click.option("--max-memory", type=byte_count, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
     o.workers_option,
     o.json_option,
 )

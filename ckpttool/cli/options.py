@@ -12,6 +12,12 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 workers_option = click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads that read and write.")
+config_option = click.option(
+    "--config", metavar="FILE", help="A Hugging Face config.json, if the source records no model."
+)
+family_option = click.option(
+    "--family", multiple=True, metavar="FILE", help="A YAML file with model families of your own."
+)
 param_order_option = click.option(
     "--param-order", metavar="FILE", help="Parameter names in the optimizer's order, for state stored without names."
 )
@@ -24,15 +30,6 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
         return command
 
     return apply
-
-
-def size(text: str) -> int:
-    """`16G` and `16GiB` are powers of 1024, as Slurm means them; `16GB` is a power of 1000."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgtp])(i?b|i)?|b)?(?:/s)?", text.strip().lower())
-    if not match:
-        raise ValueError(f"{text!r} is not a size such as 512M or 16GiB")
-    base = 1000 if match[3] == "b" else 1024
-    return int(float(match[1]) * base ** " kmgtp".index(match[2] or " "))
 
 
 def layer_counts(text: str) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import cast
 from ckpttool.containers.text import read_text
 from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, single
 from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
+from ckpttool.formats.neutral import Translator
 from ckpttool.formats.unread import refuse_unread
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
@@ -46,6 +47,10 @@ class Located:
 
 def writer_of(adapter: Adapter) -> Writer:
     return cast(Writer, importlib.import_module(f"{adapter.package}.write"))
+
+
+def translator_of(adapter: Adapter) -> Translator:
+    return cast(Translator, importlib.import_module(f"{adapter.package}.neutral"))
 
 
 def locate(path: str | os.PathLike[str]) -> Located:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property, reduce
 from typing import Any, Generic, TypeVar
 
+from ckpttool.families.catalog import Catalog, builtin
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UsageError
 from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.records import Source
 from ckpttool.shards.state import Part, Topology
 
 T = TypeVar("T")
@@ -64,6 +67,14 @@ class Request:
     allow_loss: frozenset[str] = frozenset()
     to: str | None = None
     """The target as the user named it: a format, or a dialect of one."""
+    families: Sequence[Source] = ()
+    """The user's own family files."""
+    tokenizer_files: Mapping[str, Source] = field(default_factory=dict)
+    """Those found with the source, or beside its config."""
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return reduce(Catalog.extended, self.families, builtin())
 
     def get(self, setting: Setting[T]) -> T | None:
         text = self.settings.get(setting.key)

@@ -9,21 +9,24 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
-from ckpttool.containers.text import read_json
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import Adapter, ReadOptions
 from ckpttool.formats.locate import ADAPTERS, Located, locate, writer_of
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.tokenizers import tokenizer_files
 from ckpttool.operations.committing import carry_out, ensure_apart
+from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
 from ckpttool.operations.guarding import Guard
-from ckpttool.operations.opening import ParamOrder, closing_files, read_options, read_sound, users_file
+from ckpttool.operations.opening import closing_files, read_sound
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.selecting import only_weights, with_weight_dtype
+from ckpttool.operations.translating import translated
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import dtype_named
-from ckpttool.shards.errors import DamagedError, StorageError, UnsupportedError, UsageError
+from ckpttool.shards.errors import DamagedError, StorageError, UsageError
 from ckpttool.shards.findings import Finding
 from ckpttool.shards.state import Part, Topology
+from ckpttool.storage.files import Folder
 from ckpttool.storage.staging import ensure_vacant, free_space
 
 LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
@@ -44,6 +47,7 @@ class WriteOptions(TypedDict, total=False):
     settings: Mapping[str, object] | None
     like: PathLike | None
     config: PathLike | None
+    family: PathLike | Iterable[PathLike]
     param_order: ParamOrder
     allow_loss: str | Iterable[str]
     dry_run: bool
@@ -117,7 +121,9 @@ def _write(
         taken = with_weight_dtype(taken, dtype_named(str(dtype)), not (target.is_export or weights_only))
     if weights_only:
         taken = only_weights(taken)
-    plan = _plan(taken, located, target, request)
+    if target.name == "hf":
+        request = replace(request, tokenizer_files=tokenizer_files(_tokenizer_places(located, options.get("config"))))
+    plan = _plan(taken, located, target, request, as_it_is=not weights_only)
     outcomes = _outcomes(source, taken, plan)
     if not (target.is_export or weights_only):
         _require_consent(outcomes, request)
@@ -153,36 +159,49 @@ def _target(to: str | None, located: Located) -> Adapter:
     return adapter
 
 
-def _plan(source: Checkpoint, located: Located, target: Adapter, request: Request) -> Plan:
-    if not target.is_one_file and (target is not located.adapter or target.is_export):
-        raise UnsupportedError(f"converting {located.adapter.title} to {target.title} is not supported")
-    return writer_of(target).plan(source, located.place, request)
+def _plan(source: Checkpoint, located: Located, target: Adapter, request: Request, as_it_is: bool) -> Plan:
+    """Within one format and dialect the source's own layout is carried over. Otherwise the run is translated."""
+    same_dialect = request.to is None or (request.to == "torchtitan") == (source.dialect == "torchtitan")
+    same_format = target is located.adapter and not target.is_export and same_dialect
+    if target.is_one_file or (same_format and as_it_is):
+        return writer_of(target).plan(source, located.place, request)
+    return translated(source, located.adapter, target, request)
 
 
 def _request(to: str | None, options: WriteOptions) -> Request:
     layout = options.get("pp_layout")
     request = Request(
-        *(options.get(axis) for axis in ("tp", "pp", "dp", "ep", "vpp")),  # type: ignore[arg-type]
+        tp=options.get("tp"),
+        pp=options.get("pp"),
+        dp=options.get("dp"),
+        ep=options.get("ep"),
+        vpp=options.get("vpp"),
         pp_layout=None if layout is None else tuple(layout),
         zero_stage=options.get("zero_stage"),
         settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
         allow_loss=_losses(options.get("allow_loss", ())),
         to=to,
+        config=read_config(options.get("config")),
+        families=family_files(options.get("family", ())),
     )
     for axis in ("tp", "pp", "dp", "ep", "vpp"):
         if (degree := getattr(request, axis)) is not None and degree < 1:
             raise UsageError(f"--{axis} must be at least 1")
     if request.zero_stage not in (None, 0, 1, 2, 3):
         raise UsageError("--zero-stage must be 0, 1, 2 or 3")
-    if (config := options.get("config")) is not None:
-        with users_file("--config", os.path.join(config, "config.json") if os.path.isdir(config) else config) as file:
-            request = replace(request, config=read_json(file))
     if (like := options.get("like")) is not None:
         try:
             request = replace(request, like=read_sound(locate(like), ReadOptions()))
         except DamagedError as error:
             raise UsageError(f"--like {error}") from error
     return request
+
+
+def _tokenizer_places(located: Located, config: PathLike | None) -> list[Folder]:
+    places = [] if located.place.file else [located.place.folder, located.place.run]
+    if config is not None:
+        places.append(Folder(os.fspath(config) if os.path.isdir(config) else os.path.dirname(config) or os.curdir))
+    return list(filter(None, places))
 
 
 def _losses(allowed: str | Iterable[str]) -> frozenset[str]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.locate import locate
+from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.measuring import Fingerprint, Statistics, fingerprint_of, measure
-from ckpttool.operations.opening import ParamOrder, closing_files, raise_failures, read_options, settled_checksums
+from ckpttool.operations.opening import closing_files, raise_failures, settled_checksums
 from ckpttool.operations.results import Identity, PathLike, identity
 from ckpttool.shards.boxes import Shape
 from ckpttool.shards.checkpoint import Checkpoint

@@ -7,41 +7,17 @@ from contextlib import contextmanager
 
 from ckpttool.checks.checksums import checksum_findings
 from ckpttool.checks.coverage import check_coverage
-from ckpttool.containers.text import read_text
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import place
 from ckpttool.engine.scan import settle
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import Located
-from ckpttool.operations.results import PathLike
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import DamagedError, UsageError
+from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Finding, merged
 from ckpttool.storage.descriptors import POOL
-from ckpttool.storage.files import File, entry_at
-
-ParamOrder = PathLike | Sequence[str] | None
-
-
-def read_options(resolve: bool, param_order: ParamOrder) -> ReadOptions:
-    """`param_order` is a list of names, or a text file with one on each line."""
-    if param_order is None or (isinstance(param_order, Sequence) and not isinstance(param_order, str)):
-        return ReadOptions(resolve, param_order)
-    with users_file("--param-order", param_order) as file:
-        return ReadOptions(resolve, read_text(file).split())
-
-
-@contextmanager
-def users_file(option: str, path: PathLike) -> Iterator[File]:
-    """A file given as an option. A fault in it is no damage to a checkpoint."""
-    file = entry_at(str(path))
-    if not isinstance(file, File):
-        raise UsageError(f"{option} {path}: no such file")
-    try:
-        yield file
-    except DamagedError as error:
-        raise UsageError(f"{option} {error}") from error
+from ckpttool.storage.files import File
 
 
 def read_sound(located: Located, options: ReadOptions) -> Checkpoint:

@@ -12,7 +12,8 @@ import numpy as np
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.locate import locate
-from ckpttool.operations.opening import ParamOrder, raise_failures, read_options, read_sound, settled_checksums
+from ckpttool.operations.given_files import ParamOrder, read_options
+from ckpttool.operations.opening import raise_failures, read_sound, settled_checksums
 from ckpttool.operations.results import PathLike
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Shape

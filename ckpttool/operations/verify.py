@@ -24,7 +24,8 @@ from ckpttool.engine.scan import Digests, scan
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import Located, locate
-from ckpttool.operations.opening import ParamOrder, closing_files, ensure_unchanged, read_options
+from ckpttool.operations.given_files import ParamOrder, read_options
+from ckpttool.operations.opening import closing_files, ensure_unchanged
 from ckpttool.operations.results import Identity, PathLike, identity
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError

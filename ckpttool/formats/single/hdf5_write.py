@@ -61,7 +61,7 @@ class _SparseFile(io.RawIOBase):
 
 def hdf5_segments(arrays: Mapping[str, Array], notes: str) -> list[Segment]:
     skeleton, summed = _SparseFile(), [Summed(array) for array in arrays.values()]
-    contents: dict[int | None, list[Segment]] = {}
+    contents: dict[int, list[Segment]] = {}
     # From the 1.8 format on, HDF5 keeps checksums of its own structure.
     with h5py.File(skeleton, "w", libver=("v108", "v108"), alignment_interval=_ALIGNMENT) as file:
         file.attrs[layout.VERSION_ATTRIBUTE] = layout.VERSION
@@ -73,7 +73,8 @@ def hdf5_segments(arrays: Mapping[str, Array], notes: str) -> list[Segment]:
             if dataset.dtype != array.dtype.numpy:
                 how = f"the bits of {array.dtype} as {dataset.dtype}; reinterpret them, do not convert"
                 dataset.attrs[layout.ENCODING_ATTRIBUTE] = how
-            contents[dataset.id.get_offset() if array.size else None] = [summed[index]]
+            if array.size:
+                contents[int(dataset.id.get_offset())] = [summed[index]]
     # Opened again, HDF5 has forgotten its free gaps. The checksums thus land after all the data that they sum.
     with h5py.File(skeleton, "r+", libver=("v108", "v108")) as file:
         checksums = _reserve(file, layout.CHECKSUMS, (len(arrays),), np.dtype("<u4"))
@@ -81,7 +82,7 @@ def hdf5_segments(arrays: Mapping[str, Array], notes: str) -> list[Segment]:
 
     segments: list[Segment] = []
     position = 0
-    for offset in sorted(offset for offset in contents if offset is not None):
+    for offset in sorted(contents):
         segments += [skeleton.between(position, offset), *contents[offset]]
         position = offset + sum(map(segment_size, contents[offset]))
     return [*segments, skeleton.between(position, skeleton.size)]
@@ -97,4 +98,10 @@ def _reserve(file: Any, path: str, shape: tuple[int, ...], dtype: np.dtype[Any])
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-    return file.create_dataset(path, shape, dtype, dcpl=settings, track_times=False)
+    settings.set_obj_track_times(False)
+    # Not `create_dataset`, which ignores these settings for a scalar.
+    stored_type, space = h5py.h5t.py_create(dtype, logical=True), h5py.h5s.create_simple(shape)
+    group, _, name = path.rpartition("/")
+    parent = file.require_group(group) if group else file
+    parent[name] = dataset = h5py.Dataset(h5py.h5d.create(parent.id, None, stored_type, space, settings))
+    return dataset

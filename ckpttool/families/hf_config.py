@@ -1,0 +1,159 @@
+"""An architecture to and from a Hugging Face `config.json`, of transformers 4 or 5."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.families.architecture import EMBEDDING, Architecture, Dimensions, Model, dimensions_of
+from ckpttool.families.catalog import Catalog, Family
+from ckpttool.shards.errors import UnsupportedError, UsageError
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+_WORDS = {
+    "qkv_bias": "q, k and v biases",
+    "o_bias": "an attention output bias",
+    "mlp_bias": "MLP biases",
+    "norm_bias": "norm biases",
+    "qk_norm": "q and k norms",
+    "positions": "learned positions",
+    "ungated": "an MLP without a gate",
+    "experts": "experts",
+    "shared_expert": "a shared expert",
+    "shared_gate": "a gate on the shared expert",
+    "dense_layers": "dense layers among MoE layers",
+    "norm_topk": "renormalised routing",
+    "sliding_window": "a sliding window",
+    "no_rope": "layers without RoPE",
+}
+
+
+def setting(config: Mapping[str, Any], family: Family, key: str) -> Any:
+    """By Llama's word for it."""
+    own = family.keys.get(key, key)
+    return config[own] if own in config else {**_DEFAULTS, **family.defaults}.get(key)
+
+
+def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture:
+    def get(key: str) -> Any:
+        return setting(config, family, key)
+
+    unusual = [key for key, value in family.fixed.items() if config.get(key, value) != value]
+    unusual += [key for key in ("use_sliding_window", "quantization_config") if config.get(key)]
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if rope.pop("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        unusual.append("partial_rotary_factor")
+    if unusual:
+        raise UnsupportedError(f"the model's config sets {unusual[0]}, which cannot be converted")
+    heads, hidden = get("num_attention_heads"), get("hidden_size")
+    if not (isinstance(heads, int) and isinstance(hidden, int) and heads > 0):
+        raise UsageError("the model's config lacks its hidden size or its number of attention heads")
+    theta = rope.pop("rope_theta", None) or get("rope_theta")
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    return Architecture(
+        heads=heads,
+        kv_heads=get("num_key_value_heads") or heads,
+        head_dim=get("head_dim") or hidden // heads,
+        vocab=get("vocab_size"),
+        max_positions=get("max_position_embeddings"),
+        norm_eps=get("rms_norm_eps"),
+        activation=get("hidden_act"),
+        rope_theta=None if "positions" in family.has else float(theta),
+        rope_scaling=None if kind == "default" else {"rope_type": kind, **rope},
+        no_rope_layers=_no_rope_layers(config, family) if "no_rope" in family.may_have else (),
+        sliding_window=get("sliding_window") if "sliding_window" in family.may_have else None,
+        experts_per_token=get("num_experts_per_tok"),
+        norm_topk=bool(get("norm_topk_prob")),
+        token_ids={key: config[key] for key in TOKEN_IDS if key in config},
+        hf_config=config,
+    )
+
+
+def _no_rope_layers(config: Mapping[str, Any], family: Family) -> tuple[int, ...]:
+    """transformers' list of that name has a 1 for each layer that does use RoPE."""
+    if uses_rope := config.get("no_rope_layers"):
+        return tuple(layer for layer, uses in enumerate(uses_rope) if not uses)
+    interval = setting(config, family, "no_rope_layer_interval")
+    return tuple(range(interval - 1, setting(config, family, "num_hidden_layers"), interval))
+
+
+def family_of(model: Model, catalog: Catalog) -> Family:
+    """The family that the model's config names, or else the first that computes exactly what the model does."""
+    assert model.architecture is not None
+    features = dimensions_of(model).features
+    named = catalog.families.get((model.architecture.hf_config or {}).get("model_type", ""))
+    for family in [named] if named else catalog.families.values():
+        if family.expresses(features):
+            return family
+    described = ", ".join(words for feature, words in _WORDS.items() if feature in features)
+    if "shared_expert" in features and "shared_gate" not in features:
+        described += " (the shared expert has no gate)"
+    whose = f"the {named.name} class of transformers cannot" if named else "no class of transformers can"
+    raise UnsupportedError(f"{whose} express a model with {described or 'none of its usual parts'}")
+
+
+def config_of(model: Model, family: Family) -> dict[str, Any]:
+    """A config that came with the model is kept, but for what its tensors say."""
+    architecture, size = model.architecture, dimensions_of(model)
+    assert architecture is not None
+    if architecture.hf_config and architecture.hf_config.get("model_type") == family.name:
+        config = dict(architecture.hf_config)
+        if setting(config, family, "num_hidden_layers") != size.layers:
+            said = setting(config, family, "num_hidden_layers")
+            raise UsageError(f"the config has {said} layers, and the checkpoint has {size.layers}")
+    else:
+        config = {"model_type": family.name, **dict.fromkeys(TOKEN_IDS), **architecture.token_ids}
+        config |= _in_own_words(_settings(architecture, size), family, architecture, size)
+    widths = {
+        "hidden_size": size.hidden,
+        "intermediate_size": size.intermediate,
+        "num_experts": size.experts or None,
+        "moe_intermediate_size": size.expert_intermediate,
+        "shared_expert_intermediate_size": size.shared_intermediate,
+    }
+    config |= _in_own_words({key: n for key, n in widths.items() if n is not None}, family, architecture, size)
+    config |= {key: set(group) <= size.features for key, group in family.switches.items()}
+    dtype = model.weights[EMBEDDING].dtype.name
+    fixed = {"architectures": [family.model_class], "vocab_size": size.rows, "tie_word_embeddings": size.tied}
+    return config | fixed | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def _settings(architecture: Architecture, size: Dimensions) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "num_hidden_layers": size.layers,
+        "num_attention_heads": architecture.heads,
+        "num_key_value_heads": architecture.kv_heads,
+        "head_dim": architecture.head_dim,
+        "max_position_embeddings": architecture.max_positions,
+        "rms_norm_eps": architecture.norm_eps,
+        "hidden_act": architecture.activation,
+    }
+    if architecture.rope_theta is not None:
+        # transformers 4 reads the first two, and 5 any of them.
+        scaling = dict(architecture.rope_scaling or {})
+        settings |= {"rope_theta": architecture.rope_theta, "rope_scaling": scaling or None}
+        settings["rope_parameters"] = {"rope_type": "default", **scaling, "rope_theta": architecture.rope_theta}
+    if architecture.no_rope_layers:
+        settings["no_rope_layers"] = [int(layer not in architecture.no_rope_layers) for layer in range(size.layers)]
+    if size.experts:
+        settings |= {"num_experts_per_tok": architecture.experts_per_token, "norm_topk_prob": architecture.norm_topk}
+        settings |= {"mlp_only_layers": list(size.dense_layers)} if size.dense_layers else {}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _in_own_words(
+    settings: Mapping[str, Any], family: Family, architecture: Architecture, size: Dimensions
+) -> dict[str, Any]:
+    implied = {
+        "num_key_value_heads": architecture.heads,
+        "head_dim": size.hidden / architecture.heads,
+        **family.defaults,
+    }
+    own = {"sliding_window": architecture.sliding_window} if "sliding_window" in family.may_have else {}
+    for key, value in settings.items():
+        if (word := family.keys.get(key, key)) is not None:
+            own[word] = value
+        elif value != implied.get(key):
+            raise UnsupportedError(f"the {family.name} class of transformers cannot express {key} = {value}")
+    return own

@@ -1,0 +1,100 @@
+"""The model of a format that stores whatever names its user's model has: DCP, DeepSpeed, Hugging Face, one file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.kernels import differing_bits
+from ckpttool.families.architecture import EMBEDDING, HEAD, Model
+from ckpttool.families.catalog import Catalog
+from ckpttool.families.hf_config import architecture_from, family_of, setting
+from ckpttool.families.translate import from_neutral, renamed, to_neutral
+from ckpttool.families.wrappers import unwrapped
+from ckpttool.formats.neutral import target_rows, with_rows
+from ckpttool.formats.plan import Request
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import bands
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+
+
+def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: Request) -> Model:
+    """Neutral if the config names a known family. Otherwise as stored, less wrappers; the last assumption says why.
+
+    Names alone are not enough: Gemma has Llama's names and computes something else.
+    """
+    config, catalog = request.config or config, request.catalog
+    names = {tensor.name for tensor in stored.tensors.values()} | stored.parameters.keys()
+    found = catalog.recognise(stored.weights)
+    family = catalog.families.get(config.get("model_type", "llama")) if config else None
+    if config is None or family is None or found is None:
+        why = "the source records no model"
+        if config:
+            why = "the tensors' names follow no known table" if family else f"{config['model_type']} is no known family"
+        kept = renamed(stored, {name: unwrapped(name) for name in names})
+        return replace(kept, assumptions=(*kept.assumptions, f"{why}, so tensors keep their names"))
+    bare = renamed(stored, {name: found.bare(name) for name in names})
+    model = to_neutral(bare, found.naming, architecture_from(config, family))
+    head_is_stored = any((match := found.match(name)) and match[0].parts == (HEAD,) for name in stored.weights)
+    return _tied_as_configured(model, bool(setting(config, family, "tie_word_embeddings")), head_is_stored)
+
+
+def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> Model:
+    """A head is never dropped, or made up, on the config's word alone."""
+    head, embedding = model.weights[HEAD], model.weights[EMBEDDING]
+    if not head_is_stored and not said_tied:
+        raise UnsupportedError(f"the model lacks {HEAD}, and its config does not tie that to the embedding")
+    if head.alias_of or not said_tied:
+        return model
+    trained = any(tensor.name == HEAD and tensor.is_optimizer_state for tensor in model.tensors.values())
+    if trained or not _equal(head.array, embedding.array):
+        note = "the config ties the head to the embedding, but they differ; the head is kept, untied"
+        return replace(model, assumptions=(*model.assumptions, note))
+    return replace(model, tensors={**model.tensors, head.key: replace(embedding, name=HEAD, alias_of=EMBEDDING)})
+
+
+def _equal(first: Array, second: Array) -> bool:
+    if first.dtype is not second.dtype:
+        return False
+    gatherer = Gatherer(summing=False)
+    for box in bands(first.box, WINDOW // first.dtype.itemsize):
+        with gatherer.values(first, box) as a, gatherer.values(second, box) as b:
+            if len(differing_bits(a, b)):
+                return False
+    return True
+
+
+def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
+    """The state dict of the target job's model: that of `--like`, or else of transformers' class for the family."""
+    if model.architecture is not None:
+        model = with_rows(model, _rows_of_like(request) or target_rows(model, request), request)
+    like = request.like.role("model") if request.like else {}
+    found = request.catalog.recognise(like) if model.architecture and like else None
+    if model.architecture is not None:
+        table = found.naming if found else request.catalog.namings[naming or _in_memory(model, request.catalog)]
+        model = from_neutral(model, table)
+    if not like:
+        return model
+    names = {found.bare(name) if found else unwrapped(name): name for name in like}
+    if unmatched := sorted(names.keys() ^ model.weights.keys()):
+        raise UsageError(f"--like holds another model: only one of the two has {some_of(unmatched)}")
+    model = renamed(model, names)
+    for name, weight in model.weights.items():
+        if weight.shape != like[name].shape:
+            raise UsageError(f"--like has {name} as {list(like[name].shape)}, and the source as {list(weight.shape)}")
+    return replace(model, tensors={model.weights[name].key: model.weights[name] for name in like} | dict(model.tensors))
+
+
+def _rows_of_like(request: Request) -> int | None:
+    like = request.like.role("model") if request.like else {}
+    found = request.catalog.recognise(like)
+    matches = ((weight, found.match(name)) for name, weight in like.items()) if found else ()
+    return next((weight.shape[0] for weight, match in matches if match and match[0].parts == (EMBEDDING,)), None)
+
+
+def _in_memory(model: Model, catalog: Catalog) -> str:
+    family = family_of(model, catalog)
+    return family.in_memory or family.saved

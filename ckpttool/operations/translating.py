@@ -1,0 +1,69 @@
+"""From one framework to another, by way of the neutral form."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+
+from ckpttool.families.architecture import EMBEDDING, Architecture, Model
+from ckpttool.families.hf_config import architecture_from
+from ckpttool.formats.adapter import Adapter
+from ckpttool.formats.locate import ADAPTERS, translator_of
+from ckpttool.formats.neutral import Counters
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Role
+
+_MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
+
+
+def model_of(source: Checkpoint, adapter: Adapter, request: Request) -> Model:
+    """An export is named as the format that it came from names things."""
+    names_from = ADAPTERS.get(source.names_from or "", adapter)
+    model = translator_of(ADAPTERS["hf"] if names_from.is_one_file else names_from).model_of(source, request)
+    if model.architecture is None or model.architecture.hf_config or request.config is None:
+        return model
+    return replace(model, architecture=_completed(model.architecture, model.weights[EMBEDDING].shape[0], request))
+
+
+def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
+    """`--config` adds what a run's own settings lack, such as the real vocabulary. It may not contradict them."""
+    config = request.config or {}
+    family = request.catalog.families.get(config.get("model_type", "llama"))
+    if family is None:
+        raise UnsupportedError(f"--config: {config['model_type']} is no known family")
+    given = architecture_from(config, family)
+    for name in _MUST_AGREE:
+        if getattr(own, name) not in (None, getattr(given, name)):
+            raise UsageError(f"--config gives {name} {getattr(given, name)}, and the run used {getattr(own, name)}")
+    if given.vocab and given.vocab > rows:
+        raise UsageError(f"--config gives a vocabulary of {given.vocab}, and the embedding has {rows} rows")
+    lacking = {f.name: getattr(given, f.name) for f in fields(own) if getattr(own, f.name) in (None, {})}
+    lacking = {
+        name: value for name, value in lacking.items() if name not in ("hf_config", "rope_scaling", "sliding_window")
+    }
+    return replace(own, **lacking | {"vocab": given.vocab or own.vocab})
+
+
+def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: Request) -> Plan:
+    model = model_of(source, adapter, request)
+    if extras := [key for key, tensor in model.tensors.items() if tensor.role == Role.EXTRA]:
+        if not request.allows_loss("all"):
+            raise UnsupportedError(f"{target.title} has no place for {some_of(extras)}; --allow-loss all drops them")
+        kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
+        model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
+    resumes = Part.OPTIMIZER in source.parts and not adapter.is_export
+    counters = translator_of(adapter).counters_of(source) if resumes else Counters(step=source.state.step)
+    plan = translator_of(target).plan(model, counters, request)
+
+    # What the neutral form does not carry cannot have been kept, whatever the target makes of it.
+    lost = {Part.RNG: "the frameworks keep different generators"}
+    if counters.consumed_samples is None:
+        lost[Part.DATA] = "the source's dataloader state means nothing to another framework"
+    if counters.schedule is None:
+        lost[Part.SCHEDULER] = "the position of the source's scheduler is not understood"
+    outcomes = {part: Outcome(Fate.DROPPED, why) for part, why in lost.items() if part in source.parts}
+    assumptions = tuple(dict.fromkeys((*model.assumptions, *plan.assumptions)))
+    return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
