@@ -45,7 +45,7 @@ def unzstd(record: Record) -> Iterator[bytes]:
 
     try:
         yield from zstandard.ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)  # type: ignore[arg-type]
-    except zstandard.ZstdError as error:
+    except zstandard.ZstdError as error:  # type: ignore[misc]
         raise _fault(record, error) from error
 
 

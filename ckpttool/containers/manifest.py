@@ -65,7 +65,7 @@ def read_manifest(source: Source) -> Manifest:
 
 
 def read_integrity(source: Source, sizes: Mapping[str, int]) -> Manifest:
-    """Megatron's `integrity.json`: one digest for each whole file. It records no sizes, so the present ones stand in."""
+    """Megatron's `integrity.json`: one digest for each whole file. It has no sizes; the present ones stand in."""
     body = read_json(source)
     digests = body.get("files")
     if not isinstance(digests, dict):

@@ -81,8 +81,8 @@ class _Pickler:
         else:
             self._object(self._as_call(value), value)
 
-    def _as_call(self, value: Any) -> Inert:
-        call: Inert
+    def _as_call(self, value: Any) -> Any:
+        call: Any
         if isinstance(value, OrderedDict):
             call = named("collections", "OrderedDict")()
             call.entries, call.state = list(value.items()), vars(value) or None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -131,7 +132,7 @@ def _leading_pickles(whole: Record, count: int) -> list[bytes]:
             ends = [0]
             for _ in range(count):
                 ends.append(pickle_end(head, ends[-1]))
-            return [head[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+            return [head[start:stop] for start, stop in pairwise(ends)]
         except EOFError:
             if len(head) == whole.length:
                 raise damaged(Code.FILE_SHORT, "ends inside its pickles", whole.source.path) from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.inert import Global, Inert, named
+from ckpttool.containers.inert import Global, named
 from ckpttool.containers.pickle_read import Builder, Name
 from ckpttool.containers.pickle_write import Persistent
 from ckpttool.shards.arrays import Array, Computed, Piece, Stored
@@ -134,12 +134,12 @@ def storage_reference(dtype: DType, count: int, key: str) -> Persistent:
     return Persistent(("storage", named("torch.storage", "UntypedStorage"), key, "cpu", count * dtype.itemsize))
 
 
-def describe_tensor(array: Array, key: str) -> Inert:
+def describe_tensor(array: Array, key: str) -> Any:
     """The call that rebuilds `array` from the row-major storage `key`."""
     marks = array if isinstance(array, TorchTensor) else TorchTensor(array)
     storage, grad = storage_reference(array.dtype, array.size, key), marks.requires_grad and not marks.is_parameter
     common: tuple[Any, ...] = (storage, 0, array.shape, row_major_strides(array.shape), grad, OrderedDict())
-    call: Inert
+    call: Any
     if array.dtype.name in _STORAGE_CLASSES:
         call = named("torch._utils", "_rebuild_tensor_v2")(*common)
     else:

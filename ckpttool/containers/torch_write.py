@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.containers.inert import Inert
 from ckpttool.containers.pickle_write import pickled
 from ckpttool.containers.torch_tensors import TorchTensor, describe_tensor
 from ckpttool.containers.zip_write import ALIGNMENT, zip_segments
@@ -24,7 +23,7 @@ def torch_segments(
     """
     arrays: list[Array] = []
 
-    def describe(array: Any) -> Inert:
+    def describe(array: Any) -> Any:
         if not isinstance(array, Array):
             raise UnsupportedError(f"cannot write a {type(array).__name__} into a torch file")
         arrays.append(array)

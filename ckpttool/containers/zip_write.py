@@ -22,7 +22,7 @@ def zip_segments(records: Iterable[tuple[str, bytes | Array]]) -> list[Segment]:
     for text, content in records:
         name, size = text.encode(), segment_size(content)
         data: Segment = content if isinstance(content, bytes) else Summed(content)
-        crc = CrcOf(data) if isinstance(data, Summed) else struct.pack("<I", zlib_ng.crc32(data))  # type: ignore[arg-type]
+        crc = CrcOf(data) if isinstance(data, Summed) else struct.pack("<I", zlib_ng.crc32(data))
         flags = z.UTF8_NAME | (z.HAS_DESCRIPTOR if size else 0)
         wide = [value for value in (size, size, offset) if value >= z.OVERFLOW]
         zip64 = z.EXTRA.pack(z.ZIP64_EXTRA, 8 * len(wide)) + struct.pack(f"<{len(wide)}Q", *wide) if wide else b""

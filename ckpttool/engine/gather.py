@@ -55,7 +55,8 @@ class Gatherer:
         if box.size:
             bits = out.view(array.dtype.bits)
             for piece in array.pieces(box):
-                self._fill_piece(piece, array.dtype, bits[(*piece.box.relative_to(box.start).slices, ...)])
+                target = bits[piece.box.relative_to(box.start).slices] if box.shape else bits
+                self._fill_piece(piece, array.dtype, target)
 
     def fill_range(self, array: Array, start: int, out: Values) -> None:
         """Copy the row-major elements from `start` on into the flat `out`."""

@@ -11,6 +11,7 @@ from ckpttool.shards.errors import UnsupportedError, UsageError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
+_DTYPE_KEYS, _SYNONYMS = ["dtype", "torch_dtype"], {"num_experts": "num_local_experts"}
 _WORDS = {
     "qkv_bias": "q, k and v biases",
     "o_bias": "an attention output bias",
@@ -112,11 +113,13 @@ def config_of(model: Model, family: Family) -> dict[str, Any]:
         "moe_intermediate_size": size.expert_intermediate,
         "shared_expert_intermediate_size": size.shared_intermediate,
     }
-    config |= _in_own_words({key: n for key, n in widths.items() if n is not None}, family, architecture, size)
     config |= {key: set(group) <= size.features for key, group in family.switches.items()}
-    dtype = model.weights[EMBEDDING].dtype.name
-    fixed = {"architectures": [family.model_class], "vocab_size": size.rows, "tie_word_embeddings": size.tied}
-    return config | fixed | {"dtype": dtype, "torch_dtype": dtype}
+    told = _in_own_words({key: n for key, n in widths.items() if n is not None}, family, architecture, size)
+    # transformers 5 writes some families' `num_experts` under Mixtral's word for it, and reads both.
+    config |= {key: n for key, n in told.items() if config.get(_SYNONYMS.get(key, key)) != n}
+    dtype_keys = [key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS
+    config |= dict.fromkeys(dtype_keys, model.weights[EMBEDDING].dtype.name)
+    return config | {"architectures": [family.model_class], "vocab_size": size.rows, "tie_word_embeddings": size.tied}
 
 
 def _settings(architecture: Architecture, size: Dimensions) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _tie_head(neutral: dict[str, Tensor], aliases: Sequence[Tensor], naming: Nam
 
 
 def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with_tied_head: bool = True) -> Model:
-    """The model under a framework's names, in module order. Refuses, by name, a tensor that the table has no place for."""
+    """The model under a framework's names, in module order. Refuses a tensor that the table has no place for."""
     architecture = model.architecture
     assert architecture is not None
     weights = {name: w for name, w in model.weights.items() if with_tied_head or w.alias_of is None}

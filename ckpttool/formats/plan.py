@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ckpttool.families.catalog import Catalog, builtin
 from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import UsageError
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.records import Source
@@ -67,6 +68,8 @@ class Request:
     allow_loss: frozenset[str] = frozenset()
     to: str | None = None
     """The target as the user named it: a format, or a dialect of one."""
+    dtype: DType | None = None
+    """Already applied to the weights that the writer is given."""
     families: Sequence[Source] = ()
     """The user's own family files."""
     tokenizer_files: Mapping[str, Source] = field(default_factory=dict)

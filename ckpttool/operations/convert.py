@@ -105,7 +105,7 @@ def _write(
 ) -> WriteReport:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    request, force = _request(to, options), options.get("force", False)
+    request, force = _request(to, dtype, options), options.get("force", False)
     workers = Workers.within(options.get("max_memory"), options.get("workers"), options.get("progress"))
     located = locate(path)
     target = _target(to, located)
@@ -117,13 +117,13 @@ def _write(
     heed_masters = not (weights_only and request.allows_loss("optimizer"))
     guard = Guard(located, source, workers, whole=not weights_only, heed_masters=heed_masters)
     taken = guard.checkpoint if heed_masters else only_weights(guard.checkpoint)
-    if dtype is not None:
-        taken = with_weight_dtype(taken, dtype_named(str(dtype)), not (target.is_export or weights_only))
+    if request.dtype:
+        taken = with_weight_dtype(taken, request.dtype, not (target.is_export or weights_only))
     if weights_only:
         taken = only_weights(taken)
     if target.name == "hf":
         request = replace(request, tokenizer_files=tokenizer_files(_tokenizer_places(located, options.get("config"))))
-    plan = _plan(taken, located, target, request, as_it_is=not weights_only)
+    plan = _plan(taken, located, target, request, as_it_is=not (weights_only or request.dtype))
     outcomes = _outcomes(source, taken, plan)
     if not (target.is_export or weights_only):
         _require_consent(outcomes, request)
@@ -168,7 +168,7 @@ def _plan(source: Checkpoint, located: Located, target: Adapter, request: Reques
     return translated(source, located.adapter, target, request)
 
 
-def _request(to: str | None, options: WriteOptions) -> Request:
+def _request(to: str | None, dtype: object, options: WriteOptions) -> Request:
     layout = options.get("pp_layout")
     request = Request(
         tp=options.get("tp"),
@@ -181,6 +181,7 @@ def _request(to: str | None, options: WriteOptions) -> Request:
         settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
         allow_loss=_losses(options.get("allow_loss", ())),
         to=to,
+        dtype=None if dtype is None else dtype_named(str(dtype)),
         config=read_config(options.get("config")),
         families=family_files(options.get("family", ())),
     )

@@ -78,7 +78,7 @@ def measure(
 def _sums(values: Values) -> tuple[float, float, float, int]:
     with np.errstate(all="ignore"):
         wide = np.abs(widened(values)) if values.dtype.kind == "c" else widened(values)
-        return float(np.square(wide).sum()), float(wide.min()), float(wide.max()), len(wide) - np.count_nonzero(wide)
+        return float(np.square(wide).sum()), float(wide.min()), float(wide.max()), int((wide == 0).sum())
 
 
 def _statistics(sums: Sequence[tuple[float, float, float, int]], size: int) -> Statistics:

@@ -10,7 +10,7 @@ import numpy as np
 from ckpttool.engine.kernels import extremes
 from ckpttool.shards.arrays import Array, Computed
 from ckpttool.shards.casting import cast, cast_into
-from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.checkpoint import Checkpoint, by_key
 from ckpttool.shards.dtypes import FLOAT16, DType, Values
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.state import TrainingState
@@ -23,11 +23,17 @@ def only_weights(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, state=state)
 
 
-def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, always_from_masters: bool) -> Checkpoint:
-    """A wider type is taken from the masters. So is any type for a run that goes on: there they must round to it."""
+def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, goes_on: bool) -> Checkpoint:
+    """A wider type is taken from the masters. For a run that `goes_on` any type is, and a narrowed weight becomes one."""
     if not dtype.is_float or dtype.itemsize == 1:
         raise UsageError(f"--dtype {dtype}: use float32, bfloat16, float16 or float64")
     weights = checkpoint.role(Role.MODEL)
+    if goes_on:
+        narrowed = (
+            w for name, w in weights.items() if checkpoint.get(Role.EXP_AVG, name) and w.dtype.itemsize > dtype.itemsize
+        )
+        masters = by_key(Tensor(Role.MASTER, weight.name, weight.array) for weight in narrowed)
+        checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **masters, **checkpoint.tensors})
     arrays: dict[Array, Tensor] = {}
 
     def converted(weight: Tensor) -> Tensor:
@@ -40,7 +46,7 @@ def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, always_from_masters:
             return replace(weight, array=owner.array, recast=owner.recast, replicas=())
         if weight.array not in arrays:
             master = checkpoint.get(Role.MASTER, weight.name)
-            wanted = always_from_masters or dtype.itemsize > weight.dtype.itemsize
+            wanted = goes_on or dtype.itemsize > weight.dtype.itemsize
             source = master if master and wanted and master.shape == weight.shape else weight
             array = _checked_cast(source.array, dtype, weight)
             arrays[weight.array] = replace(weight, array=array, recast=source is weight, replicas=())

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.compressed import Inflated, unzstd
+from ckpttool.containers.plain import plain
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
 from ckpttool.containers.torch_read import TorchFile, read_torch
+from ckpttool.engine.fetch import fetch
 from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.dcp.data_files import check_data_files, index_files, newer_than_index, rank_count
 from ckpttool.formats.dcp.index import ChunkedTensor, Item, read_index
@@ -77,6 +79,15 @@ class Store:
     def copies(self, key: str) -> dict[str, Any]:
         """A value as each rank that stored it has it, by the path of its file."""
         return {self._files[item.file].path: self._open(key, item).value for item in self._value_items(key)}
+
+    def differs_by_rank(self, key: str) -> bool:
+        """Whether ranks that saved without collectives stored different things under one key. For small things."""
+        if len(self._entries[key]) == 1:
+            return False
+        if key in self.arrays:
+            return any(fetch(t.array).tobytes() != fetch(self.arrays[key], t.box).tobytes() for t in self.replicas[key])
+        copies = [plain(value, lambda array: fetch(array).tobytes()) for value in self.copies(key).values()]
+        return any(repr(copy) != repr(copies[0]) for copy in copies)
 
     def raw(self, key: str) -> Array:
         """A value's item as uncompressed bytes, to be carried over as it is."""

@@ -15,7 +15,7 @@ _RNG = re.compile(r"(^|_)(rng|random_states?)(_|$)")
 _SCHEDULER = re.compile(r"(^|_)sched(ulers?)?(_|$)")
 _DATALOADER = re.compile(r"(^|_)(data_?loaders?|sampler|combined_loader|dl_state_dict)(_|$)")
 _OF_ONE_RANK = re.compile(r"(?:^|_)rank_?(\d+)$")
-_STEP_NAMES = ("global_step", "step", "global_steps", "iteration", "iter_num", "train_step", "completed_steps", "steps")
+STEP_NAMES = ("global_step", "step", "global_steps", "iteration", "iter_num", "train_step", "completed_steps", "steps")
 _SAMPLE_NAMES = ("consumed_samples", "consumed_train_samples")
 
 
@@ -32,15 +32,20 @@ def is_dataloader(path: KeyPath) -> bool:
     return _under(_DATALOADER, path)
 
 
+def is_scheduler(path: KeyPath) -> bool:
+    """Whether a leaf lies inside a scheduler's state."""
+    return _under(_SCHEDULER, path[:-1])
+
+
 def owning_rank(path: KeyPath) -> int | None:
     return next((int(match[1]) for part in path if (match := _OF_ONE_RANK.search(str(part)))), None)
 
 
 def is_training_state(path: KeyPath, array: Array) -> bool:
     """Whether a tensor is a counter, or part of the RNG's, the scheduler's or a dataloader's state."""
-    is_counter = array.size == 1 and path[-1] in (*_STEP_NAMES, *_SAMPLE_NAMES)
+    is_counter = array.size == 1 and path[-1] in (*STEP_NAMES, *_SAMPLE_NAMES)
     is_generator = is_rng(path) and not array.dtype.is_float
-    return is_counter or is_generator or is_dataloader(path[:-1]) or _under(_SCHEDULER, path[:-1])
+    return is_counter or is_generator or is_dataloader(path[:-1]) or is_scheduler(path)
 
 
 def training_state(leaves: Mapping[KeyPath, Any]) -> TrainingState:
@@ -50,12 +55,12 @@ def training_state(leaves: Mapping[KeyPath, Any]) -> TrainingState:
             rng[joined(path)] = value
         elif owning_rank(path) is not None or (is_dataloader(path) and path[-1] == "world_size"):
             per_rank[joined(path)] = value
-        elif _under(_SCHEDULER, path[:-1]) and not any("." in str(part) for part in path):
+        elif is_scheduler(path):
             depth = next(i for i in range(len(path)) if _under(_SCHEDULER, path[i : i + 1]))
             scheduler[joined(path[depth + 1 :])] = value
         else:
             other[path] = value
-    step, samples = _take_counter(other, _STEP_NAMES), _take_counter(other, _SAMPLE_NAMES)
+    step, samples = _take_counter(other, STEP_NAMES), _take_counter(other, _SAMPLE_NAMES)
     return TrainingState(
         step,
         scheduler=scheduler or None,

@@ -1,0 +1,220 @@
+"""A DCP run to and from the neutral form. The target is a plain FSDP job, torchtitan, or the job of `--like`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckpttool.containers.torch_write import torch_file, torch_segments
+from ckpttool.families.architecture import Model, dimensions_of
+from ckpttool.formats.dcp.assemble import Leaf, files_of_store, launch_settings
+from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placement
+from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.dcp.template import TORCHTITAN, Template, template_of
+from ckpttool.formats.neutral import Counters, Schedule, require_family, without_masters
+from ckpttool.formats.own_names import model_from_names, under_target_names
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, count, one_of
+from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.shards.arrays import Array, constant
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import FLOAT32
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import ParameterState, Part
+from ckpttool.shards.tensors import Role
+
+VERSION = Setting("version", one_of("0.2", "0.4"))
+SEQUENCE_LENGTH = Setting("sequence_length", count)
+_ADAM_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+Groups = Sequence[tuple[Sequence[str], dict[str, Any]]]
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    state = source.state
+    saved = {key.removeprefix("0."): value for key, value in (state.scheduler or {}).items()}
+    schedule = None
+    if isinstance(saved.get("last_epoch"), int):
+        whole = saved if not any("." in key for key in saved) else None
+        schedule = Schedule(saved["last_epoch"], max(saved.get("base_lrs") or [None]), torch_state=whole)
+    steps = [parameter.step for parameter in state.parameters.values() if parameter.step is not None]
+    return Counters(max(steps, default=None) if state.step is None else state.step, schedule, state.consumed_samples)
+
+
+def plan(model: Model, counters: Counters, request: Request) -> Plan:
+    titan = request.to == "torchtitan" or bool(request.like and request.like.dialect == "torchtitan")
+    request.accept_only(request.to or "DCP", OPTIONS, [REPLICATE, VERSION, SEQUENCE_LENGTH] if titan else [REPLICATE])
+    mesh, template = mesh_of(request), TORCHTITAN if titan else Template()
+    template = template_of(request.like, template) if request.like else template
+    launch, outcomes, assumptions = launch_settings(mesh, titan), {}, []
+    if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
+        if request.dtype not in (None, FLOAT32):
+            raise UsageError(f"DCP has no master weights, so --dtype {request.dtype} would lose precision")
+        model, outcomes[Part.WEIGHTS] = without_masters(model), Outcome(Fate.REMAPPED, "the float32 masters")
+    naming = None
+    if titan:
+        naming = f"torchtitan-{request.get(VERSION) or '0.2'}"
+        launch |= _titan_model(model, naming, request)
+        assumptions += (
+            [] if request.like or request.get(VERSION) else ["torchtitan 0.2; --set version=0.4 for its names"]
+        )
+    heads = model.architecture and {"num_key_value_heads": model.architecture.kv_heads}
+    model = under_target_names(model, request, naming)
+    sharding = shard_weights(model.weights, mesh, request, heads)
+
+    values: dict[KeyPath, Any] = {}
+    leaves = [_leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
+    if model.has_optimizer_state:
+        groups = _groups(model, counters, template)
+        leaves += _optimizer_leaves(model, groups, template, sharding.placements)
+        values = _counter_values(counters, groups, template, titan, request, mesh)
+        assumptions += _assumed(model, counters, groups, template, request)
+        if counters.consumed_samples is not None:
+            outcomes[Part.DATA] = Outcome(Fate.REMAPPED, "as `consumed_samples`; the job must skip that many itself")
+            launch["samples to skip"] = counters.consumed_samples
+        if counters.global_batch:
+            launch["training.global_batch_size" if titan else "global batch"] = counters.global_batch
+        launch |= {"checkpoint.exclude_from_loading": "dataloader"} if titan else {}
+    else:
+        outcomes[Part.STEP] = Outcome(Fate.DROPPED)
+        launch |= {"checkpoint.enable": True} if titan else {"load": f"the weights alone, under {template.model}"}
+
+    # torchtitan takes only the weights from step 0.
+    home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
+    files = _files(leaves, values, template, mesh, f"{home}/" if home else "")
+    return Plan(files, mesh.topology, outcomes, home, (*model.assumptions, *assumptions, *sharding.assumptions), launch)
+
+
+def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
+    """What the job's model must be set to, since its checkpoint records none of it."""
+    require_family(model, "torchtitan")
+    assert model.architecture is not None
+    architecture, size = model.architecture, dimensions_of(model)
+    unusual = sorted(size.features) + [architecture.activation] * (architecture.activation != "silu")
+    if architecture.heads * architecture.head_dim != size.hidden:
+        unusual.append("heads x head size other than the hidden size")
+    if size.tied and model.has_optimizer_state and naming.endswith("0.2") and not request.like:
+        unusual.append("a tied head (try --set version=0.4)")
+    if unusual:
+        raise UnsupportedError(f"torchtitan's Llama 3 cannot express this model: {', '.join(unusual)}")
+    return {
+        "model rope_theta": architecture.rope_theta,
+        "model rope scaling": dict(architecture.rope_scaling or {}) or "none (the default is Llama 3's)",
+        "model norm_eps": architecture.norm_eps,
+    } | ({"model weight tying": True} if size.tied else {})
+
+
+def _leaf(path: KeyPath, content: Any, placement: Placement = EVERYWHERE) -> Leaf:
+    return Leaf(joined(path), path, content if isinstance(content, Array) else torch_segments(content), placement)
+
+
+def _groups(model: Model, counters: Counters, template: Template) -> Groups:
+    """The groups of `--like`, or else one for each distinct setting, in module order."""
+    optimized = model.parameters.keys() | {t.name for t in model.tensors.values() if t.is_optimizer_state}
+    if orphans := sorted(optimized - model.weights.keys()):
+        raise UsageError(f"the optimizer state of {some_of(orphans)} has no weight; --param-order FILE names it")
+    unknown = ParameterState(None, {})
+    settings = {
+        n: _ADAM_DEFAULTS | dict(model.parameters.get(n, unknown).settings) for n in model.weights if n in optimized
+    }
+    alike: dict[str, list[str]] = {}
+    for name, values in settings.items():
+        alike.setdefault(name if template.flat_optimizer else repr(values), []).append(name)
+    if template.groups and (left := settings.keys() - {name for group in template.groups for name in group}):
+        raise UsageError(f"the optimizer of --like does not hold {some_of(sorted(left))}")
+    highest = max(values["lr"] for values in settings.values())
+    peak = counters.schedule.peak_lr if counters.schedule else None
+    groups = []
+    for names in template.groups or alike.values():
+        found = [settings[name] for name in names if name in settings] or [next(iter(settings.values()))]
+        if differing := [key for key in _ADAM_DEFAULTS if any(values[key] != found[0][key] for values in found)]:
+            raise UsageError(f"--like puts {some_of(names, 2)} in one group, but the source's differ in {differing[0]}")
+        share = found[0]["lr"] / highest if highest else 1.0
+        fields = {key: value for key, value in template.group_fields.items() if key != "params"}
+        groups.append((names, fields | found[0] | {"initial_lr": found[0]["lr"] if peak is None else peak * share}))
+    return groups
+
+
+def _optimizer_leaves(
+    model: Model, groups: Groups, template: Template, placements: Mapping[str, Placement]
+) -> Iterator[Leaf]:
+    def path(*parts: str | int) -> KeyPath:
+        return (*template.optimizer, joined(parts)) if template.flat_optimizer else (*template.optimizer, *parts)
+
+    roles = dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.is_optimizer_state)
+    for name in (name for names, _ in groups for name in names):
+        tensors = [tensor for role in roles if (tensor := model.tensors.get(f"{role}/{name}"))]
+        if tensors:
+            state = model.parameters.get(name)
+            if state is None or state.step is None:
+                raise UnsupportedError(f"the source does not say how many steps the optimizer has taken for {name}")
+            step = constant(np.array(state.step, np.float32))
+            yield _leaf(path("state", name, "step"), step, Placement(placements[name].stage))
+            yield from (_leaf(path("state", name, t.role), t.array, placements[name]) for t in tensors)
+    for index, (names, fields) in enumerate(groups):
+        label, stage = (names[0], placements[names[0]].stage) if template.flat_optimizer else (index, None)
+        for key, value in (fields if template.flat_optimizer else fields | {"params": list(names)}).items():
+            yield _leaf(path("param_groups", label, key), value, Placement(stage))
+
+
+def _counter_values(
+    counters: Counters, groups: Groups, template: Template, titan: bool, request: Request, mesh: Mesh
+) -> dict[KeyPath, Any]:
+    values: dict[KeyPath, Any] = {}
+    position = counters.schedule.position if counters.schedule else counters.step
+    if position is not None:
+        # A flattened optimizer lists a group for each parameter; the scheduler has one for each distinct setting.
+        distinct = {
+            repr(fields) if template.flat_optimizer else index: fields for index, (_, fields) in enumerate(groups)
+        }
+        own = counters.schedule.torch_state if counters.schedule and not titan else None
+        usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(distinct)}
+        state = dict(template.scheduler_fields or own or usual) | {
+            "base_lrs": [fields["initial_lr"] for fields in distinct.values()],
+            "last_epoch": position,
+            "_step_count": position + 1,
+            "_last_lr": [fields["lr"] for fields in distinct.values()],
+        }
+        values |= {(*template.scheduler, key): value for key, value in state.items()}
+    if counters.step is not None:
+        values[template.step] = counters.step
+    if counters.consumed_samples is not None:
+        values["consumed_samples",] = counters.consumed_samples
+    if titan:  # each rank counts its own tokens, for the log alone
+        length = request.get(SEQUENCE_LENGTH) or counters.sequence_length or 0
+        values["train_state", "ntokens_seen"] = (counters.consumed_samples or 0) * length // mesh.dp
+    return values
+
+
+def _assumed(model: Model, counters: Counters, groups: Groups, template: Template, request: Request) -> Iterator[str]:
+    if not request.like:
+        keys = ", ".join(
+            joined(path) for path in (template.model, template.optimizer, template.scheduler, template.step) if path
+        )
+        yield f"the job uses AdamW, and the keys {keys}; --like PATH takes them from one of its checkpoints"
+    if template.groups is None and not template.flat_optimizer:
+        yield f"the job has {len(groups)} parameter groups, with weight decay {[f['weight_decay'] for _, f in groups]}"
+    if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
+        yield "the job's scheduler is a LambdaLR, whose shape is in the job's code"
+    recorded = {key for state in model.parameters.values() for key in state.settings}
+    if lacking := {key: value for key, value in _ADAM_DEFAULTS.items() if key not in recorded}:
+        yield f"Adam's settings are {lacking}, as the source does not record them"
+
+
+def _files(
+    leaves: list[Leaf], values: dict[KeyPath, Any], template: Template, mesh: Mesh, home: str
+) -> list[OutputFile]:
+    if not template.accelerate:
+        return files_of_store([*leaves, *(_leaf(path, value) for path, value in values.items())], mesh, home)
+    weights = [leaf for leaf in leaves if leaf.path[0] != template.optimizer[0]]
+    files = files_of_store(weights, mesh, f"{home}pytorch_model_fsdp_0/")
+    if moments := leaves[len(weights) :]:
+        scheduler = {path[-1]: value for path, value in values.items() if path[:-1] == template.scheduler}
+        files += [*files_of_store(moments, mesh, f"{home}optimizer_0/"), torch_file(f"{home}scheduler.bin", scheduler)]
+    return files

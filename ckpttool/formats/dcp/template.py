@@ -1,0 +1,80 @@
+"""The shape of a target job's state dict: from a checkpoint that the job saved, or the usual one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckpttool.formats.dcp.read import Native
+from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
+from ckpttool.formats.state_dict.optimizer import find_optimizers
+from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UnsupportedError, UsageError
+
+# A group of torch's AdamW, less what the source says.
+_ADAMW = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": None,
+    "decoupled_weight_decay": True,
+}
+
+
+@dataclass(frozen=True)
+class Template:
+    model: KeyPath = ("model",)
+    optimizer: KeyPath = ("optimizer",)
+    scheduler: KeyPath = ("scheduler",)
+    step: KeyPath = ("step",)
+    flat_optimizer: bool = False
+    group_fields: Mapping[str, Any] = field(default_factory=lambda: _ADAMW)
+    groups: Sequence[Sequence[str]] | None = None
+    scheduler_fields: Mapping[str, Any] | None = None
+    accelerate: bool = False
+
+
+TORCHTITAN = Template(
+    model=(),
+    scheduler=("lr_scheduler",),
+    step=("train_state", "step"),
+    flat_optimizer=True,
+    group_fields=_ADAMW | {"foreach": False, "fused": True},
+)
+
+
+def template_of(like: Checkpoint, usual: Template) -> Template:
+    native = like.native
+    if not isinstance(native, Native):
+        raise UsageError("--like must be a DCP checkpoint of the target job")
+    if like.dialect == "lightning":
+        raise UnsupportedError("a Lightning folder cannot be made from another format: its loop state is its own")
+    weight = next((key for key in native.keys if key.tensor and key.tensor.startswith("model/")), None)
+    values = opened({key.path: key.store.value(key.key) for key in native.keys if key.key not in key.store.arrays})
+    steps = [key.path for key in native.keys if key.path[-1] in STEP_NAMES and key.parameter is None]
+    template = replace(
+        usual,
+        model=weight.path[:-1] if weight else usual.model,
+        step=min(steps, key=len, default=usual.step),
+        scheduler_fields=like.state.scheduler,
+        accelerate=like.dialect == "accelerate",
+    )
+    if scheduler := next((path for path in values if is_scheduler(path)), None):
+        template = replace(
+            template,
+            scheduler=scheduler[: next(i for i in range(1, len(scheduler)) if is_scheduler(scheduler[: i + 1]))],
+        )
+    for optimizer in find_optimizers(values)[:1]:
+        path, groups = min(optimizer.paths, key=joined), list(optimizer.groups.values())
+        depth = next(i for i, part in enumerate(path) if re.match(r"(param_groups|state)(\.|$)", str(part)))
+        flat = not all(label.isdecimal() for label in optimizer.groups)
+        members = None if flat else [group.get("params", []) for group in groups]
+        template = replace(
+            template, optimizer=path[:depth], flat_optimizer=flat, groups=members, group_fields=groups[0]
+        )
+    return template

@@ -1,0 +1,155 @@
+"""Reshard DCP: the same keys and values, in the chunks and files of another mesh."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from ckpttool.formats.adapter import Place
+from ckpttool.formats.dcp import hf_shards
+from ckpttool.formats.dcp.assemble import Leaf, entries_of, files_of_store, launch_settings
+from ckpttool.formats.dcp.companions import RNG_FILE, Companions
+from ckpttool.formats.dcp.grid import Mesh, Placement
+from ckpttool.formats.dcp.read import Native, StoredKey
+from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.dcp.store_write import TensorEntry
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Role
+
+_STATE_FIELDS = ("step", Role.EXP_AVG, Role.EXP_AVG_SQ)
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    request.accept_only("DCP", OPTIONS, [REPLICATE])
+    mesh, assumed = _mesh(source, request)
+    sharding = shard_weights(source.role(Role.MODEL), mesh, request, request.config or source.state.model_config)
+    home = f"{place.folder.name}/" if place.run else ""
+    titan = source.dialect == "torchtitan"
+    launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
+    assumptions = (*assumed, *sharding.assumptions)
+    if source.dialect == hf_shards.DIALECT:
+        leaves = [
+            Leaf(name, (name,), w.array, sharding.placements[name]) for name, w in source.role(Role.MODEL).items()
+        ]
+        entries = {key: entry for key, entry in entries_of(leaves, mesh).items() if isinstance(entry, TensorEntry)}
+        files = hf_shards.shard_layout(entries, mesh.ranks, home)
+        return Plan(files, mesh.topology, {}, home.rstrip("/"), assumptions, launch)
+
+    native: Native = source.native
+    lost = _cannot_follow(source, mesh)
+    files, outcomes = list(_companion_files(native.companions, mesh, home)), _outcomes(source, mesh, lost, request)
+    for prefix, store in native.stores.items():
+        keys = [key for key in native.keys if key.store is store and key not in lost]
+        leaves = [_leaf(key, source, sharding.placements) for key in _in_state_dict_order(keys, sharding.placements)]
+        attributes = {"version": store.attributes["version"]} if "version" in store.attributes else None
+        files += files_of_store(leaves, mesh, home + prefix, bool(store.paths), attributes, store.old_names)
+    if titan and lost:
+        launch["checkpoint.exclude_from_loading"] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
+    return Plan(files, mesh.topology, outcomes, home.rstrip("/"), assumptions, launch)
+
+
+def _mesh(source: Checkpoint, request: Request) -> tuple[Mesh, tuple[str, ...]]:
+    if request.dp or source.topology.dp:
+        return mesh_of(request, source.topology.dp or 1), ()
+    others, ranks = mesh_of(replace(request, settings={})).ranks, source.topology.ranks or 1
+    dp = 1 if ranks % others else ranks // others
+    return mesh_of(request, dp), (f"DP {dp}, as DCP records only that {ranks} ranks saved; --dp sets it",)
+
+
+def _batch(source: Checkpoint, mesh: Mesh, titan: bool) -> dict[str, Any]:
+    """No batch size is recorded, so this can only say how it must change."""
+    key = "training.local_batch_size" if titan else "batch size per rank"
+    if source.topology.dp is None:
+        return {key: f"the global batch / {mesh.dp}"}
+    return {key: f"{Fraction(source.topology.dp, mesh.dp)} x its old value"} if source.topology.dp != mesh.dp else {}
+
+
+def _cannot_follow(source: Checkpoint, mesh: Mesh) -> dict[StoredKey, Part | None]:
+    """State of single ranks, where the new job has other ranks; and with it the rest of that dataloader's."""
+    keys: list[StoredKey] = source.native.keys
+    owners: dict[str | int, set[int]] = {}
+    for key in keys:
+        if key.tensor is None and (rank := owning_rank(key.path)) is not None:
+            owners.setdefault(key.path[0], set()).add(rank)
+    by_dp = {key.path[0] for key in keys if "dp_rank" in key.key}
+    stale = {top for top, ranks in owners.items() if len(ranks) != (mesh.dp if top in by_dp else mesh.ranks)}
+    lost = [k for k in keys if k.path[0] in stale and (is_dataloader(k.path) or owning_rank(k.path) is not None)]
+    # Without collectives each rank has its own copy of every value. One index can keep only one.
+    lost += [k for k in keys if (k.tensor or Role.EXTRA).startswith(Role.EXTRA) and k.store.differs_by_rank(k.key)]
+    return {key: Part.DATA if is_dataloader(key.path) else Part.RNG if is_rng(key.path) else None for key in lost}
+
+
+def _outcomes(
+    source: Checkpoint, mesh: Mesh, lost: Mapping[StoredKey, Part | None], request: Request
+) -> dict[Part, Outcome]:
+    if (unknown := [key.key for key, part in lost.items() if part is None]) and not request.allows_loss("all"):
+        raise UsageError(f"{some_of(unknown)} belong to single ranks and cannot follow; --allow-loss all drops them")
+    outcomes = {}
+    saved = sum(1 for name in source.native.companions.files if RNG_FILE.fullmatch(name))
+    if saved and saved != mesh.ranks:
+        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, f"rank r takes the state of rank r % {saved}")
+    advice = "; the job needs checkpoint.exclude_from_loading=dataloader" if source.dialect == "torchtitan" else ""
+    for part in set(filter(None, lost.values())):
+        outcomes[part] = Outcome(Fate.DROPPED, "each rank has its own" + advice * (part is Part.DATA))
+    return outcomes
+
+
+def _in_state_dict_order(keys: list[StoredKey], placements: Mapping[str, Placement]) -> list[StoredKey]:
+    """The index lists keys by the rank that wrote them. Who writes a replicated item depends on their first order."""
+    position = {name: index for index, name in enumerate(placements)}
+    sections = {section: index for index, section in enumerate(dict.fromkeys(_section(key) for key in keys))}
+
+    def order(key: StoredKey) -> tuple[int, ...]:
+        field = key.key.rpartition(".")[2]
+        in_state = _STATE_FIELDS.index(field) if key.parameter and field in _STATE_FIELDS else len(_STATE_FIELDS)
+        name = key.parameter or (key.tensor or "").partition("/")[2]
+        return sections[_section(key)], position.get(name, len(position)), in_state
+
+    return sorted(keys, key=order)
+
+
+def _section(key: StoredKey) -> str | int:
+    return Role.MODEL if key.tensor and key.tensor.startswith(f"{Role.MODEL}/") else key.path[0]
+
+
+def _leaf(key: StoredKey, source: Checkpoint, placements: Mapping[str, Placement]) -> Leaf:
+    store, path = key.store, key.store.paths.get(key.key, key.path)
+    tensor = source.tensors.get(key.tensor or "")
+    group_of = re.search(r"param_groups\.(.+)\.\w+$", key.key)
+    name = key.parameter or (tensor.name if tensor and tensor.role == Role.MODEL else group_of and group_of[1])
+    of_weight, weight = placements.get(name or "", Placement()), source.get(Role.MODEL, name or "")
+    placement = Placement(of_weight.stage, dp_rank=owning_rank(key.path) if "dp_rank" in key.key else None)
+    if key.key not in store.arrays:
+        return Leaf(key.key, path, [store.raw(key.key)], placement)
+    array: Array = tensor.array if tensor else store.arrays[key.key]
+    if tensor and weight and weight.shape == tensor.shape:
+        placement = of_weight
+    if len(store.tensors[key.key].items) > 1 and placement.shard_axis is None and array.shape:
+        placement = replace(placement, shard_axis=0)  # it was sharded, so it is no buffer whatever its name
+    return Leaf(key.key, path, array, placement)
+
+
+def _companion_files(companions: Companions, mesh: Mesh, home: str) -> Iterator[OutputFile]:
+    saved = sorted(
+        (int(m[2]), m[1], m[3], f) for name, f in companions.files.items() if (m := RNG_FILE.fullmatch(name))
+    )
+    for rank in range(mesh.ranks) if saved else ():
+        _, stem, suffix, file = saved[rank % len(saved)]
+        # A Trainer that runs alone looks for a file without a number.
+        name = "rng_state.pth" if stem == "rng_state_" and mesh.ranks == 1 else f"{stem}{rank}{suffix}"
+        yield OutputFile.copy(home + name, file)
+    for name, file in companions.files.items():
+        if name == "rng_state.pth" and mesh.ranks > 1:
+            yield from (OutputFile.copy(f"{home}rng_state_{rank}.pth", file) for rank in range(mesh.ranks))
+        elif not RNG_FILE.fullmatch(name):
+            yield OutputFile.copy(home + name, file)
