@@ -40,6 +40,11 @@ class Job:
     obstacles: Sequence[str] = ()
     """Why the job can be read and not written again."""
 
+    @property
+    def vocabulary_rows(self) -> int | None:
+        """Padding included."""
+        return max((p.shape[0] for p in self.parameters.values() if p.is_vocabulary and p.shape), default=None)
+
 
 @dataclass(frozen=True)
 class Contents:

@@ -122,12 +122,11 @@ def loss_scale(scaler: Mapping[str, Any] | None) -> float | None:
 def groups_for(parameter: Parameter, groups: Iterable[Group], settings: Settings) -> list[Group]:
     """Groups list no parameters, so apply Megatron's rules. More than one is left if a job has rules of its own."""
     leaf, rate = parameter.leaf, settings.get("decoupled_lr")
-    is_vector = len(parameter.shape) - parameter.is_expert == 1 or leaf.endswith(".bias")
-    decays = not is_vector
+    decays = not parameter.is_vector
     if "norm" in leaf and leaf.endswith("weight"):
         is_qk = "q_layernorm." in leaf or "k_layernorm." in leaf
         decays = bool(settings.get("rmsnorm_weight_decay_mult") or (is_qk and settings.get("apply_wd_to_qk_layernorm")))
-    decoupled = rate is not None and parameter.is_vocabulary and not is_vector
+    decoupled = rate is not None and parameter.is_vocabulary and not parameter.is_vector
     left = list(groups)
     for fits in (
         lambda group: bool(group.get(IS_EXPERT)) == parameter.is_expert,

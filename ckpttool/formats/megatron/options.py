@@ -10,6 +10,7 @@ from ckpttool.formats.plan import Setting, boolean, count, one_of
 WRITTEN_LAYOUTS = (Layout.FULLY_RESHARDABLE, Layout.DP_RESHARDABLE, Layout.NON_DISTRIBUTED)
 _implementation = one_of("local", "transformer_engine")
 
+DEGREES = ("tp", "pp", "dp", "ep", "vpp", "pp_layout")
 OPTIMIZER_FORMAT = Setting("optimizer_format", one_of(*(layout.value for layout in WRITTEN_LAYOUTS)))
 PARAMETER_ORDER = Setting("parameter_order", _implementation)
 CHECKPOINT_VERSION = Setting("checkpoint_version", one_of("3.0", "3.1"))

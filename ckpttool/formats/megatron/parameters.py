@@ -73,6 +73,11 @@ class Parameter:
         return _is_expert(self.leaf)
 
     @property
+    def is_vector(self) -> bool:
+        """A norm's weight or a bias, which Megatron leaves out of weight decay."""
+        return len(self.shape) - self.is_expert == 1 or self.leaf.endswith(".bias")
+
+    @property
     def is_linear(self) -> bool:
         """The matrix of a linear module within a layer."""
         return bool(self.stack and _LINEAR.search(self.leaf))

@@ -9,7 +9,7 @@ from ckpttool.formats.adapter import Place, ReadOptions
 from ckpttool.formats.dcp import is_store
 from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
 from ckpttool.formats.megatron.job import Contents, Job
-from ckpttool.formats.megatron.naming import Named, name_buffers
+from ckpttool.formats.megatron.name_buffers import Named, name_buffers
 from ckpttool.formats.megatron.parameters import Parameter
 from ckpttool.formats.megatron.read_legacy import read_legacy
 from ckpttool.formats.megatron.read_store import read_store

@@ -15,6 +15,7 @@ ARGUMENT_NAMES = {
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
     "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "bucket_size": "ddp_bucket_size",
     "num_buckets": "ddp_num_buckets",
     "pad_buckets_for_high_nccl_busbw": "ddp_pad_buckets_for_high_nccl_busbw",
@@ -33,8 +34,10 @@ _MODEL_SETTINGS = """
     untie_embeddings_and_output_weights multi_latent_attention mtp_num_layers num_experts moe_layer_freq
     moe_ffn_hidden_size moe_router_topk moe_router_pre_softmax moe_router_score_function moe_router_num_groups
     moe_router_topk_scaling_factor moe_router_enable_expert_bias moe_shared_expert_intermediate_size
-    moe_shared_expert_gate moe_apply_probs_on_input activation_func_clamp_value glu_linear_offset
+    moe_shared_expert_gate moe_apply_probs_on_input moe_shortcut_connection activation_func_clamp_value
+    activation_func_tanh_clamp_scale glu_linear_offset bias_gelu_fusion bias_activation_fusion
 """
+MODEL_SETTINGS = _MODEL_SETTINGS.split()
 
 
 def merged_settings(args: Settings, run_config: Settings | None) -> dict[str, Any]:
@@ -71,8 +74,10 @@ def _from_config(config: Settings) -> dict[str, Any]:
     return settings
 
 
-def model_config(settings: Settings) -> dict[str, Any] | None:
-    return {name: plain(settings[name]) for name in _MODEL_SETTINGS.split() if settings.get(name) is not None} or None
+def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
+    """Its `vocab_size` is the real vocabulary of an embedding with these rows, and absent if that is not known."""
+    settings = {**settings, "vocab_size": rows and true_vocabulary(settings, rows)}
+    return {name: plain(settings[name]) for name in MODEL_SETTINGS if settings.get(name) is not None} or None
 
 
 def keeps_quantized_weights(settings: Settings) -> bool:

@@ -37,10 +37,8 @@ class Target:
 
 
 def choose_target(job: Job, request: Request) -> Target:
-    request.accept_only("Megatron", ("tp", "pp", "dp", "ep", "vpp", "pp_layout"), options.ALL)
-    like = request.like.native if request.like and isinstance(request.like.native, Job) else None
-    if request.like and like is None:
-        raise UsageError(f"--like must be a Megatron checkpoint, not one of {request.like.format}")
+    request.accept_only("Megatron", options.DEGREES, options.ALL)
+    like = job_like(request)
     chosen = {name: like.settings[name] for name in _FROM_LIKE if name in like.settings} if like else {}
     chosen |= _set_arguments(request)
 
@@ -63,6 +61,14 @@ def choose_target(job: Job, request: Request) -> Target:
     return Target(grid, layout, order, version, rows, launch, settings, tuple(filter(None, remarks)))
 
 
+def job_like(request: Request) -> Job | None:
+    if request.like is None:
+        return None
+    if not isinstance(request.like.native, Job):
+        raise UsageError(f"--like must be a Megatron checkpoint, not one of {request.like.format}")
+    return request.like.native
+
+
 def _set_arguments(request: Request) -> dict[str, Any]:
     given = {setting.key: request.get(setting) for setting in options.ARGUMENTS if setting.key in request.settings}
     if "ddp_bucket_size" in given:
@@ -75,6 +81,8 @@ def _layout(job: Job, like: Job | None, request: Request) -> Layout | None:
     if job.optimizer is None:
         return None
     asked = request.get(options.OPTIMIZER_FORMAT)
+    if like and like.optimizer and like.optimizer.remainders != job.optimizer.remainders:
+        raise UsageError("only one of the source and --like keeps its masters as 16-bit remainders")
     if job.optimizer.remainders:
         if asked not in (None, Layout.DP_RESHARDABLE):
             raise UsageError("the precision-aware optimizer loads its 16-bit remainders from dp_reshardable only")

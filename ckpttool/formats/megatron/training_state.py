@@ -68,7 +68,7 @@ def training_state(job: Job, trained: Iterable[str]) -> TrainingState:
         rng={f"pp {pp}, tp {tp}": states[0]() for (pp, tp), states in job.rng.items()} or None,
         per_rank={name: file.size for name, file in job.dataloaders.items()},
         has_dataloader=bool(job.dataloaders),
-        model_config=model_config(job.settings),
+        model_config=model_config(job.settings, job.vocabulary_rows),
         other=plain(other, _listed),
     )
 

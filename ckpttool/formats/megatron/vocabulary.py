@@ -39,7 +39,7 @@ def target_vocabulary(job: Job, tp: int, chosen: int | None, request: Request) -
     # Without the tokenizer's size, all that is known is the range that pads to these rows.
     fewest = real or (rows - saved * job.grid.tp + 1 if follows_rule else rows)
     low, wanted = padded_rows(fewest, multiple, tp), padded_rows(real or rows, multiple, tp)
-    keeping = _keeping_multiple(rows, tp, fewest, multiple)
+    keeping = keeping_multiple(rows, tp, fewest, multiple)
     advice = f"--set {MULTIPLE}={keeping} keeps them" if keeping else f"TP {tp} cannot keep them"
     if low != wanted:
         unknown = f"the tokenizer's size is not recorded, so {MULTIPLE} {multiple} may give {low} to {wanted} rows"
@@ -64,7 +64,7 @@ def _unchanged(rows: int, tp: int, multiple: int | None, remark: str | None) -> 
     return Vocabulary(rows, multiple, remark)
 
 
-def _keeping_multiple(rows: int, tp: int, fewest: int, near: int) -> int | None:
+def keeping_multiple(rows: int, tp: int, fewest: int, near: int) -> int | None:
     """The multiple nearest to the job's own under which the rows stay as they are."""
     if rows % tp:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckpttool.containers.torch_write import torch_file, torch_segments
@@ -40,7 +40,7 @@ from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
-from ckpttool.shards.tensors import Role
+from ckpttool.shards.tensors import Role, Tensor
 from ckpttool.shards.tiling import pad
 from ckpttool.shards.views import narrow
 
@@ -54,10 +54,11 @@ _MLP_NORMS = {"local": "mlp.linear_fc1.layer_norm_", "transformer_engine": "pre_
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    job: Job = source.native
-    arrays: dict[str, dict[str, Array]] = {}
-    for tensor in source.tensors.values():
-        arrays.setdefault(tensor.role, {})[tensor.name] = tensor.array
+    arrays, saved = by_role(source.tensors.values()), source.native.parameters
+    # `--dtype` may have changed the weights' type.
+    job = replace(
+        source.native, parameters={n: replace(p, dtype=arrays[Role.MODEL][n].dtype) for n, p in saved.items()}
+    )
     if place.run is None:
         return plan_job(job, arrays, request, "")
     name = place.folder.name
@@ -65,6 +66,13 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
         name = step_folder_name(str(step_of(job) or RELEASE))
     result = plan_job(job, arrays, request, name)
     return replace(result, home="") if place.wrapped else result
+
+
+def by_role(tensors: Iterable[Tensor]) -> Arrays:
+    arrays: dict[str, dict[str, Array]] = {}
+    for tensor in tensors:
+        arrays.setdefault(tensor.role, {})[tensor.name] = tensor.array
+    return arrays
 
 
 def plan_job(job: Job, arrays: Arrays, request: Request, step_folder: str) -> Plan:
@@ -122,10 +130,10 @@ def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Par
     """With the new job's vocabulary rows, and its name for the norm before each MoE layer."""
     rows, old, new = target.vocabulary_rows, *_implementations(job, target)
     moe_layers = {(p.stack, p.layer) for p in job.parameters.values() if p.is_expert} if old != new else set()
-    most_rows = max((p.shape[0] for p in job.parameters.values() if p.is_vocabulary and p.shape), default=None)
+    resized = rows != job.vocabulary_rows
     changed: dict[str, Parameter] = {}
     for name, parameter in job.parameters.items():
-        if parameter.is_vocabulary and rows and rows != most_rows:
+        if parameter.is_vocabulary and rows and resized:
             parameter = replace(parameter, shape=replaced(parameter.shape, 0, rows))
         elif (parameter.stack, parameter.layer) in moe_layers:
             renamed, leaf = (text.replace(_MLP_NORMS[old], _MLP_NORMS[new]) for text in (name, parameter.leaf))
@@ -138,8 +146,8 @@ def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Par
         wanted = changed[name].shape[0]
         return narrow(array, 0, 0, wanted) if wanted < array.shape[0] else pad(array, 0, wanted)
 
-    by_role = {role: {changed[n].name: fitted(n, array) for n, array in own.items()} for role, own in arrays.items()}
-    return {parameter.name: parameter for parameter in changed.values()}, by_role
+    moved = {role: {changed[n].name: fitted(n, array) for n, array in own.items()} for role, own in arrays.items()}
+    return {parameter.name: parameter for parameter in changed.values()}, moved
 
 
 def _implementations(job: Job, target: Target) -> tuple[str, str]:

@@ -1,0 +1,214 @@
+"""Megatron runs to and from the neutral form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.containers.inert import instance, named
+from ckpttool.families.architecture import EMBEDDING, Architecture, Model, dimensions_of
+from ckpttool.families.catalog import packaged
+from ckpttool.families.hf_config import architecture_from
+from ckpttool.families.naming import Naming
+from ckpttool.families.translate import from_neutral, renamed, to_neutral
+from ckpttool.families.wrappers import unwrapped
+from ckpttool.formats.megatron import RELEASE, foreign_training, options, step_folder_name
+from ckpttool.formats.megatron.architecture import architecture_of, model_arguments
+from ckpttool.formats.megatron.grid import Grid
+from ckpttool.formats.megatron.job import Job, arguments
+from ckpttool.formats.megatron.objects import idle_extra_states
+from ckpttool.formats.megatron.parameters import HEAD, Parameter, describe, stacks_of
+from ckpttool.formats.megatron.settings import MODEL_SETTINGS, merged_settings
+from ckpttool.formats.megatron.target import job_like
+from ckpttool.formats.megatron.vocabulary import MULTIPLE, keeping_multiple
+from ckpttool.formats.megatron.write import by_role, plan_job
+from ckpttool.formats.neutral import Counters, Schedule, require_family, with_masters
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, one_of
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, DType, dtype_named
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.state import ParameterState, Part
+from ckpttool.shards.tensors import Role
+
+PARAMS_DTYPE = Setting("params_dtype", one_of("bf16", "fp16", "fp32"))
+TOKENIZER_TYPE = Setting("tokenizer_type", str)
+_OWN_SETTINGS: tuple[Setting[Any], ...] = (PARAMS_DTYPE, TOKENIZER_TYPE, *foreign_training.SETTINGS)
+_USUAL_MULTIPLE = 128
+_POSITIONS = "model.embed_positions.weight"
+# What `--like` saved about its own progress and ranks, which says nothing of this run.
+_NOT_FROM_LIKE = (
+    "iteration",
+    "curr_iteration",
+    "consumed_valid_samples",
+    "skipped_train_samples",
+    "group_query_attention",
+)
+
+
+def _naming() -> Naming:
+    return packaged(__package__, "naming.yaml").namings["megatron"]
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    stored = Model(source.tensors, source.state.parameters)
+    stored = renamed(stored, {tensor.name: unwrapped(tensor.name) for tensor in stored.tensors.values()})
+    config = source.state.model_config or {}
+    if "num_attention_heads" in config:
+        architecture = architecture_of(config)
+    elif request.config is not None:
+        architecture = _from_hf_config(request)
+    else:
+        return replace(stored, assumptions=("the source records no model, so tensors keep their names",))
+    if config.get("untie_embeddings_and_output_weights") and HEAD not in stored.weights:
+        raise UnsupportedError(f"the model lacks {HEAD}, and its args do not tie that to the embedding")
+    shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
+    gated = any(parameter.gated for parameter in describe(shapes, frozenset(), {}).values())
+    naming = replace(_naming(), interleaved_rope=bool(config.get("rotary_interleaved") and architecture.rope_theta))
+    return to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
+
+
+def _from_hf_config(request: Request) -> Architecture:
+    config = request.config or {}
+    family = request.catalog.families.get(config.get("model_type", "llama"))
+    if family is None:
+        raise UnsupportedError(f"--config: {config['model_type']} is no known family")
+    return architecture_from(config, family)
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    state, settings = source.state, source.native.settings
+    batch, saved = settings.get("global_batch_size"), state.scheduler
+    schedule = None
+    if batch and isinstance(saved, dict) and "num_steps" in saved:
+        style = saved.get("lr_decay_style")
+        schedule = Schedule(
+            position=int(saved["num_steps"] // batch),
+            peak_lr=saved.get("max_lr"),
+            min_lr=saved.get("min_lr"),
+            warmup_steps=round(saved.get("lr_warmup_steps", 0) / batch),
+            total_steps=round(saved.get("lr_decay_steps", 0) / batch) or None,
+            decay=style if style in ("constant", "linear", "cosine") else None,
+        )
+    return Counters(state.step, schedule, state.consumed_samples, batch, settings.get("seq_length"), state.loss_scale)
+
+
+def plan(model: Model, counters: Counters, request: Request) -> Plan:
+    request.accept_only("Megatron", options.DEGREES, (*options.ALL, *_OWN_SETTINGS))
+    require_family(model, "Megatron")
+    architecture = model.architecture
+    assert architecture is not None
+    like, size, resumes = job_like(request), dimensions_of(model), model.has_optimizer_state
+    model, dtype = _in_precision(model, request, like)
+    positions = model.weights[_POSITIONS].shape[0] if _POSITIONS in model.weights else None
+    launch = model_arguments(architecture, size, positions)
+    flags = ["ungated" if "ungated" in size.features else "gated"]
+    stored = from_neutral(model, _naming(), flags, with_tied_head=False)
+    shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
+    parameters = describe(shapes, stacks_of(shapes, launch), {})
+    if like:
+        _require_same_model(parameters, like)
+
+    launch |= {"bf16": dtype is BFLOAT16, "fp16": dtype is FLOAT16} if resumes else {"finetune": True}
+    if counters.sequence_length:
+        launch["seq_length"] = counters.sequence_length
+    common: dict[str, Any] = {"checkpoint_version": 3.0}
+    if counters.step is not None or resumes:
+        common["iteration"] = counters.step or 0
+    assumptions, outcomes, optimizer, consumed = [*model.assumptions], {}, None, None
+    if resumes:
+        training = foreign_training.training_of(_states(stored, parameters), counters, request, like, dtype is FLOAT16)
+        optimizer, consumed = training.optimizer, training.consumed_samples
+        common |= {"opt_param_scheduler": dict(training.scheduler), "num_floating_point_operations_so_far": 0}
+        launch |= training.arguments
+        assumptions += training.assumptions
+        if counters.schedule:
+            outcomes[Part.SCHEDULER] = _schedule_outcome(launch.get("global_batch_size"))
+
+    real = request.get(options.VOCAB_SIZE) or architecture.vocab or size.rows
+    args = _arguments(like, request, dtype, real, size.rows) | launch | {"consumed_train_samples": consumed or 0}
+    args.pop("finetune", None)
+    args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
+    common["args"] = instance("argparse", "Namespace", args)
+    job = Job(
+        common, merged_settings(args, None), Grid(), parameters, optimizer, idle_extra_states(parameters.values())
+    )
+    if size.experts and not (like or "transformer_impl" in request.settings):
+        assumptions.append("MoE layers are named as local layers name them; see --set transformer_impl")
+    folder = step_folder_name(str(common.get("iteration", RELEASE)))
+    result = plan_job(
+        job, by_role(stored.tensors.values()), _for_writer(request, like, real, size.rows, resumes), folder
+    )
+    outcomes |= {part: outcome for part, outcome in result.outcomes.items() if part is not Part.OPTIMIZER}
+    return replace(
+        result, outcomes=outcomes, assumptions=(*assumptions, *result.assumptions), launch={**launch, **result.launch}
+    )
+
+
+def _in_precision(model: Model, request: Request, like: Job | None) -> tuple[Model, DType]:
+    """Weights alone keep their type, since Megatron casts as it loads."""
+    own = model.weights[EMBEDDING].dtype
+    if not model.has_optimizer_state:
+        return model, own
+    if foreign := {t.role for t in model.tensors.values()} - {Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ}:
+        raise UnsupportedError(f"only Adam's state is converted to Megatron, not {some_of(sorted(foreign))}")
+    if asked := request.get(PARAMS_DTYPE):
+        dtype = dtype_named(asked)
+    elif like:
+        dtype = next(iter(like.parameters.values())).dtype
+    else:
+        dtype = own if own.itemsize == 2 else BFLOAT16
+    note = f"the job trains in {dtype}, with float32 masters that keep the source's values; see --set params_dtype"
+    noted = replace(model, assumptions=(*model.assumptions, note)) if dtype is not own and not asked else model
+    return with_masters(noted, dtype), dtype
+
+
+def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
+    def shapes(own: Mapping[str, Parameter]) -> set[tuple[str, tuple[int, ...]]]:
+        # The vocabulary's padding and the name of one norm may differ.
+        return {(unwrapped(p.name), p.shape[p.is_vocabulary :]) for p in own.values() if "norm" not in p.leaf}
+
+    if unmatched := sorted({name for name, _ in shapes(parameters) ^ shapes(like.parameters)}):
+        raise UsageError(f"--like holds another model: the two differ in {some_of(unmatched)}")
+
+
+def _states(stored: Model, parameters: dict[str, Parameter]) -> dict[Parameter, ParameterState]:
+    return {parameters[name]: state for name, state in stored.parameters.items()}
+
+
+def _schedule_outcome(batch: int | None) -> Outcome:
+    if batch:
+        return Outcome(Fate.REMAPPED, f"counted in samples, {batch} to a step")
+    return Outcome(Fate.DROPPED, "Megatron's scheduler counts samples, so it needs --set global_batch_size=N or --like")
+
+
+def _arguments(like: Job | None, request: Request, dtype: DType, real: int, rows: int) -> dict[str, Any]:
+    """Those of a job on one rank, whose padding rule gives the rows that the source has."""
+    inherited = arguments(like.common) if like else {}
+    args = {name: value for name, value in inherited.items() if name not in (*MODEL_SETTINGS, *_NOT_FROM_LIKE)}
+    if tokenizer := request.get(TOKENIZER_TYPE):
+        args["tokenizer_type"] = tokenizer
+    if args.get("tokenizer_type") == "NullTokenizer":
+        args.setdefault("null_tokenizer_eod_id", None)  # so that `vocab_size` counts the end-of-document token
+    return args | {
+        "add_position_embedding": True,
+        "params_dtype": named("torch", dtype.name),
+        "optimizer": "adam",
+        "transformer_impl": "local",
+        "tensor_model_parallel_size": 1,
+        "ckpt_format": "torch_dist",
+        "vocab_size": real,
+        MULTIPLE: rows,
+    }
+
+
+def _for_writer(request: Request, like: Job | None, real: int, rows: int, trained: bool) -> Request:
+    """Unless the job's padding rule is known, choose one that keeps the rows as they are, or else adds fewest."""
+    own = {setting.key for setting in _OWN_SETTINGS}
+    settings = {key: value for key, value in request.settings.items() if key not in own}
+    if not (like and like.settings.get(MULTIPLE)):
+        tp = request.tp or 1
+        settings.setdefault(MULTIPLE, str(keeping_multiple(rows, tp, real, _USUAL_MULTIPLE) or 1))
+    # Padding matters only to a run that goes on.
+    return replace(request, settings=settings, allow_loss=request.allow_loss | (set() if trained else {"vocab"}))
