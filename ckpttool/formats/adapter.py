@@ -73,6 +73,8 @@ class Adapter:
     is_export: bool = False
     """Holds tensors for use elsewhere, not a run to resume, so leaving state out needs no `--allow-loss`."""
     is_one_file: bool = False
+    writes_weights_only: bool = False
+    """Its writer also takes a source of which only the weights are left, and so keeps its version and topology."""
 
     @property
     def package(self) -> str:

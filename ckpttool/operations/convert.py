@@ -163,7 +163,7 @@ def _plan(source: Checkpoint, located: Located, target: Adapter, request: Reques
     """Within one format and dialect the source's own layout is carried over. Otherwise the run is translated."""
     same_dialect = request.to is None or (request.to == "torchtitan") == (source.dialect == "torchtitan")
     same_format = target is located.adapter and not target.is_export and same_dialect
-    if target.is_one_file or (same_format and as_it_is):
+    if target.is_one_file or (same_format and (as_it_is or target.writes_weights_only)):
         return writer_of(target).plan(source, located.place, request)
     return translated(source, located.adapter, target, request)
 
