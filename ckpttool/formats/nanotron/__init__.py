@@ -23,4 +23,6 @@ def _recognises(folder: Folder) -> bool:
     )
 
 
-ADAPTER = Adapter("nanotron", "nanotron", _recognises, (Pointer(POINTER, lambda text: str(int(text))),))
+ADAPTER = Adapter(
+    "nanotron", "nanotron", _recognises, (Pointer(POINTER, lambda text: str(int(text))),), writes_weights_only=True
+)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from ckpttool.families.naming import rope_reordered
 from ckpttool.formats.nanotron.architecture import EMBEDDING, HEAD, Architecture
 from ckpttool.shards.arrays import Array
-from ckpttool.shards.reshaping import reshape
 from ckpttool.shards.tiling import concatenate, pad
-from ckpttool.shards.views import narrow, permute, split
+from ckpttool.shards.views import narrow, split
 
 Arrays = Mapping[str, Mapping[str, Array]]
 
@@ -21,13 +21,9 @@ def with_vocabulary(arrays: Arrays, rows: int) -> Arrays:
 
 
 def with_other_rope_order(arrays: Arrays, model: Architecture, interleave: bool) -> Arrays:
-    """RoPE turns the pairs (2i, 2i + 1) of a head if interleaved, and else the pairs (i, i + half)."""
-    heads, half = model.heads + model.kv_heads, model.head_size // 2
-
     def reordered(qkv: Array) -> Array:
-        turned, values = split(qkv, (heads * model.head_size, model.kv_heads * model.head_size))
-        pairs = reshape(turned, (heads, *((2, half) if interleave else (half, 2)), turned.size // turned.shape[0]))
-        return concatenate([reshape(permute(pairs, (0, 2, 1, 3)), turned.shape), values])
+        turned, values = split(qkv, [n * model.head_size for n in (model.heads + model.kv_heads, model.kv_heads)])
+        return concatenate([rope_reordered(turned, model.head_size, interleave), values])
 
     return _changed(arrays, lambda name: ".attn.qkv_proj." in name, reordered)
 
