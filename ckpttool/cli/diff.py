@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import json_option, workers_option
+from ckpttool.cli.options import config_option, family_option, json_option, workers_option
 from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table
 from ckpttool.operations.diff import DiffReport, TensorChange, diff
 
@@ -19,6 +19,8 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.option("--atol", type=float, metavar="X", help="Absolute tolerance. Without any, bits are compared.")
 @click.option("--rtol", type=float, metavar="X", help="Tolerance relative to B.")
 @click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
+@config_option
+@family_option
 @workers_option
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
@@ -44,6 +46,8 @@ def _show(report: DiffReport) -> None:
     summary += [f"largest difference {report.max_abs:.3g}"] * (report.max_abs > 0)
     summary += [f"{counted(len(report.state), 'change')} in the training state"] * bool(report.state)
     say(f"{'Equal' if report.equal else 'Different'}: {', '.join(summary)}")
+    for cause in report.likely_causes:
+        say(f"Likely cause: {cause}")
     tensors = [(change.key, _described(change)) for change in sorted(report.tensors, key=lambda c: -(c.max_abs or 0))]
     state = [(change.path, f"{change.a!r:.80} -> {change.b!r:.80}") for change in report.state]
     for rows in (tensors, state):
@@ -64,4 +68,4 @@ def _described(change: TensorChange) -> str:
     text = f"{counted(change.elements, 'element')}, largest {change.max_abs:.3g}, relative {change.max_rel:.3g}"
     if change.dtypes[0] != change.dtypes[1]:
         text = f"{change.dtypes[0]} -> {change.dtypes[1]}, {text}"
-    return f"{text}; {change.hint}" if change.hint else text
+    return text

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.torch_read import checksum_finding
-from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.kernels import differing_bits
 from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Box
+from ckpttool.shards.boxes import Box, bands
 from ckpttool.shards.dtypes import Values
 from ckpttool.shards.errors import DamagedError
 
@@ -32,6 +33,18 @@ def sample(array: Array, count: int = 256) -> Values:
     for (start, _), part in zip(runs, parts, strict=True):
         gatherer.fill_range(array, start, part)
     return np.concatenate(parts)
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    """Streams both, and stops at the first difference."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    gatherer = Gatherer(summing=False)
+    for box in bands(first.box, WINDOW // first.dtype.itemsize):
+        with gatherer.values(first, box) as a, gatherer.values(second, box) as b:
+            if len(differing_bits(a, b)):
+                return False
+    return True
 
 
 def number(value: Any) -> Any:

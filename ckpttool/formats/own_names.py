@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.engine.kernels import differing_bits
+from ckpttool.engine.fetch import same_bits
 from ckpttool.families.architecture import EMBEDDING, HEAD, Model
 from ckpttool.families.catalog import Catalog
 from ckpttool.families.hf_config import architecture_from, family_of, setting
@@ -15,8 +14,6 @@ from ckpttool.families.translate import from_neutral, renamed, to_neutral
 from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.neutral import target_rows, with_rows
 from ckpttool.formats.plan import Request
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import bands
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
 
@@ -50,21 +47,10 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
     if head.alias_of or not said_tied:
         return model
     trained = any(tensor.name == HEAD and tensor.is_optimizer_state for tensor in model.tensors.values())
-    if trained or not _equal(head.array, embedding.array):
+    if trained or not same_bits(head.array, embedding.array):
         note = "the config ties the head to the embedding, but they differ; the head is kept, untied"
         return replace(model, assumptions=(*model.assumptions, note))
     return replace(model, tensors={**model.tensors, head.key: replace(embedding, name=HEAD, alias_of=EMBEDDING)})
-
-
-def _equal(first: Array, second: Array) -> bool:
-    if first.dtype is not second.dtype:
-        return False
-    gatherer = Gatherer(summing=False)
-    for box in bands(first.box, WINDOW // first.dtype.itemsize):
-        with gatherer.values(first, box) as a, gatherer.values(second, box) as b:
-            if len(differing_bits(a, b)):
-                return False
-    return True
 
 
 def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:

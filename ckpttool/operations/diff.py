@@ -13,7 +13,10 @@ from ckpttool.engine.kernels import Deviation, deviation
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import locate
+from ckpttool.formats.plan import Request
+from ckpttool.operations.diff_names import likely_causes, under_shared_names
 from ckpttool.operations.diff_state import StateChange, compare_state
+from ckpttool.operations.given_files import family_files, read_config
 from ckpttool.operations.measuring import real_rows
 from ckpttool.operations.opening import closing_files, ensure_unchanged, read_sound, settled_checksums
 from ckpttool.operations.results import Identity, PathLike, Result, identity
@@ -41,7 +44,6 @@ class TensorChange:
     """How many differ by more than the tolerance."""
     max_abs: float | None = None
     max_rel: float | None = None
-    hint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class DiffReport(Result):
     tensors: tuple[TensorChange, ...]
     state: tuple[StateChange, ...]
     not_compared: tuple[str, ...]
+    likely_causes: tuple[str, ...]
+    """Wrong layouts after which differing tensors are equal."""
     findings: tuple[Finding, ...]
     """Damage that was met on the way."""
 
@@ -72,6 +76,8 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     only: str | Iterable[str] = (),
+    config: PathLike | None = None,
+    family: PathLike | Iterable[PathLike] = (),
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
@@ -80,7 +86,9 @@ def diff(
         raise UsageError("--atol and --rtol must not be negative")
     tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
     places = locate(a), locate(b)
-    first, second = (read_sound(located, ReadOptions()) for located in places)
+    stored = read_sound(places[0], ReadOptions()), read_sound(places[1], ReadOptions())
+    request = Request(config=read_config(config), families=family_files(family))
+    first, second = under_shared_names(*stored, request)
     roles = _roles(only, first, second)
     left, right = _side(first, second, roles), _side(second, first, roles)
 
@@ -89,7 +97,7 @@ def diff(
     found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
     changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
     state, not_compared = compare_state(first, second) if not roles or STATE in roles else ((), ())
-    findings = [f for side, g in zip((first, second), gatherers, strict=True) for f in settled_checksums(side, g, pool)]
+    findings = [f for side, g in zip(stored, gatherers, strict=True) for f in settled_checksums(side, g, pool)]
     ensure_unchanged(first)
     ensure_unchanged(second)
     return DiffReport(
@@ -100,6 +108,7 @@ def diff(
         tensors=tuple(filter(None, changes)),
         state=state,
         not_compared=not_compared,
+        likely_causes=likely_causes(*stored, request) if any(each.elements for each in found.values()) else (),
         findings=tuple(findings),
     )
 

@@ -24,7 +24,7 @@ def only_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, goes_on: bool) -> Checkpoint:
-    """A wider type is taken from the masters. For a run that `goes_on` any type is, and a narrowed weight becomes one."""
+    """A wider type is taken from the masters. If the run `goes_on` any is, and a narrowed weight becomes one."""
     if not dtype.is_float or dtype.itemsize == 1:
         raise UsageError(f"--dtype {dtype}: use float32, bfloat16, float16 or float64")
     weights = checkpoint.role(Role.MODEL)

@@ -11,6 +11,7 @@ from ckpttool.containers.torch_write import torch_file, torch_segments
 from ckpttool.families.architecture import Model, dimensions_of
 from ckpttool.formats.dcp.assemble import Leaf, files_of_store, launch_settings
 from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placement
+from ckpttool.formats.dcp.groups import Group, parameter_groups
 from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.dcp.template import TORCHTITAN, Template, template_of
 from ckpttool.formats.neutral import Counters, Schedule, require_family, without_masters
@@ -21,15 +22,12 @@ from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import FLOAT32
 from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.findings import some_of
 from ckpttool.shards.layout import OutputFile
-from ckpttool.shards.state import ParameterState, Part
+from ckpttool.shards.state import Part
 from ckpttool.shards.tensors import Role
 
 VERSION = Setting("version", one_of("0.2", "0.4"))
 SEQUENCE_LENGTH = Setting("sequence_length", count)
-_ADAM_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
-Groups = Sequence[tuple[Sequence[str], dict[str, Any]]]
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -71,10 +69,10 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     values: dict[KeyPath, Any] = {}
     leaves = [_leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
-        groups = _groups(model, counters, template)
+        groups, assumed = parameter_groups(model, counters.schedule.peak_lr if counters.schedule else None, template)
         leaves += _optimizer_leaves(model, groups, template, sharding.placements)
         values = _counter_values(counters, groups, template, titan, request, mesh)
-        assumptions += _assumed(model, counters, groups, template, request)
+        assumptions += [*_assumed(counters, template, request), *assumed]
         if counters.consumed_samples is not None:
             outcomes[Part.DATA] = Outcome(Fate.REMAPPED, "as `consumed_samples`; the job must skip that many itself")
             launch["samples to skip"] = counters.consumed_samples
@@ -114,41 +112,14 @@ def _leaf(path: KeyPath, content: Any, placement: Placement = EVERYWHERE) -> Lea
     return Leaf(joined(path), path, content if isinstance(content, Array) else torch_segments(content), placement)
 
 
-def _groups(model: Model, counters: Counters, template: Template) -> Groups:
-    """The groups of `--like`, or else one for each distinct setting, in module order."""
-    optimized = model.parameters.keys() | {t.name for t in model.tensors.values() if t.is_optimizer_state}
-    if orphans := sorted(optimized - model.weights.keys()):
-        raise UsageError(f"the optimizer state of {some_of(orphans)} has no weight; --param-order FILE names it")
-    unknown = ParameterState(None, {})
-    settings = {
-        n: _ADAM_DEFAULTS | dict(model.parameters.get(n, unknown).settings) for n in model.weights if n in optimized
-    }
-    alike: dict[str, list[str]] = {}
-    for name, values in settings.items():
-        alike.setdefault(name if template.flat_optimizer else repr(values), []).append(name)
-    if template.groups and (left := settings.keys() - {name for group in template.groups for name in group}):
-        raise UsageError(f"the optimizer of --like does not hold {some_of(sorted(left))}")
-    highest = max(values["lr"] for values in settings.values())
-    peak = counters.schedule.peak_lr if counters.schedule else None
-    groups = []
-    for names in template.groups or alike.values():
-        found = [settings[name] for name in names if name in settings] or [next(iter(settings.values()))]
-        if differing := [key for key in _ADAM_DEFAULTS if any(values[key] != found[0][key] for values in found)]:
-            raise UsageError(f"--like puts {some_of(names, 2)} in one group, but the source's differ in {differing[0]}")
-        share = found[0]["lr"] / highest if highest else 1.0
-        fields = {key: value for key, value in template.group_fields.items() if key != "params"}
-        groups.append((names, fields | found[0] | {"initial_lr": found[0]["lr"] if peak is None else peak * share}))
-    return groups
-
-
 def _optimizer_leaves(
-    model: Model, groups: Groups, template: Template, placements: Mapping[str, Placement]
+    model: Model, groups: Sequence[Group], template: Template, placements: Mapping[str, Placement]
 ) -> Iterator[Leaf]:
     def path(*parts: str | int) -> KeyPath:
         return (*template.optimizer, joined(parts)) if template.flat_optimizer else (*template.optimizer, *parts)
 
     roles = dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.is_optimizer_state)
-    for name in (name for names, _ in groups for name in names):
+    for name in (name for group in groups for name in group.names):
         tensors = [tensor for role in roles if (tensor := model.tensors.get(f"{role}/{name}"))]
         if tensors:
             state = model.parameters.get(name)
@@ -157,29 +128,28 @@ def _optimizer_leaves(
             step = constant(np.array(state.step, np.float32))
             yield _leaf(path("state", name, "step"), step, Placement(placements[name].stage))
             yield from (_leaf(path("state", name, t.role), t.array, placements[name]) for t in tensors)
-    for index, (names, fields) in enumerate(groups):
-        label, stage = (names[0], placements[names[0]].stage) if template.flat_optimizer else (index, None)
-        for key, value in (fields if template.flat_optimizer else fields | {"params": list(names)}).items():
-            yield _leaf(path("param_groups", label, key), value, Placement(stage))
+    for index, group in enumerate(groups):
+        if not template.flat_optimizer:
+            fields = {**group.fields, "params": list(group.names)}
+            yield from (_leaf(path("param_groups", index, key), value) for key, value in fields.items())
+        for name in group.names if template.flat_optimizer else ():
+            on_stage = Placement(placements[name].stage)
+            yield from (_leaf(path("param_groups", name, key), value, on_stage) for key, value in group.fields.items())
 
 
 def _counter_values(
-    counters: Counters, groups: Groups, template: Template, titan: bool, request: Request, mesh: Mesh
+    counters: Counters, groups: Sequence[Group], template: Template, titan: bool, request: Request, mesh: Mesh
 ) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}
     position = counters.schedule.position if counters.schedule else counters.step
     if position is not None:
-        # A flattened optimizer lists a group for each parameter; the scheduler has one for each distinct setting.
-        distinct = {
-            repr(fields) if template.flat_optimizer else index: fields for index, (_, fields) in enumerate(groups)
-        }
         own = counters.schedule.torch_state if counters.schedule and not titan else None
-        usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(distinct)}
+        usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
         state = dict(template.scheduler_fields or own or usual) | {
-            "base_lrs": [fields["initial_lr"] for fields in distinct.values()],
+            "base_lrs": [group.fields["initial_lr"] for group in groups],
             "last_epoch": position,
             "_step_count": position + 1,
-            "_last_lr": [fields["lr"] for fields in distinct.values()],
+            "_last_lr": [group.fields["lr"] for group in groups],
         }
         values |= {(*template.scheduler, key): value for key, value in state.items()}
     if counters.step is not None:
@@ -192,19 +162,14 @@ def _counter_values(
     return values
 
 
-def _assumed(model: Model, counters: Counters, groups: Groups, template: Template, request: Request) -> Iterator[str]:
+def _assumed(counters: Counters, template: Template, request: Request) -> Iterator[str]:
     if not request.like:
         keys = ", ".join(
             joined(path) for path in (template.model, template.optimizer, template.scheduler, template.step) if path
         )
         yield f"the job uses AdamW, and the keys {keys}; --like PATH takes them from one of its checkpoints"
-    if template.groups is None and not template.flat_optimizer:
-        yield f"the job has {len(groups)} parameter groups, with weight decay {[f['weight_decay'] for _, f in groups]}"
     if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
         yield "the job's scheduler is a LambdaLR, whose shape is in the job's code"
-    recorded = {key for state in model.parameters.values() for key in state.settings}
-    if lacking := {key: value for key, value in _ADAM_DEFAULTS.items() if key not in recorded}:
-        yield f"Adam's settings are {lacking}, as the source does not record them"
 
 
 def _files(

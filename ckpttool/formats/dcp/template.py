@@ -33,6 +33,7 @@ class Template:
     scheduler: KeyPath = ("scheduler",)
     step: KeyPath = ("step",)
     flat_optimizer: bool = False
+    one_group: bool = False
     group_fields: Mapping[str, Any] = field(default_factory=lambda: _ADAMW)
     groups: Sequence[Sequence[str]] | None = None
     scheduler_fields: Mapping[str, Any] | None = None
@@ -44,6 +45,7 @@ TORCHTITAN = Template(
     scheduler=("lr_scheduler",),
     step=("train_state", "step"),
     flat_optimizer=True,
+    one_group=True,
     group_fields=_ADAMW | {"foreach": False, "fused": True},
 )
 
@@ -73,7 +75,11 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
         path, groups = min(optimizer.paths, key=joined), list(optimizer.groups.values())
         depth = next(i for i, part in enumerate(path) if re.match(r"(param_groups|state)(\.|$)", str(part)))
         flat = not all(label.isdecimal() for label in optimizer.groups)
-        members = None if flat else [group.get("params", []) for group in groups]
+        # A flattened optimizer repeats a group's fields for each of its parameters.
+        alike: dict[str, list[str]] = {}
+        for name, group in optimizer.members():
+            alike.setdefault(repr(sorted(group.items())) if flat else str(id(group)), []).append(name)
+        members = list(alike.values())
         template = replace(
             template, optimizer=path[:depth], flat_optimizer=flat, groups=members, group_fields=groups[0]
         )
