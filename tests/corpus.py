@@ -87,3 +87,19 @@ def exported(checkpoint, scratch, **options):
 def differing(got, expected):
     """Keys that are on one side only, or whose dtype, shape or bits differ."""
     return sorted(key for key in got.keys() | expected.keys() if got.get(key) != expected.get(key))
+
+
+def hf_config(case):
+    """The `config.json` that a user would give for a DCP or DeepSpeed case, which records no model."""
+    facts = case.facts
+    return {"model_type": "llama"} | (facts.get("model_config") or facts["model"])
+
+
+def config_file(case, folder):
+    (folder / "given-config.json").write_text(json.dumps(hf_config(case)))
+    return folder / "given-config.json"
+
+
+def snapshot(folder):
+    """Every file below a folder, with its bytes."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,11 +47,10 @@ class SealCheck:
     def __init__(self, located: Located) -> None:
         self.findings: list[Finding] = []
         self.expectations: list[Expectation] = []
-        self.is_sealed = False
+        self._sealed_folders: list[str] = []
         self._listed: set[str] = set()
         self._witnesses: list[str] = []
         for folder, file in _seals(located):
-            self.is_sealed = True
             self._load(folder, file, located.place.file)
         if located.adapter.name == "megatron" and (integrity := located.place.folder.files.get("integrity.json")):
             self._load(located.place.folder, integrity, None)
@@ -62,8 +62,9 @@ class SealCheck:
             wanted.setdefault(expectation.file, []).append(expectation.hashing)
         return wanted
 
-    def lists(self, file: File) -> bool:
-        return file.path in self._listed
+    def is_new(self, file: File) -> bool:
+        path = os.path.abspath(file.path)
+        return path not in self._listed and path.startswith(tuple(self._sealed_folders))
 
     def verdict(self, digests: Digests | None, byte_map: ByteMap) -> Verdict:
         """`digests` is None if no data was read. Blocks that it lacks are not judged."""
@@ -84,9 +85,11 @@ class SealCheck:
             return
         if manifest.algorithm not in ALGORITHMS:
             raise UnsupportedError(f"{source.path} uses the unknown hash {manifest.algorithm!r}")
+        if source.name.endswith(SEAL):
+            self._sealed_folders.append(os.path.join(os.path.abspath(folder.path), ""))
         for path, sealed in manifest.files.items():
             file = only or folder.find(path)  # one file may have been renamed together with its seal
-            self._listed.add(file.path if file else path)
+            self._listed.add(os.path.abspath(file.path) if file else path)
             if file is None:
                 code = Code.SEAL_CONFIG_EDITED if sealed.kind == "other" else Code.SEAL_FILE_MISSING
                 self.findings.append(Finding(code, f"is in {source.name}, and is missing", folder.path_of(path)))

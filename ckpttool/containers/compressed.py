@@ -44,8 +44,8 @@ def unzstd(record: Record) -> Iterator[bytes]:
     import zstandard
 
     try:
-        yield from zstandard.ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)  # type: ignore[arg-type]
-    except zstandard.ZstdError as error:  # type: ignore[misc]
+        yield from zstandard.ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)
+    except zstandard.ZstdError as error:
         raise _fault(record, error) from error
 
 

@@ -33,7 +33,7 @@ _WORDS = {
 def setting(config: Mapping[str, Any], family: Family, key: str) -> Any:
     """By Llama's word for it."""
     own = family.keys.get(key, key)
-    return config[own] if own in config else {**_DEFAULTS, **family.defaults}.get(key)
+    return config[own] if own and own in config else {**_DEFAULTS, **family.defaults}.get(key)
 
 
 def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture:

@@ -126,7 +126,8 @@ class Naming:
         rules = []
         for entry in _spliced(table["rules"]):
             parts = entry.get("parts", entry["stored"])
-            rules.append(Rule(**entry | {"parts": (parts,) if isinstance(parts, str) else tuple(parts)}))
+            fields: dict[str, Any] = {**entry, "parts": (parts,) if isinstance(parts, str) else tuple(parts)}
+            rules.append(Rule(**fields))
         return Naming(name, **{**table, "rules": tuple(rules), "rebuilt": tuple(table.get("rebuilt", ()))})
 
     def rules_for(self, flags: Collection[str]) -> list[Rule]:

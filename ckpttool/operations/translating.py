@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from ckpttool.families.architecture import EMBEDDING, Architecture, Model
 from ckpttool.families.hf_config import architecture_from
@@ -17,6 +17,7 @@ from ckpttool.shards.state import Part
 from ckpttool.shards.tensors import Role
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
+_MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
 
 def model_of(source: Checkpoint, adapter: Adapter, request: Request) -> Model:
@@ -40,11 +41,8 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
             raise UsageError(f"--config gives {name} {getattr(given, name)}, and the run used {getattr(own, name)}")
     if given.vocab and given.vocab > rows:
         raise UsageError(f"--config gives a vocabulary of {given.vocab}, and the embedding has {rows} rows")
-    lacking = {f.name: getattr(given, f.name) for f in fields(own) if getattr(own, f.name) in (None, {})}
-    lacking = {
-        name: value for name, value in lacking.items() if name not in ("hf_config", "rope_scaling", "sliding_window")
-    }
-    return replace(own, **lacking | {"vocab": given.vocab or own.vocab})
+    lacking = {name: getattr(given, name) for name in _MAY_LACK if not getattr(own, name)}
+    return replace(own, **lacking, vocab=given.vocab or own.vocab)
 
 
 def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: Request) -> Plan:

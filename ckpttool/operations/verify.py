@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckpttool.checks.checksums import check_checksums, open_containers
@@ -103,7 +103,7 @@ def verify_located(
     own, stray = own_and_stray_files(checkpoint, located.place)
     counts_steps = checkpoint.state.step is not None or checkpoint.state.parameters
     verdicts = [
-        Verdict(Check.FILES, [_unexpected(file, seals) for file in stray.values()]),
+        Verdict(Check.FILES, list(_unexpected(own, stray, seals))),
         Verdict(Check.FORMAT),
         Verdict(Check.STEPS) if counts_steps else not_applicable(Check.STEPS, "no step is recorded"),
         check_coverage(checkpoint),
@@ -173,10 +173,12 @@ def _unreadable(
     return VerifyReport(**identity(located, None), checks=checks, findings=findings)
 
 
-def _unexpected(file: File, seals: SealCheck) -> Finding:
-    if seals.is_sealed and not seals.lists(file):
-        return Finding(Code.SEAL_FILE_ADDED, "was added after the checkpoint was sealed", file.path)
-    return Finding(Code.FILE_STRAY, "is no part of the checkpoint", file.path)
+def _unexpected(own: Mapping[str, File], stray: Mapping[str, File], seals: SealCheck) -> Iterator[Finding]:
+    for path, file in {**own, **stray}.items():
+        if seals.is_new(file):
+            yield Finding(Code.SEAL_FILE_ADDED, "was added after the checkpoint was sealed", file.path)
+        elif path in stray:
+            yield Finding(Code.FILE_STRAY, "is no part of the checkpoint", file.path)
 
 
 def _tally(

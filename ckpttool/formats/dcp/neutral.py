@@ -62,7 +62,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         assumptions += (
             [] if request.like or request.get(VERSION) else ["torchtitan 0.2; --set version=0.4 for its names"]
         )
-    heads = model.architecture and {"num_key_value_heads": model.architecture.kv_heads}
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
     model = under_target_names(model, request, naming)
     sharding = shard_weights(model.weights, mesh, request, heads)
 

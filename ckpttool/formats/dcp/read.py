@@ -123,10 +123,11 @@ def _mixed_steps(meaning: Meaning) -> Iterator[Finding]:
     by_file: dict[str, list[int | None]] = {}
     for name, counter in meaning.step_counters.items():
         by_file.setdefault(files_of(counter)[0], []).append(steps[name])
-    telling = {path: found[0] for path, found in by_file.items() if len(found) > 1}
-    if all(len(set(found)) == 1 for found in by_file.values()) and len(set(telling.values())) > 1:
-        current_first = sorted(telling.items(), key=lambda item: item[1] != meaning.state.step)
-        yield from disagreements("optimizer step", dict(current_first))
+    # Where most counters are alone in their file, any difference is one between files, and so proves nothing.
+    crowded = sum(len(found) for found in by_file.values() if len(found) > 1) >= 0.75 * len(steps)
+    if crowded and all(len(set(found)) == 1 for found in by_file.values()):
+        current_first = sorted(by_file.items(), key=lambda item: item[1][0] != meaning.state.step)
+        yield from disagreements("optimizer step", {path: found[0] for path, found in current_first})
     else:
         newest = max(step or 0 for step in steps.values())
         behind = tuple(name for name, step in steps.items() if step != newest)

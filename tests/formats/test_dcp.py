@@ -1,0 +1,171 @@
+import pickle
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import ckpttool
+from tests import damage
+from tests.corpus import case, config_file, differing, each, exported, healthy_cases, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+STORES = [found for found in healthy_cases("dcp") if "torch-save" not in found.name]
+
+
+def chunk_table(root, with_files=True):
+    """Each key's shape and chunks, and the rank that wrote each chunk of a sharded tensor; by torch's own reader."""
+    table = {}
+    for index in root.rglob(".metadata"):
+        metadata = dcp.FileSystemReader(index.parent).read_metadata()
+        ranks = {(at.fqn, at.offset): info.relative_path.split("_")[2] for at, info in metadata.storage_data.items()}
+        for key, entry in metadata.state_dict_metadata.items():
+            chunks = getattr(entry, "chunks", ())
+            placed = {(c.offsets, c.sizes, with_files and len(c.sizes) and ranks[key, c.offsets]) for c in chunks}
+            table[str(index.relative_to(root)), key] = (
+                getattr(entry, "size", None),
+                placed,
+                metadata.planner_data[key],
+            )
+    return table
+
+
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        ("fsdp2-dp2-tp2", {"dp": 2, "tp": 2}),
+        ("fsdp2-dp3", {"dp": 3}),
+        ("fsdp2-qwen3-moe-dp3", {"dp": 3}),
+        ("hsdp-async-threads", {"dp": 4, "settings": {"replicate": 2}}),
+        ("accelerate-dp2", {"dp": 2}),
+        ("lightning-dp2", {"dp": 2}),
+        ("torchtitan-0.2-pp2-dp2", {"dp": 2, "pp": 2}),
+        ("torchtitan-0.4-dp2", {"dp": 2}),
+    ],
+)
+def test_chunks_and_their_ranks_are_those_that_the_framework_saved(name, topology, tmp_path):
+    source = case(f"dcp/{name}").checkpoint
+    ckpttool.reshard(source, tmp_path / "between", dp=2 if "0.2" in name else 1)
+    ckpttool.reshard(tmp_path / "between", tmp_path / "back", **topology)
+    assert chunk_table(tmp_path / "back") == chunk_table(source)
+
+
+@each(STORES)
+def test_every_case_reshards_over_dp(case, tmp_path):
+    ckpttool.reshard(case.checkpoint, tmp_path / "out", dp=5, allow_loss="data")
+    assert ckpttool.verify(tmp_path / "out").findings == ()
+    assert differing(exported(tmp_path / "out", tmp_path), exported(case.checkpoint, tmp_path)) == []
+    assert ckpttool.diff(case.checkpoint, tmp_path / "out").equal
+
+
+def test_wrappings_are_kept(tmp_path):
+    report = ckpttool.reshard(case("dcp/accelerate-dp2").checkpoint, tmp_path / "out", dp=3)
+    before, after = snapshot(case("dcp/accelerate-dp2").checkpoint), snapshot(tmp_path / "out")
+    assert after["scheduler.bin"] == before["scheduler.bin"]
+    assert [after[f"random_states_{r}.pkl"] for r in range(3)] == [before[f"random_states_{r}.pkl"] for r in (0, 1, 0)]
+    assert report.resume["rng"].fate == "remapped"
+
+
+def test_a_per_rank_dataloader_needs_consent(tmp_path):
+    source = case("dcp/torchtitan-0.2-pp2-dp2").checkpoint
+    with pytest.raises(ckpttool.UsageError, match=r"exclude_from_loading.*--allow-loss data"):
+        ckpttool.reshard(source, tmp_path / "out", dp=3)
+    report = ckpttool.reshard(source, tmp_path / "out", dp=3, allow_loss="data")
+    assert (report.resume["data"].fate, report.launch["checkpoint.exclude_from_loading"]) == ("dropped", "dataloader")
+    assert not any(key.startswith("dataloader") for _, key in chunk_table(tmp_path / "out"))
+    assert ckpttool.reshard(source, tmp_path / "same", tp=2).resume["data"].fate == "kept"
+    assert ckpttool.open(tmp_path / "same").state.per_rank == ckpttool.open(source).state.per_rank
+
+
+def test_attention_whose_heads_do_not_divide_stays_replicated(tmp_path):
+    source = case("dcp/fsdp2-dp2-tp2")
+    report = ckpttool.reshard(source.checkpoint, tmp_path / "out", dp=1, tp=3, config=config_file(source, tmp_path))
+    assert report.assumptions == ("2 KV heads do not divide by TP 3, so attention stays replicated",)
+    counts = {
+        key.split(".")[-2]: len(chunks)
+        for (_, key), (_, chunks, _) in chunk_table(tmp_path / "out").items()
+        if key.endswith("_proj.weight")
+    }
+    assert counts == {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 1, "gate_proj": 3, "up_proj": 3, "down_proj": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("oddities", {"tp": 2}, "need a known model family"),
+        ("fsdp2-dp3", {"pp": 9}, "do not fill PP 9; use 1, 2, 3 or 4"),
+        ("fsdp2-dp3", {"pp_layout": [1, 2]}, "2 stages with 2 layers"),
+        ("fsdp2-dp3", {"dp": 4, "settings": {"replicate": 3}}, "use 1, 2 or 4"),
+        ("fsdp2-dp3", {"zero_stage": 1}, "does not apply"),
+    ],
+)
+def test_impossible_topologies_are_refused(name, options, cause, tmp_path):
+    with pytest.raises(ckpttool.UsageError, match=cause):
+        ckpttool.reshard(case(f"dcp/{name}").checkpoint, tmp_path / "out", **options)
+
+
+def test_the_class_names_of_torch_2_1_are_kept(tmp_path):
+    ckpttool.reshard(case("dcp/torch-2.1-sharded-tensor-dp2").checkpoint, tmp_path / "out", dp=3)
+    index = (tmp_path / "out/.metadata").read_bytes()
+    assert b"_shard.sharded_tensor.metadata\nTensorProperties" in index
+    assert b"storage_meta" not in index
+
+
+def test_an_index_without_paths_is_read_by_its_usual_prefixes(tmp_path):
+    source = case("dcp/fsdp2-dp3")
+    damage.edit_dcp_index(root := source.copy(tmp_path), lambda metadata: setattr(metadata, "planner_data", None))
+    assert differing(exported(root, tmp_path), source.truth()) == []
+    assert ckpttool.verify(root, resumable=True).findings == ()
+
+
+@pytest.mark.parametrize("outside", ["../__0_0.distcp", "{}/__0_0.distcp"])
+def test_an_index_cannot_lead_out_of_its_folder(outside, tmp_path):
+    root = case("dcp/fsdp2-dp3").copy(tmp_path)
+    (root / "__0_0.distcp").rename(tmp_path / "__0_0.distcp")
+
+    def redirect(metadata):
+        for info in metadata.storage_data.values():
+            info.relative_path = info.relative_path.replace("__0_0.distcp", outside.format(tmp_path))
+
+    damage.edit_dcp_index(root, redirect)
+    assert "lies outside the checkpoint" in ckpttool.verify(root).findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("per-rank-metadata-dp2", "__1.metadata"),
+        ("accelerate-dp2", "optimizer_0/.metadata"),
+        ("accelerate-dp2", "random_states_1.pkl"),
+        ("lightning-dp2", "meta.pt"),
+        ("hf-writer-shards-dp2-tp2", "shard-00002-model-00002-of-00002.safetensors"),
+        ("safetensors-format-dp2", "__0_0.distcp"),
+    ],
+)
+def test_a_missing_file_is_named_in_every_dialect(name, file, tmp_path):
+    root = case(f"dcp/{name}").copy(tmp_path)
+    (root / file).unlink()
+    assert str(root / file) in {finding.file for finding in ckpttool.verify(root).findings if finding.failed}
+
+
+def test_a_flipped_bit_inside_zstd_is_found(tmp_path):
+    root = case("dcp/zstd-dp2").copy(tmp_path)
+    places = pickle.loads((root / ".metadata").read_bytes()).storage_data
+    info = next(info for at, info in places.items() if at.fqn == "model.lm_head.weight")
+    damage.flip(root / info.relative_path, info.offset + info.length // 2)
+    (finding,) = ckpttool.verify(root).findings
+    assert (finding.failed, finding.tensors) == (True, ("model/lm_head.weight",))
+
+
+def test_wrapper_segments_are_seen_through_and_collisions_refused(tmp_path):
+    weight, name = torch.randn(2, 2), "_orig_mod.block._checkpoint_wrapped_module.fc.weight"
+    state = {"step": torch.tensor(1.0), "exp_avg": weight + 1, "exp_avg_sq": weight**2}
+    optimizer = {
+        "state": {"module.block.fc.weight": state},
+        "param_groups": [{"lr": 0.1, "params": ["module.block.fc.weight"]}],
+    }
+    dcp.save({"app": {"model": {name: weight}, "optim": optimizer}}, checkpoint_id=tmp_path / "in")
+    ckpttool.convert(tmp_path / "in", tmp_path / "out", "deepspeed", dtype="fp32")
+    assert torch.equal(ckpttool.open(tmp_path / "out")["exp_avg/block.fc.weight"].torch(), weight + 1)
+    dcp.save({"model": {name: weight, "block.fc.weight": weight + 1}}, checkpoint_id=tmp_path / "twice")
+    with pytest.raises(ckpttool.UnsupportedError, match=r"both be named model/block\.fc\.weight"):
+        ckpttool.convert(tmp_path / "twice", tmp_path / "no", "deepspeed")

@@ -1,0 +1,195 @@
+"""Each check fails or warns where it should, and keeps quiet where it should."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.numpy import save_file
+
+import ckpttool
+from ckpttool import Check, Status
+from tests import damage
+from tests.corpus import case
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def codes(path, **options):
+    return {finding.code.value: finding.tensors for finding in ckpttool.verify(path, **options).findings}
+
+
+def run_state(dtype=torch.float32):
+    def moments():
+        return {
+            "step": torch.tensor(5.0),
+            "exp_avg": torch.randn(4, 4).to(dtype),
+            "exp_avg_sq": torch.rand(4, 4).to(dtype),
+        }
+
+    model = {name: torch.randn(4, 4).to(dtype) for name in ("a.weight", "b.weight", "frozen.weight")}
+    groups = [{"lr": 0.1, "betas": (0.9, 0.99), "params": list(model)}]
+    optimizer = {"state": {"a.weight": moments(), "b.weight": moments()}, "param_groups": groups}
+    return {"model": model, "optimizer": optimizer, "scheduler": {"last_epoch": 5}, "step": 5}
+
+
+def saved(state, tmp_path):
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    return tmp_path / "dcp"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+def test_nonfinite_weights_and_moments_fail(dtype, value, tmp_path):
+    state = run_state(dtype)
+    state["model"]["frozen.weight"][3, 3] = state["optimizer"]["state"]["b.weight"]["exp_avg"][0, 1] = value
+    assert set(codes(saved(state, tmp_path))["value-nonfinite"]) == {"model/frozen.weight", "exp_avg/b.weight"}
+
+
+@pytest.mark.parametrize(
+    ("value", "found"), [(-1e-30, {"value-negative-moment": ("exp_avg_sq/a.weight",)}), (-0.0, {})]
+)
+def test_a_negative_second_moment_fails(value, found, tmp_path):
+    state = run_state()
+    state["optimizer"]["state"]["a.weight"]["exp_avg_sq"][2, 2] = value
+    assert codes(saved(state, tmp_path)) == found
+
+
+def test_suspect_values_only_warn(tmp_path):
+    state = run_state()
+    state["model"]["a.weight"].zero_()
+    state["model"]["b.weight"][0, 0] = -1e20
+    state["model"] |= {
+        "mask": torch.full((2, 2), -np.inf),
+        "x.lora_B.weight": torch.zeros(4, 4),
+        "x.bias": torch.zeros(4),
+    }
+    state["stats"] = {"best_loss": torch.tensor(np.inf)}
+    path = saved(state, tmp_path)
+    assert codes(path) == {
+        "value-all-zero": ("model/a.weight",),
+        "value-extreme": ("model/b.weight",),
+        "value-nonfinite-unclassed": ("model/mask",),
+    }
+    assert ckpttool.verify(path).ok
+
+
+def test_a_known_buffer_may_hold_nan(tmp_path):
+    root = case("deepspeed/zero3_bf16_dp3_tied_frozen").copy(tmp_path)
+    damage.save_instead(damage.spots(root, "model", "token_average")[0], lambda value: np.nan)
+    assert codes(root) == {}
+
+
+def test_identical_experts_warn(tmp_path):
+    first, other = torch.randn(20, 8), torch.randn(20, 8)
+    almost = first.clone()
+    almost[-1, -1] += 1
+    model = {f"mlp.experts.{i}.up.weight": w.clone() for i, w in enumerate([first, other, first, almost])}
+    model["moe.experts.down_proj"] = torch.stack([other, almost, first, other])
+    messages = [(f.message, f.tensors) for f in ckpttool.verify(saved({"model": model}, tmp_path)).findings]
+    assert sorted(messages) == [
+        ("experts 0, 2 are identical", ("model/mlp.experts.0.up.weight", "model/mlp.experts.2.up.weight")),
+        ("experts 0, 3 are identical", ("model/moe.experts.down_proj",)),
+    ]
+
+
+@pytest.mark.parametrize("odd", range(3))
+def test_of_three_copies_the_odd_one_is_named(odd, tmp_path):
+    for rank in range(3):
+        weight = np.ones((2, 2), np.float32) + (rank == odd) * np.eye(2, dtype=np.float32)
+        offsets = {"DCP_SHARDING_INFO": '{"a.weight": {"saved_offsets": [0, 0]}}'}
+        save_file({"a.weight": weight}, tmp_path / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors", offsets)
+    (finding,) = ckpttool.verify(tmp_path).findings
+    assert (finding.code, finding.message) == ("replica-mismatch", "its copy differs from 2 copies that agree")
+    assert f"shard-0000{odd + 1}" in finding.file
+
+
+@pytest.mark.parametrize(("remove", "part"), [("step", "step"), ("scheduler", "scheduler"), ("optimizer", "optimizer")])
+def test_resumable_needs_step_scheduler_and_optimizer(remove, part, tmp_path):
+    state = run_state()
+    assert codes(saved(state, tmp_path), resumable=True) == {}
+    del state[remove]
+    path = saved(state, tmp_path)
+    assert codes(path) == {}
+    report = ckpttool.verify(path, resumable=True)
+    assert [(f.code, f.message) for f in report.findings] == [("resume-part-missing", f"there is no {part}")]
+    assert {p.value for p, there in report.resume.items() if not there} == {part, "rng", "data"}
+
+
+@pytest.mark.parametrize("fields", [["exp_avg"], ["exp_avg", "exp_avg_sq"]])
+def test_resumable_needs_the_moments_of_every_trained_parameter(fields, tmp_path):
+    state = run_state()
+    for field in fields:
+        del state["optimizer"]["state"]["b.weight"][field]
+    path = saved(state, tmp_path)
+    assert codes(path) == {"optimizer-state-partial": ("model/b.weight",)}
+    assert codes(path, resumable=True) == {"resume-part-missing": ("model/b.weight",)}
+
+
+def test_a_parameter_that_went_unused_only_warns(tmp_path):
+    state = run_state()
+    state["optimizer"]["state"]["b.weight"]["step"] = torch.tensor(2.0)
+    assert codes(saved(state, tmp_path)) == {"step-unexpected": ("b.weight",)}
+
+
+def test_data_newer_than_its_index_warns(tmp_path):
+    root = case("dcp/fsdp2-dp3").copy(tmp_path)
+    later = (root / ".metadata").stat().st_mtime + 600
+    os.utime(root / "__1_0.distcp", (later, later))
+    (finding,) = ckpttool.verify(root).findings
+    assert (finding.code, finding.failed) == ("data-newer-than-index", False)
+    assert "__1_0.distcp" in finding.message
+
+
+def test_stray_files_warn_and_litter_does_not(tmp_path):
+    root = case("dcp/fsdp2-dp3").copy(tmp_path)
+    shutil.copy(root / "__2_0.distcp", root / "__3_0.distcp")
+    for litter in (".DS_Store", "._.metadata", ".nfs000001a"):
+        (root / litter).write_bytes(b"x")
+    assert [(f.code, f.file) for f in ckpttool.verify(root).findings] == [("file-stray", str(root / "__3_0.distcp"))]
+
+
+def test_a_gap_of_whole_nodes_gets_a_remark(tmp_path):
+    ckpttool.reshard(case("dcp/fsdp2-dp3").checkpoint, tmp_path / "wide", dp=16)
+    for rank in range(8, 16):
+        (tmp_path / f"wide/__{rank}_0.distcp").unlink()
+    remarks = [f.message for f in ckpttool.verify(tmp_path / "wide").findings if f.code == "rank-missing"]
+    assert remarks == ["the missing ranks are whole nodes of 8 (node 1); are they on local disks?"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("global_step9", "global_step9, which is not there"), ("", "names no step"), ("../x", "not there")],
+)
+def test_a_pointer_must_name_a_checkpoint(text, cause, tmp_path):
+    root = case("deepspeed/zero2_bf16_dp2").copy(tmp_path)
+    (root / "latest").write_text(text)
+    (finding,) = ckpttool.verify(root).findings
+    assert (finding.code, finding.file) == ("pointer-broken", str(root / "latest"))
+    assert cause in finding.message
+
+
+@pytest.mark.parametrize("name", ["dcp/torch-save-zip-no-crc", "dcp/torch-save-legacy", "hf/qwen3"])
+def test_data_without_checksums_is_not_shown_as_ok(name):
+    assert ckpttool.verify(case(name).checkpoint).checks[Check.CHECKSUMS].status is Status.NOT_CHECKED
+
+
+def test_quick_reads_no_tensor_data_and_says_so(tmp_path, bytes_read):
+    state = run_state()
+    state["model"]["large.weight"] = torch.randn(1000, 1000)
+    path = saved(state, tmp_path)
+    report = ckpttool.verify(path, quick=True)
+    assert bytes_read() < 100_000
+    skipped = {check for check, result in report.checks.items() if result.status is Status.NOT_CHECKED}
+    assert skipped == {Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS}
+
+
+def test_a_sealed_verify_reads_each_byte_once(tmp_path, bytes_read):
+    state = {"model": {f"{i}.weight": torch.randn(1000, 3000 + i) for i in range(4)}}
+    path = saved(state, tmp_path)
+    ckpttool.verify(path, seal=True)
+    before = bytes_read()
+    assert ckpttool.verify(path).checks[Check.SEAL].status is Status.OK
+    assert 1 <= (bytes_read() - before) / (path / "__0_0.distcp").stat().st_size < 1.05
