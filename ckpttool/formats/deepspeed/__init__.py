@@ -25,5 +25,10 @@ def _wraps(folder: Folder) -> bool:
 
 
 ADAPTER = Adapter(
-    "deepspeed", "DeepSpeed", _recognises, (Pointer(names.POINTER), Pointer(names.UNIVERSAL_POINTER)), _wraps
+    "deepspeed",
+    "DeepSpeed",
+    _recognises,
+    (Pointer(names.POINTER), Pointer(names.UNIVERSAL_POINTER)),
+    _wraps,
+    writes_weights_only=True,
 )

@@ -152,7 +152,7 @@ def _model_state(held: Holding, states: States, rank: int) -> dict[str, Any]:
     state = {
         "module": None if job.pipeline else _module(held),
         "buffer_names": [n for n, t in weights.items() if t.kind is Kind.BUFFER and not n.endswith("_extra_state")],
-        "optimizer": whole_state(held) if held.groups and not states and not job.experts else None,
+        "optimizer": whole_state(held) if held.groups and not states and (job.is_recent or not job.experts) else None,
         "param_shapes": shapes,
         "frozen_param_shapes": OrderedDict((n, Size(a.shape)) for n, a in frozen.items()) if lists_frozen else None,
         "shared_params": (aliases if (held.mp, rank) == (0, 0) else {}) if states else None,

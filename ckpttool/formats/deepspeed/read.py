@@ -134,7 +134,8 @@ def _layout(grid: Grid, ranks: Sequence[Rank], tp: int) -> Layout:
     if stage is None and wrapper is Wrapper.BF16:
         stage = 0 if zero.get("stage") == 0 else 1
     elif stage is None:
-        stage = 3 if grid.is_stage3 else configured(zero, "stage") or 2 if wrapper.is_sharded else 0
+        said = configured(zero, "stage") if wrapper.is_sharded or not optimizers else 0
+        stage = 3 if grid.is_stage3 else said if said in (0, 1, 2) else 2 if wrapper.is_sharded else 0
     shown = [optimizer.round_robin for optimizer in optimizers if optimizer.round_robin is not None]
     size = configured(zero, "sub_group_size")
     return Layout(

@@ -19,7 +19,10 @@ PIPELINE = Setting("pipeline", boolean)
 PARTITION_METHOD = Setting("partition_method", one_of("uniform", "parameters"))
 PIPELINE_LAYERS = Setting("pipeline_layers", count)
 MAX_GROUP_SIZE = Setting("max_group_size", count)
+GLOBAL_BATCH = Setting("train_batch_size", count)
+MOE = Setting("moe", boolean)
 
+FROM_OTHER_FORMATS: tuple[Setting[Any], ...] = (GLOBAL_BATCH, MOE)
 OPTIONS = ("tp", "pp", "dp", "ep", "pp_layout", "zero_stage")
 ALL: tuple[Setting[Any], ...] = (
     SUB_GROUP_SIZE,

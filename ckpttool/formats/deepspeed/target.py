@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ckpttool.containers.inert import named
 from ckpttool.formats.deepspeed import settings
 from ckpttool.formats.deepspeed.autotp import with_tensor_parallelism
 from ckpttool.formats.deepspeed.experts import regroup
@@ -14,10 +13,11 @@ from ckpttool.formats.deepspeed.holding import by_name, holding
 from ckpttool.formats.deepspeed.job import Job, Layout, Wrapper, configured
 from ckpttool.formats.deepspeed.optimizer_state import step_of
 from ckpttool.formats.deepspeed.optimizer_write import stage3_cuts
+from ckpttool.formats.deepspeed.precision import scaler_defaults
 from ckpttool.formats.deepspeed.splits import shard_name
 from ckpttool.formats.deepspeed.stages import repartition
 from ckpttool.formats.plan import Request, require_divisor
-from ckpttool.shards.dtypes import BFLOAT16, FLOAT32, DType
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.tensors import Kind, Role, Tensor
@@ -30,7 +30,7 @@ class Target:
     job: Job
     assumptions: list[str]
     arguments: Mapping[str, Any]
-    """What the new job passes to `PipelineModule` and `MoE`."""
+    """What the new job passes to `PipelineModule`, `MoE` and `load_checkpoint`."""
 
 
 def _first(*choices: T | None) -> T | None:
@@ -69,6 +69,11 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], request: Request, config: 
         raise UsageError("--ep does not apply: the model has no deepspeed.moe layers")
     if layout.universal:
         assume += _universal_defects(job, weights)
+    if FLOAT16 in dtypes and source.wrapper.is_sharded != layout.wrapper.is_sharded:
+        assume.append(
+            "both jobs scale their loss alike; in fp16 at stage 0, DeepSpeed 0.20.3 does not scale it before "
+            "backward, so its moments are smaller by the loss scale"
+        )
     if source.stage == 3 and source.dp > 1 and any(tensor.kind is Kind.BUFFER for tensor in weights.values()):
         assume.append("every rank gets the buffers of rank 0")
 
@@ -77,7 +82,10 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], request: Request, config: 
         for stage in range(layout.pp)
         for tp_rank in range(layout.tp)
     ]
-    return Target(_for_wrapper(replace(job, layout=layout, clients=clients), request), assume, arguments)
+    job = _for_wrapper(replace(job, layout=layout, clients=clients), request)
+    if layout.stage == 3 and layout.tp > 1:
+        _require_even_sub_groups(job, tensors)
+    return Target(job, assume, arguments)
 
 
 def _shard_size(job: Job, weights: Mapping[str, Tensor], name: str) -> int:
@@ -119,10 +127,10 @@ def _wrapper(job: Job, stage: int, request: Request, dtypes: set[DType]) -> Wrap
         raise UsageError("BF16_Optimizer needs bf16 weights and --zero-stage 1")
     if stage == 3:
         return Wrapper.STAGE3
-    if stage == saved.stage and bf16 is None and fused is None:
+    if stage == saved.stage and bf16 is None and fused is None and request.dtype is None:
         return saved.wrapper
     if stage == 0:
-        is_fused = _first(fused, any("bias_correction" in group.settings for group in job.groups))
+        is_fused = _first(fused, any(_is_fused_adam(group.settings) for group in job.groups))
         return Wrapper.PLAIN if dtypes <= {FLOAT32} else Wrapper.FUSED if is_fused else Wrapper.UNFUSED
     if bf16 is None and stage == 1 and dtypes == {BFLOAT16}:
         offloads = configured(job.config, "zero_optimization", "offload_optimizer", "device") not in (None, "none")
@@ -131,12 +139,19 @@ def _wrapper(job: Job, stage: int, request: Request, dtypes: set[DType]) -> Wrap
     return Wrapper.BF16 if bf16 else Wrapper.ELASTIC if saved.wrapper is Wrapper.ELASTIC else Wrapper.ZERO
 
 
+def _is_fused_adam(group: Mapping[str, Any]) -> bool:
+    return "bias_correction" in group and "maximize" not in group  # only torch's optimizers have the second
+
+
 def _refuse_impossible(job: Job, layout: Layout) -> None:
     saved = job.layout
     if job.pipeline and layout.stage > 1 and not layout.universal:
-        raise UsageError(f"a PipelineModule cannot run at ZeRO stage {layout.stage}; use --zero-stage 0 or 1")
+        raise UsageError(
+            f"a PipelineModule cannot run at ZeRO stage {layout.stage}; use --zero-stage 0 or 1, "
+            "or leave the pipeline with --pp 1 --set pipeline=false"
+        )
     if job.pipeline is None and layout.pp > 1:
-        raise UsageError(f"PP {layout.pp} needs a PipelineModule")
+        raise UsageError(f"PP {layout.pp} needs a PipelineModule, and the job is to have a plain module")
     if (
         job.pipeline
         and layout.stage == 0
@@ -163,6 +178,17 @@ def _check_sub_group_size(
         raise UsageError("the sub-groups show that the job sets sub_group_size; give it with --set sub_group_size=N")
     if not job.config and layout.sub_group_size is None:
         assume.append("ds_config was saved as a path; sub_group_size is taken as its default")
+
+
+def _require_even_sub_groups(job: Job, tensors: Mapping[str, Tensor]) -> None:
+    """Each sub-group's step is a collective, so ranks with different numbers of them would wait for ever."""
+    held = by_name(tensors)
+    counts = {sum(map(len, stage3_cuts(holding(job, held, tp_rank)))) for tp_rank in range(job.layout.tp)}
+    if len(counts) > 1:
+        raise UsageError(
+            f"the tensor-parallel ranks would have {min(counts)} to {max(counts)} sub-groups, and DeepSpeed then "
+            "hangs; choose another size with --set sub_group_size=N"
+        )
 
 
 def _with_expert_parallelism(job: Job, weights: Mapping[str, Tensor], layout: Layout, request: Request) -> Job:
@@ -201,27 +227,18 @@ def _for_wrapper(job: Job, request: Request) -> Job:
     elif job.layout.wrapper is Wrapper.FUSED:
         raise UsageError("FP16_Optimizer takes its clipping from the checkpoint; use --set gradient_clipping=X")
     if scaling.get("dynamic") and job.layout.wrapper.is_sharded:
-        scaling = {**_scaler_defaults(job.config), **scaling}
+        scaling = {**scaler_defaults(job.config), **scaling}
     elif job.layout.wrapper.is_sharded:
         scaling.pop("cur_iter", None)
     job = replace(job, wrapper_state=state, scaling=scaling)
     if not request.get(settings.FUSED_ADAM):
         return job
     # FusedAdam needs one more setting, and counts in Python numbers. torch's Adam loads either form.
-    groups = tuple(replace(group, settings={"bias_correction": True, **group.settings}) for group in job.groups)
+    kept = ({key: value for key, value in group.settings.items() if key != "maximize"} for group in job.groups)
+    groups = tuple(
+        replace(g, settings={"bias_correction": True, **own}) for g, own in zip(job.groups, kept, strict=True)
+    )
     scalars = {
         name: {**own, "step": int(step_of(own, {}))} if "step" in own else own for name, own in job.scalars.items()
     }
     return replace(job, groups=groups, scalars=scalars)
-
-
-def _scaler_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    hysteresis = _first(configured(config, "fp16", "hysteresis"), 2)
-    return {
-        "min_scale": _first(configured(config, "fp16", "min_loss_scale"), 1),
-        "delayed_shift": hysteresis,
-        "cur_hysteresis": hysteresis,
-        "consecutive_hysteresis": bool(configured(config, "fp16", "consecutive_hysteresis")),
-        "raise_error_at_min_scale": True,
-        "dtype": named("torch", "float16"),
-    }

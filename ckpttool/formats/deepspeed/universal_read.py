@@ -18,12 +18,12 @@ from ckpttool.formats.deepspeed.job import Group, Wrapper, configured
 from ckpttool.formats.deepspeed.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
 from ckpttool.formats.deepspeed.optimizer_state import OptimizerState, torch_groups
 from ckpttool.formats.deepspeed.partitions import undo_round_robin
+from ckpttool.formats.deepspeed.precision import configured_dtype
 from ckpttool.formats.deepspeed.ranks import Rank
 from ckpttool.formats.deepspeed.reading import Reading, comparable, entry, mismatch
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Shape
 from ckpttool.shards.casting import cast
-from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.findings import Code, Finding, some_of
 from ckpttool.shards.reshaping import reshape
@@ -52,12 +52,7 @@ def read_universal(reading: Reading, grid: Grid, models: Sequence[ModelFile]) ->
     buffers = set(model.saved.get("buffer_names") or ())
     if frozen := [name for name in stored if aliases.get(name, name) not in masters and name not in buffers]:
         raise UnsupportedError(f"the universal layout has only tensor-parallel shards of the frozen {some_of(frozen)}")
-    enabled = (
-        dtype
-        for key, dtype in (("bf16", BFLOAT16), ("fp16", FLOAT16))
-        if configured(model.saved, "ds_config", key, "enabled")
-    )
-    usual = next(enabled, FLOAT32)
+    usual = configured_dtype(model.saved.get("ds_config"))
     weights = []
     for name in stored or masters:
         if (master := masters.get(aliases.get(name, name))) is None:

@@ -6,16 +6,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckpttool.families.architecture import Model
 from ckpttool.formats.adapter import Place
 from ckpttool.formats.deepspeed import names, settings
 from ckpttool.formats.deepspeed.client import is_data_position, is_rng
 from ckpttool.formats.deepspeed.job import Job, configured
-from ckpttool.formats.deepspeed.launch import MICRO, batch_settings, global_batch, layout_settings, saved_config
+from ckpttool.formats.deepspeed.launch import MICRO, TOTAL, batch_settings, global_batch, layout_settings, saved_config
 from ckpttool.formats.deepspeed.lay_out import lay_out
+from ckpttool.formats.deepspeed.precision import with_precision
+from ckpttool.formats.deepspeed.structure import (
+    PIPELINE_ASSUMED,
+    into_pipeline,
+    job_renamed,
+    llama_names,
+    out_of_pipeline,
+    pipeline_names,
+)
 from ckpttool.formats.deepspeed.target import Target, retarget
 from ckpttool.formats.deepspeed.trainer import trainer_files
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
@@ -25,13 +36,59 @@ from ckpttool.shards.tensors import Tensor
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     request.accept_only("DeepSpeed", settings.OPTIONS, settings.ALL)
     saved: Job = source.native
-    target = retarget(saved, source.tensors, request, request.config or source.state.model_config or {})
+    job, model = _restructured(saved, Model(source.tensors, {}), request)
+    assume = list(model.assumptions)
+    if request.dtype is not None:
+        job = with_precision(job, request.dtype, source.state.loss_scale, assume)
+    target = retarget(job, model.tensors, request, request.config or source.state.model_config or {})
+    target = replace(target, assumptions=[*assume, *target.assumptions])
+    if Part.OPTIMIZER not in source.parts and saved.groups:  # --weights-only
+        target = weights_alone(target)
     tag = (
         place.folder.name.removesuffix(names.UNIVERSAL_SUFFIX if saved.layout.universal else "") if place.run else None
     )
-    planned = plan_job(target, source.tensors, tag, global_batch(saved), configured(saved.config, MICRO))
+    planned = plan_job(target, model.tensors, tag, global_batch(saved), configured(saved.config, MICRO))
     outcomes, assumptions = _outcomes(source, saved, target.job)
     return replace(planned, outcomes=outcomes, assumptions=[*planned.assumptions, *assumptions])
+
+
+def _restructured(job: Job, model: Model, request: Request) -> tuple[Job, Model]:
+    """Into a `PipelineModule` or out of one, which changes the parameters' names."""
+    has_stages = (request.pp or len(request.pp_layout or ())) > 1
+    wanted = request.get(settings.PIPELINE)
+    if (job.pipeline is not None or has_stages if wanted is None else wanted) == (job.pipeline is not None):
+        return job, model
+    if job.splits is None or job.experts:
+        raise UnsupportedError("only a dense, Llama-like model can enter or leave a PipelineModule")
+    pipeline = None
+    if job.pipeline is None:
+        names, pipeline = pipeline_names(model.weights)
+        model = into_pipeline(model, names)
+    elif found := llama_names(model.weights):
+        names, model = found, out_of_pipeline(model, found)
+    else:
+        raise UnsupportedError(f"the pipeline cannot become a plain module unless {PIPELINE_ASSUMED}")
+    job = job_renamed(job, names, model.weights)
+    pipeline = pipeline and replace(pipeline, orders=(pipeline.order_on(0, job.groups),))
+    job = replace(job, pipeline=pipeline, layout=replace(job.layout, pp=1))
+    return job, replace(model, assumptions=(PIPELINE_ASSUMED,))
+
+
+def weights_alone(target: Target) -> Target:
+    """Stage 3 and the universal layout keep weights only as masters, so they still need their groups."""
+    job = target.job
+    keeps_groups = job.layout.stage == 3 or job.layout.universal
+    start = {"global_steps": 0, "skipped_steps": 0, "global_samples": 0, "lr_scheduler": None, "data_sampler": None}
+    job = replace(
+        job,
+        engine={**job.engine, **start},
+        groups=tuple(replace(group, schedule={}) for group in job.groups if keeps_groups),
+        scalars={name: {} for name in job.scalars if keeps_groups},
+        clients=[[{}]] * len(job.clients),
+        consumed_samples=0,
+        trainer=None,
+    )
+    return Target(job, target.assumptions, {**target.arguments, "load_checkpoint": "load_module_only=True"})
 
 
 def plan_job(
@@ -50,10 +107,10 @@ def plan_job(
         files += trainer_files(job.trainer, layout.ranks) if job.trainer else []
         files.append(OutputFile.text(names.UNIVERSAL_POINTER if layout.universal else names.POINTER, tag, commits=True))
 
-    launch: dict[str, Any] = {"checkpoint.load_universal": True}
-    if not layout.universal:
-        launch = {"world_size": layout.ranks, **layout_settings(job), **target.arguments}
-    launch |= batch
+    launch: dict[str, Any] = {"world_size": layout.ranks, **layout_settings(job), **target.arguments, **batch}
+    if layout.universal:  # it loads at any layout
+        launch = {"checkpoint.load_universal": True, TOTAL: total_batch}
+        launch |= {key: value for key, value in target.arguments.items() if key == "load_checkpoint"}
     if job.trainer and batch:
         launch["per_device_train_batch_size"] = batch[MICRO]
         if batch[MICRO] != micro_batch and "trainer_state.json" in job.trainer.files:

@@ -173,7 +173,7 @@ def name_flat(
         for ep_rank in range(ep):
             holders = [by_rank[rank] for rank in expert_ranks(experts, dp, ep, ep_rank)]
             renamed = {name: global_name(experts, name, ep, ep_rank) for name in table}
-            arrays, scalars = _join_flat(holders, table, flat, shards.wrapper)
+            arrays, scalars = _join_flat(holders, table, flat)
             for (name, shape), start in zip(table.items(), flat.starts, strict=True):
                 parts = {role: reshape(narrow(a, 0, start, start + prod(shape)), shape) for role, a in arrays.items()}
                 optimizer.add(renamed[name], parts, scalars)
@@ -189,7 +189,7 @@ def _require_one_table_each(shards: Shards, shapes: Shapes) -> None:
 
 
 def _join_flat(
-    by_rank: Sequence[_Partition], table: Mapping[str, Shape], flat: FlatGroup, wrapper: Wrapper
+    by_rank: Sequence[_Partition], table: Mapping[str, Shape], flat: FlatGroup
 ) -> tuple[dict[str, Array], dict[str, Any]]:
     total = flat.partition * flat.ranks - flat.length
 
@@ -198,11 +198,17 @@ def _join_flat(
         overdrawn = (len(range(flat.partition)[: flat.partition - total]),) if rank == flat.ranks - 1 else ()
         return (flat.filled(rank), flat.partition, *overdrawn)
 
-    for rank, part in enumerate(by_rank):
-        booked = (flat.partition - flat.filled(rank), total if rank == flat.ranks - 1 else 0)
-        if part.padding is not None and part.padding not in booked:
-            message = f"records {part.padding} elements of padding, where partition {rank} has {booked[0]}"
-            raise mismatch(f"{message}; is it another rank's file?", part.file)
+    recorded = [part.padding for part in by_rank]
+    spread = [flat.partition - flat.filled(rank) for rank in range(flat.ranks)]
+    if None not in recorded and recorded not in (spread, [0] * (flat.ranks - 1) + [total]):
+        message = "records {} elements of padding, where partition {} has {}; is it another rank's file?"
+        raise DamagedError(
+            *(
+                Finding(Code.LAYOUT_MISMATCH, message.format(part.padding, rank, padding), part.file.path)
+                for rank, (part, padding) in enumerate(zip(by_rank, spread, strict=True))
+                if part.padding != padding
+            )
+        )
     arrays, scalars = _by_role(by_rank, table, lengths)
     return {
         role: concatenate([narrow(part, 0, 0, flat.filled(rank)) for rank, part in enumerate(parts)])

@@ -21,7 +21,7 @@ def outline(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         yield path, (value.dtype, tuple(value.shape))
     elif isinstance(value, dict):
-        if "param_shapes" in path:  # the order is the layout
+        if value and "param_shapes" in path:  # the order is the layout
             yield path, list(value)
         for key, part in value.items():
             yield from outline(part, f"{path}/{key}")

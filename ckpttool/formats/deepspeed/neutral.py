@@ -1,0 +1,171 @@
+"""A DeepSpeed run to and from the neutral form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.containers.torch_write import torch_file
+from ckpttool.families.architecture import HEAD, Model
+from ckpttool.families.translate import renamed
+from ckpttool.formats.deepspeed import settings
+from ckpttool.formats.deepspeed.foreign import new_job, torch_schedule
+from ckpttool.formats.deepspeed.job import Job, Pipeline, configured
+from ckpttool.formats.deepspeed.launch import MICRO, global_batch
+from ckpttool.formats.deepspeed.structure import (
+    PIPELINE_ASSUMED,
+    deepspeed_expert_names,
+    into_pipeline,
+    llama_names,
+    out_of_pipeline,
+    pipeline_names,
+    plain_expert_names,
+    require_same_routing,
+)
+from ckpttool.formats.deepspeed.target import retarget
+from ckpttool.formats.deepspeed.write import plan_job, weights_alone
+from ckpttool.formats.neutral import Counters, Schedule, require_family, with_masters
+from ckpttool.formats.own_names import model_from_names, under_target_names
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT32, DType
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Kind
+
+_DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    stored, config = Model(source.tensors, source.state.parameters), request.config or source.state.model_config
+    if not config or config.get("model_type", "llama") not in request.catalog.families:
+        return model_from_names(stored, config, request)
+    if names := llama_names(stored.weights):
+        stored = replace(out_of_pipeline(stored, names), assumptions=(PIPELINE_ASSUMED,))
+    if not (experts := plain_expert_names(stored.weights)):
+        return model_from_names(stored, config, request)
+    if not any(map(config.get, _EXPERT_COUNTS)):
+        raise UnsupportedError(
+            "the model has deepspeed.moe layers, and its config describes a dense model; with k of 2 or more and no "
+            "dropped tokens it is a Mixtral, whose config --config can give"
+        )
+    model = model_from_names(renamed(stored, experts), config, request)
+    require_family(model, "a model with deepspeed.moe layers")
+    assert model.architecture is not None
+    return replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    job: Job = source.native
+    state = source.state
+    schedule = _schedule(state.scheduler, job.config) if isinstance(state.scheduler, Mapping) else None
+    return Counters(state.step, schedule, state.consumed_samples, global_batch(job), loss_scale=state.loss_scale)
+
+
+def _schedule(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Schedule | None:
+    peak = max(saved.get("base_lrs") or [None])
+    if not isinstance(saved.get("last_batch_iteration"), int):
+        return (
+            Schedule(saved["last_epoch"], peak, torch_state=saved) if isinstance(saved.get("last_epoch"), int) else None
+        )
+    position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
+    decay = _DECAYS.get(configured(config, "scheduler", "type"))
+    if decay is None:
+        return Schedule(position, peak)
+
+    def given(key: str, default: Any = None) -> Any:
+        value = configured(config, "scheduler", "params", key)
+        return default if value is None else max(value) if isinstance(value, list) else value
+
+    if decay == "cosine":
+        peak = configured(config, "optimizer", "params", "lr")
+        floor = peak and peak * given("cos_min_ratio", 1e-4)
+    else:
+        peak = given("warmup_max_lr", configured(config, "optimizer", "params", "lr"))
+        floor = given("warmup_min_lr", 0.0)
+    return Schedule(position, peak, floor, given("warmup_num_steps", 1000), given("total_num_steps"), decay)
+
+
+def plan(model: Model, counters: Counters, request: Request) -> Plan:
+    request.accept_only("DeepSpeed", settings.OPTIONS, (*settings.ALL, *settings.FROM_OTHER_FORMATS))
+    like = request.like.native if request.like else None
+    if request.like and not (isinstance(like, Job) and like.splits is not None):
+        raise UsageError("--like needs a DeepSpeed checkpoint whose tensor-parallel shards can be joined")
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config or {}
+    # What is left out is 1, as the source's topology was another framework's.
+    stages = len(request.pp_layout) if request.pp_layout else 1
+    request = replace(request, dp=request.dp or 1, tp=request.tp or 1, pp=request.pp or stages, ep=request.ep or 1)
+    is_known = model.architecture is not None
+    model, pipeline = _as_the_job_names_it(model, request, like)
+    resumes, dtype = model.has_optimizer_state, _dtype(model, request)
+    outcomes = {}
+    if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):
+        outcomes[Part.WEIGHTS] = Outcome(Fate.REMAPPED, f"{dtype}, rounded from masters that keep every bit")
+    model = with_masters(model, dtype) if resumes else model
+
+    batch = request.get(settings.GLOBAL_BATCH) or counters.global_batch
+    if not batch and counters.step and counters.consumed_samples and not counters.consumed_samples % counters.step:
+        batch = counters.consumed_samples // counters.step
+    batch = batch or (global_batch(like) if like else None)
+    if counters.consumed_samples is None and counters.step is not None and batch and resumes:
+        counters = replace(counters, consumed_samples=counters.step * batch)
+        model = replace(model, assumptions=(*model.assumptions, f"every step so far took {batch} samples"))
+    job, model = new_job(model, counters, request, dtype, pipeline, is_known)
+    target = retarget(job, model.tensors, request, heads)
+    target = replace(target, assumptions=[*model.assumptions, *target.assumptions])
+    if not resumes:
+        target, outcomes[Part.STEP] = weights_alone(target), Outcome(Fate.DROPPED)
+    tag = f"global_step{target.job.engine['global_steps']}"
+    planned = plan_job(target, model.tensors, tag, batch, configured(job.config, MICRO))
+    if like and like.trainer and resumes:
+        planned = _in_trainer_folder(planned, counters, target.job)
+    return replace(planned, outcomes=outcomes)
+
+
+def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tuple[Model, Pipeline | None]:
+    weights = request.like.role("model") if request.like else {}
+    if model.architecture is None and weights.keys() == model.weights.keys():
+        return under_target_names(model, request), like.pipeline if like else None
+    plain = (llama_names(weights) if like and like.pipeline else plain_expert_names(weights)) or {}
+    if request.like and plain:
+        ours = Model(request.like.tensors, {})
+        ours = out_of_pipeline(ours, plain) if like and like.pipeline else renamed(ours, plain)
+        request = replace(request, like=replace(request.like, tensors=ours.tensors))
+    has_moe = like.experts is not None if like else request.ep != 1 or bool(request.get(settings.MOE))
+    if has_moe and model.architecture is not None and model.architecture.experts_per_token:
+        model = replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
+    model = under_target_names(model, request, "hf" if has_moe else None)
+    inverse = {name: stored for stored, name in plain.items()}
+    if like and like.pipeline:
+        if (model.weights[HEAD].alias_of is None) != (HEAD in inverse):
+            raise UsageError("--like holds another model: the head is tied in only one of the two")
+        return into_pipeline(model, inverse), like.pipeline
+    if has_moe:
+        return renamed(model, deepspeed_expert_names(model.weights)), None
+    if request.pp != 1 or request.get(settings.PIPELINE):
+        names, pipeline = pipeline_names(model.weights)
+        return replace(into_pipeline(model, names), assumptions=(*model.assumptions, PIPELINE_ASSUMED)), pipeline
+    return model, None
+
+
+def _dtype(model: Model, request: Request) -> DType:
+    """The job's. A run that was trained in float32 goes on in bf16, with its weights as the masters."""
+    weights = request.like.role("model") if request.like and model.has_optimizer_state else model.weights
+    parameters = [w for w in weights.values() if w.dtype.is_float and w.kind is not Kind.BUFFER]
+    dtype = request.dtype or max(parameters, key=lambda weight: weight.array.size).dtype
+    is_free = model.has_optimizer_state and not request.dtype and not request.like
+    return BFLOAT16 if is_free and dtype is FLOAT32 else dtype
+
+
+def _in_trainer_folder(planned: Plan, counters: Counters, job: Job) -> Plan:
+    """The Trainer takes the step and the scheduler from files of its own, and skips the batches already seen."""
+    progress = json.dumps({"global_step": job.engine["global_steps"], "log_history": []}, indent=2)
+    own = [
+        OutputFile.text("trainer_state.json", progress + "\n"),
+        torch_file("scheduler.pt", torch_schedule(counters, job.groups)),
+    ]
+    return replace(planned, files=[*own, *planned.files], home="")
