@@ -31,13 +31,43 @@ class Subject:
 
 
 SUBJECTS = {
-    "DCP": Subject("dcp/fsdp2-dp2-tp2", ("__1_0.distcp", "__2_0.distcp"), ".metadata", (".metadata", "__3_0.distcp"), "dcp/hsdp-async-threads"),
-    "Megatron": Subject("megatron/v021-llama-tp2-pp2", ("__1_0.distcp", "__2_0.distcp"), ".metadata", (".metadata", "metadata.json", "latest*")),
-    "ZeRO-2": Subject("deepspeed/zero2_bf16_dp2", ("*rank_1_*optim*", "*rank_0_*optim*"), "mp_rank_00*", ("*optim_states.pt", "latest"), "deepspeed/autotp_tp2_dp2_zero2"),
-    "ZeRO-3": Subject("deepspeed/zero3_bf16_dp3", ("*rank_1_*optim*", "*rank_0_*optim*"), "*rank_0_*model*", ("*rank_2_*", "latest"), "deepspeed/hf_trainer_zero3_dp2"),
-    "nanotron": Subject("nanotron/v12-tp2-dp2-zero1", ("optimizer_*dp-1*tp-0*", "optimizer_*dp-0*tp-1*"), "checkpoint_metadata.json", ("checkpoint_metadata.json", "tp-*.pt", "lr_scheduler.pt")),
-    "Hugging Face": Subject("hf/llama-sharded", ("model-00002-*", "model-00003-*"), "*.index.json", ("*.index.json", "model-00004-*")),
-}  # fmt: skip
+    "DCP": Subject(
+        "dcp/fsdp2-dp2-tp2",
+        ("__1_0.distcp", "__2_0.distcp"),
+        ".metadata",
+        (".metadata", "__3_0.distcp"),
+        "dcp/hsdp-async-threads",
+    ),
+    "Megatron": Subject(
+        "megatron/v021-llama-tp2-pp2",
+        ("__1_0.distcp", "__2_0.distcp"),
+        ".metadata",
+        (".metadata", "metadata.json", "latest*"),
+    ),
+    "ZeRO-2": Subject(
+        "deepspeed/zero2_bf16_dp2",
+        ("*rank_1_*optim*", "*rank_0_*optim*"),
+        "mp_rank_00*",
+        ("*optim_states.pt", "latest"),
+        "deepspeed/autotp_tp2_dp2_zero2",
+    ),
+    "ZeRO-3": Subject(
+        "deepspeed/zero3_bf16_dp3",
+        ("*rank_1_*optim*", "*rank_0_*optim*"),
+        "*rank_0_*model*",
+        ("*rank_2_*", "latest"),
+        "deepspeed/hf_trainer_zero3_dp2",
+    ),
+    "nanotron": Subject(
+        "nanotron/v12-tp2-dp2-zero1",
+        ("optimizer_*dp-1*tp-0*", "optimizer_*dp-0*tp-1*"),
+        "checkpoint_metadata.json",
+        ("checkpoint_metadata.json", "tp-*.pt", "lr_scheduler.pt"),
+    ),
+    "Hugging Face": Subject(
+        "hf/llama-sharded", ("model-00002-*", "model-00003-*"), "*.index.json", ("*.index.json", "model-00004-*")
+    ),
+}
 
 
 def one(root, pattern):

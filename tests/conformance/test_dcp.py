@@ -24,7 +24,7 @@ FSDP = {
 }
 TITAN = {
     "0.2": {"pp2-to-pp1-tp2": {"dp": 1, "tp": 2}, "dp2-to-dp3": {"dp": 3}, "dp2-to-dp1-pp2": {"dp": 1, "pp": 2}},
-    "0.4": {"dp2-to-dp3": {"dp": 3}},
+    "0.4": {"dp2-to-dp4": {"dp": 4}, "dp2-to-dp1": {"dp": 1}},
 }
 TITAN_CASES = {"0.2": case("dcp/torchtitan-0.2-pp2-dp2"), "0.4": case("dcp/torchtitan-0.4-dp2")}
 

@@ -58,6 +58,11 @@ def shard_weights(
         placements[name] = Placement(stages[name], tp_axis, _shard_axis(weight, rule.fsdp if rule else 0))
     unknown = [name for name, match in matches.items() if match is None and weights[name].is_parameter]
     remarks = [remark] if remark else []
+    shards = mesh.dp // mesh.replicate
+    if uneven := [
+        name for name, p in placements.items() if p.shard_axis and weights[name].shape[p.shard_axis] % shards
+    ]:
+        remarks.append(f"the job can cut {uneven[0]} into {shards} uneven shards; FSDP2 in torch 2.13 refuses to")
     if unknown and mesh.tp > 1:
         remarks.append(f"TP does not split {some_of(unknown)}, which the family's table does not know")
     return Sharding(placements, tuple(remarks))
