@@ -43,4 +43,6 @@ def _wraps(folder: Folder) -> bool:
     return "weights" in folder.folders and "context" in folder.folders
 
 
-ADAPTER = Adapter("megatron", "Megatron", _recognises, (Pointer(TRACKER, step_folder_name),), _wraps)
+ADAPTER = Adapter(
+    "megatron", "Megatron", _recognises, (Pointer(TRACKER, step_folder_name),), _wraps, writes_weights_only=True
+)

@@ -37,7 +37,7 @@ class FlatBuffer:
     coalesced: bool = False
     """The buckets were joined into one, and their borders are lost."""
     borders: Sequence[frozenset[int]] = ()
-    """For each bucket, the offsets at which stored chunks begin. Megatron begins one with each parameter."""
+    """For each bucket, the offsets at which stored chunks begin. Each parameter and each gap begins one."""
 
     @property
     def lengths(self) -> list[int]:

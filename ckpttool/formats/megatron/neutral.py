@@ -127,7 +127,9 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
             outcomes[Part.SCHEDULER] = _schedule_outcome(launch.get("global_batch_size"))
 
     real = request.get(options.VOCAB_SIZE) or architecture.vocab or size.rows
-    args = _arguments(like, request, dtype, real, size.rows) | launch | {"consumed_train_samples": consumed or 0}
+    args = _arguments(like, request, dtype, real, size.rows) | launch
+    if consumed is not None:
+        args["consumed_train_samples"] = consumed
     args.pop("finetune", None)
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)

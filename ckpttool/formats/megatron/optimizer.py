@@ -100,13 +100,15 @@ def combined(layout: Layout, saved: Sequence[Saved]) -> Optimizer:
 
 
 def optimizer_disagreements(saved: Sequence[Saved]) -> Iterator[Finding]:
-    steps: dict[str, int] = {}
+    steps: dict[str, set[int]] = {}
     settings: dict[tuple[bool, int], dict[str, Any]] = {}
     for one in saved:
         if one.steps:
-            steps[one.file] = max(steps.get(one.file, 0), *one.steps)
+            steps.setdefault(one.file, set()).add(max(one.steps))
         settings.setdefault((one.holds_experts, len(one.groups)), {})[one.file] = plain(one.groups, number)
-    if found := list(disagreements("optimizer step", steps)):
+    mixed = ((file, sorted(own)) for file, own in steps.items() if len(own) > 1)
+    found = [Finding(Code.RANKS_DISAGREE, f"its optimizers are at steps {own}", file) for file, own in mixed]
+    if found := found or list(disagreements("optimizer step", {file: max(own) for file, own in steps.items()})):
         # Another step has another learning rate too, which is no second fault.
         yield from found
         return

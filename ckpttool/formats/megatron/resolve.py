@@ -42,7 +42,11 @@ def likely_order(settings: Settings) -> Order:
     engine = settings.get("transformer_impl", "transformer_engine") != "local"
     if not (settings.get("moe_grouped_gemm") and settings.get("num_experts")):
         return Order(engine)
-    return Order(engine, Experts.TRANSPOSED if settings.get("moe_use_legacy_grouped_gemm") else Experts.GROUPED)
+    legacy = settings.get("moe_use_legacy_grouped_gemm")
+    if engine:
+        return Order(engine, Experts.TRANSPOSED if legacy else Experts.GROUPED)
+    # Local layers had the legacy kernel for as long as there was a setting for it. Now they ignore grouped GEMM.
+    return Order(engine, Experts.SEQUENTIAL if legacy is None else Experts.TRANSPOSED)
 
 
 def given_order(names: Sequence[str], parameters: Mapping[str, Parameter]) -> dict[str, int]:
@@ -150,10 +154,10 @@ class Resolver:
 
     def _on_borders(self, naming: Naming) -> int:
         return sum(
-            offset in borders
+            (offset in borders) + (offset + slot.size in borders)
             for buffer, buckets in zip(self.buffers, naming.buckets, strict=True)
             for borders, bucket in zip(buffer.borders, buckets, strict=False)
-            for _, offset in bucket.placed
+            for slot, offset in bucket.placed
         )
 
     def _searched(self, start: Order, sampler: Sampler) -> list[Order]:

@@ -196,7 +196,9 @@ class Modules:
             elif is_expert and rank.ep is not None:
                 matrices, transposed = list(run), style is Experts.TRANSPOSED
                 count = matrices[0].parameter.shape[0] // grid.ep
-                for expert, slot in itertools.product(range(rank.ep * count, (rank.ep + 1) * count), matrices):
+                own = range(rank.ep * count, (rank.ep + 1) * count)
+                # The legacy kernel's experts are one parameter, so a buffer, which runs backwards, has them in order.
+                for expert, slot in itertools.product(own[::-1] if transposed else own, matrices):
                     flipped = transposed and len(slot.shape) == 3
                     yield replace(slot, part=rank.tp, parts=grid.etp, expert=expert, transposed=flipped)
 

@@ -107,13 +107,13 @@ def _order(job: Job, like: Job | None, request: Request, settings: Settings) -> 
     likely = likely_order(settings)
     seen = next((one.optimizer.order for one in (like, job) if one and one.optimizer and one.optimizer.order), None)
     order = seen or likely
-    if "moe_grouped_gemm" in request.settings:
+    if request.settings.keys() & {"moe_grouped_gemm", "transformer_impl"}:
         order = replace(order, experts=likely.experts)
     if asked := request.get(options.PARAMETER_ORDER) or request.settings.get("transformer_impl"):
         return Order(asked.strip().lower() != "local", order.experts), None
     remark = (
-        f"flat buffers are written in {order}, going by transformer_impl. A job with another order loads them "
-        "scrambled, and without an error; see --set parameter_order"
+        f"flat buffers are written in {order}, going by the job's arguments. A job with another order loads them "
+        "scrambled, and without an error; see --set parameter_order and moe_grouped_gemm"
     )
     return order, None if seen else remark
 

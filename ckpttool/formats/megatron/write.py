@@ -27,6 +27,7 @@ from ckpttool.formats.megatron.job import Job
 from ckpttool.formats.megatron.objects import RNG_STATE, ObjectKey
 from ckpttool.formats.megatron.parameters import Parameter
 from ckpttool.formats.megatron.rank_files import rank_folder_name
+from ckpttool.formats.megatron.remaining import remaining_job
 from ckpttool.formats.megatron.slots import Rank
 from ckpttool.formats.megatron.target import Target, choose_target
 from ckpttool.formats.megatron.training_state import step_of
@@ -54,18 +55,13 @@ _MLP_NORMS = {"local": "mlp.linear_fc1.layer_norm_", "transformer_engine": "pre_
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    arrays, saved = by_role(source.tensors.values()), source.native.parameters
-    # `--dtype` may have changed the weights' type.
-    job = replace(
-        source.native, parameters={n: replace(p, dtype=arrays[Role.MODEL][n].dtype) for n, p in saved.items()}
-    )
-    if place.run is None:
-        return plan_job(job, arrays, request, "")
-    name = place.folder.name
-    if not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
+    arrays = by_role(source.tensors.values())
+    job, launch = remaining_job(source)
+    name = place.folder.name if place.run else ""
+    if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
         name = step_folder_name(str(step_of(job) or RELEASE))
     result = plan_job(job, arrays, request, name)
-    return replace(result, home="") if place.wrapped else result
+    return replace(result, home="" if place.wrapped else name, launch={**result.launch, **launch})
 
 
 def by_role(tensors: Iterable[Tensor]) -> Arrays:
@@ -77,8 +73,6 @@ def by_role(tensors: Iterable[Tensor]) -> Arrays:
 
 def plan_job(job: Job, arrays: Arrays, request: Request, step_folder: str) -> Plan:
     """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
-    if arrays.keys() <= {Role.MODEL}:
-        job = replace(job, optimizer=None)
     _require_writable(job)
     target = choose_target(job, request)
     parameters, arrays = _for_target(job, arrays, target)
