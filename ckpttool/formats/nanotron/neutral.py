@@ -26,6 +26,8 @@ from ckpttool.shards.tensors import Role
 MODEL_CLASS = Setting("model_class", one_of("llama", "qwen2"))
 MASTERS = Setting("accumulate_grad_in_fp32", boolean)
 SETTINGS = (*target.SETTINGS, MODEL_CLASS, MASTERS, training.LEARNING_RATE, training.WEIGHT_DECAY)
+# A job that has one of these wrong may load the checkpoint all the same.
+_EASILY_MISSED = ("is_qwen2_config", "vocab_size", "rope_interleaved", "rope_theta", "rms_norm_eps", "no_rope_layer")
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -150,9 +152,7 @@ def _model_config(model: Model, version: str, like: Saved | None, request: Reque
             config["intermediate_size"] = theirs.get("intermediate_size", config["intermediate_size"])
         _require_same_model(config, versions.with_implied_settings(theirs))
     config = versions.old_model_config(config) if version == OLD else config
-    remarks.launch |= {
-        f"model.model_config.{key}": config[key] for key in ("vocab_size", "rope_interleaved") if key in config
-    }
+    remarks.launch |= {f"model.model_config.{key}": config[key] for key in _EASILY_MISSED if key in config}
     return config
 
 
