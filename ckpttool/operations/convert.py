@@ -126,7 +126,7 @@ def _write(
     plan = _plan(taken, located, target, request, as_it_is=not (weights_only or request.dtype))
     outcomes = _outcomes(source, taken, plan)
     if not (target.is_export or weights_only):
-        _require_consent(outcomes, request)
+        _require_consent(outcomes, source, request)
 
     size, room = sum(file.size for file in plan.files), free_space(destination)
     if not options.get("dry_run"):
@@ -220,9 +220,12 @@ def _outcomes(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, O
     return usual | {part: o if part in had or o.fate is not Fate.DROPPED else usual[part] for part, o in told.items()}
 
 
-def _require_consent(outcomes: Mapping[Part, Outcome], request: Request) -> None:
+def _require_consent(outcomes: Mapping[Part, Outcome], source: Checkpoint, request: Request) -> None:
+    # Some formats store counters beside weights alone. At zero they hold nothing to lose.
+    state = source.state
+    matters = {Part.RNG: False, Part.STEP: state.step, Part.DATA: state.consumed_samples or state.has_dataloader}
     for part, outcome in outcomes.items():
-        if outcome.fate is Fate.DROPPED and part is not Part.RNG and not request.allows_loss(part.value):
+        if outcome.fate is Fate.DROPPED and matters.get(part, True) and not request.allows_loss(part.value):
             flag = part.value if part.value in LOSSES else "all"
             why = f": {outcome.note}" if outcome.note else ""
             raise UsageError(f"the {part.label} would be lost{why}. To accept that, add --allow-loss {flag}")
