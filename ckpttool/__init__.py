@@ -4,6 +4,7 @@ from ckpttool.formats.plan import Fate
 from ckpttool.operations.convert import WriteReport, convert, reshard
 from ckpttool.operations.diff import DiffReport, diff
 from ckpttool.operations.inspect import InspectReport, inspect
+from ckpttool.operations.load import Shard, load_shards
 from ckpttool.operations.tensors import LazyTensor, OpenCheckpoint, open
 from ckpttool.operations.verify import VerifyReport, verify
 from ckpttool.shards.errors import (
@@ -32,6 +33,7 @@ __all__ = [
     "NotACheckpointError",
     "OpenCheckpoint",
     "Part",
+    "Shard",
     "Status",
     "StorageError",
     "Topology",
@@ -42,6 +44,7 @@ __all__ = [
     "convert",
     "diff",
     "inspect",
+    "load_shards",
     "open",
     "reshard",
     "verify",

@@ -10,7 +10,6 @@ from functools import partial
 
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.kernels import not_rounding_to
 from ckpttool.engine.scan import Band
 from ckpttool.shards.arrays import Computed, files_of
 from ckpttool.shards.checkpoint import Checkpoint
@@ -46,7 +45,7 @@ class MasterCheck:
             return
         try:
             with self._gatherer.values(weight.array, band.box) as weights:
-                wrong = self._mismatches(weight, band.values, weights)
+                wrong = self._mismatches(master, band.values, weights)
         except DamagedError:
             return  # the weight cannot be located, which is reported already
         if len(wrong):
@@ -72,15 +71,15 @@ class MasterCheck:
         return (self.masters[name] for name in self._weights if self._guarded[name] < self.masters[name].array.size)
 
     def _guard(self, master: Tensor, out: Values, masters: Values, weights: Values) -> None:
-        if len(self._mismatches(self._weights[master.name], masters, weights)):
+        if len(self._mismatches(master, masters, weights)):
             raise MasterMismatch(master)
         out[:] = masters
         with self._lock:
             self._guarded[master.name] += len(out)
 
-    def _mismatches(self, weight: Tensor, masters: Values, weights: Values) -> Values:
-        with self._gatherer.scratch(weight.dtype, len(weights)) as rounded:
-            return not_rounding_to(masters, weights, rounded)
+    def _mismatches(self, master: Tensor, masters: Values, weights: Values) -> Values:
+        with self._gatherer.scratch(master.dtype, len(masters)) as scratch:
+            return self._gatherer.kernels.not_rounding_to(masters, weights, scratch)
 
 
 def _is_comparable(master: Tensor, weight: Tensor) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.kernels import differing_bits
 from ckpttool.engine.scan import Band
 from ckpttool.shards.arrays import files_of
 from ckpttool.shards.boxes import Box
@@ -36,7 +35,7 @@ class ReplicaCheck:
             return
         try:
             with self._gatherer.values(tensor.array, band.box) as first:
-                unequal = differing_bits(first, band.values)
+                unequal = self._gatherer.kernels.differing_bits(first, band.values)
             if len(unequal):
                 self._poll(tensor, band.box.element(int(unequal[0])))
         except DamagedError:

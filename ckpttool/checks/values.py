@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from ckpttool.checks.verdict import Verdict, not_applicable
-from ckpttool.engine.kernels import extremes
+from ckpttool.engine.kernels import Kernels
 from ckpttool.engine.scan import Band
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.findings import Check, Code, Finding, merged
@@ -20,8 +20,8 @@ _STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
 
 
 class ValueCheck:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self._checkpoint, self._kernels = checkpoint, kernels
         self._judged = {key for key, tensor in checkpoint.tensors.items() if _is_judged(tensor)}
         self._all_zero: dict[str, bool] = {}
         self._findings: set[Finding] = set()
@@ -31,7 +31,7 @@ class ValueCheck:
         tensor = band.placement.tensor
         if tensor.key not in self._judged or band.placement.is_replica:
             return
-        found = extremes(band.values)
+        found = self._kernels.extremes(band.values)
         faults = []
         if not found.finite:
             certain = tensor.is_parameter or tensor.is_optimizer_state

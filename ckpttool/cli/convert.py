@@ -35,6 +35,7 @@ write_options = o.together(
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace DST, once the new output is whole."),
     click.option("--max-memory", type=byte_count, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
+    o.device_option,
     o.workers_option,
     o.json_option,
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import config_option, family_option, json_option, workers_option
+from ckpttool.cli.options import config_option, device_option, family_option, json_option, workers_option
 from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table
 from ckpttool.operations.diff import DiffReport, TensorChange, diff
 
@@ -21,6 +21,7 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
 @config_option
 @family_option
+@device_option
 @workers_option
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:

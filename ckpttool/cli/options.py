@@ -12,6 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 workers_option = click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads that read and write.")
+device_option = click.option("--device", default="auto", metavar="DEVICE", help="auto, cpu, cuda[:N] or torch:cpu.")
 config_option = click.option(
     "--config", metavar="FILE", help="A Hugging Face config.json, if the source records no model."
 )

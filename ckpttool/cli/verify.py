@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import json_option, param_order_option, workers_option
+from ckpttool.cli.options import device_option, json_option, param_order_option, workers_option
 from ckpttool.cli.output import finding_text, headline, print_json, progress_bar, say, say_table
 from ckpttool.engine.digests import ALGORITHMS, XXH3
 from ckpttool.operations.verify import VerifyReport, verify
@@ -20,6 +20,7 @@ _FINDINGS_SHOWN = 12
 @click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
 @click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
 @param_order_option
+@device_option
 @workers_option
 @json_option
 def verify_command(path: str, as_json: bool, **options: Any) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from ckpttool.containers.torch_read import checksum_finding
 from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.engine.kernels import differing_bits
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Box, bands
 from ckpttool.shards.dtypes import Values
@@ -42,7 +41,7 @@ def same_bits(first: Array, second: Array) -> bool:
     gatherer = Gatherer(summing=False)
     for box in bands(first.box, WINDOW // first.dtype.itemsize):
         with gatherer.values(first, box) as a, gatherer.values(second, box) as b:
-            if len(differing_bits(a, b)):
+            if len(gatherer.kernels.differing_bits(a, b)):
                 return False
     return True
 

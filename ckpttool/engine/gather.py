@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.ledger import Ledger
 from ckpttool.shards.arrays import Array, Computed, Piece
 from ckpttool.shards.boxes import Box, Shape, is_row_major, span
@@ -20,6 +21,10 @@ _WORTH_SKIPPING = 16 << 10
 """A gap between rows that costs more to read than one more call does."""
 
 
+Wanted = tuple[Array, int, Values]
+"""An array, a row-major position in it, and the flat memory to fill from there."""
+
+
 class _Spare(threading.local):
     def __init__(self) -> None:
         self.buffers: list[Values] = []
@@ -29,7 +34,7 @@ class Gatherer:
     def __init__(self, summing: bool = True) -> None:
         """Without `summing`, reads leave no trace in the ledger."""
         self.ledger, self._summing = Ledger(), summing
-        self._spare = _Spare()
+        self.kernels, self._spare = NUMPY, _Spare()
 
     @contextmanager
     def scratch(self, dtype: DType, count: int) -> Iterator[Values]:
@@ -60,10 +65,14 @@ class Gatherer:
 
     def fill_range(self, array: Array, start: int, out: Values) -> None:
         """Copy the row-major elements from `start` on into the flat `out`."""
-        position = 0
-        for part, box in array.runs(start, start + len(out)):
-            self.fill(part, box, out[position : position + box.size].reshape(box.shape))
-            position += box.size
+        self.fill_ranges([(array, start, out)])
+
+    def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
+        for array, start, out in wanted:
+            position = 0
+            for part, box in array.runs(start, start + len(out)):
+                self.fill(part, box, out[position : position + box.size].reshape(box.shape))
+                position += box.size
 
     def read(self, record: Record, start: int, buffer: memoryview) -> None:
         for at in range(0, len(buffer), WINDOW):
@@ -73,20 +82,17 @@ class Gatherer:
                 self.ledger.note(record, start + at, window)
 
     def _fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
-        shape, strides = piece.box.shape, piece.strides
-        if out.flags.c_contiguous and is_row_major(shape, strides):
-            self._fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
-        elif cut := _cut(shape, strides, dtype.itemsize):
-            axis, step = cut
-            for start in range(0, shape[axis], step):
-                part = Box.whole(shape).along(axis, start, min(start + step, shape[axis]))
-                self._fill_piece(piece.narrowed(part.shifted(piece.box.start)), dtype, out[part.slices])
-        else:
-            with self.scratch(dtype, span(shape, strides)) as run:
-                self._fill_run(piece.origin, dtype, piece.offset, run)
-                out[...] = np.ndarray(shape, out.dtype, run.view(np.uint8), 0, [s * dtype.itemsize for s in strides])
+        if out.flags.c_contiguous and is_row_major(piece.box.shape, piece.strides):
+            self.fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
+            return
+        strides = [stride * dtype.itemsize for stride in piece.strides]
+        for part in readable_parts(piece, dtype.itemsize):
+            with self.scratch(dtype, span(part.box.shape, part.strides)) as run:
+                self.fill_run(part.origin, dtype, part.offset, run)
+                values = np.ndarray(part.box.shape, out.dtype, run.view(np.uint8), 0, strides)
+                out[part.box.relative_to(piece.box.start).slices] = values
 
-    def _fill_run(self, origin: Record | Computed, dtype: DType, start: int, out: Values) -> None:
+    def fill_run(self, origin: Record | Computed, dtype: DType, start: int, out: Values) -> None:
         if not isinstance(origin, Computed):
             self.read(origin, start * dtype.itemsize, out.view(np.uint8).data)
             return
@@ -98,6 +104,17 @@ class Gatherer:
                 for array, values in zip(origin.inputs, inputs, strict=True):
                     self.fill_range(array, start + at, values)
                 origin.kernel(window, *inputs)
+
+
+def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:
+    """Parts that each lie, densely enough, within one window of the file."""
+    cut = _cut(piece.box.shape, piece.strides, itemsize)
+    if cut is None:
+        yield piece
+        return
+    (axis, step), box = cut, piece.box
+    for start in range(box.start[axis], box.stop[axis], step):
+        yield from readable_parts(piece.narrowed(box.along(axis, start, min(start + step, box.stop[axis]))), itemsize)
 
 
 def _cut(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int] | None:

@@ -1,16 +1,23 @@
-"""The array kernels of the checks. They work on bits where they can: NumPy has no fast arithmetic for 16-bit floats."""
+"""The array kernels of the checks, on NumPy. All take flat arrays in host memory.
+
+They work on bits where they can, since NumPy has no fast arithmetic for 16-bit floats.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from ckpttool.shards.casting import cast_into
-from ckpttool.shards.dtypes import Values, dtype_of
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
-_NONE = np.empty(0, np.intp)
+NOWHERE = np.empty(0, np.intp)
+Tolerance = tuple[float, float] | None
+"""(atol, rtol)"""
 
 
 class Extremes(NamedTuple):
@@ -24,67 +31,114 @@ class Extremes(NamedTuple):
         return math.isfinite(self.largest)
 
 
-def extremes(values: Values) -> Extremes:
-    """Of a flat, non-empty array. Floats order as their bits do, so two integer maxima tell everything."""
-    if values.dtype.kind == "c":
-        values = values.view(values.real.dtype)
-    elif values.itemsize == 1:  # the float8 types each spell NaN in their own way
-        values = values.astype(np.float32)
-    width = values.itemsize
-    sign = 1 << (8 * width - 1)
-    positive, negative = int(values.view(f"<i{width}").max()), int(values.view(f"<u{width}").max()) - sign
-    largest = np.array(max(positive, negative, 0), f"<u{width}").view(values.dtype)
-    with np.errstate(invalid="ignore"):
-        return Extremes(float(largest), negative > 0)
-
-
-def differing_bits(first: Values, second: Values) -> Values:
-    """Positions at which two flat arrays of one dtype differ."""
-    bits = dtype_of(first.dtype).bits
-    unequal = first.view(bits) != second.view(bits)
-    return np.flatnonzero(unequal) if unequal.any() else _NONE
-
-
-def not_rounding_to(master: Values, weight: Values, scratch: Values) -> Values:
-    """Positions at which the master, rounded to nearest even, is not the weight. NaN rounds to any NaN."""
-    cast_into(scratch, master)
-    at = differing_bits(scratch, weight)
-    if not len(at):
-        return at
-    with np.errstate(invalid="ignore"):
-        unequal: Values = at[~(np.isnan(master[at]) & np.isnan(weight[at].astype(np.float32)))]
-    return unequal
-
-
-def widened(values: Values) -> Values:
-    with np.errstate(all="ignore"):
-        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+class Sums(NamedTuple):
+    squares: float
+    low: float
+    high: float
+    zeros: int
 
 
 class Deviation(NamedTuple):
     elements: int
-    """Elements that differ by more than the tolerance."""
+    """How many differ by more than the tolerance."""
     largest: float
     relative: float
     """The largest difference relative to the second value."""
 
 
-def deviation(first: Values, second: Values, tolerance: tuple[float, float] | None) -> Deviation:
-    """With no (atol, rtol), arrays of one dtype must have the same bits; so 0.0 is not -0.0, and NaN can equal NaN."""
-    same_type = first.dtype == second.dtype
-    if same_type:
-        at = differing_bits(first, second)
-        first, second = first[at], second[at]
-    if not len(first):
-        return Deviation(0, 0.0, 0.0)
-    a, b = widened(first), widened(second)
-    with np.errstate(all="ignore"):
-        gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.abs(a - b))
-        if same_type and first.dtype.kind in "iu":  # float64 cannot tell large integers apart
-            gap = np.maximum(gap, 1.0)
-        gap[np.isnan(gap)] = np.inf
-        relative = np.nan_to_num(np.where(gap > 0, gap / np.abs(b), 0.0), nan=np.inf, posinf=np.inf)
-        atol, rtol = tolerance or (0.0, 0.0)
-        beyond = np.isinf(gap) | (gap > atol + rtol * np.abs(b))
-    count = len(first) if same_type and tolerance is None else int(beyond.sum())
-    return Deviation(count, float(gap.max()), float(relative.max()))
+class Kernels:
+    """Another back end overrides the passes over whole arrays. What is done with the few elements found stays here."""
+
+    @contextmanager
+    def holding(self, window: Values) -> Iterator[None]:
+        """Announce that the next calls are about parts of this window."""
+        yield
+
+    def extremes(self, values: Values) -> Extremes:
+        """Of a non-empty array. Floats order as their bits do, so two integer maxima tell everything."""
+        if values.dtype.kind == "c":
+            values = values.view(values.real.dtype)
+        elif values.itemsize == 1:  # the float8 types each spell NaN in their own way
+            values = values.astype(np.float32)
+        positive, negative = self._magnitudes(values)
+        largest = np.array(max(positive, negative, 0), f"<u{values.itemsize}").view(values.dtype)
+        with np.errstate(invalid="ignore"):
+            return Extremes(float(largest), negative > 0)
+
+    def _magnitudes(self, values: Values) -> tuple[int, int]:
+        """The bits of the largest positive and negative magnitude; below zero where there is none."""
+        width = values.itemsize
+        return int(values.view(f"<i{width}").max()), int(values.view(f"<u{width}").max()) - (1 << (8 * width - 1))
+
+    def differing_bits(self, first: Values, second: Values) -> Values:
+        """Positions at which two arrays of one dtype differ."""
+        bits = dtype_of(first.dtype).bits
+        unequal = first.view(bits) != second.view(bits)
+        return np.flatnonzero(unequal) if unequal.any() else NOWHERE
+
+    def not_rounding_to(self, master: Values, weight: Values, scratch: Values) -> Values:
+        """Positions at which the master, rounded to nearest even, is not the weight. NaN rounds to any NaN.
+
+        `scratch` has the master's dtype and length.
+        """
+        at = self._doubtful(master, weight, scratch)
+        masters, weights = master[at], weight[at]
+        cast_into(rounded := np.empty_like(weights), masters)
+        bits = dtype_of(weight.dtype).bits
+        with np.errstate(invalid="ignore"):
+            both_nan = np.isnan(masters.astype(np.float64)) & np.isnan(weights.astype(np.float64))
+        wrong: Values = at[(rounded.view(bits) != weights.view(bits)) & ~both_nan]
+        return wrong
+
+    def _doubtful(self, master: Values, weight: Values, scratch: Values) -> Values:
+        """A superset of those positions. In float32's bits, a master is less than half a step from its weight."""
+        if master.dtype != np.float32 or weight.dtype not in (BFLOAT16.numpy, FLOAT16.numpy):
+            cast_into(rounded := scratch.view(weight.dtype)[: len(weight)], master)
+            return self.differing_bits(rounded, weight)
+        is_half = weight.dtype == np.float16
+        dropped, rebias = (13, (127 - 15) << 23) if is_half else (16, 0)
+        gap, half_step = scratch.view(np.uint32), 1 << (dropped - 1)
+        np.copyto(gap.view(np.int32), weight.view(np.int16))
+        gap <<= np.uint32(dropped)
+        if is_half:
+            gap &= np.uint32(0x8FFF_FFFF)
+        np.subtract(master.view(np.uint32), gap, out=gap)
+        gap += np.uint32((half_step - 1 - rebias) % (1 << 32))
+        doubtful = gap >= np.uint32(2 * half_step - 1)
+        # The argument holds for neither end of the exponent's range: subnormals, infinity and NaN.
+        one, rest = (0x0400, 0x7800) if is_half else (0x0080, 0x7F00)
+        doubtful |= (weight.view(np.uint16) + np.uint16(one)) & np.uint16(rest) == 0
+        return np.flatnonzero(doubtful)
+
+    def sums(self, values: Values) -> Sums:
+        """Of a non-empty array; of the magnitudes if it is complex."""
+        with np.errstate(all="ignore"):
+            wide = np.abs(_widened(values)) if values.dtype.kind == "c" else _widened(values)
+            return Sums(float(np.square(wide).sum()), float(wide.min()), float(wide.max()), int((wide == 0).sum()))
+
+    def deviation(self, first: Values, second: Values, tolerance: Tolerance) -> Deviation:
+        """With no tolerance, arrays of one dtype must have the same bits: 0.0 is not -0.0, and NaN can equal NaN."""
+        same_type = first.dtype == second.dtype
+        if same_type:
+            at = self.differing_bits(first, second)
+            first, second = first[at], second[at]
+        if not len(first):
+            return Deviation(0, 0.0, 0.0)
+        with np.errstate(all="ignore"):
+            a, b = _widened(first), _widened(second)
+            gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.abs(a - b))
+            if same_type and first.dtype.kind in "iu":  # float64 cannot tell large integers apart
+                gap = np.maximum(gap, 1.0)
+            gap[np.isnan(gap)] = np.inf
+            relative = np.nan_to_num(np.where(gap > 0, gap / np.abs(b), 0.0), nan=np.inf, posinf=np.inf)
+            atol, rtol = tolerance or (0.0, 0.0)
+            beyond = np.isinf(gap) | (gap > atol + rtol * np.abs(b))
+        elements = len(first) if same_type and tolerance is None else int(beyond.sum())
+        return Deviation(elements, float(gap.max()), float(relative.max()))
+
+
+def _widened(values: Values) -> Values:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+NUMPY = Kernels()

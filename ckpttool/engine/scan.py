@@ -172,13 +172,18 @@ class _Walk:
                     hasher.update(window.data[hashed - low : max(0, stop - low)])
                 hashed = max(hashed, high)
                 self._account(records, low, window.data)
-                for run in inside:
-                    values = window[run.start - low : run.stop - low].view(run.placement.tensor.dtype.numpy)
-                    for observer in self._observers:
-                        observer(Band(run.placement, run.box, values))
+                if inside:
+                    self._observe(inside, low, window)
         for hashing, hasher in zip(hashings, hashers, strict=True):
             self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
         self._progress.advance(stop - start)
+
+    def _observe(self, runs: Sequence[_Run], position: int, window: Values) -> None:
+        with self._gatherer.kernels.holding(window):
+            for run in runs:
+                values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
+                for observer in self._observers:
+                    observer(Band(run.placement, run.box, values))
 
     def _account(self, records: Sequence[Record], position: int, data: memoryview) -> None:
         first = max(0, bisect_right(records, position, key=lambda record: record.offset) - 1)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from ckpttool.engine.devices import AUTO, GathererFactory, back_end
 from ckpttool.shards.errors import UsageError
 
 Task = Callable[[], None]
@@ -37,9 +38,13 @@ class Silent:
 class Workers:
     count: int
     progress: Progress
+    gatherer: GathererFactory
+    """Makes a gatherer of the chosen back end."""
 
     @staticmethod
-    def within(max_memory: int | None = None, wanted: int | None = None, progress: Progress | None = None) -> Workers:
+    def within(
+        max_memory: int | None = None, wanted: int | None = None, progress: Progress | None = None, device: str = AUTO
+    ) -> Workers:
         """As many workers as are wanted, or as there are cores, and as the memory allows."""
         room = ((DEFAULT_MEMORY if max_memory is None else max_memory) - _INTERPRETER) // _PER_WORKER
         if room < 1:
@@ -48,7 +53,7 @@ class Workers:
             raise UsageError("--workers must be at least 1")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = wanted if wanted and max_memory is None else min(room, wanted or min(cores, _MOST_WORKERS))
-        return Workers(count, progress or Silent())
+        return Workers(count, progress or Silent(), back_end(device))
 
     @property
     def memory(self) -> int:

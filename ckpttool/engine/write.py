@@ -94,7 +94,7 @@ class _FileWriter:
     def _produce(self, number: int, cuts: list[_Cut], size: int, last: bool) -> None:
         try:
             with self._gatherer.scratch(UINT8, size) as band:
-                crcs = [self._gather(cut, band[cut.position : cut.position + cut.length]) for cut in cuts]
+                crcs = self._gather(cuts, band)
                 with self._turn:
                     self._turn.wait_for(lambda: self._abandoned or self._next_band == number)
                     if not self._abandoned:
@@ -108,14 +108,19 @@ class _FileWriter:
             raise
         self._progress.advance(size)
 
-    def _gather(self, cut: _Cut, out: Values) -> int:
-        segment = cut.segment
-        if isinstance(segment, bytes):
-            out[:] = np.frombuffer(segment, np.uint8, cut.length, cut.start)
-        elif isinstance(segment, Array | Summed):
-            array = segment.array if isinstance(segment, Summed) else segment
-            self._gatherer.fill_range(array, cut.start // array.dtype.itemsize, out.view(array.dtype.numpy))
-        return zlib_ng.crc32(out.data) if isinstance(segment, Summed) else 0
+    def _gather(self, cuts: list[_Cut], band: Values) -> list[int]:
+        """Returns the CRC of each cut that needs one."""
+        outs, wanted = [band[cut.position : cut.position + cut.length] for cut in cuts], []
+        for (segment, start, length, _), out in zip(cuts, outs, strict=True):
+            if isinstance(segment, bytes):
+                out[:] = np.frombuffer(segment, np.uint8, length, start)
+            elif isinstance(segment, Array | Summed):
+                array = segment.array if isinstance(segment, Summed) else segment
+                wanted.append((array, start // array.dtype.itemsize, out.view(array.dtype.numpy)))
+        self._gatherer.fill_ranges(wanted)
+        return [
+            zlib_ng.crc32(o.data) if isinstance(cut.segment, Summed) else 0 for cut, o in zip(cuts, outs, strict=True)
+        ]
 
     def _append(self, band: Values, cuts: list[_Cut], crcs: list[int], last: bool) -> None:
         data = band.data

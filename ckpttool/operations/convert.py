@@ -53,6 +53,7 @@ class WriteOptions(TypedDict, total=False):
     dry_run: bool
     force: bool
     max_memory: int | None
+    device: str
     workers: int | None
     progress: Progress | None
 
@@ -106,7 +107,9 @@ def _write(
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     request, force = _request(to, dtype, options), options.get("force", False)
-    workers = Workers.within(options.get("max_memory"), options.get("workers"), options.get("progress"))
+    workers = Workers.within(
+        options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto")
+    )
     located = locate(path)
     target = _target(to, located)
     source = read_sound(located, read_options(True, options.get("param_order")))

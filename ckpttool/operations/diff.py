@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.engine.kernels import Deviation, deviation
+from ckpttool.engine.kernels import Deviation, Tolerance
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import locate
@@ -29,7 +29,6 @@ from ckpttool.shards.tensors import Role, Tensor
 
 STATE = "state"
 Change = Literal["missing", "added", "reshaped", "dtype", "values"]
-Tolerance = tuple[float, float] | None
 _STEP = WINDOW // 8  # elements; differing values are widened to float64
 
 
@@ -78,6 +77,7 @@ def diff(
     only: str | Iterable[str] = (),
     config: PathLike | None = None,
     family: PathLike | Iterable[PathLike] = (),
+    device: str = "auto",
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
@@ -85,6 +85,7 @@ def diff(
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise UsageError("--atol and --rtol must not be negative")
     tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+    pool = Workers.within(None, workers, progress, device)
     places = locate(a), locate(b)
     stored = read_sound(places[0], ReadOptions()), read_sound(places[1], ReadOptions())
     request = Request(config=read_config(config), families=family_files(family))
@@ -93,7 +94,7 @@ def diff(
     left, right = _side(first, second, roles), _side(second, first, roles)
 
     pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
-    pool, gatherers = Workers.within(wanted=workers, progress=progress), (Gatherer(), Gatherer())
+    gatherers = pool.gatherer(), pool.gatherer()
     found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
     changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
     state, not_compared = compare_state(first, second) if not roles or STATE in roles else ((), ())
@@ -150,7 +151,7 @@ def _deviations(
         with one.scratch(first.dtype, count) as a, two.scratch(second.dtype, count) as b:
             one.fill_range(first, start, a)
             two.fill_range(second, start, b)
-            new = deviation(a, b, tolerance)
+            new = one.kernels.deviation(a, b, tolerance)
         with lock:
             old = found[key]
             found[key] = Deviation(old.elements + new.elements, *map(max, old[1:], new[1:]))

@@ -13,7 +13,7 @@ from ckpttool.checks.masters import MasterCheck, MasterMismatch
 from ckpttool.checks.replicas import ReplicaCheck
 from ckpttool.checks.seal import Expectation, SealCheck
 from ckpttool.engine.digests import BlockHasher
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import WINDOW
 from ckpttool.engine.placements import ByteMap, place
 from ckpttool.engine.scan import Digests, Observer, observe_placements, settle
 from ckpttool.engine.workers import Workers
@@ -30,7 +30,7 @@ from ckpttool.shards.tensors import Role, Tensor
 class Guard:
     def __init__(self, located: Located, source: Checkpoint, workers: Workers, whole: bool, heed_masters: bool) -> None:
         """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
-        self.gatherer = Gatherer()
+        self.gatherer = workers.gatherer()
         self._source, self._workers, self._whole, self._heed_masters = source, workers, whole, heed_masters
         self._seals = SealCheck(located)
         self._masters = MasterCheck(source, self.gatherer)

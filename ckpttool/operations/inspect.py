@@ -6,7 +6,6 @@ import fnmatch
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.locate import locate
 from ckpttool.operations.given_files import ParamOrder, read_options
@@ -54,6 +53,7 @@ def inspect(
     stats: bool = False,
     fingerprint: bool = False,
     param_order: ParamOrder = None,
+    device: str = "auto",
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> InspectReport:
@@ -61,7 +61,7 @@ def inspect(
 
     Only `stats` and `fingerprint` read tensor data.
     """
-    located = locate(path)
+    pool, located = Workers.within(None, workers, progress, device), locate(path)
     checkpoint = located.read(read_options(stats or fingerprint, param_order))
     pattern = tensors if isinstance(tensors, str) else "*"
     listed = (
@@ -72,7 +72,7 @@ def inspect(
     digests: Mapping[str, str] = {}
     if stats or fingerprint:
         raise_failures(checkpoint.findings)
-        gatherer, pool = Gatherer(), Workers.within(wanted=workers, progress=progress)
+        gatherer = pool.gatherer()
         hashed = list(checkpoint.tensors.values()) if fingerprint else []
         statistics, digests = measure(listed or () if stats else (), hashed, gatherer, pool)
         raise_failures(settled_checksums(checkpoint, gatherer, pool))

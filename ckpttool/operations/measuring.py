@@ -12,11 +12,10 @@ import numpy as np
 import xxhash
 
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.kernels import widened
+from ckpttool.engine.kernels import Sums
 from ckpttool.engine.workers import Workers
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import Values
 from ckpttool.shards.tensors import Role, Tensor, tensor_key
 from ckpttool.shards.views import narrow
 
@@ -51,7 +50,7 @@ def measure(
     for_statistics: Iterable[Tensor], for_digests: Iterable[Tensor], gatherer: Gatherer, workers: Workers
 ) -> tuple[dict[str, Statistics], dict[str, str]]:
     summed, hashed = ({tensor.key: real_rows(tensor) for tensor in group} for group in (for_statistics, for_digests))
-    sums: dict[str, dict[int, tuple[float, float, float, int]]] = {key: {} for key in summed}
+    sums: dict[str, dict[int, Sums]] = {key: {} for key in summed}
     blocks: dict[str, dict[int, bytes]] = {key: {} for key in hashed}
 
     def read(key: str, array: Array, start: int, count: int) -> None:
@@ -60,7 +59,7 @@ def measure(
             if key in blocks:
                 blocks[key][start] = xxhash.xxh3_128_digest(values.view(np.uint8).data)
             if key in sums:
-                sums[key][start] = _sums(values)
+                sums[key][start] = gatherer.kernels.sums(values)
         workers.progress.advance(count * array.dtype.itemsize)
 
     arrays = summed | hashed
@@ -75,13 +74,7 @@ def measure(
     return statistics, digests
 
 
-def _sums(values: Values) -> tuple[float, float, float, int]:
-    with np.errstate(all="ignore"):
-        wide = np.abs(widened(values)) if values.dtype.kind == "c" else widened(values)
-        return float(np.square(wide).sum()), float(wide.min()), float(wide.max()), int((wide == 0).sum())
-
-
-def _statistics(sums: Sequence[tuple[float, float, float, int]], size: int) -> Statistics:
+def _statistics(sums: Sequence[Sums], size: int) -> Statistics:
     if not sums:
         return Statistics(0.0, None, None, 0.0)
     squares, lows, highs, zeros = zip(*sums, strict=True)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ckpttool.engine.kernels import extremes
+from ckpttool.engine.kernels import NUMPY
 from ckpttool.shards.arrays import Array, Computed
 from ckpttool.shards.casting import cast, cast_into
 from ckpttool.shards.checkpoint import Checkpoint, by_key
@@ -64,5 +64,5 @@ def _checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:
 
 def _cast_in_range(key: str, out: Values, values: Values) -> None:
     cast_into(out, values)
-    if not extremes(out).finite and np.isfinite(values[np.isinf(out)].astype(np.float64)).any():
+    if not NUMPY.extremes(out).finite and np.isfinite(values[np.isinf(out)].astype(np.float64)).any():
         raise UsageError(f"{key} has values beyond the range of float16; use --dtype bfloat16 or float32")

@@ -70,6 +70,7 @@ def verify(
     seal: bool = False,
     hash: str = XXH3,
     param_order: ParamOrder = None,
+    device: str = "auto",
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
@@ -87,7 +88,7 @@ def verify(
     except DamagedError as error:
         checks, findings = _tally([], error.findings)
         return VerifyReport(os.fspath(path), None, None, None, None, Topology(), 0, 0, checks, findings)
-    options, pool = read_options(not quick, param_order), Workers.within(wanted=workers, progress=progress)
+    options, pool = read_options(not quick, param_order), Workers.within(None, workers, progress, device)
     return verify_located(located, options, pool, resumable, hash if seal else None)
 
 
@@ -143,8 +144,9 @@ def _scan(
     faults = unplaced + [f for f in unopened if (f.file, f.byte_range, f.code) not in named]
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
-    gatherer, aside = Gatherer(), Gatherer(summing=False)
-    checks = (ValueCheck(checkpoint), MasterCheck(checkpoint, aside), ReplicaCheck(checkpoint, aside))
+    gatherer, aside = workers.gatherer(), workers.gatherer(summing=False)
+    aside.kernels = gatherer.kernels
+    checks = (ValueCheck(checkpoint, gatherer.kernels), MasterCheck(checkpoint, aside), ReplicaCheck(checkpoint, aside))
     digests = scan(placements, records, hashings, [check.observe for check in checks], gatherer, workers)
     verdicts = [check.verdict() for check in checks] + [check_checksums(gatherer.ledger, placements)]
     if faults:

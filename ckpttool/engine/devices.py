@@ -1,0 +1,29 @@
+"""Which back end a `--device` means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from ckpttool.engine.gather import Gatherer
+from ckpttool.shards.errors import UsageError
+
+AUTO = "auto"
+GathererFactory = Callable[..., Gatherer]
+
+
+def back_end(device: str) -> GathererFactory:
+    """`auto` is NumPy: no GPU has been measured to beat it, as the bytes must cross the CPU anyway."""
+    name = device.strip().lower()
+    if name in (AUTO, "cpu"):
+        return Gatherer
+    if not re.fullmatch(r"cuda(:\d+)?|torch:cpu", name):
+        raise UsageError(f"--device {device}: use auto, cpu, cuda, cuda:N or torch:cpu")
+    try:
+        from ckpttool.engine.on_torch.gather import TorchGatherer
+        from ckpttool.engine.on_torch.lane import Lanes
+        from ckpttool.engine.on_torch.streams import require_device
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--device {device} needs PyTorch; install ckpttool's `torch` extra") from error
+    return partial(TorchGatherer, Lanes(require_device(name.removeprefix("torch:"))))

@@ -1,0 +1,89 @@
+"""Load one rank's shards straight into device tensors, so that an elastic restart needs no second checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ckpttool.engine.workers import Workers
+from ckpttool.families.architecture import Model
+from ckpttool.formats.adapter import ReadOptions
+from ckpttool.formats.locate import locate
+from ckpttool.formats.neutral import without_masters
+from ckpttool.formats.own_names import under_target_names
+from ckpttool.formats.plan import Request
+from ckpttool.operations.given_files import read_config
+from ckpttool.operations.guarding import Guard
+from ckpttool.operations.opening import closing_files, read_sound
+from ckpttool.operations.results import PathLike
+from ckpttool.operations.translating import model_of
+from ckpttool.shards.boxes import Box, Shape
+from ckpttool.shards.errors import UsageError
+from ckpttool.shards.tensors import Role, Tensor
+from ckpttool.shards.views import crop
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Shard:
+    tensor: torch.Tensor
+    offsets: Shape
+    global_shape: Shape
+
+
+@closing_files()
+def load_shards(
+    path: PathLike,
+    rank: int,
+    *,
+    dp: int = 1,
+    tp: int = 1,
+    pp: int = 1,
+    replicate: int = 1,
+    device: object = "cpu",
+    config: PathLike | None = None,
+    workers: int | None = None,
+) -> dict[str, Shard]:
+    """What one rank of an FSDP2 job holds, by `<role>/<name>`: the local tensors of its DTensors.
+
+    Ranks form the mesh (pp, replicate, dp / replicate, tp). A DCP source keeps its names. Any other is given those of
+    transformers if its family is known, and its masters as its weights. Only this rank's records are read, and checked.
+    """
+    from ckpttool.formats.dcp.grid import EVERYWHERE, Placement, holders
+    from ckpttool.formats.dcp.sharding import mesh_of, shard_weights
+
+    request = Request(tp=tp, pp=pp, dp=dp, settings={"replicate": str(replicate)}, config=read_config(config))
+    if min(tp, pp, dp) < 1 or not 0 <= rank < tp * pp * dp:
+        raise UsageError(f"there is no rank {rank} at PP {pp} x DP {dp} x TP {tp}")
+    mesh, located = mesh_of(request), locate(path)
+    pool = Workers.within(wanted=workers, device="torch:cpu" if str(device) == "cpu" else str(device))
+    guard = Guard(located, read_sound(located, ReadOptions()), pool, whole=False, heed_masters=False)
+    source, heads = guard.checkpoint, request.config
+    model = Model(source.tensors, source.state.parameters)
+    if source.format != "dcp":
+        model = model_of(source, located.adapter, request)
+        heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
+        model = under_target_names(without_masters(model), request)
+    weights = model.weights
+    placements = shard_weights(weights, mesh, request, heads).placements
+
+    def my_box(tensor: Tensor) -> Box | None:
+        placement = EVERYWHERE if tensor.role == Role.EXTRA else placements.get(tensor.name, EVERYWHERE)
+        if tensor.name in weights and weights[tensor.name].shape != tensor.shape:
+            placement = Placement(placement.stage)
+        return next((box for box, ranks in holders(tensor.shape, placement, mesh).items() if rank in ranks), None)
+
+    gatherer: Any = guard.gatherer
+    boxes = {key: box for key, tensor in model.tensors.items() if (box := my_box(tensor))}
+    shards: dict[str, Shard] = {}
+
+    def load(key: str) -> None:
+        array, box = model.tensors[key].array, boxes[key]
+        shards[key] = Shard(gatherer.tensor(crop(array, box)), box.start, array.shape)
+
+    with guard.watching():
+        pool.run(partial(load, key) for key in boxes)
+    return {key: shards[key] for key in boxes}
