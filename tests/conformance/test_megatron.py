@@ -63,6 +63,9 @@ RESUMES = {
     "non-distributed experts": Resume(
         "0.21", "v021-mixtral-legacy-ep2", {"ep": 1, "dp": 1}, "--ep 1 --dp 1 --format torch_dist"
     ),
+    "expert tp grows": Resume(
+        "0.21", "expert-tp", {"ep": 1, "settings": FLAT | {"expert_tensor_parallel_size": 2}}, "--ep 1 --etp 2"
+    ),
     "frozen parameters": Resume(
         "0.21", "v021-qwen3-moe-uneven-frozen", {"pp": 1, "settings": FLAT}, "--pp 1 --first-stage 0"
     ),

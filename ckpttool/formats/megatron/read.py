@@ -105,7 +105,7 @@ def _tensors(job: Job, weights: Mapping[str, Assembled], named: Named, remainder
     rows = {p.name: true_vocabulary(job.settings, p.shape[0]) for p in ordered if p.is_vocabulary and p.shape}
     for parameter in ordered:
         name, (array, replicas) = parameter.name, weights[parameter.name]
-        kind, recast = _kind(parameter, states), remainders or _is_recast(parameter, job.settings)
+        kind, recast = _kind(parameter, named), remainders or _is_recast(parameter, job.settings)
         yield Tensor(Role.MODEL, name, array, kind, replicas, recast=recast, true_rows=rows.get(name))
     for role, tensors in states.items():
         for parameter in (parameter for parameter in ordered if parameter.name in tensors):
@@ -128,12 +128,13 @@ def _completed(weight: Assembled, remainder: Assembled) -> Assembled:
     return Assembled(completed(weight.array, remainder.array), tuple(copies))
 
 
-def _kind(parameter: Parameter, states: _States) -> Kind:
+def _kind(parameter: Parameter, named: Named) -> Kind:
+    states = named.states
     if any(parameter.name in tensors for tensors in states.values()):
         return Kind.TRAINED
     if parameter.is_buffer:
         return Kind.BUFFER
-    if not has_known_place(parameter):
+    if named.nameless or not has_known_place(parameter):
         return Kind.UNKNOWN
     # Before its first step an optimizer has masters, and so nothing for a parameter that is kept in fp32.
     return Kind.FROZEN if states.keys() - {Role.MASTER} or (states and parameter.dtype is not FLOAT32) else Kind.TRAINED

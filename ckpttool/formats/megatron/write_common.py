@@ -82,4 +82,4 @@ def run_config_text(config: Mapping[str, Any], changes: Mapping[str, Any]) -> st
     model = result.get("model")
     if isinstance(model, dict) and model.get("should_pad_vocab") is False and "padded_vocab_size" in changes:
         model["vocab_size"] = changes["padded_vocab_size"]
-    return yaml.safe_dump(result, default_flow_style=False)
+    return str(yaml.dump(result, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper)))
