@@ -9,7 +9,8 @@ import gc
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,17 +85,25 @@ def unpickle(
     data: bytes, path: str, known: Mapping[Name, Any] | None = None, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     """`known` gives a caller's own harmless classes for some names. `path` is named if the data is no pickle."""
-    collecting = gc.isenabled()
-    gc.disable()  # millions of new objects would trigger one full collection after another
     try:
         pickle_end(data)
-        return _Unpickler(data, known or {}, persistent).load()
+        with collector_paused():
+            return _Unpickler(data, known or {}, persistent).load()
     except CkpttoolError:
         raise
     except EOFError as error:
         raise damaged(Code.FILE_SHORT, f"its pickle ends early, after {len(data)} bytes", path) from error
     except Exception as error:  # a broken stream can make the unpickler raise nearly anything
         raise damaged(Code.FILE_CORRUPT, f"is not a valid pickle: {error}", path) from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Millions of new objects would trigger one full garbage collection after another. Also a decorator."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collecting:
             gc.enable()

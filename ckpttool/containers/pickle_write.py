@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,19 +22,78 @@ class Persistent:
     key: Any
 
 
-def pickled(value: Any, describe: Callable[[Any], Any] | None = None) -> bytes:
-    """`describe` turns an object of any other type into something that can be written."""
-    pickler = _Pickler(describe)
+@dataclass(frozen=True)
+class Opcodes:
+    """A value that is already pickled, by `Fragments`."""
+
+    data: bytes
+
+
+def pickled(value: Any, describe: Callable[[Any], Any] | None = None, shared: Sequence[Any] = ()) -> bytes:
+    """`describe` turns an object of any other type into something that can be written.
+
+    `shared` must be that of any `Fragments` that made parts of the value.
+    """
+    pickler = _Pickler(describe, shared)
     pickler.save(value)
     return b"".join((pickle.PROTO, b"\x02", pickler.out, pickle.STOP))
 
 
+class Fragments:
+    """Pickles small values one by one, for a caller that joins millions of them as bytes.
+
+    They refer to the `shared` strings and names, and to nothing else, so they can stand anywhere and in any order.
+    """
+
+    def __init__(self, shared: Sequence[Any]) -> None:
+        self._pickler = _Pickler(None, shared)
+        self._pickler.remembers = False
+
+    def of(self, value: Any) -> bytes:
+        self._pickler.out.clear()
+        self._pickler.save(value)
+        return bytes(self._pickler.out)
+
+    def around(self, value: Any) -> list[bytes]:
+        """The bytes before, between and after each `HOLE` in a value."""
+        return self.of(value).split(HOLE.data)
+
+
+HOLE = Opcodes(b"\xff<hole>\xff")
+
+
+def joined_list(items: Iterable[bytes]) -> Opcodes:
+    return Opcodes(b"".join((pickle.EMPTY_LIST, pickle.MARK, *items, pickle.APPENDS)))
+
+
+def joined_dict(keys_and_values: Iterable[bytes]) -> Opcodes:
+    return Opcodes(b"".join((pickle.EMPTY_DICT, pickle.MARK, *keys_and_values, pickle.SETITEMS)))
+
+
+def pickled_integer(value: int) -> bytes:
+    if 0 <= value < 1 << 8:
+        return pickle.BININT1 + struct.pack("<B", value)
+    if 0 <= value < 1 << 16:
+        return pickle.BININT2 + struct.pack("<H", value)
+    if -(1 << 31) <= value < 1 << 31:
+        return pickle.BININT + struct.pack("<i", value)
+    data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    return _indexed(pickle.LONG1, pickle.LONG4, len(data)) + data
+
+
+def _indexed(short: bytes, long: bytes, number: int) -> bytes:
+    return short + struct.pack("<B", number) if number < 256 else long + struct.pack("<I", number)
+
+
 class _Pickler:
-    def __init__(self, describe: Callable[[Any], Any] | None) -> None:
-        self.out = bytearray()
+    def __init__(self, describe: Callable[[Any], Any] | None, shared: Sequence[Any]) -> None:
+        self.out, self.remembers = bytearray(), True
         self._describe = describe
         # Strings by value and all else by identity. Each object is held, so that its id is not used again.
         self._memo: dict[str | int, tuple[int, Any]] = {}
+        for value in shared:
+            self.save(value)
+            self.out += pickle.POP
 
     def save(self, value: Any) -> None:
         if value is None:
@@ -42,11 +101,11 @@ class _Pickler:
         elif isinstance(value, bool):
             self.out += pickle.NEWTRUE if value else pickle.NEWFALSE
         elif isinstance(value, int):
-            self._integer(value)
+            self.out += pickled_integer(value)
         elif isinstance(value, float):
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
         elif seen := self._memo.get(_memo_key(value)):
-            self._indexed(pickle.BINGET, pickle.LONG_BINGET, seen[0])
+            self.out += _indexed(pickle.BINGET, pickle.LONG_BINGET, seen[0])
         else:
             self._first(value)
 
@@ -73,6 +132,8 @@ class _Pickler:
             self.out += pickle.EMPTY_DICT
             self._remember(value)
             self._entries(value.items())
+        elif isinstance(value, Opcodes):
+            self.out += value.data
         elif isinstance(value, Builder):
             self.save(named(*value.name))
         elif isinstance(value, Persistent):
@@ -132,24 +193,10 @@ class _Pickler:
                 self.save(value)
             self.out += closing
 
-    def _integer(self, value: int) -> None:
-        if 0 <= value < 1 << 8:
-            self.out += pickle.BININT1 + struct.pack("<B", value)
-        elif 0 <= value < 1 << 16:
-            self.out += pickle.BININT2 + struct.pack("<H", value)
-        elif -(1 << 31) <= value < 1 << 31:
-            self.out += pickle.BININT + struct.pack("<i", value)
-        else:
-            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-            self._indexed(pickle.LONG1, pickle.LONG4, len(data))
-            self.out += data
-
     def _remember(self, value: Any) -> None:
-        index, _ = self._memo.setdefault(_memo_key(value), (len(self._memo), value))
-        self._indexed(pickle.BINPUT, pickle.LONG_BINPUT, index)
-
-    def _indexed(self, short: bytes, long: bytes, number: int) -> None:
-        self.out += short + struct.pack("<B", number) if number < 256 else long + struct.pack("<I", number)
+        if self.remembers:
+            index, _ = self._memo.setdefault(_memo_key(value), (len(self._memo), value))
+            self.out += _indexed(pickle.BINPUT, pickle.LONG_BINPUT, index)
 
 
 def _memo_key(value: Any) -> str | int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
 from ckpttool.formats.dcp.store_write import TensorEntry, ValueEntry, store_files
 from ckpttool.formats.state_dict.flatten import KeyPath
@@ -38,6 +39,7 @@ def entries_of(leaves: Iterable[Leaf], mesh: Mesh) -> dict[str, TensorEntry | Va
     }
 
 
+@collector_paused()
 def files_of_store(
     leaves: Sequence[Leaf],
     mesh: Mesh,

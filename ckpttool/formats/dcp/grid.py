@@ -91,7 +91,7 @@ def assign_chunks(items: Mapping[str, Placed], mesh: Mesh) -> dict[str, Sequence
     chunks: dict[str, list[Chunk]] = {key: [] for key in items}
     for held in by_first_holder:
         for key, box, ranks in held:
-            writer = min(ranks, key=load.__getitem__)
+            writer = min(ranks, key=load.__getitem__) if len(ranks) > 1 else ranks[0]
             load[writer] += items[key].weight or 1
             chunks[key].append(Chunk(box, writer))
     return {key: sorted(found, key=lambda chunk: chunk.rank) for key, found in chunks.items()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpttool.containers.impostors import impostor
 from ckpttool.containers.inert import Global, Inert
-from ckpttool.containers.pickle_read import Name, unpickle
+from ckpttool.containers.pickle_read import Name, collector_paused, unpickle
 from ckpttool.containers.torch_read import checked_bytes
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.shards.boxes import Box, Shape
@@ -60,17 +60,50 @@ class Index:
     """Has the class names of torch 2.1, which reads no others."""
 
 
+# There are millions of these, and the unpickler keeps each one's state until it ends. So they empty it.
+class _Chunk:
+    __slots__ = ("offsets", "sizes")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.offsets, self.sizes = state["offsets"], state["sizes"]
+        state.clear()
+
+
+class _Position:
+    __slots__ = ("fqn", "offset")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.fqn, self.offset = state["fqn"], state.get("offset")
+        state.clear()
+
+
+class _StorageInfo:
+    __slots__ = ("file", "length", "offset", "transforms")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.file, self.offset, self.length = state["relative_path"], state["offset"], state["length"]
+        self.transforms = tuple(state.get("transform_descriptors") or ())
+        state.clear()
+
+
+_PER_CHUNK = {
+    (METADATA, "ChunkStorageMetadata"): _Chunk,
+    (METADATA, "MetadataIndex"): _Position,
+    (FILESYSTEM, "_StorageInfo"): _StorageInfo,
+}
+
+
 def read_index(file: Source) -> Index:
     whole = Record(file, 0, file.size)
     if finding := impostor(whole):
         raise DamagedError(finding)
-    # The per-chunk classes have no Python-level hooks, so the C unpickler builds them at full speed.
     known: dict[Name, Any] = {("torch", "Size"): tuple}
-    for name in ((METADATA, "ChunkStorageMetadata"), (METADATA, "MetadataIndex"), (FILESYSTEM, "_StorageInfo")):
-        known[name] = type(name[1], (), {})
-    metadata = unpickle(checked_bytes(whole), file.path, known)
+    # Classes of its own for each index, since a pickle can set attributes on a class that it names.
+    for name, base in _PER_CHUNK.items():
+        known[name] = type(name[1], (base,), {"__slots__": ()})
     try:
-        return _index(metadata, file.path)
+        with collector_paused():
+            return _index(unpickle(checked_bytes(whole), file.path, known), file.path)
     except (AttributeError, KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
         cause = f"lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(Code.FILE_CORRUPT, f"is not a valid DCP index: {cause}", file.path) from error
@@ -79,11 +112,13 @@ def read_index(file: Source) -> Index:
 def _index(metadata: Inert, path: str) -> Index:
     fields = metadata.fields
     stored: dict[str, dict[Shape | None, Item]] = {}
-    for index, info in fields["storage_data"].items():
-        item = Item(info.relative_path, info.offset, info.length, tuple(vars(info).get("transform_descriptors") or ()))
+    storage_data = fields["storage_data"]
+    while storage_data:
+        index, info = storage_data.popitem()
+        item = Item(info.file, info.offset, info.length, info.transforms)
         if not (type(item.file) is str and type(item.offset) is type(item.length) is int and min(item[1:3]) >= 0):
             raise ValueError(f"an impossible place for {index.fqn}")
-        stored.setdefault(index.fqn, {})[vars(index).get("offset")] = item
+        stored.setdefault(index.fqn, {}).setdefault(index.offset, item)
 
     entries: dict[str, ChunkedTensor | Item] = {}
     old_names = False

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.compressed import Inflated, unzstd
+from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.containers.plain import plain
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
 from ckpttool.containers.torch_read import TorchFile, read_torch
@@ -33,6 +34,7 @@ _ZSTD = "stream.zstd/1"
 class Store:
     """Raises `DamagedError` if the index is broken, or a file that it names is missing or short."""
 
+    @collector_paused()
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         index_sources = index_files(folder)
@@ -44,7 +46,7 @@ class Store:
             for key, entry in index.entries.items():
                 self._entries.setdefault(key, []).append(entry)
 
-        self._files, self.findings = check_data_files(folder, self._items())
+        self._files, self.findings = check_data_files(folder, self._items(self._entries))
         if any(finding.failed for finding in self.findings):
             raise DamagedError(*self.findings)
         if index_sources[0].name == INDEX:
@@ -96,12 +98,12 @@ class Store:
 
     @property
     def containers(self) -> list[Container]:
-        """Worth passing on as they are: each item is opened only when its container is called."""
-        return [partial(self._records, key, item) for key, item in self._items()]
+        """One for each key. Its items are opened only when it is called."""
+        return [partial(self._records, key) for key in self._entries]
 
-    def _items(self) -> Iterator[tuple[str, Item]]:
-        for key, entries in self._entries.items():
-            for entry in entries:
+    def _items(self, keys: Iterable[str]) -> Iterator[tuple[str, Item]]:
+        for key in keys:
+            for entry in self._entries[key]:
                 for item in entry.items if isinstance(entry, ChunkedTensor) else [entry]:
                     yield key, item
 
@@ -154,8 +156,9 @@ class Store:
             self._images[item.file] = read_safetensors(self._files[item.file], item.offset)
         return self._images[item.file]
 
-    def _records(self, key: str, item: Item) -> Iterable[Record]:
-        return () if self._in_image(item) else self._open(key, item).records()
+    def _records(self, key: str) -> Iterable[Record]:
+        zips = (self._open(key, item) for _, item in self._items([key]) if not self._in_image(item))
+        return [record for opened in zips for record in opened.records()]
 
     def _open(self, key: str, item: Item) -> TorchFile:
         if item in self._opened:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ckpttool.containers.inert import Inert, Size, instance, named
-from ckpttool.containers.pickle_write import pickled
+from ckpttool.containers.pickle_write import HOLE, Fragments, joined_dict, joined_list, pickled, pickled_integer
 from ckpttool.containers.torch_write import torch_segments
 from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.dcp.index import FILESYSTEM, METADATA, SHARDED_TENSOR
@@ -38,11 +38,11 @@ class ValueEntry:
     rank: int = 0
 
 
-class _Item(NamedTuple):
-    key: str
-    entry: TensorEntry | ValueEntry
-    box: Box | None
-    size: int
+_CHUNK = instance(METADATA, "ChunkStorageMetadata", {"offsets": HOLE, "sizes": HOLE})
+_NAMES = (
+    *(_CHUNK.origin, named(METADATA, "MetadataIndex"), named(FILESYSTEM, "_StorageInfo"), named("torch", "Size")),
+    *("offsets", "sizes", "fqn", "index", "offset", "relative_path", "length"),
+)
 
 
 def store_files(
@@ -57,30 +57,52 @@ def store_files(
 
     The index has no `storage_meta`, which torch 2.3 cannot read and no version needs.
     """
-    by_rank: list[list[_Item]] = [[] for _ in range(ranks)]
+    names = [f"__{rank}_0.distcp" for rank in range(ranks)]
+    shared = [*_NAMES, *names, *entries]
+    fragments = Fragments(shared)
+    size_of = cache(lambda shape: fragments.of(Size(shape)))
+    by_rank: list[list[tuple[TensorEntry | ValueEntry, Box | None]]] = [[] for _ in range(ranks)]
+    lengths = [0] * ranks
+    infos = [fragments.around(_storage_info(name)) for name in names]
+    before_start, before_shape, after_shape = fragments.around(_CHUNK)
+
+    # An index can have millions of chunks, so their pickles are joined from fragments.
+    described, places = {}, []
     for key, entry in entries.items():
+        rows: list[bytes] = []
+        items: Sequence[tuple[Box | None, int, int, bytes]]
         if isinstance(entry, ValueEntry):
-            by_rank[entry.rank].append(_Item(key, entry, None, sum(map(segment_size, entry.segments))))
+            items = [(None, entry.rank, sum(map(segment_size, entry.segments)), fragments.of(_position(key)))]
+            described[key] = instance(METADATA, "BytesStorageMetadata")
         else:
-            for box, rank in entry.chunks:
-                by_rank[rank].append(_Item(key, entry, box, item_size(entry.array.dtype, box.shape)))
+            dtype, (before, after) = entry.array.dtype, fragments.around(_position(key, offset=HOLE))
+            items = [
+                (b, rank, item_size(dtype, b.shape), before + size_of(b.start) + after) for b, rank in entry.chunks
+            ]
+            chunks = (
+                before_start + size_of(b.start) + before_shape + size_of(b.shape) + after_shape for b, _ in entry.chunks
+            )
+            fields = {"properties": _properties(dtype, old_names), "size": Size(entry.array.shape)}
+            described[key] = instance(METADATA, "TensorStorageMetadata", fields | {"chunks": joined_list(chunks)})
+        for box, rank, size, position in items:
+            first, second, third = infos[rank]
+            rows += (position, first, pickled_integer(lengths[rank]), second, pickled_integer(size), third)
+            by_rank[rank].append((entry, box))
+            lengths[rank] += size
+        places.append(b"".join(rows))
 
-    files, places = [], {}
-    for rank, items in enumerate(by_rank):
-        name, offset = f"__{rank}_0.distcp", 0
-        for item in items:
-            index: dict[str, Any] = {"fqn": item.key, "index": None}
-            if item.box is not None:
-                index["offset"] = Size(item.box.start)
-            place = {"relative_path": name, "offset": offset, "length": item.size}
-            places[instance(METADATA, "MetadataIndex", index)] = instance(FILESYSTEM, "_StorageInfo", place)
-            offset += item.size
-        files.append(OutputFile(folder + name, offset, partial(_segments, items)))
+    whole = {"state_dict_metadata": described, "planner_data": dict(paths) if paths else None}
+    metadata = instance(METADATA, "Metadata", whole | {"storage_data": joined_dict(places), **(attributes or {})})
+    files = [OutputFile(folder + names[r], lengths[r], partial(_segments, by_rank[r])) for r in range(ranks)]
+    return [*files, OutputFile.of(folder + INDEX, [pickled(metadata, shared=shared)], commits=True)]
 
-    described = {key: _described(entry, old_names) for key, entry in entries.items()}
-    fields = {"state_dict_metadata": described, "planner_data": dict(paths) if paths else None, "storage_data": places}
-    metadata = instance(METADATA, "Metadata", fields | dict(attributes or {}))
-    return [*files, OutputFile.of(folder + INDEX, [pickled(metadata)], commits=True)]
+
+def _position(key: str, **offset: Any) -> Inert:
+    return instance(METADATA, "MetadataIndex", {"fqn": key, "index": None, **offset})
+
+
+def _storage_info(file_name: str) -> Inert:
+    return instance(FILESYSTEM, "_StorageInfo", {"relative_path": file_name, "offset": HOLE, "length": HOLE})
 
 
 @cache
@@ -88,24 +110,13 @@ def item_size(dtype: DType, shape: Shape) -> int:
     return sum(map(segment_size, torch_segments(zeros(dtype, shape))))
 
 
-def _segments(items: list[_Item]) -> Iterator[Segment]:
-    for _, entry, box, _ in items:
+def _segments(items: list[tuple[TensorEntry | ValueEntry, Box | None]]) -> Iterator[Segment]:
+    for entry, box in items:
         if isinstance(entry, ValueEntry):
             yield from entry.segments
         elif box is not None:
             # A plain tensor, whatever marks the array had where it came from: `item_size` counts on that.
             yield from torch_segments(crop(entry.array, box), keep_marks=False)
-
-
-def _described(entry: TensorEntry | ValueEntry, old_names: bool) -> Inert:
-    if isinstance(entry, ValueEntry):
-        return instance(METADATA, "BytesStorageMetadata")
-    chunks = [
-        instance(METADATA, "ChunkStorageMetadata", {"offsets": Size(box.start), "sizes": Size(box.shape)})
-        for box, _ in entry.chunks
-    ]
-    fields = {"properties": _properties(entry.array.dtype, old_names), "size": Size(entry.array.shape)}
-    return instance(METADATA, "TensorStorageMetadata", fields | {"chunks": chunks})
 
 
 @cache

@@ -1,0 +1,222 @@
+"""Time whole processes in pairs, in one run, and print Markdown tables.
+
+    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [growth] [scale] [devices]
+
+Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
+OURS = f"{shlex.quote(sys.executable)} -m ckpttool"
+SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
+SAVES = {
+    "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16"),
+    "dcp": ("torch", "dcp", "--intermediate 2816 --dp 2 --tp 2"),
+    "megatron": ("megatron-0.21", "megatron", "--ffn 2816 --head-dim 64 --tp 2 --pp 1"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_mib: float
+    bytes_read: int
+
+
+def run(command: str) -> Run:
+    """Peak memory is that of the largest process; bytes are those that all of them asked the kernel for."""
+    # An installed package has its bytecode, and so must this one.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, shell=True, stdout=subprocess.DEVNULL, stderr=log, env=environment)
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        seconds, counters = time.perf_counter() - started, Path(f"/proc/{process.pid}/io").read_text().split()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = status
+        if status:
+            log.seek(0)
+            sys.exit(f"failed: {command}\n{log.read()[-2000:]}")
+    return Run(seconds, usage.ru_maxrss / 1024, int(counters[counters.index("rchar:") + 1]))
+
+
+def files_of(folder: str) -> list[Path]:
+    return [path for path in Path(folder).rglob("*") if path.is_file()]
+
+
+def size_of(folder: str) -> int:
+    return sum(path.stat().st_size for path in files_of(folder))
+
+
+def warm(folder: str) -> None:
+    run(f"find {folder} -type f -exec cat {{}} +")
+
+
+def evict(folder: str) -> None:
+    for path in files_of(folder):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def best(commands: list[str], source: str, repeat: int, prepare: Callable[[str], None] = warm) -> list[Run]:
+    """The fastest run of each command. They take turns, so that a slow spell of the machine hits them all."""
+    runs: list[list[Run]] = [[] for _ in commands]
+    for _ in range(repeat):
+        for command, found in zip(commands, runs, strict=True):
+            run("rm -rf out; sync")
+            prepare(source)
+            found.append(run(command))
+    run("rm -rf out")
+    return [min(found, key=lambda each: each.seconds) for found in runs]
+
+
+def saved(name: str) -> str:
+    launcher, folder, options = SAVES[name]
+    if not Path(name, "checkpoint").exists():
+        script = shlex.quote(str(ROOT / "tests/reference" / folder / "save.py"))
+        run(f"rm -rf {name}; {shlex.quote(str(ORACLES / launcher))} {script} {name} {SHAPE} {options}")
+    return f"{name}/checkpoint"
+
+
+def _cat(source: str) -> tuple[str, str]:
+    return "`cat`", f"find {source} -type f -exec cat {{}} +"
+
+
+def _copy(source: str) -> tuple[str, str]:
+    return "`cp -r`, `sync`", f"cp -r {source} out && sync"
+
+
+def _compared(
+    rows: list[tuple[str, str, str, tuple[str, str], str]], repeat: int, prepare: Callable[[str], None]
+) -> Iterator[str]:
+    yield (
+        "| Ours | Input | Time | Peak | Read / input | Against | Its time | Its peak | Ratio | Target |\n"
+        + "|---" * 10
+        + "|"
+    )
+    for arguments, label, source, (name, other), target in rows:
+        command, *options = arguments.split()
+        out = "out" if command in ("reshard", "convert") else ""
+        ours, theirs = best([f"{OURS} {command} {source} {out} {' '.join(options)}", other], source, repeat, prepare)
+        yield (
+            f"| `{arguments}` | {label} | {ours.seconds:.2f} s | {ours.peak_mib:.0f} MiB "
+            f"| {ours.bytes_read / size_of(source):.2f} | {name} | {theirs.seconds:.2f} s | {theirs.peak_mib:.0f} MiB "
+            f"| {ours.seconds / theirs.seconds:.2f} | {target} |"
+        )
+
+
+def pairs(repeat: int) -> Iterator[str]:
+    zero, dcp, megatron = saved("zero2"), saved("dcp"), saved("megatron")
+    deepspeed, torch = (shlex.quote(str(ORACLES / name)) for name in ("deepspeed", "torch"))
+    universal = f"{deepspeed} -m deepspeed.checkpoint.ds_to_universal --input_folder {zero}/global_step1"
+    universal += " --output_folder out/universal --num_extract_workers 2 --num_merge_workers 2"
+    to_fp32 = f"{deepspeed} -m deepspeed.utils.zero_to_fp32 {zero} out --safe_serialization"
+    metadata = f"{torch} -c 'import torch.distributed.checkpoint as d; d.FileSystemReader(\"{dcp}\").read_metadata()'"
+    to_torch = f"{torch} -m torch.distributed.checkpoint.format_utils dcp_to_torch {dcp} out"
+    rows = [
+        ("verify", "ZeRO-2", zero, _cat(zero), "4"),
+        ("verify", "DCP", dcp, _cat(dcp), "4"),
+        ("inspect", "DCP", dcp, ("`read_metadata`", metadata), "0.1"),
+        ("reshard --dp 3", "ZeRO-2", zero, _copy(zero), "1.25"),
+        ("reshard --dp 3", "ZeRO-2", zero, ("`ds_to_universal`", universal), "0.33"),
+        ("reshard --dp 3", "DCP", dcp, _copy(dcp), "1.25"),
+        ("reshard --dp 1 --tp 4", "DCP", dcp, _copy(dcp), "1.25"),
+        ("convert --to safetensors --weights-only --dtype fp32", "ZeRO-2", zero, ("`zero_to_fp32`", to_fp32), "0.33"),
+        ("convert --to torch", "DCP", dcp, ("`dcp_to_torch_save`", to_torch), "0.5"),
+        ("reshard --tp 4 --pp 2 --allow-loss vocab", "Megatron", megatron, _copy(megatron), "1.5"),
+        ("convert --to deepspeed --dp 4", "Megatron", megatron, _copy(megatron), "1.5"),
+    ]
+    yield from _compared(rows, repeat, warm)
+
+
+def cold(repeat: int) -> Iterator[str]:
+    zero = saved("zero2")
+    yield from _compared(
+        [("verify", "ZeRO-2", zero, _cat(zero), ""), ("reshard --dp 3", "ZeRO-2", zero, _copy(zero), "")], repeat, evict
+    )
+
+
+def growth(repeat: int) -> Iterator[str]:
+    """No framework can train the larger model on a small machine, so both sizes are generated."""
+    yield "| Size | Command | Time | Time for each GB | Peak |\n" + "|---" * 5 + "|"
+    try:
+        for times in (1, 10):
+            run(
+                f"rm -rf grown; {shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/synthetic.py'))} grown {times}"
+            )
+            size = size_of("grown") / 1e9
+            for command, rest in (("verify", ""), ("reshard", "out --dp 3")):
+                (found,) = best([f"{OURS} {command} grown {rest}"], "grown", 1, evict)
+                yield f"| {size:.1f} GB | `{command}` | {found.seconds:.1f} s | {found.seconds / size:.2f} s | {found.peak_mib:.0f} MiB |"
+    finally:
+        shutil.rmtree("grown", ignore_errors=True)
+
+
+def scale(repeat: int) -> Iterator[str]:
+    yield "| Format | Index | Command | Time | Peak |\n" + "|---" * 5 + "|"
+    for name in ("dcp", "megatron"):
+        folder = f"405b-{name}"
+        if not Path(folder).exists():
+            run(f"{shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/scale_index.py'))} {folder} {name}")
+        index = next(Path(folder).rglob(".metadata")).stat().st_size / 1e6
+        for command, options in (
+            ("inspect", ""),
+            ("verify", "--quick"),
+            ("reshard", "--dry-run --tp 8 --pp 16 --dp 64"),
+        ):
+            found = run(f"ulimit -n 256; {OURS} {command} {folder} {'out' * (command == 'reshard')} {options}")
+            yield f"| {name} | {index:.0f} MB | `{f'{command} {options}'.strip()}` | {found.seconds:.1f} s | {found.peak_mib:.0f} MiB |"
+
+
+def devices(repeat: int) -> Iterator[str]:
+    """Needs no framework, and so runs offline."""
+    names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
+    if not Path("synthetic").exists():
+        run(f"{shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/synthetic.py'))} synthetic 1")
+    yield f"| Command | {' | '.join(names)} | Ratio |\n" + "|---" * 4 + "|"
+    commands = (
+        "verify {}",
+        "inspect {} --stats",
+        "diff {0} {0}",
+        "reshard {} out --dp 3",
+        "convert {} out --to megatron --tp 4",
+    )
+    for command in commands:
+        runs = best([f"{OURS} {command.format('synthetic')} --device {name}" for name in names], "synthetic", repeat)
+        shown = " ".join(word for word in command.split() if word not in ("{}", "{0}", "out"))
+        yield f"| `{shown}` | {runs[0].seconds:.2f} s | {runs[1].seconds:.2f} s | {runs[1].seconds / runs[0].seconds:.2f} |"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (pairs, cold, growth, scale, devices)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")
+    parser.add_argument("--work", type=Path, default=ROOT / ".benchmark")
+    parser.add_argument("--repeat", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - parts.keys():
+        parser.error(f"unknown part {min(unknown)}")
+    args.work.mkdir(parents=True, exist_ok=True)
+    os.chdir(args.work)
+    for name in args.parts:
+        print(f"\n## {name}\n")
+        for line in parts[name](args.repeat):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
