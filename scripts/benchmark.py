@@ -22,10 +22,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
 OURS = f"{shlex.quote(sys.executable)} -m ckpttool"
-SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
+SHAPE = "--steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
 SAVES = {
-    "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16"),
-    "dcp": ("torch", "dcp", "--intermediate 2816 --dp 2 --tp 2"),
+    "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16 --no-truth"),
+    "dcp": ("torch", "dcp", "--intermediate 2816 --dp 2 --tp 2 --no-truth"),
     "megatron": ("megatron-0.21", "megatron", "--ffn 2816 --head-dim 64 --tp 2 --pp 1"),
 }
 
@@ -35,6 +35,14 @@ class Run:
     seconds: float
     peak_mib: float
     bytes_read: int
+
+    @property
+    def time(self) -> str:
+        return f"{self.seconds:.2f} s"
+
+    @property
+    def peak(self) -> str:
+        return f"{self.peak_mib:.0f} MiB"
 
 
 def run(command: str) -> Run:
@@ -100,23 +108,34 @@ def _copy(source: str) -> tuple[str, str]:
     return "`cp -r`, `sync`", f"cp -r {source} out && sync"
 
 
+def _script(name: str) -> str:
+    return shlex.join([sys.executable, str(ROOT / "scripts" / name)])
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _heading(*cells: str) -> str:
+    return f"{_row(*cells)}\n{'|---' * len(cells)}|"
+
+
+def _shown(command: str) -> str:
+    return f"`{' '.join(word for word in command.split() if word not in ('{}', '{0}', 'out'))}`"
+
+
 def _compared(
     rows: list[tuple[str, str, str, tuple[str, str], str]], repeat: int, prepare: Callable[[str], None]
 ) -> Iterator[str]:
-    yield (
-        "| Ours | Input | Time | Peak | Read / input | Against | Its time | Its peak | Ratio | Target |\n"
-        + "|---" * 10
-        + "|"
+    yield _heading(
+        "Ours", "Input", "Time", "Peak", "Read / input", "Against", "Its time", "Its peak", "Ratio", "Target"
     )
     for arguments, label, source, (name, other), target in rows:
         command, *options = arguments.split()
         out = "out" if command in ("reshard", "convert") else ""
         ours, theirs = best([f"{OURS} {command} {source} {out} {' '.join(options)}", other], source, repeat, prepare)
-        yield (
-            f"| `{arguments}` | {label} | {ours.seconds:.2f} s | {ours.peak_mib:.0f} MiB "
-            f"| {ours.bytes_read / size_of(source):.2f} | {name} | {theirs.seconds:.2f} s | {theirs.peak_mib:.0f} MiB "
-            f"| {ours.seconds / theirs.seconds:.2f} | {target} |"
-        )
+        read, ratio = f"{ours.bytes_read / size_of(source):.2f}", f"{ours.seconds / theirs.seconds:.2f}"
+        yield _row(f"`{arguments}`", label, ours.time, ours.peak, read, name, theirs.time, theirs.peak, ratio, target)
 
 
 def pairs(repeat: int) -> Iterator[str]:
@@ -152,53 +171,40 @@ def cold(repeat: int) -> Iterator[str]:
 
 def growth(repeat: int) -> Iterator[str]:
     """No framework can train the larger model on a small machine, so both sizes are generated."""
-    yield "| Size | Command | Time | Time for each GB | Peak |\n" + "|---" * 5 + "|"
+    yield _heading("Size", "Command", "Time", "Time for each GB", "Peak")
     try:
         for times in (1, 10):
-            run(
-                f"rm -rf grown; {shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/synthetic.py'))} grown {times}"
-            )
+            run(f"rm -rf grown; {_script('synthetic.py')} grown {times}")
             size = size_of("grown") / 1e9
             for command, rest in (("verify", ""), ("reshard", "out --dp 3")):
                 (found,) = best([f"{OURS} {command} grown {rest}"], "grown", 1, evict)
-                yield f"| {size:.1f} GB | `{command}` | {found.seconds:.1f} s | {found.seconds / size:.2f} s | {found.peak_mib:.0f} MiB |"
+                yield _row(f"{size:.1f} GB", f"`{command}`", found.time, f"{found.seconds / size:.2f} s", found.peak)
     finally:
         shutil.rmtree("grown", ignore_errors=True)
 
 
 def scale(repeat: int) -> Iterator[str]:
-    yield "| Format | Index | Command | Time | Peak |\n" + "|---" * 5 + "|"
+    yield _heading("Format", "Index", "Command", "Time", "Peak")
     for name in ("dcp", "megatron"):
         folder = f"405b-{name}"
         if not Path(folder).exists():
-            run(f"{shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/scale_index.py'))} {folder} {name}")
-        index = next(Path(folder).rglob(".metadata")).stat().st_size / 1e6
-        for command, options in (
-            ("inspect", ""),
-            ("verify", "--quick"),
-            ("reshard", "--dry-run --tp 8 --pp 16 --dp 64"),
-        ):
-            found = run(f"ulimit -n 256; {OURS} {command} {folder} {'out' * (command == 'reshard')} {options}")
-            yield f"| {name} | {index:.0f} MB | `{f'{command} {options}'.strip()}` | {found.seconds:.1f} s | {found.peak_mib:.0f} MiB |"
+            run(f"{_script('scale_index.py')} {folder} {name}")
+        index = f"{next(Path(folder).rglob('.metadata')).stat().st_size / 1e6:.0f} MB"
+        for command in ("inspect {}", "verify {} --quick", "reshard {} out --dry-run --tp 8 --pp 16 --dp 64"):
+            found = run(f"ulimit -n 256; {OURS} {command.format(folder)}")
+            yield _row(name, index, _shown(command), found.time, found.peak)
 
 
 def devices(repeat: int) -> Iterator[str]:
     """Needs no framework, and so runs offline."""
     names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
     if not Path("synthetic").exists():
-        run(f"{shlex.quote(sys.executable)} {shlex.quote(str(ROOT / 'scripts/synthetic.py'))} synthetic 1")
-    yield f"| Command | {' | '.join(names)} | Ratio |\n" + "|---" * 4 + "|"
-    commands = (
-        "verify {}",
-        "inspect {} --stats",
-        "diff {0} {0}",
-        "reshard {} out --dp 3",
-        "convert {} out --to megatron --tp 4",
-    )
-    for command in commands:
-        runs = best([f"{OURS} {command.format('synthetic')} --device {name}" for name in names], "synthetic", repeat)
-        shown = " ".join(word for word in command.split() if word not in ("{}", "{0}", "out"))
-        yield f"| `{shown}` | {runs[0].seconds:.2f} s | {runs[1].seconds:.2f} s | {runs[1].seconds / runs[0].seconds:.2f} |"
+        run(f"{_script('synthetic.py')} synthetic 1")
+    yield _heading("Command", *names, "Ratio")
+    writes = ("reshard {} out --dp 3", "convert {} out --to torchtitan --tp 4")
+    for command in ("verify {}", "inspect {} --stats", "diff {0} {0}", *writes):
+        cpu, other = best([f"{OURS} {command.format('synthetic')} --device {n}" for n in names], "synthetic", repeat)
+        yield _row(_shown(command), cpu.time, other.time, f"{other.seconds / cpu.seconds:.2f}")
 
 
 def main() -> None:
