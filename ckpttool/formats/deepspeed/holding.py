@@ -13,7 +13,7 @@ from ckpttool.formats.deepspeed.merge import stage_copy
 from ckpttool.formats.deepspeed.splits import cut, shard_name
 from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.casting import cast
-from ckpttool.shards.dtypes import FLOAT32
+from ckpttool.shards.dtypes import BFLOAT16, FLOAT32
 from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.tensors import Role, Tensor
 
@@ -38,6 +38,10 @@ class Holding:
     states: Mapping[str, Mapping[str, Array]]
     """For each trained parameter, by role. There is always a master."""
     groups: Sequence[Group]
+
+    @property
+    def is_bf16(self) -> bool:
+        return any(self.weights[name].dtype is BFLOAT16 for name in self.states)
 
     def roles(self, names: Sequence[str]) -> list[str]:
         """The roles of parameters that are to share one flat tensor."""

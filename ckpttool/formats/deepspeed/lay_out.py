@@ -29,7 +29,7 @@ from ckpttool.formats.deepspeed.partitions import Scattered
 from ckpttool.formats.deepspeed.reading import NOTES
 from ckpttool.formats.deepspeed.universal_read import MASTER_FILE, STEP_FILE
 from ckpttool.shards.arrays import Array, zeros
-from ckpttool.shards.dtypes import BFLOAT16, DType
+from ckpttool.shards.dtypes import DType
 from ckpttool.shards.layout import OutputFile, Segment, segment_size
 from ckpttool.shards.reshaping import flatten
 from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
@@ -75,14 +75,13 @@ def _rank_files(held: Holding) -> Iterator[OutputFile]:
     job, states = held.job, _sharded_states(held)
     yield from _weight_files(held, states)
     if states:
-        is_bf16 = any(held.weights[name].dtype is BFLOAT16 for name in held.states)
         settings = {key: job.engine[key] for key in ("ds_config", "ds_version") if key in job.engine}
 
         def saved(rank: int) -> dict[str, Any]:
             return {"optimizer_state_dict": states.state(rank), **settings}
 
         for rank in range(job.layout.dp):
-            yield _file(names.optimizer_file(held.mp, rank, is_bf16), partial(saved, rank))
+            yield _file(names.optimizer_file(held.mp, rank, held.is_bf16), partial(saved, rank))
     elif job.experts:
 
         def of_experts(ep_rank: int) -> dict[str, Any]:
@@ -131,7 +130,7 @@ def _notes(held: Holding) -> dict[str, Any]:
         notes["sub_group_size"] = layout.sub_group_size
     if not layout.wrapper.is_sharded and held.groups:
         notes["order"] = [group.names for group in held.groups]
-    if job.pipeline and (layout.universal or "order" in notes):
+    if job.pipeline and (layout.universal or "order" in notes or not held.groups):
         notes["ties"] = {number: owner for number, owner in job.pipeline.files.items() if owner.startswith(TIED)}
     return notes
 

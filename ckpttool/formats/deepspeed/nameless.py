@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from ckpttool.engine.fetch import sample
@@ -45,6 +46,14 @@ class Nameless:
     groups: Sequence[Sequence[Slot] | Array]
     padding: int = 0
     """The most elements that can follow a flat group's last parameter."""
+
+    @property
+    def elements(self) -> int:
+        """The fewest that its parameters can have."""
+        return sum(
+            group.size - self.padding if isinstance(group, Array) else sum(prod(slot.shape or ()) for slot in group)
+            for group in self.groups
+        )
 
 
 @dataclass(frozen=True)

@@ -163,9 +163,15 @@ def _dtype(model: Model, request: Request) -> DType:
 
 def _in_trainer_folder(planned: Plan, counters: Counters, job: Job) -> Plan:
     """The Trainer takes the step and the scheduler from files of its own, and skips the batches already seen."""
-    progress = json.dumps({"global_step": job.engine["global_steps"], "log_history": []}, indent=2)
+    per_device = planned.launch.get(MICRO) or configured(job.config, MICRO) or 1
+    progress = json.dumps({"global_step": job.engine["global_steps"], "train_batch_size": per_device}, indent=2)
     own = [
         OutputFile.text("trainer_state.json", progress + "\n"),
         torch_file("scheduler.pt", torch_schedule(counters, job.groups)),
     ]
-    return replace(planned, files=[*own, *planned.files], home="")
+    return replace(
+        planned,
+        files=[*own, *planned.files],
+        home="",
+        launch={**planned.launch, "per_device_train_batch_size": per_device},
+    )

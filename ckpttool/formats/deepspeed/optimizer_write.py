@@ -81,11 +81,11 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
         return inner
     masters = [[arrays[Role.MASTER] for arrays, _ in group] for group in tensors]
     scaling = {"cur_scale": 1.0, "cur_iter": job.engine.get("global_steps", 0), **job.scaling}
-    state = {
-        "dynamic_loss_scale": bool(scaling.get("dynamic")),
-        **{key: scaling[key] for key in STAGE0_SCALER_KEYS if key in scaling},
-        "optimizer_state_dict": inner,
-    }
+    state: dict[str, Any] = {"dynamic_loss_scale": bool(scaling.get("dynamic"))}
+    state |= {key: scaling[key] for key in STAGE0_SCALER_KEYS if key in scaling}
+    if wrapper is Wrapper.FUSED and job.is_recent and held.is_bf16:
+        state = {}
+    state["optimizer_state_dict"] = inner
     if wrapper is Wrapper.UNFUSED:
         return {**state, "fp32_groups": masters}
     return {**state, "fp32_groups_flat": [flat for (flat,) in masters], "clip_grad": job.wrapper_state["clip_grad"]}

@@ -11,7 +11,7 @@ from ckpttool.formats.deepspeed.job import TIED, Pipeline, owner_of
 from ckpttool.formats.deepspeed.nameless import Match, Nameless, find_order
 from ckpttool.formats.deepspeed.reading import Reading, looks_like
 from ckpttool.shards.arrays import Array
-from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.shards.findings import Code, Finding
 
 USUAL_TIE = f"{TIED}embed"
@@ -27,6 +27,10 @@ class Layers:
     tp_rank: int | None
     ties: dict[int, str] = field(default_factory=dict)
     """The layers whose file holds a tied module."""
+
+    @property
+    def first_gap(self) -> int:
+        return next(number for number in itertools.count() if number not in self.by_number)
 
     def owner(self, number: int) -> str:
         return self.ties.get(number, str(number))
@@ -95,8 +99,9 @@ def find_ties(reading: Reading, layers: Layers, trained: Mapping[str, Array]) ->
             and all(key in layer and layer[key].shape == master.shape for key, master in masters.items())
         ]
         if not fitting:
-            gap = next(number for number in itertools.count() if number not in layers.by_number)
-            raise DamagedError(layers.missing(reading, gap, f"is missing, and no other layer file holds {owner}"))
+            raise DamagedError(
+                layers.missing(reading, layers.first_gap, f"is missing, and no other layer file holds {owner}")
+            )
         if len(fitting) > 1 and reading.options.resolve:
             key = max(masters, key=lambda key: masters[key].size)
             fitting = [n for n in fitting if looks_like(masters[key], layers.by_number[n][key])] or fitting[:1]
@@ -114,7 +119,8 @@ def describe(layers: Layers, held: Sequence[Iterable[str]]) -> Pipeline:
     for number in layers.by_number:
         if number not in layers.ties:
             stage = stage_of.get(str(number), stage)
-            stages[stage][str(number)] = None
+        if layers.owner(number) not in stage_of:
+            stages[stage][layers.owner(number)] = None
     ordered = [sorted(owners, key=lambda owner: int(owner) if owner.isdecimal() else -1) for owners in stages]
     return Pipeline({number: layers.owner(number) for number in layers.by_number}, tuple(map(tuple, ordered)))
 
@@ -135,9 +141,14 @@ def find_stage_orders(
                 reading.assume(f"stage 0 does not record the key of the tied layer {first}; it is named {USUAL_TIE}")
             return matches
     layers.ties = {}
+    stored = sum(weight.size for layer in layers.by_number.values() for weight in layer.values())
+    if sum(state.elements for state in stages) > stored and reading.options.resolve:
+        raise DamagedError(layers.missing(reading, layers.first_gap, "is missing: more is trained than the files hold"))
     if reading.options.resolve:
-        message = "its optimizer state fits none of the layer files in module order; is one of them missing?"
-        raise damaged(Code.LAYOUT_MISMATCH, message, paths[len(_walk_stages(reading, layers, stages))])
+        raise UsageError(
+            f"{paths[len(_walk_stages(reading, layers, stages))]} stores optimizer state without names, and it fits "
+            "no layers in module order; list the trained parameters in the optimizers' order in --param-order FILE"
+        )
     return None
 
 

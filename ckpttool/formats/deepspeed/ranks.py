@@ -93,6 +93,7 @@ def _with_copies(tensor: Tensor, copies: Sequence[tuple[str, Array]]) -> Tensor:
 def _pipeline_optimizers(
     reading: Reading, layers: Layers, stages: Sequence[ModelFile], saved: Sequence[Saved | None]
 ) -> Sequence[OptimizerState | None]:
+    layers.ties = {int(number): owner for number, owner in stages[0].notes.get("ties", {}).items()}
     present = [(model, state) for model, state in zip(stages, saved, strict=True) if state]
     if len(present) < len(stages):
         if present:
@@ -111,7 +112,6 @@ def _pipeline_optimizers(
 
     orders: Sequence[Order | None]
     if all("order" in model.notes for model in stages):
-        layers.ties = {int(number): owner for number, owner in stages[0].notes.get("ties", {}).items()}
         orders = [model.notes["order"] for model in stages]
     else:
         paths = [model.file.path for model in stages]

@@ -83,9 +83,7 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], request: Request, config: 
         for tp_rank in range(layout.tp)
     ]
     job = _for_wrapper(replace(job, layout=layout, clients=clients), request)
-    if layout.stage == 3 and layout.tp > 1:
-        _require_even_sub_groups(job, tensors)
-    return Target(job, assume, arguments)
+    return Target(job, assume + _deadlocks(job, tensors), arguments)
 
 
 def _shard_size(job: Job, weights: Mapping[str, Tensor], name: str) -> int:
@@ -180,15 +178,16 @@ def _check_sub_group_size(
         assume.append("ds_config was saved as a path; sub_group_size is taken as its default")
 
 
-def _require_even_sub_groups(job: Job, tensors: Mapping[str, Tensor]) -> None:
-    """Each sub-group's step is a collective, so ranks with different numbers of them would wait for ever."""
-    held = by_name(tensors)
-    counts = {sum(map(len, stage3_cuts(holding(job, held, tp_rank)))) for tp_rank in range(job.layout.tp)}
-    if len(counts) > 1:
-        raise UsageError(
-            f"the tensor-parallel ranks would have {min(counts)} to {max(counts)} sub-groups, and DeepSpeed then "
-            "hangs; choose another size with --set sub_group_size=N"
-        )
+def _deadlocks(job: Job, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Each flat tensor's gradient norm is a collective, so ranks with different numbers of them wait for ever."""
+    layout = job.layout
+    if layout.tp * layout.pp == 1 or layout.wrapper not in (Wrapper.STAGE3, Wrapper.ZERO, Wrapper.UNFUSED):
+        return []
+    whole = by_name(tensors)
+    ranks = (holding(job, whole, mp) for mp in range(layout.tp * layout.pp))
+    counts = {sum(map(len, stage3_cuts(held))) if layout.stage == 3 else len(held.groups) for held in ranks}
+    what = "sub-groups; try another sub_group_size" if layout.stage == 3 else "parameter groups; try other stages"
+    return [f"DeepSpeed 0.20.3 hangs when ranks have {min(counts)} to {max(counts)} {what}"] if len(counts) > 1 else []
 
 
 def _with_expert_parallelism(job: Job, weights: Mapping[str, Tensor], layout: Layout, request: Request) -> Job:
