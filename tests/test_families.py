@@ -138,12 +138,12 @@ def test_an_export_converts_as_its_source_does(tmp_path):
 
 
 def test_trained_padding_stays_unless_it_may_go(tmp_path):
-    source = case("megatron/v021-llama-tp2-pp2")
+    source = case("megatron/v021-tied-pp2-dp2-fully-reshardable")
     real, padded = source.facts["model"]["vocab"], source.facts["padded_vocab"]
     assert real < padded
     for name, options, rows in (("kept", {}, padded), ("cut", {"allow_loss": "vocab"}, real)):
         ckpttool.convert(source.checkpoint, tmp_path / name, "dcp", **options)
-        assert ckpttool.open(tmp_path / name)["exp_avg/lm_head.weight"].shape[0] == rows
+        assert ckpttool.open(tmp_path / name)["exp_avg/model.embed_tokens.weight"].shape[0] == rows
         assert ckpttool.diff(source.checkpoint, tmp_path / name).equal
     with pytest.raises(ckpttool.UsageError, match="--allow-loss vocab"):
         ckpttool.convert(source.checkpoint, tmp_path / "no", "dcp", like=tmp_path / "cut")

@@ -35,7 +35,7 @@ def read_yaml(source: Source) -> dict[str, Any]:
     """Values under a tag, such as `!!python/object`, are read as the plain data below the tag."""
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
         pass
 
     def untagged(loader: Loader, _: str, node: yaml.Node) -> Any:

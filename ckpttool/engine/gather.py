@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.ledger import Ledger
+from ckpttool.engine.shared_blocks import SharedBlocks
 from ckpttool.shards.arrays import Array, Computed, Piece
 from ckpttool.shards.boxes import Box, Shape, is_row_major, span
 from ckpttool.shards.dtypes import DType, Values
@@ -25,21 +26,23 @@ Wanted = tuple[Array, int, Values]
 """An array, a row-major position in it, and the flat memory to fill from there."""
 
 
-class _Spare(threading.local):
+class _OfThread(threading.local):
     def __init__(self) -> None:
         self.buffers: list[Values] = []
+        self.reads_for_others = False
 
 
 class Gatherer:
-    def __init__(self, summing: bool = True) -> None:
-        """Without `summing`, reads leave no trace in the ledger."""
+    def __init__(self, summing: bool = True, shared_bytes: int = 0) -> None:
+        """Without `summing`, reads leave no trace in the ledger. `shared_bytes` is memory for `SharedBlocks`."""
+        self._shared = SharedBlocks(shared_bytes, self.read) if shared_bytes else None
         self.ledger, self._summing = Ledger(), summing
-        self.kernels, self._spare = NUMPY, _Spare()
+        self.kernels, self._mine = NUMPY, _OfThread()
 
     @contextmanager
     def scratch(self, dtype: DType, count: int) -> Iterator[Values]:
         """A flat array from this thread's reused buffers."""
-        size, spare = count * dtype.itemsize, self._spare.buffers
+        size, spare = count * dtype.itemsize, self._mine.buffers
         buffer = spare.pop() if spare else None
         if buffer is None or len(buffer) < size:
             buffer = np.empty(max(size, WINDOW), np.uint8)
@@ -83,18 +86,28 @@ class Gatherer:
 
     def _fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
         if out.flags.c_contiguous and is_row_major(piece.box.shape, piece.strides):
-            self.fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
+            self._fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
             return
         strides = [stride * dtype.itemsize for stride in piece.strides]
         for part in readable_parts(piece, dtype.itemsize):
             with self.scratch(dtype, span(part.box.shape, part.strides)) as run:
-                self.fill_run(part.origin, dtype, part.offset, run)
+                self.fill_span(part, dtype, run)
                 values = np.ndarray(part.box.shape, out.dtype, run.view(np.uint8), 0, strides)
                 out[part.box.relative_to(piece.box.start).slices] = values
 
-    def fill_run(self, origin: Record | Computed, dtype: DType, start: int, out: Values) -> None:
+    def fill_span(self, piece: Piece, dtype: DType, out: Values) -> None:
+        """Everything from a piece's first element to its last."""
+        outer = self._mine.reads_for_others
+        self._mine.reads_for_others = outer or 4 * piece.box.size < 3 * len(out)
+        try:
+            self._fill_run(piece.origin, dtype, piece.offset, out)
+        finally:
+            self._mine.reads_for_others = outer
+
+    def _fill_run(self, origin: Record | Computed, dtype: DType, start: int, out: Values) -> None:
         if not isinstance(origin, Computed):
-            self.read(origin, start * dtype.itemsize, out.view(np.uint8).data)
+            read = self._shared.read if self._shared and self._mine.reads_for_others else self.read
+            read(origin, start * dtype.itemsize, out.view(np.uint8).data)
             return
         step = WINDOW // max(array.dtype.itemsize for array in origin.inputs)
         for at in range(0, len(out), step):

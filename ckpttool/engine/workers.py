@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from ckpttool.engine.devices import AUTO, GathererFactory, back_end
@@ -14,7 +15,7 @@ from ckpttool.shards.errors import UsageError
 Task = Callable[[], None]
 
 DEFAULT_MEMORY = 256 << 20
-_INTERPRETER = 64 << 20
+_INTERPRETER, _MOST_SHARED = 52 << 20, 48 << 20
 _PER_WORKER = 12 << 20  # one output band, and the scratch windows of the deepest stack of computed arrays
 _MOST_WORKERS = 8
 
@@ -40,25 +41,25 @@ class Workers:
     progress: Progress
     gatherer: GathererFactory
     """Makes a gatherer of the chosen back end."""
+    memory: int
+    """Bytes that a run needs besides the checkpoint's index."""
 
     @staticmethod
     def within(
         max_memory: int | None = None, wanted: int | None = None, progress: Progress | None = None, device: str = AUTO
     ) -> Workers:
         """As many workers as are wanted, or as there are cores, and as the memory allows."""
-        room = ((DEFAULT_MEMORY if max_memory is None else max_memory) - _INTERPRETER) // _PER_WORKER
+        budget = DEFAULT_MEMORY if max_memory is None else max_memory
+        room = (budget - _INTERPRETER) // _PER_WORKER
         if room < 1:
             raise UsageError(f"--max-memory must be at least {(_INTERPRETER + _PER_WORKER) >> 20}MiB")
         if wanted is not None and wanted < 1:
             raise UsageError("--workers must be at least 1")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = wanted if wanted and max_memory is None else min(room, wanted or min(cores, _MOST_WORKERS))
-        return Workers(count, progress or Silent(), back_end(device))
-
-    @property
-    def memory(self) -> int:
-        """Bytes that a run needs besides the checkpoint's index."""
-        return _INTERPRETER + self.count * _PER_WORKER
+        needed = _INTERPRETER + count * _PER_WORKER
+        shared = max(0, min(_MOST_SHARED, (budget - needed) // 2))
+        return Workers(count, progress or Silent(), partial(back_end(device), shared_bytes=shared), needed + shared)
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Tasks start in order, and each that was taken runs, so one may wait for an earlier one.

@@ -17,6 +17,7 @@ from ckpttool.shards.state import Part
 from ckpttool.shards.tensors import Role
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
+_COMPUTATION = ("activation", "rope_scaling", "no_rope_layers", "sliding_window", "experts_per_token", "norm_topk")
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
 
@@ -42,7 +43,10 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     if given.vocab and given.vocab > rows:
         raise UsageError(f"--config gives a vocabulary of {given.vocab}, and the embedding has {rows} rows")
     lacking = {name: getattr(given, name) for name in _MAY_LACK if not getattr(own, name)}
-    return replace(own, **lacking, vocab=given.vocab or own.vocab)
+    completed = replace(own, **lacking, vocab=given.vocab or own.vocab)
+    # Only a config that computes what the run computed may stand for it, and so name its family.
+    same = all(getattr(completed, name) == getattr(given, name) for name in _COMPUTATION)
+    return replace(completed, hf_config=config) if same else completed
 
 
 def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: Request) -> Plan:

@@ -169,3 +169,11 @@ def test_wrapper_segments_are_seen_through_and_collisions_refused(tmp_path):
     dcp.save({"model": {name: weight, "block.fc.weight": weight + 1}}, checkpoint_id=tmp_path / "twice")
     with pytest.raises(ckpttool.UnsupportedError, match=r"both be named model/block\.fc\.weight"):
         ckpttool.convert(tmp_path / "twice", tmp_path / "no", "deepspeed")
+
+
+def test_a_column_split_reads_its_source_once(tmp_path, bytes_read):
+    weights = {f"model.layers.{i}.mlp.down_proj.weight": torch.randn(1000, 2400) for i in range(2)}
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "in")
+    ckpttool.reshard(tmp_path / "in", tmp_path / "out", dp=1, tp=4)
+    assert bytes_read() < 1.1 * (tmp_path / "in/__0_0.distcp").stat().st_size
+    assert torch.equal(ckpttool.open(tmp_path / "out")[f"model/{min(weights)}"].torch(), weights[min(weights)])

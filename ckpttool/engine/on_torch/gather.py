@@ -21,11 +21,11 @@ _ALIGNMENT = 16
 
 
 class TorchGatherer(Gatherer):
-    def __init__(self, lanes: Lanes, summing: bool = True) -> None:
+    def __init__(self, lanes: Lanes, summing: bool = True, shared_bytes: int = 0) -> None:
         super().__init__(summing)
         self._lanes, self.kernels = lanes, TorchKernels(lanes)
         # Kernels that exist only for NumPy, the check of a master among them, read their inputs on the host.
-        self._host = Gatherer(summing)
+        self._host = Gatherer(summing, shared_bytes)
         self._host.ledger = self.ledger
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
@@ -77,7 +77,7 @@ class TorchGatherer(Gatherer):
             lane.send(size, partial(self._read_run, piece, dtype), scatter)
 
     def _read_run(self, piece: Piece, dtype: DType, host: Values) -> None:
-        self._host.fill_run(piece.origin, dtype, piece.offset, host.view(dtype.numpy))
+        self._host.fill_span(piece, dtype, host.view(dtype.numpy))
 
     def _cast(self, origin: Computed, start: int, count: int) -> Any:
         """None for what the host must do: other kernels, and NaN, whose bits every device chooses for itself."""
