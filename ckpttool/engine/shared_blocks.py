@@ -1,0 +1,47 @@
+"""Recently read blocks, for column splits.
+
+Each file of a tensor-parallel target wants a few columns of the same source rows. The files advance together, so
+keeping the last blocks for a moment lets them share one read.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ckpttool.shards.records import Record
+
+_BLOCK = 128 << 10
+
+
+@dataclass
+class _Block:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    data: memoryview | None = None
+
+
+class SharedBlocks:
+    def __init__(self, capacity: int, read: Callable[[Record, int, memoryview], None]) -> None:
+        self._most, self._read = max(1, capacity // _BLOCK), read
+        self._blocks: OrderedDict[tuple[Record, int], _Block] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def read(self, record: Record, start: int, buffer: memoryview) -> None:
+        while len(buffer):
+            part = self._block(record, start - start % _BLOCK)[start % _BLOCK :][: len(buffer)]
+            buffer[: len(part)] = part
+            buffer, start = buffer[len(part) :], start + len(part)
+
+    def _block(self, record: Record, start: int) -> memoryview:
+        with self._lock:
+            block = self._blocks.setdefault((record, start), _Block())
+            self._blocks.move_to_end((record, start))
+            if len(self._blocks) > self._most:
+                self._blocks.popitem(last=False)
+        with block.lock:
+            if block.data is None:
+                self._read(record, start, data := memoryview(bytearray(min(_BLOCK, record.length - start))))
+                block.data = data
+            return block.data
