@@ -165,3 +165,16 @@ def test_a_source_without_a_model_asks_for_its_config(tmp_path):
         ckpttool.convert(source.checkpoint, tmp_path / "out", "hf")
     report = ckpttool.convert(source.checkpoint, tmp_path / "out", "hf", config=config_file(source, tmp_path))
     assert report.resume["optimizer"].fate == "dropped"
+
+
+@pytest.mark.parametrize("to", ["dcp", "deepspeed", "megatron", "nanotron"])
+def test_a_mistral_keeps_its_window(to, tmp_path):
+    weights, config = llama()
+    mistral = folder(tmp_path / "in", weights, config | {"model_type": "mistral", "sliding_window": 8})
+    ckpttool.convert(mistral, tmp_path / "there", to, dtype="fp32")
+    ckpttool.convert(
+        tmp_path / "there", tmp_path / "back", "hf", config=mistral if to in ("dcp", "deepspeed") else None
+    )
+    back = json.loads((tmp_path / "back/config.json").read_text())
+    assert (back["architectures"], back["sliding_window"]) == (["MistralForCausalLM"], 8)
+    assert ckpttool.diff(mistral, tmp_path / "back", only="model").equal

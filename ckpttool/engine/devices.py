@@ -13,7 +13,7 @@ AUTO = "auto"
 GathererFactory = Callable[..., Gatherer]
 
 
-def back_end(device: str) -> GathererFactory:
+def back_end(device: str, local_rank: int | None = None) -> GathererFactory:
     """`auto` is NumPy: no GPU has been measured to beat it, as the bytes must cross the CPU anyway."""
     name = device.strip().lower()
     if name in (AUTO, "cpu"):
@@ -26,4 +26,9 @@ def back_end(device: str) -> GathererFactory:
         from ckpttool.engine.on_torch.streams import require_device
     except ModuleNotFoundError as error:
         raise UsageError(f"--device {device} needs PyTorch; install ckpttool's `torch` extra") from error
+    if name == "cuda" and local_rank is not None:
+        import torch
+
+        # Slurm may show each task its own GPU alone.
+        name = f"cuda:{local_rank % max(1, torch.cuda.device_count())}"
     return partial(TorchGatherer, Lanes(require_device(name.removeprefix("torch:"))))

@@ -15,11 +15,12 @@ from ckpttool.shards.arrays import Array, Computed, Piece
 from ckpttool.shards.boxes import Box, Shape, is_row_major, span
 from ckpttool.shards.dtypes import DType, Values
 from ckpttool.shards.records import Record
+from ckpttool.storage.urls import is_url
 
 WINDOW = 1 << 20
 """Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""
 _WORTH_SKIPPING = 16 << 10
-"""A gap between rows that costs more to read than one more call does."""
+"""A gap between rows that costs more to read than one more call does. In an object store, only a window does."""
 
 
 Wanted = tuple[Array, int, Values]
@@ -121,7 +122,8 @@ class Gatherer:
 
 def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:
     """Parts that each lie, densely enough, within one window of the file."""
-    cut = _cut(piece.box.shape, piece.strides, itemsize)
+    is_distant = isinstance(piece.origin, Record) and is_url(piece.origin.source.path)
+    cut = _cut(piece.box.shape, piece.strides, itemsize, WINDOW if is_distant else _WORTH_SKIPPING)
     if cut is None:
         yield piece
         return
@@ -130,7 +132,7 @@ def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:
         yield from readable_parts(piece.narrowed(box.along(axis, start, min(start + step, box.stop[axis]))), itemsize)
 
 
-def _cut(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int] | None:
+def _cut(shape: Shape, strides: Shape, itemsize: int, worth_skipping: int) -> tuple[int, int] | None:
     """The axis and step by which to cut a strided piece that is too large, or too sparse, to read in one run."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     if not axes:
@@ -138,6 +140,6 @@ def _cut(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int] | None:
     axis = max(axes, key=strides.__getitem__)
     length, stride = span(shape, strides) * itemsize, strides[axis] * itemsize
     row = length - (shape[axis] - 1) * stride
-    if stride - row > _WORTH_SKIPPING:
+    if stride - row > worth_skipping:
         return axis, 1
     return (axis, max(1, (WINDOW - row) // stride + 1)) if length > WINDOW else None

@@ -32,7 +32,7 @@ def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) 
     if names[0] != names[1] and (across or not names[0] & names[1]):
         try:
             one, two = neutral_pair(first, second, request)
-            first, second = _with_model(first, one), _with_model(second, two)
+            first, second = _with_model(first, one, two), _with_model(second, two, one)
         except (UnsupportedError, UsageError):
             if across and not names[0] & names[1]:
                 raise
@@ -51,15 +51,17 @@ def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tup
     known = next((model for model in models if model.architecture), None)
     for index, side in enumerate((first, second)):
         if known and models[index].architecture is None:
-            config = config_of(known, family_of(known, request.catalog))
+            config = config_of(known, family_of(known, request.catalog)) | {"vocab_size": None}
             models[index] = model_of(side, ADAPTERS[side.format], replace(request, config=config))
     if not models[0].weights.keys() & models[1].weights.keys():
         raise UsageError("the two name their tensors differently; give the model's config with --config FILE")
     return models[0], models[1]
 
 
-def _with_model(checkpoint: Checkpoint, model: Model) -> Checkpoint:
-    rows = model.architecture.vocab if model.architecture else None
+def _with_model(checkpoint: Checkpoint, model: Model, other: Model) -> Checkpoint:
+    rows, theirs = (side.architecture.vocab if side.architecture else None for side in (model, other))
+    if rows and theirs and theirs < rows == other.weights[EMBEDDING].shape[0]:
+        rows = theirs  # this side took the other's padding for vocabulary
     tensors = {k: replace(t, true_rows=rows) if t.name in (EMBEDDING, HEAD) else t for k, t in model.tensors.items()}
     return replace(checkpoint, tensors=tensors, state=replace(checkpoint.state, parameters=model.parameters))
 

@@ -45,6 +45,7 @@ class Code(str, Enum):
     FILE_STALE = "file-stale", Check.FILES
     FILE_STRAY = "file-stray", Check.FILES, Status.WARNING
     RANK_MISSING = "rank-missing", Check.FILES
+    PARTS_DISAGREE = "parts-disagree", Check.FILES
     SAVE_INCOMPLETE = "save-incomplete", Check.FILES
     POINTER_BROKEN = "pointer-broken", Check.FILES
     LAYOUT_MISMATCH = "layout-mismatch", Check.FORMAT

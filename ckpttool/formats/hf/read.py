@@ -21,6 +21,8 @@ from ckpttool.shards.state import Topology, TrainingState
 from ckpttool.shards.tensors import Role, Tensor
 from ckpttool.storage.files import File, Folder
 
+_SMALL_DOCUMENTS = {"generation_config.json", "tokenizer_config.json"}
+
 
 @dataclass(frozen=True)
 class _Shard:
@@ -45,6 +47,9 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     if CONFIG not in folder.files:
         findings.append(Finding(Code.FILE_MISSING, "is missing", folder.path_of(CONFIG)))
     config = read_json(folder.files[CONFIG]) if CONFIG in folder.files else None
+
+    for name in folder.files.keys() & _SMALL_DOCUMENTS:
+        read_json(folder.files[name])
 
     arrays = {name: array for shard in shards for name, array in shard.arrays.items()}
     tensors = with_shared_storage_tied([Tensor(Role.MODEL, name, array) for name, array in arrays.items()])
