@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ckpttool.checks.verdict import Verdict, not_checked
 from ckpttool.containers.compressed import stored_record
 from ckpttool.containers.torch_read import checksum_finding
 from ckpttool.engine.ledger import Ledger, flipped_byte
 from ckpttool.engine.placements import ByteMap, Placement
+from ckpttool.engine.workers import Workers
 from ckpttool.shards.checkpoint import Container
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Check, Finding
@@ -18,15 +20,26 @@ from ckpttool.shards.records import Record
 _FLIPS_LOCATED = 16
 
 
-def open_containers(containers: Iterable[Container]) -> tuple[list[Record], list[Finding]]:
-    records: list[Record] = []
-    findings: list[Finding] = []
-    for container in containers:
+def open_containers(
+    containers: Iterable[Container], workers: Workers | None = None
+) -> tuple[list[Record], list[Finding]]:
+    """Side by side in an object store, where each costs a round trip. On a disk, threads would only share the GIL."""
+    opened: dict[int, list[Record]] = {}
+    faults: dict[int, Sequence[Finding]] = {}
+
+    def open_one(number: int, container: Container) -> None:
         try:
-            records += container()
+            opened[number] = list(container())
         except DamagedError as error:
-            findings += error.findings
-    return records, findings
+            faults[number] = error.findings
+
+    tasks = (partial(open_one, *numbered) for numbered in enumerate(containers))
+    if workers and workers.uses_store:
+        workers.run(tasks)
+    else:
+        for task in tasks:
+            task()
+    return [r for n in sorted(opened) for r in opened[n]], [f for n in sorted(faults) for f in faults[n]]
 
 
 def check_checksums(ledger: Ledger, placements: Sequence[Placement]) -> Verdict:

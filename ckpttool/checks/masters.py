@@ -11,6 +11,7 @@ from functools import partial
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.scan import Band
+from ckpttool.engine.team import ALONE, Team
 from ckpttool.shards.arrays import Computed, files_of
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import Values
@@ -66,9 +67,10 @@ class MasterCheck:
             return tensor
         return replace(tensor, array=Computed(tensor.dtype, partial(self._guard, tensor), tensor.array, weight.array))
 
-    def unguarded(self) -> Iterator[Tensor]:
+    def unguarded(self, team: Team = ALONE) -> Iterator[Tensor]:
         """Masters that a write has not read whole."""
-        return (self.masters[name] for name in self._weights if self._guarded[name] < self.masters[name].array.size)
+        guarded = sum(team.exchange("masters", self._guarded), Counter[str]())
+        return (self.masters[name] for name in self._weights if guarded[name] < self.masters[name].array.size)
 
     def _guard(self, master: Tensor, out: Values, masters: Values, weights: Values) -> None:
         if len(self._mismatches(master, masters, weights)):

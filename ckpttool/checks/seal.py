@@ -86,7 +86,7 @@ class SealCheck:
         if manifest.algorithm not in ALGORITHMS:
             raise UnsupportedError(f"{source.path} uses the unknown hash {manifest.algorithm!r}")
         if source.name.endswith(SEAL):
-            self._sealed_folders.append(os.path.join(os.path.abspath(folder.path), ""))
+            self._sealed_folders += (os.path.join(os.path.abspath(place.path), "") for place in folder.places)
         for path, sealed in manifest.files.items():
             file = only or folder.find(path)  # one file may have been renamed together with its seal
             self._listed.add(os.path.abspath(file.path) if file else path)

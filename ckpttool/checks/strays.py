@@ -26,8 +26,12 @@ def own_and_stray_files(checkpoint: Checkpoint, place: Place) -> tuple[dict[str,
 
 
 def _files(folder: Folder, used: set[str], on_the_way: set[str], prefix: str = "") -> Iterator[tuple[str, File]]:
-    if not prefix or os.path.abspath(folder.path) in used:
+    if not prefix or _is_among(folder, used):
         yield from ((prefix + name, file) for name, file in folder.files.items())
     for name, inner in folder.folders.items():
-        if os.path.abspath(inner.path) in on_the_way:
+        if _is_among(inner, on_the_way):
             yield from _files(inner, used, on_the_way, f"{prefix}{name}/")
+
+
+def _is_among(folder: Folder, paths: set[str]) -> bool:
+    return any(os.path.abspath(place.path) in paths for place in folder.places)

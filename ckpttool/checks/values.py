@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.kernels import Kernels
 from ckpttool.engine.scan import Band
+from ckpttool.engine.team import Team
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.findings import Check, Code, Finding, merged
 from ckpttool.shards.tensors import Kind, Role, Tensor
@@ -45,6 +46,11 @@ class ValueCheck:
         with self._lock:
             self._findings.update(findings)
             self._all_zero[tensor.key] = self._all_zero.get(tensor.key, True) and found.largest == 0
+
+    def pool(self, team: Team) -> None:
+        """A weight is all zeros only if it is on every rank."""
+        for key, all_zero in team.pooled("zeros", self._all_zero.items()):
+            self._all_zero[key] = self._all_zero.get(key, True) and all_zero
 
     def verdict(self) -> Verdict:
         if not self._judged:

@@ -14,7 +14,9 @@ from ckpttool.cli.convert import convert_command, reshard_command
 from ckpttool.cli.diff import diff_command
 from ckpttool.cli.inspect import inspect_command
 from ckpttool.cli.output import print_json, say
+from ckpttool.cli.ranks import run_on_ranks
 from ckpttool.cli.verify import verify_command
+from ckpttool.engine.team import CURRENT
 from ckpttool.operations.results import as_json
 from ckpttool.shards.errors import CkpttoolError, DamagedError
 
@@ -45,6 +47,8 @@ class _Commands(click.Group):
 
 
 def _report(error: CkpttoolError, wants_json: bool) -> None:
+    if not (team := CURRENT.get()).leads and error is team.failure:
+        return  # rank 0 has it too
     findings = error.findings if isinstance(error, DamagedError) else ()
     for line in str(error).split("\n"):
         say(f"ckpttool: {'damaged: ' if findings else ''}{line}", err=True)
@@ -66,6 +70,6 @@ for _command in (inspect_command, verify_command, diff_command, reshard_command,
 
 
 def main() -> None:
-    # A scheduler ends a job with SIGTERM; unwinding removes the unfinished output.
+    # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    cli(prog_name="ckpttool")
+    run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])

@@ -28,6 +28,7 @@ write_options = o.together(
         "--set", "settings", type=o.setting, multiple=True, metavar="KEY=VALUE", help="A writer's own option."
     ),
     click.option("--like", metavar="PATH", help="A checkpoint of the target job, for its order, groups and arguments."),
+    o.part_option,
     o.config_option,
     o.family_option,
     o.param_order_option,
@@ -77,6 +78,10 @@ def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: boo
     say(f"From {headline(report.source)}")
     target = [report.format, str(report.topology), counted(len(report.files), "file"), size_text(report.bytes)]
     say(f"{'Would write' if report.dry_run else 'Wrote'} {report.destination}: {', '.join(filter(None, target))}")
+    if len(loads := report.bytes_by_rank) > 1:
+        say(f"Shared by {len(loads)} ranks: {size_text(min(loads))} to {size_text(max(loads))} each")
+    if report.kept_files:
+        say(f"Kept {counted(len(report.kept_files), 'file')} of an interrupted run")
     say_table((part.label, outcome.fate.value, outcome.note) for part, outcome in report.resume.items())
     for finding in report.warnings:
         say(f"Warning: {finding_text(finding, report.source.path)}")
@@ -86,7 +91,8 @@ def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: boo
         say("Launch the job with:")
         say_table((key, str(value)) for key, value in report.launch.items())
     if report.dry_run:
-        say(f"Free space {size_text(report.free_bytes)}; memory {size_text(report.memory_bytes)} besides the index")
+        free = "not known" if report.free_bytes is None else size_text(report.free_bytes)
+        say(f"Free space {free}; memory {size_text(report.memory_bytes)} besides the index")
         say_table((file.path, size_text(file.bytes)) for file in report.files[:_FILES_SHOWN])
         if len(report.files) > _FILES_SHOWN:
             say(f"  and {len(report.files) - _FILES_SHOWN} more")

@@ -19,6 +19,8 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.option("--atol", type=float, metavar="X", help="Absolute tolerance. Without any, bits are compared.")
 @click.option("--rtol", type=float, metavar="X", help="Tolerance relative to B.")
 @click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
+@click.option("--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of A.")
+@click.option("--part-b", "parts_b", multiple=True, metavar="PATH", help="Another node's folder of B.")
 @config_option
 @family_option
 @device_option

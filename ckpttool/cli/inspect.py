@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import device_option, json_option, param_order_option, workers_option
+from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
 from ckpttool.cli.output import finding_text, headline, parts_text, print_json, progress_bar, say, say_table, size_text
 from ckpttool.operations.inspect import InspectReport, TensorInfo, inspect
 
@@ -16,6 +16,7 @@ from ckpttool.operations.inspect import InspectReport, TensorInfo, inspect
 )
 @click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
 @click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
+@part_option
 @param_order_option
 @device_option
 @workers_option

@@ -13,6 +13,9 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 workers_option = click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads that read and write.")
 device_option = click.option("--device", default="auto", metavar="DEVICE", help="auto, cpu, cuda[:N] or torch:cpu.")
+part_option = click.option(
+    "--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of the same checkpoint."
+)
 config_option = click.option(
     "--config", metavar="FILE", help="A Hugging Face config.json, if the source records no model."
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import device_option, json_option, param_order_option, workers_option
+from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
 from ckpttool.cli.output import finding_text, headline, print_json, progress_bar, say, say_table
 from ckpttool.engine.digests import ALGORITHMS, XXH3
 from ckpttool.operations.verify import VerifyReport, verify
@@ -19,6 +19,7 @@ _FINDINGS_SHOWN = 12
 @click.option("--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state.")
 @click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
 @click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
+@part_option
 @param_order_option
 @device_option
 @workers_option

@@ -7,14 +7,24 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import isqrt
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from ckpttool.shards.records import Record
 
 Range = tuple[int, int]
+
+
+class Sum(NamedTuple):
+    """The CRC of a range of a record."""
+
+    start: int
+    length: int
+    crc: int
 
 
 @dataclass
@@ -62,6 +72,29 @@ class Ledger:
             account = self._open.setdefault(record, _Account())
             fresh = account.claim(start, start + len(data))
         sums = [(low, high - low, zlib_ng.crc32(data[low - start : high - start])) for low, high in fresh]
+        self._credit(record, account, sums)
+
+    def sums(self, record: Record) -> list[Sum]:
+        """What has been read of an unfinished record, with neighbouring ranges joined."""
+        joined: list[Sum] = []
+        for start, length, crc in sorted(self._open[record].sums):
+            if joined and (last := joined[-1]).start + last.length == start:
+                joined[-1] = Sum(last.start, last.length + length, zlib_ng.crc32_combine(last.crc, crc, length))
+            else:
+                joined.append(Sum(start, length, crc))
+        return joined
+
+    def adopt(self, record: Record, sums: Iterable[Sum]) -> None:
+        """Count what other ranks have read of an unfinished record. A sum that overlaps another is of no use."""
+        account, adopted = self._open[record], []
+        for part in sorted(sums, key=lambda part: -part.length):
+            wanted = (part.start, part.start + part.length)
+            if account.unclaimed(*wanted) == [wanted]:
+                account.claim(*wanted)
+                adopted.append((part.start, part.length, part.crc))
+        self._credit(record, account, adopted)
+
+    def _credit(self, record: Record, account: _Account, sums: list[tuple[int, int, int]]) -> None:
         with self._lock:
             account.sums += sums
             account.summed += sum(length for _, length, _ in sums)

@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 from ckpttool.engine.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import Placement
+from ckpttool.engine.team import Team
 from ckpttool.engine.workers import Task, Workers
 from ckpttool.shards.arrays import Computed
 from ckpttool.shards.boxes import Box, bands, is_row_major
@@ -61,7 +63,10 @@ def scan(
     gatherer: Gatherer,
     workers: Workers,
 ) -> Digests:
-    """Afterwards the ledger has a verdict on every record. Returns the digests that were asked for, by block."""
+    """Afterwards the ledger has a verdict on every record. Returns the digests that were asked for, by block.
+
+    In a team, that holds for this rank's share of the files: those on its own node, if they are on nodes.
+    """
     files = {source: _Contents(hashings=wanted) for source, wanted in hashings.items()}
     for record in dict.fromkeys(records):
         if record.crc is not None and record.length:
@@ -74,11 +79,31 @@ def scan(
         else:
             files.setdefault(origin.source, _Contents()).runs.extend(_runs(placement, origin))
 
+    if workers.team.size > 1:
+        files, scattered = _share(files, scattered, workers.team)
     walk = _Walk(observers, gatherer, workers)
     workers.progress.begin("verify", sum(source.size for source in files))
     workers.run(task for source, contents in files.items() for task in walk.tasks(source, contents))
     observe_placements(scattered, observers, gatherer, workers)
     return walk.digests
+
+
+def _share(
+    files: Mapping[Source, _Contents], scattered: Sequence[Placement], team: Team
+) -> tuple[dict[Source, _Contents], list[Placement]]:
+    """By path, which the compressed streams within a file have too."""
+    by_path: dict[str, list[Source]] = {}
+    for source in files:
+        by_path.setdefault(source.path, []).append(source)
+    paths = team.share(
+        sorted(by_path), lambda path: sum(s.size for s in by_path[path]), lambda path: holders_of(by_path[path][0])
+    )
+    mine = team.share(
+        scattered,
+        lambda placement: placement.piece.box.size,
+        lambda placement: holders_of(origin.source) if isinstance(origin := placement.piece.origin, Record) else None,
+    )
+    return {source: files[source] for path in paths for source in by_path[path]}, mine
 
 
 def observe_placements(

@@ -6,18 +6,20 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 from ckpttool.engine.devices import AUTO, GathererFactory, back_end
+from ckpttool.engine.team import ALONE, Team
 from ckpttool.shards.errors import UsageError
+from ckpttool.storage.urls import is_url
 
 Task = Callable[[], None]
 
-DEFAULT_MEMORY = 256 << 20
 _INTERPRETER, _MOST_SHARED = 52 << 20, 48 << 20
 _PER_WORKER = 12 << 20  # one output band, and the scratch windows of the deepest stack of computed arrays
 _MOST_WORKERS = 8
+_STORE = 128 << 20  # its libraries, the bytes read ahead, and the parts on their way
+_STORE_PER_WORKER = 8 << 20  # the part that is being filled
 
 
 class Progress(Protocol):
@@ -35,31 +37,52 @@ class Silent:
         pass
 
 
+def _memory(uses_store: bool) -> tuple[int, int]:
+    """What a run takes in any case, and what each worker adds."""
+    return _INTERPRETER + _STORE * uses_store, _PER_WORKER + _STORE_PER_WORKER * uses_store
+
+
 @dataclass(frozen=True)
 class Workers:
     count: int
     progress: Progress
     gatherer: GathererFactory
     """Makes a gatherer of the chosen back end."""
-    memory: int
-    """Bytes that a run needs besides the checkpoint's index."""
+    team: Team = ALONE
+    """The ranks that share the work, each with workers of its own."""
+    uses_store: bool = False
 
     @staticmethod
     def within(
-        max_memory: int | None = None, wanted: int | None = None, progress: Progress | None = None, device: str = AUTO
+        max_memory: int | None = None,
+        wanted: int | None = None,
+        progress: Progress | None = None,
+        device: str = AUTO,
+        team: Team = ALONE,
+        paths: Iterable[object] = (),
     ) -> Workers:
-        """As many workers as are wanted, or as there are cores, and as the memory allows."""
-        budget = DEFAULT_MEMORY if max_memory is None else max_memory
-        room = (budget - _INTERPRETER) // _PER_WORKER
+        """As many workers as are wanted, or as there are cores, and as the memory allows.
+
+        If one of `paths` is a URL, workers mostly wait for answers, and the number of cores is no limit.
+        """
+        uses_store = any(is_url(str(path)) for path in paths)
+        fixed, each = _memory(uses_store)
+        room = _MOST_WORKERS if max_memory is None else (max_memory - fixed) // each
         if room < 1:
-            raise UsageError(f"--max-memory must be at least {(_INTERPRETER + _PER_WORKER) >> 20}MiB")
+            raise UsageError(f"--max-memory must be at least {(fixed + each) >> 20}MiB" + " with a URL" * uses_store)
         if wanted is not None and wanted < 1:
             raise UsageError("--workers must be at least 1")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = wanted if wanted and max_memory is None else min(room, wanted or min(cores, _MOST_WORKERS))
-        needed = _INTERPRETER + count * _PER_WORKER
-        shared = max(0, min(_MOST_SHARED, (budget - needed) // 2))
-        return Workers(count, progress or Silent(), partial(back_end(device), shared_bytes=shared), needed + shared)
+        usual = _MOST_WORKERS if uses_store else min(cores, _MOST_WORKERS)
+        count = wanted if wanted and max_memory is None else min(room, wanted or usual)
+        gatherer = back_end(device, team.local_rank if team.size > 1 else None)
+        return Workers(count, progress if progress and team.leads else Silent(), gatherer, team, uses_store)
+
+    @property
+    def memory(self) -> int:
+        """Bytes that a run needs besides the checkpoint's index."""
+        fixed, each = _memory(self.uses_store)
+        return fixed + self.count * each
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Tasks start in order, and each that was taken runs, so one may wait for an earlier one.
@@ -77,6 +100,7 @@ class Workers:
                     if task is None:
                         return
                     task()
+                    self.team.check()
             except BaseException as error:
                 errors.append(error)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,10 +22,13 @@ from ckpttool.engine.workers import Task, Workers
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.dtypes import UINT8, Values
 from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed, segment_size
-from ckpttool.storage.staging import Sink, Staging
+from ckpttool.storage.journal import Receipt
+from ckpttool.storage.sinks import Sink, Staging
 
 BAND = 2 * WINDOW
 _WIDEST_ELEMENT = 16
+_Take = Callable[["_FileWriter", memoryview, bool], None]
+"""Given each band of a file in turn, and whether it is the last."""
 
 
 class _Cut(NamedTuple):
@@ -38,12 +41,47 @@ class _Cut(NamedTuple):
 
 
 def write_files(
-    files: Sequence[OutputFile], staging: Staging, gatherer: Gatherer, workers: Workers
-) -> dict[str, list[str]]:
-    """Returns each file's block digests, under `Hashing.for_size`."""
-    writers = [_FileWriter(file, staging, gatherer, workers) for file in files]
-    workers.run(_interleaved((writer.tasks() for writer in writers), workers.count))
+    files: Sequence[OutputFile],
+    staging: Staging,
+    gatherer: Gatherer,
+    workers: Workers,
+    held: Collection[str] = (),
+    journaled: bool = False,
+) -> dict[str, Receipt]:
+    """Each receipt has the file's block digests, under `Hashing.for_size`.
+
+    Markers and `held` files show only at the commit. If `journaled`, the others leave their receipts as they finish.
+    """
+    sinks: dict[str, Sink] = {}
+    receipts: dict[str, Receipt] = {}
+
+    def take(writer: _FileWriter, data: memoryview, last: bool) -> None:
+        path, waits = writer.file.path, writer.file.commits or writer.file.path in held
+        if path not in sinks:
+            sinks[path] = staging.create(path, writer.file.size, waits)
+        sinks[path].write(data)
+        if last:
+            sinks[path].finish()
+            receipts[path] = Receipt(path, sinks[path].version, writer.hasher.digests())
+            if journaled and path and not waits:
+                staging.leave(receipts[path])
+
+    if len({file.path for file in files}) < len(files):
+        raise ValueError("two output files were planned under one name")
+    _produce(files, take, gatherer, workers)
+    return receipts
+
+
+def digests_of(files: Sequence[OutputFile], gatherer: Gatherer, workers: Workers) -> dict[str, list[str]]:
+    """What `write_files` would find, without writing."""
+    writers = _produce(files, lambda writer, data, last: None, gatherer, workers)
     return {writer.file.path: writer.hasher.digests() for writer in writers}
+
+
+def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, workers: Workers) -> list[_FileWriter]:
+    writers = [_FileWriter(file, take, gatherer, workers) for file in files]
+    workers.run(_interleaved((writer.tasks() for writer in writers), workers.count))
+    return writers
 
 
 def _interleaved(streams: Iterable[Iterator[Task]], width: int) -> Iterator[Task]:
@@ -76,10 +114,9 @@ def _bands(segments: Iterable[Segment]) -> Iterator[list[_Cut]]:
 
 
 class _FileWriter:
-    def __init__(self, file: OutputFile, staging: Staging, gatherer: Gatherer, workers: Workers) -> None:
+    def __init__(self, file: OutputFile, take: _Take, gatherer: Gatherer, workers: Workers) -> None:
         self.file, self.hasher = file, BlockHasher(Hashing.for_size(file.size))
-        self._staging, self._gatherer, self._progress = staging, gatherer, workers.progress
-        self._sink: Sink | None = None
+        self._take, self._gatherer, self._progress = take, gatherer, workers.progress
         self._crcs: dict[Summed, int] = {}
         self._turn, self._next_band, self._abandoned = threading.Condition(), 0, False
 
@@ -131,8 +168,6 @@ class _FileWriter:
                 total = self._crcs[segment.segment] if segment.segment.array.size else 0
                 data[position : position + length] = total.to_bytes(4, "little")
         self.hasher.update(data)
-        self._sink = self._sink or self._staging.create(self.file.path)
-        self._sink.write(data)
+        self._take(self, data, last)
         if last:
-            self._sink.finish()
             self._crcs.clear()

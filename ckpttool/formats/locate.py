@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import cast
 
 from ckpttool.containers.text import read_text
+from ckpttool.engine.team import ALONE, Team
 from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, single
 from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
 from ckpttool.formats.neutral import Translator
+from ckpttool.formats.parts import disagreeing_copies, in_parts
 from ckpttool.formats.unread import refuse_unread
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
 from ckpttool.shards.findings import Code, some_of
-from ckpttool.storage.files import File, Folder, entry_at
+from ckpttool.storage.files import File, Folder, UnreachableError
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
 FOLDER_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER)
 ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
+Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""Further folders of the same checkpoint, such as other nodes' disks."""
+
 
 @dataclass(frozen=True)
 class Located:
     adapter: Adapter
     place: Place
+    team: Team = ALONE
 
     @property
     def path(self) -> str:
         return (self.place.file or self.place.home).path
 
     def read(self, options: ReadOptions) -> Checkpoint:
+        checkpoint = self._index(options)
+        if self.team.size == 1 and len((self.place.run or self.place.folder).places) == 1:
+            return checkpoint
+        listed = sorted((file.path, file.size) for file in checkpoint.files)
+        self.team.agree("the checkpoint's files", hashlib.sha256(ascii(listed).encode()).digest())
+        disagreeing = disagreeing_copies(self.place, checkpoint.files, options.resolve, self.team)
+        return replace(checkpoint, findings=(*disagreeing, *checkpoint.findings))
+
+    def _index(self, options: ReadOptions) -> Checkpoint:
         reader = cast(Reader, importlib.import_module(f"{self.adapter.package}.read"))
         try:
             return reader.read(self.place, options)
@@ -53,24 +69,17 @@ def translator_of(adapter: Adapter) -> Translator:
     return cast(Translator, importlib.import_module(f"{adapter.package}.neutral"))
 
 
-def locate(path: str | os.PathLike[str]) -> Located:
+def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:
+    """With a `team`, every rank must call this, and then `read`."""
     text = os.fspath(path)
-    if re.match(r"\w+://", text):
-        raise UnsupportedError(f"{text}: URLs are not supported; mount or copy the checkpoint")
-    # Only the file system knows where `..` leads after a symbolic link.
-    entry = (
-        entry_at(os.path.realpath(text) if os.pardir in text.split("/")[1:] else os.path.normpath(text))
-        if text
-        else None
-    )
-    if entry is None:
-        raise NotACheckpointError(f"{text}: no such file or folder")
-    found = _at_file(entry) if isinstance(entry, File) else _in_folder(entry) or _below(entry) or _lone_file(entry)
+    others = [parts] if isinstance(parts, str | os.PathLike) else parts
+    folder, file = in_parts([text, *(os.fspath(other) for other in others)], team)
+    found = _at_file(file, folder) if file else _in_folder(folder) or _below(folder) or _lone_file(folder)
     if found is None:
         known = "DCP, Megatron, DeepSpeed, nanotron, Hugging Face, safetensors, torch.save or HDF5"
-        empty = isinstance(entry, Folder) and not (entry.files or entry.folders)
+        empty = not (file or folder.files or folder.folders)
         raise NotACheckpointError(f"{text} is not a checkpoint: " + ("it is empty" if empty else f"found no {known}"))
-    return found
+    return replace(found, team=team)
 
 
 def step_number(name: str) -> int | None:
@@ -155,9 +164,8 @@ def _single(file: File, folder: Folder) -> Located | None:
     return Located(adapter, Place(folder, file=file)) if adapter else None
 
 
-def _at_file(file: File) -> Located | None:
+def _at_file(file: File, folder: Folder) -> Located | None:
     """The checkpoint that a file belongs to, or else the file alone."""
-    folder = Folder(os.path.dirname(file.path) or os.curdir)
     if any(pointer.name == file.name for adapter in FOLDER_ADAPTERS for pointer in adapter.pointers):
         return _in_folder(folder)
     alone = _single(file, folder)
@@ -181,6 +189,8 @@ def _ancestors(folder: Folder) -> Iterator[Folder]:
         if not _readable(folder) or os.path.abspath(folder.path) == os.sep:
             return
         yield folder
+        if folder.parent.path == folder.path:  # a bucket
+            return
         folder = folder.parent
 
 
@@ -188,5 +198,7 @@ def _readable(folder: Folder) -> bool:
     """For folders that the user did not name, such as `lost+found`."""
     try:
         return folder.files is not None
+    except UnreachableError:
+        raise
     except StorageError:
         return False

@@ -1,63 +1,137 @@
-"""Carry out a plan: write, check the source, seal, mark as complete, and move into place."""
+"""Carry out a plan: write, check the source, seal, mark as complete, and move into place.
+
+Each file has one owning rank, and leaves a receipt when it is whole. Rank 0 alone writes the markers and commits.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 from ckpttool.checks.seal import kind_of, manifest_of, seal_name
 from ckpttool.containers.manifest import SEAL
 from ckpttool.engine.digests import XXH3
+from ckpttool.engine.team import deal
 from ckpttool.engine.workers import Workers
-from ckpttool.engine.write import write_files
+from ckpttool.engine.write import digests_of, write_files
 from ckpttool.formats.locate import Located
 from ckpttool.formats.plan import Plan
 from ckpttool.operations.guarding import Guard
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UsageError
 from ckpttool.shards.layout import OutputFile
-from ckpttool.storage.files import ancestry
-from ckpttool.storage.staging import remove_file, staged
+from ckpttool.storage.files import File, ancestry, entry_at
+from ckpttool.storage.journal import Job, Receipt
+from ckpttool.storage.sinks import Staging
+from ckpttool.storage.staging import attached, remove_file, staged
+from ckpttool.storage.urls import is_url, real_path
 
 
 def ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:
     """The source is never changed: not by writing into it, and not by `--force` replacing a folder around it."""
     if not destination:
         raise UsageError("the destination is an empty path")
-    target, own = os.path.realpath(destination), os.path.realpath(located.path)
-    if own in ancestry(target):
+    named = [located.path] if located.place.file else [folder.path for folder in located.place.home.places]
+    target = real_path(destination)
+    for own in (own for own in map(real_path, named) if own in ancestry(target)):
         raise UsageError(
             f"{destination} is {'the source' if own == target else 'inside the source'}; name another place"
         )
     # Links too: a Hugging Face cache keeps a model's files in another folder.
-    paths = {own, os.path.abspath(located.path), *(os.path.realpath(file.path) for file in source.files)}
+    paths = {real_path(path) for path in (*named, *(file.path for file in source.files))}
+    paths |= {os.path.abspath(path) for path in named if not is_url(path)}
     if any(target in ancestry(path) for path in paths):
         raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")
 
 
-def carry_out(plan: Plan, destination: str, guard: Guard, workers: Workers, force: bool) -> None:
-    workers.progress.begin("write", sum(file.size for file in plan.files))
-    is_one_file = [file.path for file in plan.files] == [""]
-    with staged(destination, force) as staging:
-
-        def write(files: list[OutputFile]) -> dict[str, list[str]]:
-            return write_files(files, staging, guard.gatherer, workers)
-
-        with guard.watching():
-            digests = write([file for file in plan.files if not file.commits])
-            for marker in (file for file in plan.files if file.commits):
-                digests |= write([marker])
-        if not is_one_file:
-            write([_seal(plan, digests)])
-    if is_one_file:  # a seal of the file that was replaced would now raise a false alarm
-        remove_file(os.path.join(os.path.dirname(destination), seal_name(os.path.basename(destination))))
+def job_of(plan: Plan, source: Checkpoint, options: object, destination: str) -> Job:
+    files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in source.files]
+    identity = _digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
+    held = _held(plan, destination)
+    seal = [] if _is_one_file(plan) else [posixpath.join(plan.home, SEAL)]
+    return Job(identity, [*(file.path for file in plan.files if file.path not in held), *seal, *held])
 
 
-def _seal(plan: Plan, digests: dict[str, list[str]]) -> OutputFile:
+def owners_of(plan: Plan, destination: str, ranks: int) -> list[int]:
+    held = _held(plan, destination)
+    return deal([file.size for file in plan.files], ranks, [(0,) if f.path in held else None for f in plan.files])
+
+
+def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Workers, force: bool) -> tuple[str, ...]:
+    """Returns the files that an interrupted run had finished, and that were kept."""
+    team, held = workers.team, _held(plan, destination)
+    team.agree("the files to write", _digest([(file.path, file.size) for file in plan.files]))
+    owners = owners_of(plan, destination, team.size)
+    mine = [file for file, owner in zip(plan.files, owners, strict=True) if owner == team.rank]
+    workers.progress.begin("write", sum(file.size for file in mine))
+
+    def write(files: Sequence[OutputFile]) -> dict[str, Receipt]:
+        return write_files(files, staging, guard.gatherer, workers, held, journaled=True)
+
+    with ExitStack() as stack:
+        staging = _enter(stack, destination, job, force, workers)
+        # No rank may still be writing when rank 0 commits, or clears up after an error.
+        with team.together(), guard.watching():
+            kept = _still_right([file for file in mine if file.path in staging.kept], staging, guard, workers)
+            written = write([file for file in mine if not file.commits and file.path not in kept])
+            receipts = dict(team.pooled("receipts", (kept | written).items()))
+            for marker in (file for file in mine if file.commits):
+                receipts |= write([marker])
+            all_kept = set(team.pooled("kept files", kept))
+        staging.finished = {path: receipt for path, receipt in receipts.items() if path and path not in held}
+        if team.leads and not _is_one_file(plan):
+            write([_seal(plan, receipts)])
+    if team.leads and _is_one_file(plan):  # a seal of the file that was replaced would now raise a false alarm
+        stale = os.path.join(os.path.dirname(destination), seal_name(os.path.basename(destination)))
+        if entry_at(stale):
+            remove_file(stale)
+    return tuple(file.path for file in plan.files if file.path in all_kept)
+
+
+def _enter(stack: ExitStack, destination: str, job: Job, force: bool, workers: Workers) -> Staging:
+    if workers.team.leads:
+        staging = stack.enter_context(staged(destination, force, job))
+        workers.team.exchange("staging", (job, staging.kept))
+    else:
+        (job, kept), *_ = workers.team.exchange("staging", (job, dict[str, Receipt]()))
+        staging = stack.enter_context(attached(destination, job))
+        staging.kept = kept
+    return staging
+
+
+def _still_right(files: Sequence[OutputFile], staging: Staging, guard: Guard, workers: Workers) -> dict[str, Receipt]:
+    """Gather each kept file again, without writing it. That shows the guard all that the output is made of.
+
+    The run that wrote it never got to compare the source's checksums, and a file's time is no proof of its content.
+    """
+    expected = digests_of(files, guard.gatherer, workers)
+    return {path: staging.kept[path] for path, digests in expected.items() if digests == staging.kept[path].digests}
+
+
+def _held(plan: Plan, destination: str) -> list[str]:
+    """The files without which the output is no checkpoint, in the order in which they may appear."""
+    markers = [file.path for file in plan.files if file.commits]
+    # A DeepSpeed step has no marker of its own, but nothing loads without its first model file.
+    stand_in = next((file.path for file in plan.files if file.path.endswith("_model_states.pt")), None)
+    return [stand_in, *markers] if stand_in and is_url(destination) else markers
+
+
+def _is_one_file(plan: Plan) -> bool:
+    return [file.path for file in plan.files] == [""]
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
+def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
     prefix = posixpath.join(plan.home, "")
     files = {
-        file.path.removeprefix(prefix): (kind_of(file.path), file.size, digests[file.path])
+        file.path.removeprefix(prefix): (kind_of(file.path), file.size, receipts[file.path].digests)
         for file in plan.files
         if file.path.startswith(prefix)
     }
-    return OutputFile.of(prefix + SEAL, [manifest_of(XXH3, files).to_bytes()])
+    return OutputFile.of(prefix + SEAL, [manifest_of(XXH3, files).to_bytes()], commits=True)

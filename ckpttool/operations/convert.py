@@ -9,12 +9,13 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
+from ckpttool.engine.team import CURRENT, Team, bytes_by_rank
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import Adapter, ReadOptions
-from ckpttool.formats.locate import ADAPTERS, Located, locate, writer_of
+from ckpttool.formats.locate import ADAPTERS, Located, Parts, locate, writer_of
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.tokenizers import tokenizer_files
-from ckpttool.operations.committing import carry_out, ensure_apart
+from ckpttool.operations.committing import carry_out, ensure_apart, job_of, owners_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
 from ckpttool.operations.guarding import Guard
 from ckpttool.operations.opening import closing_files, read_sound
@@ -26,10 +27,12 @@ from ckpttool.shards.dtypes import dtype_named
 from ckpttool.shards.errors import DamagedError, StorageError, UsageError
 from ckpttool.shards.findings import Finding
 from ckpttool.shards.state import Part, Topology
-from ckpttool.storage.files import Folder
+from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.staging import ensure_vacant, free_space
+from ckpttool.storage.urls import plain_path
 
 LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
+_NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
 _DIALECTS = {"torchtitan": "dcp"}
 _SPELLINGS = {"huggingface": "hf", "transformers": "hf", "h5": "hdf5", "pt": "torch", "pytorch": "torch"}
 
@@ -45,6 +48,7 @@ class WriteOptions(TypedDict, total=False):
     pp_layout: Sequence[int] | None
     zero_stage: int | None
     settings: Mapping[str, object] | None
+    parts: Parts
     like: PathLike | None
     config: PathLike | None
     family: PathLike | Iterable[PathLike]
@@ -73,17 +77,21 @@ class WriteReport(Result):
     dry_run: bool
     files: tuple[WrittenFile, ...]
     bytes: int
-    free_bytes: int
+    free_bytes: int | None
+    """None in an object store."""
     memory_bytes: int
     resume: Mapping[Part, Outcome]
     assumptions: tuple[str, ...]
     launch: Mapping[str, Any]
     warnings: tuple[Finding, ...]
+    bytes_by_rank: tuple[int, ...] = ()
+    kept_files: tuple[str, ...] = ()
+    """Those that an interrupted run of the same command had finished."""
 
 
 def reshard(source: PathLike, destination: PathLike, **options: Unpack[WriteOptions]) -> WriteReport:
     """Write a checkpoint at another topology, in its own format. Raises `DamagedError` rather than copy damage."""
-    return _write(source, os.fspath(destination), None, None, False, options)
+    return _write(source, plain_path(destination), None, None, False, options)
 
 
 def convert(
@@ -97,7 +105,7 @@ def convert(
 ) -> WriteReport:
     """Write a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only."""
     name = to.strip().lower()
-    return _write(source, os.fspath(destination), _SPELLINGS.get(name, name), dtype, weights_only, options)
+    return _write(source, plain_path(destination), _SPELLINGS.get(name, name), dtype, weights_only, options)
 
 
 @closing_files()
@@ -106,15 +114,28 @@ def _write(
 ) -> WriteReport:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    with (team := CURRENT.get()).together():
+        return _write_as(team, path, destination, to, dtype, weights_only, options)
+
+
+def _write_as(
+    team: Team,
+    path: PathLike,
+    destination: str,
+    to: str | None,
+    dtype: object,
+    weights_only: bool,
+    options: WriteOptions,
+) -> WriteReport:
     request, force = _request(to, dtype, options), options.get("force", False)
-    workers = Workers.within(
-        options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto")
-    )
-    located = locate(path)
+    limits = (options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto"))
+    workers = Workers.within(*limits, team, [path, destination])
+    located = locate(path, options.get("parts", ()), team)
     target = _target(to, located)
     source = read_sound(located, read_options(True, options.get("param_order")))
     ensure_apart(located, source, destination)
-    ensure_vacant(destination, force)
+    if team.leads:
+        ensure_vacant(destination, force)
 
     weights_only = weights_only or target.name == "hf"
     heed_masters = not (weights_only and request.allows_loss("optimizer"))
@@ -131,11 +152,14 @@ def _write(
     if not (target.is_export or weights_only):
         _require_consent(outcomes, source, request)
 
-    size, room = sum(file.size for file in plan.files), free_space(destination)
+    sizes, kept = [file.size for file in plan.files], tuple[str, ...]()
+    size, room = sum(sizes), free_space(destination) if team.leads else None
     if not options.get("dry_run"):
-        if size > room:
+        if room is not None and size > room:
             raise StorageError(f"no room: {destination} needs {size} bytes, and its file system has {room} free")
-        carry_out(plan, destination, guard, workers, force)
+        chosen = sorted((key, repr(value)) for key, value in options.items() if key not in _NOT_IN_THE_OUTPUT)
+        job = job_of(plan, source, (to, str(dtype), weights_only, chosen), destination)
+        kept = carry_out(plan, destination, job, guard, workers, force)
     return WriteReport(
         source=Identity(**identity(located, source)),
         destination=destination,
@@ -150,6 +174,8 @@ def _write(
         assumptions=tuple(dict.fromkeys((*source.assumptions, *plan.assumptions))),
         launch=plan.launch,
         warnings=source.findings,
+        bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, destination, team.size), team.size),
+        kept_files=kept,
     )
 
 
@@ -203,8 +229,8 @@ def _request(to: str | None, dtype: object, options: WriteOptions) -> Request:
 
 def _tokenizer_places(located: Located, config: PathLike | None) -> list[Folder]:
     places = [] if located.place.file else [located.place.folder, located.place.run]
-    if config is not None:
-        places.append(Folder(os.fspath(config) if os.path.isdir(config) else os.path.dirname(config) or os.curdir))
+    if config is not None and (entry := entry_at(os.fspath(config))):
+        places.append(folder_of(entry) if isinstance(entry, File) else entry)
     return list(filter(None, places))
 
 

@@ -10,9 +10,10 @@ from typing import Literal
 
 from ckpttool.engine.gather import WINDOW, Gatherer
 from ckpttool.engine.kernels import Deviation, Tolerance
+from ckpttool.engine.team import CURRENT
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.locate import locate
+from ckpttool.formats.locate import Located, Parts, locate
 from ckpttool.formats.plan import Request
 from ckpttool.operations.diff_names import likely_causes, under_shared_names
 from ckpttool.operations.diff_state import StateChange, compare_state
@@ -75,25 +76,38 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     only: str | Iterable[str] = (),
+    parts: Parts = (),
+    parts_b: Parts = (),
     config: PathLike | None = None,
     family: PathLike | Iterable[PathLike] = (),
     device: str = "auto",
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
-    """Compare bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for all that is no tensor."""
+    """Compare bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for all that is no tensor.
+
+    `parts` are other nodes' folders of `a`, and `parts_b` of `b`.
+    """
     if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
         raise UsageError("--atol and --rtol must not be negative")
     tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
-    pool = Workers.within(None, workers, progress, device)
-    places = locate(a), locate(b)
+    with (team := CURRENT.get()).together():
+        pool = Workers.within(None, workers, progress, device, team, [a, b])
+        places = locate(a, parts, team), locate(b, parts_b, team)
+        request = Request(config=read_config(config), families=family_files(family))
+        return _diff(places, request, tolerance, only, pool)
+
+
+def _diff(
+    places: tuple[Located, Located], request: Request, tolerance: Tolerance, only: str | Iterable[str], pool: Workers
+) -> DiffReport:
     stored = read_sound(places[0], ReadOptions()), read_sound(places[1], ReadOptions())
-    request = Request(config=read_config(config), families=family_files(family))
     first, second = under_shared_names(*stored, request)
     roles = _roles(only, first, second)
     left, right = _side(first, second, roles), _side(second, first, roles)
 
     pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
+    pool.team.agree("the tensors to compare", list(pairs))
     gatherers = pool.gatherer(), pool.gatherer()
     found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
     changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
@@ -101,6 +115,7 @@ def diff(
     findings = [f for side, g in zip(stored, gatherers, strict=True) for f in settled_checksums(side, g, pool)]
     ensure_unchanged(first)
     ensure_unchanged(second)
+    wants_causes = pool.team.leads and any(each.elements for each in found.values())
     return DiffReport(
         a=Identity(**identity(places[0], first)),
         b=Identity(**identity(places[1], second)),
@@ -109,7 +124,7 @@ def diff(
         tensors=tuple(filter(None, changes)),
         state=state,
         not_compared=not_compared,
-        likely_causes=likely_causes(*stored, request) if any(each.elements for each in found.values()) else (),
+        likely_causes=likely_causes(*stored, request) if wants_causes else (),
         findings=tuple(findings),
     )
 
@@ -144,7 +159,8 @@ def _comparable(first: Tensor, second: Tensor) -> tuple[Array, Array]:
 def _deviations(
     pairs: Mapping[str, tuple[Array, Array]], tolerance: Tolerance, gatherers: tuple[Gatherer, Gatherer], pool: Workers
 ) -> dict[str, Deviation]:
-    found, lock = dict.fromkeys(pairs, Deviation(0, 0.0, 0.0)), threading.Lock()
+    mine = {key: pairs[key][0] for key in pool.team.share(pairs, lambda key: pairs[key][0].nbytes)}
+    found, lock = dict.fromkeys(mine, Deviation(0, 0.0, 0.0)), threading.Lock()
 
     def compare(key: str, start: int, count: int) -> None:
         (first, second), (one, two) = pairs[key], gatherers
@@ -157,13 +173,14 @@ def _deviations(
             found[key] = Deviation(old.elements + new.elements, *map(max, old[1:], new[1:]))
         pool.progress.advance(count * first.dtype.itemsize)
 
-    pool.progress.begin("diff", sum(first.nbytes for first, _ in pairs.values()))
+    pool.progress.begin("diff", sum(first.nbytes for first in mine.values()))
     pool.run(
         partial(compare, key, start, min(_STEP, first.size - start))
-        for key, (first, _) in pairs.items()
+        for key, first in mine.items()
         for start in range(0, first.size, _STEP)
     )
-    return found
+    pooled = dict(pool.team.pooled("deviations", found.items()))
+    return {key: pooled[key] for key in pairs}
 
 
 def _change(

@@ -11,7 +11,7 @@ from ckpttool.containers.text import read_json, read_text, read_yaml
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.operations.results import PathLike
 from ckpttool.shards.errors import DamagedError, UsageError
-from ckpttool.storage.files import File, entry_at
+from ckpttool.storage.files import File, Folder, entry_at
 
 ParamOrder = PathLike | Sequence[str] | None
 
@@ -40,7 +40,8 @@ def read_config(path: PathLike | None) -> dict[str, Any] | None:
     """A Hugging Face `config.json`, or the folder that holds one."""
     if path is None:
         return None
-    with _given("--config", os.path.join(path, "config.json") if os.path.isdir(path) else path) as file:
+    entry = entry_at(os.fspath(path))
+    with _given("--config", entry.path_of("config.json") if isinstance(entry, Folder) else path) as file:
         return read_json(file)
 
 

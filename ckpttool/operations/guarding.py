@@ -14,8 +14,11 @@ from ckpttool.checks.replicas import ReplicaCheck
 from ckpttool.checks.seal import Expectation, SealCheck
 from ckpttool.engine.digests import BlockHasher
 from ckpttool.engine.gather import WINDOW
+from ckpttool.engine.ledger import Range
+from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import ByteMap, place
-from ckpttool.engine.scan import Digests, Observer, observe_placements, settle
+from ckpttool.engine.scan import Digests, Observer, observe_placements
+from ckpttool.engine.team import ALONE
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.locate import Located
 from ckpttool.operations.opening import ensure_unchanged, raise_failures, settled_checksums
@@ -23,8 +26,8 @@ from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import UINT8
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Finding
-from ckpttool.shards.records import Record
 from ckpttool.shards.tensors import Role, Tensor
+from ckpttool.storage.files import File
 
 
 class Guard:
@@ -50,20 +53,21 @@ class Guard:
         except MasterMismatch as mismatch:
             self._observe([mismatch.master], self._masters.observe)
             ensure_unchanged(self._source)
-            raise DamagedError(*self._checksums(), *self._masters.verdict().findings) from None
+            checksums = settled_checksums(self._source, self.gatherer, replace(self._workers, team=ALONE))
+            raise DamagedError(*checksums, *self._masters.verdict().findings) from None
         except DamagedError:
             ensure_unchanged(self._source)
             raise
-        unchecked = list(self._masters.unguarded()) if self._heed_masters else []
+        team = self._workers.team
+        unchecked = list(self._masters.unguarded(team)) if self._heed_masters else []
         replicated = [t for t in self._replicas.tensors.values() if self._whole or t.role == Role.MODEL]
-        findings = self._observe(unchecked, self._masters.observe)
-        findings += self._observe(replicated, self._replicas.observe, replicas_only=True)
-        if self._whole:
-            records, unopened = open_containers(self._source.containers)
-            settle(records, self.gatherer, self._workers)
-            findings += unopened
-        findings = [*self._checksums(), *findings, *self._masters.verdict().findings]
-        findings += [*self._replicas.verdict().findings, *self._broken_seals()]
+        findings = self._observe(team.share(unchecked, _bytes), self._masters.observe)
+        findings += self._observe(team.share(replicated, _bytes), self._replicas.observe, replicas_only=True)
+        containers = self._source.containers[team.rank :: team.size] if self._whole else ()
+        records, unopened = open_containers(containers, self._workers)
+        checksums = settled_checksums(self._source, self.gatherer, self._workers, records)
+        findings += [*unopened, *self._masters.verdict().findings, *self._replicas.verdict().findings]
+        findings = [*checksums, *team.pooled("findings", [*findings, *self._broken_seals()])]
         ensure_unchanged(self._source)
         raise_failures(findings)
 
@@ -72,25 +76,21 @@ class Guard:
         observe_placements(placements, [observer], self.gatherer, self._workers)
         return unplaced
 
-    def _checksums(self) -> list[Finding]:
-        return settled_checksums(self._source, self.gatherer, self._workers)
-
     def _broken_seals(self) -> list[Finding]:
         """Hash the sealed blocks that no CRC has vouched for. Those hold the CRCs, and so vouch for the rest."""
         if not self._seals.expectations:
             return []
-        ledger = self.gatherer.ledger
-        vouched: dict[str, list[Record]] = {}
-        for record in sorted(ledger.verdicts, key=lambda record: record.offset):
-            vouched.setdefault(record.source.path, []).append(record)
-        touched = vouched.keys() | {record.source.path for record in ledger.unprotected}
+        ledger, team = self.gatherer.ledger, self._workers.team
+        judged = [(r.source.path, r.offset, r.offset + r.length) for r in ledger.verdicts if isinstance(r.source, File)]
+        vouched: dict[str, list[Range]] = {}
+        for path, start, stop in sorted(set(team.pooled("vouched", judged))):
+            vouched.setdefault(path, []).append((start, stop))
+        touched = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
         wanted = [e for e in self._seals.expectations if self._whole or e.file.path in touched]
         digests: Digests = {(expected.file, expected.hashing): {} for expected in wanted}
-        self._workers.run(
-            partial(self._hash_block, expected, block, digests)
-            for expected in wanted
-            for block in _unvouched_blocks(expected, vouched.get(expected.file.path, []))
-        )
+        blocks = [(e, block) for e in wanted for block in _unvouched_blocks(e, vouched.get(e.file.path, []))]
+        mine = team.share(blocks, lambda pair: pair[0].hashing.block_size, lambda pair: holders_of(pair[0].file))
+        self._workers.run(partial(self._hash_block, expected, block, digests) for expected, block in mine)
         if not any(finding.failed for finding in self._seals.verdict(digests, ByteMap(())).findings):
             return []
         return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
@@ -105,9 +105,12 @@ class Guard:
         digests[expected.file, expected.hashing][block] = hasher.digests()[0]
 
 
-def _unvouched_blocks(expected: Expectation, records: list[Record]) -> Iterator[int]:
-    records = [record for record in records if record.source == expected.file]
+def _bytes(tensor: Tensor) -> int:
+    return tensor.array.nbytes
+
+
+def _unvouched_blocks(expected: Expectation, vouched: list[Range]) -> Iterator[int]:
     for block, start in enumerate(range(0, expected.file.size, expected.hashing.block_size)):
-        before = bisect_right(records, start, key=lambda record: record.offset)
-        if not before or records[before - 1].offset + records[before - 1].length < start + expected.hashing.block_size:
+        before = bisect_right(vouched, start, key=lambda extent: extent[0])
+        if not before or vouched[before - 1][1] < start + expected.hashing.block_size:
             yield block

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ckpttool.engine.workers import Progress, Workers
-from ckpttool.formats.locate import locate
+from ckpttool.formats.locate import Parts, locate
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.measuring import Fingerprint, Statistics, fingerprint_of, measure
 from ckpttool.operations.opening import closing_files, raise_failures, settled_checksums
@@ -52,6 +52,7 @@ def inspect(
     tensors: bool | str = False,
     stats: bool = False,
     fingerprint: bool = False,
+    parts: Parts = (),
     param_order: ParamOrder = None,
     device: str = "auto",
     workers: int | None = None,
@@ -61,7 +62,7 @@ def inspect(
 
     Only `stats` and `fingerprint` read tensor data.
     """
-    pool, located = Workers.within(None, workers, progress, device), locate(path)
+    pool, located = Workers.within(None, workers, progress, device, paths=[path]), locate(path, parts)
     checkpoint = located.read(read_options(stats or fingerprint, param_order))
     pattern = tensors if isinstance(tensors, str) else "*"
     listed = (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ckpttool.engine.workers import Workers
 from ckpttool.families.architecture import Model
 from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.locate import locate
+from ckpttool.formats.locate import Parts, locate
 from ckpttool.formats.neutral import without_masters
 from ckpttool.formats.own_names import under_target_names
 from ckpttool.formats.plan import Request
@@ -44,6 +44,7 @@ def load_shards(
     pp: int = 1,
     replicate: int = 1,
     device: object = "cpu",
+    parts: Parts = (),
     config: PathLike | None = None,
     workers: int | None = None,
 ) -> dict[str, Shard]:
@@ -58,8 +59,8 @@ def load_shards(
     request = Request(tp=tp, pp=pp, dp=dp, settings={"replicate": str(replicate)}, config=read_config(config))
     if min(tp, pp, dp) < 1 or not 0 <= rank < tp * pp * dp:
         raise UsageError(f"there is no rank {rank} at PP {pp} x DP {dp} x TP {tp}")
-    mesh, located = mesh_of(request), locate(path)
-    pool = Workers.within(wanted=workers, device="torch:cpu" if str(device) == "cpu" else str(device))
+    mesh, located = mesh_of(request), locate(path, parts)
+    pool = Workers.within(wanted=workers, device="torch:cpu" if str(device) == "cpu" else str(device), paths=[path])
     guard = Guard(located, read_sound(located, ReadOptions()), pool, whole=False, heed_masters=False)
     source, heads = guard.checkpoint, request.config
     model = Model(source.tensors, source.state.parameters)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ckpttool.checks.checksums import checksum_findings
 from ckpttool.checks.coverage import check_coverage
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import place
+from ckpttool.engine.pooling import records_to_settle
 from ckpttool.engine.scan import settle
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.adapter import ReadOptions
@@ -16,8 +17,10 @@ from ckpttool.formats.locate import Located
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Finding, merged
+from ckpttool.shards.records import Record
 from ckpttool.storage.descriptors import POOL
-from ckpttool.storage.files import File
+from ckpttool.storage.files import File, ensure_all_unchanged
+from ckpttool.storage.readahead import READ_AHEAD
 
 
 def read_sound(located: Located, options: ReadOptions) -> Checkpoint:
@@ -31,18 +34,18 @@ def raise_failures(findings: Sequence[Finding]) -> None:
         raise DamagedError(*failures)
 
 
-def settled_checksums(checkpoint: Checkpoint, gatherer: Gatherer, workers: Workers) -> list[Finding]:
-    """Read the rest of every record that was touched, and report those that fail their CRC."""
-    settle(gatherer.ledger.unfinished(), gatherer, workers)
-    if not gatherer.ledger.mismatches():
-        return []
-    return checksum_findings(gatherer.ledger, place(checkpoint.tensors.values())[0])
+def settled_checksums(
+    checkpoint: Checkpoint, gatherer: Gatherer, workers: Workers, also: Iterable[Record] = ()
+) -> list[Finding]:
+    """Read the rest of every record that was touched, and `also` these, and report those that fail their CRC."""
+    ledger = gatherer.ledger
+    settle(records_to_settle(ledger, also, workers.team), gatherer, workers)
+    found = checksum_findings(ledger, place(checkpoint.tensors.values())[0]) if ledger.mismatches() else []
+    return list(dict.fromkeys(workers.team.pooled("wrong checksums", found)))
 
 
 def ensure_unchanged(checkpoint: Checkpoint) -> None:
-    for file in checkpoint.files:
-        if isinstance(file, File):
-            file.ensure_unchanged()
+    ensure_all_unchanged(file for file in checkpoint.files if isinstance(file, File))
 
 
 @contextmanager
@@ -52,3 +55,4 @@ def closing_files() -> Iterator[None]:
         yield
     finally:
         POOL.close_idle()
+        READ_AHEAD.clear()

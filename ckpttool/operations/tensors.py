@@ -11,7 +11,7 @@ import numpy as np
 
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
-from ckpttool.formats.locate import locate
+from ckpttool.formats.locate import Parts, locate
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import raise_failures, read_sound, settled_checksums
 from ckpttool.operations.results import PathLike
@@ -144,10 +144,10 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
         return out
 
 
-def open(path: PathLike, *, check: bool = True, param_order: ParamOrder = None) -> OpenCheckpoint:
+def open(path: PathLike, *, check: bool = True, parts: Parts = (), param_order: ParamOrder = None) -> OpenCheckpoint:
     """Index a checkpoint without reading its tensors.
 
     The first read from a record reads the rest of it too, to compare its CRC; `check=False` skips that.
     """
-    located = locate(path)
+    located = locate(path, parts)
     return OpenCheckpoint(located.path, read_sound(located, read_options(True, param_order)), check)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpttool.checks.checksums import check_checksums, open_containers
 from ckpttool.checks.coverage import check_coverage
@@ -21,9 +21,10 @@ from ckpttool.engine.digests import ALGORITHMS, XXH3, Hashing
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap, place
 from ckpttool.engine.scan import Digests, scan
+from ckpttool.engine.team import CURRENT, Team
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.locate import Located, locate
+from ckpttool.formats.locate import Located, Parts, locate
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files, ensure_unchanged
 from ckpttool.operations.results import Identity, PathLike, identity
@@ -69,6 +70,7 @@ def verify(
     resumable: bool = False,
     seal: bool = False,
     hash: str = XXH3,
+    parts: Parts = (),
     param_order: ParamOrder = None,
     device: str = "auto",
     workers: int | None = None,
@@ -77,19 +79,20 @@ def verify(
     """Check a checkpoint. Damage is reported, not raised; `CkpttoolError` means that the check could not run.
 
     `quick` reads no tensor data. `resumable` also requires the step, the scheduler and the optimizer's state.
-    `seal` writes a manifest of `hash` digests after a clean pass.
+    `seal` writes a manifest of `hash` digests after a clean pass. `parts` are other nodes' folders of it.
     """
     if seal and quick:
         raise UsageError("--seal vouches for every byte, so it cannot be combined with --quick")
     if hash not in ALGORITHMS:
         raise UsageError(f"unknown hash {hash!r}; use {' or '.join(ALGORITHMS)}")
-    try:
-        located = locate(path)
-    except DamagedError as error:
-        checks, findings = _tally([], error.findings)
-        return VerifyReport(os.fspath(path), None, None, None, None, Topology(), 0, 0, checks, findings)
-    options, pool = read_options(not quick, param_order), Workers.within(None, workers, progress, device)
-    return verify_located(located, options, pool, resumable, hash if seal else None)
+    with (team := CURRENT.get()).together():
+        try:
+            located = locate(path, parts, team)
+        except DamagedError as error:
+            checks, findings = _tally([], error.findings)
+            return VerifyReport(os.fspath(path), None, None, None, None, Topology(), 0, 0, checks, findings)
+        pool = Workers.within(None, workers, progress, device, team, [located.path])
+        return verify_located(located, read_options(not quick, param_order), pool, resumable, hash if seal else None)
 
 
 def verify_located(
@@ -117,7 +120,7 @@ def verify_located(
         for file in to_seal.values():
             hashings[file] = list({*hashings.get(file, ()), Hashing.for_size(file.size, seal_with or XXH3)})
         scanned, digests = _scan(checkpoint, seals, hashings, workers)
-        verdicts += scanned
+        verdicts += _pooled(scanned, workers.team)
     else:
         verdicts += [*(not_checked(check, "--quick") for check in _READ_DATA), seals.verdict(None, ByteMap(()))]
     ensure_unchanged(checkpoint)
@@ -130,14 +133,16 @@ def verify_located(
         findings=findings,
         resume={part: part in checkpoint.parts for part in Part},
         assumptions=checkpoint.assumptions,
-        seal_written=_write_seal(located, own, stray, seal_with, digests) if seal_with and clean else None,
+        seal_written=_write_seal(located, own, stray, seal_with, digests, workers.team)
+        if seal_with and clean
+        else None,
     )
 
 
 def _scan(
     checkpoint: Checkpoint, seals: SealCheck, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers
 ) -> tuple[list[Verdict], Digests]:
-    records, unopened = open_containers(checkpoint.containers)
+    records, unopened = open_containers(checkpoint.containers, workers)
     placements, unplaced = place(checkpoint.tensors.values())
     # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
     named = {(finding.file, finding.byte_range, finding.code) for finding in unplaced}
@@ -148,6 +153,7 @@ def _scan(
     aside.kernels = gatherer.kernels
     checks = (ValueCheck(checkpoint, gatherer.kernels), MasterCheck(checkpoint, aside), ReplicaCheck(checkpoint, aside))
     digests = scan(placements, records, hashings, [check.observe for check in checks], gatherer, workers)
+    checks[0].pool(workers.team)
     verdicts = [check.verdict() for check in checks] + [check_checksums(gatherer.ledger, placements)]
     if faults:
         why = "some data cannot be located"
@@ -157,10 +163,19 @@ def _scan(
         ]
     return [
         Verdict(Check.FILES, faults),
-        Verdict(Check.VALUES, list(identical_experts(checkpoint, aside))),
+        Verdict(Check.VALUES, list(identical_experts(checkpoint, aside)) if workers.team.leads else []),
         *verdicts,
         seals.verdict(digests, ByteMap(placements)),
     ], digests
+
+
+def _pooled(verdicts: Sequence[Verdict], team: Team) -> list[Verdict]:
+    """With what the other ranks found in their files."""
+    by_rank = team.exchange("verdicts", [verdict.findings for verdict in verdicts])
+    return [
+        replace(verdict, findings=[finding for findings in found for finding in findings])
+        for verdict, *found in zip(verdicts, *by_rank, strict=True)
+    ]
 
 
 def _unreadable(
@@ -168,7 +183,7 @@ def _unreadable(
 ) -> VerifyReport:
     """The seal needs no index, and can show that what looks unsupported has been damaged."""
     digests = scan((), (), seals.hashings, (), Gatherer(), workers) if options.resolve else None
-    verdict = seals.verdict(digests, ByteMap(()))
+    (verdict,) = _pooled([seals.verdict(digests, ByteMap(()))], workers.team)
     if not isinstance(error, DamagedError) and not any(finding.failed for finding in verdict.findings):
         raise error
     checks, findings = _tally([verdict], error.findings if isinstance(error, DamagedError) else ())
@@ -199,13 +214,15 @@ def _tally(
 
 
 def _write_seal(
-    located: Located, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, digests: Digests
+    located: Located, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, digests: Digests, team: Team
 ) -> str:
     files: dict[str, tuple[FileKind, int, list[str]]] = {}
     for path, file in {**own, **stray}.items():
-        blocks = digests[file, Hashing.for_size(file.size, algorithm)]
-        files[path] = (kind_of(path) if path in own else "other", file.size, [blocks[i] for i in range(len(blocks))])
+        if (blocks := digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None:
+            files[path] = (kind_of(path) if path in own else "other", file.size, [blocks[i] for i in sorted(blocks)])
+    files = dict(team.pooled("digests", files.items()))
     place = located.place
     target = place.home.path_of(seal_name(place.file.name) if place.file else SEAL)
-    replace_file(target, manifest_of(algorithm, files).to_bytes())
+    if team.leads:
+        replace_file(target, manifest_of(algorithm, files).to_bytes())
     return target

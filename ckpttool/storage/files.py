@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +13,18 @@ from functools import cached_property
 from ckpttool.shards.errors import StorageError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.storage.descriptors import POOL
+from ckpttool.storage.urls import is_url, joined, plain_path
 
 # Left by macOS, Windows, NFS and ckpttool's own unfinished writes; never part of a checkpoint.
 _LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\.nfs[0-9a-fA-F]+|\..*\.ckpttool-(partial|replaced)")
+
+
+class UnreachableError(StorageError):
+    """A store or another rank does not answer. Later it may."""
+
+
+def changed(path: str) -> StorageError:
+    return StorageError(f"{path} changed while it was being read; is a save still running?")
 
 
 @contextmanager
@@ -40,9 +49,17 @@ class File:
     def name(self) -> str:
         return os.path.basename(self.path)
 
+    @property
+    def stamp(self) -> str:
+        """Differs once the file has been written again."""
+        return str(self.modified_ns)
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset < 0 or offset + len(buffer) > self.size:
             raise damaged(Code.FILE_SHORT, f"has {self.size} bytes, and needs {offset + len(buffer)}", self.path)
+        self._read(offset, buffer)
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
         with storage_errors("read", self.path):
             descriptor = POOL.acquire(self, self.path)
             try:
@@ -56,7 +73,7 @@ class File:
 
     def ensure_unchanged(self) -> None:
         if entry_at(self.path) != self:
-            raise StorageError(f"{self.path} changed while it was being read; is a save still running?")
+            raise changed(self.path)
 
 
 @dataclass(frozen=True)
@@ -69,15 +86,26 @@ class Folder:
     def name(self) -> str:
         return os.path.basename(os.path.abspath(self.path))
 
+    @property
+    def places(self) -> Sequence[Folder]:
+        """The real folders that this one stands for."""
+        return (self,)
+
     @cached_property
     def parent(self) -> Folder:
-        return Folder(os.path.normpath(os.path.join(self.path, os.pardir)))
+        return folder_at(self.path).parent if is_url(self.path) else Folder(joined(self.path, os.pardir))
 
     @cached_property
     def _entries(self) -> dict[str, File | Folder]:
+        entries = dict(self._list())
+        return {name: entries[name] for name in sorted(entries) if not _LITTER.fullmatch(name)}
+
+    def _list(self) -> Iterable[tuple[str, File | Folder]]:
+        if is_url(self.path):
+            return folder_at(self.path)._list()
         with storage_errors("list", self.path):
-            names = sorted(name for name in os.listdir(self.path) if not _LITTER.fullmatch(name))
-        return {name: entry for name in names if (entry := entry_at(self.path_of(name)))}
+            names = [name for name in os.listdir(self.path) if not _LITTER.fullmatch(name)]
+        return ((name, entry) for name in names if (entry := entry_at(self.path_of(name))))
 
     @cached_property
     def files(self) -> Mapping[str, File]:
@@ -88,7 +116,7 @@ class Folder:
         return {name: entry for name, entry in self._entries.items() if isinstance(entry, Folder)}
 
     def path_of(self, relative: str) -> str:
-        return os.path.normpath(os.path.join(self.path, relative))
+        return joined(self.path, relative)
 
     def find(self, relative: str) -> File | None:
         """A file below this folder. Names come from listings, so `..` or an absolute path finds nothing."""
@@ -118,6 +146,10 @@ class Folder:
 
 def entry_at(path: str) -> File | Folder | None:
     """None for anything but a regular file or a folder, a dangling link included."""
+    if is_url(path := plain_path(path)):
+        from ckpttool.storage.objects import object_at
+
+        return object_at(path)
     with storage_errors("read", path):
         try:
             status = os.stat(path)
@@ -126,6 +158,34 @@ def entry_at(path: str) -> File | Folder | None:
     if stat.S_ISDIR(status.st_mode):
         return Folder(path)
     return File(path, status.st_size, status.st_mtime_ns, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def folder_at(path: str) -> Folder:
+    """Without looking whether it is there."""
+    if not is_url(path := plain_path(path)):
+        return Folder(path)
+    from ckpttool.storage.objects import ObjectFolder
+
+    return ObjectFolder(path)
+
+
+def folder_of(file: File) -> Folder:
+    return folder_at(file.path).parent if is_url(file.path) else Folder(os.path.dirname(file.path) or os.curdir)
+
+
+def ensure_all_unchanged(files: Iterable[File]) -> None:
+    objects = []
+    for file in files:
+        if is_url(file.path):
+            objects.append(file)
+        else:
+            file.ensure_unchanged()
+    if objects:
+        from ckpttool.storage.objects import as_they_are_now
+
+        for file, now in zip(objects, as_they_are_now([file.path for file in objects]), strict=True):
+            if now != file:
+                raise changed(file.path)
 
 
 def ancestry(path: str) -> Iterator[str]:

@@ -1,0 +1,96 @@
+"""Folders on the nodes' own disks, as every rank sees them: it reads its own, and asks a rank there for the others."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ckpttool.containers.compressed import stored_record
+from ckpttool.engine.team import Holders, Team
+from ckpttool.shards.records import Record, Source
+from ckpttool.storage.files import File, Folder, storage_errors
+from ckpttool.storage.readahead import READ_AHEAD
+from ckpttool.storage.urls import is_url, joined
+
+
+@dataclass(frozen=True)
+class Node:
+    ranks: tuple[int, ...]
+    team: Team = field(compare=False, repr=False)
+
+    @property
+    def is_here(self) -> bool:
+        return self.team.rank in self.ranks
+
+    @property
+    def server(self) -> int:
+        return self.ranks[self.team.rank % len(self.ranks)]
+
+
+@dataclass(frozen=True)
+class NodeFile(File):
+    node: Node
+
+    @cached_property
+    def _on_its_node(self) -> File:
+        return File(self.path, self.size, self.modified_ns, self.inode)
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        if self.node.is_here:
+            super()._read(offset, buffer)
+        else:
+            READ_AHEAD.read_into(self, self.size, self._fetch, offset, buffer)
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        return self.node.team.read_from(self.node.server, self._on_its_node, start, stop)
+
+    def ensure_unchanged(self) -> None:
+        if self.node.is_here:
+            self._on_its_node.ensure_unchanged()
+
+
+@dataclass(frozen=True)
+class NodeFolder(Folder):
+    node: Node
+
+    @cached_property
+    def parent(self) -> Folder:
+        return NodeFolder(joined(self.path, os.pardir), self.node)
+
+    def _list(self) -> Iterator[tuple[str, File | Folder]]:
+        node = self.node
+        for name, entry in super()._list() if node.is_here else node.team.list_from(node.server, self.path).items():
+            if isinstance(entry, File):
+                yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, node)
+            else:
+                yield name, NodeFolder(entry.path, node)
+
+
+def holders_of(source: Source) -> Holders:
+    file = stored_record(Record(source, 0, 0)).source
+    return file.node.ranks if isinstance(file, NodeFile) else None
+
+
+def on_all_nodes(folder: Folder | None, team: Team) -> Sequence[Folder]:
+    """The different folders that the ranks have found under one argument: a single one if the storage is shared."""
+    if team.size == 1:
+        return [folder] if folder else []
+    views: dict[object, tuple[str, list[int]]] = {}
+    for rank, seen in enumerate(team.exchange("folders", folder and (folder.path, _identity(folder.path)))):
+        if seen:
+            views.setdefault(seen, (seen[0], []))[1].append(rank)
+    return [
+        folder if folder and len(ranks) == team.size else NodeFolder(path, Node(tuple(ranks), team))
+        for path, ranks in views.values()
+    ]
+
+
+def _identity(path: str) -> tuple[int, ...]:
+    """The same on every client of a network file system, and no copy can keep it."""
+    if is_url(path):
+        return ()
+    with storage_errors("read", path):
+        status = os.stat(path)
+    return status.st_ino, status.st_ctime_ns

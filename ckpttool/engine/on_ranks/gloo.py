@@ -1,0 +1,138 @@
+"""A team on torch.distributed. Only plans, findings and digests travel, so gloo serves with and without GPUs.
+
+One thread on each rank makes every collective call. A few times a second the threads count who is working, waiting,
+failed or leaving. That is how an error stops the other ranks, and how a dead rank is noticed while the rest are busy.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ckpttool.engine.on_ranks.launch import SWITCH, Launch
+from ckpttool.engine.on_ranks.lending import Lending, lost
+from ckpttool.engine.team import Team
+from ckpttool.shards.errors import CkpttoolError, UsageError
+from ckpttool.storage.files import File, Folder
+
+T = TypeVar("T")
+
+_WORKING, _WAITING, _FAILED, _LEAVING = range(4)
+_BEAT = 0.25
+_SILENCE = timedelta(minutes=5)
+"""After which a node counts as dead. A process that dies closes its connections, which shows at once."""
+
+
+class _Stopped(CkpttoolError):
+    """Another rank has the real error."""
+
+
+class _Post(NamedTuple):
+    state: int
+    value: Any
+    answer: Future[list[Any]]
+
+
+class GlooTeam(Team):
+    def __init__(self, launch: Launch) -> None:
+        self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
+        try:
+            dist.init_process_group("gloo", launch.rendezvous, _SILENCE, self.size, self.rank)
+            self._lending = Lending(self.rank, self.size)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UsageError(f"rank {self.rank} cannot reach the others: {cause}; {SWITCH}=alone runs alone") from error
+        self._lost: CkpttoolError | None = None
+        self._post: _Post | None = None
+        self._stopping, self._changed = False, threading.Condition()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        topics, values = zip(*self._ask(_WAITING, (topic, value)), strict=True)
+        if len(set(topics)) > 1:
+            raise UsageError("the ranks are out of step; give all the same command, and a checkpoint that is at rest")
+        return list(values)
+
+    def check(self) -> None:
+        if self._lost:
+            raise self._lost
+        if self._stopping:
+            raise _Stopped
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+            self.exchange("the end of a step", None)
+        except Exception as error:
+            if self.failure is None:
+                errors = self._ask(_FAILED, self._to_tell(error))
+                self.failure = next(filter(None, errors), UsageError("a rank has left early; see its own output"))
+            raise self.failure from error
+
+    def read_from(self, rank: int, file: File, start: int, stop: int) -> bytes:
+        return self._lending.read(rank, file, start, stop)
+
+    def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
+        return self._lending.listing(rank, path)
+
+    def leave(self) -> None:
+        """Waits for all, or the launcher would take the first exit for a reason to end rank 0 before it reports."""
+        self._ask(_LEAVING, None)
+        self._heart.join()
+        self._lending.close()
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def _to_tell(self, error: Exception) -> CkpttoolError | None:
+        if isinstance(error, CkpttoolError):
+            return None if isinstance(error, _Stopped) else error
+        return CkpttoolError(f"unexpected {type(error).__name__} on rank {self.rank}: {error}")
+
+    def _ask(self, state: int, value: object) -> list[Any]:
+        with self._changed:
+            if self._lost:
+                raise self._lost
+            self._post = post = _Post(state, value, Future())
+            self._changed.notify()
+        return post.answer.result()
+
+    def _beat(self) -> None:
+        try:
+            while self._count():
+                pass
+        except Exception as error:
+            with self._changed:
+                self._lost = lost(error)
+                if self._post:
+                    self._post.answer.set_exception(self._lost)
+
+    def _count(self) -> bool:
+        """One round. Returns whether there will be another."""
+        with self._changed:
+            post = self._changed.wait_for(lambda: self._post, _BEAT)
+        counts = torch.zeros(4, dtype=torch.int64)
+        counts[post.state if post else _WORKING] = 1
+        dist.all_reduce(counts)
+        _, waiting, failed, leaving = counts.tolist()
+        self._stopping |= bool(failed or (waiting and leaving))
+        if post is None:
+            return True
+        if self.size in (waiting, failed + leaving):
+            values: list[Any] = [None] * self.size
+            dist.all_gather_object(values, post.value)
+            if post.state != _LEAVING or leaving == self.size:
+                self._post = None
+                post.answer.set_result(values)
+        elif post.state == _WAITING and self._stopping:
+            self._post = None
+            post.answer.set_exception(_Stopped())
+        return bool(leaving < self.size)
