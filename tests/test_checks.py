@@ -128,6 +128,23 @@ def test_resumable_needs_the_moments_of_every_trained_parameter(fields, tmp_path
     assert codes(path, resumable=True) == {"resume-part-missing": ("model/b.weight",)}
 
 
+def test_resumable_is_not_fooled_by_state_that_is_gone_altogether(tmp_path):
+    def forget(metadata):
+        metadata.storage_data = {
+            at: info for at, info in metadata.storage_data.items() if "state.lm_head" not in at.fqn
+        }
+        metadata.state_dict_metadata = {
+            k: v for k, v in metadata.state_dict_metadata.items() if "state.lm_head" not in k
+        }
+
+    damage.edit_dcp_index(root := case("dcp/fsdp2-dp3").copy(tmp_path), forget)
+    assert codes(root, resumable=True)["resume-part-missing"] == ("model/lm_head.weight",)
+    state = run_state()
+    state["optimizer"]["state"].clear()
+    assert codes(saved(state, tmp_path), resumable=True) == {"resume-part-missing": ()}
+    assert codes(saved(state | {"step": 0}, tmp_path), resumable=True) == {}
+
+
 def test_a_parameter_that_went_unused_only_warns(tmp_path):
     state = run_state()
     state["optimizer"]["state"]["b.weight"]["step"] = torch.tensor(2.0)

@@ -51,6 +51,8 @@ class Workers:
     team: Team = ALONE
     """The ranks that share the work, each with workers of its own."""
     uses_store: bool = False
+    abreast: int = 1
+    """Output files that should advance together, as they take columns of the same source rows."""
 
     @staticmethod
     def within(

@@ -80,7 +80,7 @@ def digests_of(files: Sequence[OutputFile], gatherer: Gatherer, workers: Workers
 
 def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, workers: Workers) -> list[_FileWriter]:
     writers = [_FileWriter(file, take, gatherer, workers) for file in files]
-    workers.run(_interleaved((writer.tasks() for writer in writers), workers.count))
+    workers.run(_interleaved((writer.tasks() for writer in writers), max(workers.count, workers.abreast)))
     return writers
 
 

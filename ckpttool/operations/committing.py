@@ -10,6 +10,7 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ckpttool.checks.seal import kind_of, manifest_of, seal_name
 from ckpttool.containers.manifest import SEAL
@@ -28,6 +29,8 @@ from ckpttool.storage.journal import Job, Receipt
 from ckpttool.storage.sinks import Staging
 from ckpttool.storage.staging import attached, remove_file, staged
 from ckpttool.storage.urls import is_url, real_path
+
+_MOST_ABREAST = 16
 
 
 def ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:
@@ -63,6 +66,8 @@ def owners_of(plan: Plan, destination: str, ranks: int) -> list[int]:
 def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Workers, force: bool) -> tuple[str, ...]:
     """Returns the files that an interrupted run had finished, and that were kept."""
     team, held = workers.team, _held(plan, destination)
+    if not workers.uses_store:  # there each open file holds a part in memory
+        workers = replace(workers, abreast=min(plan.topology.tp or 1, _MOST_ABREAST))
     team.agree("the files to write", _digest([(file.path, file.size) for file in plan.files]))
     owners = owners_of(plan, destination, team.size)
     mine = [file for file, owner in zip(plan.files, owners, strict=True) if owner == team.rank]

@@ -42,7 +42,7 @@ def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) 
 
 
 def _origin(checkpoint: Checkpoint) -> str:
-    return checkpoint.names_from or checkpoint.format
+    return checkpoint.names_from or ("torchtitan" if checkpoint.dialect == "torchtitan" else checkpoint.format)
 
 
 def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Model, Model]:

@@ -48,6 +48,7 @@ class Code(str, Enum):
     PARTS_DISAGREE = "parts-disagree", Check.FILES
     SAVE_INCOMPLETE = "save-incomplete", Check.FILES
     POINTER_BROKEN = "pointer-broken", Check.FILES
+    POINTER_MISSING = "pointer-missing", Check.FILES, Status.WARNING
     LAYOUT_MISMATCH = "layout-mismatch", Check.FORMAT
     FORMAT_REMARK = "format-remark", Check.FORMAT, Status.WARNING
     COVERAGE_GAP = "coverage-gap", Check.COVERAGE

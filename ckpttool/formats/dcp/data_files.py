@@ -15,6 +15,7 @@ from ckpttool.shards.findings import Code, Finding, some_of
 from ckpttool.shards.records import Record
 from ckpttool.storage.files import File, Folder
 
+UNLISTED = "bytes that the index does not mention"
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 _CLOCK_SLACK_NS = 2_000_000_000
 
@@ -45,13 +46,15 @@ def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) ->
     files = {name: file for name in by_file if (file := folder.find(name))}
     findings = [finding for name, file in files.items() for finding in _extent_faults(file, sorted(by_file[name]))]
     absent = sorted(by_file.keys() - files.keys())
+    world = rank_count(by_file) or 0
     for name in absent:
         keys = tuple(dict.fromkeys(key for _, key in by_file[name]))
         outside = name.startswith("/") or ".." in name.split("/")
         message = "is named by the index, and lies outside the checkpoint" if outside else "is missing"
+        message += "" if (rank := rank_of(name)) is None else f" (rank {rank} of {world})"
         findings.append(Finding(Code.FILE_MISSING, message, folder.path_of(name), keys))
     gone = [(rank, name) for name in absent if (rank := rank_of(name)) is not None]
-    findings += (remark for remark in missing_ranks(gone, rank_count(by_file) or 0) if remark.file is None)
+    findings += (remark for remark in missing_ranks(gone, world) if remark.file is None)
     return files, findings
 
 
@@ -78,7 +81,7 @@ def _extent_faults(file: File, items: list[tuple[Item, str]]) -> Iterator[Findin
         position = item.offset if has_image and item.offset == last else item.offset + item.length
     unused += 0 if has_image else file.size - needed
     if unused:
-        yield Finding(Code.FORMAT_REMARK, f"has {unused} bytes that the index does not mention", file.path)
+        yield Finding(Code.FORMAT_REMARK, f"has {unused} {UNLISTED}", file.path)
 
 
 def newer_than_index(index: File, files: Mapping[str, File]) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from ckpttool.formats.adapter import Place, ReadOptions
 from ckpttool.formats.agreement import disagreements
 from ckpttool.formats.dcp import accelerate_stores, hf_shards, is_store
 from ckpttool.formats.dcp.companions import Companions, read_companions
+from ckpttool.formats.dcp.data_files import UNLISTED
 from ckpttool.formats.dcp.store import Store
 from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.formats.state_dict.interpret import Meaning, interpret
@@ -21,6 +22,7 @@ from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import damaged
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import Topology
+from ckpttool.shards.tensors import Kind, Tensor
 
 _USUAL_CONTAINER = re.compile(r"(optim(?:izer)?)\.((?:state|param_groups)\..+)|(model)\.(.+)|(\w*scheduler)\.(.+)")
 
@@ -75,7 +77,9 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     findings = [finding for store in stores.values() for finding in (*store.findings, *_unequal_copies(store))]
     return Checkpoint(
         "dcp",
-        meaning.tensors,
+        _if_entries_are_lost(meaning.tensors)
+        if any(UNLISTED in finding.message for finding in findings)
+        else meaning.tensors,
         state,
         Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks),
         [*(file for store in stores.values() for file in store.files), *companions.files.values()],
@@ -106,6 +110,11 @@ def _paths(store: Store, prefix: str) -> dict[str, KeyPath]:
     if prefix and not prefix.endswith("_0/"):
         return {key: (prefix.rstrip("/"), *path) for key, path in paths.items()}
     return paths
+
+
+def _if_entries_are_lost(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With data that the index does not list, a parameter without optimizer state is no longer taken for frozen."""
+    return {key: replace(t, kind=Kind.TRAINED) if t.kind is Kind.FROZEN else t for key, t in tensors.items()}
 
 
 def _unequal_copies(store: Store) -> Iterator[Finding]:

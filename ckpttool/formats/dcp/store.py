@@ -14,7 +14,7 @@ from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.containers.plain import plain
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
 from ckpttool.containers.torch_read import TorchFile, read_torch
-from ckpttool.engine.fetch import fetch
+from ckpttool.engine.fetch import fetch, same_bits
 from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.dcp.data_files import check_data_files, index_files, newer_than_index, rank_count
 from ckpttool.formats.dcp.index import ChunkedTensor, Item, read_index
@@ -26,6 +26,7 @@ from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.shards.records import Record, Source
 from ckpttool.shards.tiling import Tile, Tiled
+from ckpttool.shards.views import crop
 from ckpttool.storage.files import Folder
 
 _ZSTD = "stream.zstd/1"
@@ -83,11 +84,11 @@ class Store:
         return {self._files[item.file].path: self._open(key, item).value for item in self._value_items(key)}
 
     def differs_by_rank(self, key: str) -> bool:
-        """Whether ranks that saved without collectives stored different things under one key. For small things."""
+        """Whether ranks that saved without collectives stored different things under one key."""
         if len(self._entries[key]) == 1:
             return False
         if key in self.arrays:
-            return any(fetch(t.array).tobytes() != fetch(self.arrays[key], t.box).tobytes() for t in self.replicas[key])
+            return not all(same_bits(tile.array, crop(self.arrays[key], tile.box)) for tile in self.replicas[key])
         copies = [plain(value, lambda array: fetch(array).tobytes()) for value in self.copies(key).values()]
         return any(repr(copy) != repr(copies[0]) for copy in copies)
 
