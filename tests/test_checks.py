@@ -188,6 +188,12 @@ def test_a_pointer_must_name_a_checkpoint(text, cause, tmp_path):
     assert cause in finding.message
 
 
+def test_a_run_folder_without_its_pointer_warns(tmp_path):
+    root = case("deepspeed/zero2_bf16_dp2").copy(tmp_path)
+    (root / "latest").unlink()
+    assert (codes(root), codes(root / "global_step3")) == ({"pointer-missing": ()}, {})
+
+
 @pytest.mark.parametrize("name", ["dcp/torch-save-zip-no-crc", "dcp/torch-save-legacy", "hf/qwen3"])
 def test_data_without_checksums_is_not_shown_as_ok(name):
     assert ckpttool.verify(case(name).checkpoint).checks[Check.CHECKSUMS].status is Status.NOT_CHECKED

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 
@@ -29,16 +29,20 @@ def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) 
     """As they are within one format, if they name their weights alike. Otherwise through the neutral names."""
     names = first.role(Role.MODEL).keys(), second.role(Role.MODEL).keys()
     across = _origin(first) != _origin(second)
-    if names[0] != names[1] and (across or not names[0] & names[1]):
+    if names[0] != names[1] and (across or not _mostly_shared(*names)):
         try:
             one, two = neutral_pair(first, second, request)
             first, second = _with_model(first, one, two), _with_model(second, two, one)
         except (UnsupportedError, UsageError):
-            if across and not names[0] & names[1]:
+            if across and not _mostly_shared(*names):
                 raise
     if not across:
         return first, second
     return _like(first, second), _like(second, first)
+
+
+def _mostly_shared(first: Set[str], second: Set[str]) -> bool:
+    return 2 * len(first & second) >= min(len(first), len(second))
 
 
 def _origin(checkpoint: Checkpoint) -> str:
@@ -53,7 +57,7 @@ def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tup
         if known and models[index].architecture is None:
             config = config_of(known, family_of(known, request.catalog)) | {"vocab_size": None}
             models[index] = model_of(side, ADAPTERS[side.format], replace(request, config=config))
-    if not models[0].weights.keys() & models[1].weights.keys():
+    if not _mostly_shared(models[0].weights.keys(), models[1].weights.keys()):
         raise UsageError("the two name their tensors differently; give the model's config with --config FILE")
     return models[0], models[1]
 

@@ -24,7 +24,7 @@ from ckpttool.engine.scan import Digests, scan
 from ckpttool.engine.team import CURRENT, Team
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.locate import Located, Parts, locate
+from ckpttool.formats.locate import Located, Parts, locate, step_number
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files, ensure_unchanged
 from ckpttool.operations.results import Identity, PathLike, identity
@@ -107,7 +107,7 @@ def verify_located(
     own, stray = own_and_stray_files(checkpoint, located.place)
     counts_steps = checkpoint.state.step is not None or checkpoint.state.parameters
     verdicts = [
-        Verdict(Check.FILES, list(_unexpected(own, stray, seals))),
+        Verdict(Check.FILES, [*_unexpected(own, stray, seals), *_without_pointer(located)]),
         Verdict(Check.FORMAT),
         Verdict(Check.STEPS) if counts_steps else not_applicable(Check.STEPS, "no step is recorded"),
         check_coverage(checkpoint),
@@ -196,6 +196,13 @@ def _unexpected(own: Mapping[str, File], stray: Mapping[str, File], seals: SealC
             yield Finding(Code.SEAL_FILE_ADDED, "was added after the checkpoint was sealed", file.path)
         elif path in stray:
             yield Finding(Code.FILE_STRAY, "is no part of the checkpoint", file.path)
+
+
+def _without_pointer(located: Located) -> Iterator[Finding]:
+    place, pointers = located.place, located.adapter.pointers
+    if pointers and place.run and place.pointer is None and step_number(place.folder.name) is not None:
+        message = f"is missing, so {located.adapter.title} would not find this step"
+        yield Finding(Code.POINTER_MISSING, message, place.run.path_of(pointers[0].name))
 
 
 def _tally(
