@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from ckpttool.engine.devices import AUTO, GathererFactory, back_end
@@ -51,6 +52,7 @@ class Workers:
     team: Team = ALONE
     """The ranks that share the work, each with workers of its own."""
     uses_store: bool = False
+    shared_bytes: int = 0
     abreast: int = 1
     """Output files that should advance together, as they take columns of the same source rows."""
 
@@ -78,13 +80,16 @@ class Workers:
         usual = _MOST_WORKERS if uses_store else min(cores, _MOST_WORKERS)
         count = wanted if wanted and max_memory is None else min(room, wanted or usual)
         gatherer = back_end(device, team.local_rank if team.size > 1 else None)
-        return Workers(count, progress if progress and team.leads else Silent(), gatherer, team, uses_store)
+        spare = 2 * _MOST_SHARED if max_memory is None else max_memory - fixed - count * each
+        shared = 0 if uses_store else min(_MOST_SHARED, spare // 2)  # a store's read-ahead does that job
+        shown = progress if progress and team.leads else Silent()
+        return Workers(count, shown, partial(gatherer, shared_bytes=shared), team, uses_store, shared)
 
     @property
     def memory(self) -> int:
         """Bytes that a run needs besides the checkpoint's index."""
         fixed, each = _memory(self.uses_store)
-        return fixed + self.count * each
+        return fixed + self.count * each + self.shared_bytes
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Tasks start in order, and each that was taken runs, so one may wait for an earlier one.
