@@ -3,12 +3,14 @@
 import pytest
 
 import ckpttool
+from ckpttool.containers.torch_write import torch_file
 from ckpttool.formats.deepspeed.partitions import round_robin, undo_round_robin
 from ckpttool.shards.arrays import zeros
 from ckpttool.shards.dtypes import FLOAT32
+from tests.core.test_torch_files import write
 from tests.corpus import case, differing, exported
 from tests.damage import read
-from tests.formats.deepspeed_files import config_as_path, edit, one, saved
+from tests.formats.deepspeed_files import config_as_path, edit, load, one, saved
 
 K_PROJ, V_PROJ = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "kv")
 
@@ -199,3 +201,42 @@ def test_nvme_offload_is_refused_by_name(tmp_path):
     (one(root, "global_step3") / "offloaded_tensors" / "rank0").mkdir(parents=True)
     with pytest.raises(ckpttool.UnsupportedError, match="NVMe offload"):
         ckpttool.verify(root)
+
+
+def test_an_old_moe_file_has_its_names_and_settings_elsewhere():
+    checkpoint = read(saved("v0.14.4_moe_ep2_dp4_roundrobin").checkpoint)
+    assert (checkpoint.version, checkpoint.native.layout.round_robin, checkpoint.assumptions) == ("0.14.4", True, ())
+
+
+def test_without_any_names_the_masters_give_them(tmp_path):
+    root = saved("moe_ep2_dp4_zero2").copy(tmp_path)
+    edit(root, "mp_rank*", lambda file: file.pop("param_shapes"))
+    edit(root, "*optim_states.pt", lambda file: file["optimizer_state_dict"].pop("param_slice_mappings"))
+    assert_reads_as(root, saved("moe_ep2_dp4_zero2"), tmp_path)
+    assert ckpttool.verify(root, quick=True).findings == ()
+
+
+def test_a_save_before_the_first_step(tmp_path):
+    root = saved("zero2_bf16_dp2").copy(tmp_path)
+    edit(root, "*optim_states.pt", lambda file: file["optimizer_state_dict"]["base_optimizer_state"]["state"].clear())
+    edit(root, "mp_rank*", lambda file: file.update(global_steps=0))
+    ckpttool.reshard(root, tmp_path / "out", dp=3, zero_stage=3)
+    assert ckpttool.verify(tmp_path / "out", resumable=True).findings == ()
+    expected = {key: tensor for key, tensor in saved("zero2_bf16_dp2").truth().items() if "exp_avg" not in key}
+    assert differing(exported(tmp_path / "out", tmp_path), expected) == []
+
+
+def test_neighbouring_ranks_may_share_their_experts(tmp_path):
+    root = saved("moe_ep2_dp4_zero2").copy(tmp_path)
+    second, third = (load(one(root, f"*pp_rank_{rank}_*"))["optimizer_state_dict"] for rank in (1, 2))
+    for rank, other in ((1, third), (2, second)):
+        content = load(one(root, f"*pp_rank_{rank}_*"))
+        own = content["optimizer_state_dict"]
+        own["single_partition_of_fp32_groups"][2] = other["single_partition_of_fp32_groups"][2]
+        own["base_optimizer_state"]["state"][2] = other["base_optimizer_state"]["state"][2]
+        write(tmp_path / f"rank{rank}", torch_file("", content))
+    for rank in (1, 2):
+        (tmp_path / f"rank{rank}").replace(one(root, f"*pp_rank_{rank}_*"))
+    assert not ckpttool.verify(root).ok
+    edit(root, "mp_rank*", lambda file: file["ds_config"].update(use_data_before_expert_parallelism=True))
+    assert_reads_as(root, saved("moe_ep2_dp4_zero2"), tmp_path)

@@ -264,3 +264,39 @@ def test_another_dtype_brings_its_loss_scaler(tmp_path):
     assert (checkpoint.state.loss_scale, checkpoint.get("model", "lm_head.weight").dtype.name) == (2.0**16, "float16")
     assert ckpttool.verify(tmp_path / "out").findings == ()
     assert ckpttool.diff(saved("zero2_bf16_dp2").checkpoint, tmp_path / "out", only="master").tensors == ()
+
+
+def test_accelerate_names_its_files_differently(tmp_path):
+    root = saved("hf_trainer_zero3_dp2").copy(tmp_path)
+    for old, new in {
+        "scheduler.pt": "scheduler.bin",
+        **{f"rng_state_{r}.pth": f"random_states_{r}.pkl" for r in (0, 1)},
+    }.items():
+        (root / old).rename(root / new)
+    for name in ("trainer_state.json", "training_args.bin"):
+        (root / name).unlink()
+    ckpttool.reshard(root, tmp_path / "out", dp=1)
+    assert [path.name for path in (tmp_path / "out").glob("random_states*")] == ["random_states_0.pkl"]
+    assert ckpttool.verify(tmp_path / "out", resumable=True).findings == ()
+
+
+def test_a_tied_module_can_have_a_parameter_that_is_not_kept_equal(tmp_path):
+    root, name = saved("pipe_pp2_dp2_bf16").copy(tmp_path), "tied_modules.embed.positions"
+    # Give one norm of each stage to the tied module: their states differ, as those of untied positions do.
+    moved = ("1.input_layernorm.weight", "3.weight")
+
+    def rename(file):
+        file["param_shapes"][1] = {
+            name if key in moved else key: shape for key, shape in file["param_shapes"][1].items()
+        }
+
+    edit(root, "mp_rank*", rename)
+    edit(root, "layer_00*", lambda file: file.update(positions=load(one(root, "layer_01*"))["input_layernorm.weight"]))
+    edit(root, "layer_01*", lambda file: file.pop("input_layernorm.weight"))
+    edit(root, "layer_03*", lambda file: file.clear())
+    assert ckpttool.verify(root).findings == ()
+    assert exported(root, tmp_path)[f"exp_avg/{name}@1"] == saved("pipe_pp2_dp2_bf16").truth()["exp_avg/3.weight"]
+    ckpttool.reshard(root, tmp_path / "dp3", dp=3)
+    assert ckpttool.diff(root, tmp_path / "dp3").equal
+    with pytest.raises(ckpttool.UsageError, match=r"positions.*--allow-loss optimizer"):
+        ckpttool.reshard(root, tmp_path / "pp1", pp=1)

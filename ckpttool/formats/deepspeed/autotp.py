@@ -9,7 +9,14 @@ from typing import Any
 from ckpttool.formats.deepspeed import settings
 from ckpttool.formats.deepspeed.job import Job, Split, configured
 from ckpttool.formats.deepspeed.lay_out import UNIVERSAL_VERSION
-from ckpttool.formats.deepspeed.splits import UnknownSplitError, consecutive, is_vocabulary, split_record, usual_axis
+from ckpttool.formats.deepspeed.splits import (
+    UnknownSplitError,
+    consecutive,
+    is_embedding,
+    is_vocabulary,
+    split_record,
+    usual_axes,
+)
 from ckpttool.formats.plan import Request, nearest, require_divisor
 from ckpttool.shards.boxes import even_split
 from ckpttool.shards.errors import UnsupportedError, UsageError
@@ -68,12 +75,14 @@ def _axes(
         axes = {name: how.axis for name, how in job.splits.items()}
     else:
         try:
-            axes = {name: usual_axis(name) for name in parameters}
+            axes = usual_axes(parameters, request.catalog)
         except UnknownSplitError as error:
-            raise UnsupportedError(f"it is not known how AutoTP cuts {error}; only Llama-like models are") from None
+            raise UnsupportedError(
+                f"it is not known how AutoTP cuts {error}; a family file can say (--family FILE)"
+            ) from None
     vocabulary = request.get(settings.VOCABULARY_PARALLEL)
     tied = {tensor.alias_of for name, tensor in weights.items() if is_vocabulary(name)}
-    for name in (name for name in parameters if is_vocabulary(name) and usual_axis(name) is None):
+    for name in filter(is_embedding, parameters):
         if vocabulary is not None:
             axes[name] = 0 if vocabulary else None
         elif name in tied and not job.splits:

@@ -11,7 +11,7 @@ import numpy as np
 from ckpttool.families.architecture import Model
 from ckpttool.formats.deepspeed import settings
 from ckpttool.formats.deepspeed.experts import DEFAULT_MAX_GROUP_SIZE, parse_expert, regroup
-from ckpttool.formats.deepspeed.job import Experts, Group, Job, Layout, Pipeline, Wrapper
+from ckpttool.formats.deepspeed.job import NEWEST_VERSION, Experts, Group, Job, Layout, Pipeline, Wrapper
 from ckpttool.formats.deepspeed.merge import group_schedules
 from ckpttool.formats.deepspeed.precision import with_precision
 from ckpttool.formats.neutral import Counters
@@ -21,7 +21,6 @@ from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.tensors import Kind, Role
 
-_VERSION = "0.20.3"
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 # The saved groups replace the job's own. With these, torch's AdamW, FusedAdam and CPUAdam all find what they read.
 _FOR_ANY_ADAM = {"bias_correction": True, "amsgrad": False, "maximize": False}
@@ -41,7 +40,7 @@ def new_job(
     else:
         if not is_known:
             trained = _order(model, trained, request, assume)
-        job = Job(Layout(1, 1, Wrapper.ZERO), {"checkpoint_parallel_dimensions": {}, "ds_version": _VERSION})
+        job = Job(Layout(1, 1, Wrapper.ZERO), {"checkpoint_parallel_dimensions": {}, "ds_version": NEWEST_VERSION})
         job, groups = replace(job, pipeline=pipeline), _usual_groups(model, trained, request, assume)
         if experts := _experts(model):
             sizes = {name: weight.array.size for name, weight in model.weights.items()}
@@ -209,7 +208,7 @@ def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) ->
     """Without `--like`, a state that both DeepSpeed's own schedulers and torch's load."""
     state, theirs = torch_schedule(counters, groups), like.engine.get("lr_scheduler") if like else None
     state["last_batch_iteration"] = state["last_epoch"] - 1
-    if like and like.trainer and theirs is None:
+    if like and like.trainer and "trainer_state.json" in like.trainer.files and theirs is None:
         return None
     if not isinstance(theirs, Mapping):
         return state

@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.shards.state import Topology
 from ckpttool.storage.files import File
 
+NEWEST_VERSION = "0.20.3"
 TIED = "tied_modules."
 
 
@@ -150,6 +151,11 @@ class Job:
         """Empty if the job was given the path of its configuration, which is then all that it saved."""
         config = self.engine.get("ds_config")
         return config if isinstance(config, Mapping) else {}
+
+    @property
+    def version(self) -> Any:
+        """ZeRO refuses state without one."""
+        return self.engine.get("ds_version") or NEWEST_VERSION
 
     @property
     def is_recent(self) -> bool:

@@ -82,10 +82,10 @@ def _rank_files(held: Holding) -> Iterator[OutputFile]:
 
         for rank in range(job.layout.dp):
             yield _file(names.optimizer_file(held.mp, rank, held.is_bf16), partial(saved, rank))
-    elif job.experts:
+    if job.experts and not (states and job.is_recent):
 
         def of_experts(ep_rank: int) -> dict[str, Any]:
-            return {"optimizer": whole_state(held, ep_rank) if held.groups else None}
+            return {"optimizer": whole_state(held, ep_rank) if held.groups and not states else None}
 
         for ep_rank in range(job.ep):
             yield _file(names.expert_optimizer_file(held.mp, ep_rank), partial(of_experts, ep_rank))
@@ -165,7 +165,10 @@ def _model_state(held: Holding, states: States, rank: int) -> dict[str, Any]:
         state["checkpoint_parallel_dimensions"] = {"pp_degree": layout.pp, "tp_degree": layout.tp}
     if job.experts:
         state["num_experts"] = list(job.experts.counts.values())
-        state |= {"ds_autoep_layers": None} if job.is_recent else {}
+        if job.is_recent:
+            state["ds_autoep_layers"] = None
+        else:
+            del state["buffer_names"]  # the source did not tell them from frozen parameters
     if job.split_record and job.split_record.keys() - UNIVERSAL_VERSION.keys():
         state["universal_checkpoint_info"] = job.split_record
     elif job.is_recent and states and layout.tp * layout.pp == 1 and not job.experts:
@@ -213,7 +216,7 @@ def _universal_files(job: Job, tensors: ByName) -> Iterator[OutputFile]:
         **scaler_entries(job),
         **{key: value for key, value in job.wrapper_state.items() if key == "clip_grad"},
         "zero_stage": stage_entry(job.layout.stage),
-        "ds_version": job.engine.get("ds_version"),
+        "ds_version": job.version,
         "optimizer_state_dict": inner,
         "param_groups": inner["param_groups"],
     }

@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.containers.plain import plain
 from ckpttool.containers.torch_tensors import storage_identity
 from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.deepspeed.job import configured
 from ckpttool.formats.deepspeed.partitions import Gathered, share_of
 from ckpttool.formats.deepspeed.reading import Reading, as_mapping, comparable, entry, mismatch, notes_in
 from ckpttool.shards.arrays import Array
@@ -66,6 +67,11 @@ class ModelFile:
     def module(self) -> Mapping[str, Any]:
         module = self.saved.get("module")
         return {} if module is None else as_mapping(module, self.file)
+
+    @property
+    def asks_for_round_robin(self) -> bool:
+        key = "round_robin_gradients"
+        return bool(self.notes.get(key, configured(self.saved, "ds_config", "zero_optimization", key)))
 
     @property
     def param_shapes(self) -> list[dict[str, Shape]] | None:

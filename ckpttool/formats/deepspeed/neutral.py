@@ -121,8 +121,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         target, outcomes[Part.STEP] = weights_alone(target), Outcome(Fate.DROPPED)
     tag = f"global_step{target.job.engine['global_steps']}"
     planned = plan_job(target, model.tensors, tag, batch, configured(job.config, MICRO))
-    if like and like.trainer and resumes:
-        planned = _in_trainer_folder(planned, counters, target.job)
+    if request.like and resumes and (progress := request.like.state.other.get("trainer_state")):
+        planned = _in_trainer_folder(planned, counters, target.job, progress)
     return replace(planned, outcomes=outcomes)
 
 
@@ -161,12 +161,13 @@ def _dtype(model: Model, request: Request) -> DType:
     return BFLOAT16 if is_free and dtype is FLOAT32 else dtype
 
 
-def _in_trainer_folder(planned: Plan, counters: Counters, job: Job) -> Plan:
-    """The Trainer takes the step and the scheduler from files of its own, and skips the batches already seen."""
+def _in_trainer_folder(planned: Plan, counters: Counters, job: Job, theirs: Mapping[str, Any]) -> Plan:
+    """The Trainer takes the step, its intervals and the scheduler from files of its own."""
     per_device = planned.launch.get(MICRO) or configured(job.config, MICRO) or 1
-    progress = json.dumps({"global_step": job.engine["global_steps"], "train_batch_size": per_device}, indent=2)
+    intervals = {key: theirs[key] for key in ("logging_steps", "eval_steps", "save_steps") if key in theirs}
+    progress = {"global_step": job.engine["global_steps"], "train_batch_size": per_device, **intervals}
     own = [
-        OutputFile.text("trainer_state.json", progress + "\n"),
+        OutputFile.text("trainer_state.json", json.dumps(progress, indent=2) + "\n"),
         torch_file("scheduler.pt", torch_schedule(counters, job.groups)),
     ]
     return replace(

@@ -188,7 +188,7 @@ class FlatStates:
         if is_zero and (job.is_recent or job.layout.aligned):
             state["param_alignment_paddings"] = [flat.gaps for flat, _ in flats]
         state["partition_count"] = [flat.layout.ranks for flat, _ in flats]
-        state["ds_version"] = job.engine.get("ds_version")
+        state["ds_version"] = job.version
         state["param_slice_mappings"] = [flat.addresses(partition) for flat, partition in flats]
         return state
 

@@ -9,12 +9,13 @@ from ckpttool.formats.agreement import disagreements
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.experts import local_name, read_experts
 from ckpttool.formats.deepspeed.grid import Grid
-from ckpttool.formats.deepspeed.job import Experts, Pipeline, configured
+from ckpttool.formats.deepspeed.job import Experts, Pipeline
 from ckpttool.formats.deepspeed.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
 from ckpttool.formats.deepspeed.nameless import Nameless, Order, find_order, settle
 from ckpttool.formats.deepspeed.optimizer_state import OptimizerState
 from ckpttool.formats.deepspeed.pipeline_read import Layers, describe, find_stage_orders, find_ties, read_layers
 from ckpttool.formats.deepspeed.reading import Reading, comparable, entry, mismatch
+from ckpttool.formats.deepspeed.slice_order import order_from_slices
 from ckpttool.formats.deepspeed.stage0_read import WholeOptimizer, join_expert_ranks, name_whole, read_whole
 from ckpttool.formats.deepspeed.zero_read import Shapes, Shards, adam_steps, name_flat, name_stage3, read_shards
 from ckpttool.shards.arrays import Array
@@ -52,7 +53,11 @@ def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], m
     if experts and not grid.optimizer_files[mp]:
         optimizer = _read_expert_optimizers(reading, model, mp, experts, candidates)
     elif saved := _read_saved(reading, grid, model, mp):
-        shapes = _saved_shapes(model, saved) or _find_shapes(reading, saved, model.notes.get("order"), candidates)
+        if not (shapes := _saved_shapes(model, saved)):
+            order = model.notes.get("order")
+            if isinstance(saved, Shards):
+                order = order_from_slices(saved, candidates, experts, model.asks_for_round_robin)
+            shapes = _find_shapes(reading, saved, order, candidates, experts)
         optimizer = _name(model, saved, shapes, list(weights), experts)
     else:
         optimizer = None
@@ -138,16 +143,18 @@ def _saved_shapes(model: ModelFile, saved: Saved) -> Shapes | None:
     return model.param_shapes or saved.param_shapes if isinstance(saved, Shards) else None
 
 
-def _nameless(saved: Saved) -> Nameless:
+def _nameless(saved: Saved, experts: Experts | None = None) -> Nameless:
     if isinstance(saved, WholeOptimizer):
         return saved.nameless
-    return Nameless(saved.joined_masters(), padding=2 * len(saved.partitions[0]) - 1)
+    return Nameless(saved.joined_masters(experts), padding=2 * len(saved.partitions[0]) - 1)
 
 
-def _find_shapes(reading: Reading, saved: Saved, noted: Order | None, weights: Mapping[str, Array]) -> Shapes:
+def _find_shapes(
+    reading: Reading, saved: Saved, noted: Order | None, weights: Mapping[str, Array], experts: Experts | None = None
+) -> Shapes:
     if noted is not None and reading.options.param_order is None:
         return _shapes(reading, saved, noted, weights)
-    match = find_order(reading, _nameless(saved), weights)
+    match = find_order(reading, _nameless(saved, experts), weights)
     if match is None and reading.options.param_order is not None:
         raise UsageError(f"the parameters in --param-order do not fit the optimizer state in {saved.file.path}")
     if match is None and reading.options.resolve:
@@ -155,10 +162,12 @@ def _find_shapes(reading: Reading, saved: Saved, noted: Order | None, weights: M
             f"{saved.file.path} stores optimizer state without names, and it does not fit the weights in module "
             "order; list the trained parameters in the optimizer's order in --param-order FILE"
         )
-    return _shapes(reading, saved, settle(reading, match, saved.file.path) if match else None, weights)
+    return _shapes(reading, saved, settle(reading, match, saved.file.path) if match else None, weights, experts)
 
 
-def _shapes(reading: Reading, saved: Saved, order: Order | None, weights: Mapping[str, Array]) -> Shapes:
+def _shapes(
+    reading: Reading, saved: Saved, order: Order | None, weights: Mapping[str, Array], experts: Experts | None = None
+) -> Shapes:
     """Without an order, the state is listed by position, which serves an index and nothing else."""
     if order is not None:
         if lost := [f"{Role.MODEL}/{name}" for group in order for name in group if name not in weights]:
@@ -172,7 +181,7 @@ def _shapes(reading: Reading, saved: Saved, order: Order | None, weights: Mappin
         {f"{_ANONYMOUS}{saved.file.name} {g}": group.shape}
         if isinstance(group, Array)
         else {f"{_ANONYMOUS}{saved.file.name} {g}.{i}": slot.shape or () for i, slot in enumerate(group)}
-        for g, group in enumerate(_nameless(saved).groups)
+        for g, group in enumerate(_nameless(saved, experts).groups)
     ]
 
 
@@ -185,8 +194,7 @@ def _name(
 ) -> OptimizerState:
     if isinstance(saved, WholeOptimizer):
         return name_whole(saved, shapes)
-    asked = configured(model.saved, "ds_config", "zero_optimization", "round_robin_gradients")
-    return name_flat(saved, shapes, module_order, experts, model.notes.get("round_robin_gradients", asked))
+    return name_flat(saved, shapes, module_order, experts, model.asks_for_round_robin)
 
 
 def _read_expert_optimizers(

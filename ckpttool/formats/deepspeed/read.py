@@ -27,12 +27,14 @@ from ckpttool.shards.checkpoint import Checkpoint, by_key
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import ParameterState, TrainingState
 from ckpttool.shards.tensors import Kind, Role
+from ckpttool.storage.files import File
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
     reading = Reading(place.folder, options)
     grid = find_grid(reading)
     models = read_model_files(reading, grid.model_files)
+    models = [_with_settings(reading, model, files) for model, files in zip(models, grid.optimizer_files, strict=True)]
     pipeline, ranks = _read_ranks(reading, grid, models)
     tp = 1 if grid.is_universal else grid.tp
     tensors, splits = merge_ranks(reading, ranks, tp)
@@ -59,6 +61,16 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         assumptions=tuple(reading.assumptions),
         unresolved=reading.unresolved,
         native=job,
+    )
+
+
+def _with_settings(reading: Reading, model: ModelFile, optimizer_files: Sequence[File]) -> ModelFile:
+    """Most releases leave the configuration and the version out of an MoE model's file."""
+    if "ds_version" in model.saved or not optimizer_files:
+        return model
+    saved = reading.load(optimizer_files[0])
+    return replace(
+        model, saved={**{key: saved[key] for key in ("ds_config", "ds_version") if key in saved}, **model.saved}
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckpttool.engine.fetch import sample
+from ckpttool.families.catalog import Catalog, builtin
 from ckpttool.formats.deepspeed.job import Split
 from ckpttool.formats.deepspeed.reading import Reading
 from ckpttool.shards.arrays import Array
@@ -26,10 +27,7 @@ _NOT_BOXES = (
     "parameter_to_average_patterns",
     "autotp_unsupported_parameter_patterns",
 )
-# The layers that AutoTP splits in the Llama-like models of transformers, by the last parts of their names.
-_PROJECTIONS = re.compile(r"(?:.*\.)?(?:self_attn\.([qkvo])_proj|mlp\.(gate|up|down)_proj)\.(weight|bias)")
 _HEAD, _EMBEDDING = re.compile(r"(.*\.)?lm_head\.(weight|bias)"), re.compile(r"(.*\.)?embed_tokens\.weight")
-_NORM = re.compile(r".*norm\.(weight|bias)")
 
 
 class UnknownSplitError(Exception):
@@ -62,16 +60,19 @@ def placed(shard: Array, how: Split | None, tp_rank: int) -> list[Tile]:
     ]
 
 
-def usual_axis(name: str) -> int | None:
-    """The axis along which AutoTP cuts a parameter of a Llama-like model's layers or head. None if it does not."""
-    if match := _PROJECTIONS.fullmatch(name):
-        takes_shards = (match[1] or match[2]) in ("o", "down")
-        return (1 if match[3] == "weight" else None) if takes_shards else 0
-    if _HEAD.fullmatch(name):
-        return 0
-    if _EMBEDDING.fullmatch(name) or _NORM.fullmatch(name):
-        return None
-    raise UnknownSplitError(name)
+def usual_axes(parameters: Mapping[str, Tensor], catalog: Catalog) -> dict[str, int | None]:
+    """The axis along which AutoTP cuts each parameter of a dense model: its family's, but not the embedding's."""
+    found, axes = catalog.recognise(parameters), {}
+    for name, tensor in parameters.items():
+        rule, _ = (found and found.match(name)) or (None, None)
+        if rule is None or len(rule.parts) > 1 or rule.transpose or "expert" in name:
+            raise UnknownSplitError(name)
+        axes[name] = None if is_embedding(name) else rule.tp_axis(len(tensor.shape))
+    return axes
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.fullmatch(name))
 
 
 def is_vocabulary(name: str) -> bool:
@@ -85,30 +86,37 @@ def find_splits(reading: Reading, record: Any, shards: Mapping[str, Sequence[Ten
     maps = maps.get("params", {}) if maps.get("version") == 1 else {}
     is_replicated, by_columns = _matcher(record.get(_REPLICATED)), _matcher(record.get(_BY_COLUMNS))
     has_patterns = _REPLICATED in record and not any(map(record.get, _NOT_BOXES))
+    parameters = {n: by_rank[0] for n, by_rank in shards.items() if by_rank[0].alias_of is None}
+    is_recorded = bool(record.keys() - {"universal_checkpoint_version"})
+    usual = (
+        {} if is_recorded else usual_axes({n: t for n, t in parameters.items() if t.kind is not Kind.BUFFER}, builtin())
+    )
     splits: dict[str, Split] = {}
-    for name, by_rank in shards.items():
-        shapes = [tensor.shape for tensor in by_rank]
-        if by_rank[0].alias_of is not None:
-            continue
+    for name, first in parameters.items():
+        shapes = [tensor.shape for tensor in shards[name]]
         if exact(name) in maps:
             how = _from_map(name, maps[exact(name)])
-        elif by_rank[0].kind is Kind.BUFFER or is_replicated(name):
+        elif first.kind is Kind.BUFFER or is_replicated(name):
             how = None
+        elif is_recorded and not has_patterns:
+            raise UnknownSplitError(name)
+        elif is_recorded:
+            how = _along(name, int(by_columns(name)), shapes)
         else:
-            if has_patterns:
-                axis: int | None = int(by_columns(name))
-            elif record.keys() - {"universal_checkpoint_version"}:
-                raise UnknownSplitError(name)
-            else:
-                axis = _unrecorded_axis(reading, name, by_rank)
-            if axis is not None and axis >= len(shapes[0]):
-                raise UnknownSplitError(name)
-            how = None if axis is None else consecutive(axis, (shape[axis] for shape in shapes))
+            how = _along(name, _vocabulary_axis(reading, shards[name]) if is_vocabulary(name) else usual[name], shapes)
         if not _fits(how, shapes):
             raise UnknownSplitError(name)
         if how is not None:
             splits[name] = how
+    if not is_recorded:
+        reading.assume("the checkpoint records no split axes, so AutoTP's usual ones are taken")
     return splits
+
+
+def _along(name: str, axis: int | None, shapes: Sequence[Shape]) -> Split | None:
+    if axis is not None and axis >= min(map(len, shapes)):
+        raise UnknownSplitError(name)
+    return None if axis is None else consecutive(axis, (shape[axis] for shape in shapes))
 
 
 def exact(name: str) -> str:
@@ -125,11 +133,8 @@ def _matcher(patterns: Any) -> Callable[[str], bool]:
     return lambda name: exact(name) in listed or any(pattern.match(name) for pattern in others)
 
 
-def _unrecorded_axis(reading: Reading, name: str, by_rank: Sequence[Tensor]) -> int | None:
-    """Old AutoTP releases record nothing. They differ in whether they cut the embedding and the head."""
-    if not is_vocabulary(name):
-        reading.assume("the checkpoint records no split axes, so AutoTP's usual ones are taken")
-        return usual_axis(name)
+def _vocabulary_axis(reading: Reading, by_rank: Sequence[Tensor]) -> int | None:
+    """The AutoTP releases that record nothing differ in whether they cut the embedding and the head."""
     if len({tensor.shape for tensor in by_rank}) == 1:
         if not reading.options.resolve:
             reading.unresolved = True
@@ -137,8 +142,8 @@ def _unrecorded_axis(reading: Reading, name: str, by_rank: Sequence[Tensor]) -> 
         first, second = (sample(tensor.array) for tensor in by_rank[:2])
         if 2 * np.count_nonzero(first == second) > first.size:
             return None
-    if _EMBEDDING.fullmatch(name):  # cut by rows in some releases, and by columns in others
-        raise UnknownSplitError(name)
+    if is_embedding(by_rank[0].name):  # by rows in some releases, and by columns in others
+        raise UnknownSplitError(by_rank[0].name)
     return 0
 
 

@@ -112,11 +112,16 @@ def _choose(
     if asked:
         layers = next((layers for layers, methods in fitting if asked in methods), layers)
         return layers, asked, layers.borders(asked, pp)
-    outcomes = {repr(layers.training(layers.stages(layers.borders(method, pp)))) for method in methods}
+    # A pipeline with functions between its layers may well end in some.
+    rivals = fitting if len(saved.files) <= max(saved.files) else fitting[:1]
+    outcomes = {repr(own.training(own.stages(own.borders(method, pp)))) for own, fit in rivals for method in fit}
     if len(outcomes) != 1:
-        found = "both fit the saved stages, and differ" if methods else "neither fits the saved stages"
+        found = "neither fits the saved stages"
+        if outcomes:
+            found = "both fit" if len({m for _, fit in rivals for m in fit}) > 1 else "several numbers of layers fit"
+            found += f" the saved stages, and differ at PP {pp}"
         raise UsageError(
-            f"DeepSpeed does not record how a pipeline is cut; of uniform and parameters, {found} at PP {pp}. "
+            f"DeepSpeed does not record how a pipeline is cut; of uniform and parameters, {found}. "
             f"Use --set partition_method=uniform or parameters, or --pp-layout with the {len(layers.owners)} layers"
         )
     return layers, " or ".join(methods), layers.borders(methods[0], pp)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.containers.manifest import SEAL
 from ckpttool.containers.safetensors import read_safetensors
 from ckpttool.containers.text import read_json
 from ckpttool.containers.torch_read import is_torch_file, read_torch
 from ckpttool.formats.agreement import missing_ranks
-from ckpttool.formats.deepspeed import names
+from ckpttool.formats.deepspeed import ADAPTER, names
 from ckpttool.formats.deepspeed.job import Trainer
 from ckpttool.formats.deepspeed.reading import Reading, comparable
 from ckpttool.shards.arrays import Array
@@ -40,15 +41,12 @@ class TrainerState:
 
 
 def read_trainer(reading: Reading, home: Folder, ranks: int) -> TrainerState:
-    ours = (reading.folder.name, *(name for name in home.folders if name.endswith(names.UNIVERSAL_SUFFIX)))
-    pointers = (names.POINTER, names.UNIVERSAL_POINTER)
+    steps = {name for name, folder in home.folders.items() if ADAPTER.recognises(folder)}
+    not_copied = (names.POINTER, names.UNIVERSAL_POINTER, SEAL)
     files = {
         path: file
         for path, file in home.walk()
-        if path.partition("/")[0] not in ours
-        and not _RNG.fullmatch(path)
-        and "ckpttool" not in path
-        and path not in pointers
+        if path.partition("/")[0] not in steps and path not in not_copied and not _RNG.fullmatch(path)
     }
     for path, file in files.items():
         is_known = path in (_ARGUMENTS, *_SCHEDULERS)

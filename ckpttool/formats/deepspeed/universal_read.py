@@ -14,7 +14,7 @@ from ckpttool.engine.fetch import fetch
 from ckpttool.formats.agreement import disagreements
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.grid import Grid
-from ckpttool.formats.deepspeed.job import Group, Wrapper, configured
+from ckpttool.formats.deepspeed.job import Group, Wrapper
 from ckpttool.formats.deepspeed.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
 from ckpttool.formats.deepspeed.optimizer_state import OptimizerState, torch_groups
 from ckpttool.formats.deepspeed.partitions import undo_round_robin
@@ -78,9 +78,7 @@ def _read_optimizer(reading: Reading, grid: Grid, stages: Sequence[ModelFile], i
             raise mismatch(
                 f"lists parameters for {len(listed)} groups, which {index_file.name} does not have", stage.file
             )
-    permuted = wrapper is Wrapper.ZERO and configured(
-        stages[0].saved, "ds_config", "zero_optimization", "round_robin_gradients"
-    )
+    permuted = wrapper is Wrapper.ZERO and stages[0].asks_for_round_robin
     position, missing = 0, []
     roles = _roles(reading)
     for settings, members in groups:

@@ -41,6 +41,8 @@ class _Partition:
     master: Array
     state: Mapping[str, Any]
     padding: int | None
+    listed: Sequence[str] | None
+    """The parameters that its slice mapping names, in the optimizer's order."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,22 @@ class Shards:
         """Where early releases kept the names."""
         return shapes_by_group(self.first.get("param_shapes"), self.file)
 
-    def joined_masters(self) -> list[Array]:
-        return [concatenate([part.master for part in by_rank]) for by_rank in self.partitions]
+    @property
+    def counts(self) -> list[int]:
+        """Into how many partitions each flat tensor is cut: fewer than there are ranks, if it holds experts."""
+        dp = len(self.partitions[0]) if self.partitions else 1
+        counts = self.saved.get("partition_count", dp)
+        counts = counts if isinstance(counts, list) else [counts] * len(self.partitions)
+        if len(counts) != len(self.partitions) or not all(type(n) is int and n > 0 and dp % n == 0 for n in counts):
+            raise mismatch(f"is one of {counts} partitions, but the model file has {dp} ranks", self.file)
+        return counts
+
+    def joined_masters(self, experts: Experts | None) -> list[Array]:
+        """Of a group of experts, the first ranks' own."""
+        return [
+            concatenate([by_rank[rank].master for rank in expert_ranks(experts, len(by_rank), len(by_rank) // n, 0)])
+            for by_rank, n in zip(self.partitions, self.counts, strict=True)
+        ]
 
 
 def read_shards(reading: Reading, files: Sequence[File]) -> Shards:
@@ -108,7 +124,9 @@ def _read_shard(whole: Mapping[str, Any], file: File) -> Shards:
         raise mismatch(f"needs one flat master for each of its {len(states)} optimizer states", file)
     paddings = saved.get("group_paddings")
     paddings = paddings if isinstance(paddings, list) and len(paddings) == len(masters) else [None] * len(masters)
-    partitions = [[_Partition(file, *parts)] for parts in zip(masters, states, paddings, strict=True)]
+    mappings = saved.get("param_slice_mappings") or [None] * len(masters)
+    listed = [None if mapping is None else list(mapping) for mapping in mappings]
+    partitions = [[_Partition(file, *parts)] for parts in zip(masters, states, paddings, listed, strict=True)]
     return Shards(whole, wrapper, [(settings, len(members)) for settings, members in groups], partitions, file)
 
 
@@ -145,27 +163,27 @@ def name_stage3(shards: Shards, shapes: Shapes) -> OptimizerState:
 
 
 def name_flat(
-    shards: Shards, shapes: Shapes, module_order: Sequence[str], experts: Experts | None, round_robin: bool | None
+    shards: Shards, shapes: Shapes, module_order: Sequence[str], experts: Experts | None, asked: bool
 ) -> OptimizerState:
-    """`round_robin` is what the job's configuration says, if it was saved."""
+    """`asked` says that the job's configuration, if it was saved, asks for round robin."""
     _require_one_table_each(shards, shapes)
     saved, dp = shards.saved, len(shards.partitions[0]) if shapes else 1
     optimizer = OptimizerState.around(saved, shards.wrapper, shards.file)
-    counts = saved.get("partition_count", dp)
-    counts = counts if isinstance(counts, list) else [counts] * len(shapes)
-    gaps = saved.get("param_alignment_paddings") or [[0] * len(table) for table in shapes]
-    if [len(counts), *map(len, gaps)] != [len(shapes), *map(len, shapes)]:
-        raise mismatch("its partition counts or paddings do not fit the model file's parameters", shards.file)
+    counts = shards.counts
+    gaps = saved.get("param_alignment_paddings") or []
     optimizer.has_gaps = any(map(any, gaps))
+    gaps = gaps if optimizer.has_gaps else [[0] * len(table) for table in shapes]
+    if list(map(len, gaps)) != list(map(len, shapes)):
+        raise mismatch("its alignment paddings do not fit the model file's parameters", shards.file)
     if shards.wrapper is not Wrapper.BF16:
         optimizer.round_robin = _shows_round_robin(saved, shapes, counts, module_order)
-    permuted = round_robin if optimizer.round_robin is None else optimizer.round_robin
+    permuted = asked if optimizer.round_robin is None else optimizer.round_robin
 
     for (settings, _), by_rank, table, count, after in zip(
         shards.groups, shards.partitions, shapes, counts, gaps, strict=True
     ):
         is_expert = experts is not None and (settings.get("moe") or count != dp)
-        if not isinstance(count, int) or count < 1 or dp % count or (count != dp and not is_expert):
+        if count != dp and not is_expert:
             raise mismatch(f"is one of {count} partitions, but the model file has {dp} ranks", shards.file)
         ep, flat = dp // count, FlatGroup.of([prod(shape) for shape in table.values()], after, count)
         order = undo_round_robin(list(table), count) if permuted and shards.wrapper is not Wrapper.BF16 else table
@@ -244,7 +262,7 @@ def _shows_round_robin(
     saved: Mapping[str, Any], shapes: Shapes, counts: Sequence[int], module_order: Sequence[str]
 ) -> bool | None:
     """`param_shapes` has the flat order. The configuration may be absent, and old releases ignore it at stage 1."""
-    undone = [undo_round_robin(list(table), max(count, 1)) for table, count in zip(shapes, counts, strict=True)]
+    undone = [undo_round_robin(list(table), count) for table, count in zip(shapes, counts, strict=True)]
     if undone == [list(table) for table in shapes]:
         return None
     position = {name: index for index, name in enumerate(module_order)}
