@@ -1,12 +1,19 @@
 """Verify, reshard and convert distributed training checkpoints. The functions mirror the commands."""
 
 from ckpttool.formats.plan import Fate
+from ckpttool.operations.background import BackgroundResult, verify_in_background
 from ckpttool.operations.convert import WriteReport, convert, reshard
 from ckpttool.operations.diff import DiffReport, diff
+from ckpttool.operations.examining import SaveReport, SaveState
 from ckpttool.operations.inspect import InspectReport, inspect
+from ckpttool.operations.interval import IntervalReport, interval
+from ckpttool.operations.latest import LatestReport, latest
 from ckpttool.operations.load import Shard, load_shards
+from ckpttool.operations.prune import PruneReport, prune
 from ckpttool.operations.tensors import LazyTensor, OpenCheckpoint, open
 from ckpttool.operations.verify import VerifyReport, verify
+from ckpttool.operations.verify_run import RunReport, verify_all, verify_when_done
+from ckpttool.operations.watch import watch
 from ckpttool.shards.errors import (
     CkpttoolError,
     DamagedError,
@@ -21,6 +28,7 @@ from ckpttool.shards.state import Part, Topology
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackgroundResult",
     "Check",
     "CkpttoolError",
     "Code",
@@ -29,10 +37,16 @@ __all__ = [
     "Fate",
     "Finding",
     "InspectReport",
+    "IntervalReport",
+    "LatestReport",
     "LazyTensor",
     "NotACheckpointError",
     "OpenCheckpoint",
     "Part",
+    "PruneReport",
+    "RunReport",
+    "SaveReport",
+    "SaveState",
     "Shard",
     "Status",
     "StorageError",
@@ -44,8 +58,15 @@ __all__ = [
     "convert",
     "diff",
     "inspect",
+    "interval",
+    "latest",
     "load_shards",
     "open",
+    "prune",
     "reshard",
     "verify",
+    "verify_all",
+    "verify_in_background",
+    "verify_when_done",
+    "watch",
 ]

@@ -13,9 +13,13 @@ from ckpttool import __version__
 from ckpttool.cli.convert import convert_command, reshard_command
 from ckpttool.cli.diff import diff_command
 from ckpttool.cli.inspect import inspect_command
+from ckpttool.cli.interval import interval_command
+from ckpttool.cli.latest import latest_command
 from ckpttool.cli.output import print_json, say
+from ckpttool.cli.prune import prune_command
 from ckpttool.cli.ranks import run_on_ranks
 from ckpttool.cli.verify import verify_command
+from ckpttool.cli.watch import watch_command
 from ckpttool.engine.team import CURRENT
 from ckpttool.operations.results import as_json
 from ckpttool.shards.errors import CkpttoolError, DamagedError
@@ -66,6 +70,8 @@ def cli() -> None:
 
 
 for _command in (inspect_command, verify_command, diff_command, reshard_command, convert_command):
+    cli.add_command(_command)
+for _command in (latest_command, watch_command, prune_command, interval_command):
     cli.add_command(_command)
 
 

@@ -16,12 +16,13 @@ from ckpttool.operations.inspect import InspectReport, TensorInfo, inspect
 )
 @click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
 @click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
+@click.option("--html", metavar="FILE", help="Also write a page: ranks, norms, and a run's timeline.")
 @part_option
 @param_order_option
 @device_option
 @workers_option
 @json_option
-def inspect_command(path: str, tensors: str | None, as_json: bool, **options: Any) -> None:
+def inspect_command(path: str, tensors: str | None, html: str | None, as_json: bool, **options: Any) -> None:
     """Say what a checkpoint holds.
 
     \b
@@ -29,7 +30,12 @@ def inspect_command(path: str, tensors: str | None, as_json: bool, **options: An
       ckpttool inspect run/global_step900 --tensors 'model/*.mlp.*'
     """
     with progress_bar() as progress:
-        report = inspect(path, tensors=tensors or False, progress=progress, **options)
+        if html is None:
+            report = inspect(path, tensors=tensors or False, progress=progress, **options)
+        else:
+            from ckpttool.cli.html.inspect import inspect_into_page
+
+            report = inspect_into_page(html, path, tensors, progress=progress, **options)
     if as_json:
         print_json(report.to_json())
     else:

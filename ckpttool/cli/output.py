@@ -23,10 +23,15 @@ from ckpttool.shards.state import Part
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+def visible(text: str) -> str:
+    """With control characters spelled out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def say(line: str = "", err: bool = False) -> None:
     """Names come from the checkpoint, and must not be able to drive the terminal."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], line.rstrip(" "))
+    text = visible(line.rstrip(" "))
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 

@@ -1,13 +1,18 @@
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 import click
 
 from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
 from ckpttool.cli.output import finding_text, headline, print_json, progress_bar, say, say_table
+from ckpttool.cli.saves import show_run
 from ckpttool.engine.digests import ALGORITHMS, XXH3
+from ckpttool.operations.examining import SaveReport, SaveState
+from ckpttool.operations.runs import run_around
 from ckpttool.operations.verify import VerifyReport, verify
+from ckpttool.operations.verify_run import RunReport, verify_all, verify_when_done
 from ckpttool.shards.findings import Check, Status
 
 _FINDINGS_SHOWN = 12
@@ -19,25 +24,48 @@ _FINDINGS_SHOWN = 12
 @click.option("--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state.")
 @click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
 @click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
+@click.option("--all", "every", is_flag=True, help="Check every save of a run folder, and give a line for each.")
+@click.option("--wait", metavar="DURATION", help="Give a save that is being written this long to finish.")
 @part_option
 @param_order_option
 @device_option
 @workers_option
 @json_option
-def verify_command(path: str, as_json: bool, **options: Any) -> None:
+def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **options: Any) -> None:
     """Check that a checkpoint is whole and can be resumed from.
 
     \b
     Example:
       ckpttool verify run/iter_0041000 --resumable --seal
     """
+    report: VerifyReport | SaveReport | RunReport
     with progress_bar() as progress:
-        report = verify(path, progress=progress, **options)
+        if every:
+            report = verify_all(path, wait=wait, progress=progress, **options)
+        elif wait is not None:
+            report = verify_when_done(path, wait, progress=progress, **options)
+        else:
+            report = verify(path, progress=progress, **options)
     if as_json:
         print_json(report.to_json())
+    elif isinstance(report, RunReport):
+        show_run(report, options["quick"])
+    elif isinstance(report, SaveReport):
+        _show_awaited(report)
     else:
         show_report(report)
-    raise click.exceptions.Exit(0 if report.ok else 1)
+    raise click.exceptions.Exit(int(not report.ok) if isinstance(report, VerifyReport) else report.exit_code)
+
+
+def _show_awaited(report: SaveReport) -> None:
+    if report.may_be_unfinished and report.state is SaveState.DAMAGED:
+        say("The save is not whole, and nothing is writing to it.")
+    if report.verified:
+        show_report(report.verified)
+    elif report.state is SaveState.WRITING:
+        say(f"{report.path} is still being written; give it a longer --wait.")
+    else:
+        say(f"{report.path}: {report.state.value}: {report.reason}")
 
 
 def show_report(report: VerifyReport) -> None:
@@ -56,4 +84,8 @@ def show_report(report: VerifyReport) -> None:
     if report.seal_written:
         say(f"Sealed: {report.seal_written}")
     failed = {finding.code.check for finding in report.findings if finding.failed}
-    say("Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found.")
+    verdict = "Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found."
+    if failed and (run := run_around(report.path)):
+        verdict += f" To find the newest good checkpoint: ckpttool latest {shlex.quote(run)}"
+        verdict += " --resumable" * (Check.RESUME in failed)
+    say(verdict)

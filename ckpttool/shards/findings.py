@@ -54,6 +54,7 @@ class Code(str, Enum):
     COVERAGE_GAP = "coverage-gap", Check.COVERAGE
     COVERAGE_OVERLAP = "coverage-overlap", Check.COVERAGE
     TENSOR_MISSING = "tensor-missing", Check.COVERAGE
+    TENSORS_DROPPED = "tensors-dropped", Check.COVERAGE, Status.WARNING
     CHECKSUM_MISMATCH = "checksum-mismatch", Check.CHECKSUMS
     SEAL_FILE_CHANGED = "seal-file-changed", Check.SEAL
     SEAL_FILE_MISSING = "seal-file-missing", Check.SEAL

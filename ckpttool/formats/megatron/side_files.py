@@ -60,14 +60,18 @@ def _train_state(file: File) -> TorchFile:
     return loaded
 
 
+def folder_named_by(train_state: File) -> str:
+    state = _train_state(train_state).value
+    return step_folder_name("release" if number(state.get("release")) else str(number(state["step"])))
+
+
 def second_pointer_findings(place: Place) -> Iterator[Finding]:
     """Megatron 0.21 follows `latest_train_state.pt` where there is one, and ignores the tracker file."""
     file = place.run.find(LATEST_TRAIN_STATE) if place.run and place.pointer else None
     if place.run is None or file is None:
         return
     try:
-        state = _train_state(file).value
-        name = step_folder_name("release" if number(state.get("release")) else str(number(state["step"])))
+        name = folder_named_by(file)
     except DamagedError as error:
         yield from error.findings
         return

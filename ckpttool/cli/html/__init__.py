@@ -1,0 +1,1 @@
+"""Pages that need nothing but themselves. Text reaches them only through `page.tag`, which escapes it."""

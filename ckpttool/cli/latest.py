@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from ckpttool.cli import options as o
+from ckpttool.cli.output import print_json, progress_bar, say
+from ckpttool.operations.latest import latest
+
+
+@click.command("latest")
+@click.argument("run")
+@click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
+@click.option("--resumable", is_flag=True, help="Pass over saves without the step, the scheduler or the optimizer.")
+@click.option("--set-pointer", is_flag=True, help="Rewrite the framework's pointer file to name that save.")
+@o.together(o.part_option, o.param_order_option, o.device_option, o.workers_option, o.json_option)
+def latest_command(run: str, as_json: bool, **options: Any) -> None:
+    """Print the path of a run's newest good checkpoint.
+
+    \b
+    Example:
+      ckpttool latest run --resumable --set-pointer && torchrun train.py --load run
+    """
+    with progress_bar() as progress:
+        report = latest(run, progress=progress, **options)
+    lines = [f"Passed over {s.path}: {'' if s.ok else s.state.value + ': '}{s.reason}" for s in report.passed_over]
+    lines += [f"Wrote {path}" for path in report.pointers_written]
+    lines += [f"Removed {path}, which would override the tracker file" for path in report.pointers_removed]
+    lines += [f"Note: {note}" for note in report.notes]
+    lines += [f"ckpttool: {report.run} holds no checkpoint that verifies"] * (report.path is None)
+    for line in lines:
+        say(line, err=True)
+    if as_json:
+        print_json(report.to_json())
+    elif report.path is not None and click.get_text_stream("stdout").isatty():
+        say(report.path)
+    elif report.path is not None:
+        click.echo(os.fsencode(report.path))  # a script needs the name as it is
+    raise click.exceptions.Exit(report.exit_code)

@@ -1,0 +1,162 @@
+"""Verify one save of a run that may still be going. No outcome is an exception: each is a state."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ckpttool.containers.manifest import SEAL
+from ckpttool.engine.digests import ALGORITHMS, XXH3
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.operations.given_files import ParamOrder, read_options
+from ckpttool.operations.results import Result
+from ckpttool.operations.runs import Save
+from ckpttool.operations.verify import VerifyReport, verify
+from ckpttool.shards.errors import CkpttoolError, StorageError, UsageError
+from ckpttool.shards.findings import Check, Code, Finding
+from ckpttool.storage.files import File, entry_at, folder_at
+from ckpttool.storage.parts import merged_folder
+from ckpttool.storage.urls import joined
+
+SETTLE = 60.0
+"""Seconds without a write after which an incomplete save counts as abandoned."""
+_MENDED_BY_WRITING = (Check.FILES, Check.FORMAT, Check.COVERAGE, Check.RESUME)
+
+Stamp = Mapping[str, File]
+"""A save's files by relative path. Two stamps are equal if nothing was written between them."""
+
+
+class SaveState(str, Enum):
+    GOOD = "good"
+    DAMAGED = "damaged"
+    NOT_RESUMABLE = "not resumable"
+    WRITING = "being written"
+    NOT_CHECKED = "not checked"
+
+
+@dataclass(frozen=True)
+class SaveReport(Result):
+    path: str
+    step: int | None
+    state: SaveState
+    reason: str
+    """Why it is not good, in one line."""
+    bytes: int
+    modified: float | None
+    """When its newest file was written, in seconds since 1970."""
+    findings: tuple[Finding, ...] = ()
+    verified: VerifyReport | None = None
+
+    _derived = ("ok",)
+
+    @property
+    def ok(self) -> bool:
+        return self.state is SaveState.GOOD
+
+    @property
+    def failed(self) -> bool:
+        return self.state in (SaveState.DAMAGED, SaveState.NOT_RESUMABLE)
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.ok else 1 if self.failed else 2
+
+    @property
+    def may_be_unfinished(self) -> bool:
+        """Further writes could make it good. They cannot mend a NaN or a failed checksum."""
+        failures = [finding for finding in self.findings if finding.failed]
+        return not self.ok and (not failures or any(f.code.check in _MENDED_BY_WRITING for f in failures))
+
+
+@dataclass(frozen=True)
+class Checking:
+    """The options of `verify`. A bad one is refused here, so that it is not blamed on each save."""
+
+    quick: bool = False
+    resumable: bool = False
+    seal: bool = False
+    hash: str = XXH3
+    param_order: ParamOrder = None
+    device: str = "auto"
+    workers: int | None = None
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if self.seal and self.quick:
+            raise UsageError("--seal vouches for every byte, so it cannot be combined with --quick")
+        if self.hash not in ALGORITHMS:
+            raise UsageError(f"unknown hash {self.hash!r}; use {' or '.join(ALGORITHMS)}")
+        read_options(False, self.param_order)
+        Workers.within(None, self.workers, None, self.device)
+
+
+def stamp_of(save: Save) -> Stamp | None:
+    """None if it is gone or cannot be listed. A seal is our own addition, and is left out."""
+    try:
+        entry = entry_at(save.path)
+        if entry is None:
+            return None
+        if isinstance(entry, File):
+            return {entry.name: entry}
+        files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
+        return {relative: file for relative, file in files if not relative.endswith(SEAL)}
+    except StorageError:
+        return None
+
+
+def last_write(stamp: Stamp | None) -> float | None:
+    return max(file.modified_ns for file in stamp.values()) / 1e9 if stamp else None
+
+
+def examine(save: Save, checking: Checking) -> SaveReport:
+    before = stamp_of(save)
+    size = sum(file.size for file in (before or {}).values())
+    report = SaveReport(save.path, save.step, SaveState.NOT_CHECKED, "", size, last_write(before))
+    try:
+        if unfinished := _unfinished(save, before):
+            report = _judged(report, (unfinished,))
+        else:
+            verified = verify(save.path, parts=save.parts, **vars(checking))
+            step = verified.step if save.step is None else save.step
+            report = _judged(replace(report, step=step, verified=verified), verified.findings)
+    except CkpttoolError as error:
+        report = replace(report, reason=" ".join(str(error).split("\n")))
+    if stamp_of(save) != before:
+        return still_being_written(report)
+    return report
+
+
+def still_being_written(report: SaveReport) -> SaveReport:
+    """What was found in files that are changing means nothing."""
+    return replace(report, state=SaveState.WRITING, reason="its files are changing", findings=(), verified=None)
+
+
+def with_recency(report: SaveReport) -> SaveReport:
+    """One look cannot tell a writer that has paused from one that has died."""
+    age = SETTLE if report.modified is None else time.time() - report.modified
+    if report.state is SaveState.DAMAGED and report.may_be_unfinished and age < SETTLE:
+        return replace(report, reason=f"{report.reason}; written {max(age, 0):.0f} s ago, so perhaps not finished")
+    return report
+
+
+def _unfinished(save: Save, stamp: Stamp | None) -> Finding | None:
+    if stamp == {}:
+        return Finding(Code.SAVE_INCOMPLETE, "holds no files")
+    if stamp and save.last_file and save.last_file not in stamp:
+        message = "is missing, and the Trainer cannot resume without it"
+        return Finding(Code.SAVE_INCOMPLETE, message, joined(save.path, save.last_file))
+    return None
+
+
+def _judged(report: SaveReport, findings: tuple[Finding, ...]) -> SaveReport:
+    failures = [finding for finding in findings if finding.failed]
+    if not failures:
+        return replace(report, state=SaveState.GOOD, findings=findings)
+    damage = [finding for finding in failures if finding.code.check is not Check.RESUME]
+    first, *rest = damage or failures
+    reason = f"{str(first).replace(joined(report.path) + '/', '')} [{first.code.value}]"
+    reason += f", and {len(rest)} more" * bool(rest)
+    state = SaveState.DAMAGED if damage else SaveState.NOT_RESUMABLE
+    return replace(report, state=state, reason=reason, findings=findings)

@@ -1,0 +1,186 @@
+"""Delete old saves. Only one that verifies is ever deleted, and only where enough newer ones verify too."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ckpttool.checks.seal import seal_name
+from ckpttool.engine.workers import Progress
+from ckpttool.formats.adapter import ReadOptions
+from ckpttool.formats.locate import locate
+from ckpttool.formats.pointers import pointer_targets
+from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, stamp_of, with_recency
+from ckpttool.operations.given_files import ParamOrder
+from ckpttool.operations.opening import closing_files
+from ckpttool.operations.results import PathLike, Result
+from ckpttool.operations.runs import Run, Save, read_run, series_of
+from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.state import Part
+from ckpttool.storage.files import Folder, ancestry
+from ckpttool.storage.staging import remove_file
+from ckpttool.storage.trash import discard, empty_trash
+from ckpttool.storage.urls import is_url
+
+
+class Action(str, Enum):
+    KEEP = "keep"
+    REMOVE = "remove"
+    LEAVE = "leave"
+    """Neither counted nor removed."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    path: str
+    step: int | None
+    state: SaveState
+    bytes: int
+    action: Action
+    reason: str
+
+
+@dataclass(frozen=True)
+class PruneReport(Result):
+    run: str
+    saves: tuple[Decision, ...]
+    """Oldest first."""
+    others: tuple[str, ...]
+    """Names of the folders that are no saves of this run, and are left."""
+    deleted: bool
+
+    _derived = ("bytes_freed",)
+
+    @property
+    def bytes_freed(self) -> int:
+        """Or that would be freed."""
+        return sum(save.bytes for save in self.saves if save.action is Action.REMOVE)
+
+
+@closing_files()
+def prune(
+    run: PathLike,
+    keep: int,
+    *,
+    keep_every: int | None = None,
+    yes: bool = False,
+    resumable: bool = False,
+    param_order: ParamOrder = None,
+    device: str = "auto",
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> PruneReport:
+    """Keep the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes."""
+    if keep < 1 or (keep_every is not None and keep_every < 1):
+        raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
+    if is_url(os.fspath(run)):
+        raise UnsupportedError(f"{run}: prune needs a file system, where a rename makes a deletion safe")
+    checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
+    found = read_run(run)
+    found.require_run_folder()
+    if not found.saves:
+        raise NotACheckpointError(f"{found.folder.path} holds no saves")
+
+    own = [save for save in found.saves if not os.path.islink(save.path)]
+    stamps = {save.path: stamp_of(save) for save in own}
+    reports = {save: with_recency(examine(save, checking)) for save in own}
+    kept = _by_policy(reports, keep, keep_every)
+    usual = {series_of(relative) for save in kept for relative in stamps[save.path] or ()}
+    referenced = _referenced(found)
+
+    def decide(save: Save) -> Decision:
+        if (report := reports.get(save)) is None:
+            return Decision(save.path, save.step, SaveState.NOT_CHECKED, 0, Action.LEAVE, "it is a link")
+        if not report.ok or save.position is None:
+            action, reason = Action.LEAVE, report.reason or "it records no step"
+        elif reason := kept.get(save) or referenced.get(os.path.realpath(save.path), ""):
+            action = Action.KEEP
+        else:
+            reason = _reason_to_leave(save, stamps[save.path] or {}, usual)
+            action = Action.LEAVE if reason else Action.REMOVE
+        return Decision(save.path, report.step, report.state, report.bytes, action, reason)
+
+    decisions = tuple(map(decide, found.saves))
+    if yes:
+        decisions = tuple(_carry_out(found, decisions, stamps))
+    return PruneReport(found.folder.path, decisions, found.others, yes)
+
+
+def _by_policy(reports: Mapping[Save, SaveReport], keep: int, keep_every: int | None) -> dict[Save, str]:
+    """Each series of names is counted apart, so that a save named `best` is neither counted nor removed."""
+    kept: dict[Save, str] = {}
+    counts: Counter[str] = Counter()
+    covered: set[tuple[str, Part]] = set()
+    for save, report in reversed(list(reports.items())):
+        if not report.ok or save.position is None:
+            continue
+        series, resume = series_of(save.name), (report.verified and report.verified.resume) or {}
+        counts[series] += 1
+        # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
+        only_here = [part for part, there in resume.items() if there and (series, part) not in covered]
+        covered.update((series, part) for part in only_here)
+        if counts[series] <= keep:
+            kept[save] = "the newest good save" if keep == 1 else f"among the newest {keep} good saves"
+            kept[save] += f" named {series}" * any(series_of(other.name) != series for other in reports)
+        elif keep_every and (report.step is None or report.step % keep_every == 0):
+            kept[save] = "its step is unknown" if report.step is None else f"a multiple of {keep_every}"
+        elif only_here:
+            kept[save] = f"the newest with {', '.join(part.label for part in only_here)}"
+    return kept
+
+
+def _pointed_at(run: str) -> dict[str, str]:
+    return {
+        path: f"{name} names it"
+        for name, target in pointer_targets(Folder(run)).items()
+        if target
+        for path in ancestry(os.path.realpath(os.path.join(run, target)))
+    }
+
+
+def _referenced(run: Run) -> dict[str, str]:
+    """Real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
+    top, reasons = os.path.realpath(run.folder.path), {}
+    for folder, folders, files in os.walk(top):
+        for link in filter(os.path.islink, (os.path.join(folder, name) for name in (*folders, *files))):
+            first_hop = os.path.normpath(os.path.join(folder, os.readlink(link)))
+            for path in {*ancestry(first_hop), *ancestry(os.path.realpath(link))} - set(ancestry(link)):
+                reasons[path] = f"{os.path.relpath(link, top)} links to it"
+    return reasons | _pointed_at(top)
+
+
+def _reason_to_leave(save: Save, stamp: Stamp, usual: set[str]) -> str:
+    if any(os.path.ismount(folder) for folder, _, _ in os.walk(save.path)):
+        return "it holds a mount point"
+    # What the job writes beside every save goes with it. What someone put into this one does not.
+    if unusual := [relative for relative in stamp if series_of(relative) not in usual]:
+        own = {os.path.abspath(file.path) for file in locate(save.path).read(ReadOptions(resolve=False)).files}
+        if foreign := [relative for relative in unusual if os.path.abspath(stamp[relative].path) not in own]:
+            return f"it holds files that are no part of a save: {some_of(foreign)}"
+    return ""
+
+
+def _carry_out(run: Run, decisions: Sequence[Decision], stamps: Mapping[str, Stamp | None]) -> Iterator[Decision]:
+    """Verifying can take hours, and the job goes on meanwhile, so each deletion looks again."""
+    empty_trash(run.folder.path)
+    kept = [decision.path for decision in decisions if decision.action is Action.KEEP]
+    for decision in decisions:
+        path = decision.path
+        if decision.action is not Action.REMOVE:
+            yield decision
+        elif changed := [other for other in kept if stamp_of(Save(other)) != stamps[other]]:
+            raise StorageError(f"{changed[0]} has changed since it was verified, so {path} and later saves are left")
+        elif stamp_of(Save(path)) != stamps[path]:
+            yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
+        elif reason := _pointed_at(run.folder.path).get(os.path.realpath(path)):
+            yield replace(decision, action=Action.KEEP, reason=reason)
+        else:
+            is_file = os.path.isfile(path)
+            discard(path)
+            if is_file:
+                remove_file(run.folder.path_of(seal_name(os.path.basename(path))))
+            yield decision
