@@ -51,7 +51,7 @@ def load_shards(
     """What one rank of an FSDP2 job holds, by `<role>/<name>`: the local tensors of its DTensors.
 
     Ranks form the mesh (pp, replicate, dp / replicate, tp). A DCP source keeps its names. Any other is given those of
-    transformers if its family is known, and its masters as its weights. Only this rank's records are read, and checked.
+    transformers if its family is known, and its masters as its weights.
     """
     from ckpttool.formats.dcp.grid import EVERYWHERE, Placement, holders
     from ckpttool.formats.dcp.sharding import mesh_of, shard_weights

@@ -68,13 +68,12 @@ def _weight_files(arrays: Mapping[str, Array], most: int) -> Iterator[OutputFile
     file_names = numbered if len(shards) > 1 else ["model.safetensors"]
     for file_name, shard in zip(file_names, shards, strict=True):
         yield OutputFile.of(file_name, safetensors_segments(shard, {"format": "pt"}))
-    if len(shards) > 1:
-        sizes = {
-            "total_size": sum(a.nbytes for a in arrays.values()),
-            "total_parameters": sum(a.size for a in arrays.values()),
-        }
-        weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
-        yield _json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
+    sizes = {
+        "total_size": sum(a.nbytes for a in arrays.values()),
+        "total_parameters": sum(a.size for a in arrays.values()),
+    }
+    weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
+    yield _json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
 
 
 def _tokenizer_files(request: Request) -> Iterator[OutputFile]:
