@@ -67,5 +67,7 @@ def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: R
     if counters.schedule is None:
         lost[Part.SCHEDULER] = "the position of the source's scheduler is not understood"
     outcomes = {part: Outcome(Fate.DROPPED, why) for part, why in lost.items() if part in source.parts}
-    assumptions = tuple(dict.fromkeys((*model.assumptions, *plan.assumptions)))
+    own = [key for key, value in source.state.other.items() if value and not key.startswith("param_groups.")]
+    left_out = [f"the new job does not need the source's {some_of(own)}"] if own and not target.is_export else []
+    assumptions = tuple(dict.fromkeys((*model.assumptions, *plan.assumptions, *left_out)))
     return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)

@@ -25,12 +25,18 @@ def test_the_schedule_of_each_kind_of_scheduler():
 
 
 def test_float32_weights_become_the_masters(tmp_path):
-    report = ckpttool.convert(FSDP.checkpoint, tmp_path / "out", "deepspeed", dp=3, zero_stage=2)
-    assert "bfloat16" in report.resume[ckpttool.Part.WEIGHTS].note
+    ckpttool.convert(FSDP.checkpoint, tmp_path / "out", "deepspeed", dp=3, zero_stage=2, dtype="bf16")
+    assert list(ckpttool.inspect(tmp_path / "out").bytes_by_role["model"]) == ["bfloat16"]
     got, truth = exported(tmp_path / "out", tmp_path), FSDP.truth()
     expected = {key.replace("model/", "master/", 1): tensor for key, tensor in truth.items()}
     assert differing({key: tensor for key, tensor in got.items() if not key.startswith("model/")}, expected) == []
     assert ckpttool.verify(tmp_path / "out", resumable=True).findings == ()
+
+
+def test_a_float32_run_stays_float32_unless_asked(tmp_path):
+    ckpttool.convert(FSDP.checkpoint, tmp_path / "out", "deepspeed", dp=3)
+    got = exported(tmp_path / "out", tmp_path)
+    assert differing({key: tensor for key, tensor in got.items() if not key.startswith("master/")}, FSDP.truth()) == []
 
 
 def test_samples_are_counted_as_autotp_counts_them(tmp_path):

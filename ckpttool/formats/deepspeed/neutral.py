@@ -30,7 +30,7 @@ from ckpttool.formats.neutral import Counters, Schedule, require_family, with_ma
 from ckpttool.formats.own_names import model_from_names, under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import BFLOAT16, FLOAT32, DType
+from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
@@ -153,12 +153,10 @@ def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tu
 
 
 def _dtype(model: Model, request: Request) -> DType:
-    """The job's. A run that was trained in float32 goes on in bf16, with its weights as the masters."""
+    """The job's, or else the source's. A 16-bit job rounds float32 weights as it loads them."""
     weights = request.like.role("model") if request.like and model.has_optimizer_state else model.weights
     parameters = [w for w in weights.values() if w.dtype.is_float and w.kind is not Kind.BUFFER]
-    dtype = request.dtype or max(parameters, key=lambda weight: weight.array.size).dtype
-    is_free = model.has_optimizer_state and not request.dtype and not request.like
-    return BFLOAT16 if is_free and dtype is FLOAT32 else dtype
+    return request.dtype or max(parameters, key=lambda weight: weight.array.size).dtype
 
 
 def _in_trainer_folder(planned: Plan, counters: Counters, job: Job, theirs: Mapping[str, Any]) -> Plan:
