@@ -17,13 +17,16 @@ from ckpttool.formats.state_dict.remainder import is_training_state, training_st
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied, with_stored_head_tied
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import by_key
-from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.findings import Code, Finding, some_of
 from ckpttool.shards.state import ParameterState, TrainingState
 from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.shards.tiling import Tile
 
 _MODEL_CONTAINER = re.compile(r"model|module|state_dict|model_state(_dict)?|net|weights")
+_COPY_OF_MODEL = re.compile(r"(^|_)(ema|swa|shadow|averaged?|teacher|ref|reference|target)(_|$)", re.IGNORECASE)
+_PARAMETER = re.compile(r"(^|\.)weight$")
 _MASTER_FIELDS = ("master_param", "master_weight", "fp32_param")
+_IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,10 @@ def interpret(
 
     moments = _Moments(leaves, replicas, weight_paths)
     for optimizer in optimizers:
-        moments.add(
-            optimizer, names_by_position(optimizer, leaves, owned if in_module_order else {}, options.param_order)
-        )
+        names = names_by_position(optimizer, leaves, {}, options.param_order)
+        if not names and in_module_order and (names := names_by_position(optimizer, leaves, owned, None)):
+            moments.assumptions.append(_IN_MODULE_ORDER)
+        moments.add(optimizer, names)
     rank = {name: index for index, name in enumerate(() if in_module_order else moments.parameters)}
     weights = [replace(weight, kind=moments.kind_of(weight.name)) for weight in weights]
     weights.sort(key=lambda weight: rank.get(weight.name, len(rank)))
@@ -79,7 +83,7 @@ def interpret(
         replace(state, parameters=moments.parameters, other={**state.other, **moments.other}),
         moments.step_counters,
         (*tied.findings, *moments.faults()),
-        (*moments.assumptions, *([tied.assumed] if tied.assumed else [])),
+        (*_other_models(weight_paths, extras), *moments.assumptions, *([tied.assumed] if tied.assumed else [])),
         unresolved=tied.assumed is not None,
     )
 
@@ -89,8 +93,13 @@ def _weight_paths(arrays: Mapping[KeyPath, Array], optimized: Collection[str]) -
     votes = Counter(path[:i] for path in arrays for i in range(len(path)) if unwrapped(joined(path[i:])) in optimized)
     containers = Counter(path[:-1] for path, array in arrays.items() if not is_training_state(path, array))
     usual = [p[: i + 1] for p in containers for i, part in enumerate(p) if _MODEL_CONTAINER.fullmatch(str(part))]
+    if not all(map(_is_copy, containers)):
+        usual = [path for path in usual if not _is_copy(path)]
+    dotted = {path[:-1] for path in arrays if "." in str(path[-1])} & containers.keys()
+    if dotted and () not in dotted:
+        del containers[()]  # a loss or a metric that lies beside a state dict
     if votes:
-        container = max(votes, key=lambda path: (votes[path], path in usual, len(path)))
+        container = max(votes, key=lambda path: (votes[path], not _is_copy(path), path in usual, len(path)))
     elif usual:
         container = min(usual, key=len)
     elif () in containers or len(containers) == 1:
@@ -100,6 +109,19 @@ def _weight_paths(arrays: Mapping[KeyPath, Array], optimized: Collection[str]) -
     if not container:
         return {joined(p): p for p, array in arrays.items() if len(p) == 1 and not is_training_state(p, array)}
     return {joined(path[len(container) :]): path for path in arrays if path[: len(container)] == container}
+
+
+def _is_copy(container: KeyPath) -> bool:
+    return any(_COPY_OF_MODEL.search(str(part)) for part in container)
+
+
+def _other_models(weights: Mapping[str, KeyPath], extras: Mapping[KeyPath, Tensor]) -> Iterator[str]:
+    """Only one state dict can be the model, and the choice decides what is judged and exported."""
+    others = dict.fromkeys(joined(path[:-1]) for path in extras if _PARAMETER.search(str(path[-1])) and path[:-1])
+    if others and weights:
+        own = joined(min(weights.values(), key=len)[:-1]) or "the top level"
+        fate = "which are not judged for NaN, and which an export of the weights leaves out"
+        yield f"the model is under {own}; the weights under {some_of(list(others))} are extras, {fate}"
 
 
 class _Moments:

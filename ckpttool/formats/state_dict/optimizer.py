@@ -65,11 +65,13 @@ def _split(path: KeyPath) -> tuple[KeyPath, str, str, str] | None:
 def names_by_position(
     optimizer: Optimizer, leaves: Mapping[KeyPath, Any], weights: Mapping[str, Array], order: Sequence[str] | None
 ) -> dict[str, str]:
-    """Names for the numbered parameters of a raw `optimizer.state_dict()`. Empty unless they are certain.
+    """Names for the numbered parameters of a raw `optimizer.state_dict()`. Empty unless only one choice fits.
 
     `weights` must be in module order, without aliases.
     """
     numbers = [name for name, _ in optimizer.members()]
+    if not all(number.isdecimal() for number in numbers):
+        return {}
     stated = [name for group in optimizer.groups.values() for name in group.get("param_names", ())]
     for names in (stated, order or ()):
         if names and len(names) == len(numbers):
