@@ -3,6 +3,8 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.optim import lr_scheduler as lr
 
 import ckpttool
 from tests import damage
@@ -177,3 +179,98 @@ def test_a_column_split_reads_its_source_once(tmp_path, bytes_read):
     ckpttool.reshard(tmp_path / "in", tmp_path / "out", dp=1, tp=4)
     assert bytes_read() < 1.1 * (tmp_path / "in/__0_0.distcp").stat().st_size
     assert torch.equal(ckpttool.open(tmp_path / "out")[f"model/{min(weights)}"].torch(), weights[min(weights)])
+
+
+def trained(optimizer=torch.optim.AdamW, steps=2, schedule=None):
+    """The state dict of a tiny job."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    optimizer = optimizer(model.parameters(), lr=0.1)
+    scheduler = schedule(optimizer) if schedule else None
+    for _ in range(steps):
+        model(torch.randn(3, 4)).sum().backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments, "step": steps} | (
+        {"scheduler": scheduler.state_dict()} if scheduler else {}
+    )
+
+
+def saved(state, path):
+    dcp.save(state, checkpoint_id=path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda own, ema, optimizer: {"ema": ema, "net_g": own, "optimizer": optimizer},
+        lambda own, ema, optimizer: {"ema": {"module": ema}, "model": own, "optimizer": optimizer},
+        lambda own, ema, _: {"teacher": {"model": ema}, "student": {"model": own}},
+        lambda own, ema, _: {"ema": {"model": ema}, **own},
+    ],
+)
+def test_an_average_of_the_model_is_not_taken_for_it(nest, tmp_path):
+    job = trained()
+    source = saved(nest(job["model"], trained()["model"], job["optimizer"]), tmp_path / "source")
+    report = ckpttool.convert(source, tmp_path / "out.pt", "torch", weights_only=True)
+    assert torch.equal(torch.load(tmp_path / "out.pt")["model/0.weight"], job["model"]["0.weight"])
+    assert any("are extras" in assumption for assumption in report.assumptions)
+
+
+def test_a_loss_beside_the_model_is_not_taken_for_it(tmp_path):
+    source = saved({"generator": trained()["model"], "loss": torch.tensor(0.5)}, tmp_path / "source")
+    assert {"model/0.weight", "extra/loss"} <= exported(source, tmp_path).keys()
+
+
+def test_a_parameter_order_does_not_rename_state_that_has_names(tmp_path):
+    job, order = trained(), ["1.weight", "1.bias", "0.weight", "0.bias"]
+    ckpttool.convert(saved(job, tmp_path / "source"), tmp_path / "out.pt", "torch", param_order=order)
+    found = torch.load(tmp_path / "out.pt")["exp_avg/0.weight"]
+    assert torch.equal(found, job["optimizer"]["state"]["0.weight"]["exp_avg"])
+
+
+def test_module_order_is_printed_as_an_assumption(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(4)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "raw.pt")
+    assert "module order" in ckpttool.convert(tmp_path / "raw.pt", tmp_path / "out.pt", "torch").assumptions[0]
+
+
+def test_another_optimizer_is_not_written_as_adamw(tmp_path):
+    job = trained(torch.optim.RMSprop)
+    torch.save(job, tmp_path / "source.pt")
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps square_avg, and the job's keeps exp_avg"):
+        ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp")
+    ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp", like=saved(job, tmp_path / "like"))
+    assert ckpttool.diff(tmp_path / "source.pt", tmp_path / "out").equal
+
+
+def test_an_optimizer_without_moments_is_not_said_to_be_kept(tmp_path):
+    torch.save(trained(torch.optim.SGD), tmp_path / "source.pt")
+    report = ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp", allow_loss="all")
+    assert report.resume["optimizer"].fate == "dropped"
+
+
+@pytest.mark.parametrize("steps", [2, 3, 7])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr.SequentialLR(o, [lr.LinearLR(o), lr.CosineAnnealingLR(o, 10)], [3]),
+        lambda o: lr.CosineAnnealingWarmRestarts(o, 2, 2),
+    ],
+)
+def test_the_scheduler_of_like_gives_no_counters(schedule, steps, tmp_path):
+    job = trained(steps=steps, schedule=schedule)
+    source, like = saved(job, tmp_path / "source"), trained(steps=1, schedule=schedule)
+    ckpttool.convert(source, tmp_path / "out", "dcp", dtype="float32", like=saved(like, tmp_path / "like"))
+    dcp.load(like, checkpoint_id=tmp_path / "out")
+
+    def counters(state):
+        own = [state.get(key) for key in ("last_epoch", "T_cur", "T_i", "base_lrs")]
+        return own + [counters(inner) for inner in state.get("_schedulers", ())]
+
+    assert counters(like["scheduler"]) == counters(job["scheduler"])

@@ -55,5 +55,7 @@ def parameter_groups(model: Model, peak_lr: float | None, template: Template) ->
             assumptions.append(f"{some_of(odd, 2)} take the weight decay {values[key]} of their group in the job")
         initial = values["lr"] if peak_lr is None else peak_lr * (values["lr"] / highest if highest else 1.0)
         usual = {key: value for key, value in template.group_fields.items() if key != "params"}
+        if "step" in usual:  # fused optimizers count in the group
+            usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
         groups.append(Group(names, usual | values | {"initial_lr": initial}))
     return groups, assumptions

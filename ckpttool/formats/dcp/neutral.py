@@ -12,6 +12,7 @@ from ckpttool.families.architecture import Model, dimensions_of
 from ckpttool.formats.dcp.assemble import Leaf, files_of_store, launch_settings
 from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placement
 from ckpttool.formats.dcp.groups import Group, parameter_groups
+from ckpttool.formats.dcp.scheduler import scheduler_at
 from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.dcp.template import TORCHTITAN, Template, template_of
 from ckpttool.formats.neutral import Counters, Schedule, require_family, without_masters
@@ -22,9 +23,10 @@ from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import FLOAT32
 from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
-from ckpttool.shards.tensors import Role
+from ckpttool.shards.tensors import Role, Tensor
 
 VERSION = Setting("version", one_of("0.2", "0.4"))
 SEQUENCE_LENGTH = Setting("sequence_length", count)
@@ -40,7 +42,8 @@ def counters_of(source: Checkpoint) -> Counters:
     schedule = None
     if isinstance(saved.get("last_epoch"), int):
         whole = saved if not any("." in key for key in saved) else None
-        schedule = Schedule(saved["last_epoch"], max(saved.get("base_lrs") or [None]), torch_state=whole)
+        peaks = saved.get("base_lrs") or saved.get("_schedulers.0.base_lrs")  # a SequentialLR has none of its own
+        schedule = Schedule(saved["last_epoch"], max(peaks or [None]), torch_state=whole)
     steps = [parameter.step for parameter in state.parameters.values() if parameter.step is not None]
     return Counters(max(steps, default=None) if state.step is None else state.step, schedule, state.consumed_samples)
 
@@ -69,6 +72,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     values: dict[KeyPath, Any] = {}
     leaves = [_leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
+        _require_same_optimizer(model, request)
         groups, assumed = parameter_groups(model, counters.schedule.peak_lr if counters.schedule else None, template)
         leaves += _optimizer_leaves(model, groups, template, sharding.placements)
         values = _counter_values(counters, groups, template, titan, request, mesh)
@@ -81,12 +85,27 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         launch |= {"checkpoint.exclude_from_loading": "dataloader"} if titan else {}
     else:
         outcomes[Part.STEP] = Outcome(Fate.DROPPED)
+        if model.parameters:
+            why = "the optimizer has settings but no moments, so only the weights are written"
+            outcomes |= dict.fromkeys((Part.OPTIMIZER, Part.SCHEDULER), Outcome(Fate.DROPPED, why))
         launch |= {"checkpoint.enable": True} if titan else {"load": f"the weights alone, under {template.model}"}
 
     # torchtitan takes only the weights from step 0.
     home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
     files = _files(leaves, values, template, mesh, f"{home}/" if home else "")
     return Plan(files, mesh.topology, outcomes, home, (*model.assumptions, *assumptions, *sharding.assumptions), launch)
+
+
+def _require_same_optimizer(model: Model, request: Request) -> None:
+    """The groups that are written are AdamW's, or those of `--like`."""
+
+    def moments(tensors: Mapping[str, Tensor]) -> set[str]:
+        return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state} - {Role.MASTER}
+
+    own, of_like = moments(model.tensors), moments(request.like.tensors if request.like else {})
+    if own and own != (wanted := of_like or {Role.EXP_AVG, Role.EXP_AVG_SQ}):
+        kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
+        raise UnsupportedError(f"{kept}; --like PATH names a job with the same one, and --weights-only leaves it out")
 
 
 def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
@@ -145,12 +164,7 @@ def _counter_values(
     if position is not None:
         own = counters.schedule.torch_state if counters.schedule and not titan else None
         usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
-        state = dict(template.scheduler_fields or own or usual) | {
-            "base_lrs": [group.fields["initial_lr"] for group in groups],
-            "last_epoch": position,
-            "_step_count": position + 1,
-            "_last_lr": [group.fields["lr"] for group in groups],
-        }
+        state = scheduler_at(template.scheduler_fields or own or usual, position, groups)
         values |= {(*template.scheduler, key): value for key, value in state.items()}
     if counters.step is not None:
         values[template.step] = counters.step
