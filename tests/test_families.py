@@ -178,3 +178,19 @@ def test_a_mistral_keeps_its_window(to, tmp_path):
     back = json.loads((tmp_path / "back/config.json").read_text())
     assert (back["architectures"], back["sliding_window"]) == (["MistralForCausalLM"], 8)
     assert ckpttool.diff(mistral, tmp_path / "back", only="model").equal
+
+
+def test_a_head_of_its_own_does_not_go_to_a_job_that_ties_it(tmp_path):
+    weights, config = llama()
+    tied = {name: weight for name, weight in weights.items() if name != "lm_head.weight"}
+    like = folder(tmp_path / "tied", tied, config | {"tie_word_embeddings": True})
+    ckpttool.convert(like, tmp_path / "like", "deepspeed", dtype="float32")
+    with pytest.raises(ckpttool.UsageError, match=r"--like ties lm_head\.weight"):
+        ckpttool.convert(LLAMA.checkpoint, tmp_path / "out", "deepspeed", like=tmp_path / "like")
+
+
+def test_a_window_on_some_layers_only_is_refused(tmp_path):
+    weights, config = llama()
+    mixed = {"model_type": "mistral", "sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}
+    with pytest.raises(ckpttool.UnsupportedError, match="layer_types"):
+        ckpttool.convert(folder(tmp_path / "source", weights, config | mixed), tmp_path / "out", "megatron")

@@ -42,6 +42,8 @@ def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture
 
     unusual = [key for key, value in family.fixed.items() if config.get(key, value) != value]
     unusual += [key for key in ("use_sliding_window", "quantization_config") if config.get(key)]
+    if "sliding_window" in family.may_have and get("sliding_window"):
+        unusual += ["layer_types"] * ("full_attention" in (config.get("layer_types") or ()))
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if rope.pop("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         unusual.append("partial_rotary_factor")

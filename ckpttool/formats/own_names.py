@@ -68,10 +68,14 @@ def under_target_names(model: Model, request: Request, naming: str | None = None
     if unmatched := sorted(names.keys() ^ model.weights.keys()):
         raise UsageError(f"--like holds another model: only one of the two has {some_of(unmatched)}")
     model = renamed(model, names)
-    for name, weight in model.weights.items():
+    weights = model.weights
+    for name, weight in weights.items():
         if weight.shape != like[name].shape:
             raise UsageError(f"--like has {name} as {list(like[name].shape)}, and the source as {list(weight.shape)}")
-    return replace(model, tensors={model.weights[name].key: model.weights[name] for name in like} | dict(model.tensors))
+        owner = weights.get(like[name].alias_of or name, weight)
+        if owner.array is not weight.array and not same_bits(owner.array, weight.array):
+            raise UsageError(f"--like ties {name} to {owner.name}, and in the source they differ")
+    return replace(model, tensors={weights[name].key: weights[name] for name in like} | dict(model.tensors))
 
 
 def _rows_of_like(request: Request) -> int | None:
