@@ -59,9 +59,9 @@ class NodeFolder(Folder):
     def parent(self) -> Folder:
         return NodeFolder(joined(self.path, os.pardir), self.node)
 
-    def _list(self) -> Iterator[tuple[str, File | Folder]]:
+    def listing(self) -> Iterator[tuple[str, File | Folder]]:
         node = self.node
-        for name, entry in super()._list() if node.is_here else node.team.list_from(node.server, self.path).items():
+        for name, entry in super().listing() if node.is_here else node.team.list_from(node.server, self.path).items():
             if isinstance(entry, File):
                 yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, node)
             else:

@@ -97,12 +97,12 @@ class Folder:
 
     @cached_property
     def _entries(self) -> dict[str, File | Folder]:
-        entries = dict(self._list())
+        entries = dict(self.listing())
         return {name: entries[name] for name in sorted(entries) if not _LITTER.fullmatch(name)}
 
-    def _list(self) -> Iterable[tuple[str, File | Folder]]:
+    def listing(self) -> Iterable[tuple[str, File | Folder]]:
         if is_url(self.path):
-            return folder_at(self.path)._list()
+            return folder_at(self.path).listing()
         with storage_errors("list", self.path):
             names = [name for name in os.listdir(self.path) if not _LITTER.fullmatch(name)]
         return ((name, entry) for name in names if (entry := entry_at(self.path_of(name))))

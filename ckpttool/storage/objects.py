@@ -43,9 +43,9 @@ class ObjectFolder(Folder):
     def parent(self) -> Folder:
         return ObjectFolder(joined(self.path, ".."), optional=True)
 
-    def _list(self) -> Iterator[tuple[str, File | Folder]]:
+    def listing(self) -> Iterator[tuple[str, File | Folder]]:
         below: dict[str, Listing] = {}
-        for relative, stat in self._listing().items():
+        for relative, stat in self._below().items():
             name, _, rest = relative.partition("/")
             if name in ("", ".", ".."):  # legal in a key, and no path leads there
                 continue
@@ -56,7 +56,7 @@ class ObjectFolder(Folder):
         for name, known in below.items():
             yield name, ObjectFolder(self.path_of(name), known)
 
-    def _listing(self) -> Listing:
+    def _below(self) -> Listing:
         try:
             return store_at(self.path).listing(self.path) if self.known is None else self.known
         except StorageError as error:

@@ -23,7 +23,7 @@ class MergedFolder(Folder):
     def parent(self) -> Folder:
         return merged_folder([part.parent for part in self.parts])
 
-    def _list(self) -> Iterator[tuple[str, File | Folder]]:
+    def listing(self) -> Iterator[tuple[str, File | Folder]]:
         for name in {name for part in self.parts for name in part.folders}:
             yield name, merged_folder([part.folders[name] for part in self.parts if name in part.folders])
         for part in reversed(self.parts):

@@ -28,8 +28,8 @@ def lost(error: Exception) -> UnreachableError:
 
 
 def _listing(path: str) -> dict[str, File | Folder]:
-    folder = Folder(path)
-    return {**folder.files, **folder.folders}
+    """Not `Folder.files`: before Python 3.12 all folders share its lock, which this rank may hold while it asks."""
+    return dict(Folder(path).listing())
 
 
 class Lending:

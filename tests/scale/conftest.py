@@ -1,0 +1,27 @@
+import itertools
+
+import pytest
+
+from ckpttool.storage import stores
+from tests.scale.s3_server import Server, point_at
+
+_NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def _server():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(_server, monkeypatch, tmp_path):
+    """The server, with the URL of an empty bucket as its `url`."""
+    point_at(_server.endpoint, monkeypatch, tmp_path / "no-such-file")
+    monkeypatch.setattr(stores, "_FIRST_PAUSE", 0.001)
+    _server.client.create_bucket(Bucket=(bucket := f"bucket-{next(_NUMBERS)}"))
+    _server.url = f"s3://{bucket}"
+    return _server
