@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 import click
@@ -34,7 +35,7 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
         say(line, err=True)
     if as_json:
         print_json(report.to_json())
-    elif report.path is not None and click.get_text_stream("stdout").isatty():
+    elif report.path is not None and sys.stdout.isatty():
         say(report.path)
     elif report.path is not None:
         click.echo(os.fsencode(report.path))  # a script needs the name as it is

@@ -95,9 +95,7 @@ def interval(
     total = _hours(next(d for d in (duration, period, _DEFAULT_DURATION) if d is not None), "--duration")
     share, best_share = (effective_share(length, between, cost, back) for length in (chosen, best))
     if best_share <= 0:
-        raise UsageError(
-            "pauses and restarts this long leave no time to train at any interval; the model does not hold"
-        )
+        raise UsageError("pauses and restarts this long leave no time to train at any interval")
     if chosen <= cost:
         raise UsageError(f"--every ({chosen:.3g} h) must be longer than the pause ({cost:.3g} h)")
     if share <= 0:

@@ -10,8 +10,6 @@ from enum import Enum
 
 from ckpttool.checks.seal import seal_name
 from ckpttool.engine.workers import Progress
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.locate import locate
 from ckpttool.formats.pointers import pointer_targets
 from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, stamp_of, with_recency
 from ckpttool.operations.given_files import ParamOrder
@@ -89,7 +87,7 @@ def prune(
     stamps = {save.path: stamp_of(save) for save in own}
     reports = {save: with_recency(examine(save, checking)) for save in own}
     kept = _by_policy(reports, keep, keep_every)
-    usual = {series_of(relative) for save in kept for relative in stamps[save.path] or ()}
+    usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found)
 
     def decide(save: Save) -> Decision:
@@ -153,14 +151,12 @@ def _referenced(run: Run) -> dict[str, str]:
     return reasons | _pointed_at(top)
 
 
-def _reason_to_leave(save: Save, stamp: Stamp, usual: set[str]) -> str:
+def _reason_to_leave(save: Save, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
     if any(os.path.ismount(folder) for folder, _, _ in os.walk(save.path)):
         return "it holds a mount point"
     # What the job writes beside every save goes with it. What someone put into this one does not.
-    if unusual := [relative for relative in stamp if series_of(relative) not in usual]:
-        own = {os.path.abspath(file.path) for file in locate(save.path).read(ReadOptions(resolve=False)).files}
-        if foreign := [relative for relative in unusual if os.path.abspath(stamp[relative].path) not in own]:
-            return f"it holds files that are no part of a save: {some_of(foreign)}"
+    if unusual := [relative for relative in stamp if (series_of(save.name), series_of(relative)) not in usual]:
+        return f"it holds files that the kept saves do not: {some_of(unusual)}"
     return ""
 
 

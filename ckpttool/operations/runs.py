@@ -71,7 +71,7 @@ def named_step(name: str) -> int | None:
 
 
 def part_paths(parts: Parts) -> tuple[str, ...]:
-    return (os.fspath(parts),) if isinstance(parts, str | os.PathLike) else tuple(map(os.fspath, parts))
+    return (os.fspath(parts),) if isinstance(parts, str | os.PathLike) else tuple(os.fspath(part) for part in parts)
 
 
 def _parts_of(entry: File | Folder) -> tuple[str, ...]:
