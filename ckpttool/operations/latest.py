@@ -60,6 +60,7 @@ def latest(
     """Verify saves from the highest step down, until one passes. `set_pointer` makes the framework resume from it."""
     checking = Checking(quick, resumable, param_order=param_order, device=device, workers=workers, progress=progress)
     found = read_run(run, parts)
+    found.require_understood()
     if set_pointer:
         found.require_run_folder()
     chosen, passed = _search(found, checking)

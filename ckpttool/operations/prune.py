@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -86,7 +86,9 @@ def prune(
     own = [save for save in found.saves if not os.path.islink(save.path)]
     stamps = {save.path: stamp_of(save) for save in own}
     reports = {save: with_recency(examine(save, checking)) for save in own}
-    kept = _by_policy(reports, keep, keep_every)
+    # Entries of one series at one step may be shards of one save, such as `step9_rank0.pt`: they share its fate.
+    unsound = {_slot(save) for save, report in reports.items() if not report.ok}
+    kept = _by_policy({save: r for save, r in reports.items() if _slot(save) not in unsound}, keep, keep_every)
     usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found)
 
@@ -95,6 +97,8 @@ def prune(
             return Decision(save.path, save.step, SaveState.NOT_CHECKED, 0, Action.LEAVE, "it is a link")
         if not report.ok or save.position is None:
             action, reason = Action.LEAVE, report.reason or "it records no step"
+        elif _slot(save) in unsound:
+            action, reason = Action.LEAVE, "another save of the same step is not good"
         elif reason := kept.get(save) or referenced.get(os.path.realpath(save.path), ""):
             action = Action.KEEP
         else:
@@ -108,27 +112,32 @@ def prune(
     return PruneReport(found.folder.path, decisions, found.others, yes)
 
 
+def _slot(save: Save) -> tuple[str, int | None]:
+    return series_of(save.name), save.position
+
+
 def _by_policy(reports: Mapping[Save, SaveReport], keep: int, keep_every: int | None) -> dict[Save, str]:
     """Each series of names is counted apart, so that a save named `best` is neither counted nor removed."""
     kept: dict[Save, str] = {}
-    counts: Counter[str] = Counter()
+    positions: dict[str, set[int]] = defaultdict(set)
     covered: set[tuple[str, Part]] = set()
     for save, report in reversed(list(reports.items())):
-        if not report.ok or save.position is None:
+        if save.position is None:
             continue
         series, resume = series_of(save.name), (report.verified and report.verified.resume) or {}
-        counts[series] += 1
+        positions[series].add(save.position)
         # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
         only_here = [part for part, there in resume.items() if there and (series, part) not in covered]
         covered.update((series, part) for part in only_here)
-        if counts[series] <= keep:
+        if len(positions[series]) <= keep:
             kept[save] = "the newest good save" if keep == 1 else f"among the newest {keep} good saves"
             kept[save] += f" named {series}" * any(series_of(other.name) != series for other in reports)
         elif keep_every and (report.step is None or report.step % keep_every == 0):
             kept[save] = "its step is unknown" if report.step is None else f"a multiple of {keep_every}"
         elif only_here:
             kept[save] = f"the newest with {', '.join(part.label for part in only_here)}"
-    return kept
+    by_slot = {_slot(save): reason for save, reason in kept.items()}
+    return {save: by_slot[_slot(save)] for save in reports if _slot(save) in by_slot}
 
 
 def _pointed_at(run: str) -> dict[str, str]:

@@ -55,6 +55,13 @@ class Run:
     pointers: Mapping[str, str | None]
     is_one_save: bool = False
 
+    def require_understood(self) -> None:
+        """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
+        files = [name for name, file in self.folder.files.items() if single.has_known_suffix(file)]
+        unknown = [*filter(_is_numbered, self.others), *(name for name in files if _NUMBER.search(name))]
+        if unknown and not self.saves:
+            raise UsageError(f"cannot tell whether {some_of(unknown)} in {self.folder.path} are saves; verify each")
+
     def require_run_folder(self) -> None:
         if self.is_one_save:
             raise UsageError(f"{self.folder.path} is one checkpoint; name the run folder that holds it")
@@ -125,18 +132,24 @@ def _members(run: Folder) -> list[File | Folder]:
     known = {name: a for name, a in known.items() if not a.is_export} or known
     names = [name for name in known if not is_universal(folders[name])] or list(known)
     if not framework:
-        names = _of_one_job(run, names)
+        names = _of_one_job(run, names or [name for name, folder in folders.items() if _wraps_a_file(folder)])
     # A save that has only begun, or that cannot be listed, shows by its name alone.
     series = {series_of(name) for name in names} or _FRAMEWORK_SERIES - (set() if framework else {"#"})
     found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
     if found or framework:
         return found
-    files = [name for name, file in run.files.items() if single.has_known_suffix(file) and _is_numbered(name)]
+    files = [name for name, file in run.files.items() if single.has_known_suffix(file)]
+    files = files if len(files) == 1 else list(filter(_is_numbered, files))
     return [run.files[name] for name in _of_one_job(run, files) if not _is_alias(run.files[name])]
 
 
 def _is_numbered(file_name: str) -> bool:
     return named_step(file_name) is not None or bool(re.search(r"(ckpt|checkpoint|epoch)[-_=]?\d", file_name))
+
+
+def _wraps_a_file(folder: Folder) -> bool:
+    """As `step_100/model.pt`."""
+    return _is_numbered(folder.name) and any(map(single.has_known_suffix, folder.files.values()))
 
 
 def _is_alias(entry: File | Folder) -> bool:

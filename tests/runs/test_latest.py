@@ -83,6 +83,16 @@ def test_exit_codes_without_a_good_save(tmp_path, run, monkeypatch):
     assert run("latest", folder).exit_code == 2
 
 
+def test_saves_of_one_file_and_layouts_that_are_not_understood(tmp_path, run):
+    source = case("dcp/torch-save-zip").checkpoint
+    for step in (9, 10):
+        writable_copy(source, tmp_path / "known" / f"step_{step}")
+        shutil.copy(next(source.iterdir()), tmp_path / f"model_{step}.pt")
+    assert ckpttool.latest(tmp_path / "known").path == str(tmp_path / "known" / "step_10")
+    assert ckpttool.latest(source).path == str(next(source.iterdir()))
+    assert run("latest", tmp_path).exit_code == 2  # 1 would start the job afresh
+
+
 def test_parts_are_merged_for_each_save(tmp_path):
     folder, saves = TITAN.run(tmp_path, 3, 4)
     (tmp_path / "node" / "step-3").mkdir(parents=True)

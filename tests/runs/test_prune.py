@@ -79,6 +79,16 @@ def test_single_files(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["step_10.pt", "tokens.pt"]
 
 
+def test_shards_of_one_step_count_once(tmp_path):
+    (source,) = case("dcp/torch-save-zip").checkpoint.iterdir()
+    shards = {(step, rank): tmp_path / f"step{step}_rank{rank}.pt" for step in (1, 2, 3) for rank in (0, 1)}
+    for shard in shards.values():
+        shutil.copyfile(source, shard)
+    os.truncate(shards[3, 0], 1000)
+    ckpttool.prune(tmp_path, 1, yes=True)
+    assert left(shards) == [(2, 0), (2, 1), (3, 0), (3, 1)]
+
+
 def test_a_save_that_is_unchecked_or_changing_is_neither_counted_nor_removed(tmp_path, monkeypatch):
     folder, saves = TITAN.run(tmp_path, 1, 2, 3, 4, 5, 6)
 
