@@ -157,8 +157,7 @@ def _write_as(
     if not options.get("dry_run"):
         if room is not None and size > room:
             raise StorageError(f"no room: {destination} needs {size} bytes, and its file system has {room} free")
-        chosen = sorted((key, repr(value)) for key, value in options.items() if key not in _NOT_IN_THE_OUTPUT)
-        job = job_of(plan, source, (to, str(dtype), weights_only, chosen), destination)
+        job = job_of(plan, source, (to, str(dtype), weights_only, _chosen(options)), destination)
         kept = carry_out(plan, destination, job, guard, workers, force)
     return WriteReport(
         source=Identity(**identity(located, source)),
@@ -177,6 +176,12 @@ def _write_as(
         bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, destination, team.size), team.size),
         kept_files=kept,
     )
+
+
+def _chosen(options: WriteOptions) -> list[tuple[str, str]]:
+    """The options that shape the output. One that is left out and one that is empty mean the same."""
+    given = {key: value for key, value in options.items() if value not in (None, (), [], {})}
+    return sorted((key, str(value)) for key, value in given.items() if key not in _NOT_IN_THE_OUTPUT)
 
 
 def _target(to: str | None, located: Located) -> Adapter:

@@ -18,6 +18,7 @@ from ckpttool.storage.files import UnreachableError
 T = TypeVar("T")
 
 _ATTEMPTS, _FIRST_PAUSE, _LONGEST_PAUSE = 8, 0.2, 20.0
+_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
 
 
 class Stat(NamedTuple):
@@ -170,17 +171,12 @@ def _stat(info: dict[str, Any]) -> Stat | None:
 
 def store_at(url: str) -> Store:
     scheme, _, rest = url.partition("://")
-    return _store(scheme, rest.partition("/")[0], os.getpid())
-
-
-def forget_stores() -> None:
-    """The next use reads credentials and endpoints anew."""
-    _store.cache_clear()
+    return _store(scheme, rest.partition("/")[0], (os.getpid(), *map(os.environ.get, _SETTINGS)))
 
 
 @lru_cache(maxsize=16)
-def _store(scheme: str, top: str, process: int) -> Store:
-    """One for each process, as a connection does not survive a fork."""
+def _store(scheme: str, top: str, circumstances: object) -> Store:
+    """A connection survives neither a fork nor a change of the settings."""
     try:
         if scheme in ("s3", "s3a"):
             from ckpttool.storage.s3 import S3Store

@@ -16,27 +16,25 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from ckpttool import cli
-from ckpttool.engine import write
+from ckpttool.engine import scan, write
 from ckpttool.engine.on_ranks.launch import launch_of
 from ckpttool.engine.team import CURRENT
-from ckpttool.storage.files import File
 
 
 def batch(path):
     from ckpttool.engine.on_ranks.gloo import GlooTeam
 
     CURRENT.set(team := GlooTeam(launch_of(os.environ)))
-    results, read, read_file = {}, {}, File._read
+    results, scanned, tasks = {}, [], scan._Walk.tasks
 
-    def counting(file, offset, buffer):
-        name = os.path.abspath(file.path)
-        read[name] = read.get(name, 0) + len(buffer)
-        read_file(file, offset, buffer)
+    def noting(walk, source, contents):
+        scanned.append(os.path.basename(source.path))
+        return tasks(walk, source, contents)
 
-    File._read = counting
+    scan._Walk.tasks = noting
     for name, job in json.loads(Path(path).read_text()).items():
         os.chdir(job["folders"][team.rank])
-        read = {}
+        scanned.clear()
         if job.get("child"):  # as a training job starts it: on one rank, while the others go on
             child = team.leads and subprocess.run(
                 [sys.executable, "-m", "ckpttool", *job["arguments"]], text=True, capture_output=True
@@ -44,7 +42,8 @@ def batch(path):
             results[name] = {"exit": child.returncode, "stdout": child.stdout} if child else {}
         else:
             done = CliRunner().invoke(cli.cli, job["arguments"], catch_exceptions=False)
-            results[name] = {"exit": done.exit_code, "stdout": done.stdout, "stderr": done.stderr, "read": read}
+            results[name] = {"exit": done.exit_code, "stdout": done.stdout, "stderr": done.stderr}
+            results[name]["scanned"] = list(scanned)
         team.failure, team._stopping = None, False
         team.exchange("the next job", None)
     Path(f"{path}.{team.rank}").write_text(json.dumps(results))

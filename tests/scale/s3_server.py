@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from ckpttool.storage.stores import forget_stores
-
 
 @dataclass
 class Request:
@@ -115,4 +113,3 @@ def point_at(endpoint, monkeypatch, nowhere):
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    forget_stores()

@@ -135,6 +135,8 @@ def test_nodes_prove_the_whole_together(ran, tmp_path):
     for job, whole in (("nodes", ZERO), ("nodes dcp", case("dcp/fsdp2-dp3"))):
         code, report = outcome(results[job])
         assert (code, report["checks"]) == (0, ckpttool.verify(whole.checkpoint).to_json()["checks"])
+    first, *second = (result["scanned"] for result in results["nodes dcp"])
+    assert (first, sorted(second)) == (["__0_0.distcp", "__2_0.distcp"], [[], ["__1_0.distcp"]])
     assert outcome(results["nodes sealed"])[1]["checks"]["seal"]["status"] == "ok"
     assert ckpttool.verify(top / "nodes/node0/run", parts=top / "nodes/node1/run").findings == ()
     ckpttool.reshard(ZERO.checkpoint, tmp_path / "out", dp=5)
@@ -169,6 +171,15 @@ def test_a_killed_rank_fails_the_job_and_a_rerun_continues_it(tmp_path):
     assert 0 < len(json.loads(done.stdout)["kept_files"]) <= 3
     ckpttool.reshard(ZERO.checkpoint, tmp_path / "alone/out", dp=8)
     assert snapshot(tmp_path / "job") == snapshot(tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_ranks_write_from_a_store_to_a_store(s3, tmp_path):
+    source = s3.upload(ZERO.checkpoint, f"{s3.url}/source")
+    done = torchrun("-m", "ckpttool", "reshard", source, f"{s3.url}/out", "--dp", 5)
+    assert (done.returncode, done.stdout.count("Shared by 3 ranks")) == (0, 1), done.stderr
+    ckpttool.reshard(ZERO.checkpoint, tmp_path / "out", dp=5)
+    assert s3.snapshot(f"{s3.url}/out") == snapshot(tmp_path / "out")
 
 
 @pytest.mark.slow

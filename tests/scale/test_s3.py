@@ -15,7 +15,6 @@ from ckpttool.shards.boxes import Box
 from ckpttool.shards.dtypes import FLOAT32
 from ckpttool.shards.records import Record, read_bytes
 from ckpttool.storage.files import entry_at
-from ckpttool.storage.stores import forget_stores
 from tests import damage
 from tests.corpus import case, raw_tensors, snapshot
 from tests.scale.s3_server import point_at, split
@@ -198,7 +197,6 @@ def test_a_role_that_may_list_only_its_own_prefix_suffices(s3):
 
 def test_what_is_missing_is_named(s3, run, monkeypatch, tmp_path):
     def complaint(*arguments):
-        forget_stores()
         result = run(*arguments)
         assert result.exit_code == 2
         return result.stderr
@@ -209,7 +207,7 @@ def test_what_is_missing_is_named(s3, run, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "ckpttool.storage.s3")
         patch.setitem(sys.modules, "s3fs", None)
-        assert "`s3` extra" in complaint("verify", f"{s3.url}/run")
+        assert "`s3` extra" in complaint("verify", "s3://not-used-before/run")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert "no credentials were found; set AWS_ACCESS_KEY_ID" in complaint("verify", f"{s3.url}/run")
