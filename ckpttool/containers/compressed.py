@@ -29,8 +29,9 @@ class _Packed:
     def __init__(self, record: Record) -> None:
         self._record, self._position = record, 0
 
-    def read(self, length: int) -> bytes:
-        length = min(length, self._record.length - self._position)
+    def read(self, length: int = -1, /) -> bytes:
+        left = self._record.length - self._position
+        length = left if length < 0 else min(length, left)
         self._position += length
         return read_bytes(self._record.source, self._record.offset + self._position - length, length)
 
@@ -55,7 +56,7 @@ def inflate(record: Record) -> Iterator[bytes]:
         while not stream.eof and (data := stream.unconsumed_tail or packed.read(_CHUNK)):
             yield stream.decompress(data, _CHUNK)
         yield stream.flush()
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc, unused-ignore]  # its stub declares an instance
         raise _fault(record, error) from error
 
 
