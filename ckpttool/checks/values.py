@@ -17,6 +17,7 @@ from ckpttool.shards.tensors import Kind, Role, Tensor
 # Far above anything in a healthy run, and far below what a flipped exponent bit gives.
 _EXTREME = {Role.MODEL: 1e4, Role.MASTER: 1e4, Role.EXP_AVG: 1e6, Role.EXP_AVG_SQ: 1e12}
 _SECOND_MOMENTS = (Role.EXP_AVG_SQ, "max_exp_avg_sq")
+_MASK = re.compile(r"(mask|(causal|alibi|attn|attention|mask)_bias)$")
 _STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
 
 
@@ -35,7 +36,8 @@ class ValueCheck:
         found = self._kernels.extremes(band.values)
         faults = []
         if not found.finite:
-            certain = tensor.is_parameter or tensor.is_optimizer_state
+            may_be_mask = tensor.kind is Kind.UNKNOWN and _MASK.search(tensor.name)
+            certain = (tensor.is_parameter and not may_be_mask) or tensor.is_optimizer_state
             unclassed = (Code.VALUE_NONFINITE_UNCLASSED, "holds NaN or infinity, which is right only in a buffer")
             faults.append((Code.VALUE_NONFINITE, "holds NaN or infinity") if certain else unclassed)
         elif found.negative and tensor.role in _SECOND_MOMENTS:

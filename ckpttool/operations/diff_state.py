@@ -30,7 +30,8 @@ def compare_state(first: Checkpoint, second: Checkpoint) -> tuple[tuple[StateCha
 
     Two formats share only the neutral parts that both have. Two topologies share nothing that belongs to a rank.
     """
-    same_format = (first.format, first.dialect == "torchtitan") == (second.format, second.dialect == "torchtitan")
+    # One of our exports keeps only the neutral parts, also where its source was a file of the same format.
+    same_format = len({(c.format, c.dialect == "torchtitan", c.names_from is None) for c in (first, second)}) == 1
     changes: list[StateChange] = []
     skipped = []
     for name in (*_NEUTRAL, *_IN_OWN_WORDS, *_OF_RANKS):

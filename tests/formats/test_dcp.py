@@ -274,3 +274,41 @@ def test_the_scheduler_of_like_gives_no_counters(schedule, steps, tmp_path):
         return own + [counters(inner) for inner in state.get("_schedulers", ())]
 
     assert counters(like["scheduler"]) == counters(job["scheduler"])
+
+
+def test_a_frozen_copy_of_the_embedding_is_no_damaged_tie(tmp_path):
+    model = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(500, 8), "lm_head": torch.nn.Linear(8, 500, False)})
+    model.lm_head.weight.requires_grad_(False).copy_(model.embed_tokens.weight.detach())
+    optimizer = torch.optim.Adam(model.embed_tokens.parameters())
+    model.lm_head(model.embed_tokens(torch.tensor([100]))).sum().backward()
+    optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    source = saved({"model": weights, "optimizer": moments}, tmp_path / "source")
+    ckpttool.convert(source, tmp_path / "out.pt", "torch")
+    assert torch.equal(torch.load(tmp_path / "out.pt")["model/lm_head.weight"], model.lm_head.weight)
+    assert [finding.code for finding in ckpttool.verify(source).findings] == ["format-remark"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("attn.causal_bias", "value-nonfinite-unclassed"),
+        ("embed_mask", "value-nonfinite-unclassed"),
+        ("fc.bias", "value-nonfinite"),
+    ],
+)
+def test_infinity_in_a_mask_only_warns(name, code, tmp_path):
+    source = saved({"model": {name: torch.tensor([0.0, -torch.inf])}}, tmp_path / "source")
+    assert [finding.code for finding in ckpttool.verify(source).findings] == [code]
+
+
+def test_tensors_inside_an_object_are_named_as_left_out(tmp_path):
+    torch.save({"model": {"a.weight": torch.ones(2), "b.weight": torch.eye(2).to_sparse()}}, tmp_path / "source.pt")
+    report = ckpttool.convert(tmp_path / "source.pt", tmp_path / "out.pt", "torch")
+    assert "inside model.b.weight" in report.assumptions[0]
+
+
+def test_a_torch_file_equals_its_torch_export(tmp_path):
+    torch.save(trained(), tmp_path / "source.pt")
+    ckpttool.convert(tmp_path / "source.pt", tmp_path / "out.pt", "torch")
+    assert ckpttool.diff(tmp_path / "source.pt", tmp_path / "out.pt").equal

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.containers.plain import plain
 from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.adam import parameter_state
 from ckpttool.formats.adapter import ReadOptions
@@ -66,7 +67,7 @@ def interpret(
     rank = {name: index for index, name in enumerate(() if in_module_order else moments.parameters)}
     weights = [replace(weight, kind=moments.kind_of(weight.name)) for weight in weights]
     weights.sort(key=lambda weight: rank.get(weight.name, len(rank)))
-    tied = with_stored_head_tied(with_shared_storage_tied(weights), moments.stateful, options.resolve)
+    tied = with_stored_head_tied(with_shared_storage_tied(weights), moments.stateful, moments.tensors, options.resolve)
 
     keys = {path: tensor_key(Role.MODEL, name) for name, path in weight_paths.items()} | moments.keys
     rest = {path: value for path, value in leaves.items() if path not in keys and path not in moments.understood}
@@ -76,6 +77,7 @@ def interpret(
         if isinstance(value, Array) and not is_training_state(path, value)
     }
     state = training_state({path: value for path, value in rest.items() if path not in extras})
+    set_aside = (*_other_models(weight_paths, extras), *_inside_objects(state.other))
     return Meaning(
         by_key([*tied.weights, *moments.tensors.values(), *extras.values()]),
         keys | {path: tensor.key for path, tensor in extras.items()},
@@ -83,7 +85,7 @@ def interpret(
         replace(state, parameters=moments.parameters, other={**state.other, **moments.other}),
         moments.step_counters,
         (*tied.findings, *moments.faults()),
-        (*_other_models(weight_paths, extras), *moments.assumptions, *([tied.assumed] if tied.assumed else [])),
+        (*set_aside, *moments.assumptions, *([tied.assumed] if tied.assumed else [])),
         unresolved=tied.assumed is not None,
     )
 
@@ -122,6 +124,18 @@ def _other_models(weights: Mapping[str, KeyPath], extras: Mapping[KeyPath, Tenso
         own = joined(min(weights.values(), key=len)[:-1]) or "the top level"
         fate = "which are not judged for NaN, and which an export of the weights leaves out"
         yield f"the model is under {own}; the weights under {some_of(list(others))} are extras, {fate}"
+
+
+def _inside_objects(values: Mapping[str, Any]) -> Iterator[str]:
+    """A pickled module, a sparse tensor or a tuple is not opened."""
+
+    def holds_tensors(value: Any) -> bool:
+        found: list[Array] = []
+        plain(value, found.append)
+        return bool(found) and not isinstance(value, Array)
+
+    if holders := [key for key, value in values.items() if holds_tensors(value)]:
+        yield f"the tensors inside {some_of(holders)} are no weights; only a reshard keeps them"
 
 
 class _Moments:

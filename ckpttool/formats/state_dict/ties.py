@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.containers.torch_tensors import storage_identity
-from ckpttool.engine.fetch import sample
+from ckpttool.engine.fetch import same_bits, sample
 from ckpttool.families.ties import possible_tie
 from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.tensors import Kind, Tensor
+from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.shards.tiling import Tile
 
 _CLEAR_MATCH = 0.9
@@ -30,7 +30,9 @@ def with_shared_storage_tied(weights: Sequence[Tensor]) -> list[Tensor]:
     return [w if (owner := owners[storage_identity(w.array)]) is w else _alias(w, owner) for w in weights]
 
 
-def with_stored_head_tied(weights: Sequence[Tensor], optimized: Collection[str], resolve: bool) -> Tied:
+def with_stored_head_tied(
+    weights: Sequence[Tensor], optimized: Collection[str], moments: Mapping[str, Tensor], resolve: bool
+) -> Tied:
     """DCP stores a tied head a second time. The sign of it is a head that the optimizer does not know."""
     by_name = {weight.name: weight for weight in weights}
     tie = possible_tie(by_name.keys())
@@ -39,12 +41,19 @@ def with_stored_head_tied(weights: Sequence[Tensor], optimized: Collection[str],
     owner, head = by_name[tie.owner], by_name[tie.alias]
     if head.alias_of or (owner.dtype, owner.shape) != (head.dtype, head.shape):
         return Tied(list(weights))
-    if resolve and (sample(owner.array) == sample(head.array)).mean() < _CLEAR_MATCH:
+    if resolve and not _trained_as_one(owner, head, moments.get(tensor_key(Role.EXP_AVG, owner.name))):
         message = "the head has no optimizer state and differs from the embedding; that is right only if it is frozen"
         return Tied(list(weights), (Finding(Code.FORMAT_REMARK, message, None, (head.key,)),))
     copies = (*owner.replicas, Tile(head.array.box.start, head.array), *head.replicas)
     by_name |= {owner.name: replace(owner, replicas=copies), head.name: _alias(head, owner)}
     return Tied(list(by_name.values()), assumed=None if resolve else f"{head.name} is tied to {owner.name}")
+
+
+def _trained_as_one(embedding: Tensor, head: Tensor, moment: Tensor | None) -> bool:
+    """A frozen copy of the embedding still equals it in the rows that had no gradient, so those prove nothing."""
+    if (sample(embedding.array) == sample(head.array)).mean() < _CLEAR_MATCH:
+        return False
+    return moment is None or (sample(moment.array) != 0).mean() > 1 / 2 or same_bits(embedding.array, head.array)
 
 
 def _alias(weight: Tensor, owner: Tensor) -> Tensor:
