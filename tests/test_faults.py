@@ -109,8 +109,9 @@ def swap_ranks(root, subject):
 
 
 def from_another_step(root, subject):
-    path = one(root, subject.files[0])
-    damage.rewrite(path, (FIXTURES / "later_step" / subject.case / path.name).read_bytes())
+    (later,) = (FIXTURES / "later_step" / subject.case).iterdir()
+    path = one(root, later.name)
+    damage.rewrite(path, later.read_bytes())
     return [path.name]
 
 
