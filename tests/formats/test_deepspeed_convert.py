@@ -81,7 +81,7 @@ def test_like_never_gives_counters(tmp_path):
 def test_a_model_of_no_known_family_keeps_its_names(tmp_path):
     source = saved("zero3_bf16_dp3_tied_frozen")
     ckpttool.convert(source.checkpoint, tmp_path / "dcp", "dcp")
-    report = ckpttool.convert(tmp_path / "dcp", tmp_path / "back", "deepspeed", dp=2, zero_stage=3)
+    report = ckpttool.convert(tmp_path / "dcp", tmp_path / "back", "deepspeed", dtype="bf16", dp=2, zero_stage=3)
     assert any("optimizer has these groups" in text for text in report.assumptions)
     assert differing(exported(tmp_path / "back", tmp_path), source.truth()) == []
 
