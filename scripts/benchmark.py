@@ -22,10 +22,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
 OURS = f"{shlex.quote(sys.executable)} -m ckpttool"
-SHAPE = "--steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
+SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
 SAVES = {
-    "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16 --no-truth"),
-    "dcp": ("torch", "dcp", "--intermediate 2816 --dp 2 --tp 2 --no-truth"),
+    "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16"),
+    "dcp": ("torch", "dcp", "--intermediate 2816 --dp 2 --tp 2"),
     "megatron": ("megatron-0.21", "megatron", "--ffn 2816 --head-dim 64 --tp 2 --pp 1"),
 }
 

@@ -95,3 +95,8 @@ def test_a_fingerprint_follows_the_values_alone(tmp_path):
     assert [a.key for a, b in zip(before.tensors, after.tensors, strict=True) if a.fingerprint != b.fingerprint] == [
         spot.key
     ]
+
+
+def test_every_public_name_is_there():
+    assert all(getattr(ckpttool, name).__name__ == name for name in ckpttool.__all__)
+    assert not hasattr(ckpttool, "nothing")

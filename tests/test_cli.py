@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from ckpttool.cli import cli
+from ckpttool.cli import COMMANDS
 from tests import damage
 from tests.corpus import case, snapshot, writable_copy
 
@@ -139,7 +139,7 @@ def test_names_cannot_drive_the_terminal(run, tmp_path):
     assert r"model/evil\x1b[2J\nname" in run("inspect", tmp_path / "x.pt", "--tensors").stdout
 
 
-@pytest.mark.parametrize("name", cli.commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example(name, run):
     assert f"ckpttool {name} " in run(name, "--help").stdout.partition("Example")[2]
 

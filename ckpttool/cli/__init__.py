@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import os
 import signal
 import sys
@@ -10,22 +12,27 @@ from typing import Any
 import click
 
 from ckpttool import __version__
-from ckpttool.cli.convert import convert_command, reshard_command
-from ckpttool.cli.diff import diff_command
-from ckpttool.cli.inspect import inspect_command
-from ckpttool.cli.interval import interval_command
-from ckpttool.cli.latest import latest_command
 from ckpttool.cli.output import print_json, say
-from ckpttool.cli.prune import prune_command
 from ckpttool.cli.ranks import run_on_ranks
-from ckpttool.cli.verify import verify_command
-from ckpttool.cli.watch import watch_command
 from ckpttool.engine.team import CURRENT
 from ckpttool.operations.results import as_json
 from ckpttool.shards.errors import CkpttoolError, DamagedError
 
+COMMANDS = ("inspect", "verify", "diff", "reshard", "convert", "latest", "watch", "prune", "interval")
+
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Imported when it is asked for: start-up is a third of a typical `verify`."""
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{'convert' if cmd_name == 'reshard' else cmd_name}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
         """Only damage may exit with 1, which is also what Python and click exit with when anything goes wrong."""
         wants_json = "--json" in ctx.args
@@ -69,13 +76,8 @@ def cli() -> None:
     """
 
 
-for _command in (inspect_command, verify_command, diff_command, reshard_command, convert_command):
-    cli.add_command(_command)
-for _command in (latest_command, watch_command, prune_command, interval_command):
-    cli.add_command(_command)
-
-
 def main() -> None:
     # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    gc.freeze()  # what is imported stays, so no collection need look at it again
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])
