@@ -37,7 +37,7 @@ def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, goes_on: bool) -> Ch
     arrays: dict[Array, Tensor] = {}
 
     def converted(weight: Tensor) -> Tensor:
-        if not weight.dtype.is_float or weight.dtype is dtype:
+        if not weight.dtype.is_float or weight.dtype is dtype or (goes_on and not weight.is_parameter):
             return weight
         if weight.dtype.itemsize == 1:
             raise UnsupportedError(f"{weight.key} is {weight.dtype}; a cast without its scales would be wrong")

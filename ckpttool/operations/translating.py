@@ -56,8 +56,9 @@ def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: R
             raise UnsupportedError(f"{target.title} has no place for {some_of(extras)}; --allow-loss all drops them")
         kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
-    resumes = Part.OPTIMIZER in source.parts and not adapter.is_export
-    counters = translator_of(adapter).counters_of(source) if resumes else Counters(step=source.state.step)
+    counters = Counters(step=source.state.step)
+    if Part.OPTIMIZER in source.parts:  # a user's own `torch.save` keeps its counters as DCP does
+        counters = translator_of(ADAPTERS["dcp"] if adapter.is_export else adapter).counters_of(source)
     plan = translator_of(target).plan(model, counters, request)
 
     # What the neutral form does not carry cannot have been kept, whatever the target makes of it.

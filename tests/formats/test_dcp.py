@@ -7,6 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import lr_scheduler as lr
 
 import ckpttool
+from ckpttool.formats.torch_scheduler import peak_rate, scheduler_at
 from tests import damage
 from tests.corpus import case, config_file, differing, each, exported, healthy_cases, snapshot
 
@@ -312,3 +313,20 @@ def test_a_torch_file_equals_its_torch_export(tmp_path):
     torch.save(trained(), tmp_path / "source.pt")
     ckpttool.convert(tmp_path / "source.pt", tmp_path / "out.pt", "torch")
     assert ckpttool.diff(tmp_path / "source.pt", tmp_path / "out.pt").equal
+
+
+def test_a_users_own_torch_file_keeps_its_scheduler(tmp_path):
+    job = trained(steps=3, schedule=lambda optimizer: lr.ExponentialLR(optimizer, 0.5))
+    torch.save(job, tmp_path / "job.pt")
+    ckpttool.convert(tmp_path / "job.pt", tmp_path / "out", "dcp")
+    assert ckpttool.open(tmp_path / "out").state.scheduler == job["scheduler"]
+
+
+def test_a_scheduler_that_is_not_flattened_moves_as_torchs_does():
+    def schedule(optimizer):
+        return lr.SequentialLR(optimizer, [lr.LinearLR(optimizer), lr.CosineAnnealingLR(optimizer, 10)], [3])
+
+    early, late = (trained(steps=steps, schedule=schedule)["scheduler"] for steps in (1, 5))
+    moved = scheduler_at(early, 5, [peak_rate(late)], late["_last_lr"])
+    assert (peak_rate(late), moved["last_epoch"], moved["_last_lr"]) == (0.1, 5, late["_last_lr"])
+    assert [own["last_epoch"] for own in moved["_schedulers"]] == [own["last_epoch"] for own in late["_schedulers"]]

@@ -12,13 +12,13 @@ from ckpttool.families.architecture import Model, dimensions_of
 from ckpttool.formats.dcp.assemble import Leaf, files_of_store, launch_settings
 from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placement
 from ckpttool.formats.dcp.groups import Group, parameter_groups
-from ckpttool.formats.dcp.scheduler import scheduler_at
 from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.dcp.template import TORCHTITAN, Template, template_of
 from ckpttool.formats.neutral import Counters, Schedule, require_family, without_masters
 from ckpttool.formats.own_names import model_from_names, under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, count, one_of
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.formats.torch_scheduler import peak_rate, scheduler_at
 from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import FLOAT32
@@ -42,8 +42,7 @@ def counters_of(source: Checkpoint) -> Counters:
     schedule = None
     if isinstance(saved.get("last_epoch"), int):
         whole = saved if not any("." in key for key in saved) else None
-        peaks = saved.get("base_lrs") or saved.get("_schedulers.0.base_lrs")  # a SequentialLR has none of its own
-        schedule = Schedule(saved["last_epoch"], max(peaks or [None]), torch_state=whole)
+        schedule = Schedule(saved["last_epoch"], peak_rate(saved), torch_state=whole)
     steps = [parameter.step for parameter in state.parameters.values() if parameter.step is not None]
     return Counters(max(steps, default=None) if state.step is None else state.step, schedule, state.consumed_samples)
 
@@ -164,7 +163,8 @@ def _counter_values(
     if position is not None:
         own = counters.schedule.torch_state if counters.schedule and not titan else None
         usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
-        state = scheduler_at(template.scheduler_fields or own or usual, position, groups)
+        peaks, rates = ([group.fields[key] for group in groups] for key in ("initial_lr", "lr"))
+        state = scheduler_at(template.scheduler_fields or own or usual, position, peaks, rates)
         values |= {(*template.scheduler, key): value for key, value in state.items()}
     if counters.step is not None:
         values[template.step] = counters.step

@@ -16,6 +16,7 @@ from ckpttool.formats.deepspeed.merge import group_schedules
 from ckpttool.formats.deepspeed.precision import with_precision
 from ckpttool.formats.neutral import Counters
 from ckpttool.formats.plan import Request
+from ckpttool.formats.torch_scheduler import scheduler_at
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
@@ -212,4 +213,7 @@ def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) ->
         return None
     if not isinstance(theirs, Mapping):
         return state
+    if "last_epoch" in theirs or "_schedulers" in theirs:
+        peaks = state.get("base_lrs") or theirs.get("base_lrs") or state["_last_lr"]
+        theirs = scheduler_at(theirs, state["last_epoch"], peaks, state["_last_lr"])
     return {**theirs, **{key: value for key, value in state.items() if key in theirs and key != "lr_lambdas"}}

@@ -6,32 +6,44 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool.formats.dcp.groups import Group
-
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 
 
-def scheduler_at(fields: Mapping[str, Any], position: int, groups: Sequence[Group]) -> dict[str, Any]:
-    """`fields` are flattened. They may hold further schedulers: a list's, a SequentialLR's or a ChainedScheduler's."""
+def peak_rate(fields: Mapping[str, Any]) -> float | None:
+    """A SequentialLR has no rates of its own, only those of the schedulers in it."""
+    first = (fields.get("_schedulers") or [{}])[0]
+    return max(fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs") or [None])
+
+
+def scheduler_at(
+    fields: Mapping[str, Any], position: int, peaks: Sequence[float], rates: Sequence[float]
+) -> dict[str, Any]:
+    """`fields` may hold further schedulers, flattened or not: a list's, a SequentialLR's or a ChainedScheduler's."""
     state = {key: value for key, value in fields.items() if not _INNER.fullmatch(key)}
     inner: dict[tuple[str, int], dict[str, Any]] = {}
     for key, value in fields.items():
         if match := _INNER.fullmatch(key):
             inner.setdefault((match[1], int(match[2])), {})[match[3]] = value
     counters = {
-        "base_lrs": [group.fields["initial_lr"] for group in groups],
+        "base_lrs": list(peaks),
         "last_epoch": position,
         "_step_count": max(position + 1, 1),
-        "_last_lr": [group.fields["lr"] for group in groups],
+        "_last_lr": list(rates),
     }
-    state |= {key: value for key, value in counters.items() if key in state or not inner}
+    state |= {key: value for key, value in counters.items() if key in state or not (inner or "_schedulers" in state)}
     if "T_cur" in state:  # CosineAnnealingWarmRestarts
         state["T_cur"], state["T_i"] = position, state["T_0"]
         while state["T_cur"] >= state["T_i"]:
             state["T_cur"], state["T_i"] = state["T_cur"] - state["T_i"], state["T_i"] * state["T_mult"]
-    for (prefix, index), own in inner.items():
+
+    def moved(own: Mapping[str, Any], index: int) -> dict[str, Any]:
         at = _position_in_turn(position, state["_milestones"], index) if "_milestones" in state else position
-        state |= {prefix + key: value for key, value in scheduler_at(own, at, groups).items()}
+        return scheduler_at(own, at, peaks, rates)
+
+    if "_schedulers" in state:
+        state["_schedulers"] = [moved(own, index) for index, own in enumerate(state["_schedulers"])]
+    for (prefix, index), own in inner.items():
+        state |= {prefix + key: value for key, value in moved(own, index).items()}
     return state
 
 
