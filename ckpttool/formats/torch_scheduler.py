@@ -12,7 +12,8 @@ _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 def peak_rate(fields: Mapping[str, Any]) -> float | None:
     """A SequentialLR has no rates of its own, only those of the schedulers in it."""
     first = (fields.get("_schedulers") or [{}])[0]
-    return max(fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs") or [None])
+    rates: Sequence[float] = fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs", ())
+    return max(rates, default=None)
 
 
 def scheduler_at(
