@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "fixtures"
 # No released package writes nanotron 1.5, so those cases are not in the repository.
 OUTSIDE = ROOT.parent / "shared" / "corpus"
-READ_FORMATS = ("dcp", "deepspeed", "hf", "megatron", "nanotron")
+READ_FORMATS = ("dcp", "deepspeed", "fsdp_ranks", "hf", "megatron", "nanotron")
 DAMAGED = "megatron/v016-fully-reshardable-damaged"
 
 

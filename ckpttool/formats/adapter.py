@@ -18,6 +18,8 @@ class Pointer:
     name: str
     folder_name: Callable[[str], str] = str
     """From the file's stripped text to the name of the step's folder. May raise `ValueError`."""
+    claims: Callable[[Folder], bool] = lambda run: True
+    """Whether the file in this run folder is this format's, where another format has one of the same name."""
 
 
 @dataclass(frozen=True)

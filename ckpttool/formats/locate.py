@@ -12,18 +12,18 @@ from typing import cast
 
 from ckpttool.containers.text import read_text
 from ckpttool.engine.team import ALONE, Team
-from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, single
+from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, single
 from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
 from ckpttool.formats.neutral import Translator
 from ckpttool.formats.parts import disagreeing_copies, in_parts
-from ckpttool.formats.unread import refuse_unread
+from ckpttool.formats.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
 from ckpttool.shards.findings import Code, some_of
 from ckpttool.storage.files import File, Folder, UnreachableError
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
-FOLDER_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER)
+FOLDER_ADAPTERS = (fsdp.ADAPTER, megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER)
 ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
@@ -74,9 +74,12 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
     text = os.fspath(path)
     others = [parts] if isinstance(parts, str | os.PathLike) else parts
     folder, file = in_parts([text, *(os.fspath(other) for other in others)], team)
+    if file:
+        refuse_unread_file(file)
     found = _at_file(file, folder) if file else _in_folder(folder) or _below(folder) or _lone_file(folder)
     if found is None:
-        known = "DCP, Megatron, DeepSpeed, nanotron, Hugging Face, safetensors, torch.save or HDF5"
+        (refuse_unread if file else refuse_unread_below)(folder)
+        known = "DCP, Megatron, DeepSpeed, nanotron, FSDP, Hugging Face, safetensors, torch.save or HDF5"
         empty = not (file or folder.files or folder.folders)
         raise NotACheckpointError(f"{text} is not a checkpoint: " + ("it is empty" if empty else f"found no {known}"))
     return replace(found, team=team)
@@ -93,7 +96,7 @@ def _in_folder(folder: Folder) -> Located | None:
     refuse_unread(folder)
     for adapter in FOLDER_ADAPTERS:
         for pointer in adapter.pointers:
-            if file := folder.files.get(pointer.name):
+            if (file := folder.files.get(pointer.name)) and pointer.claims(folder):
                 step = _pointed_at(folder, pointer, file, adapter)
                 return Located(adapter, Place(step, folder, file, adapter.wraps(folder)))
     for adapter in FOLDER_ADAPTERS:

@@ -5,26 +5,26 @@ from __future__ import annotations
 import os
 
 from ckpttool.containers.text import read_text
-from ckpttool.formats import deepspeed, megatron, nanotron
+from ckpttool.formats import deepspeed, fsdp, megatron, nanotron
 from ckpttool.formats.adapter import Adapter
 from ckpttool.formats.deepspeed import names
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.records import read_bytes
 from ckpttool.storage.files import Folder
 
-_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER)
+_ADAPTERS = (fsdp.ADAPTER, megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER)
 
 
 def pointing_adapter(run: Folder) -> Adapter | None:
     """The framework whose pointer file lies in this folder."""
-    return next((a for a in _ADAPTERS if any(pointer.name in run.files for pointer in a.pointers)), None)
+    return next((a for a in _ADAPTERS if any(p.name in run.files and p.claims(run) for p in a.pointers)), None)
 
 
 def pointer_targets(run: Folder) -> dict[str, str | None]:
     """For each pointer file, the path that it names below the run. None if it names nothing."""
     targets: dict[str, str | None] = {}
     for pointer in (pointer for adapter in _ADAPTERS for pointer in adapter.pointers):
-        if file := run.files.get(pointer.name):
+        if (file := run.files.get(pointer.name)) and file.name not in targets and pointer.claims(run):
             try:
                 text = read_text(file).strip()
                 targets[file.name] = os.path.normpath(pointer.folder_name(text)) if text and "\0" not in text else None
@@ -48,6 +48,8 @@ def is_universal(step: Folder) -> bool:
 def can_point_at(adapter: Adapter, name: str) -> bool:
     if adapter is megatron.ADAPTER:
         return name == megatron.RELEASE or bool(megatron.STEP_FOLDER.fullmatch(name))
+    if adapter is fsdp.ADAPTER:
+        return bool(fsdp.STEP_FOLDER.fullmatch(name))
     if adapter is nanotron.ADAPTER:
         return name.isdecimal() and name == str(int(name))
     return adapter is deepspeed.ADAPTER and name == name.strip()
@@ -59,6 +61,8 @@ def pointer_contents(adapter: Adapter, run: Folder, step: Folder) -> dict[str, b
         return {names.UNIVERSAL_POINTER if is_universal(step) else names.POINTER: os.fsencode(step.name)}
     if adapter is nanotron.ADAPTER:
         return {nanotron.POINTER: step.name.encode()}
+    if adapter is fsdp.ADAPTER:
+        return {megatron.TRACKER: step.name.rpartition("_")[2].encode()}
     match = megatron.STEP_FOLDER.fullmatch(step.name)
     contents: dict[str, bytes | None] = {megatron.TRACKER: (str(int(match[1])) if match else step.name).encode()}
     if megatron.LATEST_TRAIN_STATE in run.files:

@@ -13,8 +13,13 @@ _TOKENIZER_FILE = re.compile(
 )
 
 
+def _usual_folders(folder: Folder) -> tuple[Folder | None, ...]:
+    """Megatron's, and verl's."""
+    return folder.folders.get("tokenizer"), folder.folders.get("actor", folder).folders.get("huggingface")
+
+
 def tokenizer_files(folders: Iterable[Folder]) -> dict[str, File]:
-    """From the first folder that has a tokenizer, itself or in `tokenizer/`; two are never mixed."""
-    places = [place for folder in folders for place in (folder, folder.folders.get("tokenizer")) if place]
+    """From the first folder that has a tokenizer, itself or in a usual folder below; two are never mixed."""
+    places = [place for folder in folders for place in (folder, *_usual_folders(folder)) if place]
     found = [{name: f for name, f in place.files.items() if _TOKENIZER_FILE.fullmatch(name)} for place in places]
     return next((files for files in found if files.keys() - {"generation_config.json"}), next(filter(None, found), {}))

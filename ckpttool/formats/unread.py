@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
-from ckpttool.shards.errors import UnsupportedError
-from ckpttool.storage.files import Folder
+from ckpttool.shards.errors import StorageError, UnsupportedError
+from ckpttool.storage.files import File, Folder
 
 _BY_FILE = {
-    r"model_world_size_\d+_rank_\d+\.pt": "per-rank FSDP files, as verl writes them",
     r"_CHECKPOINT_METADATA|manifest\.ocdbt": "an Orbax checkpoint",
+    r"_METADATA _sharding": "an Orbax checkpoint",
     r"model_\d+\.pt metadata\.pkl": "a checkpoint of torchtitan's own checkpointer",
 }
 
 
 def refuse_unread(folder: Folder) -> None:
-    steps = [inner for name, inner in folder.folders.items() if re.fullmatch(r"global_step_\d+", name)][:1]
-    places = [folder, *steps]
-    places += [place.folders["actor"] for place in places if "actor" in place.folders]
     for patterns, what in _BY_FILE.items():
-        for place in places:
-            if all(any(map(re.compile(pattern).fullmatch, place.files)) for pattern in patterns.split()):
-                raise UnsupportedError(f"{folder.path} holds {what}, which ckpttool does not read")
+        if all(any(map(re.compile(pattern).fullmatch, folder.files)) for pattern in patterns.split()):
+            raise UnsupportedError(f"{folder.path} holds {what}, which ckpttool does not read")
+    actor = folder.folders.get("actor")
+    if actor and "dist_ckpt" in actor.folders:
+        raise UnsupportedError(
+            f"{folder.path} is a step of verl's Megatron back end; name {actor.path_of('dist_ckpt')}"
+        )
+
+
+def refuse_unread_file(file: File) -> None:
+    if file.name.lower().endswith(".nemo"):
+        raise UnsupportedError(f"{file.path} is a .nemo archive, which ckpttool does not read; unpack it with tar")
+
+
+def refuse_unread_below(folder: Folder, depth: int = 2) -> None:
+    """Where nothing else was found. Orbax keeps its marks as deep as `<step>/<item>/`."""
+    with suppress(StorageError):
+        refuse_unread(folder)
+        for file in folder.files.values():
+            refuse_unread_file(file)
+        for name, inner in folder.folders.items() if depth else ():
+            if depth == 1 or re.search(r"\d", name):
+                refuse_unread_below(inner, depth - 1)

@@ -25,7 +25,9 @@ from ckpttool.storage.urls import is_url
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 # accelerate's `checkpoint_7` is its eighth save, whereas the Trainer's `checkpoint-7` is step 7.
 _STEP_IN_NAME = re.compile(r"(?:(?:step|iter|iteration)[-_=]?|checkpoint-|^(?=\d+$))(\d+)", re.IGNORECASE)
-_FRAMEWORK_SERIES = frozenset({"#", "iter_#", "global_step#", "step-#", "checkpoint-#", "checkpoint_#"})
+_FRAMEWORK_SERIES = frozenset(
+    {"#", "iter_#", "global_step#", "global_step_#", "step-#", "checkpoint-#", "checkpoint_#"}
+)
 _TRAINER_STATE = "trainer_state.json"
 
 

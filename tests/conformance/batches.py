@@ -6,10 +6,10 @@ import re
 from tests.judges import run_reference
 
 
-def run_batch(framework, commands, scratch):
+def run_batch(framework, commands, scratch, script="dcp/batch.py"):
     """{label: (exit status, what the batch printed)}"""
     (scratch / "commands.json").write_text(json.dumps({k: list(map(str, v)) for k, v in commands.items()}))
-    done = run_reference(framework, "dcp/batch.py", scratch / "commands.json")
+    done = run_reference(framework, script, scratch / "commands.json")
     assert done.returncode == 0, done.stderr[-3000:]
     found = re.findall(r"(.*?)^(\S+): exit (-?\d+)$", done.stdout, re.DOTALL | re.MULTILINE)
     return {label: (int(status), f"{printed}\n{done.stderr[-3000:]}") for printed, label, status in found}

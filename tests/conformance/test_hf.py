@@ -14,6 +14,7 @@ pytestmark = pytest.mark.conformance
 REFUSED = {
     "megatron/v021-moe-dp2-ep2": "the shared expert has no gate",
     "megatron/v021-te-order-tp2-dp2-buckets": "q, k and v biases, q and k norms",
+    "fsdp_ranks/fsdp2-dp3": "token_counts",
     "deepspeed/moe_ep2_dp4_zero2": "deepspeed",
     "deepspeed/zero3_bf16_dp3_tied_frozen": "token_average",
 }

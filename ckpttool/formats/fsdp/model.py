@@ -1,0 +1,138 @@
+"""One folder of rank files: a model with its optimizer, scheduler and generators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.containers.plain import plain
+from ckpttool.containers.text import read_json
+from ckpttool.containers.torch_tensors import storage_identity
+from ckpttool.engine.fetch import number, same_bits
+from ckpttool.families.ties import possible_tie
+from ckpttool.formats.adapter import ReadOptions
+from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.fsdp import EXTRA, HUGGING_FACE, MODEL, OPTIMIZER
+from ckpttool.formats.fsdp.naming import recorded_units
+from ckpttool.formats.fsdp.optimizer import Candidates, Optimizer, read_optimizer
+from ckpttool.formats.fsdp.rank_files import RankFiles, open_ranks
+from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Share, assembled
+from ckpttool.formats.state_dict.ties import with_stored_head_tied
+from ckpttool.shards.checkpoint import by_key
+from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.shards.tensors import Kind, Role, Tensor
+from ckpttool.storage.files import Folder
+
+SCHEDULER = "lr_scheduler"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    ranks: RankFiles
+    version: int
+    """Of FSDP: 1 or 2."""
+    shares: Mapping[str, Share]
+    """Rank 0's, by weight."""
+    shards: int | None
+    """Ranks that hold one copy of the model. None unless FSDP alone has placed the weights."""
+    tensors: Mapping[str, Tensor]
+    optimizer: Optimizer | None
+    config: Mapping[str, Any] | None
+    findings: Sequence[Finding]
+    assumptions: Sequence[str]
+    unresolved: bool
+
+    @property
+    def scheduler(self) -> Any:
+        return self.ranks.first.get(EXTRA, {}).get(SCHEDULER)
+
+
+def read_model(folder: Folder, options: ReadOptions) -> SavedModel:
+    ranks = open_ranks(folder)
+    config_file = folder.find(f"{HUGGING_FACE}/config.json") or folder.find("config.json")
+    config = read_json(config_file) if config_file else None
+    by_weight = _by_weight(ranks.contents[MODEL])
+    shares = {name: next(iter(held.values())) for name, held in by_weight.items()}
+    weights = list(_weights(by_weight))
+    units = recorded_units(ranks.first[MODEL])
+    version = 1 if units or _is_fsdp1(ranks, shares) else 2
+    counts = {s.cut and s.cut.shards for held in by_weight.values() for s in held.values() if s.wrapper} or {1}
+    shards = counts.pop() if len(counts) == 1 else None
+
+    optimizer = None
+    if OPTIMIZER in ranks.contents:
+        # On one shard FSDP1 saves plain tensors, and only names tell parameters from buffers.
+        wrapped = {name for name, share in shares.items() if share.wrapper}
+        owners = [w for w in weights if not w.alias_of and (w.name in wrapped if wrapped else w.is_parameter)]
+        shapes = {weight.name: weight.shape for weight in weights if not weight.alias_of}
+        model = Candidates(shapes, _orders([w.name for w in owners], config), units, version == 1, shards)
+        optimizer = read_optimizer(ranks.contents[OPTIMIZER], model, options.param_order)
+        if version == 1 and not wrapped and not optimizer.names:  # full weights beside a sharded optimizer
+            optimizer = read_optimizer(ranks.contents[OPTIMIZER], replace(model, shards=ranks.world), None)
+    moments = by_key(optimizer.tensors if optimizer else ())
+    trained = {tensor.name for tensor in moments.values()}
+    held = optimizer.parameters.keys() if optimizer else trained
+    kinds = dict.fromkeys(held, Kind.FROZEN) | dict.fromkeys(trained, Kind.TRAINED)
+    weights = [replace(weight, kind=kinds.get(weight.alias_of or weight.name, weight.kind)) for weight in weights]
+    tied = with_stored_head_tied(weights, trained, moments, options.resolve)
+
+    schedulers = {path: plain(own.get(SCHEDULER), number) for path, own in ranks.contents.get(EXTRA, {}).items()}
+    findings = [*tied.findings, *disagreements("scheduler", schedulers), *(optimizer.findings if optimizer else ())]
+    assumptions = [*(optimizer.assumptions if optimizer else ()), *([tied.assumed] if tied.assumed else ())]
+    if options.resolve and (unequal := [w.name for w in weights if not w.is_parameter and _copies_differ(w)]):
+        assumptions.append(f"the ranks differ in the buffers {some_of(unequal)}; rank 0's are taken")
+    tensors = by_key([*tied.weights, *moments.values()])
+    return SavedModel(
+        ranks, version, shares, shards, tensors, optimizer, config, findings, assumptions, tied.assumed is not None
+    )
+
+
+def _by_weight(by_file: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Share]]:
+    by_weight: dict[str, dict[str, Share]] = {}
+    for path, own in by_file.items():
+        for name, share in own.items():
+            if isinstance(share, Share):
+                by_weight.setdefault(name, {})[path] = share
+    lacking = {path: tuple(f"model/{name}" for name, held in by_weight.items() if path not in held) for path in by_file}
+    if faults := [Finding(Code.TENSOR_MISSING, "lacks what other ranks hold", p, k) for p, k in lacking.items() if k]:
+        raise DamagedError(*faults)
+    return by_weight
+
+
+def _weights(by_weight: Mapping[str, Mapping[str, Share]]) -> Iterator[Tensor]:
+    """Weights that share their storage on every rank are tied, and the first name owns them."""
+    sharded = any(share.wrapper for held in by_weight.values() for share in held.values())
+    owners: dict[object, Tensor] = {}
+    for name, held in by_weight.items():
+        whole = assembled(f"model/{name}", held)
+        weight = Tensor(Role.MODEL, name, whole.array, replicas=whole.replicas)
+        if sharded and not weight.is_parameter and not any(share.wrapper for share in held.values()):
+            weight = replace(weight, kind=Kind.BUFFER)
+        storages = tuple(storage_identity(tile.array) for share in held.values() for tile in share.tiles)
+        owner = owners.setdefault(storages or name, weight)
+        yield weight if owner is weight else replace(owner, name=name, alias_of=owner.name, replicas=())
+
+
+def _is_fsdp1(ranks: RankFiles, shares: Mapping[str, Share]) -> bool:
+    if ranks.facts.get("FSDP_version") in (1, 2):
+        return bool(ranks.facts["FSDP_version"] == 1)
+    if any(share.wrapper == SHARDED_TENSOR for share in shares.values()):
+        return True
+    state = next(iter(ranks.contents.get(OPTIMIZER, {}).values()), {}).get("state", {})
+    moments = [value for fields in state.values() for value in fields.values() if isinstance(value, Share)]
+    return bool(moments) and all(not share.wrapper and len(share.shape) == 1 for share in moments)
+
+
+def _orders(names: list[str], config: Mapping[str, Any] | None) -> list[list[str]]:
+    tie = possible_tie(names)
+    if tie is None:
+        return [names]
+    tied = [name for name in names if name != tie.alias]
+    return [tied, names] if config and config.get("tie_word_embeddings") else [names, tied]
+
+
+def _copies_differ(buffer: Tensor) -> bool:
+    copies = (copy.array for copy in buffer.replicas if copy.box == buffer.array.box)
+    return not all(same_bits(buffer.array, copy) for copy in copies)

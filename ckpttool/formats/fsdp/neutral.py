@@ -1,0 +1,139 @@
+"""Per-rank FSDP files to and from the neutral form. The target is always the job of `--like`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ckpttool.containers.torch_write import torch_file
+from ckpttool.families.architecture import Model
+from ckpttool.formats.dcp import neutral as dcp
+from ckpttool.formats.dcp.groups import Group, parameter_groups
+from ckpttool.formats.dcp.scheduler import scheduler_at
+from ckpttool.formats.dcp.template import Template
+from ckpttool.formats.fsdp import ACTOR, EXTRA, HUGGING_FACE, MODEL, OPTIMIZER, rank_file_name, step_folder_name
+from ckpttool.formats.fsdp.lay_out import (
+    REPLICATE,
+    grid_for,
+    launch_settings,
+    model_files,
+    moment_as,
+    weights_as,
+    why_not_cut,
+)
+from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel
+from ckpttool.formats.fsdp.write import job_of
+from ckpttool.formats.megatron import TRACKER
+from ckpttool.formats.neutral import Counters, without_masters
+from ckpttool.formats.own_names import model_from_names, under_target_names
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.shards.arrays import constant
+from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.shards.dtypes import FLOAT32
+from ckpttool.shards.errors import UnsupportedError, UsageError
+from ckpttool.shards.findings import some_of
+from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.state import Part, Topology
+from ckpttool.shards.tensors import Role, Tensor, tensor_key
+
+_TAKE_ANY_NAMES = ("dcp", "deepspeed")
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    stored = Model(source.tensors, source.state.parameters)
+    try:
+        return model_from_names(stored, source.state.model_config, request)
+    except UnsupportedError:
+        # The config beside the files is the base model's, which knows nothing of a value head or an added buffer.
+        if request.to not in _TAKE_ANY_NAMES or request.config:
+            raise
+        return model_from_names(stored, None, request)
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    return dcp.counters_of(source)
+
+
+def plan(model: Model, counters: Counters, request: Request) -> Plan:
+    request.accept_only("per-rank FSDP", ["dp"], [REPLICATE])
+    like = job_of(request.like)
+    job, grid = like.main, grid_for(like.main, request, 1)
+    outcomes, assumptions = {}, list[str]()
+    if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
+        if request.dtype not in (None, FLOAT32):
+            raise UsageError(f"FSDP has no master weights, so --dtype {request.dtype} would lose precision")
+        model, outcomes[Part.WEIGHTS] = without_masters(model), Outcome(Fate.REMAPPED, "the float32 masters")
+    model = under_target_names(model, request)
+    home = step_folder_name(counters.step or 0)
+    prefix = f"{home}/{ACTOR}/" if like.is_actor else f"{home}/"
+
+    states = {MODEL: weights_as(job, {name: weight.array for name, weight in model.weights.items()}, job)}
+    files: list[OutputFile] = []
+    if model.has_optimizer_state:
+        groups, assumptions = _groups(model, counters, job)
+        states[OPTIMIZER] = _optimizer(model, groups, job)
+        extra = {SCHEDULER: _scheduler(counters, groups, job)}
+        files += [torch_file(prefix + rank_file_name(EXTRA, grid.world, rank), extra) for rank in range(grid.world)]
+        if extra[SCHEDULER] is None:
+            outcomes[Part.SCHEDULER] = Outcome(Fate.DROPPED, "--like has no scheduler")
+    elif model.parameters:
+        why = "the optimizer has settings but no moments, so only the weights are written"
+        outcomes |= dict.fromkeys((Part.OPTIMIZER, Part.SCHEDULER), Outcome(Fate.DROPPED, why))
+    outcomes[Part.DATA] = Outcome(Fate.DROPPED, "the job keeps it as its dataloader's own state")
+    if config := like.companions.get(f"{next(iter(like.models))}{HUGGING_FACE}/config.json"):
+        files.append(OutputFile.copy(f"{prefix}{HUGGING_FACE}/config.json", config))
+    files += [*model_files(prefix, states, job, grid), OutputFile.text(TRACKER, str(counters.step or 0), commits=True)]
+    topology = Topology(dp=grid.world, ranks=grid.world)
+    return Plan(files, topology, outcomes, home, (*model.assumptions, *assumptions), launch_settings(job, grid))
+
+
+def _groups(model: Model, counters: Counters, job: SavedModel) -> tuple[list[Group], list[str]]:
+    if job.optimizer is None or not job.optimizer.names or why_not_cut(job):
+        why = why_not_cut(job) or "it has none whose parameters are known"
+        raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
+    own, wanted = _roles(model.tensors), _roles(job.tensors) or {Role.EXP_AVG, Role.EXP_AVG_SQ}
+    if own != wanted:
+        raise UnsupportedError(f"the optimizer keeps {some_of(sorted(own))}, and the job's {some_of(sorted(wanted))}")
+    saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
+    members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]
+    peak = counters.schedule.peak_lr if counters.schedule else None
+    groups, assumed = parameter_groups(model, peak, Template(groups=members, group_fields=saved[0]))
+    return groups, [*job.optimizer.assumptions, *assumed]
+
+
+def _roles(tensors: Mapping[str, Tensor]) -> set[str]:
+    return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state}
+
+
+def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, Any]:
+    assert job.optimizer is not None
+    saved, roles, state = job.ranks.first[OPTIMIZER], sorted(_roles(model.tensors)), {}
+    for slot, names in job.optimizer.names.items():
+        lacking = [name for name in names if any(tensor_key(role, name) not in model.tensors for role in roles)]
+        if len(lacking) == len(names) and slot not in job.optimizer.fields:
+            continue
+        if lacking:
+            raise UsageError(f"the job trains {some_of(lacking)}, for which the source has no optimizer state")
+        if job.optimizer.spans and names[0] not in job.optimizer.spans:
+            raise UsageError(f"the source trains {names[0]}, and the job does not")
+        steps = {model.parameters[name].step if name in model.parameters else None for name in names}
+        if None in steps or len(steps) > 1:
+            raise UnsupportedError(f"the job keeps one step count for {some_of(names)}, and the source has {steps}")
+        state[slot] = {"step": constant(np.array(steps.pop(), np.float32))}
+        for role in roles:
+            state[slot][role] = moment_as(job, slot, role, [model.tensors[f"{role}/{n}"].array for n in names], job)
+    written = [
+        {**group.fields, **{key: own[key] for key in ("params", "param_names") if key in own}}
+        for group, own in zip(groups, saved["param_groups"], strict=True)
+    ]
+    return {"state": state, "param_groups": written}
+
+
+def _scheduler(counters: Counters, groups: list[Group], job: SavedModel) -> dict[str, Any] | None:
+    if job.scheduler is None:
+        return None
+    if "_schedulers" in job.scheduler:
+        raise UnsupportedError("the job's scheduler is made of several, and is not written from another format")
+    return scheduler_at(job.scheduler, counters.schedule.position if counters.schedule else counters.step or 0, groups)

@@ -1,0 +1,218 @@
+"""The ranks' raw optimizer state dicts, as moments under the names and in the shapes of their weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from math import prod
+from typing import Any
+
+from ckpttool.containers.plain import plain
+from ckpttool.engine.fetch import number
+from ckpttool.families.wrappers import unwrapped
+from ckpttool.formats.adam import parameter_state
+from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
+from ckpttool.formats.fsdp.shares import Share, Whole, assembled
+from ckpttool.formats.fsdp.spans import Span, spans_that_fit
+from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import Shape
+from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
+from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.shards.reshaping import reshape
+from ckpttool.shards.state import ParameterState
+from ckpttool.shards.tensors import Tensor
+from ckpttool.shards.tiling import Tile, concatenate
+from ckpttool.shards.views import narrow
+
+_IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
+_NAMELESS = "the optimizer's state has numbers for names; --param-order FILE gives it names"
+_NAMELESS_FLAT = "the optimizer's flat parameters fit no wrapping of the model, so they keep their numbers for names"
+
+
+class Packing(Enum):
+    LIKE_WEIGHTS = "FSDP2: a moment is placed as its weight is"
+    FLAT = "FSDP1: a wrapped module's parameters are joined, padded and cut evenly"
+    SLICED = "FSDP1 with use_orig_params: each parameter has whatever slice falls to the rank"
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What the model's files say about the parameters."""
+
+    shapes: Mapping[str, Shape]
+    orders: Sequence[Sequence[str]]
+    """The parameters in module order, likeliest first: a head that is stored twice may or may not be one."""
+    units: Sequence[str]
+    is_fsdp1: bool
+    shards: int | None
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    packing: Packing
+    names: Mapping[Slot, Names]
+    """Empty if the slots could not be named."""
+    fields: Mapping[Slot, Mapping[str, Any]]
+    """The state of each slot, from the first rank that has any."""
+    spans: Mapping[str, Span] | None
+    """For sliced state, where the files settle them."""
+    tensors: Sequence[Tensor]
+    parameters: Mapping[str, ParameterState]
+    findings: Sequence[Finding]
+    assumptions: Sequence[str]
+
+
+def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[str] | None) -> Optimizer:
+    """`saved` goes by file, in the order of the ranks."""
+    ranks = _Ranks(saved, model)
+    packing, names, assumptions = ranks.named(order)
+    findings = list(ranks.disagreements())
+    if packing is not Packing.SLICED and (unequal := list(ranks.unequal_layouts(packing))):
+        raise DamagedError(*findings, *unequal)
+    tensors, parameters = [], {}
+    for group in ranks.groups:
+        for slot in group["params"]:
+            fields = ranks.state.get(slot, {})
+            own = names.get(slot, (str(slot),) if fields else ())
+            parameters |= dict.fromkeys(own, parameter_state(group, ranks.step(slot, group)))
+            for role in ranks.roles(slot):
+                if packing is Packing.LIKE_WEIGHTS:
+                    wholes = [assembled(f"{role}/{own[0]}", fields[role])]
+                else:
+                    wholes = _unpacked(ranks.joined(slot, role), [model.shapes[name] for name in names.get(slot, ())])
+                tensors += [Tensor(role, n, w.array, replicas=w.replicas) for n, w in zip(own, wholes, strict=True)]
+    first = {slot: {name: _any(held) for name, held in own.items()} for slot, own in ranks.state.items()}
+    spans = ranks.spans(names) if packing is Packing.SLICED and names else None
+    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions)
+
+
+def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Whole]:
+    """The parameters of a flat tensor, without the padding at its end."""
+    wholes, start = [], 0
+    for shape in shapes or [copies[0].shape]:
+        first, *others = (reshape(narrow(flat, 0, start, start + prod(shape)), shape) for flat in copies)
+        wholes.append(Whole(first, tuple(Tile(other.box.start, other) for other in others)))
+        start += prod(shape)
+    return wholes
+
+
+class _Ranks:
+    def __init__(self, saved: Mapping[str, Any], model: Candidates) -> None:
+        self._saved, self._model, self._paths = saved, model, list(saved)
+        self.groups: list[dict[str, Any]] = saved[self._paths[0]]["param_groups"]
+        self._members = [group["params"] for group in self.groups]
+        self.state: dict[Slot, dict[str, dict[str, Any]]] = {}
+        """By slot, field and file."""
+        for path, own in saved.items():
+            for slot, fields in own["state"].items():
+                for name, value in fields.items():
+                    self.state.setdefault(slot, {}).setdefault(name, {})[path] = value
+        if strangers := self.state.keys() - {slot for members in self._members for slot in members}:
+            raise UnsupportedError(f"{self._paths[0]} has state for {some_of(strangers)}, which no group holds")
+        self._shares = {slot: self.state[slot][roles[0]] for slot in self.state if (roles := self.roles(slot))}
+
+    def roles(self, slot: Slot) -> list[str]:
+        return [name for name, held in self.state.get(slot, {}).items() if isinstance(_any(held), Share)]
+
+    def step(self, slot: Slot, group: Mapping[str, Any]) -> Any:
+        held = self.state.get(slot, {}).get("step")
+        return _any(held) if held else group.get("step")
+
+    def joined(self, slot: Slot, role: str) -> list[Array]:
+        """FSDP1's slices in the order of the ranks: once for each replica."""
+        held, shards = self.state[slot][role], self._model.shards or len(self._paths)
+        rows = [self._paths[start : start + shards] for start in range(0, len(self._paths), shards)]
+        slices = [[held[path].tiles[0].array for path in row if path in held] for row in rows]
+        lengths = {row[0]: sum(part.size for part in own) for row, own in zip(rows, slices, strict=True)}
+        if unequal := list(disagreements(f"replica's length of {role} {slot}", lengths)):
+            raise DamagedError(*unequal)
+        return [concatenate(own) for own in slices]
+
+    def named(self, order: Sequence[str] | None) -> tuple[Packing, dict[Slot, Names], list[str]]:
+        model = self._model
+        moments = [_any(self.state[slot][role]) for slot in self.state for role in self.roles(slot)]
+        # On one shard, use_orig_params leaves parameters their shapes.
+        if not model.is_fsdp1 or any(share.wrapper or len(share.shape) != 1 for share in moments):
+            if model.shards != 1 and not all(share.wrapper for share in moments):
+                raise self._unknown_packing()
+            shapes = {slot: _any(held).shape for slot, held in self._shares.items()}
+            return Packing.LIKE_WEIGHTS, *self._one_each(shapes, model.shapes, order)
+        if model.shards is None:
+            raise self._unknown_packing()
+        sizes = {name: prod(shape) for name, shape in model.shapes.items()}
+        row = self._paths[: model.shards]
+        totals = {slot: sum(held[p].shape[0] for p in row if p in held) for slot, held in self._shares.items()}
+        for units in (units for names in model.orders for units in possible_units(model.units, names)):
+            padded = {unit: -(-sum(map(sizes.__getitem__, unit)) // len(row)) * len(row) for unit in units}
+            if len(units) == sum(map(len, self._members)) and (names := matched(self._members, totals, padded)):
+                return Packing.FLAT, names, [] if model.units else ["FSDP wrapped each layer, or only the whole model"]
+        if set(totals.values()) <= set(sizes.values()):
+            return Packing.SLICED, *self._one_each(totals, sizes, order)
+        return Packing.FLAT, {}, [_NAMELESS_FLAT]
+
+    def spans(self, names: Mapping[Slot, Names]) -> dict[str, Span] | None:
+        model, row = self._model, self._paths[: self._model.shards]
+        lengths = {
+            names[slot][0]: [held[path].shape[0] if path in held else 0 for path in row]
+            for slot, held in self._shares.items()
+        }
+        wrappings = (units for order in model.orders for units in possible_units(model.units, order))
+        return spans_that_fit(wrappings, {name: prod(shape) for name, shape in model.shapes.items()}, lengths)
+
+    def _one_each(
+        self, sizes: Mapping[Slot, Hashable], weights: Mapping[str, Hashable], order: Sequence[str] | None
+    ) -> tuple[dict[Slot, Names], list[str]]:
+        slots = [slot for members in self._members for slot in members]
+        recorded = [name for group in self.groups for name in group.get("param_names", ())]
+        by_bare_name = {unwrapped(name): name for name in weights}
+        for stated in (recorded, slots if all(isinstance(slot, str) for slot in slots) else (), order or ()):
+            own = [by_bare_name.get(unwrapped(name), "") for name in stated]
+            fits = all(own) and len(set(own)) == len(own) == len(slots)
+            if fits and (names := matched([slots], sizes, {(name,): weights[name] for name in own})):
+                return names, []
+        if order:
+            raise UsageError(f"--param-order must name the optimizer's {len(slots)} parameters, in their shapes")
+        for own_order in self._model.orders:
+            names = matched(self._members, sizes, {(name,): weights[name] for name in own_order})
+            if names is not None:
+                return names, [_IN_MODULE_ORDER]
+        return {}, [_NAMELESS]
+
+    def _unknown_packing(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._paths[0]} holds optimizer state that is sharded in an unknown way, as by an 8-bit optimizer; "
+            "without the optim_* files the weights can be read"
+        )
+
+    def disagreements(self) -> Iterator[Finding]:
+        """A file from another save differs in all its counters, so one of each rank's is enough."""
+        probes = {next(iter(own["state"]), None) for own in self._saved.values()}
+        found: dict[str | None, Finding] = {}
+        for slot in (slot for slot in self.state if slot in probes):
+            steps = {path: number(step) for path, step in self.state[slot].get("step", {}).items()}
+            found |= {finding.file: finding for finding in disagreements("optimizer step", steps)}
+        for path, own in self._saved.items():
+            if len(own["param_groups"]) != len(self.groups):
+                yield Finding(Code.RANKS_DISAGREE, "has another number of parameter groups than rank 0", path)
+                return
+        for index, group in enumerate(self.groups):
+            for key in group:
+                values = {path: plain(own["param_groups"][index].get(key), number) for path, own in self._saved.items()}
+                found = {finding.file: finding for finding in disagreements(f"optimizer's {key}", values)} | found
+        yield from found.values()
+
+    def unequal_layouts(self, packing: Packing) -> Iterator[Finding]:
+        for slot in self.state:
+            for role in self.roles(slot):
+                held = self.state[slot][role]
+                for path in (path for path in self._paths if path not in held):
+                    yield Finding(Code.TENSOR_MISSING, f"lacks the {role} of parameter {slot}", path)
+                if packing is Packing.FLAT:
+                    lengths = {path: share.shape[0] for path, share in held.items()}
+                    yield from disagreements(f"length of {role} {slot}", lengths)
+
+
+def _any(by_file: Mapping[str, Any]) -> Any:
+    return next(iter(by_file.values()))

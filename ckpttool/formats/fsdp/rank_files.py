@@ -1,0 +1,94 @@
+"""Find and open the three files of every rank. Only rank 0's pickles are kept whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool.containers.text import read_json
+from ckpttool.containers.torch_read import read_torch
+from ckpttool.formats.agreement import missing_ranks
+from ckpttool.formats.fsdp import EXTRA, FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
+from ckpttool.formats.fsdp.shares import Holder
+from ckpttool.shards.checkpoint import Container
+from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError, damaged
+from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.storage.files import File, Folder
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    world: int
+    facts: Mapping[str, Any]
+    files: Mapping[str, list[File]]
+    """By kind and rank. A kind that the job did not save is left out."""
+    first: dict[str, Any] = field(default_factory=dict)
+    """By kind: what rank 0 saved."""
+    contents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By kind and path, in the order of the ranks. Weights and optimizer state are `Share`s."""
+    containers: list[Container] = field(default_factory=list)
+
+
+def open_ranks(folder: Folder) -> RankFiles:
+    ranks = _listed(folder)
+    faults: list[Finding] = []
+    for kind, files in ranks.files.items():
+        for rank, file in enumerate(files):
+            try:
+                saved = read_torch(file)
+                if not isinstance(saved.value, Mapping):
+                    raise UnsupportedError(f"{file.path} holds no state dict")
+                content = _DISTIL[kind](Holder(file.path, rank, ranks.world), saved.value)
+            except DamagedError as error:
+                faults += error.findings
+                continue
+            ranks.first.setdefault(kind, saved.value)
+            ranks.contents.setdefault(kind, {})[file.path] = content
+            ranks.containers.append(saved.named_records.values)
+    if faults:
+        raise DamagedError(*faults)
+    return ranks
+
+
+def _listed(folder: Folder) -> RankFiles:
+    facts = read_json(folder.files[FACTS]) if FACTS in folder.files else {}
+    found = [match for name in folder.files if (match := RANK_FILE.fullmatch(name))]
+    worlds = sorted({int(match[2]) for match in found})
+    if not worlds:
+        raise damaged(Code.SAVE_INCOMPLETE, "holds no rank's files; the save crashed or is still running", folder.path)
+    world = facts.get("world_size", worlds[0])
+    if world not in worlds:
+        message = f"gives the world size {world!r}, and the files are of {some_of(worlds)}"
+        raise damaged(Code.LAYOUT_MISMATCH, message, folder.path_of(FACTS))
+    if len(worlds) > 1 and "world_size" not in facts:
+        raise UsageError(f"{folder.path} holds files of the world sizes {some_of(worlds)}; give each save a folder")
+    saved = {MODEL} | {match[1] for match in found if int(match[2]) == world}
+    names = {kind: [rank_file_name(kind, world, rank) for rank in range(world)] for kind in KINDS if kind in saved}
+    missing = [(r, folder.path_of(n)) for own in names.values() for r, n in enumerate(own) if n not in folder.files]
+    if missing:
+        raise DamagedError(*missing_ranks(missing, world))
+    return RankFiles(world, facts, {kind: [folder.files[name] for name in own] for kind, own in names.items()})
+
+
+def _weights(holder: Holder, saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: holder.share(name, value) for name, value in saved.items()}
+
+
+def _optimizer(holder: Holder, saved: Mapping[str, Any]) -> dict[str, Any]:
+    if not {"state", "param_groups"} <= saved.keys():
+        raise UnsupportedError(f"{holder.path} does not hold the state dict of one torch optimizer")
+
+    def opened(index: object, name: str, value: Any) -> Any:
+        is_counter = name == "step" or getattr(value, "shape", None) == ()
+        return value if is_counter else holder.share(f"{name} of parameter {index}", value)
+
+    state = {i: {name: opened(i, name, value) for name, value in own.items()} for i, own in saved["state"].items()}
+    return {"state": state, "param_groups": saved["param_groups"]}
+
+
+_DISTIL: dict[str, Callable[[Holder, Mapping[str, Any]], Any]] = {
+    MODEL: _weights,
+    OPTIMIZER: _optimizer,
+    EXTRA: lambda holder, saved: saved,
+}
