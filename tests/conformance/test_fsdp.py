@@ -9,9 +9,8 @@ from tests.corpus import Case, case, differing, exported
 
 pytestmark = pytest.mark.conformance
 
-FSDP2, HSDP, FSDP1, NO_MESH, OLD = (
-    case(f"fsdp_ranks/{name}")
-    for name in ("fsdp2-dp3", "hsdp-2x2-tied", "fsdp1-dp3-tied", "fsdp1-sharded-tensor-dp3", "torch-2.6-fsdp1-dp2")
+FSDP2, HSDP, FSDP1, NO_MESH = (
+    case(f"fsdp_ranks/{name}") for name in ("fsdp2-dp3", "hsdp-2x2-tied", "fsdp1-dp3-tied", "fsdp1-sharded-tensor-dp3")
 )
 RESHARDS = {
     "fsdp2-grows": (FSDP2, 4, 1),
@@ -46,8 +45,8 @@ def judged(scratch):
     for label, (source, dp, replicate) in RESHARDS.items():
         ckpttool.reshard(source.checkpoint, scratch / label, dp=dp, settings={"replicate": replicate})
         resume(label, source, dp, "--replicate", replicate)
-    ckpttool.convert(OLD.checkpoint, scratch / "to-dcp", "dcp", dp=2)
-    resume("to-dcp", OLD, 2, "--wrapper", "fsdp2")
+    ckpttool.convert(NO_MESH.checkpoint, scratch / "to-dcp", "dcp", dp=2)
+    resume("to-dcp", NO_MESH, 2, "--wrapper", "fsdp2")
     for label, source in (("dcp-to-fsdp2", HSDP), ("dcp-to-fsdp1", FSDP1)):
         ckpttool.convert(source.checkpoint, scratch / f"{label}-source", "dcp")
         options = {"like": source.checkpoint, "dp": 2, "settings": {"replicate": 1}}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ckpttool
+from ckpttool.containers.plain import plain
 from ckpttool.containers.torch_read import read_torch
 from ckpttool.containers.torch_write import torch_file
 from ckpttool.engine.fetch import fetch
@@ -222,3 +223,19 @@ def test_a_hugging_face_model_becomes_the_weights_of_a_job(tmp_path):
     ckpttool.convert(FSDP1.checkpoint, tmp_path / "hf", "hf")
     ckpttool.convert(tmp_path / "hf", tmp_path / "out", "fsdp", like=FSDP1.checkpoint, dp=2)
     assert ckpttool.diff(FSDP1.checkpoint, tmp_path / "out", only="model").equal
+
+
+@each(healthy_cases("fsdp_ranks"))
+def test_at_the_same_size_tensors_are_pickled_as_torch_pickled_them(case, tmp_path):
+    def pickled(root):
+        def without_hashes(value):
+            if isinstance(value, dict):
+                return {key: without_hashes(inner) for key, inner in value.items() if key != "_hash"}
+            return list(map(without_hashes, value)) if isinstance(value, list) else value
+
+        paths = sorted(root.rglob("*_rank_1.pt"))
+        saved = [read_torch(entry_at(str(path))).value for path in paths]
+        return without_hashes(plain(saved, lambda array: (array.shape, fetch(array).tobytes())))
+
+    ckpttool.reshard(case.checkpoint, tmp_path / "out")
+    assert pickled(tmp_path / "out") == pickled(case.checkpoint)

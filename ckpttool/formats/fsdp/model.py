@@ -120,7 +120,7 @@ def _is_fsdp1(ranks: RankFiles, shares: Mapping[str, Share]) -> bool:
         return bool(ranks.facts["FSDP_version"] == 1)
     if any(share.wrapper == SHARDED_TENSOR for share in shares.values()):
         return True
-    state = next(iter(ranks.contents.get(OPTIMIZER, {}).values()), {}).get("state", {})
+    state = next(iter(ranks.contents[OPTIMIZER].values()))["state"] if OPTIMIZER in ranks.contents else {}
     moments = [value for fields in state.values() for value in fields.values() if isinstance(value, Share)]
     return bool(moments) and all(not share.wrapper and len(share.shape) == 1 for share in moments)
 

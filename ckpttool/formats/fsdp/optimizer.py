@@ -71,7 +71,8 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
     findings = list(ranks.disagreements())
     if packing is not Packing.SLICED and (unequal := list(ranks.unequal_layouts(packing))):
         raise DamagedError(*findings, *unequal)
-    tensors, parameters = [], {}
+    tensors: list[Tensor] = []
+    parameters: dict[str, ParameterState] = {}
     for group in ranks.groups:
         for slot in group["params"]:
             fields = ranks.state.get(slot, {})

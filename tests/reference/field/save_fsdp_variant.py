@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +48,8 @@ def main(args: argparse.Namespace) -> None:
 
     folder = args.out / "checkpoint"
     folder.mkdir(parents=True, exist_ok=True)
-    with fsdp.FullyShardedDataParallel.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT):
+    sharded = fsdp.FullyShardedDataParallel.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT)
+    with nullcontext() if args.variant == "two-groups" else sharded:
         torch.save(model.state_dict(), folder / f"model_world_size_{world}_rank_{rank}.pt")
     torch.save(optimizer.state_dict(), folder / f"optim_world_size_{world}_rank_{rank}.pt")
     weights, moments = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
