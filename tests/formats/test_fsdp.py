@@ -107,7 +107,8 @@ def documented_matrix():
 
 
 @pytest.mark.parametrize(("fault", "name", "caught"), documented_matrix())
-@pytest.mark.parametrize("sealed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sealed", [False, True])
+@pytest.mark.slow
 def test_the_fault_matrix(fault, name, caught, sealed, tmp_path):
     root = test_faults.copy_for(fault, SUBJECTS[name], tmp_path)
     assert not sealed or ckpttool.verify(root, seal=True).seal_written
