@@ -55,9 +55,11 @@ def reshard_command(**options: Any) -> None:
 
 
 @click.command("convert")
-@click.option("--to", required=True, metavar="FORMAT", help="A framework, or hf, safetensors, torch or hdf5.")
+@click.option("--to", required=True, metavar="FORMAT", help="A framework, or hf, peft, safetensors, torch or hdf5.")
 @click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
+@click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
+@click.option("--base", metavar="PATH", help="The model that the adapter was trained on.")
 @write_options
 def convert_command(**options: Any) -> None:
     """Write a checkpoint in another format.

@@ -11,8 +11,8 @@ import numpy as np
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.ledger import Ledger
 from ckpttool.engine.shared_blocks import SharedBlocks
-from ckpttool.shards.arrays import Array, Computed, Piece
-from ckpttool.shards.boxes import Box, Shape, is_row_major, span
+from ckpttool.shards.arrays import Array, Computed, Generated, Piece
+from ckpttool.shards.boxes import Box, Shape, bands, flat_boxes, is_row_major, span
 from ckpttool.shards.dtypes import DType, Values
 from ckpttool.shards.records import Record
 from ckpttool.storage.urls import is_url
@@ -110,6 +110,9 @@ class Gatherer:
             read = self._shared.read if self._shared and self._mine.reads_for_others else self.read
             read(origin, start * dtype.itemsize, out.view(np.uint8).data)
             return
+        if isinstance(origin, Generated):
+            self._generate(origin, start, out.view(dtype.numpy))
+            return
         step = WINDOW // max(array.dtype.itemsize for array in origin.inputs)
         for at in range(0, len(out), step):
             window = out[at : at + step].view(dtype.numpy)
@@ -118,6 +121,17 @@ class Gatherer:
                 for array, values in zip(origin.inputs, inputs, strict=True):
                     self.fill_range(array, start + at, values)
                 origin.kernel(window, *inputs)
+
+    def _generate(self, origin: Generated, start: int, out: Values) -> None:
+        def read(array: Array, box: Box) -> Values:
+            self.fill(array, box, values := np.empty(box.shape, array.dtype.numpy))
+            return values
+
+        position = 0
+        for box in flat_boxes(origin.shape, start, start + len(out)):
+            for band in bands(box, WINDOW // origin.dtype.itemsize):
+                origin.kernel(out[position : position + band.size].reshape(band.shape), band, read)
+                position += band.size
 
 
 def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:

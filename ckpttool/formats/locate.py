@@ -12,7 +12,7 @@ from typing import cast
 
 from ckpttool.containers.text import read_text
 from ckpttool.engine.team import ALONE, Team
-from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, single
+from ckpttool.formats import dcp, deepspeed, hf, megatron, nanotron, peft, single
 from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
 from ckpttool.formats.neutral import Translator
 from ckpttool.formats.parts import disagreeing_copies, in_parts
@@ -23,7 +23,7 @@ from ckpttool.shards.findings import Code, some_of
 from ckpttool.storage.files import File, Folder, UnreachableError
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
-FOLDER_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER)
+FOLDER_ADAPTERS = (megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER, dcp.ADAPTER, hf.ADAPTER, peft.ADAPTER)
 ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 

@@ -12,12 +12,14 @@ from typing_extensions import Unpack
 from ckpttool.engine.team import CURRENT, Team, bytes_by_rank
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import Adapter, ReadOptions
+from ckpttool.formats.hf.fp8 import dequantised, scales_of, unquantised
 from ckpttool.formats.locate import ADAPTERS, Located, Parts, locate, writer_of
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.tokenizers import tokenizer_files
 from ckpttool.operations.committing import carry_out, ensure_apart, job_of, owners_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
 from ckpttool.operations.guarding import Guard
+from ckpttool.operations.merging import merged_into, open_base, require_choice
 from ckpttool.operations.opening import closing_files, read_sound
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.selecting import only_weights, with_weight_dtype
@@ -25,8 +27,9 @@ from ckpttool.operations.translating import translated
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import dtype_named
 from ckpttool.shards.errors import DamagedError, StorageError, UsageError
-from ckpttool.shards.findings import Finding
+from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import Part, Topology
+from ckpttool.shards.tensors import Role
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.staging import ensure_vacant, free_space
 from ckpttool.storage.urls import plain_path
@@ -63,6 +66,17 @@ class WriteOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
+class _Conversion:
+    """The options that only `convert` has."""
+
+    to: str | None = None
+    dtype: object = None
+    weights_only: bool = False
+    merge_lora: bool = False
+    base: PathLike | None = None
+
+
+@dataclass(frozen=True)
 class WrittenFile:
     path: str
     bytes: int
@@ -91,7 +105,7 @@ class WriteReport(Result):
 
 def reshard(source: PathLike, destination: PathLike, **options: Unpack[WriteOptions]) -> WriteReport:
     """Write a checkpoint at another topology, in its own format. Raises `DamagedError` rather than copy damage."""
-    return _write(source, plain_path(destination), None, None, False, options)
+    return _write(source, plain_path(destination), _Conversion(), options)
 
 
 def convert(
@@ -101,53 +115,73 @@ def convert(
     *,
     dtype: object = None,
     weights_only: bool = False,
+    merge_lora: bool = False,
+    base: PathLike | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteReport:
-    """Write a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only."""
+    """Write a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only.
+
+    `merge_lora` folds the source's adapter into the model at `base`.
+    """
     name = to.strip().lower()
-    return _write(source, plain_path(destination), _SPELLINGS.get(name, name), dtype, weights_only, options)
+    conversion = _Conversion(_SPELLINGS.get(name, name), dtype, weights_only, merge_lora, base)
+    return _write(source, plain_path(destination), conversion, options)
 
 
 @closing_files()
-def _write(
-    path: PathLike, destination: str, to: str | None, dtype: object, weights_only: bool, options: WriteOptions
-) -> WriteReport:
+def _write(path: PathLike, destination: str, conversion: _Conversion, options: WriteOptions) -> WriteReport:
     if unknown := options.keys() - WriteOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     with (team := CURRENT.get()).together():
-        return _write_as(team, path, destination, to, dtype, weights_only, options)
+        return _write_as(team, path, destination, conversion, options)
 
 
 def _write_as(
-    team: Team,
-    path: PathLike,
-    destination: str,
-    to: str | None,
-    dtype: object,
-    weights_only: bool,
-    options: WriteOptions,
+    team: Team, path: PathLike, destination: str, conversion: _Conversion, options: WriteOptions
 ) -> WriteReport:
+    to, dtype = conversion.to, conversion.dtype
     request, force = _request(to, dtype, options), options.get("force", False)
     limits = (options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto"))
-    workers = Workers.within(*limits, team, [path, destination])
+    workers = Workers.within(*limits, team, [path, destination, *filter(None, [conversion.base])])
     located = locate(path, options.get("parts", ()), team)
     target = _target(to, located)
-    source = read_sound(located, read_options(True, options.get("param_order")))
+    base = open_base(conversion.merge_lora, conversion.base, target, team)
+    takes_adapter = base is not None or target.name == "peft"
+    rescued = [Code.ADAPTER_EMPTY] if takes_adapter else []
+    source = read_sound(located, read_options(True, options.get("param_order")), rescued)
     ensure_apart(located, source, destination)
+    if base:
+        ensure_apart(base.located, base.checkpoint, destination)
+    else:
+        require_choice(source, target, request)
     if team.leads:
         ensure_vacant(destination, force)
 
-    weights_only = weights_only or target.name == "hf"
+    weights_only = conversion.weights_only or takes_adapter or target.name == "hf"
     heed_masters = not (weights_only and request.allows_loss("optimizer"))
     guard = Guard(located, source, workers, whole=not weights_only, heed_masters=heed_masters)
     taken = guard.checkpoint if heed_masters else only_weights(guard.checkpoint)
+    origin, notes = located, tuple[str, ...]()
+    if base:
+        guard.also_weights_of(base.located, base.checkpoint)
+        taken, request = merged_into(base, taken, located.place, request)
+        origin, notes = base.located, taken.assumptions
+    is_scaled = origin.adapter.is_export and any(scales_of(taken.role(Role.MODEL)).values())
+    if is_scaled and request.dtype:
+        taken, request = dequantised(taken, request.config), replace(request, config=unquantised(request.config))
+    elif is_scaled and not target.is_one_file:
+        raise UsageError("the weights are FP8 with scales; add --dtype bfloat16 to dequantise them")
     if request.dtype:
         taken = with_weight_dtype(taken, request.dtype, not (target.is_export or weights_only))
     if weights_only:
         taken = only_weights(taken)
-    if target.name == "hf":
-        request = replace(request, tokenizer_files=tokenizer_files(_tokenizer_places(located, options.get("config"))))
-    plan = _plan(taken, located, target, request, as_it_is=not (weights_only or request.dtype))
+    if target.name in ("hf", "peft"):
+        places = _tokenizer_places(located, options.get("config")) + (_tokenizer_places(origin, None) if base else [])
+        request = replace(request, tokenizer_files=tokenizer_files(places))
+    if target.name == "peft" or (target.name == origin.adapter.name == "hf" and (base or is_scaled)):
+        plan = writer_of(target).plan(taken, origin.place, request)
+    else:
+        plan = _plan(taken, origin, target, request, as_it_is=not (weights_only or request.dtype))
     outcomes = _outcomes(source, taken, plan)
     if not (target.is_export or weights_only):
         _require_consent(outcomes, source, request)
@@ -157,7 +191,8 @@ def _write_as(
     if not options.get("dry_run"):
         if room is not None and size > room:
             raise StorageError(f"no room: {destination} needs {size} bytes, and its file system has {room} free")
-        job = job_of(plan, source, (to, str(dtype), weights_only, _chosen(options)), destination)
+        inputs = replace(source, files=[*source.files, *(base.checkpoint.files if base else ())])
+        job = job_of(plan, inputs, (to, str(dtype), weights_only, _chosen(options)), destination)
         kept = carry_out(plan, destination, job, guard, workers, force)
     return WriteReport(
         source=Identity(**identity(located, source)),
@@ -170,7 +205,7 @@ def _write_as(
         free_bytes=room,
         memory_bytes=workers.memory,
         resume=outcomes,
-        assumptions=tuple(dict.fromkeys((*source.assumptions, *plan.assumptions))),
+        assumptions=tuple(dict.fromkeys((*source.assumptions, *notes, *plan.assumptions))),
         launch=plan.launch,
         warnings=source.findings,
         bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, destination, team.size), team.size),

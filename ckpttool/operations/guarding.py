@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from ckpttool.checks.masters import MasterCheck, MasterMismatch
 from ckpttool.checks.replicas import ReplicaCheck
 from ckpttool.checks.seal import Expectation, SealCheck
 from ckpttool.engine.digests import BlockHasher
-from ckpttool.engine.gather import WINDOW
+from ckpttool.engine.gather import WINDOW, Gatherer
 from ckpttool.engine.ledger import Range
 from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import ByteMap, place
@@ -31,14 +31,27 @@ from ckpttool.storage.files import File
 
 
 class Guard:
-    def __init__(self, located: Located, source: Checkpoint, workers: Workers, whole: bool, heed_masters: bool) -> None:
+    def __init__(
+        self,
+        located: Located,
+        source: Checkpoint,
+        workers: Workers,
+        whole: bool,
+        heed_masters: bool,
+        gatherer: Gatherer | None = None,
+    ) -> None:
         """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
-        self.gatherer = workers.gatherer()
+        self.gatherer = gatherer or workers.gatherer()
         self._source, self._workers, self._whole, self._heed_masters = source, workers, whole, heed_masters
         self._seals = SealCheck(located)
         self._masters = MasterCheck(source, self.gatherer)
         self._replicas = ReplicaCheck(source, self.gatherer)
+        self._further: list[Guard] = []
         raise_failures(self._seals.findings)
+
+    def also_weights_of(self, located: Located, source: Checkpoint) -> None:
+        """Watch a second source, which is read through the same gatherer."""
+        self._further.append(Guard(located, source, self._workers, False, False, self.gatherer))
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -49,7 +62,10 @@ class Guard:
     def watching(self) -> Iterator[None]:
         """Read through `gatherer` inside the block. Raises `DamagedError` instead of ending, if need be."""
         try:
-            yield
+            with ExitStack() as stack:
+                for further in self._further:
+                    stack.enter_context(further.watching())
+                yield
         except MasterMismatch as mismatch:
             self._observe([mismatch.master], self._masters.observe)
             ensure_unchanged(self._source)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ckpttool.checks.checksums import checksum_findings
@@ -16,16 +16,17 @@ from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import Located
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Finding, merged
+from ckpttool.shards.findings import Code, Finding, merged
 from ckpttool.shards.records import Record
 from ckpttool.storage.descriptors import POOL
 from ckpttool.storage.files import File, ensure_all_unchanged
 from ckpttool.storage.readahead import READ_AHEAD
 
 
-def read_sound(located: Located, options: ReadOptions) -> Checkpoint:
+def read_sound(located: Located, options: ReadOptions, tolerated: Container[Code] = ()) -> Checkpoint:
     checkpoint = located.read(options)
-    raise_failures([*checkpoint.findings, *check_coverage(checkpoint).findings])
+    findings = [*checkpoint.findings, *check_coverage(checkpoint).findings]
+    raise_failures([finding for finding in findings if finding.code not in tolerated])
     return checkpoint
 
 

@@ -48,7 +48,7 @@ def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, goes_on: bool) -> Ch
             master = checkpoint.get(Role.MASTER, weight.name)
             wanted = goes_on or dtype.itemsize > weight.dtype.itemsize
             source = master if master and wanted and master.shape == weight.shape else weight
-            array = _checked_cast(source.array, dtype, weight)
+            array = checked_cast(source.array, dtype, weight)
             arrays[weight.array] = replace(weight, array=array, recast=source is weight, replicas=())
         return replace(arrays[weight.array], name=weight.name)
 
@@ -56,7 +56,7 @@ def with_weight_dtype(checkpoint: Checkpoint, dtype: DType, goes_on: bool) -> Ch
     return replace(checkpoint, tensors=tensors)
 
 
-def _checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:
+def checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:
     if dtype is FLOAT16 and weight.is_parameter:
         return Computed(dtype, partial(_cast_in_range, weight.key), array)
     return cast(array, dtype)

@@ -130,6 +130,27 @@ class Computed(Array):
         yield Piece(box, self, sum(map(mul, box.start, strides)), strides)
 
 
+Read = Callable[[Array, Box], Values]
+"""Gives the values of a box of an array, in the box's shape."""
+
+
+class Generated(Computed):
+    """A function of whichever parts of its sources it asks for. It has no elementwise inputs."""
+
+    __slots__ = ("sources",)
+
+    def __init__(
+        self, dtype: DType, shape: Shape, kernel: Callable[[Values, Box, Read], None], *sources: Array
+    ) -> None:
+        """`kernel(out, box, read)` fills `out`, which has the shape of `box`."""
+        Array.__init__(self, dtype, shape)
+        self.kernel, self.inputs, self.sources = kernel, (), sources
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return self.sources
+
+
 def constant(values: Values) -> Array:
     """A small array from memory, such as a step counter."""
     data = np.asarray(values).tobytes()
@@ -154,7 +175,9 @@ def files_of(array: Array, box: Box | None = None) -> list[str]:
     box = array.box if box is None else box
     paths: dict[str, None] = {}
     for piece in array.pieces(box) if box.size else ():
-        if isinstance(piece.origin, Computed):
+        if isinstance(piece.origin, Generated):
+            paths.update(dict.fromkeys(path for source in piece.origin.sources for path in files_of(source)))
+        elif isinstance(piece.origin, Computed):
             stop = piece.offset + span(piece.box.shape, piece.strides)
             for parent, part in piece.origin.inputs[0].runs(piece.offset, stop):
                 paths.update(dict.fromkeys(files_of(parent, part)))

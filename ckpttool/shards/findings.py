@@ -44,6 +44,7 @@ class Code(str, Enum):
     FILE_CORRUPT = "file-corrupt", Check.FILES
     FILE_STALE = "file-stale", Check.FILES
     FILE_STRAY = "file-stray", Check.FILES, Status.WARNING
+    ADAPTER_EMPTY = "adapter-empty", Check.FILES
     RANK_MISSING = "rank-missing", Check.FILES
     PARTS_DISAGREE = "parts-disagree", Check.FILES
     SAVE_INCOMPLETE = "save-incomplete", Check.FILES

@@ -81,9 +81,9 @@ class TorchGatherer(Gatherer):
 
     def _cast(self, origin: Computed, start: int, count: int) -> Any:
         """None for what the host must do: other kernels, and NaN, whose bits every device chooses for itself."""
-        source, lane = origin.inputs[0], self._lanes.mine
-        if origin.kernel is not cast_into or not {source.dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
+        if origin.kernel is not cast_into or not {origin.inputs[0].dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
             return None
+        source, lane = origin.inputs[0], self._lanes.mine
         data = lane.empty(count * source.dtype.itemsize)
         self._queue_range(source, start, data)
         lane.flush()

@@ -15,6 +15,8 @@ from ckpttool.formats.agreement import missing_ranks
 from ckpttool.formats.deepspeed import ADAPTER, names
 from ckpttool.formats.deepspeed.job import Trainer
 from ckpttool.formats.deepspeed.reading import Reading, comparable
+from ckpttool.formats.peft import ENTRY_FILES as ADAPTER_FILES
+from ckpttool.formats.peft.faults import empty_files_beside
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
@@ -26,7 +28,7 @@ from ckpttool.storage.files import File, Folder
 _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _RNG = re.compile(r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl")
 _SCHEDULERS = ("scheduler.pt", "scheduler.bin")
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", *ADAPTER_FILES)
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")
 _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
 
@@ -54,6 +56,7 @@ def read_trainer(reading: Reading, home: Folder, ranks: int) -> TrainerState:
     if _STATE not in files and (_ARGUMENTS in files or any(name.startswith("rng_state") for name in home.files)):
         message = "is missing, so the Trainer would start again at step 0; it is the last file of a save"
         reading.findings.append(Finding(Code.FILE_MISSING, message, home.path_of(_STATE)))
+    reading.findings += empty_files_beside(home)
     scheduler = next((comparable(reading.open(files[name]).value) for name in _SCHEDULERS if name in files), None)
     config, progress = (read_json(files[name]) if name in files else None for name in ("config.json", _STATE))
     return TrainerState(Trainer(files, _rng_files(reading, home, ranks)), scheduler, config, progress)
@@ -95,7 +98,8 @@ def with_second_copy(home: Folder, tensors: Mapping[str, Tensor]) -> dict[str, T
 
 def _saved_weights(home: Folder, adapter_names: Mapping[str, str]) -> Iterator[tuple[str, Array]]:
     for kind in _WEIGHTS:
-        shards = [kind] if kind in home.files else []
+        # An adapter file of no bytes has its own finding, which does not stop the adapter's rescue.
+        shards = [kind] if kind in home.files and (home.files[kind].size or kind not in ADAPTER_FILES) else []
         if index := home.files.get(f"{kind}.index.json"):
             shards += sorted(set(map(str, dict(read_json(index).get("weight_map") or {}).values())))
         if absent := [home.path_of(name) for name in shards if not home.find(name)]:

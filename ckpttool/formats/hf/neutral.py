@@ -42,20 +42,21 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     family = family_of(model, request.catalog)
     stored = from_neutral(model, request.catalog.namings[family.saved], with_tied_head=False)
     arrays = {name: weight.array for name, weight in stored.weights.items()}
-    files = [*_weight_files(arrays, request.get(MAX_SHARD_SIZE) or _USUAL_SHARD_SIZE), *_tokenizer_files(request)]
+    files = [*weight_files(arrays, request), *_tokenizer_files(request)]
     cut = (
         {Part.WEIGHTS: Outcome(Fate.REMAPPED, f"{stored_rows - rows} padding rows left out")}
         if rows < stored_rows
         else {}
     )
     return Plan(
-        [*files, _json_file(CONFIG, config_of(model, family))],
+        [*files, json_file(CONFIG, config_of(model, family))],
         outcomes={Part.STEP: Outcome(Fate.DROPPED), **cut},
         assumptions=(*model.assumptions, f"the model is a {family.model_class}"),
     )
 
 
-def _weight_files(arrays: Mapping[str, Array], most: int) -> Iterator[OutputFile]:
+def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[OutputFile]:
+    most = request.get(MAX_SHARD_SIZE) or _USUAL_SHARD_SIZE
     shards: list[dict[str, Array]] = [{}]
     filled = 0
     for name, array in arrays.items():
@@ -73,12 +74,12 @@ def _weight_files(arrays: Mapping[str, Array], most: int) -> Iterator[OutputFile
         "total_parameters": sum(a.size for a in arrays.values()),
     }
     weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
-    yield _json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
+    yield json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
 
 
 def _tokenizer_files(request: Request) -> Iterator[OutputFile]:
     return (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
 
 
-def _json_file(path: str, content: Mapping[str, Any]) -> OutputFile:
+def json_file(path: str, content: Mapping[str, Any]) -> OutputFile:
     return OutputFile.text(path, json.dumps(content, indent=2, sort_keys=True) + "\n", commits=True)

@@ -12,20 +12,21 @@ from ckpttool.containers.torch_read import read_torch
 from ckpttool.families.ties import tied_head
 from ckpttool.formats.adapter import Place, ReadOptions
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, SHARD, WEIGHT_SUFFIXES
+from ckpttool.formats.hf.fp8 import scale_faults, scales_of
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint, Container, by_key
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import Topology, TrainingState
-from ckpttool.shards.tensors import Role, Tensor
+from ckpttool.shards.tensors import Kind, Role, Tensor
 from ckpttool.storage.files import File, Folder
 
 _SMALL_DOCUMENTS = {"generation_config.json", "tokenizer_config.json"}
 
 
 @dataclass(frozen=True)
-class _Shard:
+class Shard:
     file: File
     arrays: Mapping[str, Array]
     container: Container | None = None
@@ -43,7 +44,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         shards = _indexed_shards(folder, entry, index)
         findings += _index_faults(entry, index, shards)
     else:
-        shards = [_read_shard(entry)]
+        shards = [read_shard(entry)]
     if CONFIG not in folder.files:
         findings.append(Finding(Code.FILE_MISSING, "is missing", folder.path_of(CONFIG)))
     config = read_json(folder.files[CONFIG]) if CONFIG in folder.files else None
@@ -55,11 +56,15 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     tensors = with_shared_storage_tied([Tensor(Role.MODEL, name, array) for name, array in arrays.items()])
     if config and (tie := tied_head(config, arrays.keys())):
         tensors.append(replace(next(t for t in tensors if t.name == tie.owner), name=tie.alias, alias_of=tie.owner))
+    weights = {tensor.name: tensor for tensor in tensors}
+    findings += scale_faults(weights, config)
+    # A scale is judged as a weight is, though its name would pass for a buffer's.
+    weights |= {scale.name: replace(scale, kind=Kind.FROZEN) for scale in scales_of(weights).values() if scale}
     companions = [file for name, file in folder.files.items() if not name.endswith(WEIGHT_SUFFIXES)]
     companions += [file for name, file in folder.files.items() if name == "training_args.bin"]
     return Checkpoint(
         "hf",
-        by_key(tensors),
+        by_key(weights.values()),
         TrainingState(model_config=config),
         Topology(),
         [*(shard.file for shard in shards), *companions],
@@ -69,23 +74,23 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     )
 
 
-def _read_shard(file: File) -> _Shard:
+def read_shard(file: File) -> Shard:
     if file.name.endswith(".safetensors"):
-        return _Shard(file, read_safetensors(file).arrays)
+        return Shard(file, read_safetensors(file).arrays)
     saved = read_torch(file)
     if not isinstance(saved.value, Mapping) or not all(isinstance(value, Array) for value in saved.value.values()):
         raise UnsupportedError(f"{file.path} holds more than plain tensors by name")
-    return _Shard(file, saved.value, saved.records)
+    return Shard(file, saved.value, saved.records)
 
 
-def _indexed_shards(folder: Folder, index_file: File, index: Mapping[str, Any]) -> list[_Shard]:
+def _indexed_shards(folder: Folder, index_file: File, index: Mapping[str, Any]) -> list[Shard]:
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise damaged(Code.FILE_CORRUPT, "has no valid weight_map", index_file.path)
     shards, faults = [], []
     for name in sorted(set(weight_map.values())):
         try:
-            shards.append(_read_shard(folder.require(name)))
+            shards.append(read_shard(folder.require(name)))
         except DamagedError as error:
             held = tuple(tensor for tensor, file in weight_map.items() if file == name)
             faults += [replace(finding, tensors=finding.tensors or held) for finding in error.findings]
@@ -94,7 +99,7 @@ def _indexed_shards(folder: Folder, index_file: File, index: Mapping[str, Any]) 
     return shards
 
 
-def _index_faults(index_file: File, index: Mapping[str, Any], shards: list[_Shard]) -> Iterator[Finding]:
+def _index_faults(index_file: File, index: Mapping[str, Any], shards: list[Shard]) -> Iterator[Finding]:
     holders: dict[str, list[File]] = {}
     for shard in shards:
         for name in shard.arrays:

@@ -51,6 +51,11 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_LLAMA3_IN_NEMO = {
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "old_context_len": "original_max_position_embeddings",
+}
 _USUAL_ROPE_BASE = 10000
 
 
@@ -95,7 +100,8 @@ def _rope_scaling(config: Settings) -> dict[str, Any] | None:
         return {"rope_type": "linear", "factor": float(linear)} if linear else None
     if linear:
         raise UnsupportedError("no known model family has both use_rope_scaling and a RoPE interpolation factor")
-    return {**_LLAMA3, "factor": float(config.get("rope_scaling_factor", 8))}
+    stated = {word: config[name] for name, word in _LLAMA3_IN_NEMO.items() if name in config}
+    return {**_LLAMA3, **stated, "factor": float(config.get("rope_scaling_factor", 8))}
 
 
 def _no_rope_layers(config: Settings) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ _MODEL_SETTINGS = """
     moe_router_topk_scaling_factor moe_router_enable_expert_bias moe_shared_expert_intermediate_size
     moe_shared_expert_gate moe_apply_probs_on_input moe_shortcut_connection activation_func_clamp_value
     activation_func_tanh_clamp_scale glu_linear_offset bias_gelu_fusion bias_activation_fusion
+    low_freq_factor high_freq_factor old_context_len
 """
 MODEL_SETTINGS = _MODEL_SETTINGS.split()
 
@@ -69,6 +70,9 @@ def _from_config(config: Settings) -> dict[str, Any]:
         settings.setdefault("pad_vocab_size", settings["should_pad_vocab"])
     if "share_embeddings_and_output_weights" in settings:
         settings["untie_embeddings_and_output_weights"] = not settings["share_embeddings_and_output_weights"]
+    if settings.get("scale_factor") and "old_context_len" in settings:
+        # The Llama 3.1 classes of NeMo and Bridge rescale RoPE themselves, and leave Megatron's own switch off.
+        settings |= {"use_rope_scaling": True, "rope_scaling_factor": settings["scale_factor"]}
     if "activation_func" in settings:
         settings["swiglu"] = bool(settings.get("gated_linear_unit")) and "silu" in str(settings["activation_func"])
     return settings

@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 
 def run(command: list[str]) -> None:
     sys.argv = [str(HERE / command[0]), *command[1:]]
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -30,6 +31,8 @@ def main() -> None:
         titan.import_torchtitan()
     else:
         import llama_job  # noqa: F401
+    if any(script.endswith("check_lora.py") for script in scripts):
+        import peft  # noqa: F401
     for label, command in commands.items():
         process = multiprocessing.get_context("fork").Process(target=run, args=(command,))
         process.start()

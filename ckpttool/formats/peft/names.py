@@ -1,0 +1,62 @@
+"""peft's names for tensors, in memory and in an adapter file. They are the same whichever format holds them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckpttool.families.wrappers import unwrapped
+
+PREFIX = "base_model.model."
+
+_LINEAR = re.compile(r"(.+)\.lora_([AB])(?:\.([^.]+))?\.weight")
+_EMBEDDING = re.compile(r"(.+)\.lora_embedding_([AB])(?:\.([^.]+))?")
+_OF_LORA = re.compile(r"\.lora_")
+_COPY = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
+
+
+class Factor(NamedTuple):
+    module: str
+    letter: str
+    adapter: str | None
+    """A file holds one adapter, and leaves its name out."""
+    of_embedding: bool
+
+    @property
+    def saved_name(self) -> str:
+        leaf = f"lora_embedding_{self.letter}" if self.of_embedding else f"lora_{self.letter}.weight"
+        return f"{self.module}.{leaf}"
+
+    @property
+    def partner(self) -> Factor:
+        return self._replace(letter="B" if self.letter == "A" else "A")
+
+
+def bare(name: str) -> str:
+    """Without peft's prefix, and whatever a trainer or a wrapper put around it."""
+    return unwrapped(name).split(PREFIX, 1)[-1]
+
+
+def factor_named(name: str) -> Factor | None:
+    match = _LINEAR.fullmatch(name) or _EMBEDDING.fullmatch(name)
+    return Factor(match[1], match[2], match[3], match.re is _EMBEDDING) if match else None
+
+
+def copy_named(name: str) -> tuple[str, str, str] | None:
+    """The module, the adapter and the rest, of a tensor in `modules_to_save`."""
+    match = _COPY.fullmatch(name)
+    return (match[1], match[2], match[3]) if match else None
+
+
+def in_base(name: str) -> str:
+    """What the model without an adapter calls a tensor."""
+    return name.replace(".base_layer.", ".")
+
+
+def belongs_to_lora(name: str) -> bool:
+    return bool(_OF_LORA.search(name))
+
+
+def has_lora(names: Iterable[str]) -> bool:
+    return any(map(factor_named, names))

@@ -1,0 +1,50 @@
+"""Read an adapter folder. Tensors keep the names that they have in the file."""
+
+from __future__ import annotations
+
+from ckpttool.containers.text import read_json
+from ckpttool.formats.adapter import Place, ReadOptions
+from ckpttool.formats.hf import WEIGHT_SUFFIXES
+from ckpttool.formats.hf.read import read_shard
+from ckpttool.formats.peft import CONFIG, ENTRY_FILES
+from ckpttool.formats.peft.config import unhandled_kind
+from ckpttool.formats.peft.faults import empty_file, factor_faults, is_empty
+from ckpttool.shards.checkpoint import Checkpoint, by_key
+from ckpttool.shards.errors import DamagedError, damaged
+from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.state import Topology, TrainingState
+from ckpttool.shards.tensors import Role, Tensor
+
+# What transformers' Trainer saves beside an adapter. It is sealed with it, and not read.
+_OF_THE_TRAINER = ("training_args.", "optimizer.", "scheduler.", "scaler.", "rng_state", "pytorch_model_fsdp")
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    folder = place.folder
+    entry = next((folder.files[name] for name in ENTRY_FILES if name in folder.files), None)
+    if entry is None:
+        raise damaged(Code.FILE_MISSING, "is missing", folder.path_of(ENTRY_FILES[0]))
+    shard = read_shard(entry) if entry.size else None
+    if shard is None or is_empty(shard.arrays):
+        sharded = folder.folders.get("pytorch_model_fsdp_0")
+        raise DamagedError(empty_file(entry, sharded.path if sharded else None))
+    config = read_json(folder.files[CONFIG]) if CONFIG in folder.files else None
+    findings = [] if config and unhandled_kind(config) else list(factor_faults(shard.arrays, config or {}, entry.path))
+    if config is None:
+        findings.append(Finding(Code.FILE_MISSING, "is missing", folder.path_of(CONFIG)))
+    elif not config.get("peft_type"):
+        findings.append(Finding(Code.FILE_CORRUPT, "has no peft_type", folder.path_of(CONFIG)))
+    companions = [
+        f for n, f in folder.files.items() if n.startswith(_OF_THE_TRAINER) or not n.endswith(WEIGHT_SUFFIXES)
+    ]
+    return Checkpoint(
+        "peft",
+        by_key(Tensor(Role.MODEL, name, array) for name, array in shard.arrays.items()),
+        TrainingState(),
+        Topology(),
+        [entry, *companions],
+        [shard.container] if shard.container else [],
+        dialect=str(config.get("peft_type") or "").lower() or None if config else None,
+        version=config.get("peft_version") if config else None,
+        findings=tuple(findings),
+    )
