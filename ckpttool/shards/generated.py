@@ -12,6 +12,8 @@ from ckpttool.shards.casting import cast
 from ckpttool.shards.dtypes import FLOAT32, Values
 
 _TILE, _FEWEST_ROWS, _FACTOR_AT_ONCE = 1 << 16, 16, 1 << 18
+_ON_ONE_THREAD = 1 << 18
+"""Multiplications in one call to BLAS. Above that it starts threads of its own, which fight with our workers."""
 
 
 def product(left: Array, right: Array) -> Array:
@@ -30,10 +32,17 @@ def _multiply(left: Array, right: Array, out: Values, box: Box, read: Read) -> N
     for column in range(box.start[1] // width * width, box.stop[1], width):
         strip = read(right, right.box.along(1, column, min(column + width, columns)))
         for row in range(box.start[0] // height * height, box.stop[0], height):
-            with np.errstate(all="ignore"):
-                tile = read(left, left.box.along(0, row, min(row + height, rows))) @ strip
+            tile = _in_small_calls(read(left, left.box.along(0, row, min(row + height, rows))), strip)
             if part := box.intersect(Box((row, column), tile.shape)):
                 out[part.relative_to(box.start).slices] = tile[part.relative_to((row, column)).slices]
+
+
+def _in_small_calls(left: Values, right: Values) -> Values:
+    tile, step = np.empty((len(left), right.shape[1]), np.float32), max(1, _ON_ONE_THREAD // max(left.size, 1))
+    with np.errstate(all="ignore"):
+        for at in range(0, right.shape[1], step):
+            np.matmul(left, right[:, at : at + step], out=tile[:, at : at + step])
+    return tile
 
 
 def repeated(grid: Array, block: Shape, shape: Shape) -> Array:
