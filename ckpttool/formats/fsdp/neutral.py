@@ -11,7 +11,6 @@ from ckpttool.containers.torch_write import torch_file
 from ckpttool.families.architecture import Model
 from ckpttool.formats.dcp import neutral as dcp
 from ckpttool.formats.dcp.groups import Group, parameter_groups
-from ckpttool.formats.dcp.scheduler import scheduler_at
 from ckpttool.formats.dcp.template import Template
 from ckpttool.formats.fsdp import ACTOR, EXTRA, HUGGING_FACE, MODEL, OPTIMIZER, rank_file_name, step_folder_name
 from ckpttool.formats.fsdp.lay_out import (
@@ -29,6 +28,7 @@ from ckpttool.formats.megatron import TRACKER
 from ckpttool.formats.neutral import Counters, without_masters
 from ckpttool.formats.own_names import model_from_names, under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.torch_scheduler import scheduler_at
 from ckpttool.shards.arrays import constant
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import FLOAT32
@@ -134,6 +134,6 @@ def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, 
 def _scheduler(counters: Counters, groups: list[Group], job: SavedModel) -> dict[str, Any] | None:
     if job.scheduler is None:
         return None
-    if "_schedulers" in job.scheduler:
-        raise UnsupportedError("the job's scheduler is made of several, and is not written from another format")
-    return scheduler_at(job.scheduler, counters.schedule.position if counters.schedule else counters.step or 0, groups)
+    position = counters.schedule.position if counters.schedule else counters.step or 0
+    peaks, rates = ([group.fields[key] for group in groups] for key in ("initial_lr", "lr"))
+    return scheduler_at(job.scheduler, position, peaks, rates)
