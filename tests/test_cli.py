@@ -171,3 +171,15 @@ def test_progress_shows_on_a_terminal_only():
     os.close(theirs)
     with contextlib.closing(os.fdopen(ours, "rb", 0)) as terminal:
         assert b"verify:" in terminal.read(4096)
+
+
+@pytest.mark.slow
+def test_memory_stays_fixed_when_one_tensor_is_larger_than_it(tmp_path):
+    weights = {"model.layers.0.mlp.down_proj.weight": torch.ones(8192, 12288)}  # 384 MiB
+    torch.save(weights, tmp_path / "in.pt")
+    commands = [["convert", "in.pt", "dcp", "--to", "dcp", "--tp", "4"], ["reshard", "dcp", "out", "--dp", "3"]]
+    script = f"""from ckpttool.cli import cli
+assert not any(cli([*command, "--max-memory", "100M"], standalone_mode=False) for command in {commands})
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])"""
+    done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, cwd=tmp_path)
+    assert int(done.stdout.split()[-1]) < 100 << 10

@@ -97,7 +97,7 @@ def flip_in(role):
 def flip_index(root, subject):
     path = one(root, subject.index)
     data = path.read_bytes()
-    words = (b"1_0.distcp", b"param_shapes", b"last_train_step", b"2-of-00004")
+    words = (b"1_0.distcp", b"param_shapes", b"last_train_step", b"2-of-00004", b"data_offsets")
     damage.flip(path, next(data.index(word) for word in words if word in data), bit=2)
     return []
 

@@ -6,6 +6,7 @@ import ckpttool
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, each, healthy_cases
 from tests.formats.test_lora import CONFIG, as_dcp, truth
+from tests.judges import judge
 
 pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
@@ -33,6 +34,10 @@ def judged(tmp_path_factory):
         run = as_dcp(truth(source, "model"), scratch / f"{label}.dcp")
         ckpttool.convert(run, scratch / label, "peft", **options)
         commands[label] = [CHECK_LORA, scratch / label, "--case", source.folder]
+    plain = case("peft/lora-adapter")
+    judge("torch", "field/shard_lora.py", scratch / "ranks", "--case", plain.folder, "--dp", 3)
+    ckpttool.convert(scratch / "ranks", scratch / "per-rank", "peft", config=plain.checkpoint / CONFIG)
+    commands["per-rank"] = [CHECK_LORA, scratch / "per-rank", "--case", plain.folder]
     return run_batch("torch", commands, scratch)
 
 
@@ -42,8 +47,8 @@ def test_the_output_is_the_trained_model(case, output, judged):
     assert_exit(judged, f"{case.name}:{output}")
 
 
-@pytest.mark.parametrize("label", ["given-config", "made-config"])
-def test_an_adapter_from_dcp(label, judged):
+@pytest.mark.parametrize("label", ["given-config", "made-config", "per-rank"])
+def test_an_adapter_from_dcp_or_per_rank_files(label, judged):
     assert_exit(judged, label)
 
 

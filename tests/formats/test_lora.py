@@ -228,7 +228,7 @@ def test_the_base_is_guarded_as_a_source_is(tmp_path):
 
 
 SUBJECTS = {
-    "Adapter": Subject(PLAIN.name, (WEIGHTS, WEIGHTS), CONFIG, (CONFIG,)),
+    "Adapter": Subject(PLAIN.name, (WEIGHTS, WEIGHTS), WEIGHTS, (CONFIG,)),
     "ZeRO-3": Subject(ZERO.name, ("*rank_1_*optim*", "*rank_0_*optim*"), "*rank_0_*model*", ("*rank_1_*", "latest")),
 }
 
