@@ -14,6 +14,9 @@ from ckpttool.storage.files import Folder
 
 _ADAPTERS = (fsdp.ADAPTER, megatron.ADAPTER, deepspeed.ADAPTER, nanotron.ADAPTER)
 
+MARKERS = (".metadata", "metadata.json", "model_config.json", "trainer_state.json")
+"""What the frameworks write last, and look for. One that has no such file fails on any missing rank file."""
+
 
 def pointing_adapter(run: Folder) -> Adapter | None:
     """The framework whose pointer file lies in this folder."""

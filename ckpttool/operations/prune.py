@@ -10,19 +10,19 @@ from enum import Enum
 
 from ckpttool.checks.seal import seal_name
 from ckpttool.engine.workers import Progress
-from ckpttool.formats.pointers import pointer_targets
+from ckpttool.formats.pointers import MARKERS, pointer_targets
 from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, stamp_of, with_recency
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs import Run, Save, read_run, series_of
-from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError
+from ckpttool.shards.errors import NotACheckpointError, StorageError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.state import Part
-from ckpttool.storage.files import Folder, ancestry
+from ckpttool.storage.files import File, ancestry, entry_at, folder_at
 from ckpttool.storage.staging import remove_file
 from ckpttool.storage.trash import discard, empty_trash
-from ckpttool.storage.urls import is_url
+from ckpttool.storage.urls import real_path
 
 
 class Action(str, Enum):
@@ -75,8 +75,6 @@ def prune(
     """Keep the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes."""
     if keep < 1 or (keep_every is not None and keep_every < 1):
         raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
-    if is_url(os.fspath(run)):
-        raise UnsupportedError(f"{run}: prune needs a file system, where a rename makes a deletion safe")
     checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
     found = read_run(run)
     found.require_run_folder()
@@ -99,7 +97,7 @@ def prune(
             action, reason = Action.LEAVE, report.reason or "it records no step"
         elif _slot(save) in unsound:
             action, reason = Action.LEAVE, "another save of the same step is not good"
-        elif reason := kept.get(save) or referenced.get(os.path.realpath(save.path), ""):
+        elif reason := kept.get(save) or referenced.get(real_path(save.path), ""):
             action = Action.KEEP
         else:
             reason = _reason_to_leave(save, stamps[save.path] or {}, usual)
@@ -143,15 +141,15 @@ def _by_policy(reports: Mapping[Save, SaveReport], keep: int, keep_every: int | 
 def _pointed_at(run: str) -> dict[str, str]:
     return {
         path: f"{name} names it"
-        for name, target in pointer_targets(Folder(run)).items()
+        for name, target in pointer_targets(folder_at(run)).items()
         if target
-        for path in ancestry(os.path.realpath(os.path.join(run, target)))
+        for path in ancestry(real_path(os.path.join(run, target)))
     }
 
 
 def _referenced(run: Run) -> dict[str, str]:
     """Real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
-    top, reasons = os.path.realpath(run.folder.path), {}
+    top, reasons = real_path(run.folder.path), {}
     for folder, folders, files in os.walk(top):
         for link in filter(os.path.islink, (os.path.join(folder, name) for name in (*folders, *files))):
             first_hop = os.path.normpath(os.path.join(folder, os.readlink(link)))
@@ -181,11 +179,11 @@ def _carry_out(run: Run, decisions: Sequence[Decision], stamps: Mapping[str, Sta
             raise StorageError(f"{changed[0]} has changed since it was verified, so {path} and later saves are left")
         elif stamp_of(Save(path)) != stamps[path]:
             yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
-        elif reason := _pointed_at(run.folder.path).get(os.path.realpath(path)):
+        elif reason := _pointed_at(run.folder.path).get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)
         else:
-            is_file = os.path.isfile(path)
-            discard(path)
+            is_file = isinstance(entry_at(path), File)
+            discard(path, MARKERS)
             if is_file:
                 remove_file(run.folder.path_of(seal_name(os.path.basename(path))))
             yield decision

@@ -1,21 +1,32 @@
 """Delete a save so that no kill can leave a part of it where a framework looks.
 
 One rename takes it into a hidden folder, and only then do its files go. Links are removed, never followed.
+An object store has no rename. There the marker goes first, so that what a kill leaves is plainly incomplete.
 """
 
 from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 
 from ckpttool.shards.errors import StorageError
-from ckpttool.storage.files import storage_errors
+from ckpttool.storage.files import Folder, entry_at, storage_errors
+from ckpttool.storage.staging import remove_file
+from ckpttool.storage.urls import is_url
 
 _TRASH = ".ckpttool-pruned"
 
 
-def discard(path: str) -> None:
+def discard(path: str, markers: Collection[str]) -> None:
+    """`markers` are the names of the files without which a framework does not take a save for whole."""
+    if is_url(path):
+        entry = entry_at(path)
+        files = [file for _, file in entry.walk()] if isinstance(entry, Folder) else [entry] if entry else []
+        for file in sorted(files, key=lambda file: (file.name not in markers, -file.size)):
+            remove_file(file.path)
+        return
     parent, name = os.path.split(os.path.abspath(path))
     trash = os.path.join(parent, _TRASH)
     empty_trash(parent)

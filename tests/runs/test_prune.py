@@ -120,8 +120,3 @@ def test_a_kill_halfway_leaves_nothing_that_looks_like_a_save(tmp_path, monkeypa
     assert ckpttool.verify_all(folder).ok
     ckpttool.prune(folder, 1, yes=True)
     assert os.listdir(folder) == ["step-2"]
-
-
-def test_refuses_a_url():
-    with pytest.raises(ckpttool.UnsupportedError, match="needs a file system"):
-        ckpttool.prune("memory://run", 1, yes=True)

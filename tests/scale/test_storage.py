@@ -12,11 +12,13 @@ import pytest
 
 import ckpttool
 from ckpttool.engine import write
+from ckpttool.formats.pointers import MARKERS
 from ckpttool.shards.records import read_bytes
+from ckpttool.storage import trash
 from ckpttool.storage.files import File, Folder, ensure_all_unchanged, entry_at
 from ckpttool.storage.staging import remove_file, replace_file, staged
 from tests import damage
-from tests.corpus import case, differing, raw_tensors, snapshot
+from tests.corpus import case, differing, raw_tensors, snapshot, writable_copy
 
 ZERO = case("deepspeed/zero2_bf16_dp2")
 FORMATS = ["dcp/fsdp2-dp3", "deepspeed/zero3_bf16_dp3", "megatron/v016-tied-tp2-dp2", "nanotron/v12-tp1"]
@@ -183,3 +185,41 @@ def test_kept_files_do_not_launder_damage(storage, tmp_path, monkeypatch):
     with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
         ckpttool.reshard(root, out, dp=5)
     assert storage.snapshot(storage.root) == {}
+
+
+def four_saves(tmp_path):
+    """A DeepSpeed run whose pointer names its oldest save."""
+    run = case("deepspeed/zero2_bf16_dp2").copy(tmp_path)
+    for tag in ("global_step4", "global_step5", "global_step6"):
+        writable_copy(run / "global_step3", run / tag)
+    next((run / "global_step6").glob("*rank_1*")).unlink()
+    return run
+
+
+def test_a_run_is_looked_after(storage, tmp_path):
+    run = storage.put(four_saves(tmp_path), "run")
+    assert ckpttool.latest(run).path == f"{run}/global_step5"
+    actions = [save.action.value for save in ckpttool.prune(run, keep=1, yes=True).saves]
+    assert actions == ["keep", "remove", "keep", "leave"]
+    assert {path.partition("/")[0] for path, _ in entry_at(run).walk()} == {
+        "latest",
+        *(f"global_step{n}" for n in (3, 5, 6)),
+    }
+    ckpttool.latest(run, set_pointer=True)
+    assert ckpttool.verify(run).path == f"{run}/global_step5"
+
+
+@pytest.mark.parametrize("name", ["dcp/fsdp2-dp3", "deepspeed/zero3_bf16_dp3", "nanotron/v12-tp1"])
+def test_a_deletion_in_a_store_that_is_cut_short_leaves_nothing_whole(name, tmp_path, monkeypatch):
+    url = f"memory://{tmp_path.name}/save"
+    for path, data in snapshot(case(name).checkpoint).items():
+        replace_file(f"{url}/{path}", data)
+
+    def remove_one(path):
+        remove_file(path)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trash, "remove_file", remove_one)
+    with pytest.raises(KeyboardInterrupt):
+        trash.discard(url, MARKERS)
+    assert not ckpttool.verify(url, quick=True).ok
