@@ -19,6 +19,8 @@ def check_resume(checkpoint: Checkpoint, required: bool) -> Verdict:
     present, absent = ([part.label for part in Part if (part in parts) is there] for there in (True, False))
     note = ", ".join(present) + (f"; absent: {', '.join(absent)}" if absent else "")
     lacking = [f"there is no {part.label}" for part in _REQUIRED if part not in parts]
+    if Part.OPTIMIZER in parts and _has_lost_its_moments(checkpoint):
+        lacking.append(f"Adam has no moments at step {checkpoint.state.step}")
     findings = [Finding(Code.RESUME_PART_MISSING, message) for message in lacking]
     if stateless := tuple(_without_state(checkpoint)) if Part.OPTIMIZER in parts else ():
         code = Code.RESUME_PART_MISSING if required else Code.OPTIMIZER_STATE_PARTIAL
@@ -27,6 +29,13 @@ def check_resume(checkpoint: Checkpoint, required: bool) -> Verdict:
     if required or not findings:
         return Verdict(Check.RESUME, findings, note=note)
     return Verdict(Check.RESUME, (), Status.NOT_CHECKED, note)
+
+
+def _has_lost_its_moments(checkpoint: Checkpoint) -> bool:
+    is_adam = any("betas" in parameter.settings for parameter in checkpoint.state.parameters.values())
+    return (
+        is_adam and bool(checkpoint.state.step) and not any(t.is_optimizer_state for t in checkpoint.tensors.values())
+    )
 
 
 def _without_state(checkpoint: Checkpoint) -> Iterator[str]:

@@ -42,11 +42,11 @@ def _fault(record: Record, cause: object) -> DamagedError:
 
 
 def unzstd(record: Record) -> Iterator[bytes]:
-    import zstandard
+    from zstandard import ZstdDecompressor, ZstdError
 
     try:
-        yield from zstandard.ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)
-    except zstandard.ZstdError as error:
+        yield from ZstdDecompressor().read_to_iter(_Packed(record), _CHUNK, _CHUNK)
+    except ZstdError as error:
         raise _fault(record, error) from error
 
 

@@ -51,8 +51,7 @@ class Checkpoint:
     def parts(self) -> frozenset[Part]:
         """Which of the six resume parts are there."""
         state, tensors = self.state, self.tensors.values()
-        held = state.parameters.values()
-        stateless = bool(held) and not any(p.step or (state.step and "betas" in p.settings) for p in held)
+        stateless = bool(state.parameters) and not any(p.step for p in state.parameters.values())
         present = {
             Part.WEIGHTS: any(tensor.role == Role.MODEL for tensor in tensors),
             # Before the first step, and under plain SGD, an optimizer has settings and no tensors.
