@@ -7,6 +7,8 @@ import pytest
 import ckpttool
 from tests.corpus import case, differing, exported
 
+pytestmark = pytest.mark.slow
+
 DP = [1, 2, 3, 4, 6]
 CHOICES = {
     "dcp/fsdp2-dp2-tp2": {"dp": DP, "tp": [1, 2, 3], "pp": [1, 2, 3]},

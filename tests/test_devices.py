@@ -12,6 +12,8 @@ from ckpttool.shards.dtypes import DTYPES
 from tests import damage
 from tests.corpus import DAMAGED, case, each, healthy_cases, snapshot
 
+pytestmark = pytest.mark.slow
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 

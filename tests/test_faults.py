@@ -235,6 +235,7 @@ def test_without_a_seal(fault, name, caught, tmp_path):
         assert list(tmp_path.iterdir()) == [root]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "name"), [(fault, name) for fault, name, _ in documented_matrix()])
 def test_with_a_seal(fault, name, tmp_path):
     root = copy_for(fault, SUBJECTS[name], tmp_path)

@@ -12,6 +12,8 @@ from tests.corpus import case, config_file, differing, exported, raw_tensors
 from tests.damage import read
 from tests.formats.deepspeed_files import contents, load, one, saved
 
+pytestmark = pytest.mark.slow
+
 FSDP = case("dcp/fsdp2-dp2-tp2")
 
 

@@ -12,6 +12,8 @@ from tests.corpus import case, differing, each, exported, healthy_cases, snapsho
 from tests.damage import read
 from tests.formats.deepspeed_files import config_as_path, contents, edit, load, one, saved
 
+pytestmark = pytest.mark.slow
+
 UNIFORM = {"partition_method": "uniform"}
 
 

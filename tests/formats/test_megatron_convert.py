@@ -9,6 +9,8 @@ from ckpttool import Fate, Part
 from tests.corpus import case, differing, each, exported, healthy_cases
 from tests.formats.megatron_files import chunk_grid, load, megatron_case, rewrite_common, rewrite_store, save, step_of
 
+pytestmark = pytest.mark.slow
+
 LLAMA = "v012-llama-tp2-dp2-flattened"
 
 

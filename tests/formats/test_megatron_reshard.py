@@ -11,6 +11,8 @@ from ckpttool import Fate, Part
 from tests.corpus import differing, each, exported, healthy_cases
 from tests.formats.megatron_files import chunk_grid, load, megatron_case, rewrite_common, rewrite_store, save, step_of
 
+pytestmark = pytest.mark.slow
+
 FLAT = {"optimizer_format": "dp_reshardable"}
 _FORMATS = {"none": "non_distributed", "dp_reshardable": "dp_reshardable", "fully_reshardable": "fully_reshardable"}
 

@@ -15,6 +15,8 @@ from ckpttool.shards.errors import UnsupportedError, UsageError
 from tests.corpus import case, differing, each, exported, healthy_cases, raw_tensors
 from tests.formats.nanotron_files import described, edit
 
+pytestmark = pytest.mark.slow
+
 PIPELINED, TIED = case("nanotron/v12-tp2-pp2"), case("nanotron/v12-tied-tp2-pp2")
 LLAMA, MEGATRON, DCP = (
     case("hf/llama-sharded"),

@@ -15,6 +15,8 @@ from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from tests.corpus import case, differing, each, exported, healthy_cases
 from tests.formats.nanotron_files import EMBEDDING, described, edit
 
+pytestmark = pytest.mark.slow
+
 NATIVE = [found for found in healthy_cases("nanotron") if "written_by" not in found.facts]
 PIPELINED, TIED, ZERO = (case(f"nanotron/v12-{name}") for name in ("tp2-pp2", "tied-tp2-pp2", "tp2-dp2-zero1"))
 NEW = case("nanotron/converted-v15-tied-tp2-pp2-dp2-zero1")
