@@ -131,3 +131,12 @@ def test_a_damaged_shard_is_refused_by_its_rank(tmp_path):
     damage.flip(spot.path, spot.offset)
     with pytest.raises(ckpttool.DamagedError, match=spot.key):
         ckpttool.load_shards(root, 0, dp=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "local_rank", "chosen"), [("cuda", 2, "cuda:2"), ("cuda", 5, "cuda:1"), ("cuda:0", 2, "cuda:0")]
+)
+def test_each_rank_asks_for_its_local_gpu(name, local_rank, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert back_end(name, local_rank)()._lanes.device == torch.device(chosen)

@@ -1,7 +1,9 @@
 """One suite for every kind of storage: a disk, S3, and another fsspec file system."""
 
+import itertools
 import json
 import os
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -223,3 +225,13 @@ def test_a_deletion_in_a_store_that_is_cut_short_leaves_nothing_whole(name, tmp_
     with pytest.raises(KeyboardInterrupt):
         trash.discard(url, MARKERS)
     assert not ckpttool.verify(url, quick=True).ok
+
+
+def test_a_run_is_watched(storage, tmp_path):
+    run = storage.put(four_saves(tmp_path), "run")
+    stop = threading.Event()
+    deadline = threading.Timer(60, stop.set)  # so that a save that is never reported fails the test, not hangs it
+    deadline.start()
+    reports = list(itertools.islice(ckpttool.watch(run, poll=0.01, settle=0.01, stop=stop), 4))
+    deadline.cancel()
+    assert {report.path: report.ok for report in reports} == {f"{run}/global_step{n}": n != 6 for n in (3, 4, 5, 6)}
