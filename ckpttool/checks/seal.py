@@ -1,30 +1,28 @@
-"""Files against digests taken earlier: our own seal, and Megatron's `integrity.json`."""
+"""Files against digests taken earlier: our own seal, and the framework's list if it keeps one."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckpttool.checks.verdict import Verdict, not_applicable
-from ckpttool.containers.manifest import SEAL, FileKind, Manifest, SealedFile, read_integrity, read_manifest
+from ckpttool.containers.manifest import SEAL, FileKind, Manifest, SealedFile, read_manifest
 from ckpttool.engine.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests
+from ckpttool.formats.hand_edited import is_edited_by_hand
 from ckpttool.formats.locate import Located
 from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.findings import Check, Code, Finding, Status
 from ckpttool.shards.records import Source
 from ckpttool.storage.files import File, Folder
 
-# What people edit by hand. The files that say where tensors lie are not among them.
-_CONFIG = re.compile(r"(?!optimizer_config).*config\.json|.*\.(ya?ml|md|jinja|py)|latest(_universal)?|\.gitattributes")
 _RANGES_SHOWN = 8
 
 
 def kind_of(path: str) -> FileKind:
-    return "config" if _CONFIG.fullmatch(path.rpartition("/")[2]) else "data"
+    return "config" if is_edited_by_hand(path.rpartition("/")[2]) else "data"
 
 
 def seal_name(file_name: str | None) -> str:
@@ -51,9 +49,11 @@ class SealCheck:
         self._listed: set[str] = set()
         self._witnesses: list[str] = []
         for folder, file in _seals(located):
-            self._load(folder, file, located.place.file)
-        if located.adapter.name == "megatron" and (integrity := located.place.folder.files.get("integrity.json")):
-            self._load(located.place.folder, integrity, None)
+            self._load(folder, file, read_manifest, located.place.file)
+        step, own = located.place.folder, located.adapter.digest_list
+        if own and own.name in step.files:
+            sizes = {name: file.size for name, file in step.files.items()}
+            self._load(step, step.files[own.name], lambda source: own.read(source, sizes), None)
 
     @property
     def hashings(self) -> dict[Source, list[Hashing]]:
@@ -75,11 +75,10 @@ class SealCheck:
         changes = [finding for expected in self.expectations for finding in _changes(expected, digests, byte_map)]
         return Verdict(Check.SEAL, [*self.findings, *changes], note=", ".join(self._witnesses))
 
-    def _load(self, folder: Folder, source: File, only: File | None) -> None:
+    def _load(self, folder: Folder, source: File, read: Callable[[File], Manifest], only: File | None) -> None:
         self._witnesses.append(source.name)
         try:
-            sizes = {name: file.size for name, file in folder.files.items()}
-            manifest = read_manifest(source) if source.name.endswith(SEAL) else read_integrity(source, sizes)
+            manifest = read(source)
         except DamagedError as error:
             self.findings += error.findings
             return

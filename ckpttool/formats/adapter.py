@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from ckpttool.containers.manifest import Manifest
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.storage.files import File, Folder
@@ -20,6 +21,15 @@ class Pointer:
     """From the file's stripped text to the name of the step's folder. May raise `ValueError`."""
     claims: Callable[[Folder], bool] = lambda run: True
     """Whether the file in this run folder is this format's, where another format has one of the same name."""
+
+
+@dataclass(frozen=True)
+class DigestList:
+    """A file in a step's folder in which the framework itself lists the digests of the others."""
+
+    name: str
+    read: Callable[[File, Mapping[str, int]], Manifest]
+    """Is also given the present size of each file in the folder."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,7 @@ class Adapter:
     is_one_file: bool = False
     writes_weights_only: bool = False
     """Its writer also takes a source of which only the weights are left, and so keeps its version and topology."""
+    digest_list: DigestList | None = None
 
     @property
     def package(self) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter, Pointer
+from ckpttool.containers.manifest import read_integrity
+from ckpttool.formats.adapter import Adapter, DigestList, Pointer
 from ckpttool.storage.files import Folder
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -44,5 +45,11 @@ def _wraps(folder: Folder) -> bool:
 
 
 ADAPTER = Adapter(
-    "megatron", "Megatron", _recognises, (Pointer(TRACKER, step_folder_name),), _wraps, writes_weights_only=True
+    "megatron",
+    "Megatron",
+    _recognises,
+    (Pointer(TRACKER, step_folder_name),),
+    _wraps,
+    writes_weights_only=True,
+    digest_list=DigestList(INTEGRITY, read_integrity),
 )
