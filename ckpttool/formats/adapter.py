@@ -88,6 +88,21 @@ class Adapter:
     writes_weights_only: bool = False
     """Its writer also takes a source of which only the weights are left, and so keeps its version and topology."""
     digest_list: DigestList | None = None
+    dialects: tuple[str, ...] = ()
+    """Those that `--to` takes. Each names tensors in its own way, so it counts as another format."""
+    needs_family: tuple[str, ...] = ()
+    """Which of `name` and `dialects` have a fixed set of tensor names."""
+    is_lora: bool = False
+    """Holds a LoRA adapter and no model."""
+
+    @property
+    def is_model_folder(self) -> bool:
+        """An export that a library loads: weights, their config and a tokenizer, and never training state."""
+        return self.is_export and not self.is_one_file
+
+    def variant_of(self, checkpoint: Checkpoint) -> str:
+        """What `--to` calls a checkpoint of this format."""
+        return checkpoint.dialect if checkpoint.dialect in self.dialects else self.name
 
     @property
     def package(self) -> str:

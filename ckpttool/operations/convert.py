@@ -13,8 +13,9 @@ from ckpttool.engine.team import CURRENT, Team, bytes_by_rank
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import Adapter, ReadOptions
 from ckpttool.formats.hf.fp8 import dequantised, scales_of, unquantised
-from ckpttool.formats.locate import ADAPTERS, Located, Parts, locate, writer_of
+from ckpttool.formats.locate import Located, Parts, locate, writer_of
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.targets import TARGETS, target_name
 from ckpttool.formats.tokenizers import tokenizer_files
 from ckpttool.operations.committing import carry_out, ensure_apart, job_of, owners_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
@@ -36,8 +37,6 @@ from ckpttool.storage.urls import plain_path
 
 LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
 _NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
-_DIALECTS = {"torchtitan": "dcp"}
-_SPELLINGS = {"huggingface": "hf", "transformers": "hf", "h5": "hdf5", "pt": "torch", "pytorch": "torch"}
 
 
 class WriteOptions(TypedDict, total=False):
@@ -123,8 +122,7 @@ def convert(
 
     `merge_lora` folds the source's adapter into the model at `base`.
     """
-    name = to.strip().lower()
-    conversion = _Conversion(_SPELLINGS.get(name, name), dtype, weights_only, merge_lora, base)
+    conversion = _Conversion(target_name(to), dtype, weights_only, merge_lora, base)
     return _write(source, plain_path(destination), conversion, options)
 
 
@@ -146,7 +144,7 @@ def _write_as(
     located = locate(path, options.get("parts", ()), team)
     target = _target(to, located)
     base = open_base(conversion.merge_lora, conversion.base, target, team)
-    takes_adapter = base is not None or target.name == "peft"
+    takes_adapter = base is not None or target.is_lora
     rescued = [Code.ADAPTER_EMPTY] if takes_adapter else []
     source = read_sound(located, read_options(True, options.get("param_order")), rescued)
     ensure_apart(located, source, destination)
@@ -157,7 +155,7 @@ def _write_as(
     if team.leads:
         ensure_vacant(destination, force)
 
-    weights_only = conversion.weights_only or takes_adapter or target.name == "hf"
+    weights_only = conversion.weights_only or takes_adapter or target.is_model_folder
     heed_masters = not (weights_only and request.allows_loss("optimizer"))
     guard = Guard(located, source, workers, whole=not weights_only, heed_masters=heed_masters)
     taken = guard.checkpoint if heed_masters else only_weights(guard.checkpoint)
@@ -175,10 +173,10 @@ def _write_as(
         taken = with_weight_dtype(taken, request.dtype, not (target.is_export or weights_only))
     if weights_only:
         taken = only_weights(taken)
-    if target.name in ("hf", "peft"):
+    if target.is_model_folder:
         places = _tokenizer_places(located, options.get("config")) + (_tokenizer_places(origin, None) if base else [])
         request = replace(request, tokenizer_files=tokenizer_files(places))
-    if target.name == "peft" or (target.name == origin.adapter.name == "hf" and (base or is_scaled)):
+    if target.is_lora or (target.is_model_folder and target is origin.adapter and (base or is_scaled)):
         plan = writer_of(target).plan(taken, origin.place, request)
     else:
         plan = _plan(taken, origin, target, request, as_it_is=not (weights_only or request.dtype))
@@ -222,19 +220,19 @@ def _chosen(options: WriteOptions) -> list[tuple[str, str]]:
 def _target(to: str | None, located: Located) -> Adapter:
     if to is None and located.adapter.is_export:
         raise UsageError(f"{located.path} is a {located.adapter.title} export and has no topology; use convert --to")
-    adapter = ADAPTERS.get(_DIALECTS.get(to, to)) if to else located.adapter
+    adapter = TARGETS.get(to) if to else located.adapter
     if adapter is None:
-        raise UsageError(f"unknown format {to!r}; use one of {', '.join([*ADAPTERS, *_DIALECTS])}")
+        raise UsageError(f"unknown format {to!r}; use one of {', '.join(TARGETS)}")
     return adapter
 
 
 def _plan(source: Checkpoint, located: Located, target: Adapter, request: Request, as_it_is: bool) -> Plan:
     """Within one format and dialect the source's own layout is carried over. Otherwise the run is translated."""
-    same_dialect = request.to is None or (request.to == "torchtitan") == (source.dialect == "torchtitan")
+    same_dialect = request.to in (None, located.adapter.variant_of(source))
     same_format = target is located.adapter and not target.is_export and same_dialect
     if target.is_one_file or (same_format and (as_it_is or target.writes_weights_only)):
         return writer_of(target).plan(source, located.place, request)
-    return translated(source, located.adapter, target, request)
+    return translated(source, target, request)
 
 
 def _request(to: str | None, dtype: object, options: WriteOptions) -> Request:

@@ -14,6 +14,7 @@ from ckpttool.families.naming import Rule, rope_reordered
 from ckpttool.formats.locate import ADAPTERS, translator_of
 from ckpttool.formats.neutral import without_masters
 from ckpttool.formats.plan import Request
+from ckpttool.formats.targets import variant_of
 from ckpttool.operations.translating import model_of
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
@@ -46,17 +47,17 @@ def _mostly_shared(first: Set[str], second: Set[str]) -> bool:
 
 
 def _origin(checkpoint: Checkpoint) -> str:
-    return checkpoint.names_from or ("torchtitan" if checkpoint.dialect == "torchtitan" else checkpoint.format)
+    return checkpoint.names_from or variant_of(checkpoint)
 
 
 def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Model, Model]:
     """A side that records no model borrows the other's settings."""
-    models = [model_of(side, ADAPTERS[side.format], request) for side in (first, second)]
+    models = [model_of(side, request) for side in (first, second)]
     known = next((model for model in models if model.architecture), None)
     for index, side in enumerate((first, second)):
         if known and models[index].architecture is None:
             config = config_of(known, family_of(known, request.catalog)) | {"vocab_size": None}
-            models[index] = model_of(side, ADAPTERS[side.format], replace(request, config=config))
+            models[index] = model_of(side, replace(request, config=config))
     if not _mostly_shared(models[0].weights.keys(), models[1].weights.keys()):
         raise UsageError("the two name their tensors differently; give the model's config with --config FILE")
     return models[0], models[1]

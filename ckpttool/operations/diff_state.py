@@ -9,6 +9,7 @@ import xxhash
 
 from ckpttool.containers.plain import plain
 from ckpttool.engine.fetch import fetch
+from ckpttool.formats.targets import variant_of
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
 
@@ -31,7 +32,7 @@ def compare_state(first: Checkpoint, second: Checkpoint) -> tuple[tuple[StateCha
     Two formats share only the neutral parts that both have. Two topologies share nothing that belongs to a rank.
     """
     # One of our exports keeps only the neutral parts, also where its source was a file of the same format.
-    same_format = len({(c.format, c.dialect == "torchtitan", c.names_from is None) for c in (first, second)}) == 1
+    same_format = len({(variant_of(c), c.names_from is None) for c in (first, second)}) == 1
     changes: list[StateChange] = []
     skipped = []
     for name in (*_NEUTRAL, *_IN_OWN_WORDS, *_OF_RANKS):

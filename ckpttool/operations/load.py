@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool.engine.workers import Workers
 from ckpttool.families.architecture import Model
+from ckpttool.formats import dcp
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import Parts, locate
 from ckpttool.formats.neutral import without_masters
@@ -64,8 +65,8 @@ def load_shards(
     guard = Guard(located, read_sound(located, ReadOptions()), pool, whole=False, heed_masters=False)
     source, heads = guard.checkpoint, request.config
     model = Model(source.tensors, source.state.parameters)
-    if source.format != "dcp":
-        model = model_of(source, located.adapter, request)
+    if located.adapter is not dcp.ADAPTER:
+        model = model_of(source, request)
         heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
         model = under_target_names(without_masters(model), request)
     weights = model.weights

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ckpttool.engine.team import Team
 from ckpttool.formats.adapter import Adapter, Place, ReadOptions
 from ckpttool.formats.hf.fp8 import dequantised
-from ckpttool.formats.locate import Located, locate
+from ckpttool.formats.locate import ADAPTERS, Located, locate
 from ckpttool.formats.peft.extract import SETTINGS, lora_in
 from ckpttool.formats.peft.merge import merged
 from ckpttool.formats.peft.names import has_lora
@@ -31,7 +31,7 @@ def open_base(merge_lora: bool, path: PathLike | None, target: Adapter, team: Te
         raise UsageError("--merge-lora and --base PATH go together: PATH is the model that the adapter was trained on")
     if path is None:
         return None
-    if target.name == "peft":
+    if target.is_lora:
         raise UsageError("--merge-lora gives a whole model, and --to peft the adapter alone; choose one")
     try:
         located = locate(path, (), team)
@@ -45,8 +45,7 @@ def open_base(merge_lora: bool, path: PathLike | None, target: Adapter, team: Te
 
 def require_choice(source: Checkpoint, target: Adapter, request: Request) -> None:
     """A target with a fixed set of names would have to drop the adapter, or the base."""
-    needs_family = target.name in ("hf", "megatron", "nanotron") or request.to == "torchtitan"
-    if needs_family and request.to and (source.format == "peft" or has_lora(source.role(Role.MODEL))):
+    if request.to in target.needs_family and (ADAPTERS[source.format].is_lora or has_lora(source.role(Role.MODEL))):
         raise UsageError(
             "the checkpoint holds an adapter: use --to peft for the adapter alone, "
             "or add --merge-lora --base PATH for the whole model"

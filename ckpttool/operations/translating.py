@@ -7,9 +7,10 @@ from dataclasses import replace
 from ckpttool.families.architecture import EMBEDDING, Architecture, Model
 from ckpttool.families.hf_config import architecture_from
 from ckpttool.formats.adapter import Adapter
-from ckpttool.formats.locate import ADAPTERS, translator_of
+from ckpttool.formats.locate import translator_of
 from ckpttool.formats.neutral import Counters
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.targets import counter_of, namer_of
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
@@ -21,10 +22,8 @@ _COMPUTATION = ("activation", "rope_scaling", "no_rope_layers", "sliding_window"
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
 
-def model_of(source: Checkpoint, adapter: Adapter, request: Request) -> Model:
-    """An export is named as the format that it came from names things."""
-    names_from = ADAPTERS.get(source.names_from or "", adapter)
-    model = translator_of(ADAPTERS["hf"] if names_from.is_one_file else names_from).model_of(source, request)
+def model_of(source: Checkpoint, request: Request) -> Model:
+    model = translator_of(namer_of(source)).model_of(source, request)
     if model.architecture is None or model.architecture.hf_config or request.config is None:
         return model
     return replace(model, architecture=_completed(model.architecture, model.weights[EMBEDDING].shape[0], request))
@@ -49,16 +48,16 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     return replace(completed, hf_config=config) if same else completed
 
 
-def translated(source: Checkpoint, adapter: Adapter, target: Adapter, request: Request) -> Plan:
-    model = model_of(source, adapter, request)
+def translated(source: Checkpoint, target: Adapter, request: Request) -> Plan:
+    model = model_of(source, request)
     if extras := [key for key, tensor in model.tensors.items() if tensor.role == Role.EXTRA]:
         if not request.allows_loss("all"):
             raise UnsupportedError(f"{target.title} has no place for {some_of(extras)}; --allow-loss all drops them")
         kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
     counters = Counters(step=source.state.step)
-    if Part.OPTIMIZER in source.parts:  # a user's own `torch.save` keeps its counters as DCP does
-        counters = translator_of(ADAPTERS["dcp"] if adapter.is_export else adapter).counters_of(source)
+    if Part.OPTIMIZER in source.parts:
+        counters = translator_of(counter_of(source)).counters_of(source)
     plan = translator_of(target).plan(model, counters, request)
 
     # What the neutral form does not carry cannot have been kept, whatever the target makes of it.

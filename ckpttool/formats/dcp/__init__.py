@@ -7,6 +7,7 @@ import re
 from ckpttool.formats.adapter import Adapter
 from ckpttool.storage.files import Folder
 
+TORCHTITAN = "torchtitan"
 INDEX = ".metadata"
 RANK_INDEX = re.compile(r"__(\d+)\.metadata")
 ACCELERATE_STORE = re.compile(r"(pytorch_model_fsdp|optimizer)_(\d+)")
@@ -26,4 +27,4 @@ def _recognises(folder: Folder) -> bool:
     return is_store(folder) or bool(accelerate_stores(folder)) or any(map(HF_SHARD.fullmatch, folder.files))
 
 
-ADAPTER = Adapter("dcp", "PyTorch DCP", _recognises)
+ADAPTER = Adapter("dcp", "PyTorch DCP", _recognises, dialects=(TORCHTITAN,), needs_family=(TORCHTITAN,))

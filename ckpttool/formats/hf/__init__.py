@@ -26,4 +26,4 @@ def _recognises(folder: Folder) -> bool:
     return bool(bare and config and b'"model_type"' in read_bytes(config, 0, min(config.size, 1 << 20)))
 
 
-ADAPTER = Adapter("hf", "Hugging Face", _recognises, is_export=True)
+ADAPTER = Adapter("hf", "Hugging Face", _recognises, is_export=True, needs_family=("hf",))

@@ -51,5 +51,6 @@ ADAPTER = Adapter(
     (Pointer(TRACKER, step_folder_name),),
     _wraps,
     writes_weights_only=True,
+    needs_family=("megatron",),
     digest_list=DigestList(INTEGRITY, read_integrity),
 )

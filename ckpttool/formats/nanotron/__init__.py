@@ -24,5 +24,10 @@ def _recognises(folder: Folder) -> bool:
 
 
 ADAPTER = Adapter(
-    "nanotron", "nanotron", _recognises, (Pointer(POINTER, lambda text: str(int(text))),), writes_weights_only=True
+    "nanotron",
+    "nanotron",
+    _recognises,
+    (Pointer(POINTER, lambda text: str(int(text))),),
+    writes_weights_only=True,
+    needs_family=("nanotron",),
 )

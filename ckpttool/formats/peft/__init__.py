@@ -19,4 +19,4 @@ def _recognises(folder: Folder) -> bool:
     return CONFIG in others and not folder.folders and not any(name.endswith(WEIGHT_SUFFIXES) for name in others)
 
 
-ADAPTER = Adapter("peft", "PEFT", _recognises, is_export=True)
+ADAPTER = Adapter("peft", "PEFT", _recognises, is_export=True, is_lora=True)
