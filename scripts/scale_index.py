@@ -19,8 +19,8 @@ from zlib_ng import zlib_ng
 from ckpttool.containers.torch_write import torch_segments
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.dcp.store_write import ValueEntry, item_size
-from ckpttool.formats.locate import ADAPTERS, translator_of
 from ckpttool.formats.plan import Plan, Request
+from ckpttool.formats.registry import ADAPTERS, translator_of
 from ckpttool.shards.arrays import Array, zeros
 from ckpttool.shards.dtypes import FLOAT32
 from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed

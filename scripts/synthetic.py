@@ -14,8 +14,8 @@ from llama_shapes import Llama
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import write_files
-from ckpttool.formats.locate import ADAPTERS, translator_of
 from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import ADAPTERS, translator_of
 from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.reshaping import reshape
 from ckpttool.shards.tiling import concatenate

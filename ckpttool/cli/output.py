@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from ckpttool.engine.workers import Progress
-from ckpttool.formats.locate import ADAPTERS
+from ckpttool.formats.registry import ADAPTERS
 from ckpttool.operations.results import Identity
 from ckpttool.shards.findings import Finding
 from ckpttool.shards.state import Part

@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import cast
 
 from ckpttool.containers.text import read_text
 from ckpttool.engine.team import ALONE, Team
-from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, peft, single
-from ckpttool.formats.adapter import Adapter, Place, Pointer, Reader, ReadOptions, Writer
-from ckpttool.formats.neutral import Translator
+from ckpttool.formats import single
+from ckpttool.formats.adapter import Adapter, Place, Pointer, ReadOptions
 from ckpttool.formats.parts import disagreeing_copies, in_parts
+from ckpttool.formats.registry import FOLDER_ADAPTERS, reader_of
 from ckpttool.formats.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
 from ckpttool.shards.findings import Code, some_of
 from ckpttool.storage.files import File, Folder, UnreachableError
 
-# Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
-FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
-    package.ADAPTER for package in (fsdp, megatron, deepspeed, nanotron, dcp, hf, peft)
-)
-ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
 Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -53,7 +46,7 @@ class Located:
         return replace(checkpoint, findings=(*disagreeing, *checkpoint.findings))
 
     def _index(self, options: ReadOptions) -> Checkpoint:
-        reader = cast(Reader, importlib.import_module(f"{self.adapter.package}.read"))
+        reader = reader_of(self.adapter)
         try:
             return reader.read(self.place, options)
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -61,14 +54,6 @@ class Located:
             raise UnsupportedError(
                 f"{self.path} is not laid out as {self.adapter.title} lays it out ({cause})"
             ) from error
-
-
-def writer_of(adapter: Adapter) -> Writer:
-    return cast(Writer, importlib.import_module(f"{adapter.package}.write"))
-
-
-def translator_of(adapter: Adapter) -> Translator:
-    return cast(Translator, importlib.import_module(f"{adapter.package}.neutral"))
 
 
 def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:

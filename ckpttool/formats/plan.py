@@ -139,3 +139,5 @@ class Plan:
     assumptions: Sequence[str] = ()
     launch: Mapping[str, Any] = field(default_factory=dict)
     """Settings that the new job needs, in the framework's words; among them those that keep the global batch."""
+    keystone: str | None = None
+    """For a step that has no marker of its own: a file without which nothing loads."""

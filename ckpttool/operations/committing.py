@@ -119,9 +119,7 @@ def _still_right(files: Sequence[OutputFile], staging: Staging, guard: Guard, wo
 def _held(plan: Plan, destination: str) -> list[str]:
     """The files without which the output is no checkpoint, in the order in which they may appear."""
     markers = [file.path for file in plan.files if file.commits]
-    # A DeepSpeed step has no marker of its own, but nothing loads without its first model file.
-    stand_in = next((file.path for file in plan.files if file.path.endswith("_model_states.pt")), None)
-    return [stand_in, *markers] if stand_in and is_url(destination) else markers
+    return [plan.keystone, *markers] if plan.keystone and is_url(destination) else markers
 
 
 def _is_one_file(plan: Plan) -> bool:

@@ -13,9 +13,9 @@ from ckpttool.engine.team import CURRENT, Team, bytes_by_rank
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import Adapter, ReadOptions
 from ckpttool.formats.hf.fp8 import dequantised, scales_of, unquantised
-from ckpttool.formats.locate import Located, Parts, locate, writer_of
+from ckpttool.formats.locate import Located, Parts, locate
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.targets import TARGETS, target_name
+from ckpttool.formats.registry import TARGETS, target_name, writer_of
 from ckpttool.formats.tokenizers import tokenizer_files
 from ckpttool.operations.committing import carry_out, ensure_apart, job_of, owners_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options

@@ -11,10 +11,9 @@ from ckpttool.engine.fetch import same_bits
 from ckpttool.families.architecture import EMBEDDING, HEAD, Model
 from ckpttool.families.hf_config import config_of, family_of
 from ckpttool.families.naming import Rule, rope_reordered
-from ckpttool.formats.locate import ADAPTERS, translator_of
 from ckpttool.formats.neutral import without_masters
 from ckpttool.formats.plan import Request
-from ckpttool.formats.targets import variant_of
+from ckpttool.formats.registry import ADAPTERS, translator_of, variant_of
 from ckpttool.operations.translating import model_of
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint

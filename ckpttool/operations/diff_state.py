@@ -9,7 +9,7 @@ import xxhash
 
 from ckpttool.containers.plain import plain
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.targets import variant_of
+from ckpttool.formats.registry import variant_of
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from ckpttool.engine.team import Team
 from ckpttool.formats.adapter import Adapter, Place, ReadOptions
 from ckpttool.formats.hf.fp8 import dequantised
-from ckpttool.formats.locate import ADAPTERS, Located, locate
+from ckpttool.formats.locate import Located, locate
 from ckpttool.formats.peft.extract import SETTINGS, lora_in
 from ckpttool.formats.peft.merge import merged
 from ckpttool.formats.peft.names import has_lora
 from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import ADAPTERS
 from ckpttool.operations.opening import read_sound
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.selecting import checked_cast, only_weights

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from ckpttool.engine.team import ALONE
 from ckpttool.formats import single
 from ckpttool.formats.adapter import Adapter, ReadOptions
-from ckpttool.formats.locate import FOLDER_ADAPTERS, Parts, locate
+from ckpttool.formats.locate import Parts, locate
 from ckpttool.formats.parts import in_parts
 from ckpttool.formats.pointers import can_point_at, is_universal, pointer_targets, pointing_adapter
+from ckpttool.formats.registry import FOLDER_ADAPTERS
 from ckpttool.formats.unread import refuse_unread
 from ckpttool.operations.results import PathLike
 from ckpttool.shards.errors import CkpttoolError, StorageError, UsageError

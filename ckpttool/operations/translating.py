@@ -7,10 +7,9 @@ from dataclasses import replace
 from ckpttool.families.architecture import EMBEDDING, Architecture, Model
 from ckpttool.families.hf_config import architecture_from
 from ckpttool.formats.adapter import Adapter
-from ckpttool.formats.locate import translator_of
 from ckpttool.formats.neutral import Counters
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.targets import counter_of, namer_of
+from ckpttool.formats.registry import counter_of, namer_of, translator_of
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of

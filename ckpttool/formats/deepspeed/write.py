@@ -119,7 +119,8 @@ def plan_job(
                 "trainer_state.json (transformers 4, or auto_find_batch_size), change train_batch_size there too"
             )
     home = "" if job.trainer or tag is None else tag
-    return Plan(files, job.topology, home=home, assumptions=assumptions, launch=launch)
+    keystone = next((file.path for file in files if file.path.endswith("_model_states.pt")), None)
+    return Plan(files, job.topology, home=home, assumptions=assumptions, launch=launch, keystone=keystone)
 
 
 def _outcomes(source: Checkpoint, saved: Job, job: Job) -> tuple[dict[Part, Outcome], list[str]]:

@@ -1,0 +1,53 @@
+"""The list of formats, and the way from a name or a checkpoint to its adapter and that adapter's modules."""
+
+from __future__ import annotations
+
+import importlib
+from typing import cast
+
+from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, peft, single
+from ckpttool.formats.adapter import Adapter, Reader, Writer
+from ckpttool.formats.neutral import Translator
+from ckpttool.shards.checkpoint import Checkpoint
+
+# Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
+FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
+    package.ADAPTER for package in (fsdp, megatron, deepspeed, nanotron, dcp, hf, peft)
+)
+ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
+TARGETS = ADAPTERS | {dialect: adapter for adapter in ADAPTERS.values() for dialect in adapter.dialects}
+"""By the names that `--to` takes."""
+_SPELLINGS = {"huggingface": "hf", "transformers": "hf", "h5": "hdf5", "pt": "torch", "pytorch": "torch"}
+
+
+def reader_of(adapter: Adapter) -> Reader:
+    return cast(Reader, importlib.import_module(f"{adapter.package}.read"))
+
+
+def writer_of(adapter: Adapter) -> Writer:
+    return cast(Writer, importlib.import_module(f"{adapter.package}.write"))
+
+
+def translator_of(adapter: Adapter) -> Translator:
+    return cast(Translator, importlib.import_module(f"{adapter.package}.neutral"))
+
+
+def target_name(typed: str) -> str:
+    name = typed.strip().lower()
+    return _SPELLINGS.get(name, name)
+
+
+def variant_of(checkpoint: Checkpoint) -> str:
+    return ADAPTERS[checkpoint.format].variant_of(checkpoint)
+
+
+def namer_of(checkpoint: Checkpoint) -> Adapter:
+    """An export is named as the format that it came from names things, and a user's own file as transformers does."""
+    adapter = ADAPTERS.get(checkpoint.names_from or "", ADAPTERS[checkpoint.format])
+    return hf.ADAPTER if adapter.is_one_file else adapter
+
+
+def counter_of(checkpoint: Checkpoint) -> Adapter:
+    """A user's own `torch.save` keeps its counters as DCP does."""
+    adapter = ADAPTERS[checkpoint.format]
+    return dcp.ADAPTER if adapter.is_export else adapter
