@@ -9,7 +9,8 @@ import click
 
 from ckpttool.cli import options as o
 from ckpttool.cli.output import counted, finding_text, headline, print_json, progress_bar, say, say_table, size_text
-from ckpttool.operations.convert import LOSSES, WriteReport, convert, reshard
+from ckpttool.operations.convert import WriteReport, convert, reshard
+from ckpttool.operations.losses import LOSSES
 from ckpttool.shards.units import byte_count
 
 _DEGREES = {"tp": "Tensor", "pp": "Pipeline", "dp": "Data", "ep": "Expert", "vpp": "Virtual pipeline"}

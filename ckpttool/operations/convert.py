@@ -3,65 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any
 
 from typing_extensions import Unpack
 
 from ckpttool.engine.team import CURRENT, Team, bytes_by_rank
-from ckpttool.engine.workers import Progress, Workers
-from ckpttool.formats.adapter import Adapter, ReadOptions
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.adapter import Adapter
 from ckpttool.formats.hf.fp8 import dequantised, scales_of, unquantised
-from ckpttool.formats.locate import Located, Parts, locate
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.locate import Located, locate
+from ckpttool.formats.plan import Outcome, Plan, Request
 from ckpttool.formats.registry import TARGETS, target_name, writer_of
 from ckpttool.formats.tokenizers import tokenizer_files
 from ckpttool.operations.committing import carry_out, ensure_apart, job_of, owners_of
-from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
+from ckpttool.operations.given_files import read_options
 from ckpttool.operations.guarding import Guard
+from ckpttool.operations.losses import outcomes_of, require_consent
 from ckpttool.operations.merging import merged_into, open_base, require_choice
 from ckpttool.operations.opening import closing_files, read_sound
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.selecting import only_weights, with_weight_dtype
 from ckpttool.operations.translating import translated
+from ckpttool.operations.write_options import WriteOptions, request_of, shaping_options
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import dtype_named
-from ckpttool.shards.errors import DamagedError, StorageError, UsageError
+from ckpttool.shards.errors import StorageError, UsageError
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import Part, Topology
 from ckpttool.shards.tensors import Role
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.staging import ensure_vacant, free_space
 from ckpttool.storage.urls import plain_path
-
-LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
-_NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
-
-
-class WriteOptions(TypedDict, total=False):
-    """The options of `reshard` and `convert`, named as on the command line; `settings` is `--set`."""
-
-    tp: int | None
-    pp: int | None
-    dp: int | None
-    ep: int | None
-    vpp: int | None
-    pp_layout: Sequence[int] | None
-    zero_stage: int | None
-    settings: Mapping[str, object] | None
-    parts: Parts
-    like: PathLike | None
-    config: PathLike | None
-    family: PathLike | Iterable[PathLike]
-    param_order: ParamOrder
-    allow_loss: str | Iterable[str]
-    dry_run: bool
-    force: bool
-    max_memory: int | None
-    device: str
-    workers: int | None
-    progress: Progress | None
 
 
 @dataclass(frozen=True)
@@ -138,7 +111,7 @@ def _write_as(
     team: Team, path: PathLike, destination: str, conversion: _Conversion, options: WriteOptions
 ) -> WriteReport:
     to, dtype = conversion.to, conversion.dtype
-    request, force = _request(to, dtype, options), options.get("force", False)
+    request, force = request_of(to, dtype, options), options.get("force", False)
     limits = (options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto"))
     workers = Workers.within(*limits, team, [path, destination, *filter(None, [conversion.base])])
     located = locate(path, options.get("parts", ()), team)
@@ -180,9 +153,9 @@ def _write_as(
         plan = writer_of(target).plan(taken, origin.place, request)
     else:
         plan = _plan(taken, origin, target, request, as_it_is=not (weights_only or request.dtype))
-    outcomes = _outcomes(source, taken, plan)
+    outcomes = outcomes_of(source, taken, plan)
     if not (target.is_export or weights_only):
-        _require_consent(outcomes, source, request)
+        require_consent(outcomes, source, request)
 
     sizes, kept = [file.size for file in plan.files], tuple[str, ...]()
     size, room = sum(sizes), free_space(destination) if team.leads else None
@@ -190,7 +163,7 @@ def _write_as(
         if room is not None and size > room:
             raise StorageError(f"no room: {destination} needs {size} bytes, and its file system has {room} free")
         inputs = replace(source, files=[*source.files, *(base.checkpoint.files if base else ())])
-        job = job_of(plan, inputs, (to, str(dtype), weights_only, _chosen(options)), destination)
+        job = job_of(plan, inputs, (to, str(dtype), weights_only, shaping_options(options)), destination)
         kept = carry_out(plan, destination, job, guard, workers, force)
     return WriteReport(
         source=Identity(**identity(located, source)),
@@ -211,12 +184,6 @@ def _write_as(
     )
 
 
-def _chosen(options: WriteOptions) -> list[tuple[str, str]]:
-    """The options that shape the output. One that is left out and one that is empty mean the same."""
-    given = {key: value for key, value in options.items() if value not in (None, (), [], {})}
-    return sorted((key, str(value)) for key, value in given.items() if key not in _NOT_IN_THE_OUTPUT)
-
-
 def _target(to: str | None, located: Located) -> Adapter:
     if to is None and located.adapter.is_export:
         raise UsageError(f"{located.path} is a {located.adapter.title} export and has no topology; use convert --to")
@@ -235,64 +202,8 @@ def _plan(source: Checkpoint, located: Located, target: Adapter, request: Reques
     return translated(source, target, request)
 
 
-def _request(to: str | None, dtype: object, options: WriteOptions) -> Request:
-    layout = options.get("pp_layout")
-    request = Request(
-        tp=options.get("tp"),
-        pp=options.get("pp"),
-        dp=options.get("dp"),
-        ep=options.get("ep"),
-        vpp=options.get("vpp"),
-        pp_layout=None if layout is None else tuple(layout),
-        zero_stage=options.get("zero_stage"),
-        settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
-        allow_loss=_losses(options.get("allow_loss", ())),
-        to=to,
-        dtype=None if dtype is None else dtype_named(str(dtype)),
-        config=read_config(options.get("config")),
-        families=family_files(options.get("family", ())),
-    )
-    for axis in ("tp", "pp", "dp", "ep", "vpp"):
-        if (degree := getattr(request, axis)) is not None and degree < 1:
-            raise UsageError(f"--{axis} must be at least 1")
-    if request.zero_stage not in (None, 0, 1, 2, 3):
-        raise UsageError("--zero-stage must be 0, 1, 2 or 3")
-    if (like := options.get("like")) is not None:
-        try:
-            request = replace(request, like=read_sound(locate(like), ReadOptions()))
-        except DamagedError as error:
-            raise UsageError(f"--like {error}") from error
-    return request
-
-
 def _tokenizer_places(located: Located, config: PathLike | None) -> list[Folder]:
     places = [] if located.place.file else [located.place.folder, located.place.run]
     if config is not None and (entry := entry_at(os.fspath(config))):
         places.append(folder_of(entry) if isinstance(entry, File) else entry)
     return list(filter(None, places))
-
-
-def _losses(allowed: str | Iterable[str]) -> frozenset[str]:
-    texts = [allowed] if isinstance(allowed, str) else allowed
-    losses = frozenset(word.strip().lower() for text in texts for word in text.split(",")) - {Part.RNG.value}
-    for loss in losses - set(LOSSES):
-        raise UsageError(f"--allow-loss {loss}: use one of {', '.join(LOSSES)}")
-    return losses
-
-
-def _outcomes(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, Outcome]:
-    had, has = source.parts, taken.parts
-    usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
-    told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
-    return usual | {part: o if part in had or o.fate is not Fate.DROPPED else usual[part] for part, o in told.items()}
-
-
-def _require_consent(outcomes: Mapping[Part, Outcome], source: Checkpoint, request: Request) -> None:
-    # Some formats store counters beside weights alone. At zero they hold nothing to lose.
-    state = source.state
-    matters = {Part.RNG: False, Part.STEP: state.step, Part.DATA: state.consumed_samples or state.has_dataloader}
-    for part, outcome in outcomes.items():
-        if outcome.fate is Fate.DROPPED and matters.get(part, True) and not request.allows_loss(part.value):
-            flag = part.value if part.value in LOSSES else "all"
-            why = f": {outcome.note}" if outcome.note else ""
-            raise UsageError(f"the {part.label} would be lost{why}. To accept that, add --allow-loss {flag}")
