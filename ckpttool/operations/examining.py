@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import TypedDict
 
 from ckpttool.containers.manifest import SEAL
 from ckpttool.engine.digests import ALGORITHMS, XXH3
@@ -68,6 +69,19 @@ class SaveReport(Result):
         """Further writes could make it good. They cannot mend a NaN or a failed checksum."""
         failures = [finding for finding in self.findings if finding.failed]
         return not self.ok and (not failures or any(f.code.check in _MENDED_BY_WRITING for f in failures))
+
+
+class CheckOptions(TypedDict, total=False):
+    """`Checking`, as the keywords of a public function."""
+
+    quick: bool
+    resumable: bool
+    seal: bool
+    hash: str
+    param_order: ParamOrder
+    device: str
+    workers: int | None
+    progress: Progress | None
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+
+from typing_extensions import Unpack
 
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.locate import Parts, locate
 from ckpttool.operations.examining import (
     SETTLE,
     Checking,
+    CheckOptions,
     SaveReport,
     SaveState,
     examine,
@@ -55,7 +57,9 @@ class RunReport(Result):
 
 
 @closing_files()
-def verify_all(run: PathLike, *, wait: Duration | None = None, parts: Parts = (), **options: Any) -> RunReport:
+def verify_all(
+    run: PathLike, *, wait: Duration | None = None, parts: Parts = (), **options: Unpack[CheckOptions]
+) -> RunReport:
     """Verify each save of a run, with the options of `verify`. `wait` gives the newest that long to finish."""
     checking, parts = Checking(**options), part_paths(parts)
     awaited = None if wait is None else verify_when_done(run, wait, parts=parts, **options)
@@ -96,7 +100,9 @@ def _broken_pointers(run: Run) -> list[Finding]:
 
 
 @closing_files()
-def verify_when_done(path: PathLike, wait: Duration, *, parts: Parts = (), **options: Any) -> SaveReport:
+def verify_when_done(
+    path: PathLike, wait: Duration, *, parts: Parts = (), **options: Unpack[CheckOptions]
+) -> SaveReport:
     """Wait for a save, or the newest of a run, to finish; then verify it with the options of `verify`.
 
     When time is up it is "being written" if it changed in the last minute of the wait, and otherwise damaged.

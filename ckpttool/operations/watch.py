@@ -11,10 +11,21 @@ import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+
+from typing_extensions import Unpack
 
 from ckpttool.formats.locate import Parts
-from ckpttool.operations.examining import SETTLE, Checking, SaveReport, SaveState, Stamp, examine, last_write, stamp_of
+from ckpttool.operations.examining import (
+    SETTLE,
+    Checking,
+    CheckOptions,
+    SaveReport,
+    SaveState,
+    Stamp,
+    examine,
+    last_write,
+    stamp_of,
+)
 from ckpttool.operations.metrics import Metrics
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike
@@ -110,7 +121,7 @@ def watch(
     new_only: bool = False,
     stop: threading.Event | None = None,
     parts: Parts = (),
-    **options: Any,
+    **options: Unpack[CheckOptions],
 ) -> Generator[SaveReport, None, None]:
     """Yield a report on each save of a run, until `stop` is set. `options` are those of `verify`.
 
