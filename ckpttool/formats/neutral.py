@@ -46,6 +46,11 @@ class Counters:
     sequence_length: int | None = None
     loss_scale: float | None = None
 
+    @property
+    def position(self) -> int | None:
+        """Where a new scheduler must stand."""
+        return self.schedule.position if self.schedule else self.step
+
 
 class Translator(Protocol):
     """The module `<format>.neutral`."""

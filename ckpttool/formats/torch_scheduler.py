@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpttool.formats.neutral import Schedule
+
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 
 
@@ -14,6 +16,13 @@ def peak_rate(fields: Mapping[str, Any]) -> float | None:
     first = (fields.get("_schedulers") or [{}])[0]
     rates: Sequence[float] = fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs", ())
     return max(rates, default=None)
+
+
+def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:
+    """None if these are not a torch scheduler's. Unless `is_whole`, the new job cannot load them as they are."""
+    if not isinstance(fields.get("last_epoch"), int):
+        return None
+    return Schedule(fields["last_epoch"], peak_rate(fields), torch_state=fields if is_whole else None)
 
 
 def scheduler_at(

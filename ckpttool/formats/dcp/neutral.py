@@ -9,42 +9,31 @@ import numpy as np
 
 from ckpttool.containers.torch_write import torch_file, torch_segments
 from ckpttool.families.architecture import Model, dimensions_of
+from ckpttool.formats import torch_job
 from ckpttool.formats.dcp.assemble import Leaf, files_of_store, launch_settings
 from ckpttool.formats.dcp.grid import EVERYWHERE, Mesh, Placement
-from ckpttool.formats.dcp.groups import Group, parameter_groups
 from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.dcp.template import TORCHTITAN, Template, template_of
-from ckpttool.formats.neutral import Counters, Schedule, require_family, without_masters
+from ckpttool.formats.neutral import Counters, require_family
 from ckpttool.formats.own_names import model_from_names, under_target_names
+from ckpttool.formats.param_groups import steps_taken
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, count, one_of
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
-from ckpttool.formats.torch_scheduler import peak_rate, scheduler_at
+from ckpttool.formats.torch_job import Group
 from ckpttool.shards.arrays import Array, constant
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import FLOAT32
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.findings import some_of
+from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
-from ckpttool.shards.tensors import Role, Tensor
 
 VERSION = Setting("version", one_of("0.2", "0.4"))
 SEQUENCE_LENGTH = Setting("sequence_length", count)
 
+counters_of = torch_job.counters_of
+
 
 def model_of(source: Checkpoint, request: Request) -> Model:
     return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
-
-
-def counters_of(source: Checkpoint) -> Counters:
-    state = source.state
-    saved = {key.removeprefix("0."): value for key, value in (state.scheduler or {}).items()}
-    schedule = None
-    if isinstance(saved.get("last_epoch"), int):
-        whole = saved if not any("." in key for key in saved) else None
-        schedule = Schedule(saved["last_epoch"], peak_rate(saved), torch_state=whole)
-    steps = [parameter.step for parameter in state.parameters.values() if parameter.step is not None]
-    return Counters(max(steps, default=None) if state.step is None else state.step, schedule, state.consumed_samples)
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
@@ -52,11 +41,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     request.accept_only(request.to or "DCP", OPTIONS, [REPLICATE, VERSION, SEQUENCE_LENGTH] if titan else [REPLICATE])
     mesh, template = mesh_of(request), TORCHTITAN if titan else Template()
     template = template_of(request.like, template) if request.like else template
-    launch, outcomes, assumptions = launch_settings(mesh, titan), {}, []
-    if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
-        if request.dtype not in (None, FLOAT32):
-            raise UsageError(f"DCP has no master weights, so --dtype {request.dtype} would lose precision")
-        model, outcomes[Part.WEIGHTS] = without_masters(model), Outcome(Fate.REMAPPED, "the float32 masters")
+    launch, assumptions = launch_settings(mesh, titan), []
+    model, outcomes = torch_job.masters_as_weights(model, request, "DCP")
     naming = None
     if titan:
         naming = f"torchtitan-{request.get(VERSION) or '0.2'}"
@@ -71,8 +57,10 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     values: dict[KeyPath, Any] = {}
     leaves = [_leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
-        _require_same_optimizer(model, request)
-        groups, assumed = parameter_groups(model, counters.schedule.peak_lr if counters.schedule else None, template)
+        torch_job.require_same_optimizer(model, request.like.tensors if request.like else {})
+        groups, assumed = torch_job.parameter_groups(
+            model, counters, template.groups, template.group_fields, template.one_group
+        )
         leaves += _optimizer_leaves(model, groups, template, sharding.placements)
         values = _counter_values(counters, groups, template, titan, request, mesh)
         assumptions += [*_assumed(counters, template, request), *assumed]
@@ -85,26 +73,13 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     else:
         outcomes[Part.STEP] = Outcome(Fate.DROPPED)
         if model.parameters:
-            why = "the optimizer has settings but no moments, so only the weights are written"
-            outcomes |= dict.fromkeys((Part.OPTIMIZER, Part.SCHEDULER), Outcome(Fate.DROPPED, why))
+            outcomes |= torch_job.WITHOUT_MOMENTS
         launch |= {"checkpoint.enable": True} if titan else {"load": f"the weights alone, under {template.model}"}
 
     # torchtitan takes only the weights from step 0.
     home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
     files = _files(leaves, values, template, mesh, f"{home}/" if home else "")
     return Plan(files, mesh.topology, outcomes, home, (*model.assumptions, *assumptions, *sharding.assumptions), launch)
-
-
-def _require_same_optimizer(model: Model, request: Request) -> None:
-    """The groups that are written are AdamW's, or those of `--like`."""
-
-    def moments(tensors: Mapping[str, Tensor]) -> set[str]:
-        return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state} - {Role.MASTER}
-
-    own, of_like = moments(model.tensors), moments(request.like.tensors if request.like else {})
-    if own and own != (wanted := of_like or {Role.EXP_AVG, Role.EXP_AVG_SQ}):
-        kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
-        raise UnsupportedError(f"{kept}; --like PATH names a job with the same one, and --weights-only leaves it out")
 
 
 def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
@@ -140,10 +115,7 @@ def _optimizer_leaves(
     for name in (name for group in groups for name in group.names):
         tensors = [tensor for role in roles if (tensor := model.tensors.get(f"{role}/{name}"))]
         if tensors:
-            state = model.parameters.get(name)
-            if state is None or state.step is None:
-                raise UnsupportedError(f"the source does not say how many steps the optimizer has taken for {name}")
-            step = constant(np.array(state.step, np.float32))
+            step = constant(np.array(steps_taken(model, name), np.float32))
             yield _leaf(path("state", name, "step"), step, Placement(placements[name].stage))
             yield from (_leaf(path("state", name, t.role), t.array, placements[name]) for t in tensors)
     for index, group in enumerate(groups):
@@ -159,12 +131,10 @@ def _counter_values(
     counters: Counters, groups: Sequence[Group], template: Template, titan: bool, request: Request, mesh: Mesh
 ) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}
-    position = counters.schedule.position if counters.schedule else counters.step
-    if position is not None:
+    if counters.position is not None:
         own = counters.schedule.torch_state if counters.schedule and not titan else None
         usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
-        peaks, rates = ([group.fields[key] for group in groups] for key in ("initial_lr", "lr"))
-        state = scheduler_at(template.scheduler_fields or own or usual, position, peaks, rates)
+        state = torch_job.scheduler_for(groups, template.scheduler_fields or own or usual, counters.position)
         values |= {(*template.scheduler, key): value for key, value in state.items()}
     if counters.step is not None:
         values[template.step] = counters.step

@@ -15,6 +15,14 @@ from ckpttool.formats.deepspeed.job import NEWEST_VERSION, Experts, Group, Job, 
 from ckpttool.formats.deepspeed.merge import group_schedules
 from ckpttool.formats.deepspeed.precision import with_precision
 from ckpttool.formats.neutral import Counters
+from ckpttool.formats.param_groups import (
+    ADAM_DEFAULTS,
+    group_settings,
+    optimized_names,
+    peak_of_group,
+    settings_of,
+    steps_taken,
+)
 from ckpttool.formats.plan import Request
 from ckpttool.formats.torch_scheduler import scheduler_at
 from ckpttool.shards.dtypes import DType
@@ -22,7 +30,6 @@ from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.tensors import Kind, Role
 
-_ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 # The saved groups replace the job's own. With these, torch's AdamW, FusedAdam and CPUAdam all find what they read.
 _FOR_ANY_ADAM = {"bias_correction": True, "amsgrad": False, "maximize": False}
 _ADAM_ROLES = (Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ)
@@ -86,9 +93,7 @@ def _classified(model: Model, request: Request, is_known: bool, assume: list[str
     """Stage 3 cuts parameters, frozen ones too, and keeps buffers whole."""
     if odd := sorted({t.role for t in model.tensors.values()} - set(_ADAM_ROLES)) if not request.like else ():
         raise UnsupportedError(f"the optimizer keeps {some_of(odd)}, so it is not Adam; --like PATH gives its settings")
-    optimized = model.parameters.keys() | {t.name for t in model.tensors.values() if t.is_optimizer_state}
-    if orphans := sorted(optimized - model.weights.keys()):
-        raise UsageError(f"the optimizer state of {some_of(orphans)} has no weight; --param-order FILE names it")
+    optimized = optimized_names(model)
     theirs = request.like.role(Role.MODEL) if request.like else {}
     tensors, guessed = dict(model.tensors), []
     for name, weight in model.weights.items():
@@ -129,17 +134,14 @@ def _order(model: Model, trained: Sequence[str], request: Request, assume: list[
     return order
 
 
-def _recorded(model: Model, name: str) -> dict[str, Any]:
-    return {**_ADAM, **(model.parameters[name].settings if name in model.parameters else {})}
-
-
 def _usual_groups(model: Model, trained: Sequence[str], request: Request, assume: list[str]) -> tuple[Group, ...]:
     """Matrices, and then vectors without decay, if the settings allow that; otherwise one for each distinct setting."""
-    own, weights = {name: _recorded(model, name) for name in trained}, model.weights
+    own, weights = {name: settings_of(model, name) for name in trained}, model.weights
     if model.has_optimizer_state and any(
-        name not in model.parameters or _ADAM.keys() - model.parameters[name].settings.keys() for name in trained
+        name not in model.parameters or ADAM_DEFAULTS.keys() - model.parameters[name].settings.keys()
+        for name in trained
     ):
-        assume.append(f"Adam's settings are {_ADAM} where the source does not record them")
+        assume.append(f"Adam's settings are {ADAM_DEFAULTS} where the source does not record them")
     by_shape = all(not own[name]["weight_decay"] for name in trained if len(weights[name].shape) < 2)
     members: dict[tuple[bool, bool, str], list[str]] = {}
     for name in trained:
@@ -160,17 +162,10 @@ def _groups_like(like: Job, model: Model, trained: Sequence[str], assume: list[s
         raise UsageError(f"only one of the source and --like trains {some_of(odd)}")
     if not model.parameters:
         return like.groups
-    groups, weights = [], model.weights
+    groups = []
     for group in like.groups:
         known = {name: model.parameters[name].settings for name in group.names if name in model.parameters}
-        values = known[max(known, key=lambda name: weights[name].array.size)] if known else {}
-        for key, value in values.items():
-            if differing := [name for name, own in known.items() if own.get(key) != value]:
-                if key != "weight_decay":
-                    raise UsageError(
-                        f"the job has {some_of(group.names, 2)} in one group; the source's differ in {key}"
-                    )
-                assume.append(f"{some_of(differing, 2)} take the weight decay {value} of their group in the job")
+        values = group_settings(model, group.names, known, assume)
         # Apex's optimizers count their steps in the group.
         steps = [model.parameters[name].step for name in known]
         counted = {"step": steps[0]} if group.settings.get("step") and steps else {}
@@ -188,9 +183,7 @@ def _experts(model: Model) -> Experts | None:
 def _step(model: Model, name: str, like: Job | None) -> dict[str, Any]:
     if f"{Role.EXP_AVG}/{name}" not in model.tensors:
         return {}
-    step = model.parameters[name].step if name in model.parameters else None
-    if step is None:
-        raise UnsupportedError(f"the source does not say how many steps the optimizer has taken for {name}")
+    step = steps_taken(model, name)
     is_tensor = like is not None and isinstance(like.scalars.get(name, {}).get("step"), np.ndarray)
     return {"step": np.array(step, np.float32) if is_tensor else step}
 
@@ -198,10 +191,10 @@ def _step(model: Model, name: str, like: Job | None) -> dict[str, Any]:
 def torch_schedule(counters: Counters, groups: Sequence[Group]) -> dict[str, Any]:
     """The state of a `LambdaLR`. What it leaves out, the job's own scheduler keeps."""
     schedule, rates = counters.schedule, [group.settings.get("lr", 0.0) for group in groups]
-    position = schedule.position if schedule else counters.step or 0
+    position = counters.position or 0
     state = {"last_epoch": position, "_step_count": position + 1, "_last_lr": rates, "lr_lambdas": [None] * len(rates)}
     if schedule and schedule.peak_lr is not None:
-        state["base_lrs"] = [schedule.peak_lr * (rate / max(rates) if max(rates) else 1.0) for rate in rates]
+        state["base_lrs"] = [peak_of_group(rate, max(rates), schedule.peak_lr) for rate in rates]
     return state
 
 

@@ -29,7 +29,7 @@ from ckpttool.formats.deepspeed.write import plan_job, weights_alone
 from ckpttool.formats.neutral import Counters, Schedule, require_family, with_masters
 from ckpttool.formats.own_names import model_from_names, under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.torch_scheduler import peak_rate
+from ckpttool.formats.torch_scheduler import peak_rate, schedule_in
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import UnsupportedError, UsageError
@@ -68,15 +68,12 @@ def counters_of(source: Checkpoint) -> Counters:
 
 
 def _schedule(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Schedule | None:
-    peak = peak_rate(saved)
     if not isinstance(saved.get("last_batch_iteration"), int):
-        return (
-            Schedule(saved["last_epoch"], peak, torch_state=saved) if isinstance(saved.get("last_epoch"), int) else None
-        )
+        return schedule_in(saved)
     position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
     decay = _DECAYS.get(configured(config, "scheduler", "type"))
     if decay is None:
-        return Schedule(position, peak)
+        return Schedule(position, peak_rate(saved))
 
     def given(key: str, default: Any = None) -> Any:
         value = configured(config, "scheduler", "params", key)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ckpttool.containers.torch_write import torch_file
 from ckpttool.families.architecture import Model
-from ckpttool.formats.dcp import neutral as dcp
-from ckpttool.formats.dcp.groups import Group, parameter_groups
-from ckpttool.formats.dcp.template import Template
+from ckpttool.formats import torch_job
 from ckpttool.formats.fsdp import ACTOR, EXTRA, HUGGING_FACE, MODEL, OPTIMIZER, rank_file_name, step_folder_name
 from ckpttool.formats.fsdp.lay_out import (
     REPLICATE,
@@ -25,20 +22,21 @@ from ckpttool.formats.fsdp.lay_out import (
 from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel
 from ckpttool.formats.fsdp.write import job_of
 from ckpttool.formats.megatron import TRACKER
-from ckpttool.formats.neutral import Counters, without_masters
+from ckpttool.formats.neutral import Counters
 from ckpttool.formats.own_names import model_from_names, under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.torch_scheduler import scheduler_at
+from ckpttool.formats.torch_job import Group
 from ckpttool.shards.arrays import constant
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import FLOAT32
 from ckpttool.shards.errors import UnsupportedError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part, Topology
-from ckpttool.shards.tensors import Role, Tensor, tensor_key
+from ckpttool.shards.tensors import tensor_key
 
 _TAKE_ANY_NAMES = ("dcp", "deepspeed")
+
+counters_of = torch_job.counters_of
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -52,35 +50,31 @@ def model_of(source: Checkpoint, request: Request) -> Model:
         return model_from_names(stored, None, request)
 
 
-def counters_of(source: Checkpoint) -> Counters:
-    return dcp.counters_of(source)
-
-
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     request.accept_only("per-rank FSDP", ["dp"], [REPLICATE])
     like = job_of(request.like)
     job, grid = like.main, grid_for(like.main, request, 1)
-    outcomes, assumptions = {}, list[str]()
-    if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
-        if request.dtype not in (None, FLOAT32):
-            raise UsageError(f"FSDP has no master weights, so --dtype {request.dtype} would lose precision")
-        model, outcomes[Part.WEIGHTS] = without_masters(model), Outcome(Fate.REMAPPED, "the float32 masters")
+    model, outcomes = torch_job.masters_as_weights(model, request, "FSDP")
     model = under_target_names(model, request)
     home = step_folder_name(counters.step or 0)
     prefix = f"{home}/{ACTOR}/" if like.is_actor else f"{home}/"
 
     states = {MODEL: weights_as(job, {name: weight.array for name, weight in model.weights.items()}, job)}
     files: list[OutputFile] = []
+    assumptions: list[str] = []
     if model.has_optimizer_state:
         groups, assumptions = _groups(model, counters, job)
         states[OPTIMIZER] = _optimizer(model, groups, job)
-        extra = {SCHEDULER: _scheduler(counters, groups, job)}
+        extra = {
+            SCHEDULER: None
+            if job.scheduler is None
+            else torch_job.scheduler_for(groups, job.scheduler, counters.position or 0)
+        }
         files += [torch_file(prefix + rank_file_name(EXTRA, grid.world, rank), extra) for rank in range(grid.world)]
         if extra[SCHEDULER] is None:
             outcomes[Part.SCHEDULER] = Outcome(Fate.DROPPED, "--like has no scheduler")
     elif model.parameters:
-        why = "the optimizer has settings but no moments, so only the weights are written"
-        outcomes |= dict.fromkeys((Part.OPTIMIZER, Part.SCHEDULER), Outcome(Fate.DROPPED, why))
+        outcomes |= torch_job.WITHOUT_MOMENTS
     outcomes[Part.DATA] = Outcome(Fate.DROPPED, "the job keeps it as its dataloader's own state")
     if config := like.companions.get(f"{next(iter(like.models))}{HUGGING_FACE}/config.json"):
         files.append(OutputFile.copy(f"{prefix}{HUGGING_FACE}/config.json", config))
@@ -93,23 +87,16 @@ def _groups(model: Model, counters: Counters, job: SavedModel) -> tuple[list[Gro
     if job.optimizer is None or not job.optimizer.names or why_not_cut(job):
         why = why_not_cut(job) or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
-    own, wanted = _roles(model.tensors), _roles(job.tensors) or {Role.EXP_AVG, Role.EXP_AVG_SQ}
-    if own != wanted:
-        raise UnsupportedError(f"the optimizer keeps {some_of(sorted(own))}, and the job's {some_of(sorted(wanted))}")
+    torch_job.require_same_optimizer(model, job.tensors)
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]
-    peak = counters.schedule.peak_lr if counters.schedule else None
-    groups, assumed = parameter_groups(model, peak, Template(groups=members, group_fields=saved[0]))
+    groups, assumed = torch_job.parameter_groups(model, counters, members, saved[0])
     return groups, [*job.optimizer.assumptions, *assumed]
-
-
-def _roles(tensors: Mapping[str, Tensor]) -> set[str]:
-    return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state}
 
 
 def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, Any]:
     assert job.optimizer is not None
-    saved, roles, state = job.ranks.first[OPTIMIZER], sorted(_roles(model.tensors)), {}
+    saved, roles, state = job.ranks.first[OPTIMIZER], sorted(torch_job.moment_roles(model.tensors)), {}
     for slot, names in job.optimizer.names.items():
         lacking = [name for name in names if any(tensor_key(role, name) not in model.tensors for role in roles)]
         if len(lacking) == len(names) and slot not in job.optimizer.fields:
@@ -129,11 +116,3 @@ def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, 
         for group, own in zip(groups, saved["param_groups"], strict=True)
     ]
     return {"state": state, "param_groups": written}
-
-
-def _scheduler(counters: Counters, groups: list[Group], job: SavedModel) -> dict[str, Any] | None:
-    if job.scheduler is None:
-        return None
-    position = counters.schedule.position if counters.schedule else counters.step or 0
-    peaks, rates = ([group.fields[key] for group in groups] for key in ("initial_lr", "lr"))
-    return scheduler_at(job.scheduler, position, peaks, rates)
