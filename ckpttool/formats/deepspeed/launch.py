@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool.formats.deepspeed.job import Job, Wrapper, configured
 from ckpttool.formats.deepspeed.partitions import DEFAULT_SUB_GROUP_SIZE
-from ckpttool.formats.plan import nearest
+from ckpttool.formats.job_sizes import degrees_that_divide, largest_micro_batch
 
 MICRO, ACCUMULATION, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 
@@ -30,11 +30,11 @@ def batch_settings(total: int | None, micro: int | None, dp: int, assume: list[s
         assume.append("the global batch is not recorded; keep micro-batch x accumulation steps x DP as it was")
         return {}
     if total % dp:
-        possible = nearest(dp, (n for n in range(1, total + 1) if total % n == 0))
+        possible = degrees_that_divide(total, dp)
         assume.append(f"the global batch of {total} does not divide by DP {dp}, so it changes; DP {possible} keeps it")
         return {}
     share = total // dp
-    micro = next(size for size in range(min(micro or 1, share), 0, -1) if share % size == 0)
+    micro = largest_micro_batch(share, micro or 1)
     return {MICRO: micro, ACCUMULATION: share // micro}
 
 

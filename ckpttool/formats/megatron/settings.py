@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.containers.plain import plain
+from ckpttool.formats.job_sizes import padded_rows
 
 Settings = Mapping[str, Any]
 
@@ -87,10 +88,6 @@ def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
 def keeps_quantized_weights(settings: Settings) -> bool:
     """Whether the layers' matrices live in FP8 or FP4, and are widened only to be saved."""
     return any(settings.get(name) for name in ("fp8_param_gather", "fp4_param_gather", "fp8_param", "fp4_param"))
-
-
-def padded_rows(vocabulary: int, multiple: int, tp: int) -> int:
-    return -(-vocabulary // (multiple * tp)) * multiple * tp
 
 
 def true_vocabulary(settings: Settings, rows: int) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.formats.job_sizes import largest_micro_batch
 from ckpttool.formats.megatron import options
 from ckpttool.formats.megatron.grid import DEGREES, Grid, stage_settings
 from ckpttool.formats.megatron.job import Job
@@ -155,7 +156,7 @@ def _batch(settings: Settings, grid: Grid, insists: bool) -> tuple[dict[str, int
     if total % grid.dp:
         remark = f"the global batch of {total} does not divide by DP {grid.dp}, so the new job needs another"
         return {}, remark
-    micro = max(size for size in range(1, micro + 1) if total // grid.dp % size == 0)
+    micro = largest_micro_batch(total // grid.dp, micro)
     return {"global_batch_size": total, "micro_batch_size": micro}, None
 
 

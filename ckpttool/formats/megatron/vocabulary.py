@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ckpttool.formats.job_sizes import padded_rows
 from ckpttool.formats.megatron.job import Job
 from ckpttool.formats.megatron.options import VOCAB_SIZE
-from ckpttool.formats.megatron.settings import padded_rows, true_vocabulary
+from ckpttool.formats.megatron.settings import true_vocabulary
 from ckpttool.formats.plan import Request
 from ckpttool.shards.errors import UsageError
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttool.formats.job_sizes import degrees_that_divide, largest_micro_batch, padded_rows
 from ckpttool.formats.nanotron.architecture import Architecture
 from ckpttool.formats.nanotron.documents import Document, setting
 from ckpttool.formats.nanotron.job import Job
@@ -51,7 +52,7 @@ def require_fit(model: Architecture, grid: Grid) -> None:
 
 def padded_vocabulary(stored: int, real: int, multiple: int, tp: int, request: Request, notes: list[str]) -> int:
     """The rows that a job builds from a vocabulary of `real` tokens."""
-    rows = -(-real // (tp * multiple)) * tp * multiple
+    rows = padded_rows(real, multiple, tp)
     if rows == stored:
         return rows
     keeps = [n for n in range(1, stored // tp + 1) if stored % (tp * n) == 0 and stored - tp * n < real <= stored]
@@ -86,7 +87,7 @@ def batch_settings(old: Batch | None, grid: Grid, engine: Any, request: Request,
         notes.append("the source records no batch size: keep micro_batch_size x batch_accumulation_per_replica x dp")
         return {}
     if total % grid.dp:
-        fitting = nearest(grid.dp, (dp for dp in range(1, total + 1) if total % dp == 0))
+        fitting = degrees_that_divide(total, grid.dp)
         cause = f"the global batch of {total} samples does not divide by DP {grid.dp}"
         raise UsageError(f"{cause}; use {fitting}, or choose another with --set {GLOBAL_BATCH.key}=N")
     if old and total != old.total:
@@ -95,8 +96,7 @@ def batch_settings(old: Batch | None, grid: Grid, engine: Any, request: Request,
     micro = request.get(MICRO_BATCH)
     if micro and share % micro:
         raise UsageError(f"--set {MICRO_BATCH.key}={micro} does not divide the {share} samples of each DP rank")
-    sizes = range(1, (old.micro if old else 1) + 1)
-    micro = micro or max((n for n in sizes if share % n == 0 and share // n >= fewest), default=1)
+    micro = micro or largest_micro_batch(share, old.micro if old else 1, fewest)
     if share // micro < fewest:
         notes.append(f"pp_engine 1f1b needs {fewest} micro batches and gets {share // micro}: use afab")
     return {"tokens.micro_batch_size": micro, "tokens.batch_accumulation_per_replica": share // micro}
