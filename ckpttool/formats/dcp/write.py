@@ -18,6 +18,7 @@ from ckpttool.formats.dcp.sharding import OPTIONS, REPLICATE, mesh_of, shard_wei
 from ckpttool.formats.dcp.store_write import TensorEntry
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
+from ckpttool.formats.trainer_files import rng_copies
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UsageError
@@ -140,16 +141,10 @@ def _leaf(key: StoredKey, source: Checkpoint, placements: Mapping[str, Placement
 
 
 def _companion_files(companions: Companions, mesh: Mesh, home: str) -> Iterator[OutputFile]:
-    saved = sorted(
-        (int(m[2]), m[1], m[3], f) for name, f in companions.files.items() if (m := RNG_FILE.fullmatch(name))
-    )
-    for rank in range(mesh.ranks) if saved else ():
-        _, stem, suffix, file = saved[rank % len(saved)]
-        # A Trainer that runs alone looks for a file without a number.
-        name = "rng_state.pth" if stem == "rng_state_" and mesh.ranks == 1 else f"{stem}{rank}{suffix}"
-        yield OutputFile.copy(home + name, file)
+    numbered = {(int(m[2]), name): file for name, file in companions.files.items() if (m := RNG_FILE.fullmatch(name))}
+    yield from rng_copies([numbered[key] for key in sorted(numbered)], mesh.ranks, home)
     for name, file in companions.files.items():
-        if name == "rng_state.pth" and mesh.ranks > 1:
-            yield from (OutputFile.copy(f"{home}rng_state_{rank}.pth", file) for rank in range(mesh.ranks))
+        if name == "rng_state.pth":
+            yield from rng_copies([file], mesh.ranks, home)
         elif not RNG_FILE.fullmatch(name):
             yield OutputFile.copy(home + name, file)

@@ -17,6 +17,7 @@ from ckpttool.formats.deepspeed.job import Trainer
 from ckpttool.formats.deepspeed.reading import Reading, comparable
 from ckpttool.formats.peft import ENTRY_FILES as ADAPTER_FILES
 from ckpttool.formats.peft.faults import empty_files_beside
+from ckpttool.formats.trainer_files import ARGUMENTS, RNG_FILE, STATE, rng_copies, rng_name
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
@@ -25,8 +26,6 @@ from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.shards.tiling import Tile
 from ckpttool.storage.files import File, Folder
 
-_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
-_RNG = re.compile(r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl")
 _SCHEDULERS = ("scheduler.pt", "scheduler.bin")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", *ADAPTER_FILES)
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl")
@@ -48,32 +47,26 @@ def read_trainer(reading: Reading, home: Folder, ranks: int) -> TrainerState:
     files = {
         path: file
         for path, file in home.walk()
-        if path.partition("/")[0] not in steps and path not in not_copied and not _RNG.fullmatch(path)
+        if path.partition("/")[0] not in steps and path not in not_copied and not RNG_FILE.fullmatch(path)
     }
     for path, file in files.items():
-        is_known = path in (_ARGUMENTS, *_SCHEDULERS)
+        is_known = path in (ARGUMENTS, *_SCHEDULERS)
         reading.claim(file, is_known or (path.endswith(_TORCH_SUFFIXES) and is_torch_file(file)))
-    if _STATE not in files and (_ARGUMENTS in files or any(name.startswith("rng_state") for name in home.files)):
+    if STATE not in files and (ARGUMENTS in files or any(name.startswith("rng_state") for name in home.files)):
         message = "is missing, so the Trainer would start again at step 0; it is the last file of a save"
-        reading.findings.append(Finding(Code.FILE_MISSING, message, home.path_of(_STATE)))
+        reading.findings.append(Finding(Code.FILE_MISSING, message, home.path_of(STATE)))
     reading.findings += empty_files_beside(home)
     scheduler = next((comparable(reading.open(files[name]).value) for name in _SCHEDULERS if name in files), None)
-    config, progress = (read_json(files[name]) if name in files else None for name in ("config.json", _STATE))
+    config, progress = (read_json(files[name]) if name in files else None for name in ("config.json", STATE))
     return TrainerState(Trainer(files, _rng_files(reading, home, ranks)), scheduler, config, progress)
-
-
-def _rng_name(example: str, rank: int, ranks: int) -> str:
-    if example.startswith("random_states"):
-        return f"random_states_{rank}.pkl"
-    return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
 
 
 def _rng_files(reading: Reading, home: Folder, ranks: int) -> list[File]:
     """A job without any resumes with fresh generators. With some gone, the Trainer would say nothing."""
-    example = next(filter(_RNG.fullmatch, home.files), None)
+    example = next(filter(RNG_FILE.fullmatch, home.files), None)
     if example is None:
         return []
-    wanted = [_rng_name(example, rank, ranks) for rank in range(ranks)]
+    wanted = [rng_name(example, rank, ranks) for rank in range(ranks)]
     reading.findings += missing_ranks(
         [(r, home.path_of(n)) for r, n in enumerate(wanted) if n not in home.files], ranks
     )
@@ -112,9 +105,5 @@ def _saved_weights(home: Folder, adapter_names: Mapping[str, str]) -> Iterator[t
 
 
 def trainer_files(trainer: Trainer, ranks: int) -> list[OutputFile]:
-    """New ranks take the generators of the old ones in turn."""
     files = [OutputFile.copy(path, file) for path, file in trainer.files.items()]
-    for rank in range(ranks if trainer.rng_files else 0):
-        source = trainer.rng_files[rank % len(trainer.rng_files)]
-        files.append(OutputFile.copy(_rng_name(source.name, rank, ranks), source))
-    return files
+    return [*files, *rng_copies(trainer.rng_files, ranks)]
