@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ckpttool.engine.team import ALONE
-from ckpttool.formats import single
+from ckpttool.formats import single, trainer_files
 from ckpttool.formats.adapter import Adapter, ReadOptions
 from ckpttool.formats.locate import Parts, locate
 from ckpttool.formats.parts import in_parts
@@ -29,7 +29,6 @@ _STEP_IN_NAME = re.compile(r"(?:(?:step|iter|iteration)[-_=]?|checkpoint-|^(?=\d
 _FRAMEWORK_SERIES = frozenset(
     {"#", "iter_#", "global_step#", "global_step_#", "step-#", "checkpoint-#", "checkpoint_#"}
 )
-_TRAINER_STATE = "trainer_state.json"
 
 
 @dataclass(frozen=True)
@@ -195,7 +194,7 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
             e.path,
             steps[name],
             positions.get(name),
-            _TRAINER_STATE if trainer and _has_trainer_name(e) else None,
+            trainer_files.STATE if trainer and _has_trainer_name(e) else None,
             _parts_of(e),
         )
         for name, e in by_name.items()
@@ -204,13 +203,12 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
 
 
 def _has_trainer_name(entry: File | Folder) -> bool:
-    return series_of(entry.name) == "checkpoint-#"
+    return series_of(entry.name) == trainer_files.SERIES
 
 
 def _is_trainers(entry: File | Folder) -> bool:
-    marks = (_TRAINER_STATE, "training_args.bin")
     try:
-        return _has_trainer_name(entry) and isinstance(entry, Folder) and any(name in entry.files for name in marks)
+        return _has_trainer_name(entry) and isinstance(entry, Folder) and trainer_files.is_trainers(entry.files)
     except StorageError:
         return False
 
