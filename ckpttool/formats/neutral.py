@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from ckpttool.families.architecture import EMBEDDING, HEAD, Model
+from ckpttool.families.architecture import EMBEDDING, HEAD, Architecture, Model
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.shards.casting import cast
 from ckpttool.shards.checkpoint import Checkpoint, by_key
@@ -67,10 +67,11 @@ class Translator(Protocol):
         """Lay out the folder that the framework is pointed at to resume, or to start from weights alone."""
 
 
-def require_family(model: Model, target: str) -> None:
+def require_family(model: Model, target: str) -> Architecture:
     if model.architecture is None:
         why = "".join(f" ({reason})" for reason in model.assumptions[-1:])
         raise UsageError(f"{target} needs to know the model{why}; give its Hugging Face config with --config FILE")
+    return model.architecture
 
 
 def with_masters(model: Model, dtype: DType | None = None) -> Model:

@@ -1,4 +1,4 @@
-"""A job that trains float32 weights with torch's own optimizer and scheduler, as DCP and per-rank FSDP files hold one."""
+"""A job with float32 weights and torch's own optimizer and scheduler: the target of DCP and of per-rank FSDP."""
 
 from __future__ import annotations
 
@@ -46,13 +46,13 @@ def masters_as_weights(model: Model, request: Request, target: str) -> tuple[Mod
     return without_masters(model), {Part.WEIGHTS: Outcome(Fate.REMAPPED, "the float32 masters")}
 
 
-def moment_roles(tensors: Mapping[str, Tensor]) -> set[str]:
-    return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state} - {Role.MASTER}
+def optimizer_roles(tensors: Mapping[str, Tensor]) -> set[str]:
+    return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state}
 
 
-def require_same_optimizer(model: Model, of_job: Mapping[str, Tensor]) -> None:
+def require_same_optimizer(model: Model, roles_of_job: set[str]) -> None:
     """A job that shows no optimizer state is taken to use Adam."""
-    own, wanted = moment_roles(model.tensors), moment_roles(of_job) or {Role.EXP_AVG, Role.EXP_AVG_SQ}
+    own, wanted = optimizer_roles(model.tensors), roles_of_job or {Role.EXP_AVG, Role.EXP_AVG_SQ}
     if own and own != wanted:
         kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
         raise UnsupportedError(f"{kept}; --like PATH names a job with the same one, and --weights-only leaves it out")

@@ -25,6 +25,7 @@ from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UnsupportedError
 from ckpttool.shards.layout import OutputFile
 from ckpttool.shards.state import Part
+from ckpttool.shards.tensors import Role
 
 VERSION = Setting("version", one_of("0.2", "0.4"))
 SEQUENCE_LENGTH = Setting("sequence_length", count)
@@ -57,7 +58,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     values: dict[KeyPath, Any] = {}
     leaves = [_leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
-        torch_job.require_same_optimizer(model, request.like.tensors if request.like else {})
+        of_like = torch_job.optimizer_roles(request.like.tensors if request.like else {})
+        torch_job.require_same_optimizer(model, of_like - {Role.MASTER})
         groups, assumed = torch_job.parameter_groups(
             model, counters, template.groups, template.group_fields, template.one_group
         )
@@ -84,9 +86,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
 
 def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
     """What the job's model must be set to, since its checkpoint records none of it."""
-    require_family(model, "torchtitan")
-    assert model.architecture is not None
-    architecture, size = model.architecture, dimensions_of(model)
+    architecture, size = require_family(model, "torchtitan"), dimensions_of(model)
     unusual = sorted(size.features) + [architecture.activation] * (architecture.activation != "silu")
     if architecture.heads * architecture.head_dim != size.hidden:
         unusual.append("heads x head size other than the hidden size")

@@ -55,9 +55,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
             "dropped tokens it is a Mixtral, whose config --config can give"
         )
     model = model_from_names(renamed(stored, experts), config, request)
-    require_family(model, "a model with deepspeed.moe layers")
-    assert model.architecture is not None
-    return replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
+    architecture = require_family(model, "a model with deepspeed.moe layers")
+    return replace(model, assumptions=(*model.assumptions, require_same_routing(model, architecture)))
 
 
 def counters_of(source: Checkpoint) -> Counters:

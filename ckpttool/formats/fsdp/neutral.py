@@ -87,7 +87,7 @@ def _groups(model: Model, counters: Counters, job: SavedModel) -> tuple[list[Gro
     if job.optimizer is None or not job.optimizer.names or why_not_cut(job):
         why = why_not_cut(job) or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
-    torch_job.require_same_optimizer(model, job.tensors)
+    torch_job.require_same_optimizer(model, torch_job.optimizer_roles(job.tensors))
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]
     groups, assumed = torch_job.parameter_groups(model, counters, members, saved[0])
@@ -96,7 +96,7 @@ def _groups(model: Model, counters: Counters, job: SavedModel) -> tuple[list[Gro
 
 def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, Any]:
     assert job.optimizer is not None
-    saved, roles, state = job.ranks.first[OPTIMIZER], sorted(torch_job.moment_roles(model.tensors)), {}
+    saved, roles, state = job.ranks.first[OPTIMIZER], sorted(torch_job.optimizer_roles(model.tensors)), {}
     for slot, names in job.optimizer.names.items():
         lacking = [name for name in names if any(tensor_key(role, name) not in model.tensors for role in roles)]
         if len(lacking) == len(names) and slot not in job.optimizer.fields:

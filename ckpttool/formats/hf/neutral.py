@@ -34,10 +34,9 @@ def counters_of(source: Checkpoint) -> Counters:
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     request.accept_only("a Hugging Face folder", options=(), settings=[MAX_SHARD_SIZE])
-    require_family(model, "a Hugging Face folder")
-    assert model.architecture is not None
+    architecture = require_family(model, "a Hugging Face folder")
     stored_rows = model.weights[EMBEDDING].shape[0]
-    rows = model.architecture.vocab or stored_rows
+    rows = architecture.vocab or stored_rows
     model = with_rows(model, rows, request)
     family = family_of(model, request.catalog)
     stored = from_neutral(model, request.catalog.namings[family.saved], with_tied_head=False)

@@ -96,9 +96,7 @@ def counters_of(source: Checkpoint) -> Counters:
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     request.accept_only("Megatron", options.DEGREES, (*options.ALL, *_OWN_SETTINGS))
-    require_family(model, "Megatron")
-    architecture = model.architecture
-    assert architecture is not None
+    architecture = require_family(model, "Megatron")
     like, size, resumes = job_like(request), dimensions_of(model), model.has_optimizer_state
     model, dtype = _in_precision(model, request, like)
     positions = model.weights[_POSITIONS].shape[0] if _POSITIONS in model.weights else None

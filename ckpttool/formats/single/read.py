@@ -15,7 +15,7 @@ from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.interpret import interpret
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint, Container, by_key
-from ckpttool.shards.errors import NotACheckpointError
+from ckpttool.shards.errors import NotACheckpointError, StorageError
 from ckpttool.shards.state import Topology, TrainingState
 from ckpttool.shards.tensors import Role, Tensor
 from ckpttool.storage.files import File
@@ -26,7 +26,8 @@ _KEY = re.compile(r"\w+/.+", re.DOTALL)
 def read(place: Place, options: ReadOptions) -> Checkpoint:
     file = place.file
     adapter = adapter_for(file) if file else None
-    assert file and adapter
+    if not (file and adapter):  # it was recognised a moment ago
+        raise StorageError(f"{(file or place.folder).path} changed while it was read")
     if adapter is SAFETENSORS:
         image = read_safetensors(file)
         return _from_keys(adapter, file, image.arrays, image.metadata.get(NOTES))
