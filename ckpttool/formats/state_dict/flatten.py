@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ckpttool.shards.arrays import Array
 
 KeyPath = tuple[str | int, ...]
 """An int is a position in a list."""
+
+
+class Renamed(str):
+    """The last part of a path whose dotted name an earlier leaf has, as the keys 1 and "1" give."""
+
+    __slots__ = ()
 
 
 def joined(path: KeyPath) -> str:
@@ -18,7 +25,7 @@ def joined(path: KeyPath) -> str:
 def flattened(value: Any) -> dict[KeyPath, Any]:
     if isinstance(value, Array):
         return {("tensor",): value}
-    return dict(_leaves(list(value) if isinstance(value, tuple) else value, ()))
+    return dict(_told_apart(_leaves(list(value) if isinstance(value, tuple) else value, ())))
 
 
 def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
@@ -32,10 +39,23 @@ def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
+def _told_apart(leaves: Iterable[tuple[KeyPath, Any]]) -> Iterator[tuple[KeyPath, Any]]:
+    """The second leaf of a name becomes `name#2`, so that neither is lost."""
+    taken: set[str] = set()
+    repeats: Counter[str] = Counter()
+    for stored, value in leaves:
+        path, name = stored, joined(stored)
+        while joined(path) in taken:
+            repeats[name] += 1
+            path = (*stored[:-1], Renamed(f"{stored[-1]}#{repeats[name] + 1}"))
+        taken.add(joined(path))
+        yield path, value
+
+
 def _is_opened(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(inner, Array | Mapping) or _is_opened(inner) for inner in value)
 
 
 def opened(leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
     """Older torch stores a dict without tensors as one item. Opening those gives every version the same leaves."""
-    return {inner: leaf for path, value in leaves.items() for inner, leaf in _leaves(value, path)}
+    return {inner: leaf for path, value in leaves.items() for inner, leaf in _told_apart(_leaves(value, path))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from ckpttool.containers.plain import plain
 from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.adam import parameter_state
 from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
 from ckpttool.formats.state_dict.optimizer import Optimizer, find_optimizers, names_by_position
 from ckpttool.formats.state_dict.remainder import is_training_state, training_state
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied, with_stored_head_tied
@@ -77,7 +77,7 @@ def interpret(
         if isinstance(value, Array) and not is_training_state(path, value)
     }
     state = training_state({path: value for path, value in rest.items() if path not in extras})
-    set_aside = (*_other_models(weight_paths, extras), *_inside_objects(state.other))
+    set_aside = (*_other_models(weight_paths, extras), *_inside_objects(state.other), *_renamed(leaves))
     return Meaning(
         by_key([*tied.weights, *moments.tensors.values(), *extras.values()]),
         keys | {path: tensor.key for path, tensor in extras.items()},
@@ -124,6 +124,11 @@ def _other_models(weights: Mapping[str, KeyPath], extras: Mapping[KeyPath, Tenso
         own = joined(min(weights.values(), key=len)[:-1]) or "the top level"
         fate = "which are not judged for NaN, and which an export of the weights leaves out"
         yield f"the model is under {own}; the weights under {some_of(list(others))} are extras, {fate}"
+
+
+def _renamed(paths: Iterable[KeyPath]) -> Iterator[str]:
+    if names := [joined(path) for path in paths if path and isinstance(path[-1], Renamed)]:
+        yield f"entries of the state dict would have the same name, so the later ones are {some_of(names)}"
 
 
 def _inside_objects(values: Mapping[str, Any]) -> Iterator[str]:
