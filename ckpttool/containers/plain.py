@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool.containers.inert import Global, Inert
+from ckpttool.containers.numpy_numbers import unboxed
 from ckpttool.containers.pickle_read import Builder
 from ckpttool.shards.arrays import Array
 
 
 def plain(value: Any, tensor: Callable[[Array], Any] = repr, _above: frozenset[int] = frozenset()) -> Any:
     """Objects become dicts with a `class` entry, names become strings, and tensors whatever `tensor` returns."""
+    value = unboxed(value)
     if isinstance(value, Array):
         return tensor(value)
     if isinstance(value, Global):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool.containers.numpy_numbers import unboxed
 from ckpttool.containers.torch_read import checksum_finding
 from ckpttool.engine.gather import WINDOW, Gatherer
 from ckpttool.shards.arrays import Array
@@ -47,5 +48,5 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def number(value: Any) -> Any:
-    """A counter as a Python number, whether it was saved as one or as a tensor of one element."""
-    return fetch(value).item() if isinstance(value, Array) and value.size == 1 else value
+    """A counter as a Python number, whether it was saved as one, as NumPy's, or as a tensor of one element."""
+    return fetch(value).item() if isinstance(value, Array) and value.size == 1 else unboxed(value)

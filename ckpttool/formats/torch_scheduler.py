@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpttool.engine.fetch import number
 from ckpttool.formats.neutral import Schedule
 
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
@@ -15,14 +16,15 @@ def peak_rate(fields: Mapping[str, Any]) -> float | None:
     """A SequentialLR has no rates of its own, only those of the schedulers in it."""
     first = (fields.get("_schedulers") or [{}])[0]
     rates: Sequence[float] = fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs", ())
-    return max(rates, default=None)
+    return max(map(number, rates), default=None)
 
 
 def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:
     """None if these are not a torch scheduler's. Unless `is_whole`, the new job cannot load them as they are."""
-    if not isinstance(fields.get("last_epoch"), int):
+    position = number(fields.get("last_epoch"))
+    if not isinstance(position, int):
         return None
-    return Schedule(fields["last_epoch"], peak_rate(fields), torch_state=fields if is_whole else None)
+    return Schedule(position, peak_rate(fields), torch_state=fields if is_whole else None)
 
 
 def scheduler_at(

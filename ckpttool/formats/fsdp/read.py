@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ckpttool.containers.manifest import SEAL
 from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.containers.torch_read import read_torch
+from ckpttool.engine.fetch import number
 from ckpttool.formats.adapter import Place, ReadOptions
 from ckpttool.formats.fsdp import ACTOR, EXTRA, FACTS, HUGGING_FACE, MODEL, STEP_FOLDER, holds_ranks
 from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel, read_model
@@ -108,7 +109,7 @@ def _training_state(model: SavedModel, folder: Folder) -> TrainingState:
     named = STEP_FOLDER.fullmatch(folder.name) or STEP_FOLDER.fullmatch(folder.parent.name)
     updates = max((state.step for state in parameters.values() if state.step is not None), default=None)
     return TrainingState(
-        step=int(named[1]) if named else (scheduler or {}).get("last_epoch", updates),
+        step=int(named[1]) if named else number((scheduler or {}).get("last_epoch", updates)),
         parameters=parameters,
         scheduler=scheduler,
         rng={f"rank_{rank}": own["rng"] for rank, own in enumerate(saved) if own.get("rng")} or None,

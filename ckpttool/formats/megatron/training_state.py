@@ -42,7 +42,7 @@ def step_of(job: Job) -> int | None:
 
 
 def _iteration(job: Job) -> Any:
-    return job.common.get("iteration", job.common.get("global_step"))
+    return number(job.common.get("iteration", job.common.get("global_step")))
 
 
 def sample_counters(job: Job) -> dict[str, int]:
