@@ -54,7 +54,9 @@ def interpret(
     optimizers = find_optimizers(leaves)
     of_optimizers = {path for optimizer in optimizers for path in optimizer.paths}
     arrays = {path: v for path, v in leaves.items() if isinstance(v, Array) and path not in of_optimizers}
-    weight_paths = _weight_paths(arrays, {unwrapped(name) for optimizer in optimizers for name in optimizer.state})
+    # State under numbers says nothing about which is the model: any list of tensors has those names.
+    optimized = {unwrapped(name) for optimizer in optimizers for name in optimizer.state if not name.isdecimal()}
+    weight_paths = _weight_paths(arrays, optimized)
     weights = [Tensor(Role.MODEL, name, arrays[p], replicas=replicas.get(p, ())) for name, p in weight_paths.items()]
     owned = {weight.name: weight.array for weight in with_shared_storage_tied(weights) if not weight.alias_of}
 
@@ -122,7 +124,7 @@ def _other_models(weights: Mapping[str, KeyPath], extras: Mapping[KeyPath, Tenso
     others = dict.fromkeys(joined(path[:-1]) for path in extras if _PARAMETER.search(str(path[-1])) and path[:-1])
     if others and weights:
         own = joined(min(weights.values(), key=len)[:-1]) or "the top level"
-        fate = "which are not judged for NaN, and which an export of the weights leaves out"
+        fate = "in which NaN is only a warning, and which an export of the weights leaves out"
         yield f"the model is under {own}; the weights under {some_of(list(others))} are extras, {fate}"
 
 
