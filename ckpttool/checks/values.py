@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 
+from ckpttool.checks.other_models import other_weights
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.kernels import Kernels
 from ckpttool.engine.scan import Band
@@ -25,6 +26,7 @@ class ValueCheck:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self._checkpoint, self._kernels = checkpoint, kernels
         self._judged = {key for key, tensor in checkpoint.tensors.items() if _is_judged(tensor)}
+        self._judged |= other_weights(checkpoint)
         self._all_zero: dict[str, bool] = {}
         self._findings: set[Finding] = set()
         self._lock = threading.Lock()
@@ -38,7 +40,8 @@ class ValueCheck:
         if not found.finite:
             may_be_mask = tensor.kind is Kind.UNKNOWN and _MASK.search(tensor.name)
             certain = (tensor.is_parameter and not may_be_mask) or tensor.is_optimizer_state
-            unclassed = (Code.VALUE_NONFINITE_UNCLASSED, "holds NaN or infinity, which is right only in a buffer")
+            doubt = "in a second model" if tensor.role == Role.EXTRA else "which is right only in a buffer"
+            unclassed = (Code.VALUE_NONFINITE_UNCLASSED, f"holds NaN or infinity, {doubt}")
             faults.append((Code.VALUE_NONFINITE, "holds NaN or infinity") if certain else unclassed)
         elif found.negative and tensor.role in _SECOND_MOMENTS:
             faults.append((Code.VALUE_NEGATIVE_MOMENT, "holds a negative second moment"))
