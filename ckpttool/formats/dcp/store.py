@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.compressed import Inflated, unzstd
+from ckpttool.containers.lookalikes import Lookalikes
 from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.containers.plain import plain
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
-from ckpttool.containers.torch_read import TorchFile, read_torch
+from ckpttool.containers.torch_read import TorchFile
 from ckpttool.engine.fetch import fetch, same_bits
 from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.dcp.data_files import check_data_files, index_files, newer_than_index, rank_count
@@ -65,6 +66,7 @@ class Store:
             if any(isinstance(entry, ChunkedTensor) for entry in entries):
                 self._add_tensor(key, entries)
         self._opened: dict[Item, TorchFile] = {}
+        self._lookalikes = Lookalikes()
         self._images: dict[str, Safetensors] = {}
 
     @property
@@ -165,9 +167,9 @@ class Store:
         if item in self._opened:
             return self._opened[item]
         try:
-            record = self._record(item)
+            opened = self._lookalikes.read(self._record(item))
             # Threads may race here. All must end up with the same object, as the ledger knows records by their source.
-            return self._opened.setdefault(item, read_torch(record.source, record.offset, record.length))
+            return self._opened.setdefault(item, opened)
         except DamagedError as error:
             raise DamagedError(*(replace(finding, tensors=(key,)) for finding in error.findings)) from error
 
