@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import signal
@@ -79,5 +78,4 @@ def cli() -> None:
 def main() -> None:
     # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    gc.freeze()  # what is imported stays, so no collection need look at it again
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])

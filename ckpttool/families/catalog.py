@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import resources
 from typing import Any
 
 from ckpttool.containers.text import read_yaml
@@ -105,6 +104,8 @@ class Catalog:
 @cache
 def packaged(package: str, file_name: str) -> Catalog:
     """The tables in a YAML file that ships inside a package."""
+    from importlib import resources  # slow to import
+
     return Catalog({}, {}).extended(InMemory(resources.files(package).joinpath(file_name).read_bytes(), file_name))
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ckpttool.containers.manifest import Manifest
-from ckpttool.formats.plan import Plan, Request
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.storage.files import File, Folder
+
+if TYPE_CHECKING:
+    from ckpttool.formats.plan import Plan, Request
 
 
 @dataclass(frozen=True)
