@@ -12,7 +12,7 @@ from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.scan import Band
 from ckpttool.engine.team import ALONE, Team
-from ckpttool.shards.arrays import Computed, files_of
+from ckpttool.shards.arrays import Watched, files_of
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import Values
 from ckpttool.shards.errors import DamagedError
@@ -65,19 +65,18 @@ class MasterCheck:
         weight = self._weights.get(tensor.name) if tensor.role == Role.MASTER else None
         if weight is None:
             return tensor
-        return replace(tensor, array=Computed(tensor.dtype, partial(self._guard, tensor), tensor.array, weight.array))
+        return replace(tensor, array=Watched(tensor.dtype, partial(self._guard, tensor), tensor.array, weight.array))
 
     def unguarded(self, team: Team = ALONE) -> Iterator[Tensor]:
         """Masters that a write has not read whole."""
         guarded = sum(team.exchange("masters", self._guarded), Counter[str]())
         return (self.masters[name] for name in self._weights if guarded[name] < self.masters[name].array.size)
 
-    def _guard(self, master: Tensor, out: Values, masters: Values, weights: Values) -> None:
+    def _guard(self, master: Tensor, masters: Values, weights: Values) -> None:
         if len(self._mismatches(master, masters, weights)):
             raise MasterMismatch(master)
-        out[:] = masters
         with self._lock:
-            self._guarded[master.name] += len(out)
+            self._guarded[master.name] += len(masters)
 
     def _mismatches(self, master: Tensor, masters: Values, weights: Values) -> Values:
         with self._gatherer.scratch(master.dtype, len(masters)) as scratch:

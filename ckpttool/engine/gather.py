@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.ledger import Ledger
 from ckpttool.engine.shared_blocks import SharedBlocks
-from ckpttool.shards.arrays import Array, Computed, Generated, Piece
+from ckpttool.shards.arrays import Array, Computed, Generated, Piece, Watched
 from ckpttool.shards.boxes import Box, Shape, bands, flat_boxes, is_row_major, span
 from ckpttool.shards.dtypes import DType, Values
 from ckpttool.shards.records import Record
@@ -19,6 +19,8 @@ from ckpttool.storage.urls import is_url
 
 WINDOW = 1 << 20
 """Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""
+BAND = 2 * WINDOW
+"""Bytes for which Python does its share once: finding the pieces, and calling the kernels."""
 _WORTH_SKIPPING = 16 << 10
 """A gap between rows that costs more to read than one more call does. In an object store, only a window does."""
 
@@ -33,6 +35,21 @@ class _OfThread(threading.local):
         self.reads_for_others = False
 
 
+class _Loan:
+    __slots__ = ("_buffer", "_spare", "_values")
+
+    def __init__(self, spare: list[Values], dtype: DType, count: int) -> None:
+        size, buffer = count * dtype.itemsize, spare.pop() if spare else None
+        self._buffer = np.empty(max(size, BAND), np.uint8) if buffer is None or len(buffer) < size else buffer
+        self._spare, self._values = spare, self._buffer[:size].view(dtype.numpy)
+
+    def __enter__(self) -> Values:
+        return self._values
+
+    def __exit__(self, *_: object) -> None:
+        self._spare.append(self._buffer)
+
+
 class Gatherer:
     def __init__(self, summing: bool = True, shared_bytes: int = 0) -> None:
         """Without `summing`, reads leave no trace in the ledger. `shared_bytes` is memory for `SharedBlocks`."""
@@ -40,17 +57,9 @@ class Gatherer:
         self.ledger, self._summing = Ledger(), summing
         self.kernels, self._mine = NUMPY, _OfThread()
 
-    @contextmanager
-    def scratch(self, dtype: DType, count: int) -> Iterator[Values]:
+    def scratch(self, dtype: DType, count: int) -> AbstractContextManager[Values]:
         """A flat array from this thread's reused buffers."""
-        size, spare = count * dtype.itemsize, self._mine.buffers
-        buffer = spare.pop() if spare else None
-        if buffer is None or len(buffer) < size:
-            buffer = np.empty(max(size, WINDOW), np.uint8)
-        try:
-            yield buffer[:size].view(dtype.numpy)
-        finally:
-            spare.append(buffer)
+        return _Loan(self._mine.buffers, dtype, count)
 
     @contextmanager
     def values(self, array: Array, box: Box) -> Iterator[Values]:
@@ -89,6 +98,9 @@ class Gatherer:
         if out.flags.c_contiguous and is_row_major(piece.box.shape, piece.strides):
             self._fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
             return
+        if isinstance(origin := piece.origin, Computed) and origin.inputs and origin.box_of(piece):
+            self._compute_piece(piece, origin, out)
+            return
         strides = [stride * dtype.itemsize for stride in piece.strides]
         for part in readable_parts(piece, dtype.itemsize):
             with self.scratch(dtype, span(part.box.shape, part.strides)) as run:
@@ -113,14 +125,32 @@ class Gatherer:
         if isinstance(origin, Generated):
             self._generate(origin, start, out.view(dtype.numpy))
             return
-        step = WINDOW // max(array.dtype.itemsize for array in origin.inputs)
-        for at in range(0, len(out), step):
-            window = out[at : at + step].view(dtype.numpy)
-            with ExitStack() as stack:
-                inputs = [stack.enter_context(self.scratch(array.dtype, len(window))) for array in origin.inputs]
-                for array, values in zip(origin.inputs, inputs, strict=True):
-                    self.fill_range(array, start + at, values)
-                origin.kernel(window, *inputs)
+        for at in range(0, len(out), step := _step(origin)):
+            self._compute(origin, start + at, out[at : at + step].view(dtype.numpy))
+
+    def _compute_piece(self, piece: Piece, origin: Computed, out: Values) -> None:
+        """Only the piece's own elements, so that each file of a column split does not compute whole rows."""
+        for band in bands(piece.box, _step(origin)):
+            box, target = origin.box_of(piece.narrowed(band)), out[band.relative_to(piece.box.start).slices]
+            assert box is not None  # a part of a box is a box
+            if target.flags.c_contiguous:
+                self._compute(origin, box, target.reshape(-1).view(origin.dtype.numpy))
+            else:
+                with self.scratch(origin.dtype, band.size) as values:
+                    self._compute(origin, box, values)
+                    target[...] = values.view(out.dtype).reshape(band.shape)
+
+    def _compute(self, origin: Computed, where: Box | int, out: Values) -> None:
+        """A box, or the elements from a row-major position on, into the flat `out`."""
+        with ExitStack() as stack:
+            buffers = origin.inputs[1:] if isinstance(origin, Watched) else origin.inputs
+            values = [out, *(stack.enter_context(self.scratch(array.dtype, len(out))) for array in buffers)]
+            for array, filled in zip(origin.inputs, values[-len(origin.inputs) :], strict=True):
+                if isinstance(where, Box):
+                    self.fill(array, where, filled.reshape(where.shape))
+                else:
+                    self.fill_range(array, where, filled)
+            origin.kernel(*values)
 
     def _generate(self, origin: Generated, start: int, out: Values) -> None:
         def read(array: Array, box: Box) -> Values:
@@ -132,6 +162,10 @@ class Gatherer:
             for band in bands(box, WINDOW // origin.dtype.itemsize):
                 origin.kernel(out[position : position + band.size].reshape(band.shape), band, read)
                 position += band.size
+
+
+def _step(origin: Computed) -> int:
+    return BAND // max(array.dtype.itemsize for array in (origin, *origin.inputs))
 
 
 def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:

@@ -68,7 +68,8 @@ class Kernels:
     def _magnitudes(self, values: Values) -> tuple[int, int]:
         """The bits of the largest positive and negative magnitude; below zero where there is none."""
         width = values.itemsize
-        return int(values.view(f"<i{width}").max()), int(values.view(f"<u{width}").max()) - (1 << (8 * width - 1))
+        highest, sign = int(values.view(f"<u{width}").max()), 1 << (8 * width - 1)
+        return highest if highest < sign else int(values.view(f"<i{width}").max()), highest - sign
 
     def differing_bits(self, first: Values, second: Values) -> Values:
         """Positions at which two arrays of one dtype differ."""
@@ -82,12 +83,11 @@ class Kernels:
         `scratch` has the master's dtype and length.
         """
         at = self._doubtful(master, weight, scratch)
-        masters, weights = master[at], weight[at]
-        cast_into(rounded := np.empty_like(weights), masters)
-        bits = dtype_of(weight.dtype).bits
+        cast_into(rounded := np.empty(len(at), weight.dtype), master[at])
+        if not len(at := at[NUMPY.differing_bits(rounded, weight[at])]):
+            return NOWHERE
         with np.errstate(invalid="ignore"):
-            both_nan = np.isnan(masters.astype(np.float64)) & np.isnan(weights.astype(np.float64))
-        wrong: Values = at[(rounded.view(bits) != weights.view(bits)) & ~both_nan]
+            wrong: Values = at[~(np.isnan(master[at].astype(np.float64)) & np.isnan(weight[at].astype(np.float64)))]
         return wrong
 
     def _doubtful(self, master: Values, weight: Values, scratch: Values) -> Values:
@@ -105,10 +105,13 @@ class Kernels:
         np.subtract(master.view(np.uint32), gap, out=gap)
         gap += np.uint32((half_step - 1 - rebias) % (1 << 32))
         doubtful = gap >= np.uint32(2 * half_step - 1)
-        # The argument holds for neither end of the exponent's range: subnormals, infinity and NaN.
-        one, rest = (0x0400, 0x7800) if is_half else (0x0080, 0x7F00)
-        doubtful |= (weight.view(np.uint16) + np.uint16(one)) & np.uint16(rest) == 0
-        return np.flatnonzero(doubtful)
+        if is_half:  # the argument holds for neither end of float16's range: subnormals, infinity and NaN
+            exponent = np.add(weight.view(np.uint16), np.uint16(0x0400), out=gap.view(np.uint16)[: len(weight)])
+            exponent &= np.uint16(0x7800)
+            doubtful |= exponent == 0
+        elif math.isnan(master.max(initial=0)):  # a NaN's bits may lie next to those of infinity, or of zero
+            doubtful |= np.isnan(master)
+        return doubtful.nonzero()[0]
 
     def sums(self, values: Values) -> Sums:
         """Of a non-empty array; of the magnitudes if it is complex."""

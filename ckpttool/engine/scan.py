@@ -14,7 +14,7 @@ from math import lcm
 from typing import NamedTuple
 
 from ckpttool.engine.digests import BlockHasher, Hashing
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import BAND, WINDOW, Gatherer
 from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import Placement
 from ckpttool.engine.team import Team
@@ -116,7 +116,7 @@ def observe_placements(
             for observer in observers:
                 observer(Band(placement, box, values))
 
-    workers.run(partial(observe, placement, box) for placement in placements for box in _boxes(placement))
+    workers.run(partial(observe, placement, box) for placement in placements for box in _boxes(placement, WINDOW))
 
 
 def settle(records: Iterable[Record], gatherer: Gatherer, workers: Workers) -> None:
@@ -135,14 +135,14 @@ def settle(records: Iterable[Record], gatherer: Gatherer, workers: Workers) -> N
     )
 
 
-def _boxes(placement: Placement) -> Iterator[Box]:
-    return bands(placement.piece.box, WINDOW // placement.tensor.dtype.itemsize)
+def _boxes(placement: Placement, most_bytes: int) -> Iterator[Box]:
+    return bands(placement.piece.box, most_bytes // placement.tensor.dtype.itemsize)
 
 
 def _runs(placement: Placement, record: Record) -> Iterator[_Run]:
     itemsize = placement.tensor.dtype.itemsize
     start = record.offset + placement.piece.offset * itemsize
-    for box in _boxes(placement):
+    for box in _boxes(placement, BAND):
         yield _Run(start, start := start + box.size * itemsize, placement, box)
 
 
@@ -152,10 +152,10 @@ def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int,
     while covered < stop or index < len(runs):
         low = min(covered, runs[index].start) if index < len(runs) else covered
         first = index
-        while index < len(runs) and runs[index].stop <= low + WINDOW:
+        while index < len(runs) and runs[index].stop <= low + BAND:
             index += 1
         inside = list(runs[first:index])
-        high = min(low + WINDOW, runs[index].start if index < len(runs) else stop)
+        high = min(low + BAND, runs[index].start if index < len(runs) else stop)
         high = max([high, *(run.stop for run in inside)])
         yield low, high, inside
         covered = max(covered, high)
@@ -189,7 +189,7 @@ class _Walk:
         hashings: Sequence[Hashing],
     ) -> None:
         hashers, hashed = [BlockHasher(hashing) for hashing in hashings], start
-        with self._gatherer.scratch(UINT8, WINDOW) as buffer:
+        with self._gatherer.scratch(UINT8, BAND) as buffer:
             for low, high, inside in _windows(start, stop, runs):
                 window = buffer[: high - low]
                 source.read_into(low, window.data)

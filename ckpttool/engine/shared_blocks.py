@@ -11,9 +11,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ckpttool.shards.records import Record
 
-_BLOCK = 128 << 10
+_BLOCK = 256 << 10
 
 
 @dataclass
@@ -42,6 +44,6 @@ class SharedBlocks:
                 self._blocks.popitem(last=False)
         with block.lock:
             if block.data is None:
-                self._read(record, start, data := memoryview(bytearray(min(_BLOCK, record.length - start))))
+                self._read(record, start, data := np.empty(min(_BLOCK, record.length - start), np.uint8).data)
                 block.data = data
             return block.data

@@ -11,21 +11,22 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from ckpttool.engine.digests import BlockHasher, Hashing
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.workers import Task, Workers
 from ckpttool.shards.arrays import Array
+from ckpttool.shards.boxes import row_major_strides
 from ckpttool.shards.dtypes import UINT8, Values
 from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed, segment_size
 from ckpttool.storage.journal import Receipt
 from ckpttool.storage.sinks import Sink, Staging
 
-BAND = 2 * WINDOW
 _WIDEST_ELEMENT = 16
 _Take = Callable[["_FileWriter", memoryview, bool], None]
 """Given each band of a file in turn, and whether it is the last."""
@@ -103,14 +104,28 @@ def _bands(segments: Iterable[Segment]) -> Iterator[list[_Cut]]:
     for segment in segments:
         start, size = 0, segment_size(segment)
         while start < size:
-            room = (BAND - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
-            if room:
-                band.append(_Cut(segment, start, length := min(size - start, room), position))
+            length = min(size - start, (BAND - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT)
+            if length < size - start and isinstance(segment, Array | Summed):
+                array = segment.array if isinstance(segment, Summed) else segment
+                length -= _past_border(array, start + length, min(length, position + length - BAND // 2))
+            if length:
+                band.append(_Cut(segment, start, length, position))
                 start, position = start + length, position + length
-            else:
+            if start < size:
                 yield band
                 band, position = [], 0
     yield band
+
+
+def _past_border(array: Array, byte: int, most: int) -> int:
+    """Bytes since the last row began, or better the last block of rows, if they are no more than `most`.
+
+    A cut within a row turns one box into three, in every view below it.
+    """
+    itemsize = array.dtype.itemsize
+    part, element = next(array.runs(byte // itemsize, byte // itemsize + 1))
+    behind = itertools.accumulate(map(mul, element.start[::-1], row_major_strides(part.shape)[::-1]), initial=0)
+    return max(count * itemsize for count in behind if count * itemsize <= most)
 
 
 class _FileWriter:

@@ -129,6 +129,23 @@ class Computed(Array):
         strides = row_major_strides(self.shape)
         yield Piece(box, self, sum(map(mul, box.start, strides)), strides)
 
+    def box_of(self, piece: Piece) -> Box | None:
+        """The box of this array that has a piece's elements, in their order. None if a view has reordered them."""
+        wanted = [axis for axis in zip(piece.box.shape, piece.strides, strict=True) if axis[0] > 1]
+        start, shape, rest = [], [], piece.offset
+        for size, stride in zip(self.shape, row_major_strides(self.shape), strict=True):
+            first, rest = divmod(rest, stride)
+            fits = wanted and wanted[0][1] == stride and first + wanted[0][0] <= size
+            start.append(first)
+            shape.append(wanted.pop(0)[0] if fits else 1)
+        return None if wanted else Box(tuple(start), tuple(shape))
+
+
+class Watched(Computed):
+    """The values of its first input, which `kernel(*values)` is shown on their way, beside those of the others."""
+
+    __slots__ = ()
+
 
 Read = Callable[[Array, Box], Values]
 """Gives the values of a box of an array, in the box's shape."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import lt
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
 
 Corners = NDArray[np.int64]
+_FEW = 16
+"""Up to this many tiles are kept once they are made, and a loop finds them sooner than NumPy does."""
 
 
 class Tile(NamedTuple):
@@ -32,7 +35,7 @@ class Tile(NamedTuple):
 class Tiled(Array):
     """Boxes are two (n, ndim) tables and tiles are made on demand, since an index can hold millions."""
 
-    __slots__ = ("_made_of", "_tile", "starts", "stops")
+    __slots__ = ("_few", "_made_of", "_tile", "starts", "stops")
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Tiled(Array):
         """`made_of` lists the tiles that may hold tilings of their own, so that the coverage check finds those."""
         super().__init__(dtype, shape)
         self.starts, self.stops, self._tile, self._made_of = starts, stops, tile, made_of
+        self._few: list[tuple[Tile, Shape]] | None = None
 
     @property
     def parents(self) -> Iterable[Array]:
@@ -64,13 +68,23 @@ class Tiled(Array):
             yield from tile.array.runs(part.start[0] - tile.start[0], part.stop[0] - tile.start[0])
 
     def _parts(self, box: Box) -> list[tuple[Tile, Box]]:
-        near = np.flatnonzero(((self.starts < box.stop) & (self.stops > box.start)).all(axis=1))
-        tiles = (Tile(tuple(self.starts[i].tolist()), self._tile(i)) for i in near.tolist())
-        parts = [(tile, part) for tile in tiles if (part := tile.box.intersect(box))]
+        parts = [(tile, part) for tile in self._near(box) if (part := tile.box.intersect(box))]
         # Callers prove coverage first. This is the last guard against handing out uninitialised memory.
         if sum(part.size for _, part in parts) != box.size:
             raise DamagedError(self.coverage_fault() or Finding(Code.COVERAGE_GAP, f"no chunk holds {box}"))
         return parts
+
+    def _near(self, box: Box) -> list[Tile]:
+        start, stop = box.start, box.stop
+        if len(self.starts) > _FEW:
+            near = np.flatnonzero(((self.starts < stop) & (self.stops > start)).all(axis=1))
+            return list(map(self._made, near.tolist()))
+        if self._few is None:
+            self._few = [(tile, tile.box.stop) for tile in map(self._made, range(len(self.starts)))]
+        return [tile for tile, end in self._few if all(map(lt, tile.start, stop)) and all(map(lt, start, end))]
+
+    def _made(self, number: int) -> Tile:
+        return Tile(tuple(self.starts[number].tolist()), self._tile(number))
 
     def coverage_fault(self) -> Finding | None:
         """None if every element lies in exactly one box. O(n log n).
