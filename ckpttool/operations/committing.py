@@ -8,8 +8,9 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ckpttool.checks.seal import kind_of, manifest_of, seal_name
@@ -27,8 +28,8 @@ from ckpttool.shards.layout import OutputFile
 from ckpttool.storage.files import File, ancestry, entry_at
 from ckpttool.storage.journal import Job, Receipt
 from ckpttool.storage.sinks import Staging
-from ckpttool.storage.staging import attached, remove_file, staged
-from ckpttool.storage.urls import is_url, real_path
+from ckpttool.storage.staging import attached, staged
+from ckpttool.storage.urls import is_url, joined, real_path
 
 _MOST_ABREAST = 16
 
@@ -39,15 +40,29 @@ def ensure_apart(located: Located, source: Checkpoint, destination: str) -> None
         raise UsageError("the destination is an empty path")
     named = [located.path] if located.place.file else [folder.path for folder in located.place.home.places]
     target = real_path(destination)
-    for own in (own for own in map(real_path, named) if own in ancestry(target)):
-        raise UsageError(
-            f"{destination} is {'the source' if own == target else 'inside the source'}; name another place"
-        )
+    is_target = _same_as(target)
+    for own in map(real_path, named):
+        if any(map(_same_as(own), ancestry(target))):
+            relation = "the source" if is_target(own) else "inside the source"
+            raise UsageError(f"{destination} is {relation}; name another place")
     # Links too: a Hugging Face cache keeps a model's files in another folder.
-    paths = {real_path(path) for path in (*named, *(file.path for file in source.files))}
-    paths |= {os.path.abspath(path) for path in named if not is_url(path)}
-    if any(target in ancestry(path) for path in paths):
+    files = [*named, *(file.path for file in (*source.files, located.place.pointer) if file)]
+    paths = {real_path(path) for path in files} | {os.path.abspath(path) for path in named if not is_url(path)}
+    if any(map(is_target, {above for path in paths for above in ancestry(path)})):
         raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")
+
+
+def _same_as(target: str) -> Callable[[str], bool]:
+    """Also through a bind mount, or in other letter case where that is ignored. Takes real paths."""
+    identity = _folder_identity(target)
+    return lambda path: path == target or (identity is not None and _folder_identity(path) == identity)
+
+
+def _folder_identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if not is_url(path) and stat.S_ISDIR((status := os.lstat(path)).st_mode) and status.st_ino:
+            return status.st_dev, status.st_ino
+    return None
 
 
 def job_of(plan: Plan, source: Checkpoint, options: object, destination: str) -> Job:
@@ -89,20 +104,20 @@ def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Wor
         staging.finished = {path: receipt for path, receipt in receipts.items() if path and path not in held}
         if team.leads and not _is_one_file(plan):
             write([_seal(plan, receipts)])
-    if team.leads and _is_one_file(plan):  # a seal of the file that was replaced would now raise a false alarm
-        stale = os.path.join(os.path.dirname(destination), seal_name(os.path.basename(destination)))
-        if entry_at(stale):
-            remove_file(stale)
+        elif team.leads:  # a seal of the file that is replaced would raise a false alarm
+            for folder, name in map(os.path.split, {joined(destination), real_path(destination)}):
+                if isinstance(stale := entry_at(os.path.join(folder, seal_name(name))), File):
+                    staging.supersede(stale.path)
     return tuple(file.path for file in plan.files if file.path in all_kept)
 
 
 def _enter(stack: ExitStack, destination: str, job: Job, force: bool, workers: Workers) -> Staging:
     if workers.team.leads:
         staging = stack.enter_context(staged(destination, force, job))
-        workers.team.exchange("staging", (job, staging.kept))
+        workers.team.exchange("staging", (job, staging.claim, staging.kept))
     else:
-        (job, kept), *_ = workers.team.exchange("staging", (job, dict[str, Receipt]()))
-        staging = stack.enter_context(attached(destination, job))
+        (job, claim, kept), *_ = workers.team.exchange("staging", (job, "", dict[str, Receipt]()))
+        staging = stack.enter_context(attached(destination, job, claim))
         staging.kept = kept
     return staging
 

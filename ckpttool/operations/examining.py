@@ -17,7 +17,7 @@ from ckpttool.operations.runs import Save
 from ckpttool.operations.verify import VerifyReport, verify
 from ckpttool.shards.errors import CkpttoolError, StorageError, UsageError
 from ckpttool.shards.findings import Check, Code, Finding
-from ckpttool.storage.files import File, entry_at, folder_at
+from ckpttool.storage.files import DeniedError, File, entry_at, folder_at
 from ckpttool.storage.parts import merged_folder
 from ckpttool.storage.urls import joined
 
@@ -49,6 +49,8 @@ class SaveReport(Result):
     """When its newest file was written, in seconds since 1970."""
     findings: tuple[Finding, ...] = ()
     verified: VerifyReport | None = None
+    denied: bool = False
+    """It was not checked for want of a permission."""
 
     _derived = ("ok",)
 
@@ -107,17 +109,22 @@ class Checking:
 
 
 def stamp_of(save: Save) -> Stamp | None:
-    """None if it is gone or cannot be listed. A seal is our own addition, and is left out."""
+    """None if it is gone or cannot be listed."""
     try:
-        entry = entry_at(save.path)
-        if entry is None:
-            return None
-        if isinstance(entry, File):
-            return {entry.name: entry}
-        files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
-        return {relative: file for relative, file in files if not relative.endswith(SEAL)}
+        return listed_stamp(save)
     except StorageError:
         return None
+
+
+def listed_stamp(save: Save) -> Stamp | None:
+    """None if it is gone. A seal is our own addition, and is left out."""
+    entry = entry_at(save.path)
+    if entry is None:
+        return None
+    if isinstance(entry, File):
+        return {entry.name: entry}
+    files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
+    return {relative: file for relative, file in files if not relative.endswith(SEAL)}
 
 
 def last_write(stamp: Stamp | None) -> float | None:
@@ -125,21 +132,29 @@ def last_write(stamp: Stamp | None) -> float | None:
 
 
 def examine(save: Save, checking: Checking) -> SaveReport:
-    before = stamp_of(save)
-    size = sum(file.size for file in (before or {}).values())
-    report = SaveReport(save.path, save.step, SaveState.NOT_CHECKED, "", size, last_write(before))
+    report = SaveReport(save.path, save.step, SaveState.NOT_CHECKED, "", 0, None)
     try:
-        if unfinished := _unfinished(save, before):
-            report = _judged(report, (unfinished,))
-        else:
-            verified = verify(save.path, parts=save.parts, **vars(checking))
-            step = verified.step if save.step is None else save.step
-            report = _judged(replace(report, step=step, verified=verified), verified.findings)
+        before = listed_stamp(save)
+        report = replace(report, bytes=sum(file.size for file in (before or {}).values()), modified=last_write(before))
+        checked = _checked(report, save, before, checking)
+        return checked if listed_stamp(save) == before else still_being_written(checked)
+    except StorageError as error:
+        return _not_checked(report, error)
+
+
+def _checked(report: SaveReport, save: Save, stamp: Stamp | None, checking: Checking) -> SaveReport:
+    if unfinished := _unfinished(save, stamp):
+        return _judged(report, (unfinished,))
+    try:
+        verified = verify(save.path, parts=save.parts, **vars(checking))
     except CkpttoolError as error:
-        report = replace(report, reason=" ".join(str(error).split("\n")))
-    if stamp_of(save) != before:
-        return still_being_written(report)
-    return report
+        return _not_checked(report, error)
+    step = verified.step if save.step is None else save.step
+    return _judged(replace(report, step=step, verified=verified), verified.findings)
+
+
+def _not_checked(report: SaveReport, error: CkpttoolError) -> SaveReport:
+    return replace(report, reason=" ".join(str(error).split("\n")), denied=isinstance(error, DeniedError))
 
 
 def still_being_written(report: SaveReport) -> SaveReport:

@@ -14,10 +14,11 @@ from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs import Run, read_run
-from ckpttool.shards.errors import UsageError
+from ckpttool.shards.errors import StorageError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.records import read_bytes
-from ckpttool.storage.staging import remove_file, replace_file
+from ckpttool.storage.renaming import has_leftovers
+from ckpttool.storage.staging import amend, remove_file
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,12 @@ def _search(run: Run, checking: Checking) -> tuple[SaveReport | None, list[SaveR
     unplaced: list[SaveReport] = []
     for save in reversed(run.saves):
         report = with_recency(examine(save, checking))
+        if report.denied:  # an older save is no answer: the job would lose the steps since
+            return None, [*passed, report]
         if not report.ok:
             passed.append(report)
+        elif save.position is None and report.step is not None and len(run.saves) > 1:
+            raise StorageError(f"the step of {save.path} could not be read at first; try again")
         elif save.position is None:
             unplaced.append(report)
         else:
@@ -113,8 +118,8 @@ def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> Lat
             if content is None:
                 remove_file(path)
                 removed.append(path)
-            elif old is None or old.size != len(content) or read_bytes(old) != content:
-                replace_file(path, content)
+            elif old is None or old.size != len(content) or read_bytes(old) != content or has_leftovers(path):
+                amend(path, content)
                 written.append(path)
     return replace(report, pointers_written=tuple(written), pointers_removed=tuple(removed))
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from ckpttool.checks.seal import seal_name
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.pointers import MARKERS, pointer_targets
-from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, stamp_of, with_recency
+from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, listed_stamp, with_recency
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
@@ -19,9 +19,8 @@ from ckpttool.operations.runs import Run, Save, read_run, series_of
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UsageError
 from ckpttool.shards.findings import some_of
 from ckpttool.shards.state import Part
-from ckpttool.storage.files import File, ancestry, entry_at, folder_at
-from ckpttool.storage.staging import remove_file
-from ckpttool.storage.trash import discard, empty_trash
+from ckpttool.storage.files import DeniedError, File, ancestry, entry_at, folder_at
+from ckpttool.storage.trash import deleting
 from ckpttool.storage.urls import real_path
 
 
@@ -82,8 +81,8 @@ def prune(
         raise NotACheckpointError(f"{found.folder.path} holds no saves")
 
     own = [save for save in found.saves if not os.path.islink(save.path)]
-    stamps = {save.path: stamp_of(save) for save in own}
-    reports = {save: with_recency(examine(save, checking)) for save in own}
+    stamps = {save.path: listed_stamp(save) for save in own}
+    reports = {save: _examined(save, checking) for save in own}
     # Entries of one series at one step may be shards of one save, such as `step9_rank0.pt`: they share its fate.
     unsound = {_slot(save) for save, report in reports.items() if not report.ok}
     kept = _by_policy({save: r for save, r in reports.items() if _slot(save) not in unsound}, keep, keep_every)
@@ -106,8 +105,16 @@ def prune(
 
     decisions = tuple(map(decide, found.saves))
     if yes:
-        decisions = tuple(_carry_out(found, decisions, stamps))
+        doomed = [decision.path for decision in decisions if decision.action is Action.REMOVE]
+        with deleting(found.folder.path, doomed, MARKERS) as delete:
+            decisions = tuple(_carry_out(found, decisions, stamps, delete))
     return PruneReport(found.folder.path, decisions, found.others, yes)
+
+
+def _examined(save: Save, checking: Checking) -> SaveReport:
+    if (report := with_recency(examine(save, checking))).denied:
+        raise DeniedError(f"{report.reason}; nothing was removed")
+    return report
 
 
 def _slot(save: Save) -> tuple[str, int | None]:
@@ -167,23 +174,24 @@ def _reason_to_leave(save: Save, stamp: Stamp, usual: set[tuple[str, str]]) -> s
     return ""
 
 
-def _carry_out(run: Run, decisions: Sequence[Decision], stamps: Mapping[str, Stamp | None]) -> Iterator[Decision]:
+def _carry_out(
+    run: Run, decisions: Sequence[Decision], stamps: Mapping[str, Stamp | None], delete: Callable[[str], None]
+) -> Iterator[Decision]:
     """Verifying can take hours, and the job goes on meanwhile, so each deletion looks again."""
-    empty_trash(run.folder.path)
     kept = [decision.path for decision in decisions if decision.action is Action.KEEP]
     for decision in decisions:
         path = decision.path
         if decision.action is not Action.REMOVE:
             yield decision
-        elif changed := [other for other in kept if stamp_of(Save(other)) != stamps[other]]:
+        elif changed := [other for other in kept if listed_stamp(Save(other)) != stamps[other]]:
             raise StorageError(f"{changed[0]} has changed since it was verified, so {path} and later saves are left")
-        elif stamp_of(Save(path)) != stamps[path]:
+        elif listed_stamp(Save(path)) != stamps[path]:
             yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
         elif reason := _pointed_at(run.folder.path).get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)
         else:
-            is_file = isinstance(entry_at(path), File)
-            discard(path, MARKERS)
-            if is_file:
-                remove_file(run.folder.path_of(seal_name(os.path.basename(path))))
+            # A file's seal goes first: left alone, it would raise a false alarm about the next file of that name.
+            if isinstance(entry_at(seal := run.folder.path_of(seal_name(os.path.basename(path)))), File):
+                delete(seal)
+            delete(path)
             yield decision

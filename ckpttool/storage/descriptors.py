@@ -6,6 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 
@@ -44,7 +45,8 @@ class DescriptorPool:
     def _close_idle(self, keep: int) -> None:
         excess = max(0, len(self._open) - keep)
         for key in [key for key, entry in self._open.items() if not entry.users][:excess]:
-            os.close(self._open.pop(key).descriptor)
+            with suppress(OSError):  # it was only read
+                os.close(self._open.pop(key).descriptor)
 
 
 POOL = DescriptorPool(capacity=64)

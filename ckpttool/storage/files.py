@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ckpttool.shards.errors import StorageError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.storage.descriptors import POOL
 from ckpttool.storage.urls import is_url, joined, plain_path
 
-# Left by macOS, Windows, NFS and ckpttool's own unfinished writes; never part of a checkpoint.
-_LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\.nfs[0-9a-fA-F]+|\..*\.ckpttool-(partial|replaced)")
+_LITTER = re.compile(
+    r"""
+      \._.* | \.DS_Store | __MACOSX | \.AppleDouble           # macOS
+    | Thumbs\.db | desktop\.ini | .*:Zone\.Identifier         # Windows
+    | \.nfs.* | \.fuse_hidden.* | \.smbdelete.*               # deleted while they were open
+    | \..+\.[A-Za-z0-9]{6} | \.~tmp~ | \.rsync-partial        # rsync's unfinished copies
+    | \..+\.sw[op] | \.ipynb_checkpoints                      # editors
+    | \..*\.ckpttool-(partial|replaced) | \.ckpttool-pruned
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+"""Names that are never part of a checkpoint, and that no listing shows."""
 
 
 class UnreachableError(StorageError):
     """A store or another rank does not answer. Later it may."""
+
+
+class DeniedError(StorageError):
+    """No permission. What lies behind it may be perfectly good."""
 
 
 def changed(path: str) -> StorageError:
@@ -33,17 +49,39 @@ def storage_errors(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
+        raise _failure(action, path, error) from error
+
+
+def _failure(action: str, path: str, error: OSError) -> StorageError:
+    kind = DeniedError if isinstance(error, PermissionError) else StorageError
+    return kind(f"cannot {action} {path}: {error.strerror or error}")
+
+
+class _Inode(NamedTuple):
+    """Its time shows a write even if the writer sets the file's own time back. The rest moves it too, harmlessly."""
+
+    changed_ns: int
+    links_and_rights: tuple[int, ...]
+
+    @staticmethod
+    def of(status: os.stat_result) -> _Inode:
+        return _Inode(status.st_ctime_ns, (status.st_nlink, status.st_mode, status.st_uid, status.st_gid))
+
+    def is_intact(self, status: os.stat_result) -> bool:
+        if status.st_ctime_ns == self.changed_ns:
+            return True
+        return status.st_nlink > 0 and _Inode.of(status).links_and_rights != self.links_and_rights
 
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when it was listed."""
+    """A file as it was when it was listed. A read gives the bytes that it had then, or raises."""
 
     path: str
     size: int
     modified_ns: int
     inode: int
+    listed: _Inode | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -60,20 +98,37 @@ class File:
         self._read(offset, buffer)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
-        with storage_errors("read", self.path):
-            descriptor = POOL.acquire(self, self.path)
+        key = self.path, self.inode, self.modified_ns
+        try:
+            descriptor = POOL.acquire(key, self.path)
             try:
-                while len(buffer):
-                    count = os.preadv(descriptor, [buffer], offset)
-                    if not count:
-                        raise StorageError(f"{self.path} was cut short while it was being read")
+                while len(buffer) and (count := os.preadv(descriptor, [buffer], offset)):
                     buffer, offset = buffer[count:], offset + count
+                # After the read: a writer moves the file's times before it moves its bytes.
+                if len(buffer) or not self._is(os.fstat(descriptor)):
+                    raise changed(self.path)
             finally:
-                POOL.release(self)
+                POOL.release(key)
+        except OSError as error:
+            raise self._unreadable(error) from error
 
     def ensure_unchanged(self) -> None:
-        if entry_at(self.path) != self:
+        """For a local file; `ensure_all_unchanged` takes any."""
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if not self._is(status):
             raise changed(self.path)
+
+    def _is(self, status: os.stat_result) -> bool:
+        same = status.st_mtime_ns == self.modified_ns and status.st_size == self.size and status.st_ino == self.inode
+        return same and (self.listed is None or self.listed.is_intact(status))
+
+    def _unreadable(self, error: OSError) -> StorageError:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return StorageError(f"{self.path} was moved or deleted while it was being read")
+        return _failure("read", self.path, error)
 
 
 @dataclass(frozen=True)
@@ -81,6 +136,8 @@ class Folder:
     """Listed once, on first use. Symbolic links are followed."""
 
     path: str
+    optional: bool = field(default=False, compare=False, kw_only=True)
+    """The user did not name it, and may well have no right to list it. Then it seems empty."""
 
     @property
     def name(self) -> str:
@@ -93,11 +150,18 @@ class Folder:
 
     @cached_property
     def parent(self) -> Folder:
-        return folder_at(self.path).parent if is_url(self.path) else Folder(joined(self.path, os.pardir))
+        if is_url(self.path):
+            return folder_at(self.path).parent
+        return Folder(joined(self.path, os.pardir), optional=True)
 
     @cached_property
     def _entries(self) -> dict[str, File | Folder]:
-        entries = dict(self.listing())
+        try:
+            entries = dict(self.listing())
+        except DeniedError:
+            if not self.optional:
+                raise
+            return {}
         return {name: entries[name] for name in sorted(entries) if not _LITTER.fullmatch(name)}
 
     def listing(self) -> Iterable[tuple[str, File | Folder]]:
@@ -157,7 +221,9 @@ def entry_at(path: str) -> File | Folder | None:
             return None
     if stat.S_ISDIR(status.st_mode):
         return Folder(path)
-    return File(path, status.st_size, status.st_mtime_ns, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ino, listed=_Inode.of(status))
 
 
 def folder_at(path: str) -> Folder:

@@ -6,7 +6,7 @@ all else is there and checked. Until then a hidden journal in the destination sa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from ckpttool.shards.errors import StorageError, UsageError
@@ -22,8 +22,8 @@ _IN_ONE_REQUEST = 8 << 20
 
 
 class _ObjectSink:
-    def __init__(self, store: Store, url: str, size: int, held: bool) -> None:
-        self._store, self._url, self._held = store, url, held
+    def __init__(self, store: Store, url: str, size: int, held: bool, ensure_ours: Callable[[], None]) -> None:
+        self._store, self._url, self._held, self._ensure_ours = store, url, held, ensure_ours
         self._upload: Upload | None = store.upload(url, size) if size > _IN_ONE_REQUEST else None
         self._small = bytearray()
         self.version = ""
@@ -39,6 +39,7 @@ class _ObjectSink:
             self.publish()
 
     def publish(self) -> None:
+        self._ensure_ours()
         self.version = self._upload.publish() if self._upload else self._store.put(self._url, bytes(self._small))
         self._upload, self._small = None, bytearray()
 
@@ -48,22 +49,31 @@ class _ObjectSink:
 
 
 class ObjectStaging(Staging):
-    def __init__(self, destination: str) -> None:
+    def __init__(self, destination: str, claim: str = "") -> None:
         super().__init__(joined(destination))
+        self.claim = claim
         self._store, self._journal = store_at(destination), joined(destination, _JOURNAL)
         self._held: dict[str, _ObjectSink] = {}
         self._uploads: list[str] = []
 
     def _sink(self, relative: str, size: int, held: bool) -> Sink:
-        sink = _ObjectSink(self._store, url := self._url(relative), size, held or not relative)
+        sink = _ObjectSink(self._store, url := self._url(relative), size, held or not relative, self._ensure_ours)
         if held or not relative:
             self._held[relative] = sink
         if size > _IN_ONE_REQUEST:
             self._uploads.append(url)
         return sink
 
+    def _ensure_ours(self) -> None:
+        """A store has no lock. The later of two commands rewrites the journal, and then the earlier stops."""
+        if self.claim and not ((now := self._store.stat(joined(self._journal, JOB))) and now.version == self.claim):
+            raise StorageError(f"another ckpttool has taken over writing {self.destination}")
+
     def leave(self, receipt: Receipt) -> None:
         self._store.put(joined(self._journal, receipt.name), receipt.to_bytes())
+
+    def supersede(self, path: str) -> None:
+        self._store.remove([path])
 
     def job(self) -> Job | None:
         file = object_at(joined(self._journal, JOB))
@@ -76,13 +86,14 @@ class ObjectStaging(Staging):
             receipts = read_receipts(ObjectFolder(self._journal).files.values())
             self.kept = {path: r for path, r in receipts.items() if _version(there.get(path)) == r.version}
             self._store.abort_uploads(self.destination, [self._url(path) for path in job.paths])
+            self.claim = self._store.version_of(joined(self._journal, JOB))
             return
         if earlier:
             self.clear(earlier)
         if list(job.paths) == [""]:
             self._store.abort_uploads(self.destination, [self.destination])
         else:
-            self._store.put(joined(self._journal, JOB), job.to_bytes())
+            self.claim = self._store.put(joined(self._journal, JOB), job.to_bytes())
 
     def commit(self, job: Job | None) -> None:
         order = [path for path in (job.paths if job else self._held) if path in self._held]

@@ -36,8 +36,6 @@ class ObjectFile(File):
 class ObjectFolder(Folder):
     known: Listing | None = field(default=None, compare=False, repr=False)
     """What is below it, if the listing of a folder above has told."""
-    optional: bool = field(default=False, compare=False)
-    """The user did not name it, and may well have no right to list it."""
 
     @cached_property
     def parent(self) -> Folder:

@@ -31,6 +31,8 @@ class Staging(ABC):
 
     def __init__(self, destination: str) -> None:
         self.destination = destination
+        self.claim = ""
+        """Tells this command's output from another's at the same destination. Other ranks attach by it."""
         self.kept: Mapping[str, Receipt] = {}
         """The files that an interrupted run of the same job finished, and that nothing has touched since."""
         self.finished: Mapping[str, Receipt] = {}
@@ -54,6 +56,10 @@ class Staging(ABC):
 
     @abstractmethod
     def leave(self, receipt: Receipt) -> None: ...
+
+    @abstractmethod
+    def supersede(self, path: str) -> None:
+        """A file beside the destination that must be gone by the time that the output appears."""
 
     @abstractmethod
     def job(self) -> Job | None:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ckpttool.shards.errors import StorageError, UsageError
-from ckpttool.storage.files import UnreachableError
+from ckpttool.storage.files import DeniedError, UnreachableError
 
 T = TypeVar("T")
 
@@ -108,7 +108,8 @@ class Store:
                 if not self.may_pass(error):
                     if isinstance(error, FileNotFoundError | NotADirectoryError) and action != "write":
                         raise
-                    raise StorageError(f"cannot {action} {url}: {self.explained(error)}") from error
+                    kind = DeniedError if isinstance(error, PermissionError) else StorageError
+                    raise kind(f"cannot {action} {url}: {self.explained(error)}") from error
                 if (failures := failures + 1) >= attempts:
                     message = f"cannot {action} {url} (attempts: {failures}): {self.explained(error)}"
                     raise UnreachableError(message) from error

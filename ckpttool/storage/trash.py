@@ -7,11 +7,12 @@ An object store has no rename. There the marker goes first, so that what a kill 
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-from ckpttool.shards.errors import StorageError
+from ckpttool.storage import disk
+from ckpttool.storage.claims import Claim, claimed
 from ckpttool.storage.files import Folder, entry_at, storage_errors
 from ckpttool.storage.staging import remove_file
 from ckpttool.storage.urls import is_url
@@ -19,33 +20,35 @@ from ckpttool.storage.urls import is_url
 _TRASH = ".ckpttool-pruned"
 
 
-def discard(path: str, markers: Collection[str]) -> None:
-    """`markers` are the names of the files without which a framework does not take a save for whole."""
-    if is_url(path):
-        entry = entry_at(path)
-        files = [file for _, file in entry.walk()] if isinstance(entry, Folder) else [entry] if entry else []
-        for file in sorted(files, key=lambda file: (file.name not in markers, -file.size)):
-            remove_file(file.path)
+@contextmanager
+def deleting(run: str, paths: Collection[str], markers: Collection[str]) -> Iterator[Callable[[str], None]]:
+    """Gives a function that deletes one of `paths`, once it is clear that all of them can be deleted.
+
+    Only one command at a time deletes in a run. It first finishes what a killed one left.
+    """
+    trash = os.path.join(run, _TRASH)
+    if is_url(run) or not (paths or os.path.lexists(trash)):  # a run with nothing to delete may well be read-only
+        yield partial(discard, markers=markers)
         return
-    parent, name = os.path.split(os.path.abspath(path))
-    trash = os.path.join(parent, _TRASH)
-    empty_trash(parent)
+    _ensure_removable(paths)
+    with claimed(trash, run) as claim:
+        yield partial(_dispose_of, claim)
+
+
+def _ensure_removable(paths: Iterable[str]) -> None:
+    for path in paths:
+        with storage_errors("remove", path):
+            disk.ensure_removable(path)
+
+
+def _dispose_of(claim: Claim, path: str) -> None:
     with storage_errors("remove", path):
-        os.mkdir(trash)
-        os.rename(path, os.path.join(trash, name))
-        # After a power cut, the rename must not be undone while the deletions stand.
-        descriptor = os.open(parent, os.O_RDONLY)
-        with suppress(OSError):
-            os.fsync(descriptor)
-        os.close(descriptor)
-    empty_trash(parent)
+        claim.dispose_of(os.path.abspath(path))
 
 
-def empty_trash(folder: str) -> None:
-    """Finish what a killed deletion left."""
-    trash = os.path.join(folder, _TRASH)
-    if os.path.islink(trash):
-        raise StorageError(f"{trash} is a link, which ckpttool did not make; remove it")
-    if os.path.exists(trash):
-        with storage_errors("remove", trash):
-            shutil.rmtree(trash)
+def discard(path: str, markers: Collection[str]) -> None:
+    """File by file. `markers` are the names of the files without which a framework does not take a save for whole."""
+    entry = entry_at(path)
+    files = [file for _, file in entry.walk()] if isinstance(entry, Folder) else [entry] if entry else []
+    for file in sorted(files, key=lambda file: (file.name not in markers, -file.size)):
+        remove_file(file.path)

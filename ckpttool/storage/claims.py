@@ -1,0 +1,82 @@
+"""A hidden folder that one command has to itself.
+
+A lock turns a second command away. Many cluster file systems have no locks, or only within a node, so the lock is not
+what keeps two commands apart: each works below a name of its own, and takes what it finds by renaming it. Should that
+belong to a command that is alive, every later step of that one fails, since its folder is gone.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+from ckpttool.shards.errors import StorageError
+from ckpttool.storage import disk
+from ckpttool.storage.files import storage_errors
+
+_LOCK = "lock"
+
+
+@dataclass
+class Claim:
+    folder: str
+    keep: bool = False
+    """Leave the folder for the next command."""
+
+    def dispose_of(self, path: str) -> None:
+        """The name goes in one step, so that no half of what it held is ever found there."""
+        disk.rename(path, doomed := os.path.join(self.folder, _fresh_name()))
+        disk.sync_folder(os.path.dirname(path))  # a power cut must not undo the rename and leave the deletions
+        disk.remove(doomed)
+
+
+@contextmanager
+def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda folder: False) -> Iterator[Claim]:
+    """A folder inside `work`: one that an earlier command left and that is `wanted`, or else an empty one."""
+    claim = Claim(os.path.join(work, _fresh_name()))
+    with ExitStack() as cleanup:
+        with storage_errors("write", subject):
+            cleanup.callback(disk.remove_if_empty, work)
+            cleanup.callback(_locked(work, subject).release)
+            cleanup.callback(_clear, claim)
+            left = [os.path.join(work, name) for name in os.listdir(work) if name != _LOCK]
+            if earlier := next(filter(wanted, left), None):
+                disk.rename(earlier, claim.folder)
+                left.remove(earlier)
+            disk.make_folder(claim.folder)
+            if left:  # they may hold old output, which is the only one until its replacement is on the disk
+                disk.sync_folder(os.path.dirname(work))
+            for path in left:
+                claim.dispose_of(path)
+        try:
+            yield claim
+        except StorageError as error:
+            with suppress(OSError):
+                if not disk.status(claim.folder):
+                    raise StorageError(f"another ckpttool has taken over writing {subject}") from error
+            raise
+
+
+def _locked(work: str, subject: str) -> disk.Lock:
+    disk.make_folder(work)
+    if disk.status(work) and not disk.is_folder(work):
+        raise StorageError(f"{work} is a link or a file, which ckpttool did not make; remove it")
+    try:
+        return disk.Lock(os.path.join(work, _LOCK))
+    except (BlockingIOError, FileNotFoundError) as error:
+        raise StorageError(f"another ckpttool is writing {subject}") from error
+
+
+def _clear(claim: Claim) -> None:
+    try:
+        if not claim.keep:
+            disk.remove(claim.folder)
+    except OSError as error:  # the outcome stands, and the next command clears up
+        logging.getLogger("ckpttool").warning("could not remove %s: %s", claim.folder, error.strerror)
+
+
+def _fresh_name() -> str:
+    return os.urandom(8).hex()

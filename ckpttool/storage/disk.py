@@ -1,0 +1,166 @@
+"""Every change that ckpttool makes to a local file system is made here, so that a test can fail each in turn.
+
+Errors are the system's own `OSError`s, and none is taken for "not there". Symbolic links are never followed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+_WRITE_BEHIND = 16 << 20
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV, errno.EMLINK)
+
+
+class NewFile:
+    """A file that was not there, written from start to end."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._written = self._flushed = 0
+
+    def write(self, data: memoryview) -> None:
+        self._written += len(data)
+        while len(data):
+            data = data[os.write(self._descriptor, data) :]
+        if self._written - self._flushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+            # This starts the write to disk now, so that it overlaps our work and the final sync has little to wait for.
+            with suppress(OSError):
+                os.posix_fadvise(self._descriptor, self._flushed, self._written - self._flushed, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._written
+
+    def take_mode(self, mode: int) -> None:
+        with suppress(PermissionError):  # a file system without modes
+            os.fchmod(self._descriptor, stat.S_IMODE(mode) & 0o666)
+
+    def sync(self) -> os.stat_result:
+        os.fsync(self._descriptor)
+        return os.fstat(self._descriptor)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def write_unsynced(path: str, data: bytes) -> None:
+    remove(path)
+    with closing(NewFile(path)) as file:
+        file.write(memoryview(data))
+
+
+def status(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_folder(path: str) -> bool:
+    return (found := status(path)) is not None and stat.S_ISDIR(found.st_mode)
+
+
+def tree(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """All that is at or below a path, each folder after its content."""
+    if found := status(path):
+        for name in os.listdir(path) if stat.S_ISDIR(found.st_mode) else ():
+            yield from tree(os.path.join(path, name))
+        yield path, found
+
+
+def make_folder(path: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(path)
+
+
+def sync_folder(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # a drop box, which may be written and not read
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def rename(old: str, new: str) -> None:
+    os.rename(old, new)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step, where the system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
+    return renameat2 is not None and renameat2(*paths, _RENAME_EXCHANGE) == 0
+
+
+def link(old: str, new: str) -> None:
+    """Give a file a second name, where the system can."""
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+
+
+def remove(path: str) -> None:
+    """Whatever is there, if anything is."""
+    if is_folder(path):
+        shutil.rmtree(path)
+    else:
+        unlink(path)
+
+
+def unlink(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_if_empty(folder: str) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def ensure_removable(path: str) -> None:
+    """Raise what `remove` would run into halfway, and refuse to reach into another file system."""
+    for inner, found in tree(path):
+        if stat.S_ISDIR(found.st_mode):
+            if os.path.ismount(inner):
+                raise OSError(errno.EBUSY, f"{inner} is a mount point")
+            if not os.access(inner, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids):
+                raise PermissionError(errno.EACCES, f"Permission denied: {inner} is read-only")
+
+
+class Lock:
+    """Held until it is released or the process dies. Where the file system has no locks, it excludes nobody."""
+
+    def __init__(self, path: str) -> None:
+        """Raises `BlockingIOError` if another has it."""
+        self._path, self._descriptor = path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The holder before us removes the file on its way out, and a third may have made a new one.
+            if not ((there := status(path)) and os.path.samestat(there, os.fstat(self._descriptor))):
+                raise BlockingIOError
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                os.close(self._descriptor)
+                raise
+
+    def release(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+        with suppress(OSError):
+            os.close(self._descriptor)
