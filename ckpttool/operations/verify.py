@@ -34,7 +34,7 @@ from ckpttool.shards.findings import Check, Code, Finding, Status, merged
 from ckpttool.shards.records import Source
 from ckpttool.shards.state import Part, Topology
 from ckpttool.storage.files import File
-from ckpttool.storage.staging import replace_file
+from ckpttool.storage.staging import amend
 
 _READ_DATA = (Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS)
 
@@ -231,5 +231,5 @@ def _write_seal(
     place = located.place
     target = place.home.path_of(seal_name(place.file.name) if place.file else SEAL)
     if team.leads:
-        replace_file(target, manifest_of(algorithm, files).to_bytes())
+        amend(target, manifest_of(algorithm, files).to_bytes(), relying_on=own.values())
     return target
