@@ -8,7 +8,7 @@ from ckpttool.containers.safetensors import is_safetensors, read_safetensors
 from ckpttool.containers.torch_read import is_torch_file
 from ckpttool.containers.zip_read import zip_records
 from ckpttool.formats.adapter import Adapter
-from ckpttool.shards.errors import CkpttoolError
+from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.records import Record, read_bytes
 from ckpttool.storage.files import File
 
@@ -41,7 +41,7 @@ def adapter_for(file: File) -> Adapter | None:
 def is_export(file: File) -> bool:
     """Written by ckpttool, and so whole in itself wherever it lies."""
     adapter = adapter_for(file)
-    with suppress(CkpttoolError):
+    with suppress(DamagedError, UnsupportedError):
         if adapter is SAFETENSORS:
             return NOTES in read_safetensors(file).metadata
         if adapter is TORCH:
