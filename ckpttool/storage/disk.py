@@ -14,8 +14,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-_WRITE_BEHIND = 16 << 20
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_WRITE_BEHIND = 8 << 20
+_AT_FDCWD, _RENAME_EXCHANGE, _KEEP_SIZE = -100, 2, 1
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV, errno.EMLINK)
 
@@ -23,9 +23,12 @@ _NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EI
 class NewFile:
     """A file that was not there, written from start to end."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, size: int = 0) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._written = self._flushed = 0
+        # A hint, which saves the kernel a third of its work. Not `posix_fallocate`: on NFS that writes every block.
+        if size > _WRITE_BEHIND and (reserve := getattr(ctypes.CDLL(None), "fallocate64", None)):
+            reserve(self._descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
     def write(self, data: memoryview) -> None:
         self._written += len(data)
@@ -33,8 +36,9 @@ class NewFile:
             data = data[os.write(self._descriptor, data) :]
         if self._written - self._flushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
             # This starts the write to disk now, so that it overlaps our work and the final sync has little to wait for.
+            # It also frees the pages that have arrived, so that the output does not push all else out of the cache.
             with suppress(OSError):
-                os.posix_fadvise(self._descriptor, self._flushed, self._written - self._flushed, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._descriptor, 0, self._written, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
     def take_mode(self, mode: int) -> None:

@@ -58,7 +58,7 @@ class _LocalStaging(Staging):
             self._make_folder(os.path.dirname(path))
             if relative in self.kept:
                 disk.unlink(path)
-            return _FileSink(disk.NewFile(path), shown)
+            return _FileSink(disk.NewFile(path, size), shown)
 
     def _make_folder(self, path: str) -> None:
         """Never the claimed folder itself: if that is gone, another command has taken over."""
