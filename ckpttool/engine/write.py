@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
+from ckpttool.engine.aside import aside
 from ckpttool.engine.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.workers import Task, Workers
@@ -28,6 +29,7 @@ from ckpttool.storage.journal import Receipt
 from ckpttool.storage.sinks import Sink, Staging
 
 _WIDEST_ELEMENT = 16
+_SYNCS_AT_ONCE = 16
 _Take = Callable[["_FileWriter", memoryview, bool], None]
 """Given each band of a file in turn, and whether it is the last."""
 
@@ -62,14 +64,19 @@ def write_files(
             sinks[path] = staging.create(path, writer.file.size, waits)
         sinks[path].write(data)
         if last:
-            sinks[path].finish()
-            receipts[path] = Receipt(path, sinks[path].version, writer.hasher.digests())
-            if journaled and path and not waits:
-                staging.leave(receipts[path])
+            start(partial(finish, path, writer.hasher.digests(), journaled and bool(path) and not waits))
+
+    def finish(path: str, digests: list[str], leaves_receipt: bool) -> None:
+        sinks[path].finish()
+        receipts[path] = Receipt(path, sinks[path].version, digests)
+        if leaves_receipt:
+            staging.leave(receipts[path])
 
     if len({file.path for file in files}) < len(files):
         raise ValueError("two output files were planned under one name")
-    _produce(files, take, gatherer, workers)
+    # In a store each unfinished file holds a part in memory, and there are workers enough to wait.
+    with aside(_SYNCS_AT_ONCE if workers.count > 1 and not workers.uses_store else 0) as start:
+        _produce(files, take, gatherer, workers)
     return receipts
 
 
