@@ -10,19 +10,17 @@ import numpy as np
 
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.ledger import Ledger
-from ckpttool.engine.shared_blocks import SharedBlocks
+from ckpttool.engine.shared_blocks import BLOCK, SharedBlocks
+from ckpttool.engine.strided import is_sparse, readable_parts
 from ckpttool.shards.arrays import Array, Computed, Generated, Piece, Watched
-from ckpttool.shards.boxes import Box, Shape, bands, flat_boxes, is_row_major, span
+from ckpttool.shards.boxes import Box, bands, flat_boxes, is_row_major, span
 from ckpttool.shards.dtypes import DType, Values
 from ckpttool.shards.records import Record
-from ckpttool.storage.urls import is_url
 
 WINDOW = 1 << 20
 """Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""
 BAND = 2 * WINDOW
 """Bytes for which Python does its share once: finding the pieces, and calling the kernels."""
-_WORTH_SKIPPING = 16 << 10
-"""A gap between rows that costs more to read than one more call does. In an object store, only a window does."""
 
 
 Wanted = tuple[Array, int, Values]
@@ -102,16 +100,24 @@ class Gatherer:
             self._compute_piece(piece, origin, out)
             return
         strides = [stride * dtype.itemsize for stride in piece.strides]
-        for part in readable_parts(piece, dtype.itemsize):
+
+        def copy(part: Piece, data: memoryview) -> None:
+            values = np.ndarray(part.box.shape, out.dtype, data, 0, strides)
+            out[part.box.relative_to(piece.box.start).slices] = values
+
+        if self._shared and isinstance(origin, Record) and is_sparse(piece):
+            for part in readable_parts(piece, dtype.itemsize, BLOCK, aligned=True):
+                copy(part, self._shared.bytes_from(origin, part.offset * dtype.itemsize))
+            return
+        for part in readable_parts(piece, dtype.itemsize, WINDOW):
             with self.scratch(dtype, span(part.box.shape, part.strides)) as run:
                 self.fill_span(part, dtype, run)
-                values = np.ndarray(part.box.shape, out.dtype, run.view(np.uint8), 0, strides)
-                out[part.box.relative_to(piece.box.start).slices] = values
+                copy(part, run.view(np.uint8).data)
 
     def fill_span(self, piece: Piece, dtype: DType, out: Values) -> None:
         """Everything from a piece's first element to its last."""
         outer = self._mine.reads_for_others
-        self._mine.reads_for_others = outer or 4 * piece.box.size < 3 * len(out)
+        self._mine.reads_for_others = outer or is_sparse(piece)
         try:
             self._fill_run(piece.origin, dtype, piece.offset, out)
         finally:
@@ -166,28 +172,3 @@ class Gatherer:
 
 def _step(origin: Computed) -> int:
     return BAND // max(array.dtype.itemsize for array in (origin, *origin.inputs))
-
-
-def readable_parts(piece: Piece, itemsize: int) -> Iterator[Piece]:
-    """Parts that each lie, densely enough, within one window of the file."""
-    is_distant = isinstance(piece.origin, Record) and is_url(piece.origin.source.path)
-    cut = _cut(piece.box.shape, piece.strides, itemsize, WINDOW if is_distant else _WORTH_SKIPPING)
-    if cut is None:
-        yield piece
-        return
-    (axis, step), box = cut, piece.box
-    for start in range(box.start[axis], box.stop[axis], step):
-        yield from readable_parts(piece.narrowed(box.along(axis, start, min(start + step, box.stop[axis]))), itemsize)
-
-
-def _cut(shape: Shape, strides: Shape, itemsize: int, worth_skipping: int) -> tuple[int, int] | None:
-    """The axis and step by which to cut a strided piece that is too large, or too sparse, to read in one run."""
-    axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if not axes:
-        return None
-    axis = max(axes, key=strides.__getitem__)
-    length, stride = span(shape, strides) * itemsize, strides[axis] * itemsize
-    row = length - (shape[axis] - 1) * stride
-    if stride - row > worth_skipping:
-        return axis, 1
-    return (axis, max(1, (WINDOW - row) // stride + 1)) if length > WINDOW else None

@@ -15,7 +15,7 @@ import numpy as np
 
 from ckpttool.shards.records import Record
 
-_BLOCK = 256 << 10
+BLOCK = 1 << 20
 
 
 @dataclass
@@ -26,17 +26,19 @@ class _Block:
 
 class SharedBlocks:
     def __init__(self, capacity: int, read: Callable[[Record, int, memoryview], None]) -> None:
-        self._most, self._read = max(1, capacity // _BLOCK), read
+        self._most, self._read = max(1, capacity // BLOCK), read
         self._blocks: OrderedDict[tuple[Record, int], _Block] = OrderedDict()
         self._lock = threading.Lock()
 
     def read(self, record: Record, start: int, buffer: memoryview) -> None:
         while len(buffer):
-            part = self._block(record, start - start % _BLOCK)[start % _BLOCK :][: len(buffer)]
+            part = self.bytes_from(record, start)[: len(buffer)]
             buffer[: len(part)] = part
             buffer, start = buffer[len(part) :], start + len(part)
 
-    def _block(self, record: Record, start: int) -> memoryview:
+    def bytes_from(self, record: Record, position: int) -> memoryview:
+        """Up to the end of the block that holds `position`, and without a copy."""
+        start = position - position % BLOCK
         with self._lock:
             block = self._blocks.setdefault((record, start), _Block())
             self._blocks.move_to_end((record, start))
@@ -44,6 +46,6 @@ class SharedBlocks:
                 self._blocks.popitem(last=False)
         with block.lock:
             if block.data is None:
-                self._read(record, start, data := np.empty(min(_BLOCK, record.length - start), np.uint8).data)
+                self._read(record, start, data := np.empty(min(BLOCK, record.length - start), np.uint8).data)
                 block.data = data
-            return block.data
+            return block.data[position - start :]

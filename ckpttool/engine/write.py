@@ -6,9 +6,9 @@ fill in CRCs, hash and write. Several files advance together, so that workers se
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from operator import mul
@@ -88,33 +88,36 @@ def digests_of(files: Sequence[OutputFile], gatherer: Gatherer, workers: Workers
 
 def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, workers: Workers) -> list[_FileWriter]:
     writers = [_FileWriter(file, take, gatherer, workers) for file in files]
-    workers.run(_interleaved((writer.tasks() for writer in writers), max(workers.count, workers.abreast)))
+    # Each band of a column split spans `abreast` times its size in the source, and that must stay in shared blocks.
+    band_size = BAND * 4 // max(4, workers.abreast)
+    workers.run(_abreast((writer.tasks(band_size) for writer in writers), max(workers.count, workers.abreast)))
     return writers
 
 
-def _interleaved(streams: Iterable[Iterator[Task]], width: int) -> Iterator[Task]:
-    waiting = iter(streams)
-    active = deque(itertools.islice(waiting, width))
+def _abreast(streams: Iterable[Iterator[tuple[int, Task]]], width: int) -> Iterator[Task]:
+    """From `width` streams of sized tasks at a time, always from the one that is furthest behind."""
+    waiting = enumerate(streams)
+    active = [(0, number, stream) for number, stream in itertools.islice(waiting, width)]
     while active:
-        stream = active.popleft()
-        if task := next(stream, None):
-            active.append(stream)
-            yield task
-        else:
-            active.extendleft(itertools.islice(waiting, 1))
+        done, number, stream = heapq.heappop(active)
+        if sized := next(stream, None):
+            heapq.heappush(active, (done + sized[0], number, stream))
+            yield sized[1]
+        elif following := next(waiting, None):
+            heapq.heappush(active, (done, *following))
 
 
-def _bands(segments: Iterable[Segment]) -> Iterator[list[_Cut]]:
+def _bands(segments: Iterable[Segment], most: int) -> Iterator[list[_Cut]]:
     """The last band may be empty. Cuts fall between elements."""
     band: list[_Cut] = []
     position = 0
     for segment in segments:
         start, size = 0, segment_size(segment)
         while start < size:
-            length = min(size - start, (BAND - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT)
+            length = min(size - start, (most - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT)
             if length < size - start and isinstance(segment, Array | Summed):
                 array = segment.array if isinstance(segment, Summed) else segment
-                length -= _past_border(array, start + length, min(length, position + length - BAND // 2))
+                length -= _past_border(array, start + length, min(length, position + length - most // 2))
             if length:
                 band.append(_Cut(segment, start, length, position))
                 start, position = start + length, position + length
@@ -142,11 +145,11 @@ class _FileWriter:
         self._crcs: dict[Summed, int] = {}
         self._turn, self._next_band, self._abandoned = threading.Condition(), 0, False
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self, band_size: int) -> Iterator[tuple[int, Task]]:
         planned = 0
-        for number, cuts in enumerate(_bands(self.file.segments())):
+        for number, cuts in enumerate(_bands(self.file.segments(), band_size)):
             planned += (size := sum(cut.length for cut in cuts))
-            yield partial(self._produce, number, cuts, size, last=planned == self.file.size)
+            yield size, partial(self._produce, number, cuts, size, last=planned == self.file.size)
         if planned != self.file.size:
             raise ValueError(f"{self.file.path} was planned with {self.file.size} bytes, and laid out with {planned}")
 

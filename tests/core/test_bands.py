@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import ckpttool
 from ckpttool.engine import gather, scan, write
 from ckpttool.engine.fetch import fetch
 from ckpttool.shards.arrays import Watched, constant
 from ckpttool.shards.views import narrow
+from ckpttool.storage.files import File
 from tests import damage
 from tests.corpus import case, snapshot
 
@@ -62,3 +64,16 @@ def test_rows_longer_than_a_band_are_cut_too(shrink, tmp_path):
     ckpttool.convert(tmp_path / "in.pt", tmp_path / "out.pt", "torch")
     found = torch.load(tmp_path / "out.pt")
     assert all(torch.equal(found[f"model/{name}"], tensor) for name, tensor in weights.items())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_wide_rows_are_split_from_a_few_large_reads(monkeypatch, tmp_path):
+    weight, name = torch.randn(512, 8192), "model.layers.0.self_attn.o_proj.weight"
+    dcp.save({"model": {name: weight}}, checkpoint_id=tmp_path / "in", no_dist=True)
+    lengths, read_into = [], File.read_into
+    monkeypatch.setattr(File, "read_into", lambda *call: (lengths.append(len(call[2])), read_into(*call)))
+    ckpttool.reshard(tmp_path / "in", tmp_path / "out", tp=8)
+    assert len(lengths) < 100 and sum(lengths) < 1.2 * weight.nbytes
+
+    dcp.load(loaded := {"model": {name: torch.empty_like(weight)}}, checkpoint_id=tmp_path / "out", no_dist=True)
+    assert torch.equal(loaded["model"][name], weight) and len(list((tmp_path / "out").glob("*.distcp"))) == 8

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 import pytest
 
+from ckpttool.engine import gather, shared_blocks, strided
 from ckpttool.engine.fetch import fetch
 from ckpttool.engine.gather import WINDOW, Gatherer
 from ckpttool.shards.arrays import Stored, constant
@@ -107,6 +108,23 @@ def test_stacks_of_views_agree_with_numpy(seed):
         out = np.empty(rng.randint(0, values.size - start), values.dtype)
         Gatherer().fill_range(array, start, out)
         np.testing.assert_array_equal(out, values.reshape(-1)[start : start + len(out)])
+
+
+@seeds
+def test_shared_blocks_give_the_same_whatever_their_borders_cut(seed, monkeypatch):
+    rng = random.Random(seed)
+    for _ in range(40):
+        block = rng.choice([16, 48, 256])
+        for module in (gather, shared_blocks):
+            monkeypatch.setattr(module, "BLOCK", block)
+        monkeypatch.setattr(strided, "_WORTH_SKIPPING", rng.choice([8, 1 << 20]))
+        values = np.arange(prod(shape := random_shape(rng, 9)), dtype=np.int32).reshape(shape)
+        array = sharded(rng, values)
+        for _ in range(rng.randint(0, 3)):
+            array, values = random_view(rng, array, values)
+        box = random_box(rng, values.shape)
+        with Gatherer(shared_bytes=3 * block).values(array, box) as found:
+            np.testing.assert_array_equal(found, values[box.slices].reshape(-1))
 
 
 @pytest.mark.parametrize("shape", [(3, WINDOW), (700, 900), (90, 80, 100)])

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ckpttool.engine.gather import Gatherer, Wanted, readable_parts
+from ckpttool.engine.gather import WINDOW, Gatherer, Wanted
 from ckpttool.engine.on_torch.kernels import TorchKernels, as_bits
 from ckpttool.engine.on_torch.lane import Lanes
+from ckpttool.engine.strided import readable_parts
 from ckpttool.shards.arrays import Array, Computed, Piece
 from ckpttool.shards.boxes import span
 from ckpttool.shards.casting import cast_into
@@ -55,7 +56,7 @@ class TorchGatherer(Gatherer):
         for part, box in array.runs(start, start + len(data) // itemsize):
             out = as_bits(data[position : position + box.size * itemsize], itemsize).view(*box.shape, -1)
             for piece in part.pieces(box):
-                for small in readable_parts(piece, itemsize):
+                for small in readable_parts(piece, itemsize, WINDOW):
                     self._queue(small, array.dtype, out[small.box.relative_to(box.start).slices])
             position += box.size * itemsize
 
