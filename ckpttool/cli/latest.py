@@ -30,7 +30,10 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
     lines += [f"Wrote {path}" for path in report.pointers_written]
     lines += [f"Removed {path}, which would override the tracker file" for path in report.pointers_removed]
     lines += [f"Note: {note}" for note in report.notes]
-    lines += [f"ckpttool: {report.run} holds no checkpoint that verifies"] * (report.path is None)
+    if denied := next((save for save in report.passed_over if save.denied), None):
+        lines += [f"ckpttool: {denied.path} may be the newest good save; allow reading it, or move it out of the run"]
+    elif report.path is None:
+        lines += [f"ckpttool: {report.run} holds no checkpoint that verifies"]
     for line in lines:
         say(line, err=True)
     if as_json:

@@ -11,6 +11,8 @@ from ckpttool.cli import options as o
 from ckpttool.cli.output import print_json, say
 from ckpttool.cli.saves import save_row
 from ckpttool.operations.watch import watch
+from ckpttool.shards.errors import StorageError
+from ckpttool.shards.findings import some_of
 
 
 class _ToStderr(logging.Handler):
@@ -46,10 +48,12 @@ def watch_command(run: str, as_json: bool, **options: Any) -> None:
     stopping = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, signal.default_int_handler) for number in (*stopping, signal.SIGINT)}
     log.addHandler(handler)
+    denied: dict[str, bool] = {}
     try:
         # Being stopped is how a watch ends. Unwinding gives up a check in progress, and leaves no file half written.
         with suppress(KeyboardInterrupt), closing(watch(run, **options)) as reports:
             for report in reports:
+                denied[report.path] = report.denied
                 if as_json:
                     print_json(report.to_json(), one_line=True)
                 else:
@@ -58,3 +62,6 @@ def watch_command(run: str, as_json: bool, **options: Any) -> None:
         log.removeHandler(handler)
         for number, earlier in before.items():
             signal.signal(number, earlier)
+    if unread := [path for path, is_denied in denied.items() if is_denied]:
+        say(f"ckpttool: no permission to check {some_of(unread)}", err=True)
+        raise click.exceptions.Exit(StorageError.exit_code)

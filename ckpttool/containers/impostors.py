@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import re
+
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.records import Record, read_bytes
 
+LFS_POINTER_SIZES = range(120, 150)
+_HEAD = 64
+_PLACEHOLDERS = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",
+    rb"<(!doctype|html|head|body|!--|\?xml)": "is a web page, probably from a failed download",
+    rb"(entry|repository) not found$|404:? not found$": "is a server's error message, from a failed download",
+}
+
+
+def placeholder(whole: Record) -> Finding | None:
+    """What a download leaves when it does not get the file."""
+    head = _head(whole).removeprefix(b"\xef\xbb\xbf").strip().lower()
+    cause = next((cause for start, cause in _PLACEHOLDERS.items() if re.match(start, head)), None)
+    return Finding(Code.FILE_CORRUPT, cause, whole.source.path) if cause else None
+
 
 def impostor(whole: Record) -> Finding | None:
     """The usual things that end up in place of a checkpoint's file."""
-    head, path = read_bytes(whole.source, whole.offset, min(whole.length, 64)), whole.source.path
-    if not head:
-        return Finding(Code.FILE_SHORT, "is empty", path)
-    if head.startswith(b"version https://git-lfs"):
-        return Finding(Code.FILE_CORRUPT, "is a Git LFS pointer, not the data; run `git lfs pull`", path)
-    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        return Finding(Code.FILE_CORRUPT, "is a web page, probably from a failed download", path)
-    if not any(head):
-        return Finding(Code.FILE_CORRUPT, "holds zeros where its data should be", path)
-    return None
+    if not whole.length:
+        return Finding(Code.FILE_SHORT, "is empty", whole.source.path)
+    if not any(_head(whole)):
+        return Finding(Code.FILE_CORRUPT, "holds zeros where its data should be", whole.source.path)
+    return placeholder(whole)
 
 
 def not_a(what: str, whole: Record) -> DamagedError:
     return DamagedError(impostor(whole) or Finding(Code.FILE_CORRUPT, f"is not a valid {what}", whole.source.path))
+
+
+def _head(whole: Record) -> bytes:
+    return read_bytes(whole.source, whole.offset, min(whole.length, _HEAD))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from ckpttool.containers.impostors import impostor
@@ -11,6 +12,7 @@ from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.records import Record, Source, read_bytes
 
 LARGEST_TEXT = 1 << 30
+_LONGEST_NAME = 1 << 16
 
 
 def read_text(source: Source) -> str:
@@ -22,6 +24,14 @@ def read_text(source: Source) -> str:
         return data.decode(json.detect_encoding(data)).rstrip()
     except UnicodeDecodeError as error:
         raise _broken(source, "text", error) from error
+
+
+def read_name(source: Source) -> str:
+    """A pointer file's text, spelt as a listing spells the name of a folder, whatever the locale."""
+    data = read_bytes(source, 0, min(source.size, _LONGEST_NAME))
+    if json.detect_encoding(data) not in ("utf-8", "utf-8-sig"):
+        data = read_text(source).encode()
+    return os.fsdecode(data.decode("utf-8-sig", "surrogateescape").strip().encode("utf-8", "surrogateescape"))
 
 
 def read_json(source: Source) -> dict[str, Any]:
@@ -57,6 +67,6 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _broken(source: Source, what: str, error: Exception) -> DamagedError:
-    cause = " ".join(str(error).split())
+    cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
     finding = impostor(Record(source, 0, source.size))
     return DamagedError(finding or Finding(Code.FILE_CORRUPT, f"is not valid {what}: {cause}", source.path))

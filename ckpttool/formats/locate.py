@@ -8,16 +8,26 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from ckpttool.containers.text import read_text
+from ckpttool.containers.impostors import placeholder
+from ckpttool.containers.text import read_name
 from ckpttool.engine.team import ALONE, Team
 from ckpttool.formats import single
 from ckpttool.formats.adapter import Adapter, Place, Pointer, ReadOptions
 from ckpttool.formats.parts import disagreeing_copies, in_parts
+from ckpttool.formats.placeholders import explained, unread_placeholders
 from ckpttool.formats.registry import FOLDER_ADAPTERS, reader_of
 from ckpttool.formats.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
+from ckpttool.shards.errors import (
+    DamagedError,
+    NotACheckpointError,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    damaged,
+)
 from ckpttool.shards.findings import Code, some_of
+from ckpttool.shards.records import Record
 from ckpttool.storage.files import File, Folder, UnreachableError
 
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
@@ -37,7 +47,13 @@ class Located:
         return (self.place.file or self.place.home).path
 
     def read(self, options: ReadOptions) -> Checkpoint:
-        checkpoint = self._index(options)
+        try:
+            checkpoint = self._index(options)
+        except DamagedError as error:
+            raise DamagedError(*explained(error.findings)) from error
+        named = {finding.file for finding in checkpoint.findings}
+        unread = unread_placeholders(file for file in checkpoint.files if file.path not in named)
+        checkpoint = replace(checkpoint, findings=(*explained(checkpoint.findings), *unread))
         if self.team.size == 1 and len((self.place.run or self.place.folder).places) == 1:
             return checkpoint
         listed = sorted((file.path, file.size) for file in checkpoint.files)
@@ -95,7 +111,7 @@ def _in_folder(folder: Folder) -> Located | None:
 
 
 def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> Folder:
-    text = read_text(file).strip()
+    text = read_name(file)
     try:
         name = os.path.normpath(pointer.folder_name(text)) if text else ""
     except ValueError:
@@ -105,7 +121,10 @@ def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> 
         step = step.folders.get(part) if step else None
     if step is None:
         cause = f"names {name:.80}, which is not there" if name else f"names no step: {text!r:.80}"
-        raise damaged(Code.POINTER_BROKEN, cause, file.path)
+        if os.path.isabs(name) or name.startswith("../"):
+            cause = f"names {name:.80}, which lies outside the run"
+        found = placeholder(Record(file, 0, file.size))
+        raise damaged(Code.POINTER_BROKEN, found.message if found else cause, file.path)
     refuse_unread(step)
     if not adapter.recognises(step):
         raise damaged(Code.POINTER_BROKEN, f"names {name}, which holds no {adapter.title} checkpoint", file.path)

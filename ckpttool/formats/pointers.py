@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ckpttool.containers.text import read_text
+from ckpttool.containers.text import read_name
 from ckpttool.formats import deepspeed, fsdp, megatron, nanotron
 from ckpttool.formats.adapter import Adapter
 from ckpttool.formats.deepspeed import names
@@ -29,7 +29,7 @@ def pointer_targets(run: Folder) -> dict[str, str | None]:
     for pointer in (pointer for adapter in _ADAPTERS for pointer in adapter.pointers):
         if (file := run.files.get(pointer.name)) and file.name not in targets and pointer.claims(run):
             try:
-                text = read_text(file).strip()
+                text = read_name(file)
                 targets[file.name] = os.path.normpath(pointer.folder_name(text)) if text and "\0" not in text else None
             except (DamagedError, ValueError):
                 targets[file.name] = None

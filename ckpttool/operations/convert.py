@@ -14,6 +14,7 @@ from ckpttool.engine.workers import Workers
 from ckpttool.formats.adapter import Adapter
 from ckpttool.formats.hf.fp8 import dequantised, scales_of, unquantised
 from ckpttool.formats.locate import Located, locate
+from ckpttool.formats.placeholders import unread_placeholders
 from ckpttool.formats.plan import Outcome, Plan, Request
 from ckpttool.formats.registry import TARGETS, target_name, writer_of
 from ckpttool.formats.tokenizers import tokenizer_files
@@ -178,7 +179,7 @@ def _write_as(
         resume=outcomes,
         assumptions=tuple(dict.fromkeys((*source.assumptions, *notes, *plan.assumptions))),
         launch=plan.launch,
-        warnings=source.findings,
+        warnings=tuple(dict.fromkeys((*source.findings, *unread_placeholders(request.tokenizer_files.values())))),
         bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, destination, team.size), team.size),
         kept_files=kept,
     )

@@ -77,6 +77,7 @@ def prune(
     checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
     found = read_run(run)
     found.require_run_folder()
+    found.require_understood()
     if not found.saves:
         raise NotACheckpointError(f"{found.folder.path} holds no saves")
 

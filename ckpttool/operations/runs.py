@@ -20,7 +20,7 @@ from ckpttool.formats.unread import refuse_unread
 from ckpttool.operations.results import PathLike
 from ckpttool.shards.errors import CkpttoolError, StorageError, UsageError
 from ckpttool.shards.findings import some_of
-from ckpttool.storage.files import File, Folder, folder_at
+from ckpttool.storage.files import DeniedError, File, Folder, folder_at
 from ckpttool.storage.urls import is_url
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
@@ -59,6 +59,10 @@ class Run:
 
     def require_understood(self) -> None:
         """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
+        if not self.saves and (closed := [name for name in self.others if _is_closed(self.folder.folders[name])]):
+            raise DeniedError(
+                f"cannot tell whether {some_of(closed)} in {self.folder.path} are saves: Permission denied"
+            )
         files = [name for name, file in self.folder.files.items() if single.has_known_suffix(file)]
         unknown = [*filter(_is_numbered, self.others), *(name for name in files if _NUMBER.search(name))]
         if unknown and not self.saves:
@@ -92,7 +96,7 @@ def read_run(path: PathLike, parts: Parts = ()) -> Run:
     if file:
         raise UsageError(f"{path} is a file; name the run folder")
     refuse_unread(folder)
-    itself = _adapter_of(folder)
+    itself = None if _is_named_like_a_step(folder) else _adapter_of(folder)
     entries = [] if itself and not itself.is_export else _members(folder)
     if itself and not entries:
         only = Save(folder.path, named_step(folder.name), parts=_parts_of(folder))
@@ -113,6 +117,14 @@ def run_around(path: str) -> str | None:
         if _is_numbered(name) or pointing_adapter(folder_at(above)):
             return above
     return None
+
+
+def _is_named_like_a_step(run: Folder) -> bool:
+    """A run folder such as `81734`, after its job, which holds a pointer and the save of another step."""
+    adapter, own = pointing_adapter(run), named_step(run.name)
+    if adapter is None or own is None or adapter.wraps(run) or adapter.recognises(run):
+        return False
+    return any(named_step(name) not in (None, own) for name in run.folders)
 
 
 def _adapter_of(folder: Folder) -> Adapter | None:
@@ -137,6 +149,8 @@ def _members(run: Folder) -> list[File | Folder]:
         names = _of_one_job(run, names or [name for name, folder in folders.items() if _wraps_a_file(folder)])
     # A save that has only begun, or that cannot be listed, shows by its name alone.
     series = {series_of(name) for name in names} or _FRAMEWORK_SERIES - (set() if framework else {"#"})
+    # One with a name of its own that we may not look into is a save if the pointer says so.
+    names += [name for name in pointer_targets(run).values() if name in folders and _is_closed(folders[name])]
     found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
     if found or framework:
         return found
@@ -166,6 +180,14 @@ def _readable_adapter(folder: Folder) -> Adapter | None:
         return _adapter_of(folder)
     except StorageError:
         return None
+
+
+def _is_closed(folder: Folder) -> bool:
+    try:
+        _adapter_of(folder)
+    except DeniedError:
+        return folder.name != "lost+found"
+    return False
 
 
 def _of_one_job(run: Folder, names: list[str]) -> list[str]:

@@ -49,6 +49,7 @@ FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DTYPES["float16"], DTYPES["bfloat16"], DTY
 
 _SPELLINGS = {
     "bf16": "bfloat16",
+    "bfloat": "bfloat16",
     "fp16": "float16",
     "f16": "float16",
     "half": "float16",
@@ -67,7 +68,7 @@ def dtype_named(name: str) -> DType:
     try:
         return DTYPES[_SPELLINGS.get(plain, plain)]
     except KeyError:
-        raise UnsupportedError(f"unknown dtype {name!r}") from None
+        raise UnsupportedError(f"unknown dtype {name!r}; the usual ones are bf16, fp16 and fp32") from None
 
 
 def dtype_of(numpy: np.dtype[Any]) -> DType:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from ckpttool.shards.errors import UsageError
 
 Duration = str | float | timedelta
-"""Text such as `90s`, `1h30m` or `54d`; a number is seconds."""
+"""Text such as `90s`, `1h30m`, `54d` or `2-12:00:00`; a number is seconds."""
 
 _NAMES = {
     0.001: "ms",
@@ -22,6 +22,7 @@ _NAMES = {
 _UNITS = {name: length for length, names in _NAMES.items() for name in names.split()}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _TERM = re.compile(rf"\s*({_NUMBER})\s*([a-z]+)")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")  # as Slurm writes it; `1:30` could be hours or minutes
 
 
 def seconds(value: Duration, option: str, bare: bool = False) -> float:
@@ -32,6 +33,8 @@ def seconds(value: Duration, option: str, bare: bool = False) -> float:
         length = float(value)
     elif re.fullmatch(_NUMBER, text := value.strip().lower()) and (bare or not float(text)):
         length = float(text)
+    elif clock := _CLOCK.fullmatch(text):
+        length = sum(float(number or 0) * _UNITS[unit] for number, unit in zip(clock.groups(), "dhms", strict=True))
     elif (terms := _TERM.findall(text)) and not _TERM.sub("", text) and all(unit in _UNITS for _, unit in terms):
         length = sum(float(number) * _UNITS[unit] for number, unit in terms)
     else:

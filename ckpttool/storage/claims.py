@@ -38,9 +38,9 @@ def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda fold
     """A folder inside `work`: one that an earlier command left and that is `wanted`, or else an empty one."""
     claim = Claim(os.path.join(work, _fresh_name()))
     with ExitStack() as cleanup:
-        with storage_errors("write", subject):
+        with storage_errors("write", subject), _contested(subject):
             cleanup.callback(disk.remove_if_empty, work)
-            cleanup.callback(_locked(work, subject).release)
+            cleanup.callback(_locked(work).release)
             cleanup.callback(_clear, claim)
             left = [os.path.join(work, name) for name in os.listdir(work) if name != _LOCK]
             if earlier := next(filter(wanted, left), None):
@@ -60,14 +60,19 @@ def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda fold
             raise
 
 
-def _locked(work: str, subject: str) -> disk.Lock:
+@contextmanager
+def _contested(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (BlockingIOError, FileNotFoundError) as error:  # what we had just made or seen is gone
+        raise StorageError(f"another ckpttool is writing or removing {subject}") from error
+
+
+def _locked(work: str) -> disk.Lock:
     disk.make_folder(work)
     if disk.status(work) and not disk.is_folder(work):
         raise StorageError(f"{work} is a link or a file, which ckpttool did not make; remove it")
-    try:
-        return disk.Lock(os.path.join(work, _LOCK))
-    except (BlockingIOError, FileNotFoundError) as error:
-        raise StorageError(f"another ckpttool is writing {subject}") from error
+    return disk.Lock(os.path.join(work, _LOCK))
 
 
 def _clear(claim: Claim) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -105,7 +106,8 @@ def plan_job(
         tag += names.UNIVERSAL_SUFFIX if layout.universal else ""
         files = [replace(file, path=f"{tag}/{file.path}") for file in files]
         files += trainer_files(job.trainer, layout.ranks) if job.trainer else []
-        files.append(OutputFile.text(names.UNIVERSAL_POINTER if layout.universal else names.POINTER, tag, commits=True))
+        pointer = names.UNIVERSAL_POINTER if layout.universal else names.POINTER
+        files.append(OutputFile.of(pointer, [os.fsencode(tag)], commits=True))
 
     launch: dict[str, Any] = {"world_size": layout.ranks, **layout_settings(job), **target.arguments, **batch}
     if layout.universal:  # it loads at any layout

@@ -6,6 +6,7 @@ states and `model_config.json`, in that order. So a save without the last of the
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from ckpttool.storage.files import File, Folder
 ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
 STEP, SAMPLES, TOKENS, STAGES = "last_train_step", "consumed_train_samples", "consumed_tokens_total", "data_stages"
 TOKENS_BY_FOLDER = "consumed_tokens_per_dataset_folder"
+
+_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
+_HOLDS_TEXT = re.compile(r"^(run|project|dataset|lighteval|profiler|s3_upload)$|(^|_)(name|path|dir|revision)(_|$)")
 
 Document = dict[str, Any]
 
@@ -69,11 +73,30 @@ def read_documents(folder: Folder, findings: list[Finding]) -> Documents:
     documents = Documents(
         read(METADATA, read_json, _metadata_fault),
         read(MODEL_CONFIG, read_json, lambda config: None if config else "has no settings"),
-        read(RUN_CONFIG, read_yaml, _run_config_fault),
+        read(RUN_CONFIG, _read_run_config, _run_config_fault),
         read(OPTIMIZER_CONFIG, read_json, _optimizer_config_fault),
     )
     findings += _counter_faults(documents, folder)
     return documents
+
+
+def _read_run_config(file: File) -> Document:
+    """YAML 1.1 takes `3e-4` for text. Where a number belongs, what is typed as one is one."""
+    return {key: _with_numbers(key, value) for key, value in read_yaml(file).items()}
+
+
+def _with_numbers(key: object, value: Any) -> Any:
+    if _HOLDS_TEXT.search(str(key)):
+        return value
+    if isinstance(value, dict):
+        return {inner: _with_numbers(inner, each) for inner, each in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(key, each) for each in value]
+    if not (isinstance(value, str) and _NUMBER.fullmatch(value.strip())):
+        return value
+    if value.strip().isdecimal():
+        return int(value)
+    return int(number) if (number := float(value)).is_integer() and "." not in value else number
 
 
 def _absences(folder: Folder) -> Iterator[Finding]:
