@@ -17,7 +17,13 @@ FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
 ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
 TARGETS = ADAPTERS | {dialect: adapter for adapter in ADAPTERS.values() for dialect in adapter.dialects}
 """By the names that `--to` takes."""
-_SPELLINGS = {"huggingface": "hf", "transformers": "hf", "h5": "hdf5", "pt": "torch", "pytorch": "torch"}
+_SPELLINGS = {
+    **dict.fromkeys(("huggingface", "transformers"), "hf"),
+    **dict.fromkeys(("megatronlm", "megatroncore", "mcore"), "megatron"),
+    **dict.fromkeys(("pt", "pth", "pytorch"), "torch"),
+    "h5": "hdf5",
+    "safetensor": "safetensors",
+}
 
 
 def reader_of(adapter: Adapter) -> Reader:
@@ -33,7 +39,7 @@ def translator_of(adapter: Adapter) -> Translator:
 
 
 def target_name(typed: str) -> str:
-    name = typed.strip().lower()
+    name = "".join(filter(str.isalnum, typed.lower()))
     return _SPELLINGS.get(name, name)
 
 
