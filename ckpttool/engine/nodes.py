@@ -35,7 +35,7 @@ class NodeFile(File):
 
     @cached_property
     def _on_its_node(self) -> File:
-        return File(self.path, self.size, self.modified_ns, self.inode)
+        return File(self.path, self.size, self.modified_ns, self.inode, listed=self.listed)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         if self.node.is_here:
@@ -63,7 +63,7 @@ class NodeFolder(Folder):
         node = self.node
         for name, entry in super().listing() if node.is_here else node.team.list_from(node.server, self.path).items():
             if isinstance(entry, File):
-                yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, node)
+                yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, node, listed=entry.listed)
             else:
                 yield name, NodeFolder(entry.path, node)
 
