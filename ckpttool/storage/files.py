@@ -217,7 +217,9 @@ def entry_at(path: str) -> File | Folder | None:
     with storage_errors("read", path):
         try:
             status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                raise
             return None
     if stat.S_ISDIR(status.st_mode):
         return Folder(path)

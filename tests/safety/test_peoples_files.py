@@ -213,7 +213,9 @@ PAGE = b"\xef\xbb\xbf\n<!DOCTYPE html>\n<html><body>Sign in</body></html>\n" + b
 @pytest.mark.parametrize("name", [*TRAINING, *EXPORTS, "dcp/zstd-dp2", "megatron/v021-mixtral-legacy-ep2"])
 def test_a_placeholder_for_each_kind_of_file(name, tmp_path, run):
     root = case(name).copy(tmp_path)
-    kinds = {re.sub(r"\d+|model_\w+(?=\.safe)", "", path.name): path for path in sorted(root.rglob("*")) if path.is_file()}
+    kinds = {
+        re.sub(r"\d+|model_\w+(?=\.safe)", "", path.name): path for path in sorted(root.rglob("*")) if path.is_file()
+    }
     for path in kinds.values():
         whole = path.read_bytes()
         for content, cause in ((LFS, "Git LFS pointer"), (PAGE, "web page")):
@@ -225,7 +227,11 @@ def test_a_placeholder_for_each_kind_of_file(name, tmp_path, run):
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pt", "h5"])
-@pytest.mark.parametrize(("content", "cause"), [(LFS, "Git LFS"), (PAGE, "web page"), (b"Entry not found", "download")], ids=["lfs", "page", "error"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(LFS, "Git LFS"), (PAGE, "web page"), (b"Entry not found", "download")],
+    ids=["lfs", "page", "error"],
+)
 def test_a_placeholder_stops_every_command(suffix, content, cause, tmp_path, run):
     (path := tmp_path / f"model.{suffix}").write_bytes(content)
     for words in (["verify"], ["inspect"], ["diff", path], ["convert", tmp_path / "out", "--to", "hdf5"]):
@@ -243,7 +249,9 @@ def test_a_placeholder_for_a_tokenizer_is_named(tmp_path, run):
 
 @pytest.mark.parametrize("name", ["dcp/lightning-dp2", "dcp/torchtitan-0.4-dp2", "megatron/v016-tied-tp2-dp2"])
 def test_an_index_lost_to_cp(name, tmp_path, run):
-    subprocess.run(["sh", "-c", 'cp -r "$0"/* "$1"', ckpttool.inspect(case(name).checkpoint).path, tmp_path], check=True)
+    subprocess.run(
+        ["sh", "-c", 'cp -r "$0"/* "$1"', ckpttool.inspect(case(name).checkpoint).path, tmp_path], check=True
+    )
     for words in (["verify"], ["inspect"], ["latest"], ["reshard", f"{tmp_path}-out"]):
         result = run(words[0], tmp_path, *words[1:])
         assert (result.exit_code, "`cp dir/*` left the dotfile behind" in result.output) == (1, True)
@@ -256,7 +264,11 @@ def test_formats_types_and_sizes_as_typed(tmp_path, run):
         return report, snapshot(tmp_path / "out")
 
     (usual, files), spellings = converted("hf", "bfloat16", "16GiB"), ["HF bf16 16G", "huggingface BF16 16g"]
-    for words in [*map(str.split, spellings), ["Hugging Face", "torch.bfloat16", "16 GiB"], ["hugging-face", "bf16", "16Gi"]]:
+    for words in [
+        *map(str.split, spellings),
+        ["Hugging Face", "torch.bfloat16", "16 GiB"],
+        ["hugging-face", "bf16", "16Gi"],
+    ]:
         report, written = converted(*words)
         assert (report | {"free_bytes": 0}, written) == (usual | {"free_bytes": 0}, files)
     for option, cause in {"--to": "use one of", "--dtype": "bf16, fp16", "--max-memory": "such as 512M"}.items():
