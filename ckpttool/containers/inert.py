@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+
+from ckpttool.shards.limits import ARGUMENTS, KEY_VALUES
 
 
 class Global(type):
@@ -42,6 +45,7 @@ class Inert:
     entries: list[tuple[Any, Any]]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Inert:
+        ARGUMENTS.check(len(args) + len(kwargs), "a pickle")
         self = object.__new__(cls)
         self.args, self.kwargs, self.called, self.state, self.items, self.entries = args, kwargs, False, None, [], []
         return self
@@ -77,6 +81,7 @@ class Inert:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries.append((key, value))
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         return f"{self.origin!r}{self.args!r}" + ("" if self.state is None else f" with {self.state!r}")
 
@@ -98,3 +103,16 @@ class Size(tuple[int, ...]):
     """`torch.Size`: a tuple that is written back under that name."""
 
     __slots__ = ()
+
+
+class LargeTuple(tuple[Any, ...]):
+    """A pickled tuple that is too large or too deep to hash. In all else it is a tuple."""
+
+    depth: int
+    """How many of these lie one inside the other, this one included."""
+
+    def __hash__(self) -> int:
+        raise KEY_VALUES.exceeded("a pickle")
+
+    def __setstate__(self, state: Any) -> None:
+        raise TypeError("a pickle tried to change a tuple")

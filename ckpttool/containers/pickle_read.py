@@ -5,21 +5,32 @@ A name resolves to one of a few builders of plain data, or else to an inert stan
 
 from __future__ import annotations
 
+import collections
 import gc
-import io
 import pickle
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
-from ckpttool.containers.inert import Global, Size, named
-from ckpttool.containers.pickle_scan import pickle_end
-from ckpttool.shards.errors import CkpttoolError, damaged
+from ckpttool.containers.inert import Global, LargeTuple, Size, named
+from ckpttool.containers.nesting import check_nesting
+from ckpttool.containers.pickle_scan import FrameFile, guarded_frames
+from ckpttool.shards import limits
+from ckpttool.shards.errors import CkpttoolError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import Allowance
 
 Name = tuple[str, str]
+Witness = Callable[[str, set[Name], Any], None]
+
+WITNESS: ContextVar[Witness | None] = ContextVar("witness", default=None)
+"""Is told of each pickle that is read: its file, the names in it, and its value, or None if it is broken."""
+
+_SMALL_PICKLE = 512
+_TUPLES = frozenset((tuple, LargeTuple, Size))
 
 
 @dataclass(frozen=True)
@@ -36,65 +47,148 @@ class Builder:
         raise TypeError("a pickle tried to change a function")
 
 
-def _encode(text: str, encoding: str = "utf-8") -> Any:
-    """How protocol 2 spells bytes."""
-    return text.encode("latin1") if encoding == "latin1" else named("_codecs", "encode")(text, encoding)
+class OrderedDict(collections.OrderedDict[Any, Any]):
+    """Takes a few attributes, such as a state dict's `_metadata`, and none that would hide a method."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        limits.ARGUMENTS.check(len(state), "a pickle")
+        if any(hasattr(OrderedDict, name) for name in state):
+            raise TypeError("a pickle tried to change a method")
+        vars(self).update(state)
 
 
 def _bytes(*args: Any) -> Any:
     return named("__builtin__", "bytes")(*args) if args else b""
 
 
-def _nested(owner: Any, name: Any, *default: Any) -> Any:
-    """How protocol 2 names a class inside a class."""
-    if isinstance(owner, Global) and isinstance(name, str) and not default:
-        return named(owner.module, f"{owner.name}.{name}")
-    return named("__builtin__", "getattr")(owner, name, *default)
+def _encode(text: str, encoding: str = "utf-8") -> Any:
+    """How protocol 2 spells bytes."""
+    return text.encode("latin1") if encoding == "latin1" else named("_codecs", "encode")(text, encoding)
 
 
-_PLAIN: dict[Name, Callable[..., Any]] = {
+def integers(values: Any) -> tuple[int, ...]:
+    """A pickled shape, offsets or strides."""
+    limits.DIMENSIONS.check(len(values), "a pickled shape")
+    if not all(type(value) is int for value in values):
+        raise TypeError("a shape holds something other than integers")
+    return tuple(values)
+
+
+_BUILTINS = ("__builtin__", "builtins")
+_COPYING: dict[Name, Callable[..., Any]] = {
     ("collections", "OrderedDict"): OrderedDict,
-    ("torch", "Size"): Size,
+    ("torch", "Size"): lambda values=(): Size(integers(values)),
     ("_codecs", "encode"): _encode,
-    **{
-        (module, name): build
-        for module in ("__builtin__", "builtins")
-        for name, build in (("set", set), ("frozenset", frozenset), ("bytes", _bytes), ("getattr", _nested))
-    },
+    **{(module, build.__name__): build for module in _BUILTINS for build in (set, frozenset)},
+    **{(module, "bytes"): _bytes for module in _BUILTINS},
 }
 
 
+class _Names:
+    """What the names in one pickle stand for."""
+
+    def __init__(self, path: str, size: int, known: Mapping[Name, Any]) -> None:
+        self.seen: set[Name] = set()
+        self._path, self._known = path, known
+        self._copies = Allowance(limits.REPEATED_VALUES, path, extra=size)
+
+    def resolve(self, module: str, name: str) -> Any:
+        if (module, name) in self._known:
+            self.seen.add((module, name))
+            return self._known[module, name]
+        if build := _COPYING.get((module, name)):
+            self.seen.add((module, name))
+            return Builder((module, name), partial(self._copy, build))
+        if name == "getattr" and module in _BUILTINS:
+            return Builder((module, name), self._nested)
+        return self._stand_in(module, name)
+
+    def _stand_in(self, module: str, name: str) -> Global:
+        limits.NAME_LENGTH.check(len(module) + len(name), self._path)
+        limits.NESTING.check(name.count("."), self._path)
+        if "\n" in module or "\n" in name:  # written back, the rest of the name would be read as opcodes
+            raise pickle.UnpicklingError("a name with a line break")
+        self.seen.add((module, name))
+        limits.PICKLED_NAMES.check(len(self.seen), self._path)
+        return named(module, name)
+
+    def _copy(self, build: Callable[..., Any], *args: Any) -> Any:
+        """A few bytes of pickle can ask for another copy of a large value."""
+        if args and isinstance(args[0], Sized):
+            self._copies.spend(len(args[0]))
+        return build(*args)
+
+    def _nested(self, owner: Any, name: Any, *default: Any) -> Any:
+        """How protocol 2 names a class inside a class."""
+        if isinstance(owner, Global) and isinstance(name, str) and not default:
+            return self._stand_in(owner.module, f"{owner.name}.{name}")
+        return self._stand_in("__builtin__", "getattr")(owner, name, *default)
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, known: Mapping[Name, Any], persistent: Callable[[Any], Any] | None) -> None:
-        super().__init__(io.BytesIO(data), encoding="utf-8")
-        self._known, self._persistent = known, persistent
+    def __init__(
+        self, frames: Iterator[bytes], path: str, names: _Names, persistent: Callable[[Any], Any] | None
+    ) -> None:
+        super().__init__(FrameFile(frames), encoding="utf-8")
+        self._path, self._names, self._persistent = path, names, persistent
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in self._known:
-            return self._known[module, name]
-        build = _PLAIN.get((module, name))
-        return Builder((module, name), build) if build else named(module, name)
+        return self._names.resolve(module, name)
 
     def persistent_load(self, key: Any) -> Any:
+        if type(key) is tuple and len(key) == 2 and key[1] is None and type(key[0]) is tuple:
+            return _safe_to_hash(key[0], self._path)
         if self._persistent is None:
             raise pickle.UnpicklingError("a persistent id outside a torch file")
         return self._persistent(key)
 
 
+def _safe_to_hash(values: tuple[Any, ...], path: str) -> tuple[Any, ...]:
+    """A hash visits every value in a tuple, and in the tuples inside it, with no guard for the stack or the time."""
+    reached, count = [values], 0
+    for inner in reached:
+        count += len(inner)
+        if count > limits.KEY_VALUES.most or type(inner) is LargeTuple:
+            large = LargeTuple(values)
+            depth = max((value.depth for value in values if type(value) is LargeTuple), default=0)
+            large.depth = limits.NESTING.check(depth + 1, path)
+            return large
+        reached += [value for value in inner if type(value) in _TUPLES]
+    return values
+
+
+@lru_cache(maxsize=1024)
+def _small_frames(data: bytes) -> tuple[bytes, ...]:
+    """DCP has a pickle for each chunk, and those of one shape are the same."""
+    return tuple(guarded_frames(data))
+
+
 def unpickle(
     data: bytes, path: str, known: Mapping[Name, Any] | None = None, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
-    """`known` gives a caller's own harmless classes for some names. `path` is named if the data is no pickle."""
+    """`known` gives a caller's own harmless classes for some names. `path` is named if the data is no pickle.
+
+    The value may contain itself. Short of that, a walk over it is bounded: see `check_nesting`.
+    """
+    names, witness, value = _Names(path, len(data), known or {}), WITNESS.get(), None
     try:
-        pickle_end(data)
         with collector_paused():
-            return _Unpickler(data, known or {}, persistent).load()
+            frames = iter(_small_frames(data)) if len(data) <= _SMALL_PICKLE else guarded_frames(data)
+            value = check_nesting(_Unpickler(frames, path, names, persistent).load(), len(data), path)
+            return value
+    except UnsupportedError as error:
+        raise (error if str(error).startswith(path) else UnsupportedError(f"{path}: {error}")) from None
     except CkpttoolError:
         raise
+    except MemoryError:
+        raise UnsupportedError(f"{path} has a pickle that does not fit in the memory available") from None
     except EOFError as error:
         raise damaged(Code.FILE_SHORT, f"its pickle ends early, after {len(data)} bytes", path) from error
     except Exception as error:  # a broken stream can make the unpickler raise nearly anything
-        raise damaged(Code.FILE_CORRUPT, f"is not a valid pickle: {error}", path) from error
+        raise damaged(Code.FILE_CORRUPT, f"is not a valid pickle: {error!s:.300}", path) from error
+    finally:
+        if witness:
+            witness(path, names.seen, value)
 
 
 @contextmanager

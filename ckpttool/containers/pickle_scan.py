@@ -1,15 +1,29 @@
-"""A walk over a pickle's opcodes before it is unpickled.
+"""A walk over a pickle's opcodes, which decides what the unpickler gets to see.
 
-The C unpickler trusts lengths and memo indices: one flipped bit can make it allocate and clear tens of gigabytes.
-This walk refuses such a stream. A regular expression skips the ordinary opcodes, so it runs at C speed too.
+The C unpickler trusts its input. One flipped bit in a length or a memo index makes it allocate tens of gigabytes, and
+a dict key of nested tuples makes it overflow the stack or hash for years. So it is fed a stream in which
+
+- every length and index is possible;
+- each tuple that may be large passes through `persistent_load`, as `(tuple, None)`, before anything can hash it;
+- the frames are ours, since a frame that ends inside an opcode would make it read other opcodes than this walk did;
+- memo entries that nothing fetches are released. They are most of the memory that a large index would take.
+
+A regular expression skips the ordinary opcodes, so the walk runs at C speed too.
 """
 
 from __future__ import annotations
 
+import io
 import pickle
 import pickletools
 import re
+from collections.abc import Iterator
 from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpttool.shards.limits import INTEGER_BYTES
 
 _LENGTH_WIDTHS = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -17,51 +31,71 @@ _LENGTH_WIDTHS = {
     pickletools.TAKEN_FROM_ARGUMENT4U: 4,
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
-_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 # The extension registry would hand out real objects without asking `find_class`.
 _REFUSED = {"EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"}
-_CHECKED = {"STOP", "PUT", "LONG_BINPUT", "FRAME"}
+_TUPLES = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
+_CHECKED = {"PUT", "LONG_BINPUT", "FRAME"}
+_LONG_INTEGERS = {"INT", "LONG", "LONG4"}
 _SHORT_STRING = 128
+_SHOW_TUPLE = pickle.NONE + pickle.TUPLE2 + pickle.BINPERSID
+_FRAME_BYTES = 1 << 18
+_WINDOW = 1 << 22
+_LARGE_MEMO = 1 << 14
 
 
 @cache
 def _ordinary_opcodes() -> re.Pattern[bytes]:
-    by_width: dict[int, bytes] = {}
-    for code, opcode in _OPCODES.items():
-        width = opcode.arg.n if opcode.arg else 0
-        if width >= 0 and opcode.name not in _REFUSED | _CHECKED:
-            by_width[width] = by_width.get(width, b"") + re.escape(code)
-    choices = [b"[%s]+" % by_width.pop(0)]
-    choices += [b"[%s].{%d}" % (codes, width) for width, codes in sorted(by_width.items())]
-    choices.append(rb"r..[\x00-\x0f]\x00")  # LONG_BINPUT below 2**20
-    for code, zeros in ((rb"\x8c", b""), (b"X", rb"\x00\x00\x00")):
-        choices.append(b"%s(?:%s)" % (code, b"|".join(rb"\x%02x%s.{%d}" % (n, zeros, n) for n in range(_SHORT_STRING))))
-    return re.compile(b"(?:%s){0,2000}" % b"|".join(choices), re.DOTALL)
+    """No argument that this skips holds the byte of MEMOIZE, so counting that byte counts the opcode."""
+
+    def argument(width: int) -> bytes:
+        return rb"[^\x94]" * width if width < 3 else rb"[^\x94]{%d}" % width
+
+    def counted(code: bytes, padding: bytes, lengths: int) -> bytes:
+        return b"%s(?:%s)" % (code, b"|".join(rb"\x%02x%s%s" % (n, padding, argument(n)) for n in range(lengths)))
+
+    special = _REFUSED | _TUPLES | {"STOP", "MARK"}
+    bare = b"[%s]" % b"".join(rb"\x%02x" % code for code, op in _OPCODES.items() if not (op.arg or op.name in special))
+    integers = (b"K" + argument(1), b"M" + argument(2), b"J" + argument(4), counted(rb"\x8a", b"", 9))
+    integer = b"(?:%s)" % b"|".join(integers)
+    put = rb"r[^\x94]{2}[\x00-\x0f]\x00"  # LONG_BINPUT below 2**20
+    # A few integers in a tuple, perhaps alone in another, are a shape: harmless, and too common to show.
+    alone = rb"(?:(?:\x94|q[^\x94]|%s|)\x85|)" % put
+    rest_of_shape = rb"(?:%s(?:\x86|%s\x87)%s|\x85%s|)" % (integer, integer, alone, alone)
+    choices = [
+        rb"[hq\x80]" + argument(1),  # BINGET, BINPUT, PROTO
+        b"j" + argument(4),  # LONG_BINGET
+        integer + rest_of_shape,
+        rb"\((?:%s{4,8}t%s|)" % (integer, alone),
+        counted(rb"\x8c", b"", _SHORT_STRING),
+        put,
+        counted(b"X", rb"\x00\x00\x00", _SHORT_STRING),
+        b"G" + argument(8),
+        bare,
+    ]
+    return re.compile(b"(?:(?:%s)%s*){0,2000}" % (b"|".join(choices), bare))
 
 
-def pickle_end(data: bytes, position: int = 0) -> int:
-    """The position after the pickle that starts at `position`. `EOFError` if the data ends first."""
+def _steps(data: bytes, position: int) -> Iterator[tuple[str, int, int]]:
+    """(name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
     skip = _ordinary_opcodes().match
     while True:
-        skipped = skip(data, position)
-        if skipped and skipped.end() > position:
-            position = skipped.end()
-            continue
+        start, position = position, skip(data, position).end()  # type: ignore[union-attr]
+        if position > start:
+            yield "", start, position
         if position >= len(data):
             raise EOFError("the pickle ends early")
-        opcode = _OPCODES.get(data[position : position + 1])
+        opcode, start = _OPCODES.get(data[position]), position
         if opcode is None or opcode.name in _REFUSED:
-            raise pickle.UnpicklingError(f"invalid opcode at byte {position}")
-        if opcode.arg is None:
-            return position + 1
-        start, position = position + 1, _after_argument(data, position + 1, opcode.arg)
-        if opcode.name in _CHECKED and position <= len(data):
-            argument = data[start:position]
-            number = int(argument) if opcode.name == "PUT" else int.from_bytes(argument, "little")
-            if opcode.name == "FRAME" and position + number > len(data):
-                raise EOFError("the pickle ends early")
-            if opcode.name != "FRAME" and number > position:
-                raise pickle.UnpicklingError(f"impossible memo index at byte {start}")
+            raise pickle.UnpicklingError(f"invalid opcode at byte {start}")
+        position = _after_argument(data, start + 1, opcode.arg) if opcode.arg else start + 1
+        if position > len(data):
+            raise EOFError("the pickle ends early")
+        if opcode.name in _CHECKED:
+            _check(opcode.name, data, start + 1, position)
+        yield opcode.name, start, position
+        if opcode.name == "STOP":
+            return
 
 
 def _after_argument(data: bytes, position: int, argument: pickletools.ArgumentDescriptor) -> int:
@@ -70,5 +104,84 @@ def _after_argument(data: bytes, position: int, argument: pickletools.ArgumentDe
     if width := _LENGTH_WIDTHS.get(argument.n):
         return position + width + int.from_bytes(data[position : position + width], "little")
     for _ in range(2 if argument.name == "stringnl_noescape_pair" else 1):
-        position = data.find(b"\n", position) + 1 or len(data)
+        position = data.find(b"\n", position) + 1 or len(data) + 1
     return position
+
+
+def _check(name: str, data: bytes, start: int, stop: int) -> None:
+    if name == "FRAME":
+        if stop + int.from_bytes(data[start:stop], "little") > len(data):
+            raise EOFError("the pickle ends early")
+    else:
+        index = int(data[start:stop]) if name == "PUT" else int.from_bytes(data[start:stop], "little")
+        if index > stop:
+            raise pickle.UnpicklingError(f"impossible memo index at byte {start}")
+
+
+def pickle_end(data: bytes, position: int = 0) -> int:
+    """The position after the pickle that starts at `position`. `EOFError` if the data ends first."""
+    return max(stop for _, _, stop in _steps(data, position))
+
+
+def guarded_frames(data: bytes) -> Iterator[bytes]:
+    """The stream that this module describes, one frame after another."""
+    fetched = _fetched(data)
+    parts: list[bytes] = []
+    size = memoized = released = 0
+    for name, start, stop in _steps(data, 0):
+        if name == "FRAME":
+            continue
+        if name == "GET" and released:
+            raise pickle.UnpicklingError(f"protocols 0 and 4 are mixed at byte {start}")
+        if name in _LONG_INTEGERS and stop - start > INTEGER_BYTES.most:
+            pickle_end(data, stop)  # after a flipped bit the rest makes no sense, and that is damage
+            raise INTEGER_BYTES.exceeded("a pickle")
+        parts.append(data[start:stop])
+        size += stop - start
+        if name in _TUPLES:
+            parts.append(_SHOW_TUPLE)
+        elif fetched is not None and name in ("", "MEMOIZE"):
+            memoized += data.count(pickle.MEMOIZE, start, stop)
+        if size >= _FRAME_BYTES or name == "STOP":
+            if fetched is not None:
+                parts.append(_releasing(released + np.flatnonzero(~fetched[released:memoized])))
+            frame = b"".join(parts)
+            yield pickle.FRAME + len(frame).to_bytes(8, "little") + frame
+            parts, size, released = [], 0, memoized
+
+
+def _fetched(data: bytes) -> NDArray[np.bool_] | None:
+    """Which memo entries may be fetched, going by all bytes that look like a LONG_BINGET. None for a small memo."""
+    # Before protocol 4 there is no MEMOIZE, and an entry may be put anywhere.
+    if data[:2] not in (b"\x80\x04", b"\x80\x05") or (most := data.count(pickle.MEMOIZE)) < _LARGE_MEMO:
+        return None
+    fetched, codes = np.zeros(most, bool), np.frombuffer(data, np.uint8)[:-4]
+    fetched[:256] = True  # BINGET
+    numbers = np.ndarray(len(codes), "<u4", data, 1, (1,))
+    for start in range(0, len(codes), _WINDOW):
+        indices = numbers[start + np.flatnonzero(codes[start : start + _WINDOW] == ord(pickle.LONG_BINGET))]
+        fetched[indices[indices < most]] = True
+    return fetched
+
+
+def _releasing(indices: NDArray[np.intp]) -> bytes:
+    """Opcodes that put None in these memo entries, which keeps the numbers of all others."""
+    puts = np.empty(len(indices), [("code", "S1"), ("index", "<u4")])
+    puts["code"], puts["index"] = pickle.LONG_BINPUT, indices
+    return pickle.NONE + puts.tobytes() + pickle.POP
+
+
+class FrameFile:
+    """Frames as the file that an unpickler wants. It reads a frame's head and then its body, never a line."""
+
+    def __init__(self, frames: Iterator[bytes]) -> None:
+        self._frames, self._frame = frames, io.BytesIO()
+
+    def read(self, length: int, /) -> bytes:
+        if data := self._frame.read(length):
+            return data
+        self._frame = io.BytesIO(next(self._frames, b""))
+        return self._frame.read(length)
+
+    def readline(self) -> bytes:
+        raise EOFError("the pickle ends early")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.containers.inert import Global, Inert, Size, named
+from ckpttool.containers.inert import Global, Inert, LargeTuple, Size, named
 from ckpttool.containers.pickle_read import Builder
 
 _SMALL_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
@@ -122,7 +122,7 @@ class _Pickler:
             self._remember(value)
         elif isinstance(value, Inert):
             self._object(value, value)
-        elif type(value) is tuple:
+        elif type(value) in (tuple, LargeTuple):
             self._tuple(value)
         elif type(value) is list:
             self.out += pickle.EMPTY_LIST

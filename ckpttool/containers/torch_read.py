@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from pickle import UnpicklingError
 from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ckpttool.containers.compressed import stored_record
+from ckpttool.containers.compressed import Inflated, stored_record
 from ckpttool.containers.impostors import not_a
 from ckpttool.containers.pickle_read import unpickle
 from ckpttool.containers.pickle_scan import pickle_end
 from ckpttool.containers.torch_tensors import TENSOR_BUILDERS, Storage, storage_dtype
 from ckpttool.containers.zip_read import zip_records
 from ckpttool.containers.zip_structs import LOCAL_MAGIC
+from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import INFLATED_METADATA, PICKLE_BYTES, REPEATED_BYTES, Allowance
 from ckpttool.shards.records import Record, Source, read_bytes
 
 LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
-LARGEST_PICKLE = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ def read_torch(source: Source, offset: int = 0, length: int | None = None) -> To
 
 def checked_bytes(record: Record) -> bytes:
     """A small record, after its checksum has been compared."""
-    if record.length > LARGEST_PICKLE:
-        raise UnsupportedError(f"{record.source.path} has {record.length} bytes of metadata; the limit is 2 GiB")
+    limit = INFLATED_METADATA if isinstance(record.source, Inflated) else PICKLE_BYTES
+    limit.check(record.length, record.source.path)
     data = read_bytes(record.source, record.offset, record.length)
     if record.crc is not None and zlib_ng.crc32(data) != record.crc:
         raise DamagedError(checksum_finding(record))
@@ -76,16 +78,25 @@ def _read_zip(whole: Record) -> TorchFile:
     if "byteorder" in records and checked_bytes(records["byteorder"]) != b"little":
         raise UnsupportedError(f"{path} was written on a big-endian machine")
 
+    repeats = Allowance(REPEATED_BYTES, path)
+
     def storage(key: tuple[Any, ...]) -> Storage:
         _, storage_class, name, _, count = key
-        dtype, record = storage_dtype(storage_class), records.get(f"data/{name}")
-        if record is None or record.length != count * dtype.itemsize:
-            raise damaged(Code.FILE_CORRUPT, f"its storage {name} is absent or has the wrong length", path)
-        return Storage(dtype, record)
+        dtype, length = _storage_size(storage_class, name, count)
+        if (record := records.get(f"data/{name}")) is None or record.length != length:
+            raise damaged(Code.FILE_CORRUPT, f"its storage {name!s:.80} is absent or has the wrong length", path)
+        return Storage(dtype, record, repeats)
 
     return TorchFile(
         unpickle(checked_bytes(records["data.pkl"]), path, TENSOR_BUILDERS, storage), records, whole.source
     )
+
+
+def _storage_size(storage_class: Any, name: Any, count: Any) -> tuple[DType, int]:
+    if type(name) not in (str, int) or type(count) is not int or count < 0:
+        raise UnpicklingError("a storage without a name or a length")
+    dtype = storage_dtype(storage_class)
+    return dtype, count * dtype.itemsize
 
 
 def _read_legacy(whole: Record) -> TorchFile:
@@ -100,25 +111,26 @@ def _read_legacy(whole: Record) -> TorchFile:
 
     # A storage's position depends on the sizes of those before it, which only the object's pickle gives.
     storages: dict[str, Storage] = {}
+    repeats = Allowance(REPEATED_BYTES, path)
 
     def measure(key: tuple[Any, ...]) -> Storage:
         _, storage_class, name, _, count, view = key
         if view is not None:
             raise UnsupportedError(f"{path} has storage views, which torch stopped writing in 0.4")
-        dtype = storage_dtype(storage_class)
-        return storages.setdefault(name, Storage(dtype, Record(source, 0, count * dtype.itemsize)))
+        dtype, length = _storage_size(storage_class, name, count)
+        return storages.setdefault(name, Storage(dtype, Record(source, 0, length), repeats))
 
     unpickle(pickles[3], path, TENSOR_BUILDERS, measure)
-    if sorted(map(str, keys)) != sorted(map(str, storages)):
+    if len(keys) != len(storages) or {key for key in keys if type(key) in (str, int)} != storages.keys():
         raise damaged(Code.FILE_CORRUPT, "its list of storages does not match its tensors", path)
-    position = whole.offset + sum(map(len, pickles))
+    position, repeats = whole.offset + sum(map(len, pickles)), Allowance(REPEATED_BYTES, path)
     for name in keys:
         dtype, length = storages[name].dtype, storages[name].record.length
         if position + 8 + length > whole.offset + whole.length:
             raise damaged(Code.FILE_SHORT, f"ends inside its storage {name}", path)
         if int.from_bytes(read_bytes(source, position, 8), "little") * dtype.itemsize != length:
             raise damaged(Code.FILE_CORRUPT, f"its storage {name} has the wrong length", path)
-        storages[name] = Storage(dtype, Record(source, position + 8, length))
+        storages[name] = Storage(dtype, Record(source, position + 8, length), repeats)
         position += 8 + length
     value = unpickle(pickles[3], path, TENSOR_BUILDERS, lambda key: storages[key[2]])
     return TorchFile(value, {f"data/{name}": storage.record for name, storage in storages.items()}, source)
@@ -137,5 +149,5 @@ def _leading_pickles(whole: Record, count: int) -> list[bytes]:
             if len(head) == whole.length:
                 raise damaged(Code.FILE_SHORT, "ends inside its pickles", whole.source.path) from None
             wanted *= 4
-        except Exception as error:
+        except (UnpicklingError, ValueError) as error:
             raise damaged(Code.FILE_CORRUPT, f"is not a valid pickle: {error}", whole.source.path) from error

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.inert import Global, named
-from ckpttool.containers.pickle_read import Builder, Name
+from ckpttool.containers.pickle_read import Builder, Name, integers
 from ckpttool.containers.pickle_write import Persistent
 from ckpttool.shards.arrays import Array, Computed, Piece, Stored
 from ckpttool.shards.boxes import Box, Shape, row_major_strides
 from ckpttool.shards.dtypes import DTYPES, UINT8, DType, dtype_named
 from ckpttool.shards.errors import UnsupportedError
+from ckpttool.shards.limits import Allowance, check_shape
 from ckpttool.shards.records import Record
 
 _STORAGE_CLASSES = {
@@ -64,6 +65,8 @@ class Storage:
 
     dtype: DType
     record: Record
+    repeats: Allowance
+    """Shared by a file's storages. With strides of 0, a tensor of any size needs one stored element."""
 
     def __setstate__(self, state: Any) -> None:
         raise TypeError("a pickle tried to change a storage")
@@ -84,7 +87,9 @@ def storage_identity(array: Array) -> object:
 
 
 def _tensor(dtype: DType, storage: Storage, offset: int, shape: Shape, strides: Shape, grad: bool, flags: Any) -> Array:
-    array: Array = Stored(dtype, shape, storage.record, offset, tuple(strides))
+    check_shape(shape := integers(shape), storage.record.source.path)
+    array: Array = Stored(dtype, shape, storage.record, offset, integers(strides))
+    storage.repeats.spend(max(0, array.nbytes - storage.record.length))
     if flags and flags.get("conj"):
         array = Computed(dtype, lambda out, values: np.conjugate(values, out=out), array)
     if flags and flags.get("neg"):
@@ -106,7 +111,7 @@ def _v3(
 
 def _parameter(data: Any, requires_grad: bool, hooks: Any, state: Any = None) -> Any:
     if isinstance(data, TorchTensor):
-        return TorchTensor(data.data, requires_grad, is_parameter=True)
+        return TorchTensor(data.data, bool(requires_grad), is_parameter=True)
     return named("torch._utils", "_rebuild_parameter")(data, requires_grad, hooks)
 
 

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpttool.containers.impostors import impostor
 from ckpttool.containers.inert import Global, Inert
-from ckpttool.containers.pickle_read import Name, collector_paused, unpickle
+from ckpttool.containers.pickle_read import Name, collector_paused, integers, unpickle
 from ckpttool.containers.torch_read import checked_bytes
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.shards.boxes import Box, Shape
 from ckpttool.shards.dtypes import DTYPES, DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import ENCODINGS, PIECES, TENSORS, check_shape
 from ckpttool.shards.records import Record, Source
 from ckpttool.shards.tiling import Corners
 
 METADATA = "torch.distributed.checkpoint.metadata"
 FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.metadata"
+_PLANNER = "torch.distributed.checkpoint.planner"
 _CORE_ATTRIBUTES = ("state_dict_metadata", "storage_data", "planner_data")
 _PACKED_DTYPES = ("float4_e2m1fn_x2", "complex32", "qint8", "quint8", "qint32")
 
@@ -60,68 +65,82 @@ class Index:
     """Has the class names of torch 2.1, which reads no others."""
 
 
-# There are millions of these, and the unpickler keeps each one's state until it ends. So they empty it.
-class _Chunk:
-    __slots__ = ("offsets", "sizes")
+class _Shapes(dict[Any, Shape]):
+    """Each shape and each offset once, checked. Millions of chunks share a few thousand."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.offsets, self.sizes = state["offsets"], state["sizes"]
-        state.clear()
+    def __missing__(self, values: Any) -> Shape:
+        return self.setdefault(values, integers(values))
 
 
-class _Position:
-    __slots__ = ("fqn", "offset")
+def _stand_ins() -> dict[Name, Any]:
+    """Compact classes for what there is one of for each chunk. `check_nesting` does not look inside them.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.fqn, self.offset = state["fqn"], state.get("offset")
-        state.clear()
+    So what they hold is checked before it is printed or walked. Made anew for each index, since a pickle can set
+    attributes on a class that it names.
+    """
 
+    class Chunk:
+        __slots__ = ("offsets", "sizes")
 
-class _StorageInfo:
-    __slots__ = ("file", "length", "offset", "transforms")
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            self.offsets, self.sizes = state["offsets"], state["sizes"]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.file, self.offset, self.length = state["relative_path"], state["offset"], state["length"]
-        self.transforms = tuple(state.get("transform_descriptors") or ())
-        state.clear()
+    class Position:
+        __slots__ = ("fqn", "offset")
 
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            self.fqn, self.offset = sys.intern(state["fqn"]), state.get("offset")
 
-_PER_CHUNK = {
-    (METADATA, "ChunkStorageMetadata"): _Chunk,
-    (METADATA, "MetadataIndex"): _Position,
-    (FILESYSTEM, "_StorageInfo"): _StorageInfo,
-}
+    class StorageInfo:
+        __slots__ = ("item",)
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            offset, length, transforms = state["offset"], state["length"], state.get("transform_descriptors")
+            if not (type(offset) is type(length) is int and offset >= 0 <= length):
+                raise ValueError("an impossible place for an item")
+            if transforms:
+                ENCODINGS.check(len(transforms), "an item")
+            names = tuple(map(sys.intern, transforms)) if transforms else ()
+            self.item = tuple.__new__(Item, (sys.intern(state["relative_path"]), offset, length, names))
+
+    class Ignored:
+        __slots__ = ()
+
+        def __setstate__(self, state: Any) -> None:
+            pass
+
+    return {
+        ("torch", "Size"): _Shapes().__getitem__,
+        (METADATA, "ChunkStorageMetadata"): Chunk,
+        (METADATA, "MetadataIndex"): Position,
+        (FILESYSTEM, "_StorageInfo"): StorageInfo,
+        (_PLANNER, "SavePlan"): Ignored,  # Megatron's `all_local_plans` repeats every item
+    }
 
 
 def read_index(file: Source) -> Index:
     whole = Record(file, 0, file.size)
     if finding := impostor(whole):
         raise DamagedError(finding)
-    known: dict[Name, Any] = {("torch", "Size"): tuple}
-    # Classes of its own for each index, since a pickle can set attributes on a class that it names.
-    for name, base in _PER_CHUNK.items():
-        known[name] = type(name[1], (base,), {"__slots__": ()})
     try:
         with collector_paused():
-            return _index(unpickle(checked_bytes(whole), file.path, known), file.path)
+            return _index(unpickle(checked_bytes(whole), file.path, _stand_ins()), file.path)
     except (AttributeError, KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
         cause = f"lacks {error}" if isinstance(error, KeyError) else error
-        raise damaged(Code.FILE_CORRUPT, f"is not a valid DCP index: {cause}", file.path) from error
+        raise damaged(Code.FILE_CORRUPT, f"is not a valid DCP index: {cause!s:.300}", file.path) from error
 
 
 def _index(metadata: Inert, path: str) -> Index:
     fields = metadata.fields
-    stored: dict[str, dict[Shape | None, Item]] = {}
+    stored: dict[str, dict[Shape | None, Item]] = defaultdict(dict)
     storage_data = fields["storage_data"]
     while storage_data:
         index, info = storage_data.popitem()
-        item = Item(info.file, info.offset, info.length, info.transforms)
-        if not (type(item.file) is str and type(item.offset) is type(item.length) is int and min(item[1:3]) >= 0):
-            raise ValueError(f"an impossible place for {index.fqn}")
-        stored.setdefault(index.fqn, {}).setdefault(index.offset, item)
+        stored[index.fqn].setdefault(index.offset, info.item)
 
     entries: dict[str, ChunkedTensor | Item] = {}
     old_names = False
+    TENSORS.check(len(fields["state_dict_metadata"]), path)
     for key, entry in fields["state_dict_metadata"].items():
         items = stored.get(key, {})
         if not isinstance(key, str):
@@ -143,17 +162,24 @@ def _index(metadata: Inert, path: str) -> Index:
 
 def _tensor(key: str, fields: Mapping[str, Any], items: Mapping[Shape | None, Item], path: str) -> ChunkedTensor:
     shape, chunks = tuple(fields["size"]), fields["chunks"]
-    if not all(type(size) is int and 0 <= size < 1 << 48 for size in shape):
+    if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{key} has the shape {shape}")
-    table = (len(chunks), len(shape))
-    starts = np.array([chunk.offsets for chunk in chunks], np.int64).reshape(table)
-    sizes = np.array([chunk.sizes for chunk in chunks], np.int64).reshape(table)
+    check_shape(shape, f"{path}: {key}")
+    PIECES.check(len(chunks), f"{path}: {key}")
+    offsets = [chunk.offsets for chunk in chunks]
+    starts, sizes = _table(offsets, len(shape)), _table([chunk.sizes for chunk in chunks], len(shape))
     try:
-        places = [items[tuple(chunk.offsets)] for chunk in chunks]
+        places = list(map(items.__getitem__, offsets))
     except KeyError as error:
         message = f"lists a chunk at {list(error.args[0])} without saying where it is stored"
         raise damaged(Code.COVERAGE_GAP, message, path, key) from None
     return ChunkedTensor(_dtype(key, fields["properties"]), shape, starts, starts + sizes, places)
+
+
+def _table(rows: list[Shape], width: int) -> Corners:
+    if set(map(len, rows)) - {width}:
+        raise ValueError(f"a chunk of a tensor of {width} dimensions has another number of them")
+    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width).reshape(len(rows), width)
 
 
 def _dtype(key: str, properties: Inert) -> DType:

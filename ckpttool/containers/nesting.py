@@ -1,0 +1,89 @@
+"""Bound the walks over a parsed value, so that the code which prints, compares or rewrites it need not.
+
+A pickle or a YAML file can refer to one value many times. Forty lists that each hold the next one twice take 200 bytes,
+and a walk visits the last one 2**40 times.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+from ckpttool.containers.inert import Inert
+from ckpttool.shards.limits import NESTING, REPEATED_VALUES, Allowance
+
+T = TypeVar("T")
+
+_CONTAINERS = (dict, list, tuple, set, frozenset, Inert)
+_TEXTS = (str, bytes, bytearray)
+_CHARACTERS_A_VALUE = 64
+_MANY = 16
+
+
+def check_nesting(value: T, size: int, path: str) -> T:
+    """Returns a value that was parsed from `size` bytes, unless it is too deep or repeats too much.
+
+    The walk that is bounded goes into every reference, but for one back to a value that it is inside.
+    """
+    if isinstance(value, _CONTAINERS):
+        count, _ = _Walk(size, path).measure(value)
+        Allowance(REPEATED_VALUES, path, extra=size).spend(count)
+    return value
+
+
+def parse_json(text: str | bytes, path: str, **options: Callable[..., Any]) -> Any:
+    """`json.loads`, within the limit on nesting."""
+    try:
+        return check_nesting(json.loads(text, **options), len(text), path)  # type: ignore[arg-type]
+    except RecursionError:
+        raise NESTING.exceeded(path) from None
+
+
+class _Walk:
+    def __init__(self, size: int, path: str) -> None:
+        self._path = path
+        self._steps = Allowance(REPEATED_VALUES, path, extra=size)
+        self._inside: set[int] = set()
+        self._measured: dict[int, tuple[int, int]] = {}
+        self._loops = 0
+
+    def measure(self, value: Any) -> tuple[int, int]:
+        """How many values a walk visits in a container, and how deep it goes."""
+        key, inside = id(value), self._inside
+        if key in inside:
+            self._loops += 1
+            return 0, 0
+        if known := self._measured.get(key):
+            NESTING.check(len(inside) + known[1], self._path)
+            return known
+        inside.add(key)
+        if len(inside) > NESTING.most:
+            raise NESTING.exceeded(self._path)
+        loops, members, below, depth = self._loops, _members(value), 0, 0
+        self._steps.spend(len(members))
+        for member in members if len(members) <= _MANY or _any_has_content(members) else ():
+            if isinstance(member, _CONTAINERS):
+                count, levels = self.measure(member)
+                below, depth = below + count, max(depth, levels)
+            elif isinstance(member, _TEXTS):
+                below += len(member) // _CHARACTERS_A_VALUE
+        inside.remove(key)
+        measured = len(members) + below, depth + 1
+        # What leads back up is walked differently from each place that refers to it.
+        if loops == self._loops and measured[0] > _MANY:
+            self._measured[key] = measured
+        return measured
+
+
+def _members(value: Any) -> Collection[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values(), *getattr(value, "__dict__", {}).values()]
+    if isinstance(value, Inert):
+        return [*filter(None, (value.args, value.kwargs, value.items, value.entries)), value.state]
+    return value  # type: ignore[no-any-return]
+
+
+def _any_has_content(members: Iterable[Any]) -> bool:
+    """At C speed, for the long lists of an index."""
+    return any(issubclass(kind, _CONTAINERS + _TEXTS) for kind in set(map(type, members)))
