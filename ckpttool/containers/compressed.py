@@ -15,6 +15,7 @@ from zlib_ng import zlib_ng
 
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import INFLATED_BYTES, INFLATED_METADATA
 from ckpttool.shards.records import Record, read_bytes
 
 _CHUNK = 256 << 10
@@ -76,10 +77,9 @@ _CURSORS = _Cursors()
 
 
 class Inflated:
-    def __init__(self, packed: Record, codec: Codec, size: int | None = None) -> None:
-        self.packed, self._codec = packed, codec
+    def __init__(self, packed: Record, codec: Codec, size: int) -> None:
+        self.packed, self._codec, self.size = packed, codec, size
         self.path = packed.source.path
-        self.size = sum(map(len, codec(packed))) if size is None else size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         cursor = _CURSORS.open.pop(self, None)
@@ -97,6 +97,15 @@ class Inflated:
         _CURSORS.open[self] = cursor
         if len(_CURSORS.open) > _STREAMS_PER_THREAD:
             _CURSORS.open.popitem(last=False)
+
+
+def measured(packed: Record, codec: Codec, expected: int) -> Record:
+    """A stream that does not state its size. It is counted, as far as it may outgrow the `expected` bytes."""
+    size = 0
+    for chunk in codec(packed):
+        size = INFLATED_BYTES.check(size + len(chunk), packed.source.path)
+        INFLATED_METADATA.check(size - expected, packed.source.path)
+    return Record(Inflated(packed, codec, size), 0, size)
 
 
 def stored_record(record: Record) -> Record:

@@ -25,6 +25,17 @@ class SealedFile:
     block_size: int
     blocks: Sequence[str]
 
+    @property
+    def is_consistent(self) -> bool:
+        """For one that was read, whose fields may be of any type."""
+        return (
+            type(self.size) is type(self.block_size) is int
+            and self.size >= 0 < self.block_size
+            and isinstance(self.blocks, list)
+            and len(self.blocks) == -(-self.size // self.block_size)
+            and all(isinstance(block, str) for block in self.blocks)
+        )
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -54,8 +65,10 @@ def read_manifest(source: Source) -> Manifest:
             raise ValueError("its content does not match its own digest")
         files = {path: SealedFile(**file) for path, file in body["files"].items()}
         for path, file in files.items():
-            if file.block_size < 1 or len(file.blocks) != -(-file.size // file.block_size):
+            if not file.is_consistent:
                 raise ValueError(f"the blocks of {path} do not match its size")
+        if not isinstance(body["algorithm"], str):
+            raise ValueError("it names no hash")
         return Manifest(body["algorithm"], files)
     except (DamagedError, KeyError, TypeError, ValueError, AttributeError) as error:
         cause = error.findings[0].message if isinstance(error, DamagedError) else error
@@ -70,9 +83,12 @@ def read_integrity(source: Source, sizes: Mapping[str, int]) -> Manifest:
     digests = body.get("files")
     if not isinstance(digests, dict):
         raise damaged(Code.SEAL_CORRUPT, "lists no files", source.path)
+    algorithm = body.get("algorithm", "sha256")
+    if not all(isinstance(text, str) for text in (algorithm, *digests.values())):
+        raise damaged(Code.SEAL_CORRUPT, "has a digest or a hash's name that is not text", source.path)
     files = {}
     for name, digest in digests.items():
         # An empty file has no block. One that should not be empty shows as having changed its size.
         size = sizes.get(name, 0) or int(digest != hashlib.sha256().hexdigest())
         files[name] = SealedFile("data", size, max(size, 1), [digest] if size else [])
-    return Manifest(body.get("algorithm", "sha256"), files)
+    return Manifest(algorithm, files)

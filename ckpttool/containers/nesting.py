@@ -7,11 +7,12 @@ and a walk visits the last one 2**40 times.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ckpttool.containers.inert import Inert
-from ckpttool.shards.limits import NESTING, REPEATED_VALUES, Allowance
+from ckpttool.shards.limits import INTEGER_BYTES, NESTING, REPEATED_VALUES, Allowance
 
 T = TypeVar("T")
 
@@ -19,6 +20,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, Inert)
 _TEXTS = (str, bytes, bytearray)
 _CHARACTERS_A_VALUE = 64
 _MANY = 16
+_YAML_INTEGER = re.compile(r"[-+]?\d[\d_:]*")  # base 60 takes quadratic time
 
 
 def check_nesting(value: T, size: int, path: str) -> T:
@@ -32,12 +34,46 @@ def check_nesting(value: T, size: int, path: str) -> T:
     return value
 
 
-def parse_json(text: str | bytes, path: str, **options: Callable[..., Any]) -> Any:
+def parse_json(text: str | bytes, path: str) -> Any:
     """`json.loads`, within the limit on nesting."""
     try:
-        return check_nesting(json.loads(text, **options), len(text), path)  # type: ignore[arg-type]
+        return check_nesting(json.loads(text), len(text), path)
     except RecursionError:
         raise NESTING.exceeded(path) from None
+
+
+def check_yaml(events: Iterable[Any], size: int, path: str) -> None:
+    """Before a document is built: libyaml's composer recurses without a guard, and `<<` copies what it names."""
+    import yaml
+
+    values, count = Allowance(REPEATED_VALUES, path, extra=size), 0
+    opened: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, int] = {}
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            NESTING.check(len(opened), path)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = count - before
+        elif isinstance(event, yaml.ScalarEvent) and _YAML_INTEGER.fullmatch(event.value):
+            INTEGER_BYTES.check(len(event.value), path)
+        more = anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        values.spend(more)
+        count += more
+
+
+def leaves(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
+    """Each value of these kinds within a value, once."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, kinds + _CONTAINERS) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, kinds):
+                yield value
+            elif len(members := _members(value)) <= _MANY or _holds(members, kinds + _CONTAINERS):
+                waiting += members
 
 
 class _Walk:
@@ -62,7 +98,7 @@ class _Walk:
             raise NESTING.exceeded(self._path)
         loops, members, below, depth = self._loops, _members(value), 0, 0
         self._steps.spend(len(members))
-        for member in members if len(members) <= _MANY or _any_has_content(members) else ():
+        for member in members if len(members) <= _MANY or _holds(members, _CONTAINERS + _TEXTS) else ():
             if isinstance(member, _CONTAINERS):
                 count, levels = self.measure(member)
                 below, depth = below + count, max(depth, levels)
@@ -84,6 +120,6 @@ def _members(value: Any) -> Collection[Any]:
     return value  # type: ignore[no-any-return]
 
 
-def _any_has_content(members: Iterable[Any]) -> bool:
+def _holds(members: Iterable[Any], kinds: tuple[type, ...]) -> bool:
     """At C speed, for the long lists of an index."""
-    return any(issubclass(kind, _CONTAINERS + _TEXTS) for kind in set(map(type, members)))
+    return any(issubclass(kind, kinds) for kind in set(map(type, members)))

@@ -21,9 +21,9 @@ from ckpttool.shards.dtypes import DTYPES
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.shards.layout import Segment
+from ckpttool.shards.limits import HEADER_BYTES, NESTING, check_shape
 from ckpttool.shards.records import Record, Source, read_bytes
 
-LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 _METADATA = "__metadata__"
 _CODES = {
     "bool": "BOOL",
@@ -66,7 +66,9 @@ def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
     if whole.length < 8:
         raise damaged(Code.FILE_SHORT, f"has only {source.size} bytes" if source.size else "is empty", source.path)
     length = int.from_bytes(read_bytes(source, offset, 8), "little")
-    if not 2 <= length <= LARGEST_HEADER:
+    if HEADER_BYTES.most < length <= whole.length - 8 and _is_text(whole, 8 + HEADER_BYTES.most):
+        raise HEADER_BYTES.exceeded(source.path)
+    if not 2 <= length <= HEADER_BYTES.most:
         raise not_a("safetensors file", whole)
     if 8 + length > whole.length:
         raise damaged(Code.FILE_SHORT, "ends inside its safetensors header", source.path)
@@ -76,12 +78,20 @@ def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
         if not all(isinstance(text, str) for text in metadata.values()):
             raise ValueError("metadata that is not text")
         arrays = {name: _array(source, offset + 8 + length, name, entry) for name, entry in header.items()}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise NESTING.exceeded(source.path) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         if finding := impostor(whole):
             raise DamagedError(finding) from error
-        raise damaged(Code.FILE_CORRUPT, f"has a damaged safetensors header: {error}", source.path) from error
+        raise damaged(Code.FILE_CORRUPT, f"has a damaged safetensors header: {error!s:.300}", source.path) from error
     _check_extents(source, offset + 8 + length, arrays)
     return Safetensors(arrays, metadata)
+
+
+def _is_text(whole: Record, at: int) -> bool:
+    """Whether the header really goes on here. After a flipped bit in its length, tensor data does."""
+    sample = read_bytes(whole.source, whole.offset + at - 1024, 1024)
+    return sample.isascii() and sample.decode().isprintable()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,6 +107,7 @@ def _array(source: Source, data_start: int, name: str, entry: dict[str, Any]) ->
     dtype, (start, stop) = _DTYPES[entry["dtype"]], entry["data_offsets"]
     if not all(type(n) is int for n in (start, stop, *entry["shape"])):
         raise ValueError(f"{name} has a size that is no integer")
+    check_shape(entry["shape"], source.path)
     if stop - start != prod(entry["shape"]) * dtype.itemsize:
         raise ValueError(f"the shape of {name} does not match its {stop - start} bytes")
     return Stored(dtype, entry["shape"], Record(source, data_start + start, stop - start))
@@ -127,6 +138,6 @@ def safetensors_segments(arrays: Mapping[str, Array], metadata: Mapping[str, str
         position += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > LARGEST_HEADER:
+    if len(text) > HEADER_BYTES.most:
         raise UnsupportedError(f"{len(arrays)} tensors need a larger header than safetensors allows")
     return [len(text).to_bytes(8, "little") + text, *(array for _, array in ordered)]

@@ -33,7 +33,7 @@ _STORAGE_CLASSES = {
     "complex64": "ComplexFloatStorage",
     "complex128": "ComplexDoubleStorage",
 }
-_STORAGE_DTYPES = {storage: DTYPES[name] for name, storage in _STORAGE_CLASSES.items()} | {"UntypedStorage": UINT8}
+STORAGE_DTYPES = {storage: DTYPES[name] for name, storage in _STORAGE_CLASSES.items()} | {"UntypedStorage": UINT8}
 
 
 class TorchTensor(Array):
@@ -73,9 +73,9 @@ class Storage:
 
 
 def storage_dtype(storage_class: Global) -> DType:
-    if storage_class.name not in _STORAGE_DTYPES:
+    if storage_class.name not in STORAGE_DTYPES:
         raise UnsupportedError(f"tensors in a {storage_class!r} are not supported")
-    return _STORAGE_DTYPES[storage_class.name]
+    return STORAGE_DTYPES[storage_class.name]
 
 
 def storage_identity(array: Array) -> object:

@@ -13,6 +13,7 @@ from ckpttool.containers import zip_structs as z
 from ckpttool.containers.compressed import Inflated, inflate
 from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import INFLATED_BYTES, ZIP_DIRECTORY_BYTES, ZIP_ENTRIES
 from ckpttool.shards.records import Record, read_bytes
 
 _READ_AHEAD = 1024
@@ -41,7 +42,10 @@ class _Zip:
 
     def records(self) -> dict[str, Record]:
         count, size, offset, tail = self._directory()
-        entries = list(self._entries(self._read(offset, size), count))
+        path = self._whole.source.path
+        self._expect(count * z.CENTRAL.size <= size, "has a damaged zip directory")
+        ZIP_ENTRIES.check(count, path)
+        entries = list(self._entries(self._read(offset, ZIP_DIRECTORY_BYTES.check(size, path)), count))
         # Torch leaves these fields zero, and ends the same way every time; other writers are free to differ.
         if entries and sum(not (e.made_by or e.version) for e, _ in entries) * 2 > len(entries):
             spare = any(e.made_by or e.disk or e.internal_attributes or e.external_attributes for e, _ in entries)
@@ -52,6 +56,9 @@ class _Zip:
         records = {
             name.partition(b"/")[2].decode(errors="replace"): self._record(entry, name) for entry, name in entries
         }
+        # Records that share their bytes would let a small file hold any amount of data.
+        self._expect(sum(entry.stored_size for entry, _ in entries) <= offset, "has zip records that overlap")
+        INFLATED_BYTES.check(sum(entry.size for entry, _ in entries if entry.method != z.STORED), path)
         records.pop("", None)
         return records
 

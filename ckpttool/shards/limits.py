@@ -5,6 +5,7 @@ They lie above Llama 3 405B on 16,384 ranks: a DCP index of 3.5M items in 460 MB
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckpttool.shards.errors import UnsupportedError
@@ -39,9 +40,10 @@ class Allowance:
 
 PICKLE_BYTES = Limit("bytes in a pickle", 1 << 30)
 HEADER_BYTES = Limit("bytes in a safetensors header", 100_000_000)  # the safetensors library's own limit
-TEXT_BYTES = Limit("bytes in a JSON or text file", 1 << 28)
+TEXT_BYTES = Limit("bytes in a JSON or text file", 1 << 29)
 YAML_BYTES = Limit("bytes in a YAML file", 1 << 24)
-ZIP_ENTRIES = Limit("records in a zip", 1 << 22)
+ZIP_ENTRIES = Limit("records in a zip", 1 << 20)
+ZIP_DIRECTORY_BYTES = Limit("bytes in a zip's directory", 1 << 28)
 
 INFLATED_BYTES = Limit("decompressed bytes in a zip, a DCP item or an HDF5 file's datasets", 1 << 36)
 INFLATED_METADATA = Limit("decompressed bytes beyond an item's tensor, or in a pickle or an HDF5 chunk", 1 << 28)
@@ -53,7 +55,7 @@ REPEATED_VALUES = Limit("values repeated by reference", 1 << 22)
 KEY_VALUES = Limit("values in a dict key or a set member", 64)
 PICKLED_NAMES = Limit("classes and functions in a pickle", 10_000)
 ARGUMENTS = Limit("arguments of a pickled call", 256)
-INTEGER_BYTES = Limit("bytes in a pickled integer", 1024)
+INTEGER_BYTES = Limit("bytes in an integer", 1024)
 NAME_LENGTH = Limit("characters in a name", 4096)
 
 TENSORS = Limit("tensors", 1 << 22)
@@ -61,16 +63,17 @@ PIECES = Limit("pieces of one tensor", 1 << 24)
 CORNERS = Limit("corners among one tensor's pieces", 1 << 26)
 DIMENSIONS = Limit("dimensions", 32)
 ELEMENTS = Limit("elements in a tensor", 1 << 48)
-SLICES = Limit("slices in a nanotron shard", 1024)
-RANKS = Limit("ranks", 1 << 18)
+SLICES = Limit("slices in a nanotron shard", 256)
+RANKS = Limit("ranks", 1 << 17)
+FILES = Limit("files that a checkpoint calls for", 1 << 18)
 LAYERS = Limit("layers", 1 << 12)
-EXPERTS = Limit("experts in a layer", 1 << 14)
+EXPERTS = Limit("experts in all layers", 1 << 17)
 
 
-def check_shape(shape: tuple[int, ...], where: str) -> None:
+def check_shape(shape: Sequence[int], where: str) -> None:
     """An empty axis does not excuse the others: code that walks an axis does so whether or not it holds anything."""
     DIMENSIONS.check(len(shape), where)
     elements = 1
     for size in shape:
-        elements *= size or 1
+        elements *= abs(size) or 1
     ELEMENTS.check(elements, where)

@@ -16,7 +16,7 @@ from ckpttool.containers.inert import Inert, named
 from ckpttool.containers.pickle_read import unpickle
 from ckpttool.containers.pickle_write import pickled
 from ckpttool.containers.plain import plain
-from ckpttool.shards.errors import DamagedError
+from ckpttool.shards.errors import DamagedError, UnsupportedError
 
 VALUES = {
     "scalars": [
@@ -109,4 +109,6 @@ def test_a_flipped_bit_gives_a_value_or_a_clear_error():
             unpickle(bytes(damaged), "p")
         except DamagedError:
             refused += 1
+        except UnsupportedError as error:  # a longer integer that happens to end where an opcode starts
+            assert "bytes in an integer" in str(error)
     assert 0 < refused < 1500

@@ -12,6 +12,7 @@ from ckpttool.formats.dcp import INDEX, RANK_INDEX
 from ckpttool.formats.dcp.index import Item
 from ckpttool.shards.errors import damaged
 from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.shards.limits import RANKS
 from ckpttool.shards.records import Record
 from ckpttool.storage.files import File, Folder
 
@@ -22,7 +23,7 @@ _CLOCK_SLACK_NS = 2_000_000_000
 
 def rank_of(name: str) -> int | None:
     match = _DATA_FILE.fullmatch(name) or RANK_INDEX.fullmatch(name)
-    return int(match[1]) if match else None
+    return RANKS.check(int(match[1]) + 1, name) - 1 if match else None
 
 
 def index_files(folder: Folder) -> list[File]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 
+from ckpttool.containers.nesting import parse_json
 from ckpttool.containers.safetensors import read_safetensors, safetensors_segments
 from ckpttool.formats.agreement import missing_ranks
 from ckpttool.formats.dcp import HF_SHARD
@@ -18,6 +19,7 @@ from ckpttool.shards.checkpoint import Checkpoint, by_key
 from ckpttool.shards.errors import DamagedError, damaged
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.limits import FILES, RANKS, check_shape
 from ckpttool.shards.state import Topology, TrainingState
 from ckpttool.shards.tensors import Role, Tensor
 from ckpttool.shards.tiling import Tile, tiled
@@ -41,18 +43,21 @@ def _name(rank: int, part: int, parts: int) -> str:
 def read(folder: Folder) -> Checkpoint:
     files = shard_files(folder)
     ranks, parts = max(rank for rank, _, _ in files) + 1, max(parts for _, _, parts in files)
-    if absent := [(r, folder.path_of(_name(r, 1, parts))) for r in range(ranks) if all(r != at[0] for at in files)]:
+    FILES.check(RANKS.check(ranks, folder.path) * parts, folder.path)
+    present = {rank for rank, _, _ in files}
+    if absent := [(rank, folder.path_of(_name(rank, 1, parts))) for rank in range(ranks) if rank not in present]:
         raise DamagedError(*missing_ranks(absent, ranks))
     tiles: dict[str, list[Tile]] = {}
     for file in files.values():
         image = read_safetensors(file)
         try:
-            offsets = json.loads(image.metadata[_OFFSETS])
+            offsets = parse_json(image.metadata[_OFFSETS], file.path)
             for name, array in image.arrays.items():
                 tiles.setdefault(name, []).append(Tile(tuple(map(int, offsets[name]["saved_offsets"])), array))
                 if len(tiles[name][-1].start) != len(array.shape):
                     raise ValueError(name)
-        except (KeyError, TypeError, ValueError) as error:
+                check_shape(tiles[name][-1].box.stop, f"{file.path}: {name}")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged(Code.FILE_CORRUPT, f"has damaged {_OFFSETS}: {error}", file.path) from error
     return Checkpoint(
         "dcp",
@@ -72,8 +77,9 @@ def _absent_parts(
     """Without pipeline stages each rank writes every part. With them, no rank does."""
     grid = [(rank, part, parts) for rank in range(ranks) for part in range(1, parts + 1)]
     whole_ranks = ranks - len({at[0] for at in grid if at not in files})
+    present = {part for _, part, _ in files}
     for at in grid:
-        if at not in files and (whole_ranks or not any(at[1] == other[1] for other in files)):
+        if at not in files and (whole_ranks or at[1] not in present):
             yield Finding(Code.FILE_MISSING, "is missing", folder.path_of(_name(*at)))
 
 

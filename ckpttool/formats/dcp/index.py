@@ -20,7 +20,7 @@ from ckpttool.shards.boxes import Box, Shape
 from ckpttool.shards.dtypes import DTYPES, DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
-from ckpttool.shards.limits import ENCODINGS, PIECES, TENSORS, check_shape
+from ckpttool.shards.limits import ENCODINGS, PIECES, REPEATED_BYTES, TENSORS, check_shape
 from ckpttool.shards.records import Record, Source
 from ckpttool.shards.tiling import Corners
 
@@ -29,6 +29,7 @@ FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.metadata"
 _PLANNER = "torch.distributed.checkpoint.planner"
 _CORE_ATTRIBUTES = ("state_dict_metadata", "storage_data", "planner_data")
+_BEST_COMPRESSION = 1 << 15  # zstd's, on zeros
 _PACKED_DTYPES = ("float4_e2m1fn_x2", "complex32", "qint8", "quint8", "qint32")
 
 
@@ -173,7 +174,11 @@ def _tensor(key: str, fields: Mapping[str, Any], items: Mapping[Shape | None, It
     except KeyError as error:
         message = f"lists a chunk at {list(error.args[0])} without saying where it is stored"
         raise damaged(Code.COVERAGE_GAP, message, path, key) from None
-    return ChunkedTensor(_dtype(key, fields["properties"]), shape, starts, starts + sizes, places)
+    dtype = _dtype(key, fields["properties"])
+    claimed = sizes.prod(axis=1, dtype=np.float64).sum() * dtype.itemsize
+    if claimed > REPEATED_BYTES.most and claimed > _BEST_COMPRESSION * sum(item.length for item in places):
+        raise damaged(Code.LAYOUT_MISMATCH, "lists chunks that are far larger than their items", path, key)
+    return ChunkedTensor(dtype, shape, starts, starts + sizes, places)
 
 
 def _table(rows: list[Shape], width: int) -> Corners:

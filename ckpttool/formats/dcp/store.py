@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.compressed import Inflated, unzstd
+from ckpttool.containers.compressed import measured, unzstd
 from ckpttool.containers.lookalikes import Lookalikes
 from ckpttool.containers.pickle_read import collector_paused
 from ckpttool.containers.plain import plain
@@ -96,13 +96,17 @@ class Store:
 
     def raw(self, key: str) -> Array:
         """A value's item as uncompressed bytes, to be carried over as it is."""
-        record = self._record(self._value_items(key)[0])
+        record = self._record(key, self._value_items(key)[0])
         return raw_bytes(record.source, record.offset, record.length)
 
     @property
     def containers(self) -> list[Container]:
         """One for each key. Its items are opened only when it is called."""
         return [partial(self._records, key) for key in self._entries]
+
+    @property
+    def value_containers(self) -> list[Container]:
+        return [partial(self._records, key) for key in self.value_keys]
 
     def _items(self, keys: Iterable[str]) -> Iterator[tuple[str, Item]]:
         for key in keys:
@@ -167,17 +171,16 @@ class Store:
         if item in self._opened:
             return self._opened[item]
         try:
-            opened = self._lookalikes.read(self._record(item))
+            opened = self._lookalikes.read(self._record(key, item))
             # Threads may race here. All must end up with the same object, as the ledger knows records by their source.
             return self._opened.setdefault(item, opened)
         except DamagedError as error:
             raise DamagedError(*(replace(finding, tensors=(key,)) for finding in error.findings)) from error
 
-    def _record(self, item: Item) -> Record:
+    def _record(self, key: str, item: Item) -> Record:
         record = Record(self._files[item.file], item.offset, item.length)
         for transform in item.transforms:
             if transform != _ZSTD:
                 raise UnsupportedError(f"{record.source.path} is encoded with {transform!r}, which is not supported")
-            inflated = Inflated(record, unzstd)
-            record = Record(inflated, 0, inflated.size)
+            record = measured(record, unzstd, self.arrays[key].nbytes if key in self.arrays else 0)
         return record

@@ -14,6 +14,7 @@ from ckpttool.formats.deepspeed.reading import Reading, mismatch
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import EXPERTS, LAYERS
 
 DEFAULT_MAX_GROUP_SIZE = 178956971
 _MOE, _EXPERTS = ".deepspeed_moe.", ".deepspeed_moe.experts.deepspeed_experts."
@@ -66,8 +67,10 @@ def read_experts(
         return None, dense
     if model.saved.get("module") is None or names.RANK_MODEL.fullmatch(model.file.name):
         raise UnsupportedError(f"{model.file.path}: deepspeed.moe in a pipeline or at stage 3 is not supported")
-    if not all(type(count) is int and 0 < count < 1 << 16 for count in counts):
+    if not all(type(count) is int and count > 0 for count in counts):
         raise mismatch(f"records {counts} experts", model.file)
+    LAYERS.check(len(counts), model.file.path)
+    EXPERTS.check(sum(counts), model.file.path)
     wanted = [[names.expert_file(mp, layer, number) for number in range(count)] for layer, count in enumerate(counts)]
     if missing := [name for layer in wanted for name in layer if name not in reading.folder.files]:
         raise DamagedError(*(Finding(Code.FILE_MISSING, "is missing", reading.folder.path_of(n)) for n in missing))

@@ -16,9 +16,8 @@ from ckpttool.shards.arrays import Array
 from ckpttool.shards.dtypes import BFLOAT16
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import RANKS
 from ckpttool.storage.files import File, Folder
-
-_MOST_RANKS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,9 @@ def find_grid(reading: Reading) -> Grid:
     first = _first_model_file(folder, optimizers)
     saved, is_stage3 = as_mapping(read_torch(first).value, first), bool(names.RANK_MODEL.fullmatch(first.name))
     dp, mp = entry(saved, "dp_world_size", int, first), entry(saved, "mp_world_size", int, first)
-    if min(dp, mp) < 1 or dp * mp > _MOST_RANKS:
+    if min(dp, mp) < 1:
         raise mismatch(f"records {dp} data-parallel and {mp} model-parallel ranks", first)
+    RANKS.check(dp * mp, first.path)
     _refuse_other_layouts(saved, folder, first)
     tp = _tensor_parallel_size(saved, folder, first)
 

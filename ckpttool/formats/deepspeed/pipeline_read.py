@@ -13,6 +13,7 @@ from ckpttool.formats.deepspeed.reading import Reading, looks_like
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import FILES, LAYERS
 
 USUAL_TIE = f"{TIED}embed"
 
@@ -59,6 +60,8 @@ def read_layers(reading: Reading, tp: int) -> list[Layers]:
     numbered = tp > 1 or (bool(found) and all(rank is not None for _, rank in found))
     tp_ranks: list[int | None] = [*range(tp)] if numbered else [None]
     numbers = sorted({number for number, rank in found if rank in tp_ranks})
+    LAYERS.check(max(numbers, default=-1) + 1, reading.folder.path)
+    FILES.check(len(numbers) * tp, reading.folder.path)
     if missing := [place for place in itertools.product(numbers, tp_ranks) if place not in found]:
         paths = (reading.folder.path_of(names.layer_file(*place)) for place in missing)
         raise DamagedError(*(Finding(Code.FILE_MISSING, "is missing", path) for path in paths))

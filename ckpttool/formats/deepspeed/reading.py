@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ckpttool.containers.nesting import parse_json
 from ckpttool.containers.plain import plain
 from ckpttool.containers.torch_read import TorchFile, checked_bytes, read_torch
 from ckpttool.engine.fetch import fetch, sample
@@ -63,7 +63,7 @@ def notes_in(saved: TorchFile) -> Mapping[str, Any]:
     if NOTES not in saved.named_records:
         return {}
     try:
-        return dict(json.loads(checked_bytes(saved.named_records[NOTES])))
+        return dict(parse_json(checked_bytes(saved.named_records[NOTES]), saved.source.path))
     except (ValueError, TypeError) as error:
         raise damaged(Code.FILE_CORRUPT, f"its record {NOTES} is no JSON object", saved.source.path) from error
 

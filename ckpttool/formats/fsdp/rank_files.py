@@ -14,6 +14,7 @@ from ckpttool.formats.fsdp.shares import Holder
 from ckpttool.shards.checkpoint import Container
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError, damaged
 from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.shards.limits import RANKS
 from ckpttool.storage.files import File, Folder
 
 
@@ -63,6 +64,7 @@ def _listed(folder: Folder) -> RankFiles:
         raise damaged(Code.LAYOUT_MISMATCH, message, folder.path_of(FACTS))
     if len(worlds) > 1 and "world_size" not in facts:
         raise UsageError(f"{folder.path} holds files of the world sizes {some_of(worlds)}; give each save a folder")
+    RANKS.check(world, folder.path)
     saved = {MODEL} | {match[1] for match in found if int(match[2]) == world}
     names = {kind: [rank_file_name(kind, world, rank) for rank in range(world)] for kind in KINDS if kind in saved}
     missing = [(r, folder.path_of(n)) for own in names.values() for r, n in enumerate(own) if n not in folder.files]

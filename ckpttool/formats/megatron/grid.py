@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from ckpttool.containers.inert import Inert
@@ -13,6 +14,7 @@ from ckpttool.formats.megatron.parameters import Parameter, Section
 from ckpttool.formats.megatron.settings import Settings
 from ckpttool.shards.errors import damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import LAYERS, RANKS
 from ckpttool.shards.state import Topology
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
@@ -27,8 +29,8 @@ DEGREES = {
     "etp": "expert_tensor_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
 }
-_MOST_RANKS = 1 << 20
-_LONGEST_LAYOUT = 1 << 16
+_CHARACTERS_A_LAYER = 4  # at most, in a layout: `t*1|`
+_JOB = "the recorded job"
 
 
 @dataclass(frozen=True)
@@ -98,15 +100,18 @@ class Grid:
 def grid_of(settings: Settings, parameters: Iterable[Parameter], seen: Grid) -> Grid:
     """The recorded degrees, and for any that is not recorded what the files suggest."""
     degrees = {axis: settings.get(name) or getattr(seen, axis) for axis, name in DEGREES.items()}
-    if not all(type(degree) is int and 0 < degree < _MOST_RANKS for degree in degrees.values()):
+    if not all(type(degree) is int and degree > 0 for degree in degrees.values()):
         raise damaged(Code.LAYOUT_MISMATCH, f"the recorded parallel sizes are impossible: {degrees}")
     if not settings.get(DEGREES["etp"]):
         degrees["etp"] = degrees["tp"]
+    dense, sparse = (prod(degrees[axis] for axis in axes) for axes in (("tp", "dp", "cp"), ("etp", "ep")))
+    RANKS.check(degrees["pp"] * max(dense, sparse), _JOB)
+    LAYERS.check(degrees["pp"] * degrees["vpp"], _JOB)
     return Grid(**degrees, stages=stages_of(settings, layer_count(parameters), degrees["pp"], degrees["vpp"]))
 
 
 def layer_count(parameters: Iterable[Parameter]) -> int:
-    return max((p.layer + 1 for p in parameters if p.section is Section.LAYERS), default=0)
+    return LAYERS.check(max((p.layer + 1 for p in parameters if p.section is Section.LAYERS), default=0), _JOB)
 
 
 def stages_of(settings: Settings, layers: int, pp: int, vpp: int) -> Stages | None:
@@ -134,8 +139,8 @@ def _from_layout(layout: Any) -> Stages | None:
     if isinstance(layout, Inert):
         layout = layout.fields.get("input_data")
     if isinstance(layout, str):
-        text = re.sub(r"\(([^)]+)\)\*(\d+)", _repeated, layout.replace(",", ""))
-        chunks = re.sub(r"(.)\*(\d+)", _repeated, text).split("|")
+        text = _spelled_out(r"\(([^()]+)\)\*(\d+)", layout.replace(",", ""))
+        chunks = _spelled_out(r"(.)\*(\d+)", text).split("|")
     elif isinstance(layout, list) and all(isinstance(chunk, list) for chunk in layout):
         chunks = ["t" * chunk.count("decoder") + "m" * chunk.count("mtp") for chunk in layout]
     else:
@@ -144,8 +149,10 @@ def _from_layout(layout: Any) -> Stages | None:
     return Stages(tuple(chunk.count("t") for chunk in chunks), mtp)
 
 
-def _repeated(match: re.Match[str]) -> str:
-    return match[1] * min(int(match[2]), _LONGEST_LAYOUT)
+def _spelled_out(repetition: str, text: str) -> str:
+    characters = sum(len(part) * int(count) for part, count in re.findall(repetition, text))
+    LAYERS.check(characters // _CHARACTERS_A_LAYER, _JOB)
+    return re.sub(repetition, lambda match: match[1] * int(match[2]), text)
 
 
 def stage_settings(stages: Stages, pp: int, mtp_layers: int) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from ckpttool.shards.boxes import Shape, replaced
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import EXPERTS
 from ckpttool.storage.files import Folder
 
 _Held = tuple[RankFile, list[Entry]]
@@ -107,7 +108,7 @@ def _with_stages(grid: Grid, files: Sequence[RankFile], settings: Settings) -> G
 
 def _entries(file: RankFile, grid: Grid, settings: Settings) -> list[Entry]:
     firsts = list(itertools.accumulate(grid.stages.layers if grid.stages else (), initial=0))[file.pp :: grid.pp]
-    experts = (settings.get("num_experts") or 0) // grid.ep
+    experts = EXPERTS.check(settings.get("num_experts") or 0, file.file.path) // grid.ep
     return [
         e for chunk, first in zip(file.chunks, firsts, strict=False) for e in entries(chunk, first, experts, settings)
     ]

@@ -11,12 +11,11 @@ from typing import Any
 
 from ckpttool.formats.nanotron.slices import Slices, split_evenly
 from ckpttool.shards.boxes import Shape
+from ckpttool.shards.limits import LAYERS
 
 EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
 FINAL_NORM = "model.final_layer_norm.pp_block.weight"
 HEAD = "model.lm_head.pp_block.weight"
-
-_MOST_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -163,8 +162,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture | None:
     if not (qwen2 or config.get("is_llama_config")) or config.get("head_dim"):
         return None
     layers, heads = _size(config, "num_hidden_layers"), _size(config, "num_attention_heads")
-    if layers > _MOST_LAYERS:
-        raise ValueError(f"num_hidden_layers is {layers}")
+    LAYERS.check(layers, "num_hidden_layers")
     return Architecture(
         qwen2,
         layers,

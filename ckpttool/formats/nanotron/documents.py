@@ -16,6 +16,7 @@ from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, 
 from ckpttool.formats.nanotron.names import SHARED_SCHEDULER, Grid, Naming, WeightName, parse_optimizer
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import RANKS
 from ckpttool.storage.files import File, Folder
 
 ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
@@ -173,6 +174,7 @@ def settle_grid(
         stated_pp = setting(documents.run_config, "parallelism.pp")
         tp, pp = max(degrees, key=lambda d: (d[0] == metadata.get("tp"), d[1] == stated_pp, degrees[d]), default=(1, 1))
         grid = Grid(tp, pp, dp)
+    RANKS.check(grid.size, folder.path)
     if metadata and (metadata["tp"], metadata["dp"]) != (grid.tp, grid.dp):
         message = f"says TP {metadata['tp']} and DP {metadata['dp']}, and the files are those of {_shown(grid)}"
         findings.append(Finding(Code.FORMAT_REMARK, message, folder.path_of(METADATA)))

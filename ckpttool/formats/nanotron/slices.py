@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Box, Shape, replaced
+from ckpttool.shards.limits import SLICES, check_shape
 from ckpttool.shards.tiling import Tile, tiled
 from ckpttool.shards.views import crop
 
@@ -44,7 +45,9 @@ def parse_slices(header: Mapping[str, str], shape: Shape) -> Slices:
         if key not in header:
             raise ValueError(f"no {key}")
     sizes = _NUMPY_INTEGER.sub(r"\1", header[_SHAPE]).strip("()").split(",")
-    slices = _parsed(tuple(int(size) for size in sizes if size.strip()), shape, header[_PAIRS])
+    check_shape(full_shape := tuple(int(size) for size in sizes if size.strip()), "its header")
+    SLICES.check(header[_PAIRS].count(";") + 1, "its header")
+    slices = _parsed(full_shape, shape, header[_PAIRS])
     parts = [local for local, _ in slices.pairs]
     overlap = any(part.intersect(other) for i, part in enumerate(parts) for other in parts[:i])
     if overlap or sum(part.size for part in parts) != Box.whole(shape).size:

@@ -13,8 +13,9 @@ from ckpttool.formats.nanotron.architecture import Architecture, Sharding
 from ckpttool.formats.nanotron.names import Grid, Naming, WeightName, parse_weight
 from ckpttool.formats.nanotron.slices import Slices, parse_slices
 from ckpttool.shards.arrays import Array
-from ckpttool.shards.errors import DamagedError, damaged
+from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import FILES
 from ckpttool.shards.tensors import Role, tensor_key
 from ckpttool.shards.tiling import tiled
 from ckpttool.storage.files import File, Folder
@@ -43,6 +44,7 @@ def read_weights(
     by_parameter: dict[str, dict[File, WeightName]] = {}
     for file, name in listed.items():
         by_parameter.setdefault(name.parameter, {})[file] = name
+    FILES.check(len(by_parameter) * grid.tp, folder.path)
     weights: dict[str, Weight] = {}
     faults: list[Finding] = []
     for parameter, files in by_parameter.items():
@@ -91,8 +93,10 @@ def _read_part(file: File, sharded: bool) -> _Part:
         raise damaged(Code.FILE_CORRUPT, f"has no tensor named {DATA}", file.path)
     try:
         return _Part(file, array, parse_slices(stored.metadata, array.shape) if sharded else None, extras)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{file.path}: {error}") from None
     except ValueError as error:
-        raise damaged(Code.FILE_CORRUPT, f"has a damaged shard header: {error}", file.path) from error
+        raise damaged(Code.FILE_CORRUPT, f"has a damaged shard header: {error!s:.300}", file.path) from error
 
 
 def _misfits(parts: Sequence[_Part]) -> Iterator[Finding]:
@@ -127,6 +131,7 @@ def against_config(
     folder: Folder, weights: Mapping[str, Weight], model: Architecture, grid: Grid, naming: Naming
 ) -> Iterator[Finding]:
     """Parameters that the config calls for and that are absent, or have another shape."""
+    FILES.check(len(model.parameters) * grid.tp, folder.path_of(MODEL_CONFIG))
     expected, config = model.arranged(grid.tp, grid.pp).weights, folder.path_of(MODEL_CONFIG)
     if unknown := [tensor_key(Role.MODEL, name) for name in weights if name not in expected]:
         # A fork's model. Only the optimizer's names can tell what it lacks.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import h5py
@@ -17,6 +19,15 @@ from ckpttool.shards.boxes import flat_boxes
 from ckpttool.shards.dtypes import DTYPES, dtype_of
 from ckpttool.shards.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import (
+    INFLATED_BYTES,
+    INFLATED_METADATA,
+    NESTING,
+    REPEATED_BYTES,
+    TENSORS,
+    Allowance,
+    check_shape,
+)
 from ckpttool.shards.records import Record, Source
 
 
@@ -79,19 +90,51 @@ def _read(file: Any, source: Source) -> Hdf5:
     version = file.attrs.get(layout.VERSION_ATTRIBUTE)
     if version is not None and version > layout.VERSION:
         raise UnsupportedError(f"{source.path} was written by a newer ckpttool (layout {version}); upgrade")
-    checksums = file[layout.CHECKSUMS][()].tolist() if layout.CHECKSUMS in file else None
+    _check_links(file, source.path)
     paths: list[str] = []
-    file.visit(paths.append)  # follows no soft or external link
-    datasets = {path: file[path] for path in paths if path != layout.CHECKSUMS and isinstance(file[path], h5py.Dataset)}
+    file.visit(paths.append)  # follows no soft link
+    datasets = {path: found for path in paths if isinstance(found := file[path], h5py.Dataset)}
+    _check_datasets(datasets.values(), source)
+    checksums = None
+    if (table := datasets.pop(layout.CHECKSUMS, None)) is not None:
+        TENSORS.check(table.nbytes // 4, source.path)
+        checksums = table[()].tolist()
     if not datasets and version is None:
         raise NotACheckpointError(f"{source.path} is an HDF5 file with no datasets")
     arrays = {layout.key_of(path): _array(dataset, source, checksums) for path, dataset in datasets.items()}
     return Hdf5(arrays, file.attrs.get(NOTES))
 
 
+def _check_links(file: Any, path: str) -> None:
+    """No link may lead to another file. Looking at links opens nothing that they name."""
+
+    def refusal(name: bytes, link: Any) -> UnsupportedError | None:
+        if link.type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            return UnsupportedError(f"{path}: {name.decode(errors='replace')} is a link to another file")
+        return NESTING.exceeded(path) if name.count(b"/") >= NESTING.most else None
+
+    if error := file.id.links.visit(refusal, info=True):  # the first that is not None ends the visit
+        raise error
+
+
+def _check_datasets(datasets: Iterable[Any], source: Source) -> None:
+    """What was never written reads as a fill value, so a dataset's size says nothing about its file's."""
+    unstored, inflated = Allowance(REPEATED_BYTES, source.path), Allowance(INFLATED_BYTES, source.path)
+    for dataset in datasets:
+        where = f"{source.path}: {dataset.name}"
+        if dataset.external or dataset.is_virtual:
+            raise UnsupportedError(f"{where} keeps its data in other files")
+        check_shape(dataset.shape, where)
+        itemsize, stored = dataset.dtype.itemsize, min(dataset.id.get_storage_size(), source.size)
+        size = prod(dataset.shape) * itemsize
+        if dataset.chunks:
+            INFLATED_METADATA.check(prod(dataset.chunks) * itemsize, where)
+            stored = dataset.id.get_num_chunks() * prod(dataset.chunks) * itemsize
+            inflated.spend(size if dataset.id.get_create_plist().get_nfilters() else 0)
+        unstored.spend(max(0, size - stored))
+
+
 def _array(dataset: Any, source: Source, checksums: list[int] | None) -> Stored:
-    if dataset.external or dataset.is_virtual:
-        raise UnsupportedError(f"{source.path}: {dataset.name} keeps its data in other files")
     stored = dataset.dtype.newbyteorder("<")
     ours = checksums is not None and layout.CHECKSUM_ATTRIBUTE in dataset.attrs
     dtype = DTYPES[dataset.attrs[layout.DTYPE_ATTRIBUTE]] if ours else dtype_of(stored)

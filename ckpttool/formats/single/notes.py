@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpttool.containers.nesting import parse_json
 from ckpttool.containers.plain import plain
 from ckpttool.shards.arrays import Array, Stored
 from ckpttool.shards.checkpoint import Checkpoint, by_key
@@ -57,7 +58,7 @@ def _marks(tensor: Tensor) -> dict[str, Any]:
 
 def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Noted:
     try:
-        notes = json.loads(text)
+        notes = parse_json(text, path)
         if notes["version"] > VERSION:
             raise UnsupportedError(f"{path} was written by a newer ckpttool (version {notes['version']}); upgrade")
         marks = notes["tensors"]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ckpttool.shards.arrays import Array
+from ckpttool.shards.limits import NAME_LENGTH, NESTING
 
 KeyPath = tuple[str | int, ...]
 """An int is a position in a list."""
@@ -18,8 +19,13 @@ class Renamed(str):
     __slots__ = ()
 
 
+_ENDLESS = "a state dict that is very deep, or contains itself,"
+
+
 def joined(path: KeyPath) -> str:
-    return ".".join(map(str, path))
+    name = ".".join(map(str, path))
+    NAME_LENGTH.check(len(name), "a state dict")
+    return name
 
 
 def flattened(value: Any) -> dict[KeyPath, Any]:
@@ -29,6 +35,7 @@ def flattened(value: Any) -> dict[KeyPath, Any]:
 
 
 def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    NESTING.check(len(path), _ENDLESS)
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from _leaves(inner, (*path, str(key)))
@@ -52,8 +59,11 @@ def _told_apart(leaves: Iterable[tuple[KeyPath, Any]]) -> Iterator[tuple[KeyPath
         yield path, value
 
 
-def _is_opened(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(inner, Array | Mapping) or _is_opened(inner) for inner in value)
+def _is_opened(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, list):
+        return False
+    NESTING.check(depth, _ENDLESS)
+    return any(isinstance(inner, Array | Mapping) or _is_opened(inner, depth + 1) for inner in value)
 
 
 def opened(leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
