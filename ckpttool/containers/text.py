@@ -6,17 +6,16 @@ import json
 from typing import Any
 
 from ckpttool.containers.impostors import impostor
-from ckpttool.shards.errors import DamagedError, UnsupportedError
+from ckpttool.containers.nesting import check_nesting, check_yaml, parse_json
+from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import NESTING, TEXT_BYTES, YAML_BYTES
 from ckpttool.shards.records import Record, Source, read_bytes
-
-LARGEST_TEXT = 1 << 30
 
 
 def read_text(source: Source) -> str:
     """The content without white space at its end."""
-    if source.size > LARGEST_TEXT:
-        raise UnsupportedError(f"{source.path} has {source.size} bytes of text; the limit is 1 GiB")
+    TEXT_BYTES.check(source.size, source.path)
     data = read_bytes(source)
     try:
         return data.decode(json.detect_encoding(data)).rstrip()
@@ -26,8 +25,8 @@ def read_text(source: Source) -> str:
 
 def read_json(source: Source) -> dict[str, Any]:
     try:
-        return _mapping(json.loads(read_text(source)))
-    except (ValueError, RecursionError) as error:
+        return _mapping(parse_json(read_text(source), source.path))
+    except ValueError as error:
         raise _broken(source, "JSON", error) from error
 
 
@@ -44,9 +43,14 @@ def read_yaml(source: Source) -> dict[str, Any]:
         return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
 
     Loader.add_multi_constructor("", untagged)
+    YAML_BYTES.check(source.size, source.path)
+    text = read_text(source)
     try:
-        return _mapping(Loader(read_text(source)).get_single_data())
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        check_yaml(yaml.parse(text, Loader), len(text), source.path)
+        return _mapping(check_nesting(Loader(text).get_single_data(), len(text), source.path))
+    except RecursionError:
+        raise NESTING.exceeded(source.path) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # such as `!!bool maybe`
         raise _broken(source, "YAML", error) from error
 
 
