@@ -18,6 +18,7 @@ from ckpttool.formats.unread import refuse_unread, refuse_unread_below, refuse_u
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import NotACheckpointError, StorageError, UnsupportedError, UsageError, damaged
 from ckpttool.shards.findings import Code, some_of
+from ckpttool.shards.limits import NAME_LENGTH, TENSORS
 from ckpttool.storage.files import File, Folder, UnreachableError
 
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
@@ -48,12 +49,15 @@ class Located:
     def _index(self, options: ReadOptions) -> Checkpoint:
         reader = reader_of(self.adapter)
         try:
-            return reader.read(self.place, options)
+            checkpoint = reader.read(self.place, options)
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"{type(error).__name__}: {error}"
             raise UnsupportedError(
-                f"{self.path} is not laid out as {self.adapter.title} lays it out ({cause})"
+                f"{self.path} is not laid out as {self.adapter.title} lays it out ({cause:.300})"
             ) from error
+        TENSORS.check(len(checkpoint.tensors), self.path)
+        NAME_LENGTH.check(max(map(len, checkpoint.tensors), default=0), self.path)
+        return checkpoint
 
 
 def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:
