@@ -15,8 +15,10 @@ from ckpttool.shards.boxes import Box, Shape, replaced, row_major_strides
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import CORNERS
 
 Corners = NDArray[np.int64]
+_PASS = 1024  # a pass over the boxes costs as much as this many, however few there are
 _FEW = 16
 """Up to this many tiles are kept once they are made, and a loop finds them sooner than NumPy does."""
 
@@ -104,6 +106,7 @@ class Tiled(Array):
         starts, stops = np.vstack([starts, [self.box.start]]), np.vstack([stops, [self.shape]])
         weights = np.append(np.ones(len(starts) - 1), -1)
         cut = [axis for axis, size in enumerate(self.shape) if (stops[:, axis] - starts[:, axis] != size).any()]
+        CORNERS.check((len(starts) + _PASS) << len(cut), f"a tensor of shape {list(self.shape)}")
         lattice = [self.shape[axis] + 1 for axis in cut]
         strides = np.array(row_major_strides(lattice), dtype=np.int64)
         keys, signs = [], []
