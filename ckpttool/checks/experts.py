@@ -16,6 +16,7 @@ from ckpttool.shards.arrays import Array
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.shards.limits import EXPERTS
 from ckpttool.shards.tensors import Role
 from ckpttool.shards.views import select
 
@@ -43,7 +44,7 @@ def _expert_sets(checkpoint: Checkpoint) -> Iterator[tuple[dict[int, str], dict[
         if match := _NUMBERED.fullmatch(name):
             keys, arrays = numbered.setdefault((match[1], match[3]), ({}, {}))
             keys[int(match[2])], arrays[int(match[2])] = tensor.key, tensor.array
-        elif _STACKED.search(name) and len(tensor.shape) >= 3:
+        elif _STACKED.search(name) and len(tensor.shape) >= 3 and tensor.shape[0] <= EXPERTS.most and tensor.array.size:
             numbers = range(tensor.shape[0])
             yield dict.fromkeys(numbers, tensor.key), {number: select(tensor.array, 0, number) for number in numbers}
     yield from numbered.values()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool.shards.limits import EXPERTS, LAYERS
 from ckpttool.shards.state import ParameterState
 from ckpttool.shards.tensors import Role, Tensor
 
@@ -90,6 +91,11 @@ class Dimensions:
     """Those of `_FEATURES`, and `ungated`, `dense_layers`, `norm_topk`, `sliding_window` and `no_rope`."""
 
 
+def layers_at_interval(interval: int, layers: int) -> tuple[int, ...]:
+    """The last layer of each `interval`."""
+    return tuple(range(max(interval, 0) - 1, LAYERS.check(layers, "the model's config"), interval))
+
+
 def dimensions_of(model: Model) -> Dimensions:
     """Of a model under the neutral names."""
     weights, architecture = model.weights, model.architecture
@@ -111,8 +117,10 @@ def dimensions_of(model: Model) -> Dimensions:
         "no_rope": architecture.no_rope_layers,
     }
     rows, hidden = weights[EMBEDDING].shape
+    layers = LAYERS.check(max(numbers(r"model\.layers\.(\d+)\..*"), default=-1) + 1, "the model")
+    EXPERTS.check(max(layers, 1) * (max(experts, default=-1) + 1), "the model")
     return Dimensions(
-        layers=max(numbers(r"model\.layers\.(\d+)\..*"), default=-1) + 1,
+        layers=layers,
         hidden=hidden,
         rows=rows,
         intermediate=width("mlp"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.families.architecture import EMBEDDING, Architecture, Dimensions, Model, dimensions_of
+from ckpttool.families.architecture import EMBEDDING, Architecture, Dimensions, Model, dimensions_of, layers_at_interval
 from ckpttool.families.catalog import Catalog, Family
 from ckpttool.shards.errors import UnsupportedError, UsageError
 
@@ -78,7 +78,7 @@ def _no_rope_layers(config: Mapping[str, Any], family: Family) -> tuple[int, ...
     if uses_rope := config.get("no_rope_layers"):
         return tuple(layer for layer, uses in enumerate(uses_rope) if not uses)
     interval = setting(config, family, "no_rope_layer_interval")
-    return tuple(range(interval - 1, setting(config, family, "num_hidden_layers"), interval))
+    return layers_at_interval(interval, setting(config, family, "num_hidden_layers"))
 
 
 def family_of(model: Model, catalog: Catalog) -> Family:

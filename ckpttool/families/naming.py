@@ -10,6 +10,7 @@ from typing import Any
 
 from ckpttool.families.architecture import Architecture
 from ckpttool.shards.arrays import Array
+from ckpttool.shards.limits import EXPERTS
 from ckpttool.shards.reshaping import reshape
 from ckpttool.shards.tiling import concatenate
 from ckpttool.shards.views import permute, select, split, stack
@@ -61,7 +62,7 @@ class Rule:
 
     def take_apart(self, array: Array, fields: Fields, architecture: Architecture) -> Iterator[tuple[str, Array]]:
         if self.stacks_experts:
-            for expert in range(array.shape[0]):
+            for expert in range(EXPERTS.check(array.shape[0], "the model")):
                 yield from self._named(select(array, 0, expert), {**fields, "expert": str(expert)}, architecture)
         else:
             yield from self._named(array, fields, architecture)
@@ -90,7 +91,7 @@ class Rule:
         if count == 1:
             return [array]
         if self.join == "stacked":
-            return [select(array, 0, index) for index in range(array.shape[0])]
+            return [select(array, 0, index) for index in range(EXPERTS.check(array.shape[0], "the model"))]
         rows, *rest = array.shape
         heads = [architecture.heads if ".q_proj." in part else architecture.kv_heads for part in self.parts]
         sizes = [n * architecture.head_dim for n in heads] if self.is_attention else [rows // count] * count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpttool.families.architecture import Architecture, Dimensions
+from ckpttool.families.architecture import Architecture, Dimensions, layers_at_interval
 from ckpttool.formats.megatron.settings import Settings
 from ckpttool.shards.errors import UnsupportedError
 
@@ -107,7 +107,7 @@ def _rope_scaling(config: Settings) -> dict[str, Any] | None:
 def _no_rope_layers(config: Settings) -> tuple[int, ...]:
     pattern = config.get("no_rope_freq") or []
     if isinstance(pattern, int):
-        return tuple(range(pattern - 1, config["num_layers"], pattern))
+        return layers_at_interval(pattern, config["num_layers"])
     return tuple(layer for layer, skips in enumerate(pattern) if skips)
 
 

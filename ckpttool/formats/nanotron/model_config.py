@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.families.architecture import Architecture, Dimensions
+from ckpttool.families.architecture import Architecture, Dimensions, layers_at_interval
 from ckpttool.families.catalog import packaged
 from ckpttool.families.hf_config import TOKEN_IDS
 from ckpttool.families.naming import Naming
@@ -50,7 +50,7 @@ def neutral_architecture(config: Mapping[str, Any]) -> Architecture:
         norm_eps=config.get("rms_norm_eps", _NORM_EPS),
         activation=config.get("hidden_act", "silu"),
         rope_theta=float(config.get("rope_theta", 10000.0)),
-        no_rope_layers=tuple(range(interval - 1, config["num_hidden_layers"], interval)) if interval else (),
+        no_rope_layers=layers_at_interval(interval, config["num_hidden_layers"]) if interval else (),
         sliding_window=window,
         experts_per_token=setting(config, "moe_config.top_k"),
         token_ids={key: config[key] for key in TOKEN_IDS if key in config},
