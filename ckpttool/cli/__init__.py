@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -51,7 +52,9 @@ class _Commands(click.Group):
         except Exception as error:
             if os.environ.get("CKPTTOOL_TRACEBACK"):
                 raise
-            cause = f"unexpected {type(error).__name__}: {error}; CKPTTOOL_TRACEBACK=1 shows where"
+            traceback.clear_frames(error.__traceback__)  # after a MemoryError, even the message needs that room
+            what = "out of memory" if isinstance(error, MemoryError) else f"unexpected {type(error).__name__}"
+            cause = f"{what}: {error!s:.300}".rstrip(": ") + "; CKPTTOOL_TRACEBACK=1 shows where"
             _report(CkpttoolError(cause), wants_json)
             ctx.exit(CkpttoolError.exit_code)
 

@@ -20,7 +20,7 @@ from ckpttool.operations.results import Identity
 from ckpttool.shards.findings import Finding
 from ckpttool.shards.state import Part
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 def visible(text: str) -> str:
