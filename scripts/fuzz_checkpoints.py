@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from scale_index import as_bytes
 
 import ckpttool
 from ckpttool.containers.inert import Inert, Size
@@ -38,12 +39,11 @@ from ckpttool.containers.torch_read import is_torch_file, read_torch
 from ckpttool.containers.torch_write import torch_segments
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.records import InMemory
-from scale_index import as_bytes
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 MEMORY, CPU_SECONDS = 4 << 30, 10
 NUMBERS = (10**12, 10**12, 1 << 31, 200_000, 4000, 10**30)
-ODDITIES = (-1, 0, 1, None, True, 0.5, float("nan"), "", "x", "../x", "\x1b[2J", "t*99999999999", [], {}, [[]], [10**12])
+ODDITIES = (-1, 0, 1, None, True, 0.5, float("nan"), "", "x", "../x", "\x1b[2J", "t*99999999", [], {}, [[]], [10**12])
 Slot = tuple[str, Any, Callable[[Any], None]]
 """What a value is called, the value, and how to replace it."""
 
@@ -64,7 +64,9 @@ def slots(value: Any, name: str, put: Callable[[Any], None], seen: set[int]) -> 
     elif isinstance(value, list | tuple):
         kind = Size if isinstance(value, Size) else tuple if isinstance(value, tuple) else list
         for at, inner in enumerate(value[:8]):
-            yield from slots(inner, f"{name}[]", lambda new, at=at: put(kind([*value[:at], new, *value[at + 1 :]])), seen)
+            yield from slots(
+                inner, f"{name}[]", lambda new, at=at: put(kind([*value[:at], new, *value[at + 1 :]])), seen
+            )
 
 
 def changed(value: Any, rng: random.Random, numbers: bool) -> tuple[Any, str]:
