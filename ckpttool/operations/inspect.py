@@ -10,7 +10,8 @@ from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.locate import Parts, locate
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.measuring import Fingerprint, Statistics, fingerprint_of, measure
-from ckpttool.operations.opening import closing_files, raise_failures, settled_checksums
+from ckpttool.operations.opening import closing_files, raise_failures, read_sound, settled_checksums
+from ckpttool.operations.pickled_names import PickledName, witnessing
 from ckpttool.operations.results import Identity, PathLike, identity
 from ckpttool.shards.boxes import Shape
 from ckpttool.shards.checkpoint import Checkpoint
@@ -43,6 +44,8 @@ class InspectReport(Identity):
     findings: tuple[Finding, ...]
     tensors: tuple[TensorInfo, ...] | None
     fingerprint: Fingerprint | None
+    pickled: tuple[PickledName, ...]
+    """The classes and functions that the checkpoint's pickles name, the unknown ones first. None of them was run."""
 
 
 @closing_files()
@@ -63,7 +66,10 @@ def inspect(
     Only `stats` and `fingerprint` read tensor data.
     """
     pool, located = Workers.within(None, workers, progress, device, paths=[path]), locate(path, parts)
-    checkpoint = located.read(read_options(stats or fingerprint, param_order))
+    options = read_options(stats or fingerprint, param_order)
+    with witnessing() as witness:
+        checkpoint = read_sound(located, options) if stats or fingerprint else located.read(options)
+        witness.look_into(checkpoint)
     pattern = tensors if isinstance(tensors, str) else "*"
     listed = (
         [t for t in checkpoint.tensors.values() if _matches(t, pattern)] if tensors or stats or fingerprint else None
@@ -72,7 +78,6 @@ def inspect(
     statistics: Mapping[str, Statistics] = {}
     digests: Mapping[str, str] = {}
     if stats or fingerprint:
-        raise_failures(checkpoint.findings)
         gatherer = pool.gatherer()
         hashed = list(checkpoint.tensors.values()) if fingerprint else []
         statistics, digests = measure(listed or () if stats else (), hashed, gatherer, pool)
@@ -92,6 +97,7 @@ def inspect(
         findings=checkpoint.findings,
         tensors=None if listed is None else tuple(map(info, listed)),
         fingerprint=fingerprint_of(checkpoint, digests) if fingerprint else None,
+        pickled=witness.names(),
     )
 
 

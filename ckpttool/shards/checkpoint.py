@@ -39,6 +39,8 @@ class Checkpoint:
     """For an export: the format that its tensors' names and its `model_config` come from."""
     native: Any = None
     """Whatever the format's own writer needs to carry over."""
+    lazy_pickles: Sequence[Container] = ()
+    """Those containers inside files that hold more than a tensor, and that the reader may not have opened."""
 
     def role(self, role: str) -> dict[str, Tensor]:
         """The tensors of one role, by name."""

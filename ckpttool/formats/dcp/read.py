@@ -90,6 +90,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         assumptions=meaning.assumptions,
         unresolved=meaning.unresolved,
         native=Native(stores, keys, companions),
+        lazy_pickles=[container for store in stores.values() for container in store.value_containers],
     )
 
 

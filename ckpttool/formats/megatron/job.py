@@ -61,6 +61,7 @@ class Contents:
     containers: Sequence[Container]
     findings: Sequence[Finding]
     unresolved: bool = False
+    lazy_pickles: Sequence[Container] = ()
 
 
 def arguments(common: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,6 +70,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         assumptions=tuple(named.assumptions),
         unresolved=contents.unresolved or (bool(contents.buffers) and not options.resolve),
         native=job,
+        lazy_pickles=contents.lazy_pickles,
     )
 
 

@@ -32,12 +32,12 @@ from ckpttool.formats.megatron.store_optimizer import StoredOptimizer, is_optimi
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
+from ckpttool.shards.limits import LAYERS
 from ckpttool.shards.reshaping import reshape
 from ckpttool.shards.views import permute, select
 from ckpttool.storage.files import Folder
 
 _TRUE_SHAPE = "nd_reformulated_orig_global_shape"
-_MOST_LAYERS = 1 << 16
 _STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 
 
@@ -77,6 +77,7 @@ def read_store(folder: Folder, run_config: Settings | None) -> Contents:
         [*store.files, folder.files[BACKEND], *([common_file.source] if common_file else [])],
         [*store.containers, *([common_file.records] if common_file else [])],
         [*store.findings, *stored.findings, *_object_gaps(objects, settings, folder)],
+        lazy_pickles=store.value_containers,
     )
 
 
@@ -115,9 +116,7 @@ def _layers(store: Store, key: str, model_key: str) -> Iterator[tuple[str, Array
     if not stack or layer is not None or not array.shape:
         yield model_key, array
         return
-    if array.shape[0] > _MOST_LAYERS:
-        raise damaged(Code.FILE_CORRUPT, f"lists {array.shape[0]} layers", store.files[0].path, key)
-    for layer in range(array.shape[0]):
+    for layer in range(LAYERS.check(array.shape[0], f"{store.files[0].path}: {key}")):
         yield f"{stack}{layer}.{leaf}", select(array, 0, layer)
 
 
