@@ -72,6 +72,12 @@ def _report(error: CkpttoolError, wants_json: bool) -> None:
 def cli() -> None:
     """Verify, reshard and convert distributed training checkpoints.
 
+    \b
+    Example:
+      ckpttool verify run
+
+    `ckpttool COMMAND --help` has each command's options.
+
     Exit status: 0 good or equal, 1 damaged or different, 2 could not run.
     """
 
@@ -79,5 +85,9 @@ def cli() -> None:
 def main() -> None:
     # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if os.environ.get("_CKPTTOOL_COMPLETE"):
+        from ckpttool.cli.completion import complete_values
+
+        complete_values(cli)
     gc.freeze()  # what is imported stays, so no collection need look at it again
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])

@@ -9,6 +9,7 @@ import click
 
 from ckpttool.cli import options as o
 from ckpttool.cli.output import counted, finding_text, headline, print_json, progress_bar, say, say_table, size_text
+from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.convert import WriteReport, convert, reshard
 from ckpttool.operations.losses import LOSSES
 from ckpttool.shards.units import byte_count
@@ -46,7 +47,9 @@ write_options = o.together(
 @click.command("reshard")
 @write_options
 def reshard_command(**options: Any) -> None:
-    """Write a checkpoint for another number of GPUs, optimizer state included.
+    """Write a checkpoint for another number of GPUs.
+
+    The optimizer's state goes along, and a degree that is left out stays as it is.
 
     \b
     Example:
@@ -56,7 +59,7 @@ def reshard_command(**options: Any) -> None:
 
 
 @click.command("convert")
-@click.option("--to", required=True, metavar="FORMAT", help="A framework, or hf, peft, safetensors, torch or hdf5.")
+@click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(TARGETS)}.")
 @click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
 @click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
@@ -67,6 +70,7 @@ def convert_command(**options: Any) -> None:
 
     \b
     Example:
+      ckpttool convert run fsdp-run --to dcp --dp 64
       ckpttool convert run weights.safetensors --to safetensors --weights-only --dtype fp32
     """
     _run(convert, **options)

@@ -27,11 +27,13 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @workers_option
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
-    """Say what differs between two checkpoints, of any topology or format.
+    """Say what differs between two checkpoints.
+
+    They may be of any topology or format.
 
     \b
     Example:
-      ckpttool diff run/step-1000 resharded --only model
+      ckpttool diff run/iter_0000003 megatron --only model
     """
     with progress_bar() as progress:
         report = diff(a, b, progress=progress, **options)

@@ -27,7 +27,7 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
 
     \b
     Example:
-      ckpttool inspect run/global_step900 --tensors 'model/*.mlp.*'
+      ckpttool inspect run --tensors 'model/*.mlp.*'
     """
     with progress_bar() as progress:
         if html is None:

@@ -36,7 +36,7 @@ def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **op
 
     \b
     Example:
-      ckpttool verify run/iter_0041000 --resumable --seal
+      ckpttool verify run --resumable --seal
     """
     report: VerifyReport | SaveReport | RunReport
     with progress_bar() as progress:

@@ -1,0 +1,54 @@
+"""Shell completion of values. click completes commands and options; this is imported only when a shell asks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+from click.shell_completion import BashComplete, CompletionItem, add_completion_class
+
+from ckpttool.formats.registry import TARGETS
+from ckpttool.operations.losses import LOSSES
+from ckpttool.shards.tensors import Role
+
+_PATHS = ("PATH", "FILE", "COMMAND")
+_WORDS: dict[str, Sequence[str]] = {
+    "FORMAT": tuple(TARGETS),
+    "TYPE": ("bfloat16", "float16", "float32"),
+    "PART": LOSSES,
+    "ROLE": (Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ, Role.EXTRA, "state"),
+    "DEVICE": ("auto", "cpu", "cuda", "torch:cpu"),
+}
+"""By an option's metavar."""
+_BASH_SPLITS_AT = ("=", ":")
+
+
+def complete_values(group: click.Group) -> None:
+    context = click.Context(group)
+    for command in filter(None, (group.get_command(context, name) for name in group.list_commands(context))):
+        for parameter in command.params:
+            if isinstance(parameter, click.Argument) or parameter.metavar in _PATHS:
+                parameter.type = click.Path()
+            elif parameter.metavar in _WORDS:
+                parameter.type = click.Choice(_WORDS[parameter.metavar])
+    add_completion_class(_Bash)
+
+
+class _Bash(BashComplete):
+    """bash cuts `--set a=b` and `s3://bucket` into several words, which would pass for further arguments."""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        before, incomplete = super().get_completion_args()
+        words, continues = list[str](), False
+        for word in (*before, incomplete):
+            if words and (continues or word in _BASH_SPLITS_AT):
+                words[-1] += word
+            else:
+                words.append(word)
+            continues = word in _BASH_SPLITS_AT
+        return words[:-1], words[-1]
+
+    def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
+        """bash replaces only what follows the last colon."""
+        typed = incomplete.rpartition("=")[2].rfind(":") + 1
+        return [CompletionItem(item.value[typed:], item.type) for item in super().get_completions(args, incomplete)]
