@@ -38,7 +38,11 @@ class _Commands(click.Group):
         wants_json = "--json" in ctx.args
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+        except click.exceptions.Exit:
+            raise
+        except click.ClickException as error:  # click shows it
+            if wants_json:
+                _print_as_json(CkpttoolError(error.format_message()))
             raise
         except KeyboardInterrupt:
             say("ckpttool: interrupted", err=True)
@@ -60,11 +64,15 @@ class _Commands(click.Group):
 def _report(error: CkpttoolError, wants_json: bool) -> None:
     if not (team := CURRENT.get()).leads and error is team.failure:
         return  # rank 0 has it too
-    findings = error.findings if isinstance(error, DamagedError) else ()
     for line in str(error).split("\n"):
-        say(f"ckpttool: {'damaged: ' if findings else ''}{line}", err=True)
+        say(f"ckpttool: {'damaged: ' if isinstance(error, DamagedError) else ''}{line}", err=True)
     if wants_json:
-        print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
+        _print_as_json(error)
+
+
+def _print_as_json(error: CkpttoolError) -> None:
+    findings = error.findings if isinstance(error, DamagedError) else ()
+    print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
