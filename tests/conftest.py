@@ -3,6 +3,7 @@ from click.testing import CliRunner
 
 from ckpttool.cli import cli
 from ckpttool.storage.files import File
+from tests.manual import make_examples
 
 
 @pytest.fixture
@@ -22,3 +23,11 @@ def bytes_read(monkeypatch):
 def run():
     """Run the command line in this process."""
     return lambda *args: CliRunner().invoke(cli, list(map(str, args)), catch_exceptions=False)
+
+
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
+    """The working directory, with the checkpoints that the manual names."""
+    make_examples(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

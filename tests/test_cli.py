@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-from ckpttool.cli import COMMANDS
 from tests import damage
 from tests.corpus import case, snapshot, writable_copy
 
@@ -137,11 +136,6 @@ def test_bad_options_exit_2(options, cause, run, tmp_path):
 def test_names_cannot_drive_the_terminal(run, tmp_path):
     torch.save({"evil\x1b[2J\nname": torch.ones(1)}, tmp_path / "x.pt")
     assert r"model/evil\x1b[2J\nname" in run("inspect", tmp_path / "x.pt", "--tensors").stdout
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_has_an_example(name, run):
-    assert f"ckpttool {name} " in run(name, "--help").stdout.partition("Example")[2]
 
 
 def test_no_command_imports_torch(tmp_path):
