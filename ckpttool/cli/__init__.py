@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import signal
@@ -97,5 +96,4 @@ def main() -> None:
         from ckpttool.cli.completion import complete_values
 
         complete_values(cli)
-    gc.freeze()  # what is imported stays, so no collection need look at it again
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])
