@@ -34,8 +34,9 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
             report = inspect(path, tensors=tensors or False, progress=progress, **options)
         else:
             from ckpttool.cli.html.inspect import inspect_into_page
+            from ckpttool.operations.survey import Survey
 
-            report = inspect_into_page(html, path, tensors, progress=progress, **options)
+            report = inspect_into_page(html, Survey(path, tensors, progress=progress, **options))
     if as_json:
         print_json(report.to_json())
     else:

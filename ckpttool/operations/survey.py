@@ -1,0 +1,67 @@
+"""All that `inspect --html` shows: a run's saves, its current one, and which rank holds what."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ckpttool.engine.workers import Progress
+from ckpttool.formats.locate import Parts
+from ckpttool.operations.given_files import ParamOrder, read_options
+from ckpttool.operations.holdings import Holdings, holdings
+from ckpttool.operations.inspect import InspectReport, inspect
+from ckpttool.operations.runs import read_run
+from ckpttool.operations.verify_run import RunReport, verify_all
+from ckpttool.shards.errors import CkpttoolError
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The arguments of `inspect`."""
+
+    path: str
+    tensors: str | None
+    stats: bool
+    fingerprint: bool
+    parts: Parts
+    param_order: ParamOrder
+    device: str
+    workers: int | None
+    progress: Progress | None
+
+    def saves(self) -> RunReport | None:
+        """None unless the path is a run. Every byte is checked only with `stats`."""
+        try:
+            run = read_run(self.path, self.parts)
+        except CkpttoolError:  # a file, or something on which `inspect` has more to say
+            return None
+        if run.is_one_save or not run.saves:
+            return None
+        return verify_all(
+            self.path,
+            quick=not self.stats,
+            parts=self.parts,
+            param_order=self.param_order,
+            device=self.device,
+            workers=self.workers,
+            progress=self.progress,
+        )
+
+    def current(self) -> tuple[InspectReport, Holdings]:
+        """The report lists the tensors that are mapped, whether or not they were asked for."""
+        report = inspect(
+            self.path,
+            tensors=self.tensors or True,
+            stats=self.stats,
+            fingerprint=self.fingerprint,
+            parts=self.parts,
+            param_order=self.param_order,
+            device=self.device,
+            workers=self.workers,
+            progress=self.progress,
+        )
+        options = read_options(self.stats or self.fingerprint, self.param_order)
+        return report, holdings(self.path, self.parts, options, {tensor.key for tensor in report.tensors or ()})
+
+    def as_asked(self, report: InspectReport) -> InspectReport:
+        """What a plain `inspect` returns."""
+        return report if self.tensors or self.stats or self.fingerprint else replace(report, tensors=None)
