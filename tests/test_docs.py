@@ -237,3 +237,10 @@ def test_links_and_paths_lead_somewhere(page):
     for span in spans(PAGES[page]):
         if re.fullmatch(rf"(tests|fixtures|{layers})/[\w./-]*", span):
             assert (ROOT / span).exists() or (ROOT / "ckpttool" / span).exists(), span
+
+
+def test_options_that_messages_recommend_exist(examples):
+    flags = {flag for name in COMMANDS for flag in manual.flags_of(name)}
+    keys = {key for lines in surface.WRITERS.values() for line in lines for key in surface.set_keys(line)}
+    assert set(re.findall(r"--set ([a-z_]+)=", SOURCE)) - keys == set()
+    assert set(re.findall(r"(?:add|use|give|with|needs) (--[\w-]+)", SOURCE)) - flags - OF_OTHER_PROGRAMS == set()

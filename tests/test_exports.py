@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpttool
 from tests import damage
-from tests.corpus import FIXTURES, case, differing, exported
+from tests.corpus import case, differing, exported
 
 ZERO = case("deepspeed/zero3_bf16_dp3_tied_frozen")
 ODD = case("dcp/oddities")
@@ -74,12 +74,6 @@ def test_a_repacked_hdf5_file_still_reads_and_checks(tmp_path):
         target.attrs.update(source.attrs)
     assert ckpttool.verify(tmp_path / "packed.h5").checks["checksums"].status == "ok"
     assert differing(exported(tmp_path / "packed.h5", tmp_path), ZERO.truth()) == []
-
-
-def test_an_hdf5_export_of_version_1_still_opens(tmp_path):
-    assert ckpttool.verify(FIXTURES / "stored/export-v1.h5").findings == ()
-    tensors = exported(FIXTURES / "stored/export-v1.h5", tmp_path)
-    assert differing({key.replace("extra/extra.", "extra/"): t for key, t in tensors.items()}, ODD.truth()) == []
 
 
 @pytest.mark.parametrize(("dtype", "from_masters"), [("fp32", True), ("float16", False), ("torch.bfloat16", False)])

@@ -1,11 +1,14 @@
 """Installed outside the checkout, with no torch, the command does its whole job. And the demo runs."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+import ckpttool
 from tests import damage
 from tests.corpus import ROOT, case, differing, raw_tensors
 
@@ -32,6 +35,24 @@ def environment(tmp_path_factory):
     return scratch
 
 
+def check_types(python, scratch):
+    """A user's mypy, which sees only the installed package, must flag the marked lines and no other."""
+    script = [
+        "import ckpttool",
+        f"from ckpttool import {', '.join(ckpttool.__all__)}",
+        "fine: bool = ckpttool.verify('run', quick=True).ok and ckpttool.verify_all('run', quick=True).ok",
+        "step: str = ckpttool.inspect('run').step  # wrong",
+        "ckpttool.reshard('run', 'out', dp='2')  # wrong",
+        "ckpttool.watch('run', sael=True)  # wrong",
+        "ckpttool.verfy  # wrong",
+    ]
+    (scratch / "user.py").write_text("\n".join(script))
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "user.py"]
+    said = call(*mypy, expected=1, cwd=scratch, env={k: v for k, v in os.environ.items() if k != "PYTHONPATH"})
+    flagged = {int(number) for number in re.findall(r"^user.py:(\d+): error", said, re.MULTILINE)}
+    assert flagged == {number for number, line in enumerate(script, 1) if line.endswith("# wrong")}, said
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_does_the_main_job(origin, environment, tmp_path):
     python, tool = environment / "venv/bin/python", environment / "venv/bin/ckpttool"
@@ -43,6 +64,8 @@ def test_an_installed_copy_does_the_main_job(origin, environment, tmp_path):
     call(python, "-m", "pip", "install", requirement)
     call(python, "-c", "import torch", expected=1, cwd=tmp_path)
     assert len(list(environment.glob("venv/lib/*/site-packages/ckpttool/py.typed"))) == 1
+    if origin == "wheel":
+        check_types(python, tmp_path)
 
     zero = case("deepspeed/zero2_bf16_dp2")
     for command in (

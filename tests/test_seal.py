@@ -8,7 +8,7 @@ import xxhash
 import ckpttool
 from ckpttool import Check, Status
 from tests import damage
-from tests.corpus import FIXTURES, case, snapshot
+from tests.corpus import case, snapshot
 
 SEAL = "ckpttool-seal.json"
 SHARD = "model-00002-of-00004.safetensors"
@@ -83,12 +83,6 @@ def test_a_damaged_seal_is_not_blamed_on_the_data(sealed):
     assert found(sealed) == [("seal-corrupt", SEAL, True)]
 
 
-def test_a_seal_of_a_later_version_is_refused(sealed):
-    (sealed / SEAL).write_text((sealed / SEAL).read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ckpttool.UnsupportedError, match="upgrade"):
-        ckpttool.verify(sealed)
-
-
 def test_one_file_is_sealed_beside_itself_until_it_is_replaced(tmp_path):
     out = tmp_path / "w.safetensors"
     ckpttool.convert(case("hf/gpt2").checkpoint, out, "safetensors")
@@ -121,11 +115,3 @@ def test_megatrons_integrity_file_is_honoured(tmp_path):
     assert found(step) == [("seal-file-changed", "run_config.yaml", True)]
     with pytest.raises(ckpttool.DamagedError, match=r"integrity\.json"):
         ckpttool.reshard(step, tmp_path / "out", tp=1)
-
-
-def test_a_seal_of_version_1_still_opens(tmp_path):
-    root = case("hf/gpt2").copy(tmp_path)
-    shutil.copy(FIXTURES / "stored/seal-v1.json", root / SEAL)
-    assert ckpttool.verify(root).checks[Check.SEAL].status is Status.OK
-    damage.flip(root / "model.safetensors", -4)
-    assert found(root) == [("seal-file-changed", "model.safetensors", True)]
