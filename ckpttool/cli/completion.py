@@ -35,7 +35,7 @@ def complete_values(group: click.Group) -> None:
 
 
 class _Bash(BashComplete):
-    """bash cuts `--set a=b` and `s3://bucket` into several words, which would pass for further arguments."""
+    """bash cuts `--set KEY=VALUE` and `s3://bucket` into several words, which would pass for further arguments."""
 
     def get_completion_args(self) -> tuple[list[str], str]:
         before, incomplete = super().get_completion_args()

@@ -16,6 +16,7 @@ from ckpttool.formats.agreement import disagreements
 from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
 from ckpttool.formats.fsdp.shares import Share, Whole, assembled
 from ckpttool.formats.fsdp.spans import Span, spans_that_fit
+from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, NAMELESS
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Shape
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
@@ -26,8 +27,6 @@ from ckpttool.shards.tensors import Tensor
 from ckpttool.shards.tiling import Tile, concatenate
 from ckpttool.shards.views import narrow
 
-_IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
-_NAMELESS = "the optimizer's state has numbers for names; --param-order FILE gives it names"
 _NAMELESS_FLAT = "the optimizer's flat parameters fit no wrapping of the model, so they keep their numbers for names"
 
 
@@ -178,8 +177,8 @@ class _Ranks:
         for own_order in self._model.orders:
             names = matched(self._members, sizes, {(name,): weights[name] for name in own_order})
             if names is not None:
-                return names, [_IN_MODULE_ORDER]
-        return {}, [_NAMELESS]
+                return names, [IN_MODULE_ORDER]
+        return {}, [NAMELESS]
 
     def _unknown_packing(self) -> UnsupportedError:
         return UnsupportedError(

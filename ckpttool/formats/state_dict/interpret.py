@@ -13,7 +13,13 @@ from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.adam import parameter_state
 from ckpttool.formats.adapter import ReadOptions
 from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
-from ckpttool.formats.state_dict.optimizer import Optimizer, find_optimizers, names_by_position
+from ckpttool.formats.state_dict.optimizer import (
+    IN_MODULE_ORDER,
+    NAMELESS,
+    Optimizer,
+    find_optimizers,
+    names_by_position,
+)
 from ckpttool.formats.state_dict.remainder import is_training_state, training_state
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied, with_stored_head_tied
 from ckpttool.shards.arrays import Array
@@ -27,7 +33,6 @@ _MODEL_CONTAINER = re.compile(r"model|module|state_dict|model_state(_dict)?|net|
 _COPY_OF_MODEL = re.compile(r"(^|_)(ema|swa|shadow|averaged?|teacher|ref|reference|target)(_|$)", re.IGNORECASE)
 _PARAMETER = re.compile(r"(^|\.)weight$")
 _MASTER_FIELDS = ("master_param", "master_weight", "fp32_param")
-_IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def interpret(
     for optimizer in optimizers:
         names = names_by_position(optimizer, leaves, {}, options.param_order)
         if not names and in_module_order and (names := names_by_position(optimizer, leaves, owned, None)):
-            moments.assumptions.append(_IN_MODULE_ORDER)
+            moments.assumptions.append(IN_MODULE_ORDER)
         moments.add(optimizer, names)
     rank = {name: index for index, name in enumerate(() if in_module_order else moments.parameters)}
     weights = [replace(weight, kind=moments.kind_of(weight.name)) for weight in weights]
@@ -184,7 +189,7 @@ class _Moments:
             known = ("params", "param_names", "lr", "betas", "eps", "weight_decay")
             self.other |= {f"param_groups.{label}.{k}": value for k, value in group.items() if k not in known}
         if self._weights and any(weight_name(stored).isdecimal() for stored in optimizer.state):
-            self.assumptions.append("the optimizer's state has numbers for names; --param-order FILE gives it names")
+            self.assumptions.append(NAMELESS)
 
     def _add_field(self, name: str, field: str, path: KeyPath) -> None:
         self.stateful.add(name)

@@ -12,6 +12,8 @@ from typing import Any
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.shards.arrays import Array
 
+IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
+NAMELESS = "the optimizer's state has numbers for names; --param-order FILE gives it names"
 _SECTIONS = ("state", "param_groups")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 
