@@ -38,7 +38,11 @@ class _Commands(click.Group):
         wants_json = "--json" in ctx.args
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+        except click.exceptions.Exit:
+            raise
+        except click.ClickException as error:  # click shows it
+            if wants_json:
+                _print_as_json(CkpttoolError(error.format_message()))
             raise
         except KeyboardInterrupt:
             say("ckpttool: interrupted", err=True)
@@ -62,17 +66,27 @@ class _Commands(click.Group):
 def _report(error: CkpttoolError, wants_json: bool) -> None:
     if not (team := CURRENT.get()).leads and error is team.failure:
         return  # rank 0 has it too
-    findings = error.findings if isinstance(error, DamagedError) else ()
     for line in str(error).split("\n"):
-        say(f"ckpttool: {'damaged: ' if findings else ''}{line}", err=True)
+        say(f"ckpttool: {'damaged: ' if isinstance(error, DamagedError) else ''}{line}", err=True)
     if wants_json:
-        print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
+        _print_as_json(error)
+
+
+def _print_as_json(error: CkpttoolError) -> None:
+    findings = error.findings if isinstance(error, DamagedError) else ()
+    print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__)
 def cli() -> None:
     """Verify, reshard and convert distributed training checkpoints.
+
+    \b
+    Example:
+      ckpttool verify run
+
+    `ckpttool COMMAND --help` has each command's options.
 
     Exit status: 0 good or equal, 1 damaged or different, 2 could not run.
     """
@@ -81,4 +95,8 @@ def cli() -> None:
 def main() -> None:
     # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if os.environ.get("_CKPTTOOL_COMPLETE"):
+        from ckpttool.cli.completion import complete_values
+
+        complete_values(cli)
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])
