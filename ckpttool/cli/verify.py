@@ -7,12 +7,9 @@ import click
 
 from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
 from ckpttool.cli.output import finding_text, headline, print_json, progress_bar, say, say_table
-from ckpttool.cli.saves import show_run
 from ckpttool.engine.digests import ALGORITHMS, XXH3
-from ckpttool.operations.examining import SaveReport, SaveState
 from ckpttool.operations.runs import run_around
 from ckpttool.operations.verify import VerifyReport, verify
-from ckpttool.operations.verify_run import RunReport, verify_all, verify_when_done
 from ckpttool.shards.findings import Check, Status
 
 _FINDINGS_SHOWN = 12
@@ -38,34 +35,43 @@ def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **op
     Example:
       ckpttool verify run --resumable --seal
     """
-    report: VerifyReport | SaveReport | RunReport
+    if every or wait is not None:
+        raise click.exceptions.Exit(_verify_saves(path, every, wait, as_json, options))
     with progress_bar() as progress:
-        if every:
-            report = verify_all(path, wait=wait, progress=progress, **options)
-        elif wait is not None:
-            report = verify_when_done(path, wait, progress=progress, **options)
-        else:
-            report = verify(path, progress=progress, **options)
+        report = verify(path, progress=progress, **options)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        show_report(report)
+    raise click.exceptions.Exit(int(not report.ok))
+
+
+def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, options: dict[str, Any]) -> int:
+    # Imported here, since start-up is a third of a plain `verify`.
+    from ckpttool.cli.saves import show_run
+    from ckpttool.operations.examining import SaveState
+    from ckpttool.operations.verify_run import RunReport, verify_all, verify_when_done
+
+    with progress_bar() as progress:
+        report = (
+            verify_all(path, wait=wait, progress=progress, **options)
+            if every or wait is None
+            else verify_when_done(path, wait, progress=progress, **options)
+        )
     if as_json:
         print_json(report.to_json())
     elif isinstance(report, RunReport):
         show_run(report, options["quick"])
-    elif isinstance(report, SaveReport):
-        _show_awaited(report)
     else:
-        show_report(report)
-    raise click.exceptions.Exit(int(not report.ok) if isinstance(report, VerifyReport) else report.exit_code)
-
-
-def _show_awaited(report: SaveReport) -> None:
-    if report.may_be_unfinished and report.state is SaveState.DAMAGED:
-        say("The save is not whole, and nothing is writing to it.")
-    if report.verified:
-        show_report(report.verified)
-    elif report.state is SaveState.WRITING:
-        say(f"{report.path} is still being written; give it a longer --wait.")
-    else:
-        say(f"{report.path}: {report.state.value}: {report.reason}")
+        if report.may_be_unfinished and report.state is SaveState.DAMAGED:
+            say("The save is not whole, and nothing is writing to it.")
+        if report.verified:
+            show_report(report.verified)
+        elif report.state is SaveState.WRITING:
+            say(f"{report.path} is still being written; give it a longer --wait.")
+        else:
+            say(f"{report.path}: {report.state.value}: {report.reason}")
+    return report.exit_code
 
 
 def show_report(report: VerifyReport) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, peft, single
 from ckpttool.formats.adapter import Adapter, Reader, Writer
-from ckpttool.formats.neutral import Translator
 from ckpttool.shards.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ckpttool.formats.neutral import Translator
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
 FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
@@ -35,7 +37,7 @@ def writer_of(adapter: Adapter) -> Writer:
 
 
 def translator_of(adapter: Adapter) -> Translator:
-    return cast(Translator, importlib.import_module(f"{adapter.package}.neutral"))
+    return cast("Translator", importlib.import_module(f"{adapter.package}.neutral"))
 
 
 def target_name(typed: str) -> str:

@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from ckpttool.shards.errors import UsageError
 
@@ -46,8 +45,8 @@ def launch_of(environment: Mapping[str, str]) -> Launch | None:
 
 def _is_torchrun(process: int) -> bool:
     try:
-        words = Path(f"/proc/{process}/cmdline").read_bytes().split(b"\0")
-        variables = Path(f"/proc/{process}/environ").read_bytes().split(b"\0")
+        with open(f"/proc/{process}/cmdline", "rb") as command, open(f"/proc/{process}/environ", "rb") as environment:
+            words, variables = command.read().split(b"\0"), environment.read().split(b"\0")
     except OSError:
         return False
     is_a_worker = any(variable.startswith(b"TORCHELASTIC_RUN_ID=") for variable in variables)
