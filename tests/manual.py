@@ -1,6 +1,5 @@
 """The manual as data, and the folder in which its commands run."""
 
-import os
 import re
 import runpy
 import shlex
@@ -65,7 +64,8 @@ def follow(text, run):
     for step in steps(text):
         program, *arguments = shlex.split(step.line, comments=True)
         if program != "ckpttool":  # `tests/scale/test_manual.py` runs torchrun, and `tests/test_packaging.py` the demo
-            assert program == "torchrun" or os.access(ROOT / program, os.X_OK), step.line
+            script = arguments[0] if program == "python" else program
+            assert program == "torchrun" or (ROOT / script).is_file(), step.line
         elif step.printed is None:
             assert (done := run(*arguments)).exit_code == 0, f"{step.line}\n{done.output}"
         else:
