@@ -100,6 +100,16 @@ def saved(name: str) -> str:
     return f"{name}/checkpoint"
 
 
+def saved_wide() -> str:
+    """Three matrices as wide as a 70B model's, which TP cuts by columns."""
+    if not Path("wide/.metadata").exists():
+        shapes = {"0.self_attn.o_proj": 8192, "1.self_attn.o_proj": 8192, "0.mlp.down_proj": 28672}
+        weights = f"{{f'model.layers.{{name}}.weight': torch.randn(8192, n) for name, n in {shapes}.items()}}"
+        save = f"import torch.distributed.checkpoint as d, torch; d.save({{'model': {weights}}}, checkpoint_id='wide')"
+        run(f"rm -rf wide; {shlex.quote(str(ORACLES / 'torch'))} -c {shlex.quote(save)}")
+    return "wide"
+
+
 def _cat(source: str) -> tuple[str, str]:
     return "`cat`", f"find {source} -type f -exec cat {{}} +"
 
@@ -146,6 +156,7 @@ def pairs(repeat: int) -> Iterator[str]:
     to_fp32 = f"{deepspeed} -m deepspeed.utils.zero_to_fp32 {zero} out --safe_serialization"
     metadata = f"{torch} -c 'import torch.distributed.checkpoint as d; d.FileSystemReader(\"{dcp}\").read_metadata()'"
     to_torch = f"{torch} -m torch.distributed.checkpoint.format_utils dcp_to_torch {dcp} out"
+    wide = saved_wide()
     rows = [
         ("verify", "ZeRO-2", zero, _cat(zero), "4"),
         ("verify", "DCP", dcp, _cat(dcp), "4"),
@@ -154,6 +165,7 @@ def pairs(repeat: int) -> Iterator[str]:
         ("reshard --dp 3", "ZeRO-2", zero, ("`ds_to_universal`", universal), "0.33"),
         ("reshard --dp 3", "DCP", dcp, _copy(dcp), "1.25"),
         ("reshard --dp 1 --tp 4", "DCP", dcp, _copy(dcp), "1.25"),
+        ("reshard --tp 8", "wide rows", wide, _copy(wide), "1.25"),
         ("convert --to safetensors --weights-only --dtype fp32", "ZeRO-2", zero, ("`zero_to_fp32`", to_fp32), "0.33"),
         ("convert --to torch", "DCP", dcp, ("`dcp_to_torch_save`", to_torch), "0.5"),
         ("reshard --tp 4 --pp 2 --allow-loss vocab", "Megatron", megatron, _copy(megatron), "1.5"),
@@ -184,15 +196,16 @@ def growth(repeat: int) -> Iterator[str]:
 
 
 def scale(repeat: int) -> Iterator[str]:
-    yield _heading("Format", "Index", "Command", "Time", "Peak")
-    for name in ("dcp", "megatron"):
-        folder = f"405b-{name}"
+    """With its norms stored once for each TP group, 405B is 2.8M items as DCP. 160 layers make it 3.5M."""
+    yield _heading("Format", "Layers", "Index", "Command", "Time", "Peak")
+    for name, layers in (("dcp", 126), ("dcp", 160), ("megatron", 126)):
+        folder = f"405b-{name}-{layers}"
         if not Path(folder).exists():
-            run(f"{_script('scale_index.py')} {folder} {name}")
+            run(f"{_script('scale_index.py')} {folder} {name} --layers {layers}")
         index = f"{next(Path(folder).rglob('.metadata')).stat().st_size / 1e6:.0f} MB"
         for command in ("inspect {}", "verify {} --quick", "reshard {} out --dry-run --tp 8 --pp 16 --dp 64"):
             found = run(f"ulimit -n 256; {OURS} {command.format(folder)}")
-            yield _row(name, index, _shown(command), found.time, found.peak)
+            yield _row(name, str(layers), index, _shown(command), found.time, found.peak)
 
 
 def devices(repeat: int) -> Iterator[str]:

@@ -74,6 +74,8 @@ def main() -> None:
         write_sparsely(file, args.out / file.path)
     (index,) = args.out.rglob(".metadata")
     metadata = pickle.loads(index.read_bytes())
+    for position in metadata.storage_data:  # in a real save each rank sends its own copy of a name
+        object.__setattr__(position, "fqn", position.fqn.encode().decode())
     with index.open("wb") as out:
         pickle.dump(metadata, out, 4)
     print(f"{len(metadata.storage_data):,} items, {index.stat().st_size:,} bytes of index")
