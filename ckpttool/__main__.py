@@ -17,7 +17,7 @@ def main() -> None:
     from ckpttool import cli
 
     gc.freeze()
-    gc.set_threshold(50_000)  # an index is many small objects, and no cycles
+    gc.set_threshold(100_000, 100, 10)  # an index is many small objects, and no cycles
     gc.enable()
     try:
         cli.main()

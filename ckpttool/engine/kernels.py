@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ckpttool.shards.casting import cast_into
 from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
 NOWHERE = np.empty(0, np.intp)
+_WIDENED_AT_ONCE = 1 << 17
 Tolerance = tuple[float, float] | None
 """(atol, rtol)"""
 
@@ -44,6 +46,9 @@ class Deviation(NamedTuple):
     largest: float
     relative: float
     """The largest difference relative to the second value."""
+
+    def joined(self, other: Deviation) -> Deviation:
+        return Deviation(self.elements + other.elements, *map(max, self[1:], other[1:]))
 
 
 class Kernels:
@@ -121,23 +126,28 @@ class Kernels:
 
     def deviation(self, first: Values, second: Values, tolerance: Tolerance) -> Deviation:
         """With no tolerance, arrays of one dtype must have the same bits: 0.0 is not -0.0, and NaN can equal NaN."""
-        same_type = first.dtype == second.dtype
-        if same_type:
+        if first.dtype == second.dtype:
             at = self.differing_bits(first, second)
             first, second = first[at], second[at]
-        if not len(first):
-            return Deviation(0, 0.0, 0.0)
-        with np.errstate(all="ignore"):
-            a, b = _widened(first), _widened(second)
-            gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.abs(a - b))
-            if same_type and first.dtype.kind in "iu":  # float64 cannot tell large integers apart
-                gap = np.maximum(gap, 1.0)
-            gap[np.isnan(gap)] = np.inf
-            relative = np.nan_to_num(np.where(gap > 0, gap / np.abs(b), 0.0), nan=np.inf, posinf=np.inf)
-            atol, rtol = tolerance or (0.0, 0.0)
-            beyond = np.isinf(gap) | (gap > atol + rtol * np.abs(b))
-        elements = len(first) if same_type and tolerance is None else int(beyond.sum())
-        return Deviation(elements, float(gap.max()), float(relative.max()))
+        parts = (slice(start, start + _WIDENED_AT_ONCE) for start in range(0, len(first), _WIDENED_AT_ONCE))
+        found = (_deviation(first[part], second[part], tolerance) for part in parts)
+        return reduce(Deviation.joined, found, Deviation(0, 0.0, 0.0))
+
+
+def _deviation(first: Values, second: Values, tolerance: Tolerance) -> Deviation:
+    """Arrays of one dtype differ in every element."""
+    same_type = first.dtype == second.dtype
+    with np.errstate(all="ignore"):
+        a, b = _widened(first), _widened(second)
+        gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.abs(a - b))
+        if same_type and first.dtype.kind in "iu":  # float64 cannot tell large integers apart
+            gap = np.maximum(gap, 1.0)
+        gap[np.isnan(gap)] = np.inf
+        relative = np.nan_to_num(np.where(gap > 0, gap / np.abs(b), 0.0), nan=np.inf, posinf=np.inf)
+        atol, rtol = tolerance or (0.0, 0.0)
+        beyond = np.isinf(gap) | (gap > atol + rtol * np.abs(b))
+    elements = len(first) if same_type and tolerance is None else int(beyond.sum())
+    return Deviation(elements, float(gap.max()), float(relative.max()))
 
 
 def _widened(values: Values) -> Values:

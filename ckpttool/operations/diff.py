@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.kernels import Deviation, Tolerance
 from ckpttool.engine.team import CURRENT
 from ckpttool.engine.workers import Progress, Workers
@@ -30,7 +30,6 @@ from ckpttool.shards.tensors import Role, Tensor
 
 STATE = "state"
 Change = Literal["missing", "added", "reshaped", "dtype", "values"]
-_STEP = WINDOW // 8  # elements; differing values are widened to float64
 
 
 @dataclass(frozen=True)
@@ -169,15 +168,15 @@ def _deviations(
             two.fill_range(second, start, b)
             new = one.kernels.deviation(a, b, tolerance)
         with lock:
-            old = found[key]
-            found[key] = Deviation(old.elements + new.elements, *map(max, old[1:], new[1:]))
+            found[key] = found[key].joined(new)
         pool.progress.advance(count * first.dtype.itemsize)
 
     pool.progress.begin("diff", sum(first.nbytes for first in mine.values()))
     pool.run(
-        partial(compare, key, start, min(_STEP, first.size - start))
+        partial(compare, key, start, min(step, first.size - start))
         for key, first in mine.items()
-        for start in range(0, first.size, _STEP)
+        for step in [BAND // max(array.dtype.itemsize for array in pairs[key])]
+        for start in range(0, first.size, step)
     )
     pooled = dict(pool.team.pooled("deviations", found.items()))
     return {key: pooled[key] for key in pairs}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from operator import add, attrgetter, itemgetter
 
 from ckpttool.containers.impostors import impostor
 from ckpttool.containers.safetensors import is_safetensors
@@ -41,15 +43,20 @@ def index_files(folder: Folder) -> list[File]:
 
 def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) -> tuple[dict[str, File], list[Finding]]:
     """The files that the index names, and what is wrong with them."""
-    by_file: dict[str, list[tuple[Item, str]]] = {}
-    for key, item in keyed_items:
-        by_file.setdefault(item.file, []).append((item, key))
+    by_file: dict[str, list[tuple[str, Item]]] = defaultdict(list)
+    for pair in keyed_items:
+        by_file[pair[1].file].append(pair)
     files = {name: file for name in by_file if (file := folder.find(name))}
-    findings = [finding for name, file in files.items() for finding in _extent_faults(file, sorted(by_file[name]))]
+    findings = [
+        finding
+        for name, file in files.items()
+        if not _fill_exactly(list(map(itemgetter(1), by_file[name])), file.size)
+        for finding in _extent_faults(file, sorted((item, key) for key, item in by_file[name]))
+    ]
     absent = sorted(by_file.keys() - files.keys())
     world = rank_count(by_file) or 0
     for name in absent:
-        keys = tuple(dict.fromkeys(key for _, key in by_file[name]))
+        keys = tuple(dict.fromkeys(key for key, _ in by_file[name]))
         outside = name.startswith("/") or ".." in name.split("/")
         message = "is named by the index, and lies outside the checkpoint" if outside else "is missing"
         message += "" if (rank := rank_of(name)) is None else f" (rank {rank} of {world})"
@@ -61,6 +68,12 @@ def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) ->
 
 def rank_count(names: Iterable[str]) -> int | None:
     return max((rank + 1 for name in names if (rank := rank_of(name)) is not None), default=None)
+
+
+def _fill_exactly(items: list[Item], size: int) -> bool:
+    """The usual case, told at C speed."""
+    starts, lengths = list(map(attrgetter("offset"), items)), list(map(attrgetter("length"), items))
+    return all(lengths) and [*sorted(starts), size] == [0, *sorted(map(add, starts, lengths))]
 
 
 def _extent_faults(file: File, items: list[tuple[Item, str]]) -> Iterator[Finding]:
