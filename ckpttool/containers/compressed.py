@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.limits import INFLATED_BYTES, INFLATED_METADATA
+from ckpttool.shards.limits import INFLATED_BYTES, INFLATED_SURPLUS
 from ckpttool.shards.records import Record, read_bytes
 
 _CHUNK = 256 << 10
@@ -104,7 +104,7 @@ def measured(packed: Record, codec: Codec, expected: int) -> Record:
     size = 0
     for chunk in codec(packed):
         size = INFLATED_BYTES.check(size + len(chunk), packed.source.path)
-        INFLATED_METADATA.check(size - expected, packed.source.path)
+        INFLATED_SURPLUS.check(size - expected, packed.source.path)
     return Record(Inflated(packed, codec, size), 0, size)
 
 

@@ -62,6 +62,8 @@ def read_yaml(source: Source) -> dict[str, Any]:
     except RecursionError:
         raise NESTING.exceeded(source.path) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # such as `!!bool maybe`
+        if "maximum nesting depth" in str(error):  # a limit of newer releases of libyaml, which looks ahead
+            raise NESTING.exceeded(source.path) from None
         raise _broken(source, "YAML", error) from error
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ckpttool.containers.compressed import Inflated, stored_record
+from ckpttool.containers.compressed import stored_record
 from ckpttool.containers.impostors import not_a
 from ckpttool.containers.pickle_read import unpickle
 from ckpttool.containers.pickle_scan import pickle_end
@@ -20,10 +20,11 @@ from ckpttool.containers.zip_structs import LOCAL_MAGIC
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.limits import INFLATED_METADATA, PICKLE_BYTES, REPEATED_BYTES, Allowance
+from ckpttool.shards.limits import INFLATED_PICKLE, PICKLE_BYTES, REPEATED_BYTES, Allowance
 from ckpttool.shards.records import Record, Source, read_bytes
 
 LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+_USUAL_COMPRESSION = 32
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def read_torch(source: Source, offset: int = 0, length: int | None = None) -> To
 
 def checked_bytes(record: Record) -> bytes:
     """A small record, after its checksum has been compared."""
-    limit = INFLATED_METADATA if isinstance(record.source, Inflated) else PICKLE_BYTES
-    limit.check(record.length, record.source.path)
+    PICKLE_BYTES.check(record.length, record.source.path)
+    INFLATED_PICKLE.check(record.length - _USUAL_COMPRESSION * stored_record(record).length, record.source.path)
     data = read_bytes(record.source, record.offset, record.length)
     if record.crc is not None and zlib_ng.crc32(data) != record.crc:
         raise DamagedError(checksum_finding(record))

@@ -46,7 +46,9 @@ ZIP_ENTRIES = Limit("records in a zip", 1 << 20)
 ZIP_DIRECTORY_BYTES = Limit("bytes in a zip's directory", 1 << 28)
 
 INFLATED_BYTES = Limit("decompressed bytes in a zip, a DCP item or an HDF5 file's datasets", 1 << 36)
-INFLATED_METADATA = Limit("decompressed bytes beyond an item's tensor, or in a pickle or an HDF5 chunk", 1 << 28)
+INFLATED_SURPLUS = Limit("decompressed bytes in a DCP item, beyond its tensor", 1 << 28)
+INFLATED_PICKLE = Limit("decompressed bytes in a pickle, beyond 32 times its stored size", 1 << 22)
+CHUNK_BYTES = Limit("bytes in an HDF5 chunk", 1 << 28)
 ENCODINGS = Limit("encodings of one DCP item", 2)
 REPEATED_BYTES = Limit("bytes that a file's tensors have and do not store", 1 << 30)
 
@@ -57,6 +59,7 @@ PICKLED_NAMES = Limit("classes and functions in a pickle", 10_000)
 ARGUMENTS = Limit("arguments of a pickled call", 256)
 INTEGER_BYTES = Limit("bytes in an integer", 1024)
 NAME_LENGTH = Limit("characters in a name", 4096)
+WAYS_TO_A_FOLDER = Limit("paths that lead to one folder", 64)
 
 TENSORS = Limit("tensors", 1 << 22)
 PIECES = Limit("pieces of one tensor", 1 << 24)

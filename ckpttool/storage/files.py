@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from ckpttool.shards.errors import StorageError, damaged
 from ckpttool.shards.findings import Code
+from ckpttool.shards.limits import NESTING, WAYS_TO_A_FOLDER
 from ckpttool.storage.descriptors import POOL
 from ckpttool.storage.urls import is_url, joined, plain_path
 
@@ -197,14 +199,20 @@ class Folder:
             return file
         raise damaged(Code.FILE_MISSING, "is missing", self.path_of(relative))
 
-    def walk(self, _above: frozenset[str] = frozenset()) -> Iterator[tuple[str, File]]:
+    def walk(self) -> Iterator[tuple[str, File]]:
         """Every file below this folder, with its relative path."""
+        return self._walk(frozenset(), Counter())
+
+    def _walk(self, above: frozenset[str], visits: Counter[str]) -> Iterator[tuple[str, File]]:
         real = os.path.realpath(self.path)
-        if real in _above:  # a symbolic link that loops
+        if real in above:  # a symbolic link that loops
             return
+        visits[real] += 1
+        WAYS_TO_A_FOLDER.check(visits[real], real)  # two links at each level double them
+        NESTING.check(len(above), real)
         yield from self.files.items()
         for name, folder in self.folders.items():
-            for relative, file in folder.walk(_above | {real}):
+            for relative, file in folder._walk(above | {real}, visits):
                 yield f"{name}/{relative}", file
 
 

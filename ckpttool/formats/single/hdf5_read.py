@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -20,8 +22,8 @@ from ckpttool.shards.dtypes import DTYPES, dtype_of
 from ckpttool.shards.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.shards.limits import (
+    CHUNK_BYTES,
     INFLATED_BYTES,
-    INFLATED_METADATA,
     NESTING,
     REPEATED_BYTES,
     TENSORS,
@@ -57,6 +59,10 @@ class _FileObject(io.RawIOBase):
         return len(view)
 
 
+class _User:
+    """Held by whatever still reads through h5py. The file is closed when this goes."""
+
+
 @dataclass(frozen=True, eq=False)
 class _Repacked:
     """A chunked or compressed dataset as row-major bytes."""
@@ -64,6 +70,7 @@ class _Repacked:
     dataset: Any
     path: str
     size: int
+    user: _User
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         itemsize = self.dataset.dtype.itemsize
@@ -78,7 +85,11 @@ class _Repacked:
 
 def read_hdf5(source: Source) -> Hdf5:
     try:
-        return _read(h5py.File(_FileObject(source), "r"), source)
+        with ExitStack() as closing:
+            found = _read(closing.enter_context(h5py.File(_FileObject(source), "r")), source, user := _User())
+            # A file that is still open at exit makes HDF5 call into an interpreter that is gone, and crash.
+            weakref.finalize(user, closing.pop_all().close)
+            return found
     except (OSError, RuntimeError, KeyError, ValueError, IndexError, TypeError) as error:
         if finding := impostor(Record(source, 0, source.size)):
             raise DamagedError(finding) from error
@@ -86,7 +97,7 @@ def read_hdf5(source: Source) -> Hdf5:
         raise damaged(code, f"is not a valid HDF5 file: {error}", source.path) from error
 
 
-def _read(file: Any, source: Source) -> Hdf5:
+def _read(file: Any, source: Source, user: _User) -> Hdf5:
     version = file.attrs.get(layout.VERSION_ATTRIBUTE)
     if version is not None and version > layout.VERSION:
         raise UnsupportedError(f"{source.path} was written by a newer ckpttool (layout {version}); upgrade")
@@ -101,7 +112,7 @@ def _read(file: Any, source: Source) -> Hdf5:
         checksums = table[()].tolist()
     if not datasets and version is None:
         raise NotACheckpointError(f"{source.path} is an HDF5 file with no datasets")
-    arrays = {layout.key_of(path): _array(dataset, source, checksums) for path, dataset in datasets.items()}
+    arrays = {layout.key_of(path): _array(dataset, source, checksums, user) for path, dataset in datasets.items()}
     return Hdf5(arrays, file.attrs.get(NOTES))
 
 
@@ -128,13 +139,13 @@ def _check_datasets(datasets: Iterable[Any], source: Source) -> None:
         itemsize, stored = dataset.dtype.itemsize, min(dataset.id.get_storage_size(), source.size)
         size = prod(dataset.shape) * itemsize
         if dataset.chunks:
-            INFLATED_METADATA.check(prod(dataset.chunks) * itemsize, where)
+            CHUNK_BYTES.check(prod(dataset.chunks) * itemsize, where)
             stored = dataset.id.get_num_chunks() * prod(dataset.chunks) * itemsize
             inflated.spend(size if dataset.id.get_create_plist().get_nfilters() else 0)
         unstored.spend(max(0, size - stored))
 
 
-def _array(dataset: Any, source: Source, checksums: list[int] | None) -> Stored:
+def _array(dataset: Any, source: Source, checksums: list[int] | None, user: _User) -> Stored:
     stored = dataset.dtype.newbyteorder("<")
     ours = checksums is not None and layout.CHECKSUM_ATTRIBUTE in dataset.attrs
     dtype = DTYPES[dataset.attrs[layout.DTYPE_ATTRIBUTE]] if ours else dtype_of(stored)
@@ -143,5 +154,5 @@ def _array(dataset: Any, source: Source, checksums: list[int] | None) -> Stored:
     crc = checksums[dataset.attrs[layout.CHECKSUM_ATTRIBUTE]] if ours and checksums else None
     size, offset = dataset.size * dtype.itemsize, dataset.id.get_offset()
     if offset is None or stored != dataset.dtype:
-        return Stored(dtype, dataset.shape, Record(_Repacked(dataset, source.path, size), 0, size, crc))
+        return Stored(dtype, dataset.shape, Record(_Repacked(dataset, source.path, size, user), 0, size, crc))
     return Stored(dtype, dataset.shape, Record(source, offset, size, crc))
