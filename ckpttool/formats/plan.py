@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, reduce
+from math import gcd, isqrt
 from typing import Any, Generic, TypeVar
 
 from ckpttool.families.catalog import Catalog, builtin
@@ -13,6 +14,7 @@ from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.dtypes import DType
 from ckpttool.shards.errors import UsageError
 from ckpttool.shards.layout import OutputFile
+from ckpttool.shards.limits import ELEMENTS
 from ckpttool.shards.records import Source
 from ckpttool.shards.state import Part, Topology
 
@@ -104,8 +106,15 @@ def require_divisor(axis: str, degree: int, sizes: Mapping[str, int]) -> None:
     """Refuse a degree that does not divide each of `sizes`, such as {"KV heads": 4}, and name the nearest that do."""
     for what, size in sizes.items():
         if size % degree:
-            fitting = [n for n in range(1, min(sizes.values()) + 1) if not any(s % n for s in sizes.values())]
+            fitting = divisors(gcd(*sizes.values()))
             raise UsageError(f"{size} {what} do not divide by {axis} {degree}; use {nearest(degree, fitting)}")
+
+
+def divisors(number: int) -> list[int]:
+    """In order. The number comes from a checkpoint, and may be too large to count up to."""
+    root = isqrt(max(ELEMENTS.check(number, "a size that the checkpoint records"), 0))
+    small = [n for n in range(1, root + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def nearest(wanted: int, possible: Iterable[int]) -> str:

@@ -15,7 +15,7 @@ from ckpttool.formats.megatron.grid import (
     stages_of,
 )
 from ckpttool.formats.megatron.job import Job
-from ckpttool.formats.plan import Request, nearest, require_divisor
+from ckpttool.formats.plan import Request, divisors, nearest, require_divisor
 from ckpttool.shards.boxes import even_split
 from ckpttool.shards.errors import UsageError
 
@@ -104,7 +104,7 @@ def _require_expert_parallelism(job: Job, grid: Grid) -> None:
             for dp in range(1, grid.dp + 2 * grid.etp * grid.ep)
             if dp * grid.tp * grid.cp % (grid.etp * grid.ep) == 0
         ]
-        degrees = [ep for ep in range(1, count + 1) if count % ep == 0 and grid.stage_ranks % (grid.etp * ep) == 0]
+        degrees = [ep for ep in divisors(count) if grid.stage_ranks % (grid.etp * ep) == 0]
         other = f", or --ep {nearest(grid.ep, degrees)}" if degrees else ""
         raise UsageError(
             f"a stage's {grid.stage_ranks} ranks do not divide by EP {grid.ep} x expert TP {grid.etp}; "

@@ -8,7 +8,7 @@ from ckpttool.formats.job_sizes import padded_rows
 from ckpttool.formats.megatron.job import Job
 from ckpttool.formats.megatron.options import VOCAB_SIZE
 from ckpttool.formats.megatron.settings import true_vocabulary
-from ckpttool.formats.plan import Request
+from ckpttool.formats.plan import Request, divisors
 from ckpttool.shards.errors import UsageError
 
 MULTIPLE = "make_vocab_size_divisible_by"
@@ -69,5 +69,5 @@ def keeping_multiple(rows: int, tp: int, fewest: int, near: int) -> int | None:
     """The multiple nearest to the job's own under which the rows stay as they are."""
     if rows % tp:
         return None
-    keeping = (n for n in range(1, rows // tp + 1) if padded_rows(fewest, n, tp) == rows)
+    keeping = (n for n in divisors(rows // tp) if padded_rows(fewest, n, tp) == rows)
     return min(keeping, key=lambda n: (n & (n - 1) != 0, abs(n - near)))

@@ -13,7 +13,7 @@ from ckpttool.formats.nanotron.documents import Document, setting
 from ckpttool.formats.nanotron.job import Job
 from ckpttool.formats.nanotron.names import Grid
 from ckpttool.formats.nanotron.versions import NEW, VERSIONS
-from ckpttool.formats.plan import Request, Setting, boolean, count, nearest, one_of, require_divisor
+from ckpttool.formats.plan import Request, Setting, boolean, count, divisors, nearest, one_of, require_divisor
 from ckpttool.shards.errors import UsageError
 
 OPTIONS = ("tp", "pp", "dp", "zero_stage")
@@ -55,7 +55,7 @@ def padded_vocabulary(stored: int, real: int, multiple: int, tp: int, request: R
     rows = padded_rows(real, multiple, tp)
     if rows == stored:
         return rows
-    keeps = [n for n in range(1, stored // tp + 1) if stored % (tp * n) == 0 and stored - tp * n < real <= stored]
+    keeps = [n for n in divisors(stored // tp) if stored % (tp * n) == 0 and stored - tp * n < real <= stored]
     remedy = f"no padding keeps them at TP {tp}"
     if keeps:
         remedy = f"--set {VOCAB_MULTIPLE.key}={min(keeps, key=lambda n: abs(n - multiple))} keeps them"
