@@ -6,7 +6,7 @@ a dict key of nested tuples makes it overflow the stack or hash for years. So it
 - every length and index is possible;
 - each tuple that may be large passes through `persistent_load`, as `(tuple, None)`, before anything can hash it;
 - the frames are ours, since a frame that ends inside an opcode would make it read other opcodes than this walk did;
-- memo entries that nothing fetches are released. They are most of the memory that a large index would take.
+- a large pickle keeps only the memo entries that may be fetched. The others are most of an index's memory.
 
 A regular expression skips the ordinary opcodes, so the walk runs at C speed too.
 """
@@ -19,6 +19,7 @@ import pickletools
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,7 @@ _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _REFUSED = {"EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"}
 _TUPLES = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
 _CHECKED = {"PUT", "LONG_BINPUT", "FRAME"}
+_NOT_OF_PROTOCOL_4 = {"GET", "PUT", "BINPUT", "LONG_BINPUT"}
 _LONG_INTEGERS = {"INT", "LONG", "LONG4"}
 _SHORT_STRING = 128
 _SHOW_TUPLE = pickle.NONE + pickle.TUPLE2 + pickle.BINPERSID
@@ -45,7 +47,7 @@ _LARGE_MEMO = 1 << 14
 
 
 @cache
-def _ordinary_opcodes() -> re.Pattern[bytes]:
+def _ordinary_opcodes(numbered_puts: bool) -> re.Pattern[bytes]:
     """No argument that this skips holds the byte of MEMOIZE, so counting that byte counts the opcode."""
 
     def argument(width: int) -> bytes:
@@ -58,12 +60,13 @@ def _ordinary_opcodes() -> re.Pattern[bytes]:
     bare = b"[%s]" % b"".join(rb"\x%02x" % code for code, op in _OPCODES.items() if not (op.arg or op.name in special))
     integers = (b"K" + argument(1), b"M" + argument(2), b"J" + argument(4), counted(rb"\x8a", b"", 9))
     integer = b"(?:%s)" % b"|".join(integers)
-    put = rb"r[^\x94]{2}[\x00-\x0f]\x00"  # LONG_BINPUT below 2**20
+    # BINPUT, and LONG_BINPUT below 2**20
+    put = rb"q[^\x94]|r[^\x94]{2}[\x00-\x0f]\x00" if numbered_puts else rb"\x94"
     # A few integers in a tuple, perhaps alone in another, are a shape: harmless, and too common to show.
-    alone = rb"(?:(?:\x94|q[^\x94]|%s|)\x85|)" % put
+    alone = rb"(?:(?:\x94|%s|)\x85|)" % put
     rest_of_shape = rb"(?:%s(?:\x86|%s\x87)%s|\x85%s|)" % (integer, integer, alone, alone)
     choices = [
-        rb"[hq\x80]" + argument(1),  # BINGET, BINPUT, PROTO
+        rb"[h\x80]" + argument(1),  # BINGET, PROTO
         b"j" + argument(4),  # LONG_BINGET
         integer + rest_of_shape,
         rb"\((?:%s{4,8}t%s|)" % (integer, alone),
@@ -76,9 +79,9 @@ def _ordinary_opcodes() -> re.Pattern[bytes]:
     return re.compile(b"(?:(?:%s)%s*){0,2000}" % (b"|".join(choices), bare))
 
 
-def _steps(data: bytes, position: int) -> Iterator[tuple[str, int, int]]:
+def _steps(data: bytes, position: int, numbered_puts: bool = True) -> Iterator[tuple[str, int, int]]:
     """(name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
-    skip = _ordinary_opcodes().match
+    skip = _ordinary_opcodes(numbered_puts).match
     while True:
         start, position = position, skip(data, position).end()  # type: ignore[union-attr]
         if position > start:
@@ -125,50 +128,59 @@ def pickle_end(data: bytes, position: int = 0) -> int:
 
 def guarded_frames(data: bytes) -> Iterator[bytes]:
     """The stream that this module describes, one frame after another."""
-    fetched = _fetched(data)
+    memo = _SparseMemo.of(data)
     parts: list[bytes] = []
-    size = memoized = released = 0
-    for name, start, stop in _steps(data, 0):
+    size = 0
+    for name, start, stop in _steps(data, 0, numbered_puts=memo is None):
         if name == "FRAME":
             continue
-        if name == "GET" and released:
-            raise pickle.UnpicklingError(f"protocols 0 and 4 are mixed at byte {start}")
+        if memo and name in _NOT_OF_PROTOCOL_4:
+            raise pickle.UnpicklingError(f"protocols are mixed at byte {start}")
         if name in _LONG_INTEGERS and stop - start > INTEGER_BYTES.most:
             pickle_end(data, stop)  # after a flipped bit the rest makes no sense, and that is damage
             raise INTEGER_BYTES.exceeded("a pickle")
-        parts.append(data[start:stop])
+        parts.append(memo.thinned(data[start:stop]) if memo and name in ("", "MEMOIZE") else data[start:stop])
         size += stop - start
         if name in _TUPLES:
             parts.append(_SHOW_TUPLE)
-        elif fetched is not None and name in ("", "MEMOIZE"):
-            memoized += data.count(pickle.MEMOIZE, start, stop)
         if size >= _FRAME_BYTES or name == "STOP":
-            if fetched is not None:
-                parts.append(_releasing(released + np.flatnonzero(~fetched[released:memoized])))
             frame = b"".join(parts)
             yield pickle.FRAME + len(frame).to_bytes(8, "little") + frame
-            parts, size, released = [], 0, memoized
+            parts, size = [], 0
 
 
-def _fetched(data: bytes) -> NDArray[np.bool_] | None:
-    """Which memo entries may be fetched, going by all bytes that look like a LONG_BINGET. None for a small memo."""
-    # Before protocol 4 there is no MEMOIZE, and an entry may be put anywhere.
-    if data[:2] not in (b"\x80\x04", b"\x80\x05") or (most := data.count(pickle.MEMOIZE)) < _LARGE_MEMO:
-        return None
-    fetched, codes = np.zeros(most, bool), np.frombuffer(data, np.uint8)[:-4]
-    fetched[:256] = True  # BINGET
-    numbers = np.ndarray(len(codes), "<u4", data, 1, (1,))
-    for start in range(0, len(codes), _WINDOW):
-        indices = numbers[start + np.flatnonzero(codes[start : start + _WINDOW] == ord(pickle.LONG_BINGET))]
-        fetched[indices[indices < most]] = True
-    return fetched
+class _SparseMemo:
+    """Drops each MEMOIZE that nothing fetches, and gives the others their numbers outright."""
 
+    def __init__(self, fetched: NDArray[np.bool_]) -> None:
+        self._fetched = chain(map(int, np.flatnonzero(fetched)), [len(fetched)])
+        self._count, self._next = 0, next(self._fetched)
 
-def _releasing(indices: NDArray[np.intp]) -> bytes:
-    """Opcodes that put None in these memo entries, which keeps the numbers of all others."""
-    puts = np.empty(len(indices), [("code", "S1"), ("index", "<u4")])
-    puts["code"], puts["index"] = pickle.LONG_BINPUT, indices
-    return pickle.NONE + puts.tobytes() + pickle.POP
+    @staticmethod
+    def of(data: bytes) -> _SparseMemo | None:
+        """Goes by all bytes that look like a LONG_BINGET. None for a small memo."""
+        # Before protocol 4 there is no MEMOIZE, and an entry may be put anywhere.
+        if data[:2] not in (b"\x80\x04", b"\x80\x05") or (most := data.count(pickle.MEMOIZE)) < _LARGE_MEMO:
+            return None
+        fetched, codes = np.zeros(most, bool), np.frombuffer(data, np.uint8)[:-4]
+        fetched[:256] = True  # BINGET
+        numbers = np.ndarray(len(codes), "<u4", data, 1, (1,))
+        for start in range(0, len(codes), _WINDOW):
+            indices = numbers[start + np.flatnonzero(codes[start : start + _WINDOW] == ord(pickle.LONG_BINGET))]
+            fetched[indices[indices < most]] = True
+        return _SparseMemo(fetched)
+
+    def thinned(self, opcodes: bytes) -> bytes:
+        """The next run of ordinary opcodes."""
+        without, first = opcodes.translate(None, pickle.MEMOIZE), self._count
+        self._count += len(opcodes) - len(without)
+        if self._next >= self._count:
+            return without
+        parts = opcodes.split(pickle.MEMOIZE)
+        while self._next < self._count:
+            parts[self._next - first] += pickle.LONG_BINPUT + self._next.to_bytes(4, "little")
+            self._next = next(self._fetched)
+        return b"".join(parts)
 
 
 class FrameFile:

@@ -112,3 +112,18 @@ def test_a_flipped_bit_gives_a_value_or_a_clear_error():
         except UnsupportedError as error:  # a longer integer that happens to end where an opcode starts
             assert "bytes in an integer" in str(error)
     assert 0 < refused < 1500
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_a_large_memo_keeps_all_that_is_fetched(protocol):
+    # 148 is the byte of MEMOIZE, and 106 that of LONG_BINGET.
+    rows = [{"name": f"row {n}", "shape": (n, 148), "at": [n * 106]} for n in range(8000)]
+    value = [*rows, *rows[::7], *(row["shape"] for row in rows[::11]), rows[-1]["at"]]
+    found = unpickle(pickle.dumps(value, protocol), "x")
+    assert found == value
+    assert found[8001] is found[7] and found[-1] is found[7999]["at"]
+
+
+def test_a_large_memo_may_not_be_numbered_in_two_ways():
+    with pytest.raises(DamagedError, match="protocols are mixed"):
+        unpickle(b"\x80\x04Nq\x05" + b"\x94" * 20_000 + b".", "x")
