@@ -9,6 +9,7 @@ a dict key of nested tuples makes it overflow the stack or hash for years. So it
 - a large pickle keeps only the memo entries that may be fetched. The others are most of an index's memory.
 
 A regular expression skips the ordinary opcodes, so the walk runs at C speed too.
+A fault is a `ValueError`: the unpickler would report an `UnpicklingError` from its file as an early end.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ def _steps(data: bytes, position: int, numbered_puts: bool = True) -> Iterator[t
             raise EOFError("the pickle ends early")
         opcode, start = _OPCODES.get(data[position]), position
         if opcode is None or opcode.name in _REFUSED:
-            raise pickle.UnpicklingError(f"invalid opcode at byte {start}")
+            raise ValueError(f"invalid opcode at byte {start}")
         position = _after_argument(data, start + 1, opcode.arg) if opcode.arg else start + 1
         if position > len(data):
             raise EOFError("the pickle ends early")
@@ -118,7 +119,7 @@ def _check(name: str, data: bytes, start: int, stop: int) -> None:
     else:
         index = int(data[start:stop]) if name == "PUT" else int.from_bytes(data[start:stop], "little")
         if index > stop:
-            raise pickle.UnpicklingError(f"impossible memo index at byte {start}")
+            raise ValueError(f"impossible memo index at byte {start}")
 
 
 def pickle_end(data: bytes, position: int = 0) -> int:
@@ -135,7 +136,7 @@ def guarded_frames(data: bytes) -> Iterator[bytes]:
         if name == "FRAME":
             continue
         if memo and name in _NOT_OF_PROTOCOL_4:
-            raise pickle.UnpicklingError(f"protocols are mixed at byte {start}")
+            raise ValueError(f"protocols are mixed at byte {start}")
         if name in _LONG_INTEGERS and stop - start > INTEGER_BYTES.most:
             pickle_end(data, stop)  # after a flipped bit the rest makes no sense, and that is damage
             raise INTEGER_BYTES.exceeded("a pickle")
