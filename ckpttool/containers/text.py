@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from typing import Any
 
 from ckpttool.containers.impostors import impostor
@@ -14,6 +15,7 @@ from ckpttool.shards.limits import NESTING, TEXT_BYTES, YAML_BYTES
 from ckpttool.shards.records import Record, Source, read_bytes
 
 _LONGEST_NAME = 1 << 16
+_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
 
 
 def read_text(source: Source) -> str:
@@ -65,6 +67,15 @@ def read_yaml(source: Source) -> dict[str, Any]:
         if "maximum nesting depth" in str(error):  # a limit of newer releases of libyaml, which looks ahead
             raise NESTING.exceeded(source.path) from None
         raise _broken(source, "YAML", error) from error
+
+
+def as_number(value: Any) -> Any:
+    """For a place where a number belongs: YAML 1.1 takes `3e-4` for text. Anything else is left as it is."""
+    if not (isinstance(value, str) and _NUMBER.fullmatch(text := value.strip())):
+        return value
+    if text.isdecimal():
+        return int(text)
+    return int(number) if (number := float(text)).is_integer() and "." not in text else number
 
 
 def _mapping(value: Any) -> dict[str, Any]:

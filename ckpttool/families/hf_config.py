@@ -51,7 +51,7 @@ def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture
         raise UnsupportedError(f"the model's config sets {unusual[0]}, which cannot be converted")
     heads, hidden = get("num_attention_heads"), get("hidden_size")
     if not (isinstance(heads, int) and isinstance(hidden, int) and heads > 0):
-        raise UsageError("the model's config lacks its hidden size or its number of attention heads")
+        raise UsageError("the model's config lacks its hidden size or its number of attention heads, as whole numbers")
     theta = rope.pop("rope_theta", None) or get("rope_theta")
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     return Architecture(

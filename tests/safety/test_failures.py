@@ -94,6 +94,8 @@ class Trials:
         self.reset()
         # Up to the commit, it makes no difference whether the system can exchange.
         self.first = 0 if exchanges else self.numbers("link", "rename")[0]
+        if make is two_pointers:  # `pointer` has the search for a good save
+            self.first = self.numbers("mkdir")[0]
 
     def attempt(self, before=lambda number, call: None):
         with System(self.root, before, self._exchanges).installed() as system:

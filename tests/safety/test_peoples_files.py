@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import ckpttool
+from ckpttool.formats.megatron.settings import merged_settings
 from ckpttool.shards.durations import seconds
 from ckpttool.shards.units import byte_count
 from tests import damage
@@ -34,7 +35,7 @@ def rewritten(name, source, out):
     if name in TRAINING:
         ckpttool.reshard(source, out, dp=1)
     else:
-        ckpttool.convert(source, out, {"dcp": "dcp"}.get(format := name.partition("/")[0], format), weights_only=True)
+        ckpttool.convert(source, out, name.partition("/")[0], weights_only=True)
     return snapshot(out)
 
 
@@ -102,6 +103,12 @@ def test_hand_edited_yaml(tmp_path):
     assert yaml.safe_load((tmp_path / "named/config.yaml").read_text())["general"]["run"] == "1e5"
     (root / "config.yaml").write_text(text.replace("  seed", "\tseed"), "utf-8")
     assert re.search(r"config.yaml: is not valid YAML.* line 12", str(ckpttool.verify(root).findings[0]))
+
+
+def test_megatron_s_yaml_with_a_number_typed_as_text():
+    config = yaml.safe_load("model: {layernorm_epsilon: 1e-5, rotary_base: 5e5, normalization: RMSNorm}")
+    settings = merged_settings({}, config)
+    assert [settings[name] for name in ("norm_epsilon", "rotary_base", "normalization")] == [1e-5, 500000, "RMSNorm"]
 
 
 @pytest.mark.parametrize("tag", ["best so far", "époque [2]*", "v1.2-final", "2024-01-05T10:00", os.fsdecode(b"\xe9")])

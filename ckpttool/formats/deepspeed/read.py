@@ -256,5 +256,5 @@ def _check_steps(
         message = f"the optimizer has counted {newest} updates, and the engine {updates}"
         yield Finding(Code.STEP_UNEXPECTED, message, model.file.path)
     if around and around.progress and around.progress.get("global_step", state.step) != state.step:
-        message = f"the Trainer is at step {around.progress['global_step']}, and DeepSpeed at {state.step}"
+        message = f"the Trainer is at step {around.progress['global_step']!r}, and DeepSpeed at {state.step}"
         yield Finding(Code.STEP_UNEXPECTED, message, place.home.path_of("trainer_state.json"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.containers.plain import plain
+from ckpttool.containers.text import as_number
 from ckpttool.formats.job_sizes import padded_rows
 
 Settings = Mapping[str, Any]
@@ -65,6 +66,7 @@ def _from_config(config: Settings) -> dict[str, Any]:
         if isinstance(section, dict)
         for name, value in section.items()
     }
+    settings |= {name: as_number(settings[name]) for name in (*MODEL_SETTINGS, "layernorm_epsilon") if name in settings}
     if isinstance(tokenizer := config.get("tokenizer"), dict) and tokenizer.get("vocab_size"):
         settings["vocab_size"] = tokenizer["vocab_size"]  # the model's may include its padding
     if "should_pad_vocab" in settings:

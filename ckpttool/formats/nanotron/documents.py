@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.containers.text import read_json, read_yaml
+from ckpttool.containers.text import as_number, read_json, read_yaml
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.names import SHARED_SCHEDULER, Grid, Naming, WeightName, parse_optimizer
 from ckpttool.shards.errors import DamagedError
@@ -24,7 +24,6 @@ ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
 STEP, SAMPLES, TOKENS, STAGES = "last_train_step", "consumed_train_samples", "consumed_tokens_total", "data_stages"
 TOKENS_BY_FOLDER = "consumed_tokens_per_dataset_folder"
 
-_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
 _HOLDS_TEXT = re.compile(r"^(run|project|dataset|lighteval|profiler|s3_upload)$|(^|_)(name|path|dir|revision)(_|$)")
 
 Document = dict[str, Any]
@@ -82,7 +81,6 @@ def read_documents(folder: Folder, findings: list[Finding]) -> Documents:
 
 
 def _read_run_config(file: File) -> Document:
-    """YAML 1.1 takes `3e-4` for text. Where a number belongs, what is typed as one is one."""
     return {key: _with_numbers(key, value) for key, value in read_yaml(file).items()}
 
 
@@ -93,11 +91,7 @@ def _with_numbers(key: object, value: Any) -> Any:
         return {inner: _with_numbers(inner, each) for inner, each in value.items()}
     if isinstance(value, list):
         return [_with_numbers(key, each) for each in value]
-    if not (isinstance(value, str) and _NUMBER.fullmatch(value.strip())):
-        return value
-    if value.strip().isdecimal():
-        return int(value)
-    return int(number) if (number := float(value)).is_integer() and "." not in value else number
+    return as_number(value)
 
 
 def _absences(folder: Folder) -> Iterator[Finding]:
@@ -127,7 +121,7 @@ def _metadata_fault(metadata: Document) -> str | None:
     if not isinstance(version, str) or not all(part.isdecimal() for part in version.split(".")):
         return "has no valid version"
     if not (_is_count(metadata.get("tp"), 1) and _is_count(metadata.get("dp"), 1) and isinstance(metas, dict)):
-        return "lacks tp, dp or metas"
+        return "lacks metas, or tp and dp as whole numbers"
     if metas and not (_is_count(metas.get(STEP)) and _is_count(metas.get(SAMPLES))):
         return f"lacks {STEP} or {SAMPLES}"
     stages = metas.get(STAGES) or []

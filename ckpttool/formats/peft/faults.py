@@ -46,5 +46,5 @@ def factor_faults(arrays: Mapping[str, Array], config: Config, path: str | None)
         if factor.partner not in factors:
             yield Finding(Code.TENSOR_MISSING, f"a LoRA factor lacks its {factor.partner.letter}", path, (name,))
         elif len(array.shape) < 2 or rank not in (None, array.shape[axis]):
-            message = f"a LoRA factor of shape {list(array.shape)} does not have the config's rank, {rank}"
+            message = f"a LoRA factor of shape {list(array.shape)} does not have the config's rank, {rank!r}"
             yield Finding(Code.LAYOUT_MISMATCH, message, path, (name,))
