@@ -9,7 +9,9 @@ import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from ckpttool.storage import disk
 
@@ -100,6 +102,13 @@ def _caller():
     while frame and not frame.f_globals["__name__"].startswith("ckpttool."):
         frame = frame.f_back
     return frame.f_globals["__name__"] if frame else ""
+
+
+def tiny_model(path):
+    """Few tensors make few calls, and a sweep runs the whole command once for each."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({"proj.weight": np.arange(1, 601, dtype=np.float32).reshape(6, 100)}, path)
+    return path
 
 
 def fail(number):

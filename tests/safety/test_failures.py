@@ -11,11 +11,9 @@ import pytest
 
 import ckpttool
 from ckpttool.storage import disk
-from tests.corpus import case, writable_copy
+from tests.corpus import case
 from tests.runs.folders import DEEPSPEED, MEGATRON
-from tests.safety.system import KILLED, System, fail, in_child, tree, visible
-
-(TORCH_FILE,) = case("dcp/torch-save-zip").checkpoint.iterdir()
+from tests.safety.system import KILLED, System, fail, in_child, tiny_model, tree, visible
 
 
 @dataclass(frozen=True)
@@ -28,23 +26,23 @@ class Command:
 
 
 def reshard(root):
-    ckpttool.convert(TORCH_FILE, root / "in", "dcp", weights_only=True)
+    ckpttool.convert(tiny_model(root / "model"), root / "in", "dcp", weights_only=True)
     return Command(["reshard", root / "in", root / "new/out", "--dp", 2], ("new/out", "new"))
 
 
 def force_folder(root):
-    shutil.copy(TORCH_FILE, root / "in.pt")
-    ckpttool.convert(root / "in.pt", root / "out", "dcp", dp=2, weights_only=True)
+    tiny_model(root / "model")
+    ckpttool.convert(root / "model", root / "out", "dcp", dp=2, weights_only=True)
     (root / "out/notes").mkdir()
     (root / "out/notes/mine.txt").write_text("old")
-    return Command(["convert", root / "in.pt", root / "out", "--to", "dcp", "--weights-only", "--force"], ("out",))
+    return Command(["convert", root / "model", root / "out", "--to", "dcp", "--weights-only", "--force"], ("out",))
 
 
 def force_file(root, to="safetensors"):
-    shutil.copy(TORCH_FILE, root / "in.pt")
-    ckpttool.convert(root / "in.pt", root / "out", to, weights_only=True)
+    tiny_model(root / "model")
+    ckpttool.convert(root / "model", root / "out", to, dtype="bf16")
     ckpttool.verify(root / "out", seal=True)
-    return Command(["convert", root / "in.pt", root / "out", "--to", to, "--force"], ("out", "out.ckpttool-seal.json"))
+    return Command(["convert", root / "model", root / "out", "--to", to, "--force"], ("out", "out.ckpttool-seal.json"))
 
 
 def seal(root):
@@ -68,15 +66,15 @@ def two_pointers(root):
 
 def prune_folders(root):
     for step in (1, 2, 3):
-        writable_copy(TORCH_FILE.parent, root / f"run/step_{step}")
+        tiny_model(root / f"run/step_{step}/model.safetensors")
         (root / f"run/step_{step}/notes.txt").write_text("mine")
     return Command(["prune", root / "run", "--keep", 1, "--yes"], ("run/step_1", "run/step_2"), in_one_step=False)
 
 
 def prune_files(root):
     for step in (1, 2):
-        ckpttool.verify(shutil.copy(TORCH_FILE, root / f"step_{step}.pt"), seal=True)
-    changes = ("step_1.pt", "step_1.pt.ckpttool-seal.json")
+        ckpttool.verify(tiny_model(root / f"step_{step}.safetensors"), seal=True)
+    changes = ("step_1.safetensors", "step_1.safetensors.ckpttool-seal.json")
     return Command(["prune", root, "--keep", 1, "--yes"], changes, in_one_step=False)
 
 

@@ -15,7 +15,7 @@ import ckpttool
 from ckpttool.storage.stores import Store
 from tests.corpus import case, snapshot
 from tests.runs.folders import DEEPSPEED
-from tests.safety.system import System, in_child, tree, visible
+from tests.safety.system import System, in_child, tiny_model, tree, visible
 
 ZERO = case("deepspeed/zero0_bf16_tied_frozen")
 (TORCH_FILE,) = case("dcp/torch-save-zip").checkpoint.iterdir()
@@ -102,10 +102,8 @@ def interleaved(run, root, first, second, step, **system):
 )
 def test_two_writers_never_mix(locks, exchanges, force, same, tmp_path, run):
     """With one's every change in turn held up until the other is done; also without locks, as on many clusters."""
-    root, out = tmp_path / "root", tmp_path / "root/out"
-    commands = [
-        ["convert", TORCH_FILE, out, "--to", "dcp", "--weights-only", "--dp", dp] for dp in (2, 2 if same else 3)
-    ]
+    root, out, model = tmp_path / "root", tmp_path / "root/out", tiny_model(tmp_path / "model")
+    commands = [["convert", model, out, "--to", "dcp", "--weights-only", "--dp", dp] for dp in (2, 2 if same else 3)]
     whole = []
     for command in commands:
         run(*command)
