@@ -43,12 +43,12 @@ def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda fold
             cleanup.callback(_locked(work).release)
             cleanup.callback(_clear, claim)
             left = [os.path.join(work, name) for name in os.listdir(work) if name != _LOCK]
+            if left:  # they may hold old output, which is the only one until its replacement is on the disk
+                disk.sync_folder(os.path.dirname(work))
             if earlier := next(filter(wanted, left), None):
                 disk.rename(earlier, claim.folder)
                 left.remove(earlier)
             disk.make_folder(claim.folder)
-            if left:  # they may hold old output, which is the only one until its replacement is on the disk
-                disk.sync_folder(os.path.dirname(work))
             for path in left:
                 claim.dispose_of(path)
         try:

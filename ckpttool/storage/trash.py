@@ -6,11 +6,13 @@ An object store has no rename. There the marker goes first, so that what a kill 
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from ckpttool.shards.errors import StorageError
 from ckpttool.storage import disk
 from ckpttool.storage.claims import Claim, claimed
 from ckpttool.storage.files import Folder, entry_at, storage_errors
@@ -31,8 +33,14 @@ def deleting(run: str, paths: Collection[str], markers: Collection[str]) -> Iter
         yield partial(discard, markers=markers)
         return
     _ensure_removable(paths)
-    with claimed(trash, run) as claim:
-        yield partial(_dispose_of, claim)
+    with ExitStack() as stack:
+        try:
+            delete = partial(_dispose_of, stack.enter_context(claimed(trash, run)))
+        except StorageError as error:
+            if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            delete = partial(_dispose_without_room, trash)
+        yield delete
 
 
 def _ensure_removable(paths: Iterable[str]) -> None:
@@ -44,6 +52,18 @@ def _ensure_removable(paths: Iterable[str]) -> None:
 def _dispose_of(claim: Claim, path: str) -> None:
     with storage_errors("remove", path):
         claim.dispose_of(os.path.abspath(path))
+
+
+def _dispose_without_room(trash: str, path: str) -> None:
+    """A full disk is when people prune. With no room for a hidden folder, the save becomes it."""
+    with storage_errors("remove", path):
+        disk.remove(trash)
+        if disk.is_folder(path):
+            disk.rename(path, trash)
+        else:
+            disk.unlink(path)
+        disk.sync_folder(os.path.dirname(trash) or os.curdir)
+        disk.remove(trash)
 
 
 def discard(path: str, markers: Collection[str]) -> None:

@@ -178,6 +178,13 @@ def test_a_disk_that_is_full_from_any_call_on(trials):
         trials.judge(result.exit_code, result.output, trials.calls[n])
 
 
+@pytest.mark.parametrize("make", [prune_folders, prune_files])
+def test_prune_needs_no_room(make, tmp_path, run):
+    trials = Trials(make, True, tmp_path, run)
+    result, _ = trials.attempt(lambda _, call: call.name in ("create", "mkdir") and fail(errno.EDQUOT))
+    assert (result.exit_code, tree(trials.root)) == (0, trials.new)
+
+
 def test_short_reads_and_writes_change_nothing(trials):
     result, calls = trials.attempt(lambda _, call: {"write": 97, "preadv": 1021}.get(call.name))
     assert len(calls) > len(trials.calls)
