@@ -238,8 +238,8 @@ def test_extra_state_of_transformer_engine_is_carried(tmp_path):
     rewrite_store(run, lambda content: content.update({key: [constant(scales)] for key in keys}))
     ckpttool.reshard(run, tmp_path / "out", pp=2)
     found = {}
-    rewrite_store(tmp_path / "out", found.update)
-    assert [fetch(found[key][0]).tolist() for key in keys] == [scales.tolist()] * 2
+    rewrite_store(tmp_path / "out", lambda content: found.update({key: fetch(content[key][0]) for key in keys}))
+    assert [found[key].tolist() for key in keys] == [scales.tolist()] * 2
 
 
 def test_legacy_files_with_transformer_engines_grouped_experts(tmp_path):
