@@ -178,7 +178,7 @@ def test_a_gap_of_whole_nodes_gets_a_remark(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("global_step9", "global_step9, which is not there"), ("", "names no step"), ("../x", "not there")],
+    [("global_step9", "global_step9, which is not there"), ("", "names no step"), ("../x", "outside the run")],
 )
 def test_a_pointer_must_name_a_checkpoint(text, cause, tmp_path):
     root = case("deepspeed/zero2_bf16_dp2").copy(tmp_path)
