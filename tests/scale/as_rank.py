@@ -51,15 +51,15 @@ def batch(path):
 
 
 def die():
-    interleaved = write._interleaved
+    abreast = write._abreast
 
     def tasks(streams, width):
-        yield from next(iter(streams))
+        yield from (task for _, task in next(iter(streams)))
         if (os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         yield from itertools.repeat(lambda: time.sleep(0.01))
 
-    write._interleaved = lambda streams, width: tasks(s, width) if (s := list(streams)) else interleaved(s, width)
+    write._abreast = lambda streams, width: tasks(s, width) if (s := list(streams)) else abreast(s, width)
     cli.main()
 
 
