@@ -11,11 +11,9 @@ import pytest
 
 import ckpttool
 from ckpttool.storage import disk
-from tests.corpus import case, writable_copy
+from tests.corpus import case
 from tests.runs.folders import DEEPSPEED, MEGATRON
-from tests.safety.system import KILLED, System, fail, in_child, tree, visible
-
-(TORCH_FILE,) = case("dcp/torch-save-zip").checkpoint.iterdir()
+from tests.safety.system import KILLED, System, fail, in_child, tiny_model, tree, visible
 
 
 @dataclass(frozen=True)
@@ -28,23 +26,23 @@ class Command:
 
 
 def reshard(root):
-    ckpttool.convert(TORCH_FILE, root / "in", "dcp", weights_only=True)
+    ckpttool.convert(tiny_model(root / "model"), root / "in", "dcp", weights_only=True)
     return Command(["reshard", root / "in", root / "new/out", "--dp", 2], ("new/out", "new"))
 
 
 def force_folder(root):
-    shutil.copy(TORCH_FILE, root / "in.pt")
-    ckpttool.convert(root / "in.pt", root / "out", "dcp", dp=2, weights_only=True)
+    tiny_model(root / "model")
+    ckpttool.convert(root / "model", root / "out", "dcp", dp=2, weights_only=True)
     (root / "out/notes").mkdir()
     (root / "out/notes/mine.txt").write_text("old")
-    return Command(["convert", root / "in.pt", root / "out", "--to", "dcp", "--weights-only", "--force"], ("out",))
+    return Command(["convert", root / "model", root / "out", "--to", "dcp", "--weights-only", "--force"], ("out",))
 
 
 def force_file(root, to="safetensors"):
-    shutil.copy(TORCH_FILE, root / "in.pt")
-    ckpttool.convert(root / "in.pt", root / "out", to, weights_only=True)
+    tiny_model(root / "model")
+    ckpttool.convert(root / "model", root / "out", to, dtype="bf16")
     ckpttool.verify(root / "out", seal=True)
-    return Command(["convert", root / "in.pt", root / "out", "--to", to, "--force"], ("out", "out.ckpttool-seal.json"))
+    return Command(["convert", root / "model", root / "out", "--to", to, "--force"], ("out", "out.ckpttool-seal.json"))
 
 
 def seal(root):
@@ -68,15 +66,15 @@ def two_pointers(root):
 
 def prune_folders(root):
     for step in (1, 2, 3):
-        writable_copy(TORCH_FILE.parent, root / f"run/step_{step}")
+        tiny_model(root / f"run/step_{step}/model.safetensors")
         (root / f"run/step_{step}/notes.txt").write_text("mine")
     return Command(["prune", root / "run", "--keep", 1, "--yes"], ("run/step_1", "run/step_2"), in_one_step=False)
 
 
 def prune_files(root):
     for step in (1, 2):
-        ckpttool.verify(shutil.copy(TORCH_FILE, root / f"step_{step}.pt"), seal=True)
-    changes = ("step_1.pt", "step_1.pt.ckpttool-seal.json")
+        ckpttool.verify(tiny_model(root / f"step_{step}.safetensors"), seal=True)
+    changes = ("step_1.safetensors", "step_1.safetensors.ckpttool-seal.json")
     return Command(["prune", root, "--keep", 1, "--yes"], changes, in_one_step=False)
 
 
@@ -94,6 +92,8 @@ class Trials:
         self.reset()
         # Up to the commit, it makes no difference whether the system can exchange.
         self.first = 0 if exchanges else self.numbers("link", "rename")[0]
+        if make is two_pointers:  # `pointer` has the search for a good save
+            self.first = self.numbers("mkdir")[0]
 
     def attempt(self, before=lambda number, call: None):
         with System(self.root, before, self._exchanges).installed() as system:
@@ -176,6 +176,13 @@ def test_a_disk_that_is_full_from_any_call_on(trials):
         result, _ = trials.attempt(full)
         assert result.exit_code == 0 or "No space left" in result.stderr
         trials.judge(result.exit_code, result.output, trials.calls[n])
+
+
+@pytest.mark.parametrize("make", [prune_folders, prune_files])
+def test_prune_needs_no_room(make, tmp_path, run):
+    trials = Trials(make, True, tmp_path, run)
+    result, _ = trials.attempt(lambda _, call: call.name in ("create", "mkdir") and fail(errno.EDQUOT))
+    assert (result.exit_code, tree(trials.root)) == (0, trials.new)
 
 
 def test_short_reads_and_writes_change_nothing(trials):
