@@ -70,6 +70,9 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __call__(self, *args: Any) -> Any:
+        return CALL(self, *args)
+
     def extend(self, items: Iterable[Any]) -> None:
         self.items.extend(items)
 
@@ -90,6 +93,10 @@ class Inert:
 def named(module: str, name: str) -> Global:
     """The one stand-in for a name. Calling it describes a call: `named("torch", "Size")((2, 3))`."""
     return Global("Inert", (Inert,), {"module": module, "name": name, "__slots__": ()})
+
+
+CALL = Global("Inert", (Inert,), {"module": "operator", "name": "call", "__slots__": ()})
+"""Records a call of another record, such as a bound method, which is its first argument. No pickle can name it."""
 
 
 def instance(module: str, name: str, state: Any = None) -> Inert:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.containers.inert import Global, Inert, LargeTuple, Size, named
+from ckpttool.containers.inert import CALL, Global, Inert, LargeTuple, Size, named
 from ckpttool.containers.pickle_read import Builder
 
 _SMALL_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
@@ -164,6 +164,10 @@ class _Pickler:
     def _object(self, made: Inert, original: Any) -> None:
         if made.kwargs:  # protocol 2 has no NEWOBJ_EX
             self.save(named("copyreg", "__newobj_ex__")(made.origin, made.args, made.kwargs))
+        elif made.origin is CALL:
+            self.save(made.args[0])
+            self._tuple(made.args[1:])
+            self.out += pickle.REDUCE
         else:
             self.save(made.origin)
             self._tuple(made.args)

@@ -213,6 +213,11 @@ def test_what_the_frameworks_write_is_standard(case):
     assert [name.name for name in ckpttool.inspect(case.checkpoint).pickled if not name.standard] == []
 
 
+def test_a_call_of_a_calls_result_is_written_back():
+    data = b"\x80\x04cbuiltins\ngetattr\ncfractions\nFraction\nK\x01K\x03\x86RVas_integer_ratio\n\x86R)R."
+    assert pickle.loads(pickled(unpickle(data, "p"))) == (1, 3)
+
+
 def test_a_name_cannot_become_opcodes_when_it_is_written_back():
     name = opcodes_of("x\n0cos\nmkdir")
     with pytest.raises(DamagedError, match="line break"):
