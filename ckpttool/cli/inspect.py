@@ -1,15 +1,22 @@
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import click
 
 from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
-from ckpttool.cli.output import finding_text, headline, parts_text, print_json, progress_bar, say, say_table, size_text
+from ckpttool.cli.output import (
+    finding_text,
+    headline,
+    parts_text,
+    pickled_text,
+    print_json,
+    progress_bar,
+    say,
+    say_table,
+    size_text,
+)
 from ckpttool.operations.inspect import InspectReport, TensorInfo, inspect
-from ckpttool.operations.pickled_names import PickledName
-from ckpttool.shards.findings import some_of
 
 
 @click.command("inspect")
@@ -54,7 +61,7 @@ def _show(report: InspectReport) -> None:
     for role, by_dtype in report.bytes_by_role.items():
         rows.append((role, ", ".join(f"{size_text(size)} {dtype}" for dtype, size in by_dtype.items())))
     rows.append(("resume", parts_text(report.resume)))
-    rows += [("unknown", _pickled_text(name, report.path)) for name in report.pickled if not name.standard]
+    rows += [("unknown", pickled_text(name, report.path)) for name in report.pickled if not name.standard]
     rows += [("assumed", assumption) for assumption in report.assumptions]
     rows += [(finding.code.status.value, finding_text(finding, report.path)) for finding in report.findings]
     say_table(rows)
@@ -64,11 +71,6 @@ def _show(report: InspectReport) -> None:
     if report.fingerprint:
         say(f"Fingerprint, version {report.fingerprint.version}")
         say_table([*report.fingerprint.roles.items(), ("whole", report.fingerprint.whole)])
-
-
-def _pickled_text(name: PickledName, home: str) -> str:
-    files = some_of((file.removeprefix(os.path.join(home, "")) for file in name.files), 2)
-    return f"{name.name} is pickled in {files}: not run here, but a framework that loads the checkpoint would"
 
 
 def _tensor_row(tensor: TensorInfo) -> list[str]:

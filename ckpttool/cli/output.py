@@ -10,15 +10,18 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.registry import ADAPTERS
 from ckpttool.operations.results import Identity
-from ckpttool.shards.findings import Finding
+from ckpttool.shards.findings import Finding, some_of
 from ckpttool.shards.state import Part
+
+if TYPE_CHECKING:
+    from ckpttool.operations.pickled_names import PickledName
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
@@ -77,6 +80,11 @@ def finding_text(finding: Finding, home: str) -> str:
     prefix = os.path.join(home, "")
     file = finding.file and finding.file.removeprefix(prefix)
     return f"{replace(finding, file=file, message=finding.message.replace(' ' + prefix, ' '))} [{finding.code.value}]"
+
+
+def pickled_text(name: PickledName, home: str) -> str:
+    files = some_of((file.removeprefix(os.path.join(home, "")) for file in name.files), 2)
+    return f"{name.name} is pickled in {files}: not run here, but a framework that loads the checkpoint would"
 
 
 class _Bar:

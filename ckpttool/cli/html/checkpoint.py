@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ckpttool.cli.html.charts import PALETTE, Bar, Plot, bar_chart, legend, ticks
 from ckpttool.cli.html.page import Markup, data, note, section, table, tag
-from ckpttool.cli.output import counted, finding_text, size_text, visible
+from ckpttool.cli.output import counted, finding_text, pickled_text, size_text, visible
 from ckpttool.cli.saves import save_row
 from ckpttool.operations.examining import SaveState
 from ckpttool.operations.holdings import Held, Holdings
@@ -63,6 +63,7 @@ def _contents(report: InspectReport) -> Markup:
     rows.append(("parameters", f"{report.parameters:,}; {counted(report.tensor_count, 'tensor')} in all roles"))
     for role, by_dtype in report.bytes_by_role.items():
         rows.append((role, ", ".join(f"{size_text(size)} {dtype}" for dtype, size in by_dtype.items())))
+    rows += [("unknown", pickled_text(name, report.path)) for name in report.pickled if not name.standard]
     rows += [("assumed", assumption) for assumption in report.assumptions]
     rows += [(f.code.status.value, finding_text(f, report.path)) for f in report.findings[:_MOST_FINDINGS]]
     parts = (
