@@ -40,6 +40,8 @@ _TUPLES = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
 _CHECKED = {"PUT", "LONG_BINPUT", "FRAME"}
 _NOT_OF_PROTOCOL_4 = {"GET", "PUT", "BINPUT", "LONG_BINPUT"}
 _LONG_INTEGERS = {"INT", "LONG", "LONG4"}
+_PUT_ARGUMENTS = re.compile(rb"t(?=r(..[\x00-\x0f]\x00)[RQ])", re.DOTALL)
+_LONG_GET = re.compile(rb"j(?=(..[\x00-\x0f]\x00))", re.DOTALL)
 _SHORT_STRING = 128
 _SHOW_TUPLE = pickle.NONE + pickle.TUPLE2 + pickle.BINPERSID
 _FRAME_BYTES = 1 << 18
@@ -48,7 +50,7 @@ _LARGE_MEMO = 1 << 14
 
 
 @cache
-def _ordinary_opcodes(numbered_puts: bool) -> re.Pattern[bytes]:
+def _ordinary_opcodes(numbered_puts: bool, kept_arguments: bool) -> re.Pattern[bytes]:
     """No argument that this skips holds the byte of MEMOIZE, so counting that byte counts the opcode."""
 
     def argument(width: int) -> bytes:
@@ -75,14 +77,18 @@ def _ordinary_opcodes(numbered_puts: bool) -> re.Pattern[bytes]:
         put,
         counted(b"X", rb"\x00\x00\x00", _SHORT_STRING),
         b"G" + argument(8),
+        # A tuple that a call or a persistent id uses up is never hashed, unless it is kept and fetched again.
+        rb"t(?:r[^\x94]{2}[\x00-\x0f]\x00|)[RQ]" if numbered_puts and not kept_arguments else rb"t[RQ]",
         bare,
     ]
     return re.compile(b"(?:(?:%s)%s*){0,2000}" % (b"|".join(choices), bare))
 
 
-def _steps(data: bytes, position: int, numbered_puts: bool = True) -> Iterator[tuple[str, int, int]]:
+def _steps(
+    data: bytes, position: int, numbered_puts: bool = True, kept_arguments: bool = False
+) -> Iterator[tuple[str, int, int]]:
     """(name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
-    skip = _ordinary_opcodes(numbered_puts).match
+    skip = _ordinary_opcodes(numbered_puts, kept_arguments).match
     while True:
         start, position = position, skip(data, position).end()  # type: ignore[union-attr]
         if position > start:
@@ -130,12 +136,13 @@ def pickle_end(data: bytes, position: int = 0) -> int:
 def guarded_frames(data: bytes) -> Iterator[bytes]:
     """The stream that this module describes, one frame after another."""
     memo = _SparseMemo.of(data)
+    kept_arguments = memo is None and _may_fetch_arguments(data)
     parts: list[bytes] = []
     size = 0
-    for name, start, stop in _steps(data, 0, numbered_puts=memo is None):
+    for name, start, stop in _steps(data, 0, memo is None, kept_arguments):
         if name == "FRAME":
             continue
-        if memo and name in _NOT_OF_PROTOCOL_4:
+        if (memo and name in _NOT_OF_PROTOCOL_4) or (name == "GET" and not kept_arguments):
             raise ValueError(f"protocols are mixed at byte {start}")
         if name in _LONG_INTEGERS and stop - start > INTEGER_BYTES.most:
             pickle_end(data, stop)  # after a flipped bit the rest makes no sense, and that is damage
@@ -148,6 +155,16 @@ def guarded_frames(data: bytes) -> Iterator[bytes]:
             frame = b"".join(parts)
             yield pickle.FRAME + len(frame).to_bytes(8, "little") + frame
             parts, size = [], 0
+
+
+def _may_fetch_arguments(data: bytes) -> bool:
+    """Going by all bytes that look like it. Each tensor has two such tuples, and showing them doubles its cost."""
+    if not data.startswith(pickle.PROTO):  # GET, which only protocol 0 has, spells its index in many ways
+        return True
+    kept = set(_PUT_ARGUMENTS.findall(data))
+    if any(index[1:] == b"\0\0\0" for index in kept):  # within the reach of BINGET
+        return True
+    return bool(kept) and not kept.isdisjoint(_LONG_GET.findall(data))
 
 
 class _SparseMemo:

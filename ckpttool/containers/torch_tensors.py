@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -86,10 +88,21 @@ def storage_identity(array: Array) -> object:
     return array
 
 
+@lru_cache(maxsize=1024)
+def _elements(shape: Shape, strides: Shape) -> int:
+    """After a check of both. A file has many tensors and few shapes."""
+    integers(strides)
+    check_shape(integers(shape), "a tensor")
+    return prod(shape)
+
+
 def _tensor(dtype: DType, storage: Storage, offset: int, shape: Shape, strides: Shape, grad: bool, flags: Any) -> Array:
-    check_shape(shape := integers(shape), storage.record.source.path)
-    array: Array = Stored(dtype, shape, storage.record, offset, integers(strides))
-    storage.repeats.spend(max(0, array.nbytes - storage.record.length))
+    if type(shape) is not tuple or type(strides) is not tuple:
+        shape, strides = integers(shape), integers(strides)
+    repeated = _elements(shape, strides) * dtype.itemsize - storage.record.length
+    array: Array = Stored(dtype, shape, storage.record, offset, strides)
+    if repeated > 0:
+        storage.repeats.spend(repeated)
     if flags and flags.get("conj"):
         array = Computed(dtype, lambda out, values: np.conjugate(values, out=out), array)
     if flags and flags.get("neg"):

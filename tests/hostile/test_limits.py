@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import zipfile
+from itertools import pairwise
 from unittest import mock
 
 import h5py
@@ -54,6 +55,13 @@ def doubling(wrap, levels=60):
     return b"Nq\xf0" + (b"0" + wrap + b"q\xf0") * levels
 
 
+def fetched_arguments():
+    """Each call's arguments are those of the call before, twice."""
+    index = [struct.pack("<I", 300 + level) for level in range(61)]
+    calls = (b"cm\nf\n(%s%str%sR0" % (b"j" + before, b"j" + before, own) for before, own in pairwise(index))
+    return b"Nr%s0" % index[0] + b"".join(calls) + b"j" + index[-1]
+
+
 def kept(opcodes):
     """Built once, and left in memo entry 0xf0."""
     return opcodes + b"q\xf00"
@@ -65,6 +73,7 @@ PICKLES = {
     "deep_objects": (limits.NESTING, b"cm\nC\n)\x81" * 5000 + b"b" * 4999),
     "a_deep_tuple_as_a_key": (limits.NESTING, b"})" + b"\x85" * 1_000_000 + b"Ns"),
     "a_deep_tuple_in_a_set": (limits.NESTING, b"(" + b"(" * 500_000 + b"t" * 500_000 + b"\x91"),
+    "arguments_fetched_as_a_key": (limits.KEY_VALUES, b"}" + b"N0" * 200 + fetched_arguments() + b"Ns"),
     "doubling_lists": (limits.REPEATED_VALUES, doubling(b"(h\xf0h\xf0l")),
     "doubling_tuples_as_a_key": (limits.KEY_VALUES, b"}N" + b"2\x86" * 60 + b"Ns"),
     "a_long_string_many_times": (limits.REPEATED_VALUES, opcodes_of(["x" * 100_000] * 100_000)),
