@@ -33,6 +33,7 @@ with atheris.instrument_imports(include=["ckpttool"]):
     from ckpttool.containers.torch_read import checked_bytes, read_torch
     from ckpttool.containers.torch_write import torch_segments
     from ckpttool.engine.fetch import fetch
+    from ckpttool.formats.megatron.integrity import read_integrity
     from ckpttool.formats.nanotron.slices import parse_slices, split_evenly
     from ckpttool.shards.arrays import constant, zeros
     from ckpttool.shards.dtypes import FLOAT32
@@ -132,7 +133,7 @@ def fuzz_manifest(data):
         body = json.loads(data)
         del body["digest"]
         data = json.dumps(body | {"digest": manifest._digest(body)}).encode()
-    for read in (manifest.read_manifest, lambda source: manifest.read_integrity(source, {"a": 5})):
+    for read in (manifest.read_manifest, lambda source: read_integrity(source, {"a": 5})):
         with suppress(CkpttoolError):
             found = read(InMemory(data))
             assert isinstance(found.algorithm, str)

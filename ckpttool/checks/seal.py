@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ckpttool.checks.verdict import Verdict, not_applicable
-from ckpttool.containers.manifest import SEAL, FileKind, Manifest, SealedFile, read_manifest
+from ckpttool.containers.manifest import SEAL, Manifest, SealedFile, read_manifest, seal_name
 from ckpttool.engine.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests
-from ckpttool.formats.hand_edited import is_edited_by_hand
 from ckpttool.formats.locate import Located
 from ckpttool.shards.errors import DamagedError, UnsupportedError
 from ckpttool.shards.findings import Check, Code, Finding, Status
@@ -19,15 +18,6 @@ from ckpttool.shards.records import Source
 from ckpttool.storage.files import File, Folder
 
 _RANGES_SHOWN = 8
-
-
-def kind_of(path: str) -> FileKind:
-    return "config" if is_edited_by_hand(path.rpartition("/")[2]) else "data"
-
-
-def seal_name(file_name: str | None) -> str:
-    """A one-file checkpoint's seal lies beside it, under its name."""
-    return f"{file_name}.{SEAL}" if file_name else SEAL
 
 
 @dataclass(frozen=True)
@@ -124,12 +114,3 @@ def _changes(expected: Expectation, digests: Digests, byte_map: ByteMap) -> Iter
     for start, stop in ranges:
         hit = byte_map.tensors_in(file.path, start, stop)
         yield Finding(_change_code(sealed), f"does not match {expected.witness}", file.path, hit, (start, stop))
-
-
-def manifest_of(algorithm: str, files: Mapping[str, tuple[FileKind, int, Sequence[str]]]) -> Manifest:
-    """From each file's kind, size, and block digests under `Hashing.for_size`."""
-    sealed = {
-        path: SealedFile(kind, size, Hashing.for_size(size).block_size, blocks)
-        for path, (kind, size, blocks) in files.items()
-    }
-    return Manifest(algorithm, sealed)

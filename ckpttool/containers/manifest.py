@@ -51,6 +51,11 @@ class Manifest:
         return (head + ', "files": {\n' + ",\n".join(lines) + "\n}}\n").encode()
 
 
+def seal_name(file_name: str | None) -> str:
+    """A one-file checkpoint's seal lies beside it, under its name."""
+    return f"{file_name}.{SEAL}" if file_name else SEAL
+
+
 def _digest(body: Mapping[str, Any]) -> str:
     """Of the content and not the text, so that a change of line endings is no damage."""
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
@@ -75,20 +80,3 @@ def read_manifest(source: Source) -> Manifest:
         raise damaged(
             Code.SEAL_CORRUPT, f"is damaged ({cause}); delete it to verify without it", source.path
         ) from error
-
-
-def read_integrity(source: Source, sizes: Mapping[str, int]) -> Manifest:
-    """Megatron's `integrity.json`: one digest for each whole file. It has no sizes; the present ones stand in."""
-    body = read_json(source)
-    digests = body.get("files")
-    if not isinstance(digests, dict):
-        raise damaged(Code.SEAL_CORRUPT, "lists no files", source.path)
-    algorithm = body.get("algorithm", "sha256")
-    if not all(isinstance(text, str) for text in (algorithm, *digests.values())):
-        raise damaged(Code.SEAL_CORRUPT, "has a digest or a hash's name that is not text", source.path)
-    files = {}
-    for name, digest in digests.items():
-        # An empty file has no block. One that should not be empty shows as having changed its size.
-        size = sizes.get(name, 0) or int(digest != hashlib.sha256().hexdigest())
-        files[name] = SealedFile("data", size, max(size, 1), [digest] if size else [])
-    return Manifest(algorithm, files)

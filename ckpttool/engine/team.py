@@ -14,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from ckpttool.shards.errors import CkpttoolError, UsageError
+from ckpttool.shards.records import read_bytes
 from ckpttool.storage.files import File, Folder
 
 T = TypeVar("T")
@@ -61,11 +62,11 @@ class Team:
         yield
 
     def read_from(self, rank: int, file: File, start: int, stop: int) -> bytes:
-        """From a file that only another node has."""
-        raise NotImplementedError
+        """From a file on a rank's node."""
+        return read_bytes(file, start, stop - start)
 
     def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
-        raise NotImplementedError
+        return dict(Folder(path).listing())
 
     def share(
         self, items: Iterable[T], size: Callable[[T], int], holders: Callable[[T], Holders] = lambda item: None

@@ -13,8 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from ckpttool.checks.seal import kind_of, manifest_of, seal_name
-from ckpttool.containers.manifest import SEAL
+from ckpttool.containers.manifest import SEAL, Manifest, seal_name
 from ckpttool.engine.digests import XXH3
 from ckpttool.engine.team import deal
 from ckpttool.engine.workers import Workers
@@ -22,6 +21,7 @@ from ckpttool.engine.write import digests_of, write_files
 from ckpttool.formats.locate import Located
 from ckpttool.formats.plan import Plan
 from ckpttool.operations.guarding import Guard
+from ckpttool.operations.sealing import sealed_file
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import UsageError
 from ckpttool.shards.layout import OutputFile
@@ -148,8 +148,8 @@ def _digest(*values: object) -> str:
 def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
     prefix = posixpath.join(plan.home, "")
     files = {
-        file.path.removeprefix(prefix): (kind_of(file.path), file.size, receipts[file.path].digests)
+        file.path.removeprefix(prefix): sealed_file(file.path, file.size, receipts[file.path].digests)
         for file in plan.files
         if file.path.startswith(prefix)
     }
-    return OutputFile.of(prefix + SEAL, [manifest_of(XXH3, files).to_bytes()], commits=True)
+    return OutputFile.of(prefix + SEAL, [Manifest(XXH3, files).to_bytes()], commits=True)

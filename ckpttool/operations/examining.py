@@ -9,13 +9,14 @@ from enum import Enum
 from typing import TypedDict
 
 from ckpttool.containers.manifest import SEAL
-from ckpttool.engine.digests import ALGORITHMS, XXH3
+from ckpttool.engine.digests import XXH3
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.results import Result
 from ckpttool.operations.runs import Save
+from ckpttool.operations.sealing import check_seal_options
 from ckpttool.operations.verify import VerifyReport, verify
-from ckpttool.shards.errors import CkpttoolError, StorageError, UsageError
+from ckpttool.shards.errors import CkpttoolError, StorageError
 from ckpttool.shards.findings import Check, Code, Finding
 from ckpttool.storage.files import DeniedError, File, entry_at, folder_at
 from ckpttool.storage.parts import merged_folder
@@ -100,10 +101,7 @@ class Checking:
     progress: Progress | None = None
 
     def __post_init__(self) -> None:
-        if self.seal and self.quick:
-            raise UsageError("--seal vouches for every byte, so it cannot be combined with --quick")
-        if self.hash not in ALGORITHMS:
-            raise UsageError(f"unknown hash {self.hash!r}; use {' or '.join(ALGORITHMS)}")
+        check_seal_options(self.seal, self.quick, self.hash)
         read_options(False, self.param_order)
         Workers.within(None, self.workers, None, self.device)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from ckpttool.checks.seal import seal_name
+from ckpttool.containers.manifest import seal_name
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.pointers import MARKERS, pointer_targets
 from ckpttool.operations.examining import Checking, SaveReport, SaveState, Stamp, examine, listed_stamp, with_recency

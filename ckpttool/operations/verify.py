@@ -12,12 +12,11 @@ from ckpttool.checks.experts import identical_experts
 from ckpttool.checks.masters import MasterCheck
 from ckpttool.checks.replicas import ReplicaCheck
 from ckpttool.checks.resume import check_resume
-from ckpttool.checks.seal import SealCheck, kind_of, manifest_of, seal_name
+from ckpttool.checks.seal import SealCheck
 from ckpttool.checks.strays import own_and_stray_files
 from ckpttool.checks.values import ValueCheck
 from ckpttool.checks.verdict import Verdict, not_applicable, not_checked
-from ckpttool.containers.manifest import SEAL, FileKind
-from ckpttool.engine.digests import ALGORITHMS, XXH3, Hashing
+from ckpttool.engine.digests import XXH3, Hashing
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap, place
 from ckpttool.engine.scan import Digests, scan
@@ -28,13 +27,13 @@ from ckpttool.formats.locate import Located, Parts, locate, step_number
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files, ensure_unchanged
 from ckpttool.operations.results import Identity, PathLike, identity
+from ckpttool.operations.sealing import check_seal_options, write_seal
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.shards.findings import Check, Code, Finding, Status, merged
 from ckpttool.shards.records import Source
 from ckpttool.shards.state import Part, Topology
 from ckpttool.storage.files import File
-from ckpttool.storage.staging import amend
 
 _READ_DATA = (Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS)
 
@@ -81,10 +80,7 @@ def verify(
     `quick` reads no tensor data. `resumable` also requires the step, the scheduler and the optimizer's state.
     `seal` writes a manifest of `hash` digests after a clean pass. `parts` are other nodes' folders of it.
     """
-    if seal and quick:
-        raise UsageError("--seal vouches for every byte, so it cannot be combined with --quick")
-    if hash not in ALGORITHMS:
-        raise UsageError(f"unknown hash {hash!r}; use {' or '.join(ALGORITHMS)}")
+    check_seal_options(seal, quick, hash)
     with (team := CURRENT.get()).together():
         try:
             located = locate(path, parts, team)
@@ -127,15 +123,14 @@ def verify_located(
 
     checks, findings = _tally(verdicts, checkpoint.findings)
     clean = not any(finding.failed for finding in findings)
+    sealed = write_seal(located.place, own, stray, seal_with, digests, workers.team) if seal_with and clean else None
     return VerifyReport(
         **identity(located, checkpoint),
         checks=checks,
         findings=findings,
         resume={part: part in checkpoint.parts for part in Part},
         assumptions=checkpoint.assumptions,
-        seal_written=_write_seal(located, own, stray, seal_with, digests, workers.team)
-        if seal_with and clean
-        else None,
+        seal_written=sealed,
     )
 
 
@@ -218,18 +213,3 @@ def _tally(
         status = next((status for status in (Status.FAILED, Status.WARNING) if status in found), verdict.otherwise)
         checks[check] = CheckResult(status, verdict.note)
     return checks, tuple(sorted(findings, key=lambda finding: not finding.failed))
-
-
-def _write_seal(
-    located: Located, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, digests: Digests, team: Team
-) -> str:
-    files: dict[str, tuple[FileKind, int, list[str]]] = {}
-    for path, file in {**own, **stray}.items():
-        if (blocks := digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None:
-            files[path] = (kind_of(path) if path in own else "other", file.size, [blocks[i] for i in sorted(blocks)])
-    files = dict(team.pooled("digests", files.items()))
-    place = located.place
-    target = place.home.path_of(seal_name(place.file.name) if place.file else SEAL)
-    if team.leads:
-        amend(target, manifest_of(algorithm, files).to_bytes(), relying_on=own.values())
-    return target

@@ -44,7 +44,7 @@ _NAMES = (
 DTYPES = {name: _define(name) for name in _NAMES.split()}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
-UINT8, INT16, INT64 = DTYPES["uint8"], DTYPES["int16"], DTYPES["int64"]
+UINT8, INT16 = DTYPES["uint8"], DTYPES["int16"]
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DTYPES["float16"], DTYPES["bfloat16"], DTYPES["float32"], DTYPES["float64"]
 
 _SPELLINGS = {

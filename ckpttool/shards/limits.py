@@ -1,6 +1,6 @@
 """What a file may claim. Each limit is checked before anything of that size is made. `docs/limits.md` lists them.
 
-They lie above Llama 3 405B on 16,384 ranks: a DCP index of 3.5M items in 460 MB, and 56M pieces in ZeRO-3.
+They lie above Llama 3 405B on 16,384 ranks: a DCP index of 3.5M items in 660 MB, and 56M pieces in ZeRO-3.
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.containers.manifest import read_integrity
 from ckpttool.formats.adapter import Adapter, DigestList, Pointer
+from ckpttool.formats.megatron.integrity import read_integrity
 from ckpttool.storage.files import Folder
 
 TRACKER = "latest_checkpointed_iteration.txt"
