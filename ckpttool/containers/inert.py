@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from ckpttool.shards.limits import ARGUMENTS, KEY_VALUES
@@ -69,6 +69,10 @@ class Inert:
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+        if type(self) is _DEVICE_MESH and type(state) is dict:
+            for ranks in map(state.get, _MESH_RANKS):
+                if type(ranks) is LargeTuple:
+                    ranks.is_opaque = ranks.is_integers
 
     def __call__(self, *args: Any) -> Any:
         return CALL(self, *args)
@@ -98,6 +102,9 @@ def named(module: str, name: str) -> Global:
 CALL = Global("Inert", (Inert,), {"module": "operator", "name": "call", "__slots__": ()})
 """Records a call of another record, such as a bound method, which is its first argument. No pickle can name it."""
 
+_DEVICE_MESH = named("torch.distributed.device_mesh", "DeviceMesh")
+_MESH_RANKS = ("_flatten_rank_map", "_flatten_mesh_list")
+
 
 def instance(module: str, name: str, state: Any = None) -> Inert:
     """Describe an ordinary object, whose state is usually the dict of its attributes."""
@@ -113,13 +120,29 @@ class Size(tuple[int, ...]):
 
 
 class LargeTuple(tuple[Any, ...]):
-    """A pickled tuple that is too large or too deep to hash. In all else it is a tuple."""
+    """A pickled tuple that is too large or too deep to hash freely. In all else it is a tuple."""
 
     depth: int
     """How many of these lie one inside the other, this one included."""
+    reach: int
+    """How many values a hash visits, at most."""
+    is_opaque = False
+    """Walks take it for one value. Every DTensor of a file refers to its mesh, which lists all ranks of the job."""
+
+    @cached_property
+    def is_integers(self) -> bool:
+        return set(map(type, self)) == {int}
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
 
     def __hash__(self) -> int:
-        raise KEY_VALUES.exceeded("a pickle")
+        KEY_VALUES.check(self.reach, "a pickle")
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"({len(self)} integers, hash {self._hash:x})" if self.is_opaque else tuple.__repr__(self)
 
     def __setstate__(self, state: Any) -> None:
         raise TypeError("a pickle tried to change a tuple")

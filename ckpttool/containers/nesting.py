@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ckpttool.containers.inert import Inert
+from ckpttool.containers.inert import Inert, LargeTuple
 from ckpttool.shards.limits import INTEGER_BYTES, NESTING, REPEATED_VALUES, Allowance
 
 T = TypeVar("T")
@@ -117,6 +117,8 @@ def _members(value: Any) -> Collection[Any]:
         return [*value, *value.values(), *getattr(value, "__dict__", {}).values()]
     if isinstance(value, Inert):
         return [*filter(None, (value.args, value.kwargs, value.items, value.entries)), value.state]
+    if type(value) is LargeTuple and value.is_opaque:
+        return ()
     return value  # type: ignore[no-any-return]
 
 

@@ -30,6 +30,7 @@ WITNESS: ContextVar[Witness | None] = ContextVar("witness", default=None)
 """Is told of each pickle that is read: its file, the names in it, and its value, or None if it is broken."""
 
 _SMALL_PICKLE = 512
+_SMALL_TUPLE = 64
 _TUPLES = frozenset((tuple, LargeTuple, Size))
 
 
@@ -148,13 +149,18 @@ def _safe_to_hash(values: tuple[Any, ...], path: str) -> tuple[Any, ...]:
     reached, count = [values], 0
     for inner in reached:
         count += len(inner)
-        if count > limits.KEY_VALUES.most or type(inner) is LargeTuple:
+        if count > _SMALL_TUPLE or type(inner) is LargeTuple:
             large = LargeTuple(values)
             depth = max((value.depth for value in values if type(value) is LargeTuple), default=0)
             large.depth = limits.NESTING.check(depth + 1, path)
+            large.reach = len(values) + sum(_reach(value) for value in values if type(value) in _TUPLES)
             return large
         reached += [value for value in inner if type(value) in _TUPLES]
     return values
+
+
+def _reach(values: tuple[Any, ...]) -> int:
+    return values.reach if type(values) is LargeTuple else _SMALL_TUPLE
 
 
 @lru_cache(maxsize=1024)

@@ -122,8 +122,11 @@ class _Pickler:
             self._remember(value)
         elif isinstance(value, Inert):
             self._object(value, value)
-        elif type(value) in (tuple, LargeTuple):
+        elif type(value) is tuple:
             self._tuple(value)
+        elif type(value) is LargeTuple:
+            self._tuple(value)
+            self._remember(value)
         elif type(value) is list:
             self.out += pickle.EMPTY_LIST
             self._remember(value)

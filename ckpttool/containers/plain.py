@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckpttool.containers.inert import Global, Inert
+from ckpttool.containers.inert import Global, Inert, LargeTuple
 from ckpttool.containers.numpy_numbers import unboxed
 from ckpttool.containers.pickle_read import Builder
 from ckpttool.shards.arrays import Array
@@ -16,7 +16,7 @@ def plain(value: Any, tensor: Callable[[Array], Any] = repr, _above: frozenset[i
     value = unboxed(value)
     if isinstance(value, Array):
         return tensor(value)
-    if isinstance(value, Global):
+    if isinstance(value, Global) or (type(value) is LargeTuple and value.is_opaque):
         return repr(value)
     if isinstance(value, Builder):
         return ".".join(value.name)

@@ -54,7 +54,7 @@ REPEATED_BYTES = Limit("bytes that a file's tensors have and do not store", 1 <<
 
 NESTING = Limit("levels of nesting", 100)
 REPEATED_VALUES = Limit("values repeated by reference", 1 << 22)
-KEY_VALUES = Limit("values in a dict key or a set member", 64)
+KEY_VALUES = Limit("values in a dict key or a set member", 1 << 17)
 PICKLED_NAMES = Limit("classes and functions in a pickle", 10_000)
 ARGUMENTS = Limit("arguments of a pickled call", 256)
 INTEGER_BYTES = Limit("bytes in an integer", 1024)
