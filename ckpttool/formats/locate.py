@@ -120,10 +120,7 @@ def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> 
         name = os.path.normpath(pointer.folder_name(text)) if text else ""
     except ValueError:
         name = ""
-    step: Folder | None = run
-    for part in name.split("/"):
-        step = step.folders.get(part) if step else None
-    if step is None:
+    if (step := run.find_folder(name)) is None:
         cause = f"names {name:.80}, which is not there" if name else f"names no step: {text!r:.80}"
         if os.path.isabs(name) or name.startswith("../"):
             cause = f"names {name:.80}, which lies outside the run"

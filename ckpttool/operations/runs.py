@@ -59,6 +59,12 @@ class Run:
 
     def require_understood(self) -> None:
         """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
+        for pointer, target in self.pointers.items():
+            if target and _is_out_of_sight(self.folder, target):
+                raise UsageError(
+                    f"{self.folder.path_of(pointer)} names {target}, and a hidden or nested folder is not taken for "
+                    "a save of the run; verify it by itself, or move it"
+                )
         if not self.saves and (closed := [name for name in self.others if _is_closed(self.folder.folders[name])]):
             raise DeniedError(
                 f"cannot tell whether {some_of(closed)} in {self.folder.path} are saves: Permission denied"
@@ -71,6 +77,11 @@ class Run:
     def require_run_folder(self) -> None:
         if self.is_one_save:
             raise UsageError(f"{self.folder.path} is one checkpoint; name the run folder that holds it")
+
+
+def _is_out_of_sight(run: Folder, target: str) -> bool:
+    """A DeepSpeed tag is any text, such as `epoch1/step300`."""
+    return ("/" in target or target.startswith(".")) and run.find_folder(target) is not None
 
 
 def series_of(name: str) -> str:

@@ -194,6 +194,13 @@ class Folder:
             folder = folder.folders[parent]
         return folder.files.get(name)
 
+    def find_folder(self, relative: str) -> Folder | None:
+        """As `find`, for a folder."""
+        folder: Folder | None = self
+        for name in relative.split("/"):
+            folder = folder.folders.get(name) if folder else None
+        return folder
+
     def require(self, relative: str) -> File:
         if file := self.find(relative):
             return file
