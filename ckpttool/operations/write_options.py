@@ -16,6 +16,7 @@ from ckpttool.operations.opening import read_sound
 from ckpttool.operations.results import PathLike
 from ckpttool.shards.dtypes import dtype_named
 from ckpttool.shards.errors import DamagedError, UsageError
+from ckpttool.shards.limits import RANKS
 
 _NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
 
@@ -65,6 +66,8 @@ def request_of(to: str | None, dtype: object, options: WriteOptions) -> Request:
     for axis in ("tp", "pp", "dp", "ep", "vpp"):
         if (degree := getattr(request, axis)) is not None and degree < 1:
             raise UsageError(f"--{axis} must be at least 1")
+    # What is written must be readable again, and a slip of the finger must not start a plan for millions of files.
+    RANKS.check((request.tp or 1) * (request.pp or 1) * (request.dp or 1), "the new topology")
     if request.zero_stage not in (None, 0, 1, 2, 3):
         raise UsageError("--zero-stage must be 0, 1, 2 or 3")
     if (like := options.get("like")) is not None:

@@ -522,3 +522,9 @@ def test_a_compressed_hdf5_file_within_the_limits_is_read_and_closed(tmp_path):
     done = capped("inspect", tmp_path / "x.h5", "--stats")
     assert done.returncode == 0
     assert "max 999" in done.stdout
+
+
+@pytest.mark.parametrize("degrees", [("--dp", 99_999_999), ("--dp", 100_000, "--tp", 2)])
+def test_nothing_is_written_for_more_ranks_than_can_be_read(degrees, tmp_path, run):
+    result = run("convert", case("hf/qwen3").checkpoint, tmp_path / "out", "--to", "megatron", "--dry-run", *degrees)
+    assert (result.exit_code, "limit of 131,072 ranks" in result.stderr) == (2, True)
