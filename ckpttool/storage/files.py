@@ -17,6 +17,7 @@ from ckpttool.shards.errors import StorageError, damaged
 from ckpttool.shards.findings import Code
 from ckpttool.shards.limits import NESTING, WAYS_TO_A_FOLDER
 from ckpttool.storage.descriptors import POOL
+from ckpttool.storage.mounts import makes_up_inodes
 from ckpttool.storage.urls import is_url, joined, plain_path
 
 _LITTER = re.compile(
@@ -124,8 +125,10 @@ class File:
             raise changed(self.path)
 
     def _is(self, status: os.stat_result) -> bool:
-        same = status.st_mtime_ns == self.modified_ns and status.st_size == self.size and status.st_ino == self.inode
-        return same and (self.listed is None or self.listed.is_intact(status))
+        if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
+            return False
+        same_inode = status.st_ino == self.inode and (self.listed is None or self.listed.is_intact(status))
+        return same_inode or makes_up_inodes(status.st_dev)
 
     def _unreadable(self, error: OSError) -> StorageError:
         if error.errno in (errno.ENOENT, errno.ENOTDIR):

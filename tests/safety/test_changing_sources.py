@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import ckpttool
-from ckpttool.storage import files
+from ckpttool.shards.records import read_bytes
+from ckpttool.storage import files, mounts
 from ckpttool.storage.descriptors import DescriptorPool
 from tests.corpus import case
 from tests.safety.system import System
@@ -148,3 +149,20 @@ def test_a_backup_s_hard_links_and_a_chmod_are_no_change(tmp_path):
         assert np.array_equal(tensor.numpy(), before)
         (root / "model.safetensors").chmod(0o444)
         assert np.array_equal(tensor.numpy(), before)
+
+
+@pytest.mark.parametrize("kind", ["fuse.s3fs", "fuse", "cifs", "ext4"])
+def test_a_mount_that_makes_up_inode_numbers(kind, tmp_path, one_descriptor, monkeypatch):
+    """Simulated: each file gets a new inode and change time, and keeps its bytes and its own time."""
+    root = case("hf/llama-sharded").copy(tmp_path)
+    device = next(root.iterdir()).stat().st_dev
+    (tmp_path / "mounts").write_text(f"36 35 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - {kind} x rw\n")
+    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(files, "makes_up_inodes", mounts.makes_up_inodes.__wrapped__)
+    file = files.entry_at(str(path := root / "config.json"))
+    os.rename(shutil.copy2(path, tmp_path / "copy"), path)
+    if kind != "ext4":
+        assert read_bytes(file) == path.read_bytes()
+        os.utime(path, (1, 1))
+    with pytest.raises(ckpttool.StorageError, match="changed while"):
+        read_bytes(file)
