@@ -1,8 +1,11 @@
 import hashlib
 import json
 import shutil
+import zlib
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 import xxhash
 
 import ckpttool
@@ -115,3 +118,31 @@ def test_megatrons_integrity_file_is_honoured(tmp_path):
     assert found(step) == [("seal-file-changed", "run_config.yaml", True)]
     with pytest.raises(ckpttool.DamagedError, match=r"integrity\.json"):
         ckpttool.reshard(step, tmp_path / "out", tp=1)
+
+
+@pytest.fixture(params=["by verify", "by a write"])
+def sealed_chunks(request, tmp_path):
+    """Files of many records, each far smaller than a block of the seal."""
+    weights = {f"layer{n}.weight": torch.randn(64, 128) for n in range(100)}
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "saved")
+    if request.param == "by verify":
+        ckpttool.verify(tmp_path / "saved", seal=True)
+        return tmp_path / "saved"
+    ckpttool.reshard(tmp_path / "saved", tmp_path / "written", dp=2)
+    return tmp_path / "written"
+
+
+def test_a_sealed_source_is_read_once(sealed_chunks, bytes_read, tmp_path):
+    files, before = list(sealed_chunks.glob("*.distcp")), bytes_read()
+    sealed = json.loads((sealed_chunks / SEAL).read_text())["files"]
+    assert [sealed[file.name]["crc32"] for file in files] == [zlib.crc32(file.read_bytes()) for file in files]
+    ckpttool.reshard(sealed_chunks, tmp_path / "out", dp=3)
+    assert bytes_read() - before < 1.3 * sum(file.stat().st_size for file in files)
+
+
+def test_a_record_with_other_data_and_a_valid_crc_stops_a_write(sealed_chunks, tmp_path):
+    damage.save_instead(damage.spots(sealed_chunks, "model")[40], lambda value: value + 1)
+    with pytest.raises(ckpttool.DamagedError, match=f"does not match {SEAL}"):
+        ckpttool.reshard(sealed_chunks, tmp_path / "out", dp=3)
+    (sealed_chunks / SEAL).unlink()
+    assert ckpttool.verify(sealed_chunks).ok

@@ -20,6 +20,7 @@ FROZEN = {
     "export-v1.h5": "aa121097eeb8d64e",
     "export-v1.pt": "cf75d7c96442132b",
     "export-v1.safetensors": "40aa4563960350f3",
+    "seal-v1-crc32.json": "505cd2c20f6b2555",
     "seal-v1-sha256.json": "e3547608a37887ec",
     "seal-v1.json": "0ed1a6807225d8e6",
 }

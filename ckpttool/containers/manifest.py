@@ -24,12 +24,14 @@ class SealedFile:
     size: int
     block_size: int
     blocks: Sequence[str]
+    crc32: int | None = None
 
     @property
     def is_consistent(self) -> bool:
         """For one that was read, whose fields may be of any type."""
         return (
             type(self.size) is type(self.block_size) is int
+            and type(self.crc32) in (int, type(None))
             and self.size >= 0 < self.block_size
             and isinstance(self.blocks, list)
             and len(self.blocks) == -(-self.size // self.block_size)
@@ -44,7 +46,7 @@ class Manifest:
     """By path relative to the manifest."""
 
     def to_bytes(self) -> bytes:
-        files = {path: asdict(file) for path, file in sorted(self.files.items())}
+        files = {path: _fields(file) for path, file in sorted(self.files.items())}
         body = {"format": "ckpttool-seal", "version": VERSION, "algorithm": self.algorithm}
         head = json.dumps(body | {"digest": _digest(body | {"files": files})})[:-1]
         lines = (f"{json.dumps(path)}: {json.dumps(file)}" for path, file in files.items())
@@ -54,6 +56,10 @@ class Manifest:
 def seal_name(file_name: str | None) -> str:
     """A one-file checkpoint's seal lies beside it, under its name."""
     return f"{file_name}.{SEAL}" if file_name else SEAL
+
+
+def _fields(file: SealedFile) -> dict[str, Any]:
+    return {name: value for name, value in asdict(file).items() if value is not None}
 
 
 def _digest(body: Mapping[str, Any]) -> str:

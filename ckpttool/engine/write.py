@@ -19,6 +19,7 @@ from zlib_ng import zlib_ng
 
 from ckpttool.engine.aside import aside
 from ckpttool.engine.digests import BlockHasher, Hashing
+from ckpttool.engine.file_crcs import OutputCrc
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.workers import Task, Workers
 from ckpttool.shards.arrays import Array
@@ -64,11 +65,11 @@ def write_files(
             sinks[path] = staging.create(path, writer.file.size, waits)
         sinks[path].write(data)
         if last:
-            start(partial(finish, path, writer.hasher.digests(), journaled and bool(path) and not waits))
+            start(partial(finish, writer, journaled and bool(path) and not waits))
 
-    def finish(path: str, digests: list[str], leaves_receipt: bool) -> None:
-        sinks[path].finish()
-        receipts[path] = Receipt(path, sinks[path].version, digests)
+    def finish(writer: _FileWriter, leaves_receipt: bool) -> None:
+        sinks[path := writer.file.path].finish()
+        receipts[path] = Receipt(path, sinks[path].version, writer.hasher.digests(), writer.crc.value)
         if leaves_receipt:
             staging.leave(receipts[path])
 
@@ -141,6 +142,7 @@ def _past_border(array: Array, byte: int, most: int) -> int:
 class _FileWriter:
     def __init__(self, file: OutputFile, take: _Take, gatherer: Gatherer, workers: Workers) -> None:
         self.file, self.hasher = file, BlockHasher(Hashing.for_size(file.size))
+        self.crc = OutputCrc(file.size)
         self._take, self._gatherer, self._progress = take, gatherer, workers.progress
         self._crcs: dict[Summed, int] = {}
         self._turn, self._next_band, self._abandoned = threading.Condition(), 0, False
@@ -192,6 +194,7 @@ class _FileWriter:
             elif isinstance(segment, CrcOf):
                 total = self._crcs[segment.segment] if segment.segment.array.size else 0
                 data[position : position + length] = total.to_bytes(4, "little")
+            self.crc.append(segment, data[position : position + length], crc)
         self.hasher.update(data)
         self._take(self, data, last)
         if last:

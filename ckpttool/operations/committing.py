@@ -148,8 +148,8 @@ def _digest(*values: object) -> str:
 def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
     prefix = posixpath.join(plan.home, "")
     files = {
-        file.path.removeprefix(prefix): sealed_file(file.path, file.size, receipts[file.path].digests)
+        file.path.removeprefix(prefix): sealed_file(file.path, file.size, receipt.digests, receipt.crc32)
         for file in plan.files
-        if file.path.startswith(prefix)
+        if file.path.startswith(prefix) and (receipt := receipts[file.path])
     }
     return OutputFile.of(prefix + SEAL, [Manifest(XXH3, files).to_bytes()], commits=True)

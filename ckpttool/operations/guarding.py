@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,8 +13,9 @@ from ckpttool.checks.masters import MasterCheck, MasterMismatch
 from ckpttool.checks.replicas import ReplicaCheck
 from ckpttool.checks.seal import Expectation, SealCheck
 from ckpttool.engine.digests import BlockHasher
+from ckpttool.engine.file_crcs import by_path, file_crcs, record_sums
 from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.engine.ledger import Range
+from ckpttool.engine.ledger import Sum
 from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import ByteMap, place
 from ckpttool.engine.scan import Digests, Observer, observe_placements
@@ -27,7 +28,6 @@ from ckpttool.shards.dtypes import UINT8
 from ckpttool.shards.errors import DamagedError
 from ckpttool.shards.findings import Finding
 from ckpttool.shards.tensors import Role, Tensor
-from ckpttool.storage.files import File
 
 
 class Guard:
@@ -93,16 +93,19 @@ class Guard:
         return unplaced
 
     def _broken_seals(self) -> list[Finding]:
-        """Hash the sealed blocks that no CRC has vouched for. Those hold the CRCs, and so vouch for the rest."""
+        """A file with the CRC that was sealed needs no second read.
+
+        Of any other, hash the blocks that no record's CRC has vouched for. Those hold the CRCs, and so cover the rest.
+        """
         if not self._seals.expectations:
             return []
         ledger, team = self.gatherer.ledger, self._workers.team
-        judged = [(r.source.path, r.offset, r.offset + r.length) for r in ledger.verdicts if isinstance(r.source, File)]
-        vouched: dict[str, list[Range]] = {}
-        for path, start, stop in sorted(set(team.pooled("vouched", judged))):
-            vouched.setdefault(path, []).append((start, stop))
+        vouched = by_path(team.pooled("vouched", record_sums(ledger)))
         touched = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
         wanted = [e for e in self._seals.expectations if self._whole or e.file.path in touched]
+        summed = team.share([e.file for e in wanted if e.sealed.crc32 is not None], lambda file: 1, holders_of)
+        crcs = dict(team.pooled("file CRCs", file_crcs(summed, vouched, self._workers).items()))
+        wanted = [e for e in wanted if e.sealed.crc32 is None or e.sealed.crc32 != crcs.get(e.file.path)]
         digests: Digests = {(expected.file, expected.hashing): {} for expected in wanted}
         blocks = [(e, block) for e in wanted for block in _unvouched_blocks(e, vouched.get(e.file.path, []))]
         mine = team.share(blocks, lambda pair: pair[0].hashing.block_size, lambda pair: holders_of(pair[0].file))
@@ -125,8 +128,8 @@ def _bytes(tensor: Tensor) -> int:
     return tensor.array.nbytes
 
 
-def _unvouched_blocks(expected: Expectation, vouched: list[Range]) -> Iterator[int]:
+def _unvouched_blocks(expected: Expectation, vouched: Sequence[Sum]) -> Iterator[int]:
     for block, start in enumerate(range(0, expected.file.size, expected.hashing.block_size)):
-        before = bisect_right(vouched, start, key=lambda extent: extent[0])
-        if not before or vouched[before - 1][1] < start + expected.hashing.block_size:
+        before = bisect_right(vouched, start, key=lambda part: part.start)
+        if not before or (last := vouched[before - 1]).start + last.length < start + expected.hashing.block_size:
             yield block

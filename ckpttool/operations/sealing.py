@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ckpttool.containers.manifest import FileKind, Manifest, SealedFile, seal_name
 from ckpttool.engine.digests import ALGORITHMS, Hashing
+from ckpttool.engine.file_crcs import by_path, file_crcs, record_sums
+from ckpttool.engine.ledger import Ledger
 from ckpttool.engine.scan import Digests
-from ckpttool.engine.team import Team
+from ckpttool.engine.workers import Workers
 from ckpttool.formats.adapter import Place
 from ckpttool.formats.hand_edited import is_edited_by_hand
 from ckpttool.shards.errors import UsageError
 from ckpttool.storage.files import File
 from ckpttool.storage.staging import amend
+
+
+class Hashed(NamedTuple):
+    """What a scan has found."""
+
+    digests: Digests
+    ledger: Ledger
 
 
 def check_seal_options(seal: bool, quick: bool, algorithm: str) -> None:
@@ -22,23 +32,24 @@ def check_seal_options(seal: bool, quick: bool, algorithm: str) -> None:
         raise UsageError(f"unknown hash {algorithm!r}; use {' or '.join(ALGORITHMS)}")
 
 
-def sealed_file(path: str, size: int, blocks: Sequence[str], is_own: bool = True) -> SealedFile:
+def sealed_file(path: str, size: int, blocks: Sequence[str], crc32: int | None, is_own: bool = True) -> SealedFile:
     """`blocks` are digests under `Hashing.for_size`."""
     kind: FileKind = "other" if not is_own else "config" if is_edited_by_hand(path.rpartition("/")[2]) else "data"
-    return SealedFile(kind, size, Hashing.for_size(size).block_size, blocks)
+    return SealedFile(kind, size, Hashing.for_size(size).block_size, blocks, crc32)
 
 
 def write_seal(
-    place: Place, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, digests: Digests, team: Team
+    place: Place, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, found: Hashed, workers: Workers
 ) -> str:
-    """Returns the seal's path. Each rank has the digests of its share of the files."""
+    """Returns the seal's path. Each rank has found the digests of its share of the files."""
+    crcs = file_crcs(own.values(), by_path(record_sums(found.ledger)), workers)
     mine = [
-        (path, sealed_file(path, file.size, [blocks[i] for i in sorted(blocks)], path in own))
+        (path, sealed_file(path, file.size, [blocks[i] for i in sorted(blocks)], crcs.get(file.path), path in own))
         for path, file in {**own, **stray}.items()
-        if (blocks := digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None
+        if (blocks := found.digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None
     ]
-    manifest = Manifest(algorithm, dict(team.pooled("digests", mine)))
+    manifest = Manifest(algorithm, dict(workers.team.pooled("digests", mine)))
     target = place.home.path_of(seal_name(place.file.name if place.file else None))
-    if team.leads:
+    if workers.team.leads:
         amend(target, manifest.to_bytes(), relying_on=own.values())
     return target

@@ -19,7 +19,7 @@ from ckpttool.checks.verdict import Verdict, not_applicable, not_checked
 from ckpttool.engine.digests import XXH3, Hashing
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap, place
-from ckpttool.engine.scan import Digests, scan
+from ckpttool.engine.scan import scan
 from ckpttool.engine.team import CURRENT, Team
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.adapter import ReadOptions
@@ -27,7 +27,7 @@ from ckpttool.formats.locate import Located, Parts, locate, step_number
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files, ensure_unchanged
 from ckpttool.operations.results import Identity, PathLike, identity
-from ckpttool.operations.sealing import check_seal_options, write_seal
+from ckpttool.operations.sealing import Hashed, check_seal_options, write_seal
 from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.shards.findings import Check, Code, Finding, Status, merged
@@ -110,20 +110,21 @@ def verify_located(
         check_resume(checkpoint, resumable),
     ]
     to_seal = own | stray if seal_with else {}
-    digests: Digests = {}
+    hashed = None
     if options.resolve:
         hashings = seals.hashings
         for file in to_seal.values():
             hashings[file] = list({*hashings.get(file, ()), Hashing.for_size(file.size, seal_with or XXH3)})
-        scanned, digests = _scan(checkpoint, seals, hashings, workers)
+        scanned, hashed = _scan(checkpoint, seals, hashings, workers)
         verdicts += _pooled(scanned, workers.team)
     else:
         verdicts += [*(not_checked(check, "--quick") for check in _READ_DATA), seals.verdict(None, ByteMap(()))]
     ensure_unchanged(checkpoint)
 
     checks, findings = _tally(verdicts, checkpoint.findings)
-    clean = not any(finding.failed for finding in findings)
-    sealed = write_seal(located.place, own, stray, seal_with, digests, workers.team) if seal_with and clean else None
+    sealed = None
+    if seal_with and hashed and not any(finding.failed for finding in findings):
+        sealed = write_seal(located.place, own, stray, seal_with, hashed, workers)
     return VerifyReport(
         **identity(located, checkpoint),
         checks=checks,
@@ -136,7 +137,7 @@ def verify_located(
 
 def _scan(
     checkpoint: Checkpoint, seals: SealCheck, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers
-) -> tuple[list[Verdict], Digests]:
+) -> tuple[list[Verdict], Hashed]:
     records, unopened = open_containers(checkpoint.containers, workers)
     placements, unplaced = place(checkpoint.tensors.values())
     # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
@@ -161,7 +162,7 @@ def _scan(
         Verdict(Check.VALUES, list(identical_experts(checkpoint, aside)) if workers.team.leads else []),
         *verdicts,
         seals.verdict(digests, ByteMap(placements)),
-    ], digests
+    ], Hashed(digests, gatherer.ledger)
 
 
 def _pooled(verdicts: Sequence[Verdict], team: Team) -> list[Verdict]:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 
 @dataclass
@@ -44,7 +45,7 @@ class DescriptorPool:
 
     def _close_idle(self, keep: int) -> None:
         excess = max(0, len(self._open) - keep)
-        for key in [key for key, entry in self._open.items() if not entry.users][:excess]:
+        for key in list(islice((key for key, entry in self._open.items() if not entry.users), excess)):
             with suppress(OSError):  # it was only read
                 os.close(self._open.pop(key).descriptor)
 

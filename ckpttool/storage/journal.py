@@ -37,6 +37,7 @@ class Receipt:
     version: str
     """Of the file as it was left, so that one which was touched since is written again."""
     digests: list[str]
+    crc32: int | None = None
 
     @property
     def name(self) -> str:

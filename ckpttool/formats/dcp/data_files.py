@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import add, attrgetter, itemgetter
+from typing import NamedTuple
 
 from ckpttool.containers.impostors import impostor
 from ckpttool.containers.safetensors import is_safetensors
@@ -41,16 +42,24 @@ def index_files(folder: Folder) -> list[File]:
     raise damaged(Code.SAVE_INCOMPLETE, f"is missing: {cause}", folder.path_of(INDEX))
 
 
-def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) -> tuple[dict[str, File], list[Finding]]:
-    """The files that the index names, and what is wrong with them."""
+class DataFiles(NamedTuple):
+    files: dict[str, File]
+    """Those that the index names."""
+    findings: list[Finding]
+    filled: set[str]
+    """Those that their items fill from end to end, which leaves no room for the header of a safetensors image."""
+
+
+def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) -> DataFiles:
     by_file: dict[str, list[tuple[str, Item]]] = defaultdict(list)
     for pair in keyed_items:
         by_file[pair[1].file].append(pair)
     files = {name: file for name in by_file if (file := folder.find(name))}
+    filled = {name for name, file in files.items() if _fill_exactly(list(map(itemgetter(1), by_file[name])), file.size)}
     findings = [
         finding
         for name, file in files.items()
-        if not _fill_exactly(list(map(itemgetter(1), by_file[name])), file.size)
+        if name not in filled
         for finding in _extent_faults(file, sorted((item, key) for key, item in by_file[name]))
     ]
     absent = sorted(by_file.keys() - files.keys())
@@ -63,7 +72,7 @@ def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) ->
         findings.append(Finding(Code.FILE_MISSING, message, folder.path_of(name), keys))
     gone = [(rank, name) for name in absent if (rank := rank_of(name)) is not None]
     findings += (remark for remark in missing_ranks(gone, world) if remark.file is None)
-    return files, findings
+    return DataFiles(files, findings, filled)
 
 
 def rank_count(names: Iterable[str]) -> int | None:

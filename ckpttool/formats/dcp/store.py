@@ -48,7 +48,7 @@ class Store:
             for key, entry in index.entries.items():
                 self._entries.setdefault(key, []).append(entry)
 
-        self._files, self.findings = check_data_files(folder, self._items(self._entries))
+        self._files, self.findings, self._only_zips = check_data_files(folder, self._items(self._entries))
         if any(finding.failed for finding in self.findings):
             raise DamagedError(*self.findings)
         if index_sources[0].name == INDEX:
@@ -156,7 +156,8 @@ class Store:
         return found
 
     def _in_image(self, item: Item) -> bool:
-        return item not in self._opened and not item.transforms and is_safetensors(self._files[item.file], item.offset)
+        is_zip = item.file in self._only_zips or item in self._opened or item.transforms
+        return not is_zip and is_safetensors(self._files[item.file], item.offset)
 
     def _image(self, item: Item) -> Safetensors:
         if item.file not in self._images:
