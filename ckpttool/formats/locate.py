@@ -29,7 +29,7 @@ from ckpttool.shards.errors import (
 from ckpttool.shards.findings import Code, some_of
 from ckpttool.shards.limits import NAME_LENGTH, TENSORS
 from ckpttool.shards.records import Record
-from ckpttool.storage.files import File, Folder, UnreachableError
+from ckpttool.storage.files import File, Folder, UnreachableError, dangling_links
 
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
@@ -86,6 +86,8 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
     found = _at_file(file, folder) if file else _in_folder(folder) or _below(folder) or _lone_file(folder)
     if found is None:
         (refuse_unread if file else refuse_unread_below)(folder)
+        if link := None if file else next(dangling_links(folder), None):
+            raise NotACheckpointError(f"{text} is not a checkpoint: {link}")
         known = "DCP, Megatron, DeepSpeed, nanotron, FSDP, Hugging Face, safetensors, torch.save or HDF5"
         empty = not (file or folder.files or folder.folders)
         raise NotACheckpointError(f"{text} is not a checkpoint: " + ("it is empty" if empty else f"found no {known}"))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckpttool.containers.impostors import LFS_POINTER_SIZES, placeholder
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.records import Record, Source
-from ckpttool.storage.files import File, entry_at
+from ckpttool.storage.files import File, dangling_link, entry_at
 
 _MOST_EXPLAINED = 64
 _LARGEST_PAGE = 2 << 20
@@ -17,6 +17,7 @@ _SIDE_SUFFIXES = (".json", ".model", ".txt", ".yaml", ".bin")
 
 def explained(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """All that was found in a placeholder becomes one failure, which says what the file is."""
+    findings = [*map(_with_its_link, findings[:_MOST_EXPLAINED]), *findings[_MOST_EXPLAINED:]]
     paths = list(dict.fromkeys(f.file for f in findings if f.file and f.code is not Code.FILE_MISSING))
     files = filter(None, map(entry_at, paths[:_MOST_EXPLAINED]))
     causes = {file.path: cause for file in files if isinstance(file, File) and (cause := _cause(file))}
@@ -34,6 +35,13 @@ def unread_placeholders(files: Iterable[Source]) -> Iterator[Finding]:
         )
         if is_suspect and (cause := _cause(file)):
             yield replace(cause, code=Code.FORMAT_REMARK)
+
+
+def _with_its_link(finding: Finding) -> Finding:
+    """A listing shows such a file, so "is missing" alone would puzzle."""
+    if finding.code is Code.FILE_MISSING and finding.file and (link := dangling_link(finding.file)):
+        return replace(finding, message=f"{finding.message}: it {link}")
+    return finding
 
 
 def _cause(file: Source) -> Finding | None:

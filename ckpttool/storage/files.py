@@ -8,7 +8,7 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -244,6 +244,22 @@ def entry_at(path: str) -> File | Folder | None:
     if not stat.S_ISREG(status.st_mode):
         return None
     return File(path, status.st_size, status.st_mtime_ns, status.st_ino, listed=_Inode.of(status))
+
+
+def dangling_link(path: str) -> str | None:
+    """Says so if the path is one, as in a Hugging Face snapshot that was copied without its blobs."""
+    try:
+        return None if os.path.exists(path) else f"is a symbolic link to {os.readlink(path)}, which is not there"
+    except (OSError, ValueError):
+        return None
+
+
+def dangling_links(folder: Folder) -> Iterator[str]:
+    """The same for each one in a local folder, after its name."""
+    with suppress(OSError):
+        for name in sorted(os.listdir(folder.path)):
+            if link := dangling_link(folder.path_of(name)):
+                yield f"{name} {link}"
 
 
 def folder_at(path: str) -> Folder:
