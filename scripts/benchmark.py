@@ -156,7 +156,8 @@ def pairs(repeat: int) -> Iterator[str]:
     to_fp32 = f"{deepspeed} -m deepspeed.utils.zero_to_fp32 {zero} out --safe_serialization"
     metadata = f"{torch} -c 'import torch.distributed.checkpoint as d; d.FileSystemReader(\"{dcp}\").read_metadata()'"
     to_torch = f"{torch} -m torch.distributed.checkpoint.format_utils dcp_to_torch {dcp} out"
-    wide = saved_wide()
+    wide, sealed = saved_wide(), "sealed"
+    run(f"rm -rf {sealed}; cp -rl {dcp} {sealed}; {OURS} verify {sealed} --seal")
     rows = [
         ("verify", "ZeRO-2", zero, _cat(zero), "4"),
         ("verify", "DCP", dcp, _cat(dcp), "4"),
@@ -165,6 +166,7 @@ def pairs(repeat: int) -> Iterator[str]:
         ("reshard --dp 3", "ZeRO-2", zero, ("`ds_to_universal`", universal), "0.33"),
         ("reshard --dp 3", "DCP", dcp, _copy(dcp), "1.25"),
         ("reshard --dp 1 --tp 4", "DCP", dcp, _copy(dcp), "1.25"),
+        ("reshard --dp 3", "DCP, sealed", sealed, _copy(sealed), "1.25"),
         ("reshard --tp 8", "wide rows", wide, _copy(wide), "1.25"),
         ("convert --to safetensors --weights-only --dtype fp32", "ZeRO-2", zero, ("`zero_to_fp32`", to_fp32), "0.33"),
         ("convert --to torch", "DCP", dcp, ("`dcp_to_torch_save`", to_torch), "0.5"),
