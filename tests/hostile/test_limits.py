@@ -289,7 +289,7 @@ def grown(name, file, size):
     return make
 
 
-CASES["a_large_pointer"] = (limits.TEXT_BYTES, grown("deepspeed/zero2_bf16_dp2", "latest", 5 << 30), ("verify", None))
+CASES["large_json"] = (limits.TEXT_BYTES, grown("hf/qwen3", "config.json", 5 << 30), ("verify", None))
 CASES["large_yaml"] = (limits.YAML_BYTES, grown("nanotron/v12-tp1", "config.yaml", 1 << 28), ("verify", None))
 
 
