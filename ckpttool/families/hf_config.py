@@ -12,6 +12,14 @@ from ckpttool.shards.errors import UnsupportedError, UsageError
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _DTYPE_KEYS, _SYNONYMS = ["dtype", "torch_dtype"], {"num_experts": "num_local_experts"}
+_SIZES = """hidden_size num_attention_heads num_key_value_heads head_dim num_hidden_layers vocab_size
+    max_position_embeddings sliding_window num_experts_per_tok"""
+_TYPES = (
+    ("a whole number", (int,), _SIZES.split()),
+    ("a number", (int, float), ("rms_norm_eps", "rope_theta")),
+    ("text", (str,), ("hidden_act",)),
+    ("a mapping", (dict,), ("rope_scaling", "rope_parameters")),
+)
 _WORDS = {
     "qkv_bias": "q, k and v biases",
     "o_bias": "an attention output bias",
@@ -33,7 +41,26 @@ _WORDS = {
 def setting(config: Mapping[str, Any], family: Family, key: str) -> Any:
     """By Llama's word for it."""
     own = family.keys.get(key, key)
-    return config[own] if own and own in config else {**_DEFAULTS, **family.defaults}.get(key)
+    if not own or own not in config:
+        return {**_DEFAULTS, **family.defaults}.get(key)
+    for words, kinds, keys in _TYPES:
+        if key in keys and config[own] is not None and not isinstance(config[own], kinds):
+            raise UsageError(f"the model's config has {own} = {config[own]!r:.60}, which must be {words}")
+    return config[own]
+
+
+def family_named(config: Mapping[str, Any], catalog: Catalog) -> Family | None:
+    """A config that names none is taken for Llama's."""
+    if not isinstance(name := config.get("model_type", "llama"), str | None):
+        raise UsageError(f"the model's config has model_type = {name!r:.60}, which must be text")
+    return catalog.families.get(name or "")
+
+
+def given_architecture(config: Mapping[str, Any], catalog: Catalog) -> Architecture:
+    """That of `--config`."""
+    if (family := family_named(config, catalog)) is None:
+        raise UnsupportedError(f"--config: {config['model_type']} is no known family")
+    return architecture_from(config, family)
 
 
 def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture:
@@ -44,7 +71,7 @@ def architecture_from(config: Mapping[str, Any], family: Family) -> Architecture
     unusual += [key for key in ("use_sliding_window", "quantization_config") if config.get(key)]
     if "sliding_window" in family.may_have and get("sliding_window"):
         unusual += ["layer_types"] * ("full_attention" in (config.get("layer_types") or ()))
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope = dict(get("rope_scaling") or get("rope_parameters") or {})
     if rope.pop("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         unusual.append("partial_rotary_factor")
     if unusual:

@@ -22,9 +22,9 @@ from ckpttool.shards.errors import (
     DamagedError,
     NotACheckpointError,
     StorageError,
-    UnsupportedError,
     UsageError,
     damaged,
+    unless_malformed,
 )
 from ckpttool.shards.findings import Code, some_of
 from ckpttool.shards.limits import NAME_LENGTH, TENSORS
@@ -64,13 +64,8 @@ class Located:
 
     def _index(self, options: ReadOptions) -> Checkpoint:
         reader = reader_of(self.adapter)
-        try:
+        with unless_malformed(f"{self.path} is not laid out as {self.adapter.title} lays it out"):
             checkpoint = reader.read(self.place, options)
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UnsupportedError(
-                f"{self.path} is not laid out as {self.adapter.title} lays it out ({cause:.300})"
-            ) from error
         TENSORS.check(len(checkpoint.tensors), self.path)
         NAME_LENGTH.check(max(map(len, checkpoint.tensors), default=0), self.path)
         return checkpoint

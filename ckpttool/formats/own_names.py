@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool.engine.fetch import same_bits
 from ckpttool.families.architecture import EMBEDDING, HEAD, Model
 from ckpttool.families.catalog import Catalog
-from ckpttool.families.hf_config import architecture_from, family_of, setting
+from ckpttool.families.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.families.translate import from_neutral, renamed, to_neutral
 from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.neutral import target_rows, with_rows
@@ -26,7 +26,7 @@ def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: R
     config, catalog = request.config or config, request.catalog
     names = {tensor.name for tensor in stored.tensors.values()} | stored.parameters.keys()
     found = catalog.recognise(stored.weights)
-    family = catalog.families.get(config.get("model_type", "llama")) if config else None
+    family = family_named(config, catalog) if config else None
     if config is None or family is None or found is None:
         why = "the source records no model"
         if config:

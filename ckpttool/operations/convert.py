@@ -29,7 +29,7 @@ from ckpttool.operations.selecting import only_weights, with_weight_dtype
 from ckpttool.operations.translating import translated
 from ckpttool.operations.write_options import WriteOptions, request_of, shaping_options
 from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import StorageError, UsageError
+from ckpttool.shards.errors import StorageError, UsageError, unless_malformed
 from ckpttool.shards.findings import Code, Finding
 from ckpttool.shards.state import Part, Topology
 from ckpttool.shards.tensors import Role
@@ -150,10 +150,11 @@ def _write_as(
     if target.is_model_folder:
         places = _tokenizer_places(located, options.get("config")) + (_tokenizer_places(origin, None) if base else [])
         request = replace(request, tokenizer_files=tokenizer_files(places))
-    if target.is_lora or (target.is_model_folder and target is origin.adapter and (base or is_scaled)):
-        plan = writer_of(target).plan(taken, origin.place, request)
-    else:
-        plan = _plan(taken, origin, target, request, as_it_is=not (weights_only or request.dtype))
+    with unless_malformed(f"a setting of {located.path} has a value that cannot be carried over"):
+        if target.is_lora or (target.is_model_folder and target is origin.adapter and (base or is_scaled)):
+            plan = writer_of(target).plan(taken, origin.place, request)
+        else:
+            plan = _plan(taken, origin, target, request, as_it_is=not (weights_only or request.dtype))
     outcomes = outcomes_of(source, taken, plan)
     if not (target.is_export or weights_only):
         require_consent(outcomes, source, request)

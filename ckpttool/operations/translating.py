@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpttool.families.architecture import EMBEDDING, Architecture, Model
-from ckpttool.families.hf_config import architecture_from
+from ckpttool.families.hf_config import given_architecture
 from ckpttool.formats.adapter import Adapter
 from ckpttool.formats.neutral import Counters
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
@@ -30,11 +30,7 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     """`--config` adds what a run's own settings lack, such as the real vocabulary. It may not contradict them."""
-    config = request.config or {}
-    family = request.catalog.families.get(config.get("model_type", "llama"))
-    if family is None:
-        raise UnsupportedError(f"--config: {config['model_type']} is no known family")
-    given = architecture_from(config, family)
+    given = given_architecture(request.config or {}, request.catalog)
     for name in _MUST_AGREE:
         if getattr(own, name) not in (None, getattr(given, name)):
             raise UsageError(f"--config gives {name} {getattr(given, name)}, and the run used {getattr(own, name)}")
@@ -44,7 +40,7 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     completed = replace(own, **lacking, vocab=given.vocab or own.vocab)
     # Only a config that computes what the run computed may stand for it, and so name its family.
     same = all(getattr(completed, name) == getattr(given, name) for name in _COMPUTATION)
-    return replace(completed, hf_config=config) if same else completed
+    return replace(completed, hf_config=given.hf_config) if same else completed
 
 
 def translated(source: Checkpoint, target: Adapter, request: Request) -> Plan:

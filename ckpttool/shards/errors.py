@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ckpttool.shards.findings import Code, Finding
 
 _FINDINGS_SHOWN = 10
@@ -47,3 +50,12 @@ class DamagedError(CkpttoolError):
 
 def damaged(code: Code, message: str, file: str | None = None, *tensors: str) -> DamagedError:
     return DamagedError(Finding(code, message, file, tensors))
+
+
+@contextmanager
+def unless_malformed(complaint: str) -> Iterator[None]:
+    """Around code that walks a file's own values, any of which may be absent or of another type than it should be."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise UnsupportedError(f"{complaint} ({type(error).__name__}: {error!s:.300})") from error

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpttool.containers.torch_write import torch_file
 from ckpttool.families.architecture import HEAD, Model
+from ckpttool.families.hf_config import family_named
 from ckpttool.families.translate import renamed
 from ckpttool.formats.deepspeed import settings
 from ckpttool.formats.deepspeed.foreign import new_job, torch_schedule
@@ -43,7 +44,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts")
 
 def model_of(source: Checkpoint, request: Request) -> Model:
     stored, config = Model(source.tensors, source.state.parameters), request.config or source.state.model_config
-    if not config or config.get("model_type", "llama") not in request.catalog.families:
+    if not config or family_named(config, request.catalog) is None:
         return model_from_names(stored, config, request)
     if names := llama_names(stored.weights):
         stored = replace(out_of_pipeline(stored, names), assumptions=(PIPELINE_ASSUMED,))

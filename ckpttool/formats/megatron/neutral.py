@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.inert import instance, named
-from ckpttool.families.architecture import EMBEDDING, Architecture, Model, dimensions_of
+from ckpttool.families.architecture import EMBEDDING, Model, dimensions_of
 from ckpttool.families.catalog import packaged
-from ckpttool.families.hf_config import architecture_from
+from ckpttool.families.hf_config import given_architecture
 from ckpttool.families.naming import Naming
 from ckpttool.families.translate import from_neutral, renamed, to_neutral
 from ckpttool.families.wrappers import unwrapped
@@ -58,7 +58,7 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     if "num_attention_heads" in config:
         architecture = architecture_of(config)
     elif request.config is not None:
-        architecture = _from_hf_config(request)
+        architecture = given_architecture(request.config or {}, request.catalog)
     else:
         return replace(stored, assumptions=("the source records no model, so tensors keep their names",))
     if config.get("untie_embeddings_and_output_weights") and HEAD not in stored.weights:
@@ -67,14 +67,6 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     gated = any(parameter.gated for parameter in describe(shapes, frozenset(), {}).values())
     naming = replace(_naming(), interleaved_rope=bool(config.get("rotary_interleaved") and architecture.rope_theta))
     return to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
-
-
-def _from_hf_config(request: Request) -> Architecture:
-    config = request.config or {}
-    family = request.catalog.families.get(config.get("model_type", "llama"))
-    if family is None:
-        raise UnsupportedError(f"--config: {config['model_type']} is no known family")
-    return architecture_from(config, family)
 
 
 def counters_of(source: Checkpoint) -> Counters:
