@@ -8,7 +8,6 @@ import click
 from ckpttool.cli.options import device_option, json_option, param_order_option, part_option, workers_option
 from ckpttool.cli.output import finding_text, headline, print_json, progress_bar, say, say_table
 from ckpttool.engine.digests import ALGORITHMS, XXH3
-from ckpttool.operations.runs import run_around
 from ckpttool.operations.verify import VerifyReport, verify
 from ckpttool.shards.findings import Check, Status
 
@@ -91,7 +90,12 @@ def show_report(report: VerifyReport) -> None:
         say(f"Sealed: {report.seal_written}")
     failed = {finding.code.check for finding in report.findings if finding.failed}
     verdict = "Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found."
-    if failed and (run := run_around(report.path)):
-        verdict += f" To find the newest good checkpoint: ckpttool latest {shlex.quote(run)}"
-        verdict += " --resumable" * (Check.RESUME in failed)
-    say(verdict)
+    say(verdict + _next_command(report.path, Check.RESUME in failed) if failed else verdict)
+
+
+def _next_command(path: str, resumable: bool) -> str:
+    from ckpttool.operations.runs import run_around
+
+    if not (run := run_around(path)):
+        return ""
+    return f" To find the newest good checkpoint: ckpttool latest {shlex.quote(run)}" + " --resumable" * resumable

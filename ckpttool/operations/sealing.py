@@ -15,7 +15,6 @@ from ckpttool.formats.adapter import Place
 from ckpttool.formats.hand_edited import is_edited_by_hand
 from ckpttool.shards.errors import UsageError
 from ckpttool.storage.files import File
-from ckpttool.storage.staging import amend
 
 
 class Hashed(NamedTuple):
@@ -42,6 +41,8 @@ def write_seal(
     place: Place, own: Mapping[str, File], stray: Mapping[str, File], algorithm: str, found: Hashed, workers: Workers
 ) -> str:
     """Returns the seal's path. Each rank has found the digests of its share of the files."""
+    from ckpttool.storage.staging import amend  # slow to import, and most checks write nothing
+
     crcs = file_crcs(own.values(), by_path(record_sums(found.ledger)), workers)
     mine = [
         (path, sealed_file(path, file.size, [blocks[i] for i in sorted(blocks)], crcs.get(file.path), path in own))

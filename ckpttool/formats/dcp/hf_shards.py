@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from ckpttool.containers.nesting import parse_json
 from ckpttool.containers.safetensors import read_safetensors, safetensors_segments
 from ckpttool.formats.agreement import missing_ranks
 from ckpttool.formats.dcp import HF_SHARD
-from ckpttool.formats.dcp.store_write import TensorEntry
 from ckpttool.shards.arrays import Array
 from ckpttool.shards.boxes import Box
 from ckpttool.shards.checkpoint import Checkpoint, by_key
@@ -25,6 +25,9 @@ from ckpttool.shards.tensors import Role, Tensor
 from ckpttool.shards.tiling import Tile, tiled
 from ckpttool.shards.views import crop
 from ckpttool.storage.files import File, Folder
+
+if TYPE_CHECKING:
+    from ckpttool.formats.dcp.store_write import TensorEntry
 
 DIALECT = "hf-shards"
 _OFFSETS = "DCP_SHARDING_INFO"

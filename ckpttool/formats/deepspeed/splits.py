@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ckpttool.engine.fetch import sample
-from ckpttool.families.catalog import Catalog, builtin
 from ckpttool.formats.deepspeed.job import Split
 from ckpttool.formats.deepspeed.reading import Reading
 from ckpttool.shards.arrays import Array
@@ -18,6 +17,9 @@ from ckpttool.shards.boxes import Shape, replaced, row_major_strides
 from ckpttool.shards.tensors import Kind, Tensor
 from ckpttool.shards.tiling import Tile, concatenate
 from ckpttool.shards.views import narrow, split
+
+if TYPE_CHECKING:
+    from ckpttool.families.catalog import Catalog
 
 _REPLICATED = "tp_replicated_parameter_patterns"
 _BY_COLUMNS = "parameter_with_row_parallelism_patterns"
@@ -88,9 +90,11 @@ def find_splits(reading: Reading, record: Any, shards: Mapping[str, Sequence[Ten
     has_patterns = _REPLICATED in record and not any(map(record.get, _NOT_BOXES))
     parameters = {n: by_rank[0] for n, by_rank in shards.items() if by_rank[0].alias_of is None}
     is_recorded = bool(record.keys() - {"universal_checkpoint_version"})
-    usual = (
-        {} if is_recorded else usual_axes({n: t for n, t in parameters.items() if t.kind is not Kind.BUFFER}, builtin())
-    )
+    usual: dict[str, int | None] = {}
+    if not is_recorded:
+        from ckpttool.families.catalog import builtin  # slow to import, and seldom needed
+
+        usual = usual_axes({n: t for n, t in parameters.items() if t.kind is not Kind.BUFFER}, builtin())
     splits: dict[str, Split] = {}
     for name, first in parameters.items():
         shapes = [tensor.shape for tensor in shards[name]]
