@@ -216,7 +216,7 @@ def devices(repeat: int) -> Iterator[str]:
     if not Path("synthetic").exists():
         run(f"{_script('synthetic.py')} synthetic 1")
     yield _heading("Command", *names, "Ratio")
-    writes = ("reshard {} out --dp 3", "convert {} out --to torchtitan --tp 4")
+    writes = ("reshard {} out --dp 3", "convert {} out --to dcp --tp 4")
     for command in ("verify {}", "inspect {} --stats", "diff {0} {0}", *writes):
         cpu, other = best([f"{OURS} {command.format('synthetic')} --device {n}" for n in names], "synthetic", repeat)
         yield _row(_shown(command), cpu.time, other.time, f"{other.seconds / cpu.seconds:.2f}")
