@@ -4,22 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckpttool.formats.plan import Fate
-    from ckpttool.operations.background import BackgroundResult, verify_in_background
-    from ckpttool.operations.convert import WriteReport, convert, reshard
-    from ckpttool.operations.diff import DiffReport, diff
-    from ckpttool.operations.examining import SaveReport, SaveState
-    from ckpttool.operations.inspect import InspectReport, inspect
-    from ckpttool.operations.interval import IntervalReport, interval
-    from ckpttool.operations.latest import LatestReport, latest
-    from ckpttool.operations.load import Shard, load_shards
-    from ckpttool.operations.prepare import PrepareReport, prepare
-    from ckpttool.operations.prune import PruneReport, prune
-    from ckpttool.operations.tensors import LazyTensor, OpenCheckpoint, open
-    from ckpttool.operations.verify import VerifyReport, verify
-    from ckpttool.operations.verify_run import RunReport, verify_all, verify_when_done
-    from ckpttool.operations.watch import watch
-    from ckpttool.shards.errors import (
+    from ckpttool.core.errors import (
         CkpttoolError,
         DamagedError,
         NotACheckpointError,
@@ -27,8 +12,23 @@ if TYPE_CHECKING:
         UnsupportedError,
         UsageError,
     )
-    from ckpttool.shards.findings import Check, Code, Finding, Status
-    from ckpttool.shards.state import Part, Topology
+    from ckpttool.core.findings import Check, Code, Finding, Status
+    from ckpttool.core.state import Part, Topology
+    from ckpttool.formats.plan import Fate
+    from ckpttool.operations.diff.compare import DiffReport, diff
+    from ckpttool.operations.inspect.report import InspectReport, inspect
+    from ckpttool.operations.load import Shard, load_shards
+    from ckpttool.operations.runs.interval import IntervalReport, interval
+    from ckpttool.operations.runs.latest import LatestReport, latest
+    from ckpttool.operations.runs.prepare import PrepareReport, prepare
+    from ckpttool.operations.runs.prune import PruneReport, prune
+    from ckpttool.operations.runs.save_state import SaveReport, SaveState
+    from ckpttool.operations.runs.watch import watch
+    from ckpttool.operations.tensors import LazyTensor, OpenCheckpoint, open
+    from ckpttool.operations.verify.background import BackgroundResult, verify_in_background
+    from ckpttool.operations.verify.run import RunReport, verify_all, verify_when_done
+    from ckpttool.operations.verify.save import VerifyReport, verify
+    from ckpttool.operations.write.pipeline import WriteReport, convert, reshard
 
 __version__ = "0.1.0"
 
@@ -81,23 +81,23 @@ __all__ = [
 # Each name is imported on first use, so that a command pays for its own code alone.
 _NAMES = {
     "formats.plan": "Fate",
-    "operations.background": "BackgroundResult verify_in_background",
-    "operations.convert": "WriteReport convert reshard",
-    "operations.diff": "DiffReport diff",
-    "operations.examining": "SaveReport SaveState",
-    "operations.inspect": "InspectReport inspect",
-    "operations.interval": "IntervalReport interval",
-    "operations.latest": "LatestReport latest",
+    "operations.verify.background": "BackgroundResult verify_in_background",
+    "operations.write.pipeline": "WriteReport convert reshard",
+    "operations.diff.compare": "DiffReport diff",
+    "operations.runs.save_state": "SaveReport SaveState",
+    "operations.inspect.report": "InspectReport inspect",
+    "operations.runs.interval": "IntervalReport interval",
+    "operations.runs.latest": "LatestReport latest",
     "operations.load": "Shard load_shards",
-    "operations.prepare": "PrepareReport prepare",
-    "operations.prune": "PruneReport prune",
+    "operations.runs.prepare": "PrepareReport prepare",
+    "operations.runs.prune": "PruneReport prune",
     "operations.tensors": "LazyTensor OpenCheckpoint open",
-    "operations.verify": "VerifyReport verify",
-    "operations.verify_run": "RunReport verify_all verify_when_done",
-    "operations.watch": "watch",
-    "shards.errors": "CkpttoolError DamagedError NotACheckpointError StorageError UnsupportedError UsageError",
-    "shards.findings": "Check Code Finding Status",
-    "shards.state": "Part Topology",
+    "operations.verify.save": "VerifyReport verify",
+    "operations.verify.run": "RunReport verify_all verify_when_done",
+    "operations.runs.watch": "watch",
+    "core.errors": "CkpttoolError DamagedError NotACheckpointError StorageError UnsupportedError UsageError",
+    "core.findings": "Check Code Finding Status",
+    "core.state": "Part Topology",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

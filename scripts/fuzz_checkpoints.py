@@ -32,13 +32,13 @@ import yaml
 from scale_index import as_bytes
 
 import ckpttool
-from ckpttool.containers.inert import Inert, Size
-from ckpttool.containers.pickle_read import unpickle
-from ckpttool.containers.pickle_write import pickled
-from ckpttool.containers.torch_read import is_torch_file, read_torch
-from ckpttool.containers.torch_write import torch_segments
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.records import InMemory
+from ckpttool.containers.pickle.inert import Inert, Size
+from ckpttool.containers.pickle.read import unpickle
+from ckpttool.containers.pickle.write import pickled
+from ckpttool.containers.torch.read import is_torch_file, read_torch
+from ckpttool.containers.torch.write import torch_segments
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.records import InMemory
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 MEMORY, CPU_SECONDS = 4 << 30, 10

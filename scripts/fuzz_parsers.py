@@ -25,21 +25,21 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["ckpttool"]):
-    from ckpttool.containers import manifest
-    from ckpttool.containers.pickle_read import unpickle
-    from ckpttool.containers.pickle_write import pickled
-    from ckpttool.containers.plain import plain
+    from ckpttool.containers import seal as manifest
+    from ckpttool.containers.pickle.plain import plain
+    from ckpttool.containers.pickle.read import unpickle
+    from ckpttool.containers.pickle.write import pickled
     from ckpttool.containers.safetensors import read_safetensors, safetensors_segments
-    from ckpttool.containers.torch_read import checked_bytes, read_torch
-    from ckpttool.containers.torch_write import torch_segments
+    from ckpttool.containers.torch.read import checked_bytes, read_torch
+    from ckpttool.containers.torch.write import torch_segments
+    from ckpttool.core.arrays.dtypes import FLOAT32
+    from ckpttool.core.arrays.lazy import constant, zeros
+    from ckpttool.core.arrays.records import InMemory
+    from ckpttool.core.arrays.tiling import Tiled, tiled
+    from ckpttool.core.errors import CkpttoolError
     from ckpttool.engine.fetch import fetch
     from ckpttool.formats.megatron.integrity import read_integrity
-    from ckpttool.formats.nanotron.slices import parse_slices, split_evenly
-    from ckpttool.shards.arrays import constant, zeros
-    from ckpttool.shards.dtypes import FLOAT32
-    from ckpttool.shards.errors import CkpttoolError
-    from ckpttool.shards.records import InMemory
-    from ckpttool.shards.tiling import Tiled, tiled
+    from ckpttool.formats.nanotron.layout.slices import parse_slices, split_evenly
 
 from scale_index import as_bytes
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ckpttool.families.architecture import Architecture, Model
-from ckpttool.formats.neutral import Counters, Schedule
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Shape
-from ckpttool.shards.checkpoint import by_key
-from ckpttool.shards.state import ParameterState
-from ckpttool.shards.tensors import Kind, Tensor
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import by_key
+from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Kind, Tensor
+from ckpttool.formats.common.neutral import Counters, Schedule
+from ckpttool.mapping.architecture import Architecture, Model
 
 STEP, BATCH, LENGTH, RATE = 1000, 3072, 8192, 8e-5
 

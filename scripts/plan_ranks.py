@@ -7,8 +7,8 @@ import sys
 
 from scale_index import plan_405b
 
-from ckpttool.engine.team import bytes_by_rank
-from ckpttool.operations.committing import owners_of
+from ckpttool.engine.distributed.team import bytes_by_rank
+from ckpttool.operations.write.commit import owners_of
 
 
 def main(to: str, dp: int) -> None:

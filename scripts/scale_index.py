@@ -16,14 +16,14 @@ from pathlib import Path
 from llama_shapes import Llama
 from zlib_ng import zlib_ng
 
-from ckpttool.containers.torch_write import torch_segments
+from ckpttool.containers.torch.write import torch_segments
+from ckpttool.core.arrays.dtypes import FLOAT32
+from ckpttool.core.arrays.lazy import Array, zeros
+from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.dcp.store_write import ValueEntry, item_size
+from ckpttool.formats.common.dcp_store.write import ValueEntry, item_size
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.registry import ADAPTERS, translator_of
-from ckpttool.shards.arrays import Array, zeros
-from ckpttool.shards.dtypes import FLOAT32
-from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed
 
 
 def plan_405b(to: str, layers: int, dp: int) -> Plan:

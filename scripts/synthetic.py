@@ -11,16 +11,16 @@ from math import isqrt, prod
 import numpy as np
 from llama_shapes import Llama
 
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.arrays.views import narrow
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import write_files
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import ADAPTERS, translator_of
-from ckpttool.shards.arrays import Array, constant
-from ckpttool.shards.reshaping import reshape
-from ckpttool.shards.tiling import concatenate
-from ckpttool.shards.views import narrow
-from ckpttool.storage.staging import staged
+from ckpttool.storage.commit.staging import staged
 
 
 def repeated(values: Array, shape: tuple[int, ...]) -> Array:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ckpttool.core.arrays.records import Record
 from ckpttool.discovery.locate import locate
-from ckpttool.discovery.save import read_save
+from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.placements import place
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.shards.records import Record
+from ckpttool.formats.base import ReadOptions
 
 
 @dataclass(frozen=True)

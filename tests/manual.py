@@ -63,7 +63,10 @@ def steps(text):
 def follow(text, run):
     for step in steps(text):
         program, *arguments = shlex.split(step.line, comments=True)
-        if program != "ckpttool":  # `tests/scale/test_manual.py` runs torchrun, and `tests/test_packaging.py` the demo
+        if (
+            program != "ckpttool"
+        # `tests/engine/distributed/test_manual.py` runs torchrun, and `tests/promises/test_packaging.py` the demo
+        ):
             script = arguments[0] if program == "python" else program
             assert program == "torchrun" or (ROOT / script).is_file(), step.line
         elif step.printed is None:

@@ -16,8 +16,8 @@ from click.testing import CliRunner
 import ckpttool
 from ckpttool.cli import COMMANDS, cli
 from ckpttool.formats.registry import TARGETS
-from ckpttool.operations.examining import CheckOptions
-from ckpttool.operations.write_options import WriteOptions
+from ckpttool.operations.runs.save_state import CheckOptions
+from ckpttool.operations.write.options import WriteOptions
 from tests import manual
 
 PINNED = Path(__file__).with_name("surface.txt")

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ckpttool.checks.checksums import check_checksums, open_containers
 from ckpttool.checks.config import check_config
-from ckpttool.checks.coverage import check_coverage
-from ckpttool.checks.experts import identical_experts
-from ckpttool.checks.masters import MasterCheck
-from ckpttool.checks.replicas import ReplicaCheck
-from ckpttool.checks.resume import check_resume
-from ckpttool.checks.steps import check_steps
-from ckpttool.checks.values import ValueCheck
+from ckpttool.checks.saves.resume import check_resume
+from ckpttool.checks.saves.steps import check_steps
+from ckpttool.checks.tensors.checksums import check_checksums, open_containers
+from ckpttool.checks.tensors.coverage import check_coverage
+from ckpttool.checks.tensors.experts import identical_experts
+from ckpttool.checks.tensors.masters import MasterCheck
+from ckpttool.checks.tensors.replicas import ReplicaCheck
+from ckpttool.checks.tensors.values import ValueCheck
 from ckpttool.checks.verdict import Verdict, not_checked
-from ckpttool.engine.digests import Hashing
-from ckpttool.engine.ledger import Ledger
+from ckpttool.core.arrays.records import Source
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Check, Status
+from ckpttool.engine.checksums.digests import Hashing
+from ckpttool.engine.checksums.ledger import Ledger
+from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.placements import Placement, place
 from ckpttool.engine.scan import Digests, scan
-from ckpttool.engine.team import Team
 from ckpttool.engine.workers import Workers
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.findings import Check, Status
-from ckpttool.shards.records import Source
 
 _READ_DATA = (Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS)
 

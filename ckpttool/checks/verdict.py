@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpttool.shards.findings import Check, Finding, Status
+from ckpttool.core.findings import Check, Finding, Status
 
 
 @dataclass(frozen=True)

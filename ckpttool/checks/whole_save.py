@@ -6,25 +6,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ckpttool.checks.seal import SealCheck
+from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.checks.suite import Scanned, index_verdicts, pooled, quick_verdicts, scan_checkpoint
 from ckpttool.checks.verdict import Verdict, not_checked
-from ckpttool.discovery.file_kinds import FileKind, kind_of
-from ckpttool.discovery.joining import JoinedModel
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import DamagedError, UnsupportedError
+from ckpttool.core.findings import Check, Code, Finding, Status, some_of
+from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Located
-from ckpttool.discovery.names import step_number
-from ckpttool.discovery.save import Save
-from ckpttool.discovery.state_files import as_container
-from ckpttool.engine.digests import Hashing
+from ckpttool.discovery.runs.names import step_number
+from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
+from ckpttool.discovery.saves.joining import JoinedModel
+from ckpttool.discovery.saves.save import Save
+from ckpttool.discovery.saves.state_files import as_container
+from ckpttool.engine.checksums.digests import Hashing
+from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.ledger import Ledger
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests, scan
 from ckpttool.engine.workers import Workers
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import DamagedError, UnsupportedError
-from ckpttool.shards.findings import Check, Code, Finding, Status, some_of
-from ckpttool.shards.state import Part
 
 _WORST_LAST = (Status.NOT_APPLICABLE, Status.OK, Status.NOT_CHECKED)
 

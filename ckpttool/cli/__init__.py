@@ -14,9 +14,9 @@ import click
 from ckpttool import __version__
 from ckpttool.cli.output import print_json, say
 from ckpttool.cli.ranks import run_on_ranks
-from ckpttool.engine.team import CURRENT
+from ckpttool.core.errors import CkpttoolError, DamagedError
+from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.results import as_json
-from ckpttool.shards.errors import CkpttoolError, DamagedError
 
 COMMANDS = ("inspect", "verify", "diff", "reshard", "convert", "latest", "prepare", "watch", "prune", "interval")
 
@@ -29,7 +29,7 @@ class _Commands(click.Group):
         """Imported when it is asked for: start-up is a third of a typical `verify`."""
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{'convert' if cmd_name == 'reshard' else cmd_name}")
+        module = importlib.import_module(f"{__name__}.commands.{'convert' if cmd_name == 'reshard' else cmd_name}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import click
 from click.shell_completion import BashComplete, CompletionItem, add_completion_class
 
+from ckpttool.core.tensors import Role
 from ckpttool.formats.registry import TARGETS
-from ckpttool.operations.losses import LOSSES
-from ckpttool.shards.tensors import Role
+from ckpttool.operations.write.losses import LOSSES
 
 _PATHS = ("PATH", "FILE", "COMMAND")
 _WORDS: dict[str, Sequence[str]] = {

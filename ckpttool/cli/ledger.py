@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckpttool.cli.output import counted, size_text
-from ckpttool.operations.interval import IntervalReport
+from ckpttool.operations.runs.interval import IntervalReport
 
 
 def hours_text(hours: float) -> str:

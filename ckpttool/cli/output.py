@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckpttool.core.findings import Finding, some_of
+from ckpttool.core.state import Part
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.registry import ADAPTERS
 from ckpttool.operations.results import Identity
-from ckpttool.shards.findings import Finding, some_of
-from ckpttool.shards.state import Part
 
 if TYPE_CHECKING:
-    from ckpttool.operations.component_reports import ComponentInfo
-    from ckpttool.operations.pickled_names import PickledName
+    from ckpttool.operations.inspect.pickled_names import PickledName
+    from ckpttool.operations.verify.component_reports import ComponentInfo
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ckpttool.cli.output import say
-from ckpttool.engine.on_ranks.launch import SWITCH, WAIT, Launch, launch_of
-from ckpttool.engine.team import CURRENT
-from ckpttool.shards.errors import CkpttoolError, UsageError
+from ckpttool.core.errors import CkpttoolError, UsageError
+from ckpttool.engine.distributed.launch import SWITCH, WAIT, Launch, launch_of
+from ckpttool.engine.distributed.team import CURRENT
 
 _SHARED = ("verify", "diff", "reshard", "convert", "prepare")
 _UNSHARED_OPTIONS = ("--all", "--wait")
@@ -32,8 +32,8 @@ def run_on_ranks(command: Callable[[], object], arguments: Sequence[str]) -> Non
 
 
 def _run_joined(command: Callable[[], object], launch: Launch) -> None:
-    from ckpttool.engine.on_ranks.meeting import AbsentError
-    from ckpttool.engine.on_ranks.tree import TreeTeam
+    from ckpttool.engine.distributed.rendezvous import AbsentError
+    from ckpttool.engine.distributed.tree import TreeTeam
 
     try:
         CURRENT.set(team := TreeTeam(launch))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from ckpttool.cli.output import counted, finding_text, say, say_table, size_text
-from ckpttool.operations.examining import SaveReport
-from ckpttool.operations.verify_run import RunReport
-from ckpttool.shards.findings import Code, some_of
+from ckpttool.core.findings import Code, some_of
+from ckpttool.operations.runs.save_state import SaveReport
+from ckpttool.operations.verify.run import RunReport
 
 
 def step_text(step: int | None) -> str:

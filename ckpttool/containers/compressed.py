@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.limits import INFLATED_BYTES, INFLATED_SURPLUS
-from ckpttool.shards.records import Record, read_bytes
+from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import INFLATED_BYTES, INFLATED_SURPLUS
 
 _CHUNK = 256 << 10
 _STREAMS_PER_THREAD = 8

@@ -11,8 +11,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ckpttool.containers.inert import Inert, LargeTuple
-from ckpttool.shards.limits import INTEGER_BYTES, NESTING, REPEATED_VALUES, Allowance
+from ckpttool.containers.pickle.inert import Inert, LargeTuple
+from ckpttool.core.limits import INTEGER_BYTES, NESTING, REPEATED_VALUES, Allowance
 
 T = TypeVar("T")
 

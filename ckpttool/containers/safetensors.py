@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from ckpttool.containers.impostors import impostor, not_a
-from ckpttool.shards.arrays import Array, Stored
-from ckpttool.shards.dtypes import DTYPES
-from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.layout import Segment
-from ckpttool.shards.limits import HEADER_BYTES, NESTING, check_shape
-from ckpttool.shards.records import Record, Source, read_bytes
+from ckpttool.containers.signatures import impostor, not_a
+from ckpttool.core.arrays.dtypes import DTYPES
+from ckpttool.core.arrays.lazy import Array, Stored
+from ckpttool.core.arrays.records import Record, Source, read_bytes
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.limits import HEADER_BYTES, NESTING, check_shape
+from ckpttool.core.output_files import Segment
 
 _METADATA = "__metadata__"
 _CODES = {

@@ -7,12 +7,12 @@ import os
 import re
 from typing import Any
 
-from ckpttool.containers.impostors import impostor
 from ckpttool.containers.nesting import check_nesting, check_yaml, parse_json
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.limits import NESTING, TEXT_BYTES, YAML_BYTES
-from ckpttool.shards.records import Record, Source, read_bytes
+from ckpttool.containers.signatures import impostor
+from ckpttool.core.arrays.records import Record, Source, read_bytes
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import NESTING, TEXT_BYTES, YAML_BYTES
 
 _LONGEST_NAME = 1 << 16
 _NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")

@@ -8,13 +8,21 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from ckpttool.containers.impostors import placeholder
+from ckpttool.containers.signatures import placeholder
 from ckpttool.containers.text import read_name
-from ckpttool.discovery.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
-from ckpttool.discovery.final_model import require_final
-from ckpttool.discovery.names import is_numbered, is_role, named_step, series_of, step_number
+from ckpttool.core.arrays.records import Record
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import (
+    DamagedError,
+    NotACheckpointError,
+    StorageError,
+    UsageError,
+    damaged,
+    unless_malformed,
+)
+from ckpttool.core.findings import Code, some_of
+from ckpttool.core.limits import NAME_LENGTH, TENSORS
 from ckpttool.discovery.parts import disagreeing_copies, in_parts
-from ckpttool.discovery.placeholders import explained, unread_placeholders
 from ckpttool.discovery.recognition import (
     POINTERS,
     holds_a_save,
@@ -25,24 +33,16 @@ from ckpttool.discovery.recognition import (
     is_saved_file,
     is_step,
 )
-from ckpttool.discovery.trainer_rules import PIPELINE_INDEX
+from ckpttool.discovery.runs.final_model import require_final
+from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of, step_number
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
+from ckpttool.discovery.saves.placeholders import explained, unread_placeholders
+from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
 from ckpttool.discovery.unread import refuse_unread, refuse_unread_below, refuse_unread_file
-from ckpttool.engine.team import ALONE, Team
+from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.formats import single
-from ckpttool.formats.adapter import Adapter, Place, Pointer, ReadOptions
+from ckpttool.formats.base import Adapter, Place, Pointer, ReadOptions
 from ckpttool.formats.registry import FOLDER_ADAPTERS, reader_of
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import (
-    DamagedError,
-    NotACheckpointError,
-    StorageError,
-    UsageError,
-    damaged,
-    unless_malformed,
-)
-from ckpttool.shards.findings import Code, some_of
-from ckpttool.shards.limits import NAME_LENGTH, TENSORS
-from ckpttool.shards.records import Record
 from ckpttool.storage.files import File, Folder, dangling_link, dangling_links
 
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name

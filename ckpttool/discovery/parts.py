@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from ckpttool.core.arrays.records import Source, read_bytes
+from ckpttool.core.errors import NotACheckpointError, UsageError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.engine.distributed.nodes import holders_of, on_all_nodes
+from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.gather import WINDOW
-from ckpttool.engine.nodes import holders_of, on_all_nodes
-from ckpttool.engine.team import Team
-from ckpttool.formats.adapter import Place
-from ckpttool.shards.errors import NotACheckpointError, UsageError
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.records import Source, read_bytes
+from ckpttool.formats.base import Place
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.parts import copies_below, copies_of, merged_folder
 from ckpttool.storage.urls import is_url, plain_path

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ckpttool.discovery.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
-from ckpttool.discovery.names import is_numbered
-from ckpttool.discovery.trainer_rules import PIPELINE_INDEX
-from ckpttool.formats.registry import FOLDER_ADAPTERS
-from ckpttool.shards.errors import (
+from ckpttool.core.errors import (
     StorageError,
 )
+from ckpttool.discovery.runs.names import is_numbered
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
+from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
+from ckpttool.formats.registry import FOLDER_ADAPTERS
 from ckpttool.storage.files import Folder, UnreachableError
 
 _DEEPEST_COMPONENT = 4

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from ckpttool.shards.errors import StorageError, UnsupportedError
+from ckpttool.core.errors import StorageError, UnsupportedError
 from ckpttool.storage.files import File, Folder
 
 _BY_FILE = {

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from ckpttool.core.errors import UsageError
 from ckpttool.engine.gather import Gatherer
-from ckpttool.shards.errors import UsageError
 
 AUTO = "auto"
 GathererFactory = Callable[..., Gatherer]
@@ -22,9 +22,9 @@ def back_end(device: str, local_rank: int | None = None) -> GathererFactory:
     if not re.fullmatch(r"cuda(:\d+)?|torch:cpu", name):
         raise UsageError(f"--device {device}: use auto, cpu, cuda, cuda:N or torch:cpu")
     try:
-        from ckpttool.engine.on_torch.gather import TorchGatherer
-        from ckpttool.engine.on_torch.lane import Lanes
-        from ckpttool.engine.on_torch.streams import require_device
+        from ckpttool.engine.cuda.gather import TorchGatherer
+        from ckpttool.engine.cuda.lane import Lanes
+        from ckpttool.engine.cuda.streams import require_device
     except ModuleNotFoundError as error:
         raise UsageError(f"--device {device} needs PyTorch; install ckpttool's `torch` extra") from error
     if name == "cuda" and local_rank is not None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.numpy_numbers import unboxed
-from ckpttool.containers.torch_read import checksum_finding
+from ckpttool.containers.pickle.numpy_numbers import unboxed
+from ckpttool.containers.torch.read import checksum_finding
+from ckpttool.core.arrays.boxes import Box, bands
+from ckpttool.core.arrays.dtypes import Values
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.errors import DamagedError
 from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Box, bands
-from ckpttool.shards.dtypes import Values
-from ckpttool.shards.errors import DamagedError
 
 
 def fetch(array: Array, box: Box | None = None) -> Values:

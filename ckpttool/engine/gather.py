@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import numpy as np
 
+from ckpttool.core.arrays.boxes import Box, bands, flat_boxes, is_row_major, span
+from ckpttool.core.arrays.dtypes import DType, Values
+from ckpttool.core.arrays.lazy import Array, Computed, Generated, Piece, Watched
+from ckpttool.core.arrays.records import Record
+from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.kernels import NUMPY
-from ckpttool.engine.ledger import Ledger
 from ckpttool.engine.shared_blocks import BLOCK, SharedBlocks
 from ckpttool.engine.strided import is_sparse, readable_parts
-from ckpttool.shards.arrays import Array, Computed, Generated, Piece, Watched
-from ckpttool.shards.boxes import Box, bands, flat_boxes, is_row_major, span
-from ckpttool.shards.dtypes import DType, Values
-from ckpttool.shards.records import Record
 
 WINDOW = 1 << 20
 """Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""

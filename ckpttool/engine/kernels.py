@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpttool.shards.casting import cast_into
-from ckpttool.shards.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
+from ckpttool.core.arrays.casting import cast_into
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
 NOWHERE = np.empty(0, np.intp)
 _WIDENED_AT_ONCE = 1 << 17

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckpttool.containers.compressed import stored_record
-from ckpttool.shards.arrays import Array, Computed, Piece, files_of
-from ckpttool.shards.boxes import span
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Finding
-from ckpttool.shards.tensors import Tensor
-from ckpttool.shards.tiling import Tile
+from ckpttool.core.arrays.boxes import span
+from ckpttool.core.arrays.lazy import Array, Computed, Piece, files_of
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Finding
+from ckpttool.core.tensors import Tensor
 
 
 class Placement(NamedTuple):

@@ -13,16 +13,16 @@ from functools import partial
 from math import lcm
 from typing import NamedTuple
 
-from ckpttool.engine.digests import BlockHasher, Hashing
+from ckpttool.core.arrays.boxes import Box, bands, is_row_major
+from ckpttool.core.arrays.dtypes import UINT8, Values
+from ckpttool.core.arrays.lazy import Computed
+from ckpttool.core.arrays.records import Record, Source
+from ckpttool.engine.checksums.digests import BlockHasher, Hashing
+from ckpttool.engine.distributed.nodes import holders_of
+from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.gather import BAND, WINDOW, Gatherer
-from ckpttool.engine.nodes import holders_of
 from ckpttool.engine.placements import Placement
-from ckpttool.engine.team import Team
 from ckpttool.engine.workers import Task, Workers
-from ckpttool.shards.arrays import Computed
-from ckpttool.shards.boxes import Box, bands, is_row_major
-from ckpttool.shards.dtypes import UINT8, Values
-from ckpttool.shards.records import Record, Source
 
 _UNIT = 32 << 20
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckpttool.shards.records import Record
+from ckpttool.core.arrays.records import Record
 
 BLOCK = 1 << 20
 

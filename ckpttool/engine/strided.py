@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpttool.shards.arrays import Piece
-from ckpttool.shards.boxes import span
-from ckpttool.shards.records import Record
+from ckpttool.core.arrays.boxes import span
+from ckpttool.core.arrays.lazy import Piece
+from ckpttool.core.arrays.records import Record
 from ckpttool.storage.urls import is_url
 
 _WORTH_SKIPPING = 256 << 10

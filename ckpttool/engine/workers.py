@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from ckpttool.core.errors import UsageError
 from ckpttool.engine.devices import AUTO, GathererFactory, back_end
-from ckpttool.engine.team import ALONE, Team
-from ckpttool.shards.errors import UsageError
+from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.storage.urls import is_url
 
 Task = Callable[[], None]

@@ -17,17 +17,17 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ckpttool.engine.aside import aside
-from ckpttool.engine.digests import BlockHasher, Hashing
-from ckpttool.engine.file_crcs import OutputCrc
+from ckpttool.core.arrays.boxes import row_major_strides
+from ckpttool.core.arrays.dtypes import UINT8, Values
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed, segment_size
+from ckpttool.engine.background_sync import aside
+from ckpttool.engine.checksums.digests import BlockHasher, Hashing
+from ckpttool.engine.checksums.file_crcs import OutputCrc
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.workers import Task, Workers
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import row_major_strides
-from ckpttool.shards.dtypes import UINT8, Values
-from ckpttool.shards.layout import CrcOf, OutputFile, Segment, Summed, segment_size
-from ckpttool.storage.journal import Receipt
-from ckpttool.storage.sinks import Sink, Staging
+from ckpttool.storage.commit.journal import Receipt
+from ckpttool.storage.commit.sinks import Sink, Staging
 
 _WIDEST_ELEMENT = 16
 _SYNCS_AT_ONCE = 16

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import ParameterState
 from ckpttool.engine.fetch import number
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.state import ParameterState
 
 FOLLOW_THE_STEP = ("step", "mu_product", "mu", "eta")
 """Scalars of Adam, NAdam and ASGD that depend on the number of updates alone, and so not on how a tensor is cut."""

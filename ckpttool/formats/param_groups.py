@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ckpttool.families.architecture import Model
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
 from ckpttool.formats.adam import BOOKKEEPING
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.findings import some_of
+from ckpttool.mapping.architecture import Model
 
 ADAM_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 

@@ -9,15 +9,15 @@ from functools import cached_property, reduce
 from math import gcd, isqrt
 from typing import Any, Generic, TypeVar
 
-from ckpttool.families.catalog import Catalog, builtin
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import DType
-from ckpttool.shards.errors import UsageError
-from ckpttool.shards.findings import some_of
-from ckpttool.shards.layout import OutputFile
-from ckpttool.shards.limits import ELEMENTS
-from ckpttool.shards.records import Source
-from ckpttool.shards.state import Part, Topology
+from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.arrays.records import Source
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.limits import ELEMENTS
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part, Topology
+from ckpttool.mapping.catalog import Catalog, builtin
 
 T = TypeVar("T")
 

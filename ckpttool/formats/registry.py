@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, cast
 
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, peft, single, trainer
-from ckpttool.formats.adapter import Adapter, Reader, Writer
-from ckpttool.formats.given_order import MindingOrder
-from ckpttool.shards.checkpoint import Checkpoint
+from ckpttool.formats.base import Adapter, Reader, Writer
+from ckpttool.formats.common.given_order import MindingOrder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.neutral import Translator
+    from ckpttool.formats.common.neutral import Translator
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
 FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
@@ -30,16 +30,21 @@ _SPELLINGS = {
 }
 
 
+def _module(adapter: Adapter, folder: str, name: str) -> str:
+    is_nested = adapter.name in ("dcp", "deepspeed", "megatron", "nanotron")
+    return f"{adapter.package}.{folder}.{name}" if is_nested else f"{adapter.package}.{name}"
+
+
 def reader_of(adapter: Adapter) -> Reader:
-    return MindingOrder(cast(Reader, importlib.import_module(f"{adapter.package}.read")))
+    return MindingOrder(cast(Reader, importlib.import_module(_module(adapter, "read", "reader"))))
 
 
 def writer_of(adapter: Adapter) -> Writer:
-    return cast(Writer, importlib.import_module(f"{adapter.package}.write"))
+    return cast(Writer, importlib.import_module(_module(adapter, "write", "writer")))
 
 
 def translator_of(adapter: Adapter) -> Translator:
-    return cast("Translator", importlib.import_module(f"{adapter.package}.neutral"))
+    return cast("Translator", importlib.import_module(_module(adapter, "convert", "translator")))
 
 
 def target_name(typed: str) -> str:

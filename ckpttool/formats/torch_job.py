@@ -6,8 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.families.architecture import Model
-from ckpttool.formats.neutral import Counters, without_masters
+from ckpttool.core.arrays.dtypes import FLOAT32
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.common.neutral import Counters, without_masters
 from ckpttool.formats.param_groups import (
     ADAM_DEFAULTS,
     assumed_settings,
@@ -18,12 +23,7 @@ from ckpttool.formats.param_groups import (
 )
 from ckpttool.formats.plan import Fate, Outcome, Request
 from ckpttool.formats.torch_scheduler import schedule_in, scheduler_at
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import FLOAT32
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.findings import some_of
-from ckpttool.shards.state import Part
-from ckpttool.shards.tensors import Role, Tensor
+from ckpttool.mapping.architecture import Model
 
 WITHOUT_MOMENTS = dict.fromkeys(
     (Part.OPTIMIZER, Part.SCHEDULER),

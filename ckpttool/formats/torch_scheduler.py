@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool.engine.fetch import number
-from ckpttool.formats.neutral import Schedule
+from ckpttool.formats.common.neutral import Schedule
 
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 

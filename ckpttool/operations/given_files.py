@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckpttool.containers.text import read_json, read_text, read_yaml
-from ckpttool.formats.adapter import ReadOptions
+from ckpttool.core.errors import DamagedError, UsageError
+from ckpttool.formats.base import ReadOptions
 from ckpttool.operations.results import PathLike
-from ckpttool.shards.errors import DamagedError, UsageError
 from ckpttool.storage.files import File, Folder, entry_at
 
 ParamOrder = PathLike | Sequence[str] | None

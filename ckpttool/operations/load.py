@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ckpttool.checks.seal import SealCheck
+from ckpttool.checks.saves.seal import SealCheck
+from ckpttool.core.arrays.boxes import Box, Shape
+from ckpttool.core.arrays.views import crop
+from ckpttool.core.errors import UsageError
+from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.workers import Workers
-from ckpttool.families.architecture import Model
 from ckpttool.formats import dcp
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.neutral import without_masters
-from ckpttool.formats.own_names import under_target_names
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.neutral import without_masters
+from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.plan import Request
+from ckpttool.mapping.architecture import Model
 from ckpttool.operations.given_files import read_config
-from ckpttool.operations.guarding import Guard
 from ckpttool.operations.opening import closing_files, open_save
 from ckpttool.operations.results import PathLike
-from ckpttool.operations.translating import model_of
-from ckpttool.shards.boxes import Box, Shape
-from ckpttool.shards.errors import UsageError
-from ckpttool.shards.tensors import Role, Tensor
-from ckpttool.shards.views import crop
+from ckpttool.operations.write.guard import Guard
+from ckpttool.operations.write.translating import model_of
 
 if TYPE_CHECKING:
     import torch
@@ -56,8 +56,8 @@ def load_shards(
     Ranks form the mesh (pp, replicate, dp / replicate, tp). A DCP source keeps its names. Any other is given those of
     transformers if its family is known, and its masters as its weights.
     """
-    from ckpttool.formats.dcp.grid import EVERYWHERE, Placement, holders
-    from ckpttool.formats.dcp.sharding import mesh_of, shard_weights
+    from ckpttool.formats.dcp.write.grid import EVERYWHERE, Placement, holders
+    from ckpttool.formats.dcp.write.sharding import mesh_of, shard_weights
 
     request = Request(tp=tp, pp=pp, dp=dp, settings={"replicate": str(replicate)}, config=read_config(config))
     if min(tp, pp, dp) < 1 or not 0 <= rank < tp * pp * dp:

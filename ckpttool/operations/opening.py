@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ckpttool.checks.checksums import checksum_findings
-from ckpttool.checks.coverage import check_coverage
+from ckpttool.checks.tensors.checksums import checksum_findings
+from ckpttool.checks.tensors.coverage import check_coverage
+from ckpttool.core.arrays.records import Record
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding, merged
 from ckpttool.discovery.locate import Located
-from ckpttool.discovery.save import Save, read_save
+from ckpttool.discovery.saves.save import Save, read_save
+from ckpttool.engine.distributed.checksums import records_to_settle
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import place
-from ckpttool.engine.pooling import records_to_settle
 from ckpttool.engine.scan import settle
 from ckpttool.engine.workers import Workers
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Code, Finding, merged
-from ckpttool.shards.records import Record
+from ckpttool.formats.base import ReadOptions
 from ckpttool.storage.descriptors import POOL
 from ckpttool.storage.files import File, ensure_all_unchanged
 from ckpttool.storage.readahead import READ_AHEAD

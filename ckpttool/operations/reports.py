@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ckpttool.shards.errors import UsageError
-from ckpttool.storage.staging import replace_file
+from ckpttool.core.errors import UsageError
+from ckpttool.storage.commit.staging import replace_file
 
 
 def ensure_replaceable(path: str, option: str, suffixes: tuple[str, ...], opening: str) -> None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Any
 
+from ckpttool.core.findings import Finding
+from ckpttool.core.state import Topology
 from ckpttool.discovery.locate import NESTED
-from ckpttool.discovery.save import Save
-from ckpttool.shards.findings import Finding
-from ckpttool.shards.state import Topology
+from ckpttool.discovery.saves.save import Save
 
 PathLike = str | os.PathLike[str]
 

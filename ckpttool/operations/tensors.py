@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.dtypes import Values
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.tiling import pad
+from ckpttool.core.arrays.views import narrow, select
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.state import Part, Topology, TrainingState
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import open_save, raise_failures, settled_checksums
 from ckpttool.operations.results import PathLike
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Shape
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.dtypes import Values
-from ckpttool.shards.reshaping import reshape
-from ckpttool.shards.state import Part, Topology, TrainingState
-from ckpttool.shards.tiling import pad
-from ckpttool.shards.views import narrow, select
 from ckpttool.storage.descriptors import POOL
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ckpttool.shards.errors import StorageError, damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.limits import NESTING, WAYS_TO_A_FOLDER
+from ckpttool.core.errors import StorageError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.limits import NESTING, WAYS_TO_A_FOLDER
 from ckpttool.storage.descriptors import POOL
 from ckpttool.storage.mounts import makes_up_inodes
 from ckpttool.storage.urls import is_url, joined, plain_path
@@ -238,7 +238,7 @@ class Folder:
 def entry_at(path: str) -> File | Folder | None:
     """None for anything but a regular file or a folder, a dangling link included."""
     if is_url(path := plain_path(path)):
-        from ckpttool.storage.objects import object_at
+        from ckpttool.storage.backends.objects import object_at
 
         return object_at(path)
     with storage_errors("read", path):
@@ -276,7 +276,7 @@ def folder_at(path: str) -> Folder:
     """Without looking whether it is there."""
     if not is_url(path := plain_path(path)):
         return Folder(path)
-    from ckpttool.storage.objects import ObjectFolder
+    from ckpttool.storage.backends.objects import ObjectFolder
 
     return ObjectFolder(path)
 
@@ -293,7 +293,7 @@ def ensure_all_unchanged(files: Iterable[File]) -> None:
         else:
             file.ensure_unchanged()
     if objects:
-        from ckpttool.storage.objects import as_they_are_now
+        from ckpttool.storage.backends.objects import as_they_are_now
 
         for file, now in zip(objects, as_they_are_now([file.path for file in objects]), strict=True):
             if now != file:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckpttool.checks.previous import against_previous
+from ckpttool.checks.saves.previous import against_previous
 from ckpttool.engine.workers import Workers
 from tests import damage
 from tests.checks.sharded import Job

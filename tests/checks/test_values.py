@@ -8,9 +8,9 @@ import torch
 
 import ckpttool
 from ckpttool.checks.suite import index_verdicts, scan_checkpoint
+from ckpttool.core.checkpoint import Opaque
+from ckpttool.core.state import Part
 from ckpttool.engine.workers import Workers
-from ckpttool.shards.checkpoint import Opaque
-from ckpttool.shards.state import Part
 from tests import damage
 from tests.checks.sharded import Job, codes
 from tests.corpus import case

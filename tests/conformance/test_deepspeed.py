@@ -11,7 +11,7 @@ import pytest
 import ckpttool
 from tests import damage
 from tests.corpus import config_file
-from tests.formats.deepspeed_files import saved
+from tests.formats.deepspeed.files import saved
 from tests.judges import judge
 
 pytestmark = pytest.mark.conformance

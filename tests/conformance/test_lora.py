@@ -5,8 +5,8 @@ import pytest
 import ckpttool
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, each, healthy_cases
-from tests.formats.test_lora import CONFIG, as_dcp, truth
 from tests.judges import judge
+from tests.transforms.test_lora import CONFIG, as_dcp, truth
 
 pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 

@@ -8,7 +8,7 @@ import pytest
 
 import ckpttool
 from tests.corpus import Case, case, differing, exported, writable_copy
-from tests.formats.megatron_files import chunk_grid, frontier_case, rewrite_common
+from tests.formats.megatron.files import chunk_grid, frontier_case, rewrite_common
 from tests.judges import judge
 
 pytestmark = pytest.mark.conformance

@@ -7,7 +7,7 @@ import pytest
 
 import ckpttool
 from tests.corpus import case, differing
-from tests.formats.nanotron_files import described, edit
+from tests.formats.nanotron.files import described, edit
 from tests.judges import judge
 
 pytestmark = pytest.mark.conformance

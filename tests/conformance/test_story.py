@@ -6,7 +6,7 @@ import pytest
 
 from tests.corpus import writable_copy
 from tests.judges import judge
-from tests.runs.folders import tear
+from tests.operations.runs.folders import tear
 
 pytestmark = pytest.mark.conformance
 

@@ -7,7 +7,7 @@ from itertools import permutations
 import pytest
 
 import ckpttool
-from tests.formats.deepspeed_files import edit
+from tests.formats.deepspeed.files import edit
 from tests.judges import judge
 
 pytestmark = pytest.mark.conformance

@@ -6,19 +6,19 @@ from math import prod
 import numpy as np
 import pytest
 
+from ckpttool.core.arrays.boxes import Box, bands, ceil_split, even_split, flat_boxes
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import DTYPES, dtype_of
+from ckpttool.core.arrays.lazy import Stored, constant
+from ckpttool.core.arrays.records import InMemory, Record
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.tiling import Tile, concatenate, pad, tiled
+from ckpttool.core.arrays.views import crop, permute, select, stack
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code
 from ckpttool.engine import gather, shared_blocks, strided
 from ckpttool.engine.fetch import fetch
 from ckpttool.engine.gather import WINDOW, Gatherer
-from ckpttool.shards.arrays import Stored, constant
-from ckpttool.shards.boxes import Box, bands, ceil_split, even_split, flat_boxes
-from ckpttool.shards.casting import cast
-from ckpttool.shards.dtypes import DTYPES, dtype_of
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Code
-from ckpttool.shards.records import InMemory, Record
-from ckpttool.shards.reshaping import reshape
-from ckpttool.shards.tiling import Tile, concatenate, pad, tiled
-from ckpttool.shards.views import crop, permute, select, stack
 
 seeds = pytest.mark.parametrize("seed", range(10))
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import ckpttool
-from ckpttool.discovery.names import series_of
+from ckpttool.core.arrays.records import Record
+from ckpttool.discovery.runs.names import series_of
 from ckpttool.engine.placements import place
-from ckpttool.shards.records import Record
 from ckpttool.storage.files import File
 from tests import damage
 from tests.corpus import DAMAGED, FIXTURES, writable_copy

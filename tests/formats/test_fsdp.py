@@ -8,18 +8,19 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool.containers.plain import plain
-from ckpttool.containers.torch_read import read_torch
-from ckpttool.containers.torch_write import torch_file
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.containers.torch.write import torch_file
+from ckpttool.core.arrays.lazy import constant
+from ckpttool.core.arrays.views import narrow
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.fsdp.naming import matched
-from ckpttool.shards.arrays import constant
-from ckpttool.shards.views import narrow
 from ckpttool.storage.files import entry_at
-from tests import damage, test_faults
-from tests.core.test_torch_files import write
+from tests import damage
+from tests.checks import test_faults
+from tests.checks.test_faults import Subject, assert_fails_naming, one
+from tests.containers.test_torch_files import write
 from tests.corpus import ROOT, case, differing, each, exported, healthy_cases, snapshot
-from tests.test_faults import Subject, assert_fails_naming, one
 
 FSDP2, FSDP1, HSDP = (case(f"fsdp_ranks/{name}") for name in ("fsdp2-dp3", "fsdp1-dp3-tied", "hsdp-2x2-tied"))
 ACTOR, TRACKER = "global_step_3/actor", "latest_checkpointed_iteration.txt"

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
 import ckpttool
 from tests.corpus import case, differing, exported
 from tests.damage import read
-from tests.formats.deepspeed_files import edit, load, one, saved
+from tests.formats.deepspeed.files import edit, load, one, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -8,13 +8,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckpttool
+from ckpttool.core.arrays.boxes import Box
+from ckpttool.core.arrays.lazy import constant
+from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.engine.fetch import fetch
-from ckpttool.shards.arrays import constant
-from ckpttool.shards.boxes import Box
-from ckpttool.shards.reshaping import flatten
 from tests.corpus import FIXTURES, case, exported, raw_tensors
 from tests.damage import read
-from tests.formats import deepspeed_files
+from tests.formats.deepspeed import files as deepspeed_files
 from tests.formats.test_state_dicts import job, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

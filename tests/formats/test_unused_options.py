@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import ckpttool
+from ckpttool.core.arrays.lazy import constant
 from ckpttool.discovery.locate import locate
-from ckpttool.discovery.save import read_save
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.shards.arrays import constant
+from ckpttool.discovery.saves.save import read_save
+from ckpttool.formats.base import ReadOptions
 from tests.corpus import FIXTURES, case, config_file
 from tests.damage import read
-from tests.formats.deepspeed_files import edit
+from tests.formats.deepspeed.files import edit
 
 TABLE = 'namings: {own: {rules: [{stored: "nothing.weight", parts: model.norm.weight}]}}'
 

@@ -10,8 +10,8 @@ import zipfile
 
 import torch
 
-from ckpttool.containers.pickle_read import unpickle
-from ckpttool.containers.pickle_write import Persistent, pickled
+from ckpttool.containers.pickle.read import unpickle
+from ckpttool.containers.pickle.write import Persistent, pickled
 from tests.corpus import ROOT
 
 HUGE = 10**12

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool.containers.inert import instance
-from ckpttool.containers.pickle_read import unpickle
-from ckpttool.containers.pickle_write import pickled
-from ckpttool.containers.plain import plain
+from ckpttool.containers.pickle.inert import instance
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.read import unpickle
+from ckpttool.containers.pickle.write import pickled
 
 RANKS = tuple(range(16_384))
 

@@ -17,10 +17,10 @@ import torch.distributed.checkpoint
 import zstandard
 
 import ckpttool
-from ckpttool.containers import zip_structs
-from ckpttool.containers.inert import Size
-from ckpttool.containers.torch_read import read_torch
-from ckpttool.shards import limits
+from ckpttool.containers.pickle.inert import Size
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.containers.zip import structs as zip_structs
+from ckpttool.core import limits
 from ckpttool.storage.files import entry_at
 from tests.corpus import ROOT, case
 from tests.hostile.files import (
@@ -509,7 +509,7 @@ def test_zip_records_that_share_bytes_are_damage(tmp_path):
 
 @pytest.mark.parametrize(("error", "told"), [(KeyError("x"), "unexpected KeyError"), (MemoryError(), "out of memory")])
 def test_any_other_exception_is_one_line_and_exit_2(error, told, run):
-    with mock.patch("ckpttool.operations.inspect.identity", side_effect=error):
+    with mock.patch("ckpttool.operations.inspect.report.identity", side_effect=error):
         done = run("inspect", case("hf/qwen3").checkpoint)
     assert (done.exit_code, done.stderr.count("\n")) == (2, 1)
     assert told in done.stderr

@@ -16,10 +16,10 @@ import torch
 import torch.distributed.checkpoint
 
 import ckpttool
-from ckpttool.containers.inert import named
-from ckpttool.containers.pickle_read import unpickle
-from ckpttool.containers.pickle_write import pickled
-from ckpttool.shards.errors import DamagedError
+from ckpttool.containers.pickle.inert import named
+from ckpttool.containers.pickle.read import unpickle
+from ckpttool.containers.pickle.write import pickled
+from ckpttool.core.errors import DamagedError
 from tests.corpus import case, each, healthy_cases
 from tests.hostile.files import edit_pickle, opcodes_of, replace_item, with_value
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool.containers.manifest import SEAL, Manifest, SealedFile
+from ckpttool.containers.seal import SEAL, Manifest, SealedFile
+from ckpttool.storage.commit.staging import staged
 from ckpttool.storage.files import File
-from ckpttool.storage.staging import staged
 from tests.corpus import case, snapshot
 from tests.hostile.files import capped, edit_json, edit_pickle
 

@@ -7,9 +7,9 @@ Each file holds the tensors to one thing that a config says, and serves any arch
 from __future__ import annotations
 
 from ckpttool.checks.verdict import Verdict, not_applicable
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Check
 from ckpttool.formats.registry import ADAPTERS
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.findings import Check
 
 _SAYS_ITS_CLASS = {"model_type", "architectures", "_class_name"}
 

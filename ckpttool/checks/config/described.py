@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ckpttool.families.wrappers import unwrapped
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.peft.names import bare, belongs_to_lora, in_base
 from ckpttool.formats.registry import ADAPTERS
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.tensors import Role, Tensor, tensor_key
+from ckpttool.mapping.wrappers import unwrapped
 
 Config = Mapping[str, Any]
 Stack = dict[int, dict[str, Tensor]]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckpttool.checks.config import known
 from ckpttool.checks.config.described import TEXT, Described, absent_numbers, count, sense_of
-from ckpttool.shards.findings import Code, Finding
+from ckpttool.core.findings import Code, Finding
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _NUMBERED = re.compile(r"(.+)(\.experts\.(?:expert_)?)(\d{1,6})\.(.+)")

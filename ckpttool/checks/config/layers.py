@@ -16,7 +16,7 @@ from ckpttool.checks.config.described import (
     of_first_expert,
     sense_of,
 )
-from ckpttool.shards.findings import Code, Finding, some_of
+from ckpttool.core.findings import Code, Finding, some_of
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers", "mtp_num_hidden_layers")

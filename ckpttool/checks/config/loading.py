@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from ckpttool.checks.config.described import Described
-from ckpttool.shards.findings import Code, Finding
+from ckpttool.core.findings import Code, Finding
 
 # Real models have inner modules called `module`, so that word is a wrapper's only at the start.
 _WRAPPER = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckpttool.checks.config import known
 from ckpttool.checks.config.described import Described, count, of_first_expert
-from ckpttool.shards.findings import Finding
+from ckpttool.core.findings import Finding
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|ForMaskedLM)$")
 _CLASSIFIES = re.compile(r"For(Sequence|Token|Image)Classification$")

@@ -9,9 +9,9 @@ from ckpttool.checks.config.loading import placeholders, wrapped_names
 from ckpttool.checks.config.parts import part_faults
 from ckpttool.checks.config.shapes import shape_faults
 from ckpttool.checks.verdict import Verdict, not_checked
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Check, merged
 from ckpttool.formats.peft.names import has_lora
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.findings import Check, merged
 
 _RULES = (layer_faults, expert_faults, part_faults, shape_faults)
 

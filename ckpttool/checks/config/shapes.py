@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from ckpttool.checks.config import known
 from ckpttool.checks.config.described import Config, Described, count, of_first_expert
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.tensors import Tensor
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Tensor
 
 _EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|embed_in|word_embeddings|wte|tok_embeddings|shared)\.weight")
 _HEAD = re.compile(r"(.+\.)?lm_head\.weight")

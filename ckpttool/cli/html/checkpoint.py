@@ -12,10 +12,10 @@ from ckpttool.cli.html.charts import PALETTE, Bar, Plot, bar_chart, legend, tick
 from ckpttool.cli.html.page import Markup, data, note, section, table, tag
 from ckpttool.cli.output import counted, finding_text, pickled_text, size_text, visible
 from ckpttool.cli.saves import save_row
-from ckpttool.operations.examining import SaveState
-from ckpttool.operations.holdings import Held, Holdings
-from ckpttool.operations.inspect import InspectReport, TensorInfo
-from ckpttool.operations.verify_run import RunReport
+from ckpttool.operations.inspect.rank_shards import Held, Holdings
+from ckpttool.operations.inspect.report import InspectReport, TensorInfo
+from ckpttool.operations.runs.save_state import SaveState
+from ckpttool.operations.verify.run import RunReport
 
 _MOST_BARS, _MOST_FINDINGS = 128, 100
 _LAYER = re.compile(r"(?:^|\.)(\d{1,6})\.")

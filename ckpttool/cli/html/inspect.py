@@ -5,9 +5,9 @@ from __future__ import annotations
 from ckpttool.cli.html.checkpoint import checkpoint_sections, timeline
 from ckpttool.cli.html.page import ensure_page_fits, page, section, tag, write_page
 from ckpttool.cli.output import headline
-from ckpttool.operations.inspect import InspectReport
-from ckpttool.operations.survey import Survey
-from ckpttool.shards.errors import CkpttoolError
+from ckpttool.core.errors import CkpttoolError
+from ckpttool.operations.inspect.report import InspectReport
+from ckpttool.operations.inspect.survey import Survey
 
 
 def inspect_into_page(file: str, survey: Survey) -> InspectReport:

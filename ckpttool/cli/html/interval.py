@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpttool.cli.html.charts import PALETTE, Plot, legend, ticks
 from ckpttool.cli.html.page import note, page, section, table, tag
 from ckpttool.cli.ledger import hours_text, ledger_rows
-from ckpttool.operations.interval import IntervalReport, effective_share
+from ckpttool.operations.runs.interval import IntervalReport, effective_share
 
 _POINTS = 400
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter
+from ckpttool.formats.base import Adapter
 from ckpttool.storage.files import Folder
 
 TORCHTITAN = "torchtitan"

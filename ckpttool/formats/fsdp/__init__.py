@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter, Pointer
+from ckpttool.formats.base import Adapter, Pointer
 from ckpttool.formats.megatron import RELEASE, TRACKER
 from ckpttool.formats.megatron import STEP_FOLDER as MEGATRON_STEP
 from ckpttool.storage.files import Folder

@@ -9,8 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ckpttool.containers.inert import Inert
-from ckpttool.containers.torch_write import torch_segments
+from ckpttool.containers.pickle.inert import Inert
+from ckpttool.containers.torch.write import torch_segments
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import flatten
+from ckpttool.core.arrays.tiling import concatenate, pad
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.output_files import OutputFile, Segment, segment_size
 from ckpttool.formats.fsdp import FACTS, MODEL, OPTIMIZER, rank_file_name
 from ckpttool.formats.fsdp.model import SavedModel
 from ckpttool.formats.fsdp.naming import Slot
@@ -19,12 +25,6 @@ from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, wrapper_of
 from ckpttool.formats.fsdp.spans import Span
 from ckpttool.formats.fsdp.wrapping import Grid, Wrapper
 from ckpttool.formats.plan import Request, Setting, count, require_divisor
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.layout import OutputFile, Segment, segment_size
-from ckpttool.shards.reshaping import flatten
-from ckpttool.shards.tiling import concatenate, pad
-from ckpttool.shards.views import narrow
 
 REPLICATE = Setting("replicate", count)
 

@@ -6,24 +6,24 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckpttool.containers.plain import plain
+from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch_tensors import storage_identity
+from ckpttool.containers.torch.tensors import storage_identity
+from ckpttool.core.checkpoint import Opaque, by_key
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import number, same_bits
-from ckpttool.families.ties import possible_tie
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.opaque import Unknown, entries_of_ranks, other_entries, quantised_moments, set_aside
 from ckpttool.formats.fsdp import EXTRA, HUGGING_FACE, MODEL, OPTIMIZER
 from ckpttool.formats.fsdp.naming import recorded_units
 from ckpttool.formats.fsdp.optimizer import Candidates, Optimizer, read_optimizer
 from ckpttool.formats.fsdp.rank_files import RankFiles, open_ranks
 from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Share, assembled
-from ckpttool.formats.opaque import Unknown, entries_of_ranks, other_entries, quantised_moments, set_aside
 from ckpttool.formats.state_dict.ties import with_stored_head_tied
-from ckpttool.shards.checkpoint import Opaque, by_key
-from ckpttool.shards.errors import DamagedError
-from ckpttool.shards.findings import Code, Finding, some_of
-from ckpttool.shards.tensors import Kind, Role, Tensor
+from ckpttool.mapping.ties import possible_tie
 from ckpttool.storage.files import Folder
 
 SCHEDULER = "lr_scheduler"

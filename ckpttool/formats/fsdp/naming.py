@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpttool.families.wrappers import unwrapped
+from ckpttool.mapping.wrappers import unwrapped
 
 Names = tuple[str, ...]
 Slot = Any

@@ -8,10 +8,18 @@ from enum import Enum
 from math import prod
 from typing import Any
 
-from ckpttool.containers.plain import plain
-from ckpttool.containers.walk import holds_tensors
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.walk import holds_tensors
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.tiling import Tile, concatenate
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.errors import DamagedError, UsageError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import ParameterState, Part
+from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import number
-from ckpttool.families.wrappers import unwrapped
 from ckpttool.formats.adam import (
     FOLLOW_THE_STEP,
     NOT_BY_ELEMENT,
@@ -20,21 +28,13 @@ from ckpttool.formats.adam import (
     group_remarks,
     parameter_state,
 )
-from ckpttool.formats.agreement import disagreements
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.opaque import Unknown, entries_of_ranks, other_entries
 from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
 from ckpttool.formats.fsdp.shares import Share, Whole, assembled
 from ckpttool.formats.fsdp.spans import Span, spans_that_fit
-from ckpttool.formats.opaque import Unknown, entries_of_ranks, other_entries
 from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, NAMELESS
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Shape
-from ckpttool.shards.errors import DamagedError, UsageError
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.reshaping import reshape
-from ckpttool.shards.state import ParameterState, Part
-from ckpttool.shards.tensors import Role, Tensor
-from ckpttool.shards.tiling import Tile, concatenate
-from ckpttool.shards.views import narrow
+from ckpttool.mapping.wrappers import unwrapped
 
 _NAMELESS_FLAT = "the optimizer's flat parameters fit no wrapping of the model, so they keep their numbers for names"
 

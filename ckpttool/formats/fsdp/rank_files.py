@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch_read import read_torch
-from ckpttool.formats.agreement import missing_ranks
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.core.checkpoint import Container
+from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError, damaged
+from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.limits import RANKS
+from ckpttool.formats.common.agreement import missing_ranks
 from ckpttool.formats.fsdp import EXTRA, FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
 from ckpttool.formats.fsdp.shares import Holder
-from ckpttool.shards.checkpoint import Container
-from ckpttool.shards.errors import DamagedError, UnsupportedError, UsageError, damaged
-from ckpttool.shards.findings import Code, Finding, some_of
-from ckpttool.shards.limits import RANKS
 from ckpttool.storage.files import File, Folder
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpttool.containers.inert import Inert
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Box, Shape, ceil_split
-from ckpttool.shards.dtypes import DType, dtype_named
-from ckpttool.shards.errors import DamagedError, UnsupportedError, damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.tiling import Tile, tiled
+from ckpttool.containers.pickle.inert import Inert
+from ckpttool.core.arrays.boxes import Box, Shape, ceil_split
+from ckpttool.core.arrays.dtypes import DType, dtype_named
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import Tile, tiled
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.findings import Code
 
 DTENSOR, SHARDED_TENSOR = "DTensor", "ShardedTensor"
 

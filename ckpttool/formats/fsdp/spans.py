@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ckpttool.core.arrays.boxes import ceil_split
 from ckpttool.formats.fsdp.naming import Names
-from ckpttool.shards.boxes import ceil_split
 
 # Each parameter starts at a multiple of 16 bytes, in the dtype that the job computes in. No file records that dtype.
 _ALIGNMENTS = (4, 8)

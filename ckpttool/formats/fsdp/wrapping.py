@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.inert import Inert, Size, instance, named
+from ckpttool.containers.pickle.inert import Inert, Size, instance, named
+from ckpttool.core.arrays.boxes import Box, Shape, ceil_split, row_major_strides
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.views import crop
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.fsdp.shares import DTENSOR, attributes, field, mesh_shape, wrapper_of
-from ckpttool.shards.arrays import Array, constant
-from ckpttool.shards.boxes import Box, Shape, ceil_split, row_major_strides
-from ckpttool.shards.errors import UnsupportedError
-from ckpttool.shards.views import crop
 
 # Every storage is written for the CPU, as with `offload_to_cpu`. Loading moves it; the mesh keeps its device type.
 _CPU = named("torch", "device")("cpu")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter
-from ckpttool.shards.records import read_bytes
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.formats.base import Adapter
 from ckpttool.storage.files import Folder
 
 CONFIG = "config.json"

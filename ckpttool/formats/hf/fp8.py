@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.shards.arrays import Array, Computed, files_of
-from ckpttool.shards.boxes import Shape
-from ckpttool.shards.casting import cast
-from ckpttool.shards.checkpoint import Checkpoint, by_key
-from ckpttool.shards.dtypes import FLOAT32, UINT8, Values
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.generated import grid_of, repeated
-from ckpttool.shards.reshaping import reshape
-from ckpttool.shards.tensors import Role, Tensor
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
+from ckpttool.core.arrays.generated import grid_of, repeated
+from ckpttool.core.arrays.lazy import Array, Computed, files_of
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Role, Tensor
 
 QUANTIZATION = "quantization_config"
 _BY_BLOCK = "_scale_inv"

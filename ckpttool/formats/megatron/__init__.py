@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter, DigestList, Pointer
+from ckpttool.formats.base import Adapter, DigestList, Pointer
 from ckpttool.formats.megatron.integrity import read_integrity
 from ckpttool.storage.files import Folder
 

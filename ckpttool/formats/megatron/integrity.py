@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 
-from ckpttool.containers.manifest import Manifest, SealedFile
+from ckpttool.containers.seal import Manifest, SealedFile
 from ckpttool.containers.text import read_json
-from ckpttool.shards.errors import damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.records import Source
+from ckpttool.core.arrays.records import Source
+from ckpttool.core.errors import damaged
+from ckpttool.core.findings import Code
 
 
 def read_integrity(source: Source, sizes: Mapping[str, int]) -> Manifest:

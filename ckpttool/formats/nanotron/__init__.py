@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.formats.adapter import Adapter, Pointer
+from ckpttool.formats.base import Adapter, Pointer
 from ckpttool.storage.files import Folder
 
 POINTER = "latest.txt"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.shards.errors import UnsupportedError
+from ckpttool.core.errors import UnsupportedError
 
 Config = Mapping[str, Any]
 

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.text import read_json
-from ckpttool.formats.adapter import Place
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import DamagedError, UsageError, damaged
+from ckpttool.core.findings import Code, some_of
+from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.formats.base import Place
 from ckpttool.formats.peft import CONFIG
 from ckpttool.formats.peft.config import Config, refusal, unhandled_kind
 from ckpttool.formats.peft.faults import factor_faults, is_empty
 from ckpttool.formats.peft.names import bare, belongs_to_lora, copy_named, factor_named, in_base
 from ckpttool.formats.plan import Request, Setting, boolean
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import DamagedError, UsageError, damaged
-from ckpttool.shards.findings import Code, some_of
-from ckpttool.shards.tensors import Kind, Role, Tensor
 
 
 def _number(text: str) -> float:

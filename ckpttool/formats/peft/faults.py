@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from ckpttool.containers.safetensors import read_safetensors
-from ckpttool.containers.torch_read import read_torch
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.findings import Code, Finding
 from ckpttool.formats.peft import ENTRY_FILES
 from ckpttool.formats.peft.config import Config, rank_of
 from ckpttool.formats.peft.names import bare, factor_named
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.findings import Code, Finding
 from ckpttool.storage.files import File, Folder
 
 

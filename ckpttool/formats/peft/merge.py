@@ -9,19 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from ckpttool.families.catalog import builtin
-from ckpttool.families.ties import possible_tie
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64, Values
+from ckpttool.core.arrays.generated import product
+from ckpttool.core.arrays.lazy import Array, Computed
+from ckpttool.core.arrays.views import permute
+from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.peft.config import Config, require_unchanged_base, scale_of
 from ckpttool.formats.peft.extract import Lora
 from ckpttool.formats.peft.names import Factor, factor_named, in_base
-from ckpttool.shards.arrays import Array, Computed
-from ckpttool.shards.casting import cast
-from ckpttool.shards.checkpoint import Checkpoint, by_key
-from ckpttool.shards.dtypes import FLOAT32, FLOAT64, Values
-from ckpttool.shards.errors import UnsupportedError, UsageError
-from ckpttool.shards.generated import product
-from ckpttool.shards.tensors import Role, Tensor
-from ckpttool.shards.views import permute
+from ckpttool.mapping.catalog import builtin
+from ckpttool.mapping.ties import possible_tie
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")

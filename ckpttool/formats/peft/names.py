@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckpttool.families.wrappers import unwrapped
+from ckpttool.mapping.wrappers import unwrapped
 
 PREFIX = "base_model.model."
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 
 from ckpttool.containers.safetensors import is_safetensors, read_safetensors
-from ckpttool.containers.torch_read import is_torch_file
-from ckpttool.containers.zip_read import zip_records
-from ckpttool.formats.adapter import Adapter
-from ckpttool.shards.errors import DamagedError, UnsupportedError
-from ckpttool.shards.records import Record, read_bytes
+from ckpttool.containers.torch.read import is_torch_file
+from ckpttool.containers.zip.read import zip_records
+from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.core.errors import DamagedError, UnsupportedError
+from ckpttool.formats.base import Adapter
 from ckpttool.storage.files import File
 
 SAFETENSORS, TORCH, HDF5 = ADAPTERS = tuple(

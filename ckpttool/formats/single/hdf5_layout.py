@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from ckpttool.shards.dtypes import DType
+from ckpttool.core.arrays.dtypes import DType
 
 VERSION = 1
 VERSION_ATTRIBUTE = "ckpttool_version"

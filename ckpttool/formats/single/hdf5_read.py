@@ -13,15 +13,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ckpttool.containers.impostors import impostor
-from ckpttool.formats.single import NOTES
-from ckpttool.formats.single import hdf5_layout as layout
-from ckpttool.shards.arrays import Stored
-from ckpttool.shards.boxes import flat_boxes
-from ckpttool.shards.dtypes import DTYPES, dtype_of
-from ckpttool.shards.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.limits import (
+from ckpttool.containers.signatures import impostor
+from ckpttool.core.arrays.boxes import flat_boxes
+from ckpttool.core.arrays.dtypes import DTYPES, dtype_of
+from ckpttool.core.arrays.lazy import Stored
+from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.limits import (
     CHUNK_BYTES,
     INFLATED_BYTES,
     NESTING,
@@ -30,7 +29,8 @@ from ckpttool.shards.limits import (
     Allowance,
     check_shape,
 )
-from ckpttool.shards.records import Record, Source
+from ckpttool.formats.single import NOTES
+from ckpttool.formats.single import hdf5_layout as layout
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.output_files import CrcOf, Segment, Summed, segment_size
 from ckpttool.formats.single import NOTES
 from ckpttool.formats.single import hdf5_layout as layout
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.layout import CrcOf, Segment, Summed, segment_size
 
 _PAGE, _ALIGNMENT = 1024, 64
 

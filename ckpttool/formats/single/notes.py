@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.containers.nesting import parse_json
-from ckpttool.containers.plain import plain
-from ckpttool.shards.arrays import Array, Stored
-from ckpttool.shards.checkpoint import Checkpoint, Opaque, by_key
-from ckpttool.shards.dtypes import DTYPES
-from ckpttool.shards.errors import UnsupportedError, damaged
-from ckpttool.shards.findings import Code
-from ckpttool.shards.state import ParameterState, Part, TrainingState
-from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.shards.tiling import Tile
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.core.arrays.dtypes import DTYPES
+from ckpttool.core.arrays.lazy import Array, Stored
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.checkpoint import Checkpoint, Opaque, by_key
+from ckpttool.core.errors import UnsupportedError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.state import ParameterState, Part, TrainingState
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 
 VERSION = 1
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.limits import NAME_LENGTH, NESTING
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.limits import NAME_LENGTH, NESTING
 
 KeyPath = tuple[str | int, ...]
 """An int is a position in a list."""

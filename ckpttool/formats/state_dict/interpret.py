@@ -8,13 +8,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckpttool.containers.inert import Inert
-from ckpttool.containers.plain import plain
-from ckpttool.containers.walk import holds_tensors, is_tensor_object, subclass_name, tensors_in
-from ckpttool.families.wrappers import unwrapped
+from ckpttool.containers.pickle.inert import Inert
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.walk import holds_tensors, is_tensor_object, subclass_name, tensors_in
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.checkpoint import Opaque, by_key
+from ckpttool.core.findings import Finding, some_of
+from ckpttool.core.state import Part, TrainingState
+from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.adam import group_remarks
-from ckpttool.formats.adapter import ReadOptions
-from ckpttool.formats.opaque import Unknown, quantised_moments, set_aside
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
 from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
 from ckpttool.formats.state_dict.moments import Moments
 from ckpttool.formats.state_dict.numbered import names_by_shape, stated_names
@@ -25,12 +30,7 @@ from ckpttool.formats.state_dict.optimizer import (
 )
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, is_scheduler, is_training_state, training_state
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied, with_stored_head_tied
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.checkpoint import Opaque, by_key
-from ckpttool.shards.findings import Finding, some_of
-from ckpttool.shards.state import Part, TrainingState
-from ckpttool.shards.tensors import Role, Tensor, tensor_key
-from ckpttool.shards.tiling import Tile
+from ckpttool.mapping.wrappers import unwrapped
 
 _MODEL_CONTAINER = re.compile(r"model|module|state_dict|model_state(_dict)?|net|weights")
 _COPY_OF_MODEL = re.compile(r"(^|_)(ema|swa|shadow|averaged?|teacher|ref|reference|target)(_|$)", re.IGNORECASE)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.containers.walk import holds_tensors
-from ckpttool.families.wrappers import unwrapped
+from ckpttool.containers.pickle.walk import holds_tensors
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.adam import FACTORED, NOT_BY_ELEMENT, OWN_SCALARS, parameter_state
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.formats.state_dict.optimizer import NAMELESS, Optimizer
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.state import ParameterState
-from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.shards.tiling import Tile
+from ckpttool.mapping.wrappers import unwrapped
 
 _MASTER_FIELDS = ("master_param", "master_weight", "fp32_param")
 _KNOWN_FIELDS = (Role.EXP_AVG, Role.EXP_AVG_SQ, *_MASTER_FIELDS, *FACTORED)

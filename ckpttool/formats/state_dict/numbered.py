@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.formats.interleaving import interleavings
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.errors import UsageError
+from ckpttool.formats.common.interleaving import interleavings
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.formats.state_dict.optimizer import Optimizer
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.boxes import Shape
-from ckpttool.shards.errors import UsageError
 
 Names = dict[str, str]
 """By number."""

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.state import TrainingState
 from ckpttool.engine.fetch import number
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
-from ckpttool.shards.arrays import Array
-from ckpttool.shards.state import TrainingState
 
 _RNG = re.compile(r"(^|_)(rng|random_states?)(_|$)")
 _SCHEDULER = re.compile(r"(^|_)sched(ulers?)?(_|$)")

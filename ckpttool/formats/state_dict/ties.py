@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ckpttool.containers.torch_tensors import storage_identity
+from ckpttool.containers.torch.tensors import storage_identity
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.engine.fetch import same_bits, sample
-from ckpttool.families.ties import possible_tie
-from ckpttool.shards.findings import Code, Finding
-from ckpttool.shards.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.shards.tiling import Tile
+from ckpttool.mapping.ties import possible_tie
 
 _CLEAR_MATCH = 0.9
 

@@ -5,7 +5,7 @@ It is never a source format. Its parts are found and read as components, each by
 
 from __future__ import annotations
 
-from ckpttool.formats.adapter import Adapter
+from ckpttool.formats.base import Adapter
 
 ADAPTER = Adapter("trainer", "a Trainer's folder", lambda folder: False)
 """For a single process, and so for DDP."""

@@ -9,18 +9,23 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.safetensors import safetensors_segments
-from ckpttool.containers.torch_write import torch_file
-from ckpttool.families.architecture import Model
+from ckpttool.containers.torch.write import torch_file
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16
+from ckpttool.core.arrays.lazy import constant
+from ckpttool.core.errors import UsageError
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Topology
+from ckpttool.core.tensors import Role
 from ckpttool.formats import dcp, deepspeed, torch_job, trainer
-from ckpttool.formats.dcp import neutral as dcp_neutral
-from ckpttool.formats.dcp.assemble import files_of_store, launch_settings
-from ckpttool.formats.dcp.read import Native
-from ckpttool.formats.dcp.sharding import REPLICATE, mesh_of, shard_weights
-from ckpttool.formats.dcp.template import LIKE_MUST_BE_DCP, Template
-from ckpttool.formats.deepspeed import neutral as deepspeed_neutral
-from ckpttool.formats.deepspeed.launch import ACCUMULATION, MICRO
-from ckpttool.formats.hf.neutral import MAX_SHARD_SIZE, weight_files
-from ckpttool.formats.neutral import Counters, without_masters
+from ckpttool.formats.common.neutral import Counters, without_masters
+from ckpttool.formats.dcp.convert import translator as dcp_neutral
+from ckpttool.formats.dcp.convert.template import LIKE_MUST_BE_DCP, Template
+from ckpttool.formats.dcp.read.reader import Native
+from ckpttool.formats.dcp.write.assemble import files_of_store, launch_settings
+from ckpttool.formats.dcp.write.sharding import REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.deepspeed.convert import translator as deepspeed_neutral
+from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO
+from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, weight_files
 from ckpttool.formats.param_groups import steps_taken
 from ckpttool.formats.peft import CONFIG, ENTRY_FILES
 from ckpttool.formats.peft.names import has_lora, in_base
@@ -29,12 +34,7 @@ from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.batch import Batch
 from ckpttool.formats.trainer.names import as_saved
 from ckpttool.formats.trainer.saved import OPTIMIZER, TrainerSave
-from ckpttool.shards.arrays import constant
-from ckpttool.shards.dtypes import BFLOAT16, FLOAT16
-from ckpttool.shards.errors import UsageError
-from ckpttool.shards.layout import OutputFile
-from ckpttool.shards.state import Topology
-from ckpttool.shards.tensors import Role
+from ckpttool.mapping.architecture import Model
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 

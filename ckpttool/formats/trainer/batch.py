@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from ckpttool.containers.inert import Inert
-from ckpttool.formats.deepspeed.job import Job, configured
-from ckpttool.formats.deepspeed.launch import ACCUMULATION, MICRO, global_batch
+from ckpttool.containers.pickle.inert import Inert
+from ckpttool.formats.deepspeed.layout.job import Job, configured
+from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO, global_batch
 from ckpttool.formats.job_sizes import degrees_that_divide, largest_micro_batch
 from ckpttool.formats.plan import Fate, Outcome
 from ckpttool.formats.trainer.saved import TrainerSave

@@ -7,26 +7,26 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.containers.torch_write import torch_file
-from ckpttool.families.architecture import Model
-from ckpttool.families.hf_config import config_of, family_of
+from ckpttool.containers.torch.write import torch_file
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part
 from ckpttool.formats import hf, trainer
-from ckpttool.formats.deepspeed import settings as zero
-from ckpttool.formats.deepspeed.job import Job
-from ckpttool.formats.hf.neutral import json_file
-from ckpttool.formats.neutral import Counters
-from ckpttool.formats.own_names import under_target_names
+from ckpttool.formats.common.neutral import Counters
+from ckpttool.formats.common.own_names import under_target_names
+from ckpttool.formats.common.trainer_files import ARGUMENTS, STATE, rng_copies
+from ckpttool.formats.deepspeed.layout.job import Job
+from ckpttool.formats.deepspeed.write import settings as zero
+from ckpttool.formats.hf.translator import json_file
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
 from ckpttool.formats.trainer.groups import optimizer_for
 from ckpttool.formats.trainer.names import in_memory
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
-from ckpttool.formats.trainer_files import ARGUMENTS, STATE, rng_copies
-from ckpttool.shards.checkpoint import Checkpoint
-from ckpttool.shards.errors import UsageError
-from ckpttool.shards.layout import OutputFile
-from ckpttool.shards.state import Part
+from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.hf_config import config_of, family_of
 
 TRAINER = Setting("trainer", boolean)
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")

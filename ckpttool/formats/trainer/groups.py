@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.families.architecture import Model
+from ckpttool.core.errors import UsageError
 from ckpttool.formats import torch_job
-from ckpttool.formats.dcp.template import Template
-from ckpttool.formats.deepspeed.job import Job
-from ckpttool.formats.neutral import Counters
+from ckpttool.formats.common.neutral import Counters
+from ckpttool.formats.common.trainer_files import is_undecayed
+from ckpttool.formats.dcp.convert.template import Template
+from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.param_groups import ADAM_DEFAULTS, optimized_names
 from ckpttool.formats.plan import one_sided
 from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.names import as_saved
 from ckpttool.formats.trainer.saved import SCHEDULER, TrainerSave
-from ckpttool.formats.trainer_files import is_undecayed
-from ckpttool.shards.errors import UsageError
+from ckpttool.mapping.architecture import Model
 
 _NOT_CARRIED = ("params", "param_names", "step", *ADAM_DEFAULTS)
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")

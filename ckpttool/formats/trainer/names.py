@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.families.architecture import HEAD, Model
-from ckpttool.families.translate import renamed
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.peft.names import copy_named, factor_named, has_lora
-from ckpttool.shards.errors import UnsupportedError
+from ckpttool.mapping.architecture import HEAD, Model
+from ckpttool.mapping.translate import renamed
 
 _ADAPTER = "default"
 _MAGNITUDE = re.compile(r"(.+\.lora_magnitude_vector)(\.[^.]+\.weight)?")

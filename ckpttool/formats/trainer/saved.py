@@ -9,14 +9,14 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from ckpttool.containers.inert import Inert
+from ckpttool.containers.pickle.inert import Inert
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch_read import read_torch
-from ckpttool.formats.dcp.read import Native
-from ckpttool.formats.deepspeed.job import Job
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.formats.common.trainer_files import ARGUMENTS, RNG_FILE, STATE
+from ckpttool.formats.dcp.read.reader import Native
+from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.torch_job import Group
-from ckpttool.formats.trainer_files import ARGUMENTS, RNG_FILE, STATE
-from ckpttool.shards.checkpoint import Checkpoint
 from ckpttool.storage.files import File
 
 SCHEDULER, SCALER, OPTIMIZER = "scheduler.pt", "scaler.pt", "optimizer.pt"

@@ -1,0 +1,49 @@
+"""Tell a seal that is older than its save from damage: a job may save again under a tag that was sealed.
+
+File times alone do not tell, since a copy gives every file a new one. So the large files must all have changed too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ckpttool.containers.seal import Manifest, SealedFile
+from ckpttool.containers.zip.structs import LOCAL_MAGIC
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.engine.checksums.digests import BlockHasher, Hashing
+from ckpttool.engine.gather import WINDOW
+from ckpttool.storage.files import File
+
+_FILES_SAMPLED = 8
+_LARGE_SHARE = 4
+"""A file of less than this fraction of the largest may well be saved again unchanged."""
+
+
+def is_outdated(seal: File, manifest: Manifest, present: Mapping[str, File]) -> bool:
+    """`present` has the files of the save's components, by their paths in the manifest."""
+    data = {path: file for path, file in present.items() if manifest.files[path].kind == "data"}
+    if not data or any(file.modified_ns <= seal.modified_ns for file in data.values()):
+        return False
+    by_size = sorted(data, key=lambda path: -manifest.files[path].size)[:_FILES_SAMPLED]
+    large = [p for p in by_size if manifest.files[p].size * _LARGE_SHARE >= manifest.files[by_size[0]].size]
+    known = {digest for sealed in manifest.files.values() for digest in sealed.blocks[-1:]}
+    return all(_is_rewritten(data[path], manifest.files[path], manifest.algorithm, known, len(large)) for path in large)
+
+
+def _is_rewritten(file: File, sealed: SealedFile, algorithm: str, last_blocks: set[str], witnesses: int) -> bool:
+    """A changed zip has new CRCs at its end, and damage to it shows in those. Other files must differ at both ends."""
+    if file.size != sealed.size or not file.size:
+        return witnesses > 1 or file.size > sealed.size
+    hashing, last = Hashing(algorithm, sealed.block_size), len(sealed.blocks) - 1
+    if _digest(file, hashing, last) in last_blocks:  # unchanged, or swapped with another rank's
+        return False
+    if read_bytes(file, 0, min(file.size, len(LOCAL_MAGIC))) == LOCAL_MAGIC:
+        return True
+    return _digest(file, hashing, 0) != sealed.blocks[0] if last else witnesses > 1
+
+
+def _digest(file: File, hashing: Hashing, block: int) -> str:
+    hasher, stop = BlockHasher(hashing), min((block + 1) * hashing.block_size, file.size)
+    for at in range(block * hashing.block_size, stop, WINDOW):
+        hasher.update(memoryview(read_bytes(file, at, min(WINDOW, stop - at))))
+    return hasher.digests()[0]

@@ -1,0 +1,65 @@
+"""Which of the six things that a resume needs are there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckpttool.checks.verdict import Verdict
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Check, Code, Finding, Status
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Kind, Role
+
+_REQUIRED = (Part.WEIGHTS, Part.OPTIMIZER, Part.SCHEDULER, Part.STEP)
+_ADAM = {Role.EXP_AVG, Role.EXP_AVG_SQ}
+
+
+def check_resume(checkpoint: Checkpoint, required: bool) -> Verdict:
+    parts = checkpoint.parts
+    missing = [part.label for part in _REQUIRED if part not in parts]
+    findings = [Finding(Code.RESUME_PART_MISSING, f"there is no {label}") for label in missing]
+    # State that is not understood may be that of any parameter.
+    judges_moments = Part.OPTIMIZER in parts and not any(state.part is Part.OPTIMIZER for state in checkpoint.opaque)
+    if judges_moments and _has_lost_its_moments(checkpoint):
+        findings.append(Finding(Code.RESUME_PART_MISSING, f"Adam has no moments at step {checkpoint.state.step}"))
+        missing.append("Adam's moments")
+    if stateless := tuple(_without_state(checkpoint)) if judges_moments else ():
+        code = Code.RESUME_PART_MISSING if required else Code.OPTIMIZER_STATE_PARTIAL
+        partial = Finding(code, "a trained parameter lacks optimizer state", None, stateless)
+        if not required:
+            return Verdict(Check.RESUME, [partial], note=_inventory(checkpoint))
+        findings.append(partial)
+        missing.append(f"the optimizer state of {len(stateless)} parameter{'s' * (len(stateless) > 1)}")
+    if required and findings:
+        return Verdict(Check.RESUME, findings, note=f"missing: {', '.join(missing)}")
+    return Verdict(Check.RESUME, (), Status.NOT_CHECKED if findings else Status.OK, _inventory(checkpoint))
+
+
+def _inventory(checkpoint: Checkpoint) -> str:
+    parts, opaque = checkpoint.parts, {state.part for state in checkpoint.opaque}
+    present = ", ".join(part.label + " (not understood)" * (part in opaque) for part in Part if part in parts)
+    absent = ", ".join(part.label for part in Part if part not in parts)
+    return f"{present}; absent: {absent}" if absent else present
+
+
+def _has_lost_its_moments(checkpoint: Checkpoint) -> bool:
+    is_adam = any("betas" in parameter.settings for parameter in checkpoint.state.parameters.values())
+    return (
+        is_adam and bool(checkpoint.state.step) and not any(t.is_optimizer_state for t in checkpoint.tensors.values())
+    )
+
+
+def _without_state(checkpoint: Checkpoint) -> Iterator[str]:
+    roles: dict[str, set[str]] = {}
+    for tensor in checkpoint.tensors.values():
+        if tensor.is_optimizer_state and tensor.role != Role.MASTER:
+            roles.setdefault(tensor.name, set()).add(tensor.role)
+    uses_adam = any(found >= _ADAM for found in roles.values())
+    for name, weight in checkpoint.role(Role.MODEL).items():
+        state, found = checkpoint.state.parameters.get(name), roles.get(name, set())
+        step = checkpoint.state.step if state is None or state.step is None else state.step
+        if weight.kind is not Kind.TRAINED or weight.alias_of or step == 0 or not weight.array.size:
+            continue
+        expects_moments = bool(roles) or (state is not None and "betas" in state.settings)
+        if (expects_moments and not found) or (uses_adam and found < _ADAM):
+            yield weight.key

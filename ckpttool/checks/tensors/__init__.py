@@ -1,0 +1,1 @@
+"""These checks judge the tensors of one model and of its optimizer."""

@@ -1,0 +1,73 @@
+"""State that is whole, and that training has not reached. A healthy job can cause each of these, so all only warn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import TrainingState
+from ckpttool.core.tensors import Role
+
+_STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
+_MOMENTS = (Role.EXP_AVG, Role.EXP_AVG_SQ, "momentum_buffer")
+_SKIPPED_AT_FIRST = 32
+"""Under float16, each step is skipped until the loss scale has come down from its start, which is at most 2**32."""
+_SKIPPED_LATER = 0.1
+
+
+def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator[Finding]:
+    """`all_zero` tells, by key, of each tensor that was scanned."""
+    state, scanned = checkpoint.state, [tensor for key, tensor in checkpoint.tensors.items() if key in all_zero]
+    for tensor in scanned if state.step != 0 else ():
+        is_weight = tensor.is_parameter and not tensor.name.endswith("bias")  # stacked experts have 2-D biases
+        is_matrix = is_weight and sum(size > 1 for size in tensor.shape) > 1
+        if is_matrix and all_zero[tensor.key] and not _STARTS_AT_ZERO.search(tensor.name):
+            yield Finding(Code.VALUE_ALL_ZERO, "a weight matrix is all zeros", None, (tensor.key,))
+    if not (steps := _steps_trained(state)):
+        return
+    by_role = {role: [tensor.key for tensor in scanned if tensor.role == role] for role in _MOMENTS}
+    if dead := [role for role, keys in by_role.items() if keys and all(map(all_zero.get, keys))]:
+        message = f"every {' and '.join(dead)} is zero at step {steps}, as in an optimizer that was made anew"
+        yield Finding(Code.MOMENTS_ALL_ZERO, message, None, tuple(key for role in dead for key in by_role[role]))
+    factors = [t.key for t in scanned if t.role in (Role.MODEL, Role.MASTER) and _STARTS_AT_ZERO.search(t.name)]
+    warming_up = steps == 1 and state.scheduler is not None  # the first step may have had a rate of zero
+    if factors and all(map(all_zero.get, factors)) and not warming_up:
+        message = f"every lora_B is still zero at step {steps}, so the adapter changes nothing"
+        yield Finding(Code.ADAPTER_UNTRAINED, message, None, tuple(factors))
+
+
+def optimizer_behind(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Being ahead is no fault: PPO updates several times in each step, and fine-tuning starts counting again."""
+    state, updates = checkpoint.state, _updates(checkpoint.state)
+    if not updates or not state.step or any(finding.code is Code.STEP_UNEXPECTED for finding in checkpoint.findings):
+        return  # a reader that knows how its framework counts has said it better
+    skipped = _SKIPPED_AT_FIRST if state.loss_scale is not None else _SKIPPED_AT_FIRST // 2  # torch starts at 2**16
+    expected = (state.step - _skipped(state)) / _optimizers_counted(checkpoint, updates)
+    if updates < expected * (1 - _SKIPPED_LATER) - skipped:
+        message = f"the optimizer has counted {updates} updates at step {state.step}; a resume may have lost its state"
+        yield Finding(Code.STEP_UNEXPECTED, message)
+
+
+def _updates(state: TrainingState) -> int | None:
+    return max((parameter.step for parameter in state.parameters.values() if parameter.step is not None), default=None)
+
+
+def _skipped(state: TrainingState) -> int:
+    return skipped if isinstance(skipped := state.other.get("skipped_steps"), int) else 0
+
+
+def _steps_trained(state: TrainingState) -> int:
+    """Zero unless some update surely had gradients. Frameworks create the moments by one update without any."""
+    updates = _updates(state) or 0
+    if state.step is None:
+        return updates if updates > 1 else 0
+    all_skipped = state.loss_scale is not None and updates <= 1 and state.step <= _SKIPPED_AT_FIRST
+    return 0 if all_skipped or state.step <= _skipped(state) else state.step
+
+
+def _optimizers_counted(checkpoint: Checkpoint, updates: int) -> int:
+    """Lightning's step is the sum over all optimizers, of which a job has a few."""
+    is_lightning = checkpoint.dialect == "lightning" or any("lightning" in key for key in checkpoint.state.other)
+    return min(4, -(-(checkpoint.state.step or 1) // updates)) if is_lightning else 1

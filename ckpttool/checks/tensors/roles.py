@@ -1,0 +1,94 @@
+"""What each floating-point tensor is to the run, which decides what NaN and infinity in it mean.
+
+The evidence, strongest first: the optimizer holds it; a reader says what it is; it mirrors one of the model's tensors;
+it lies among weights; its name. The pattern of its values is weighed in `values`, and only if some are not finite.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from enum import Enum, auto
+
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.mapping.wrappers import unwrapped
+
+
+class Standing(Enum):
+    TRAINED = auto()
+    """A trained parameter, a copy of one, or optimizer state. All its values must be finite."""
+    WEIGHT = auto()
+    """Frozen, or named as weights are. The same holds, unless its values are plainly a mask's."""
+    IN_MODEL = auto()
+    """Part of a model, and nothing says that it is untrained: `A_log`, `sinks` and `cls_token`, but also a mask."""
+    UNTRAINED = auto()
+    """Part of the model, and not among the optimizer's parameters."""
+    BYSTANDER = auto()
+    """A known buffer, or something beside the model, such as a metric. Infinity is a usual start for those."""
+
+
+def standings(checkpoint: Checkpoint) -> dict[str, Standing]:
+    """By key, for each tensor whose bits are floating-point numbers."""
+    model, extras = checkpoint.role(Role.MODEL), checkpoint.role(Role.EXTRA)
+    in_doubt = any(state.part in (Part.OPTIMIZER, None) for state in checkpoint.opaque)
+    held = checkpoint.state.parameters.keys()
+    lists_all_trained = bool(held) and held <= model.keys() and not in_doubt
+    of_model = {name: _in_model(tensor, lists_all_trained) for name, tensor in model.items()}
+
+    found = {key: Standing.TRAINED for key, tensor in checkpoint.tensors.items() if tensor.is_optimizer_state}
+    found |= {model[name].key: standing for name, standing in of_model.items()}
+    found |= _beside_model(extras, model, of_model) if extras else {}
+    for state in checkpoint.opaque:
+        for tensor in filter(None, map(checkpoint.tensors.get, state.keys)):
+            if state.part is Part.OPTIMIZER:
+                # One number may be a bound or a best loss, which start at infinity.
+                found[tensor.key] = Standing.TRAINED if tensor.array.size > 1 else Standing.IN_MODEL
+            elif state.part is Part.WEIGHTS and found[tensor.key] is Standing.BYSTANDER:
+                found[tensor.key] = Standing.IN_MODEL
+    return {key: standing for key, standing in found.items() if _holds_numbers(key, checkpoint.tensors)}
+
+
+def _holds_numbers(key: str, tensors: Mapping[str, Tensor]) -> bool:
+    """bitsandbytes can pack 4-bit codes into a floating-point type, so that FSDP will shard them."""
+    dtype, is_packed = tensors[key].dtype, f"{key}.absmax" in tensors
+    return (dtype.is_float or dtype.name.startswith("complex")) and not is_packed
+
+
+def _in_model(tensor: Tensor, lists_all_trained: bool) -> Standing:
+    if tensor.kind is Kind.TRAINED:
+        return Standing.TRAINED
+    if tensor.kind is Kind.BUFFER:
+        return Standing.BYSTANDER
+    if tensor.is_parameter:
+        return Standing.WEIGHT
+    return Standing.UNTRAINED if lists_all_trained else Standing.IN_MODEL
+
+
+def _beside_model(
+    extras: Mapping[str, Tensor], model: Mapping[str, Tensor], of_model: Mapping[str, Standing]
+) -> dict[str, Standing]:
+    """An average or a teacher stands as the model does. A critic stands as a model without an optimizer does."""
+    originals = {unwrapped(name): name for name in model}
+    matrices = {t.shape for name, t in model.items() if len(t.shape) > 1 and of_model[name] is not Standing.BYSTANDER}
+    found, others = {}, []
+    for name, tensor in extras.items():
+        namesakes = (originals[tail] for tail in _tails(unwrapped(name)) if tail in originals)
+        if original := next((n for n in namesakes if model[n].shape == tensor.shape), None):
+            found[tensor.key] = of_model[original]
+        else:
+            others.append(tensor)
+    named = {t.name for t in others if "." in t.name and t.shape and replace(t, role=Role.MODEL).is_parameter}
+    weights = named | {tensor.name for tensor in others if tensor.shape in matrices or "shadow_params." in tensor.name}
+    modules = {name[:at] for name in weights for at, letter in enumerate(name) if letter == "."}
+    for tensor in others:
+        among_weights = tensor.name in weights or (tensor.array.size > 1 and tensor.name.rpartition(".")[0] in modules)
+        unnamed = Standing.IN_MODEL if among_weights else Standing.BYSTANDER
+        found[tensor.key] = Standing.WEIGHT if tensor.name in named else unnamed
+    return found
+
+
+def _tails(name: str) -> Iterator[str]:
+    """The name without its first part, without its first two, and so on."""
+    return (name[at + 1 :] for at, letter in enumerate(name) if letter in "./")

@@ -1,0 +1,119 @@
+"""NaN, infinity, negative second moments, and values that are merely suspect."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+
+import numpy as np
+
+from ckpttool.checks.tensors.dead_state import zero_state
+from ckpttool.checks.tensors.roles import Standing, standings
+from ckpttool.checks.verdict import Verdict, not_applicable
+from ckpttool.core.arrays.dtypes import Values
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.findings import Check, Code, Finding, merged
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.engine.distributed.team import Team
+from ckpttool.engine.kernels import Extremes, Kernels
+from ckpttool.engine.scan import Band
+
+# Far above anything in a healthy run, and far below what a flipped exponent bit gives.
+_EXTREME = {Role.MODEL: 1e4, Role.MASTER: 1e4, Role.EXP_AVG: 1e6, Role.EXP_AVG_SQ: 1e12}
+_SECOND_MOMENTS = (Role.EXP_AVG_SQ, "max_exp_avg_sq")
+_MASK_NAME = re.compile(r"(mask|(causal|alibi|attn|attention|mask)_bias)$")
+_MASKED_OUT = -1e4
+"""Masks hold -inf, the type's lowest number, or a constant from here down."""
+
+_NONFINITE = Code.VALUE_NONFINITE, "holds NaN or infinity"
+_Fault = tuple[Code, str]
+
+
+class ValueCheck:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self._checkpoint, self._kernels = checkpoint, kernels
+        self._standings = standings(checkpoint)
+        self._all_zero: dict[str, bool] = {}
+        self._findings: set[Finding] = set()
+        self._lock = threading.Lock()
+
+    def observe(self, band: Band) -> None:
+        tensor = band.placement.tensor
+        standing = self._standings.get(tensor.key)
+        # The copies of a parameter are compared with it. Those of a buffer may differ, so each is judged.
+        if standing is None or (band.placement.is_replica and (tensor.is_parameter or tensor.is_optimizer_state)):
+            return
+        found = self._kernels.extremes(band.values)
+        fault = _fault(tensor, standing, found, band.values)
+        with self._lock:
+            if fault:
+                self._findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
+            self._all_zero[tensor.key] = self._all_zero.get(tensor.key, True) and found.largest == 0
+
+    def pool(self, team: Team) -> None:
+        """A weight is all zeros only if it is on every rank."""
+        for key, all_zero in team.pooled("zeros", self._all_zero.items()):
+            self._all_zero[key] = self._all_zero.get(key, True) and all_zero
+
+    def verdict(self) -> Verdict:
+        if not self._standings:
+            return not_applicable(Check.VALUES, "no floating-point tensors")
+        zeros = zero_state(self._checkpoint, self._all_zero)
+        return Verdict(Check.VALUES, merged([*sorted(self._findings, key=str), *zeros]))
+
+
+def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) -> _Fault | None:
+    """Only values that are already suspect are looked at a second time."""
+    if math.isnan(found.largest):
+        if standing is Standing.BYSTANDER and _lists_special_values(values):
+            return None
+        if standing in (Standing.UNTRAINED, Standing.BYSTANDER):
+            return Code.VALUE_NONFINITE_UNCLASSED, "holds NaN, in a tensor that does not seem to be trained"
+        return _NONFINITE
+    if not found.finite:
+        return _infinity_fault(tensor, standing, values)
+    if found.negative and tensor.role in _SECOND_MOMENTS:
+        return Code.VALUE_NEGATIVE_MOMENT, "holds a negative second moment"
+    is_extreme = found.largest > _EXTREME.get(tensor.role, math.inf) and _has_usual_scale(tensor)
+    if is_extreme and not _is_mask(tensor, standing, values):
+        return Code.VALUE_EXTREME, f"holds a value beyond {_EXTREME[tensor.role]:.0e}"
+    return None
+
+
+def _infinity_fault(tensor: Tensor, standing: Standing, values: Values) -> _Fault | None:
+    if standing is Standing.BYSTANDER or _is_mask(tensor, standing, values):
+        return None
+    if standing in (Standing.TRAINED, Standing.WEIGHT):
+        return _NONFINITE
+    if np.isinf(values).all():
+        return None  # a bound, or the minimum or maximum of an observer that has seen nothing yet
+    return Code.VALUE_NONFINITE_UNCLASSED, "holds infinity among other values, which is right only in a buffer"
+
+
+def _is_mask(tensor: Tensor, standing: Standing, values: Values) -> bool:
+    """A plain mask has zeros wherever it lets through. One with a bias in it, as ALiBi's, masks out a good share."""
+    if standing is Standing.TRAINED or values.dtype.kind == "c":
+        return False
+    wide = values.astype(np.float64)
+    passed = wide[wide > _MASKED_OUT]
+    if len(passed) == len(wide) or passed.max(initial=0) > -_MASKED_OUT:
+        return False
+    if _MASK_NAME.search(tensor.name):
+        return True
+    # The bias of a linear layer may be zero too, and has one axis.
+    is_plain = len(passed) > 0 and not passed.any() and (len(tensor.shape) > 1 or standing is not Standing.WEIGHT)
+    return is_plain or (standing is not Standing.WEIGHT and len(passed) <= 0.75 * len(wide))
+
+
+def _lists_special_values(values: Values) -> bool:
+    """NaN and each infinity once, and no ordinary number: constants, which neither divergence nor damage would give."""
+    if values.dtype.kind == "c":
+        return False
+    wide = values.astype(np.float64)
+    return sorted(map(str, wide[~(np.abs(wide) < 1e-38)][:4])) == ["-inf", "inf", "nan"]
+
+
+def _has_usual_scale(tensor: Tensor) -> bool:
+    """float8 weights are scaled to fill their range."""
+    return tensor.dtype.itemsize > 1 and (tensor.is_parameter or tensor.is_optimizer_state)

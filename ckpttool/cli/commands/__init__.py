@@ -1,0 +1,1 @@
+"""Each file defines one command: it parses the options and prints the result."""

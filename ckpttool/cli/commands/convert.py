@@ -1,0 +1,108 @@
+"""`reshard` and `convert`, which differ only in their target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ckpttool.cli import options as o
+from ckpttool.cli.output import counted, finding_text, headline, print_json, progress_bar, say, say_table, size_text
+from ckpttool.core.units import byte_count
+from ckpttool.formats.registry import TARGETS
+from ckpttool.operations.write.losses import LOSSES
+from ckpttool.operations.write.pipeline import WriteReport, convert, reshard
+
+_DEGREES = {"tp": "Tensor", "pp": "Pipeline", "dp": "Data", "ep": "Expert", "vpp": "Virtual pipeline"}
+_FILES_SHOWN = 20
+
+write_options = o.together(
+    click.argument("src"),
+    click.argument("dst"),
+    *(
+        click.option(f"--{axis}", type=int, metavar="N", help=f"{what} parallel size.")
+        for axis, what in _DEGREES.items()
+    ),
+    click.option("--pp-layout", type=o.layer_counts, metavar="LAYERS,...", help="Layers on each pipeline stage."),
+    click.option("--zero-stage", type=int, metavar="N", help="ZeRO stage."),
+    click.option(
+        "--set", "settings", type=o.setting, multiple=True, metavar="KEY=VALUE", help="A writer's own option."
+    ),
+    click.option("--like", metavar="PATH", help="A checkpoint of the target job, for its order, groups and arguments."),
+    o.component_option,
+    o.part_option,
+    o.config_option,
+    o.family_option,
+    o.param_order_option,
+    click.option("--allow-loss", multiple=True, metavar="PART", help=f"Accept losing: {', '.join(LOSSES)}."),
+    click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
+    click.option("--force", is_flag=True, help="Replace DST, once the new output is whole."),
+    click.option("--max-memory", type=byte_count, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
+    o.device_option,
+    o.workers_option,
+    o.json_option,
+)
+
+
+@click.command("reshard")
+@write_options
+def reshard_command(**options: Any) -> None:
+    """Write a checkpoint for another number of GPUs.
+
+    The optimizer's state goes along, and a degree that is left out stays as it is.
+
+    \b
+    Example:
+      ckpttool reshard run run-tp4 --tp 4 --pp 2 --dp 16
+    """
+    _run(reshard, **options)
+
+
+@click.command("convert")
+@click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(TARGETS)}.")
+@click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
+@click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
+@click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
+@click.option("--base", metavar="PATH", help="The model that the adapter was trained on.")
+@write_options
+def convert_command(**options: Any) -> None:
+    """Write a checkpoint in another format.
+
+    \b
+    Example:
+      ckpttool convert run fsdp-run --to dcp --dp 64
+      ckpttool convert run weights.safetensors --to safetensors --weights-only --dtype fp32
+    """
+    _run(convert, **options)
+
+
+def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: bool, **options: Any) -> None:
+    with progress_bar() as progress:
+        report = operation(src, dst, progress=progress, **options | {"settings": dict(options["settings"])})
+    if as_json:
+        print_json(report.to_json())
+        return
+    say(f"From {headline(report.source)}")
+    target = [report.format, str(report.topology), counted(len(report.files), "file"), size_text(report.bytes)]
+    say(f"{'Would write' if report.dry_run else 'Wrote'} {report.destination}: {', '.join(filter(None, target))}")
+    for path in report.replaces:
+        say(f"{'Would delete' if report.dry_run else 'Deleted'} {path}, as --force replaces the destination")
+    if len(loads := report.bytes_by_rank) > 1:
+        say(f"Shared by {len(loads)} ranks: {size_text(min(loads))} to {size_text(max(loads))} each")
+    if report.kept_files:
+        say(f"Kept {counted(len(report.kept_files), 'file')} of an interrupted run")
+    say_table((part.label, outcome.fate.value, outcome.note) for part, outcome in report.resume.items())
+    for finding in report.warnings:
+        say(f"Warning: {finding_text(finding, report.source.path)}")
+    for assumption in report.assumptions:
+        say(f"Assumed: {assumption}")
+    if report.launch:
+        say("Launch the job with:")
+        say_table((key, str(value)) for key, value in report.launch.items())
+    if report.dry_run:
+        free = "not known" if report.free_bytes is None else size_text(report.free_bytes)
+        say(f"Free space {free}; memory {size_text(report.memory_bytes)} besides the index")
+        say_table((file.path, size_text(file.bytes)) for file in report.files[:_FILES_SHOWN])
+        if len(report.files) > _FILES_SHOWN:
+            say(f"  and {len(report.files) - _FILES_SHOWN} more")

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import (
+    component_option,
+    config_option,
+    device_option,
+    family_option,
+    json_option,
+    workers_option,
+)
+from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table
+from ckpttool.operations.diff.compare import DiffReport, TensorChange, diff
+
+_ROWS_SHOWN = 60
+_WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", "dtype": "of another dtype"}
+
+
+@click.command("diff")
+@click.argument("a")
+@click.argument("b")
+@click.option("--atol", type=float, metavar="X", help="Absolute tolerance. Without any, bits are compared.")
+@click.option("--rtol", type=float, metavar="X", help="Tolerance relative to B.")
+@click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
+@click.option("--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of A.")
+@click.option("--part-b", "parts_b", multiple=True, metavar="PATH", help="Another node's folder of B.")
+@component_option
+@config_option
+@family_option
+@device_option
+@workers_option
+@json_option
+def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Say what differs between two checkpoints.
+
+    They may be of any topology or format.
+
+    \b
+    Example:
+      ckpttool diff run/iter_0000003 megatron --only model
+    """
+    with progress_bar() as progress:
+        report = diff(a, b, progress=progress, **options)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _show(report)
+    raise click.exceptions.Exit(0 if report.equal else 1)
+
+
+def _show(report: DiffReport) -> None:
+    kinds = Counter(change.change for change in report.tensors)
+    summary = [f"{counted(report.compared, 'tensor')} compared"]
+    summary += [f"{count} {_WORDS.get(kind, 'with other values')}" for kind, count in kinds.items()]
+    summary += [f"largest difference {report.max_abs:.3g}"] * (report.max_abs > 0)
+    summary += [f"{counted(len(report.state), 'change')} in the training state"] * bool(report.state)
+    say(f"{'Equal' if report.equal else 'Different'}: {', '.join(summary)}")
+    for cause in report.likely_causes:
+        say(f"Likely cause: {cause}")
+    tensors = [(change.key, _described(change)) for change in sorted(report.tensors, key=lambda c: -(c.max_abs or 0))]
+    state = [(change.path, f"{change.a!r:.80} -> {change.b!r:.80}") for change in report.state]
+    for rows in (tensors, state):
+        say_table(rows[:_ROWS_SHOWN])
+        if len(rows) > _ROWS_SHOWN:
+            say(f"  and {len(rows) - _ROWS_SHOWN} more; --json lists all")
+    for finding in report.findings:
+        say(f"Damaged: {finding}")
+    if report.not_compared:
+        say(f"Not compared: {', '.join(report.not_compared)}")
+
+
+def _described(change: TensorChange) -> str:
+    if change.change == "reshaped":
+        return " -> ".join(str(list(shape or ())) for shape in change.shapes)
+    if change.elements is None:
+        return _WORDS[change.change]
+    text = f"{counted(change.elements, 'element')}, largest {change.max_abs:.3g}, relative {change.max_rel:.3g}"
+    if change.dtypes[0] != change.dtypes[1]:
+        text = f"{change.dtypes[0]} -> {change.dtypes[1]}, {text}"
+    return text

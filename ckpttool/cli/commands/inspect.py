@@ -1,0 +1,97 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import (
+    component_option,
+    device_option,
+    json_option,
+    param_order_option,
+    part_option,
+    workers_option,
+)
+from ckpttool.cli.output import (
+    component_row,
+    finding_text,
+    headline,
+    parts_text,
+    pickled_text,
+    print_json,
+    progress_bar,
+    say,
+    say_table,
+    size_text,
+)
+from ckpttool.core.findings import some_of
+from ckpttool.operations.inspect.report import InspectReport, TensorInfo, inspect
+
+
+@click.command("inspect")
+@click.argument("path")
+@click.option(
+    "--tensors", is_flag=False, flag_value="*", metavar="[GLOB]", help="List all tensors, or those that match."
+)
+@click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
+@click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
+@click.option("--html", metavar="FILE", help="Also write a page: ranks, norms, and a run's timeline.")
+@component_option
+@part_option
+@param_order_option
+@device_option
+@workers_option
+@json_option
+def inspect_command(path: str, tensors: str | None, html: str | None, as_json: bool, **options: Any) -> None:
+    """Say what a checkpoint holds.
+
+    \b
+    Example:
+      ckpttool inspect run --tensors 'model/*.mlp.*'
+    """
+    with progress_bar() as progress:
+        if html is None:
+            report = inspect(path, tensors=tensors or False, progress=progress, **options)
+        else:
+            from ckpttool.cli.html.inspect import inspect_into_page
+            from ckpttool.operations.inspect.survey import Survey
+
+            report = inspect_into_page(html, Survey(path, tensors, progress=progress, **options))
+    if as_json:
+        print_json(report.to_json())
+    else:
+        _show(report)
+    raise click.exceptions.Exit(int(any(finding.failed for finding in report.findings)))
+
+
+def _show(report: InspectReport) -> None:
+    say(headline(report))
+    rows = [("path", report.path), ("version", report.version or "not recorded")]
+    rows += [("parameters", f"{report.parameters:,}"), ("tensors", f"{report.tensor_count:,}")]
+    for role, by_dtype in report.bytes_by_role.items():
+        rows.append((role, ", ".join(f"{size_text(size)} {dtype}" for dtype, size in by_dtype.items())))
+    rows.append(("resume", parts_text(report.resume)))
+    rows += [("not understood", some_of(report.not_understood, 6))] * bool(report.not_understood)
+    rows += [("unknown", pickled_text(name, report.path)) for name in report.pickled if not name.standard]
+    rows += [("assumed", assumption) for assumption in report.assumptions]
+    rows += [(finding.code.status.value, finding_text(finding, report.path)) for finding in report.findings]
+    say_table(rows)
+    if len(report.components) > 1:
+        say("Components:")
+        say_table(map(component_row, report.components))
+    if report.tensors is not None:
+        say(
+            "" if report.tensors else "No tensor matches. The pattern is a glob of the whole name, such as '*lm_head*'."
+        )
+        say_table(map(_tensor_row, report.tensors))
+    if report.fingerprint:
+        say(f"Fingerprint, version {report.fingerprint.version}")
+        say_table([*report.fingerprint.roles.items(), ("whole", report.fingerprint.whole)])
+
+
+def _tensor_row(tensor: TensorInfo) -> list[str]:
+    row = [tensor.key, tensor.dtype, str(list(tensor.shape))]
+    if stats := tensor.stats:
+        row += [f"{name} {value:.4g}" for name in ("norm", "min", "max") if (value := getattr(stats, name)) is not None]
+        row.append(f"zeros {stats.zero_share:.1%}")
+    return [*row, *filter(None, (tensor.fingerprint, tensor.alias_of and f"tied to {tensor.alias_of}"))]

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from ckpttool.cli import options as o
+from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table, size_text
+from ckpttool.cli.saves import step_text
+from ckpttool.core.findings import some_of
+from ckpttool.operations.runs.prune import Action, Decision, prune
+from ckpttool.operations.runs.save_state import SaveState
+
+
+@click.command("prune")
+@click.argument("run")
+@click.option("--keep", type=int, required=True, metavar="N", help="Keep the newest N saves that verify.")
+@click.option("--keep-every", type=int, metavar="STEPS", help="Also keep those at a multiple of this step.")
+@click.option("--resumable", is_flag=True, help="Count only saves with the step, the scheduler and the optimizer.")
+@click.option("--yes", is_flag=True, help="Delete. Without this, only list.")
+@o.together(o.component_option, o.param_order_option, o.device_option, o.workers_option, o.json_option)
+def prune_command(run: str, as_json: bool, **options: Any) -> None:
+    """Delete old checkpoints, keeping enough that verify.
+
+    \b
+    Example:
+      ckpttool prune run --keep 3 --keep-every 10000 --yes
+    """
+    with progress_bar() as progress:
+        report = prune(run, progress=progress, **options)
+    if as_json:
+        print_json(report.to_json())
+        return
+    say_table((_row(save, report.deleted) for save in report.saves), indent="")
+    if report.others:
+        say(f"Not saves of this run, and left: {some_of(report.others, 8)}")
+    count = sum(save.action is Action.REMOVE for save in report.saves)
+    amount = f"{counted(count, 'save')}, {size_text(report.bytes_freed)}"
+    done = f"Removed {amount}." if report.deleted else f"Would remove {amount}; --yes does it."
+    say(done if count else "Nothing to remove.")
+
+
+def _row(save: Decision, deleted: bool) -> list[str]:
+    action = "removed" if deleted and save.action is Action.REMOVE else save.action.value
+    reason = save.reason if save.state is SaveState.GOOD else f"{save.state.value}: {save.reason}"
+    return [os.path.basename(save.path), step_text(save.step), size_text(save.bytes), action, reason]

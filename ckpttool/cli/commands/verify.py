@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+import click
+
+from ckpttool.cli.options import (
+    component_option,
+    device_option,
+    json_option,
+    param_order_option,
+    part_option,
+    workers_option,
+)
+from ckpttool.cli.output import component_row, finding_text, headline, print_json, progress_bar, say, say_table
+from ckpttool.core.findings import Check, Status, some_of
+from ckpttool.engine.checksums.digests import ALGORITHMS, XXH3
+from ckpttool.operations.verify.save import VerifyReport, verify
+
+_FINDINGS_SHOWN = 12
+
+
+@click.command("verify")
+@click.argument("path")
+@click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
+@click.option("--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state.")
+@click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
+@click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
+@click.option("--all", "every", is_flag=True, help="Check every save of a run folder, and give a line for each.")
+@click.option("--wait", metavar="DURATION", help="Give a save that is being written this long to finish.")
+@component_option
+@part_option
+@param_order_option
+@device_option
+@workers_option
+@json_option
+def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **options: Any) -> None:
+    """Check that a checkpoint is whole and can be resumed from.
+
+    \b
+    Example:
+      ckpttool verify run --resumable --seal
+    """
+    if every or wait is not None:
+        raise click.exceptions.Exit(_verify_saves(path, every, wait, as_json, options))
+    with progress_bar() as progress:
+        report = verify(path, progress=progress, **options)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        show_report(report)
+    raise click.exceptions.Exit(int(not report.ok))
+
+
+def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, options: dict[str, Any]) -> int:
+    # Imported here, since start-up is a third of a plain `verify`.
+    from ckpttool.cli.saves import show_run
+    from ckpttool.operations.runs.save_state import SaveState
+    from ckpttool.operations.verify.run import RunReport, verify_all, verify_when_done
+
+    with progress_bar() as progress:
+        report = (
+            verify_all(path, wait=wait, progress=progress, **options)
+            if every or wait is None
+            else verify_when_done(path, wait, progress=progress, **options)
+        )
+    if as_json:
+        print_json(report.to_json())
+    elif isinstance(report, RunReport):
+        show_run(report, options["quick"])
+    else:
+        if report.may_be_unfinished and report.state is SaveState.DAMAGED:
+            say("The save is not whole, and nothing is writing to it.")
+        if report.verified is not None:
+            show_report(report.verified)
+        elif report.state is SaveState.WRITING:
+            say(f"{report.path} is still being written; give it a longer --wait.")
+        else:
+            say(f"{report.path}: {report.state.value}: {report.reason}")
+    return report.exit_code
+
+
+def show_report(report: VerifyReport) -> None:
+    say(headline(report))
+    rows = []
+    for check, result in report.checks.items():
+        found = [finding_text(finding, report.path) for finding in report.findings if finding.code.check is check]
+        if len(found) > _FINDINGS_SHOWN:
+            found[_FINDINGS_SHOWN:] = [f"and {len(found) - _FINDINGS_SHOWN} more; --json lists all"]
+        first, *rest = [result.note, *found] if check is Check.RESUME and result.note else found or [result.note]
+        rows += [(check.value, _status_text(result.status), first), *(("", "", text) for text in rest)]
+    say_table(rows)
+    if len(report.components) > 1:
+        say("Components:")
+        say_table([*component_row(each), _status_text(each.status)] for each in report.components)
+    if report.not_understood:
+        say(f"Not understood: {some_of(report.not_understood, 6)}")
+    for assumption in report.assumptions:
+        say(f"Assumed: {assumption}")
+    if report.seal_written:
+        say(f"Sealed: {report.seal_written}")
+    failed = {finding.code.check for finding in report.findings if finding.failed}
+    verdict = "Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found."
+    say(verdict + _next_command(report.path, Check.RESUME in failed) if failed else verdict)
+
+
+def _status_text(status: Status) -> str:
+    return "FAILED" if status is Status.FAILED else str(status.value)
+
+
+def _next_command(path: str, resumable: bool) -> str:
+    from ckpttool.discovery.runs.listing import run_around
+
+    if not (run := run_around(path)):
+        return ""
+    return f" To find the newest good checkpoint: ckpttool latest {shlex.quote(run)}" + " --resumable" * resumable

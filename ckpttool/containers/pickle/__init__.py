@@ -1,0 +1,1 @@
+"""Reads and writes pickles without importing or running anything that they name."""

@@ -1,0 +1,1 @@
+"""Reads and writes the files of `torch.save`, without torch."""

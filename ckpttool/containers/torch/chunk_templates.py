@@ -1,0 +1,108 @@
+"""Open many one-tensor torch files quickly, by what they have in common.
+
+A DCP checkpoint is up to millions of them, in a few shapes. Two of one shape differ only in their data, its CRC, and a
+random id with its CRC. So one of each shape is parsed and checked in full, and the others are compared with it, byte
+for byte. Whatever differs in any other way is parsed in full too, and so gets the usual findings.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from zlib_ng import zlib_ng
+
+from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.containers.torch.tensors import TorchTensor
+from ckpttool.core.arrays.lazy import Stored
+from ckpttool.core.arrays.records import Record, read_bytes
+
+_DATA, _ID = "data/0", ".data/serialization_id"
+_LARGEST_FRAME = 4096
+_MOST_LENGTHS, _MOST_OF_A_LENGTH = 4096, 4
+
+
+class Lookalikes:
+    """Safe to share among threads."""
+
+    def __init__(self) -> None:
+        self._frames: dict[int, list[_Frame]] = {}
+
+    def read(self, whole: Record) -> TorchFile:
+        """Like `read_torch`, but records that are known to be sound may be left out of the result."""
+        known = self._frames.get(whole.length, [])
+        if whole.offset + whole.length <= whole.source.size:
+            for frame in known:
+                if found := frame.match(whole):
+                    return found
+        opened = read_torch(whole.source, whole.offset, whole.length)
+        has_room = len(known) < _MOST_OF_A_LENGTH and len(self._frames) < _MOST_LENGTHS
+        if has_room and (learned := _frame_of(opened, whole)):
+            self._frames[whole.length] = [*known, learned]
+        return opened
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """The sound bytes before and after a file's tensor data. Positions count from the start of `tail`."""
+
+    model: TorchFile
+    tensor: TorchTensor
+    stored: Stored
+    head: bytes
+    tail: bytes
+    data_crcs: tuple[int, ...]
+    id: slice
+    id_crcs: tuple[int, ...]
+
+    def match(self, whole: Record) -> TorchFile | None:
+        source, stored, start = whole.source, self.stored, whole.offset + len(self.head)
+        if read_bytes(source, whole.offset, len(self.head)) != self.head:
+            return None
+        tail, expected = read_bytes(source, start + stored.record.length, len(self.tail)), bytearray(self.tail)
+        crc, id_crc = tail[self.data_crcs[0] : self.data_crcs[0] + 4], _packed(zlib_ng.crc32(tail[self.id]))
+        expected[self.id] = tail[self.id]
+        for positions, value in ((self.data_crcs, crc), (self.id_crcs, id_crc)):
+            for at in positions:
+                expected[at : at + 4] = value
+        if tail != expected:
+            return None
+        record = Record(source, start, stored.record.length, int.from_bytes(crc, "little") or None)
+        data = Stored(stored.dtype, stored.shape, record, stored.offset, stored.strides)
+        tensor = TorchTensor(data, self.tensor.requires_grad, self.tensor.is_parameter)
+        return replace(self.model, value=tensor, named_records={_DATA: record}, source=source)
+
+
+def _frame_of(opened: TorchFile, whole: Record) -> _Frame | None:
+    """None unless the file is one plain tensor, and all but its data has the right CRC."""
+    tensor, others = opened.value, dict(opened.named_records)
+    data = others.pop(_DATA, None)
+    if not isinstance(tensor, TorchTensor) or not isinstance(stored := tensor.data, Stored) or stored.record != data:
+        return None
+    if whole.length - data.length > _LARGEST_FRAME or any(r.source is not whole.source for r in opened.records()):
+        return None
+    stop = data.offset + data.length
+    head = read_bytes(whole.source, whole.offset, data.offset - whole.offset)
+    tail = read_bytes(whole.source, stop, whole.offset + whole.length - stop)
+    for record in others.values():
+        around, at = (head, record.offset - whole.offset) if record.offset < stop else (tail, record.offset - stop)
+        content = around[at : at + record.length]
+        if len(content) != record.length or zlib_ng.crc32(content) != (record.crc or 0):
+            return None
+    own_id = others.get(_ID)
+    data_crcs, id_crcs = _positions(data, head, tail), _positions(own_id, head, tail) if own_id else ()
+    if not data_crcs or (own_id and (not id_crcs or own_id.offset < stop)):
+        return None
+    where = slice(own_id.offset - stop, own_id.offset - stop + own_id.length) if own_id else slice(0)
+    return _Frame(opened, tensor, stored, head, tail, data_crcs, where, id_crcs)
+
+
+def _positions(record: Record, head: bytes, tail: bytes) -> tuple[int, ...]:
+    """Of a record's CRC after its data and in the directory. None are given if the same bytes stand elsewhere too."""
+    crc = _packed(record.crc or 0)
+    first, last = tail.find(crc), tail.rfind(crc)
+    is_clear = record.crc and crc not in head and first < last == tail.find(crc, first + 1)
+    return (first, last) if is_clear else ()
+
+
+def _packed(crc: int) -> bytes:
+    return crc.to_bytes(4, "little")

@@ -1,0 +1,40 @@
+"""Lay out a file that `torch.load` reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.containers.pickle.write import pickled
+from ckpttool.containers.torch.tensors import TorchTensor, describe_tensor
+from ckpttool.containers.zip.write import ALIGNMENT, zip_segments
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.output_files import OutputFile, Segment
+
+
+def torch_segments(
+    value: Any, attachments: Mapping[str, bytes] | None = None, keep_marks: bool = True
+) -> list[Segment]:
+    """Every `Array` in `value` becomes a row-major tensor. One that occurs twice is stored once, and loads as tied.
+
+    `attachments` are further zip records, which torch ignores. Without `keep_marks`, a `TorchTensor` is written
+    as a plain tensor that needs no gradient.
+    """
+    arrays: list[Array] = []
+
+    def describe(array: Any) -> Any:
+        if not isinstance(array, Array):
+            raise UnsupportedError(f"cannot write a {type(array).__name__} into a torch file")
+        arrays.append(array)
+        return describe_tensor(array if keep_marks else TorchTensor(array), str(len(arrays) - 1))
+
+    records: list[tuple[str, bytes | Array]] = [("data.pkl", pickled(value, describe))]
+    records += [(".storage_alignment", b"%d" % ALIGNMENT), ("byteorder", b"little")]
+    records += [(f"data/{key}", array) for key, array in enumerate(arrays)]
+    records += [("version", b"3\n"), *(attachments or {}).items()]
+    return zip_segments((f"archive/{name}", content) for name, content in records)
+
+
+def torch_file(path: str, value: Any) -> OutputFile:
+    return OutputFile.of(path, torch_segments(value))

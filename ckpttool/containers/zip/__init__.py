@@ -1,0 +1,1 @@
+"""Reads and writes zip files in the way that torch lays them out."""

@@ -1,0 +1,1 @@
+"""Lazy arrays describe where the elements of a tensor lie in files. Views rearrange them and read nothing."""

@@ -1,0 +1,20 @@
+"""Changes of dtype, rounded as torch rounds them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ckpttool.core.arrays.dtypes import DType, Values
+from ckpttool.core.arrays.lazy import Array, Computed
+
+
+def cast_into(out: Values, values: Values) -> None:
+    """Round to nearest even. Like torch, reach a type narrower than float32 by way of float32."""
+    with np.errstate(all="ignore"):
+        if out.itemsize < 4 and values.dtype != np.float32:
+            values = values.astype(np.float32)
+        np.copyto(out, values, casting="unsafe")
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    return array if array.dtype is dtype else Computed(dtype, cast_into, array)

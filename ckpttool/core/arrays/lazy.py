@@ -1,0 +1,203 @@
+"""Lazy arrays: a dtype, a shape, and a way to say where the elements of any box lie.
+
+An array holds no values and reads none. `pieces` lowers a box, through any stack of views, to strided windows on
+records; the engine does the rest. Arrays are immutable and compare by identity.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpttool.core.arrays.boxes import Box, Shape, flat_boxes, row_major_strides, span
+from ckpttool.core.arrays.dtypes import DType, Values, dtype_of
+from ckpttool.core.arrays.records import InMemory, Record, Source
+from ckpttool.core.errors import damaged
+from ckpttool.core.findings import Code
+
+
+class Piece(NamedTuple):
+    """A box of an array, and where its elements are. Offset and strides count elements of `origin`."""
+
+    box: Box
+    origin: Record | Computed
+    offset: int
+    strides: Shape
+
+    def placed(self, box: Box) -> Piece:
+        return Piece(box, self.origin, self.offset, self.strides)
+
+    def narrowed(self, box: Box) -> Piece:
+        """The part of this piece in `box`, which must lie inside it."""
+        skipped = sum(map(mul, box.relative_to(self.box.start).start, self.strides))
+        return Piece(box, self.origin, self.offset + skipped, self.strides)
+
+
+class Array(ABC):
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, dtype: DType, shape: Iterable[int]) -> None:
+        self.dtype = dtype
+        self.shape: Shape = tuple(shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def box(self) -> Box:
+        return Box.whole(self.shape)
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        """The arrays that this one is made of, as far as the index knows them."""
+        return ()
+
+    @abstractmethod
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        """Pieces that cover a non-empty box exactly once."""
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
+        """A row-major range as consecutive boxes. Views that keep the order hand this on, and so cost nothing."""
+        return ((self, box) for box in flat_boxes(self.shape, start, stop))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype} {list(self.shape)}>"
+
+
+class Stored(Array):
+    """A strided window on one record."""
+
+    __slots__ = ("offset", "record", "strides")
+
+    def __init__(
+        self, dtype: DType, shape: Iterable[int], record: Record, offset: int = 0, strides: Shape | None = None
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.record, self.offset = record, offset
+        self.strides = row_major_strides(self.shape) if strides is None else strides
+        numbers = (offset, *self.shape, *self.strides)
+        valid = len(self.strides) == len(self.shape) and all(type(n) is int and n >= 0 for n in numbers)
+        if not valid or (self.size and (offset + span(self.shape, self.strides)) * dtype.itemsize > record.length):
+            message = f"a {dtype} tensor of shape {list(self.shape)} does not fit its {record.length} stored bytes"
+            raise damaged(Code.FILE_CORRUPT, message, record.source.path)
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        yield Piece(box, self.record, self.offset + sum(map(mul, box.start, self.strides)), self.strides)
+
+
+class Deferred(Array):
+    """An array that the index describes, and whose bytes are located when they are first wanted."""
+
+    __slots__ = ("_locate",)
+
+    def __init__(self, dtype: DType, shape: Iterable[int], locate: Callable[[], Array]) -> None:
+        """`locate` must check that what it finds has this dtype and shape, and should remember it."""
+        super().__init__(dtype, shape)
+        self._locate = locate
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        return self._locate().pieces(box)
+
+
+class Computed(Array):
+    """An elementwise function of arrays of one shape. To views it looks like a row-major record."""
+
+    __slots__ = ("inputs", "kernel")
+
+    def __init__(self, dtype: DType, kernel: Callable[..., object], *inputs: Array) -> None:
+        """`kernel(out, *values)` fills `out`; all are one-dimensional."""
+        super().__init__(dtype, inputs[0].shape)
+        if any(array.shape != self.shape for array in inputs):
+            raise ValueError(f"inputs of different shapes: {inputs}")
+        self.kernel, self.inputs = kernel, inputs
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return self.inputs
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        strides = row_major_strides(self.shape)
+        yield Piece(box, self, sum(map(mul, box.start, strides)), strides)
+
+    def box_of(self, piece: Piece) -> Box | None:
+        """The box of this array that has a piece's elements, in their order. None if a view has reordered them."""
+        wanted = [axis for axis in zip(piece.box.shape, piece.strides, strict=True) if axis[0] > 1]
+        start, shape, rest = [], [], piece.offset
+        for size, stride in zip(self.shape, row_major_strides(self.shape), strict=True):
+            first, rest = divmod(rest, stride)
+            fits = wanted and wanted[0][1] == stride and first + wanted[0][0] <= size
+            start.append(first)
+            shape.append(wanted.pop(0)[0] if fits else 1)
+        return None if wanted else Box(tuple(start), tuple(shape))
+
+
+class Watched(Computed):
+    """The values of its first input, which `kernel(*values)` is shown on their way, beside those of the others."""
+
+    __slots__ = ()
+
+
+Read = Callable[[Array, Box], Values]
+"""Gives the values of a box of an array, in the box's shape."""
+
+
+class Generated(Computed):
+    """A function of whichever parts of its sources it asks for. It has no elementwise inputs."""
+
+    __slots__ = ("sources",)
+
+    def __init__(
+        self, dtype: DType, shape: Shape, kernel: Callable[[Values, Box, Read], None], *sources: Array
+    ) -> None:
+        """`kernel(out, box, read)` fills `out`, which has the shape of `box`."""
+        Array.__init__(self, dtype, shape)
+        self.kernel, self.inputs, self.sources = kernel, (), sources
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return self.sources
+
+
+def constant(values: Values) -> Array:
+    """A small array from memory, such as a step counter."""
+    data = np.asarray(values).tobytes()
+    return Stored(dtype_of(values.dtype), values.shape, Record(InMemory(data), 0, len(data)))
+
+
+_ZERO = Record(InMemory(bytes(16)), 0, 16)
+
+
+def zeros(dtype: DType, shape: Shape) -> Array:
+    return Stored(dtype, shape, _ZERO, strides=(0,) * len(shape))
+
+
+def raw_bytes(source: Source, offset: int = 0, length: int | None = None) -> Array:
+    """A file, or a part of one, to be copied as it is."""
+    length = source.size - offset if length is None else length
+    return Stored(dtype_of(np.dtype("uint8")), (length,), Record(source, offset, length))
+
+
+def files_of(array: Array, box: Box | None = None) -> list[str]:
+    """The files that hold a box of an array."""
+    box = array.box if box is None else box
+    paths: dict[str, None] = {}
+    for piece in array.pieces(box) if box.size else ():
+        if isinstance(piece.origin, Generated):
+            paths.update(dict.fromkeys(path for source in piece.origin.sources for path in files_of(source)))
+        elif isinstance(piece.origin, Computed):
+            stop = piece.offset + span(piece.box.shape, piece.strides)
+            for parent, part in piece.origin.inputs[0].runs(piece.offset, stop):
+                paths.update(dict.fromkeys(files_of(parent, part)))
+        elif not isinstance(piece.origin.source, InMemory):
+            paths[piece.origin.source.path] = None
+    return list(paths)

@@ -1,0 +1,156 @@
+"""Arrays assembled from boxes, and the proof that the boxes cover them exactly once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import lt
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpttool.core.arrays.boxes import Box, Shape, replaced, row_major_strides
+from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.arrays.lazy import Array, Piece, zeros
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import CORNERS
+
+Corners = NDArray[np.int64]
+_PASS = 1024  # a pass over the boxes costs as much as this many, however few there are
+_FEW = 16
+"""Up to this many tiles are kept once they are made, and a loop finds them sooner than NumPy does."""
+
+
+class Tile(NamedTuple):
+    """An array that fills a box of a larger one."""
+
+    start: Shape
+    array: Array
+
+    @property
+    def box(self) -> Box:
+        return Box(self.start, self.array.shape)
+
+
+class Tiled(Array):
+    """Boxes are two (n, ndim) tables and tiles are made on demand, since an index can hold millions."""
+
+    __slots__ = ("_few", "_made_of", "_tile", "starts", "stops")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Shape,
+        starts: Corners,
+        stops: Corners,
+        tile: Callable[[int], Array],
+        made_of: Sequence[Array] = (),
+    ) -> None:
+        """`made_of` lists the tiles that may hold tilings of their own, so that the coverage check finds those."""
+        super().__init__(dtype, shape)
+        self.starts, self.stops, self._tile, self._made_of = starts, stops, tile, made_of
+        self._few: list[tuple[Tile, Shape]] | None = None
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return self._made_of
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        for tile, part in self._parts(box):
+            for piece in tile.array.pieces(part.relative_to(tile.start)):
+                yield piece.placed(piece.box.shifted(tile.start))
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
+        if len(self.shape) != 1 or start >= stop:
+            yield from super().runs(start, stop)
+            return
+        for tile, part in sorted(self._parts(Box((start,), (stop - start,))), key=lambda pair: pair[1].start):
+            yield from tile.array.runs(part.start[0] - tile.start[0], part.stop[0] - tile.start[0])
+
+    def _parts(self, box: Box) -> list[tuple[Tile, Box]]:
+        parts = [(tile, part) for tile in self._near(box) if (part := tile.box.intersect(box))]
+        # Callers prove coverage first. This is the last guard against handing out uninitialised memory.
+        if sum(part.size for _, part in parts) != box.size:
+            raise DamagedError(self.coverage_fault() or Finding(Code.COVERAGE_GAP, f"no chunk holds {box}"))
+        return parts
+
+    def _near(self, box: Box) -> list[Tile]:
+        start, stop = box.start, box.stop
+        if len(self.starts) > _FEW:
+            near = np.flatnonzero(((self.starts < stop) & (self.stops > start)).all(axis=1))
+            return list(map(self._made, near.tolist()))
+        if self._few is None:
+            self._few = [(tile, tile.box.stop) for tile in map(self._made, range(len(self.starts)))]
+        return [tile for tile, end in self._few if all(map(lt, tile.start, stop)) and all(map(lt, start, end))]
+
+    def _made(self, number: int) -> Tile:
+        return Tile(tuple(self.starts[number].tolist()), self._tile(number))
+
+    def coverage_fault(self) -> Finding | None:
+        """None if every element lies in exactly one box. O(n log n).
+
+        Give a box's corners alternating signs: their running sum over all axes is 1 inside the box and 0 outside.
+        So the boxes tile the whole exactly when all corners cancel against the whole's, and the first corner that is
+        left over is an element with too few or too many boxes.
+        """
+        if ((self.starts < 0) | (self.stops < self.starts)).any():
+            return Finding(Code.COVERAGE_OVERLAP, "a chunk has a negative offset or size")
+        filled = (self.stops > self.starts).all(axis=1)
+        starts, stops = self.starts[filled], self.stops[filled]
+        if (stops > self.shape).any():
+            return Finding(Code.COVERAGE_OVERLAP, f"a chunk reaches outside the shape {list(self.shape)}")
+        if not self.size or (len(starts) == 1 and not starts.any() and (stops == self.shape).all()):
+            return None
+        starts, stops = np.vstack([starts, [self.box.start]]), np.vstack([stops, [self.shape]])
+        weights = np.append(np.ones(len(starts) - 1), -1)
+        cut = [axis for axis, size in enumerate(self.shape) if (stops[:, axis] - starts[:, axis] != size).any()]
+        CORNERS.check((len(starts) + _PASS) << len(cut), f"a tensor of shape {list(self.shape)}")
+        lattice = [self.shape[axis] + 1 for axis in cut]
+        strides = np.array(row_major_strides(lattice), dtype=np.int64)
+        keys, signs = [], []
+        for high in itertools.product((False, True), repeat=len(cut)):
+            keys.append(np.where(high, stops[:, cut], starts[:, cut]).astype(np.int64) @ strides)
+            signs.append(weights * (-1) ** sum(high))
+        corners, which = np.unique(np.concatenate(keys), return_inverse=True)
+        excess = np.bincount(which, np.concatenate(signs))
+        if not excess.any():
+            return None
+        first = np.flatnonzero(excess)[0]
+        found = dict(zip(cut, np.unravel_index(corners[first], lattice), strict=True)) if cut else {}
+        where = f"element {[int(found.get(axis, 0)) for axis in range(len(self.shape))]} of {list(self.shape)}"
+        if excess[first] < 0:
+            return Finding(Code.COVERAGE_GAP, f"no chunk holds {where}")
+        return Finding(Code.COVERAGE_OVERLAP, f"{int(excess[first]) + 1} chunks hold {where}")
+
+
+def tiled(dtype: DType, shape: Shape, tiles: Iterable[Tile]) -> Array:
+    """Assemble an array. Gaps and overlaps are allowed here, and reported by the coverage check."""
+    tiles = list(tiles)
+    for tile in tiles:
+        if tile.array.dtype is not dtype or not len(tile.start) == len(tile.array.shape) == len(shape):
+            message = f"a {tile.array.dtype} shard of shape {list(tile.array.shape)} in a {dtype} {list(shape)} tensor"
+            raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message))
+    arrays = [tile.array for tile in tiles]
+    if len(tiles) == 1 and tiles[0].box == Box.whole(shape):
+        return arrays[0]
+    table = (len(tiles), len(shape))
+    starts = np.array([tile.start for tile in tiles], dtype=np.int64).reshape(table)
+    sizes = np.array([array.shape for array in arrays], dtype=np.int64).reshape(table)
+    return Tiled(dtype, shape, starts, starts + sizes, arrays.__getitem__, arrays)
+
+
+def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    first = arrays[0]
+    *borders, length = itertools.accumulate((array.shape[axis] for array in arrays), initial=0)
+    tiles = (Tile(replaced(first.box.start, axis, at), array) for at, array in zip(borders, arrays, strict=True))
+    return tiled(first.dtype, replaced(first.shape, axis, length), tiles)
+
+
+def pad(array: Array, axis: int, length: int) -> Array:
+    """Extend an axis to `length` with zeros."""
+    missing = length - array.shape[axis]
+    if missing < 0:
+        raise ValueError(f"cannot pad axis {axis} of {array} to {length}")
+    return concatenate([array, zeros(array.dtype, replaced(array.shape, axis, missing))], axis) if missing else array

@@ -1,0 +1,204 @@
+"""The saves in a run folder, in the order of their steps. File times and the order of names play no part."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ckpttool.containers.seal import seal_name
+from ckpttool.core.errors import CkpttoolError, StorageError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.discovery.locate import Located, Parts, locate
+from ckpttool.discovery.parts import in_parts
+from ckpttool.discovery.runs.members import (
+    adapter_of,
+    has_trainer_name,
+    is_closed,
+    is_trainers,
+    members_of,
+    possible_saves,
+    unreadable_members,
+)
+from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_step, series_of, step_number
+from ckpttool.discovery.runs.pointers import pointer_targets, pointing_adapter
+from ckpttool.discovery.saves.save import read_save
+from ckpttool.discovery.unread import refuse_unread
+from ckpttool.engine.distributed.team import ALONE
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common import trainer_files
+from ckpttool.storage.files import DeniedError, File, Folder, folder_at
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """One save of a run, as far as names tell."""
+
+    path: str
+    step: int | None = None
+    position: int | None = None
+    """Its step, or its number where the saves only count up. None if nothing places it among the others."""
+    last_file: str | None = None
+    """A file that the trainer around the format writes last."""
+    parts: tuple[str, ...] = ()
+    """Its folders on other nodes."""
+    before: tuple[str, ...] | None = None
+    """The one or two saves of its series that came before it, the nearest first. None if that is not known."""
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Folder
+    saves: tuple[RunEntry, ...]
+    """Oldest first, then those without a position."""
+    others: tuple[str, ...]
+    """Names of the folders that are no saves of this run."""
+    pointers: Mapping[str, str | None]
+    is_one_save: bool = False
+
+    @property
+    def model_runs(self) -> list[Folder]:
+        """OpenRLHF gives its actor and its critic a run each, and resumes them together."""
+        folders = self.folder.folders.items() if not self.is_one_save else ()
+        return [folder for name, folder in folders if is_role(name) and pointing_adapter(folder)]
+
+    def require_understood(self) -> None:
+        """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
+        if names := [folder.name for folder in self.model_runs]:
+            raise UsageError(f"{self.folder.path} has a run for each model ({some_of(names)}); --component picks one")
+        for pointer, target in self.pointers.items():
+            if target and _is_out_of_sight(self.folder, target):
+                raise UsageError(
+                    f"{self.folder.path_of(pointer)} names {target}, and a hidden or nested folder is not taken for "
+                    "a save of the run; verify it by itself, or move it"
+                )
+        if not self.saves and (closed := [name for name in self.others if is_closed(self.folder.folders[name])]):
+            raise DeniedError(
+                f"cannot tell whether {some_of(closed)} in {self.folder.path} are saves: Permission denied"
+            )
+        if self.saves:
+            return
+        if unknown := possible_saves(self.folder, self.others):
+            raise UsageError(f"cannot tell whether {some_of(unknown)} in {self.folder.path} are saves; verify each")
+
+    def require_run_folder(self) -> None:
+        if self.is_one_save:
+            raise UsageError(f"{self.folder.path} is one checkpoint; name the run folder that holds it")
+
+
+def _is_out_of_sight(run: Folder, target: str) -> bool:
+    """A DeepSpeed tag is any text, such as `epoch1/step300`."""
+    return ("/" in target or target.startswith(".")) and run.find_folder(target) is not None
+
+
+def part_paths(parts: Parts) -> tuple[str, ...]:
+    return (os.fspath(parts),) if isinstance(parts, str | os.PathLike) else tuple(os.fspath(part) for part in parts)
+
+
+def _parts_of(entry: File | Folder) -> tuple[str, ...]:
+    return tuple(place.path for place in entry.places[1:]) if isinstance(entry, Folder) else ()
+
+
+def read_run(path: str | os.PathLike[str], parts: Parts = ()) -> Run:
+    folder, file = in_parts([os.fspath(path), *part_paths(parts)], ALONE)
+    if file:
+        raise UsageError(f"{path} is a file; name the run folder")
+    refuse_unread(folder)
+    if (entries := members_of(folder)) is None:
+        only = RunEntry(folder.path, named_step(folder.name), parts=_parts_of(folder))
+        return Run(folder, (only,), (), {}, is_one_save=True)
+    pointers, names = pointer_targets(folder), {entry.name for entry in entries}
+    others = tuple(name for name in folder.folders if name not in names and not name.startswith("."))
+    entries += unreadable_members(folder, has_others=bool(entries))
+    return Run(folder, _ordered(entries, set(pointers.values())), others, pointers)
+
+
+def run_of(path: str | os.PathLike[str], parts: Parts, component: str | None) -> tuple[Run, str | None]:
+    """The run, and the component to pick in each save. Where each model has a run of its own, that run is picked."""
+    run = read_run(path, parts)
+    own = run.folder.find_folder(component.strip("/")) if component else None
+    if own and not run.is_one_save and own.name not in {save.name for save in run.saves if save.step is not None}:
+        return read_run(own.path, _parts_of(own)), None
+    return run, component
+
+
+def saves_in(path: str) -> tuple[str, ...]:
+    """The saves that replacing a folder would delete. A model that was exported there is none."""
+    with suppress(CkpttoolError):
+        run = read_run(path)
+        adapter = adapter_of(run.folder) if run.is_one_save and not is_trainers(run.folder) else None
+        return () if adapter and adapter.is_export else tuple(save.path for save in run.saves)
+    return ()
+
+
+def saves_before(save: Located) -> tuple[str, ...]:
+    """The one or two saves of its series that lie beside it and came before it, the nearest first."""
+    file, home = save.place.file, save.home
+    file = file if file and is_numbered(file.name) else None  # `step_100/model.pt` goes by its folder
+    if save.place.file and not file and len(home.files.keys() - {seal_name(save.place.file.name)}) > 1:
+        return ()  # one file of a save was named
+    name = (file or home).name
+    if (own := step_number(name)) is None or not is_numbered(name) or len(home.places) > 1:
+        return ()
+    with suppress(StorageError):
+        entries: Mapping[str, File | Folder] = home.files if file else home.parent.folders
+        beside = {step_number(n) or 0: entry.path for n, entry in entries.items() if series_of(n) == series_of(name)}
+        return tuple(beside[step] for step in sorted(beside, reverse=True) if step < own)[:2]
+    return ()
+
+
+def run_around(path: str) -> str | None:
+    """The run folder that a path is, or is a save of."""
+    above = os.path.dirname(path) or os.curdir
+    with suppress(CkpttoolError):
+        if (run := read_run(path)).pointers or (run.saves and not run.is_one_save):
+            return path
+    with suppress(CkpttoolError):
+        name = os.path.basename(path)
+        if is_numbered(name) or pointing_adapter(folder_at(above)):
+            return above
+    return None
+
+
+def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tuple[RunEntry, ...]:
+    by_name = {entry.name: entry for entry in entries}
+    steps = {name: _recorded_step(e) if named_step(name) is None else named_step(name) for name, e in by_name.items()}
+    sizes, positions = Counter(map(series_of, by_name)), steps
+    if None in steps.values() and len(sizes) == 1 and next(iter(sizes)).count("#") == 1:
+        positions = {name: int(digits) for name in by_name if (digits := NUMBER.findall(name)[0]).isdecimal()}
+
+    def order(save: RunEntry) -> tuple[object, ...]:
+        numbers = [float(number) for number in NUMBER.findall(save.name)]
+        return save.position is None, save.position, save.name in pointed, sizes[series_of(save.name)], numbers
+
+    trainer = any(map(is_trainers, by_name.values()))
+    saves = (
+        RunEntry(
+            e.path,
+            steps[name],
+            positions.get(name),
+            trainer_files.STATE if trainer and has_trainer_name(e) else None,
+            _parts_of(e),
+        )
+        for name, e in by_name.items()
+    )
+    ordered: list[RunEntry] = []
+    before: dict[str, tuple[str, ...]] = {}
+    for save in sorted(saves, key=order):
+        earlier = before.get(series_of(save.name), ())
+        ordered.append(replace(save, before=() if save.parts or save.position is None else earlier))
+        before[series_of(save.name)] = (save.path, *earlier[:1])
+    return tuple(ordered)
+
+
+def _recorded_step(entry: File | Folder) -> int | None:
+    try:
+        return read_save(locate(entry.path, _parts_of(entry)), ReadOptions(resolve=False)).main.checkpoint.state.step
+    except CkpttoolError:
+        return None

@@ -1,0 +1,183 @@
+"""Which files and folders of a run are its saves."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.discovery.recognition import holds_a_save
+from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of
+from ckpttool.discovery.runs.pointers import can_point_at, is_universal, pointer_targets, pointing_adapter
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
+from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
+from ckpttool.formats import single
+from ckpttool.formats.base import Adapter
+from ckpttool.formats.common import trainer_files
+from ckpttool.formats.registry import FOLDER_ADAPTERS
+from ckpttool.storage.files import DeniedError, File, Folder, dangling_links
+from ckpttool.storage.urls import is_url
+
+_MAY_BE_STATE = (FileKind.CONTAINER, FileKind.UNKNOWN)
+_SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights", re.IGNORECASE)
+_FRAMEWORK_SERIES = frozenset(
+    {"#", "iter_#", "global_step#", "global_step_#", "step-#", "checkpoint-#", "checkpoint_#", "step_#", "step#"}
+)
+
+
+def members_of(folder: Folder) -> list[File | Folder] | None:
+    """The saves of a run. None if the folder is one save itself."""
+    itself = None if _is_named_like_a_step(folder) else adapter_of(folder)
+    entries = _members(folder, itself) if not itself or itself.is_export or _has_steps_inside(folder, itself) else []
+    if (itself and not entries) or (not any(is_numbered(entry.name) for entry in entries) and _is_nested_save(folder)):
+        return None
+    return entries
+
+
+def unreadable_members(run: Folder, has_others: bool) -> list[File | Folder]:
+    """What lies behind a link that leads nowhere, or in a file of an unknown kind, may be the newest save."""
+    pointed = pointer_targets(run).values()
+    links = [Folder(run.path_of(name)) for name in dangling_links(run) if is_numbered(name) or name in pointed]
+    return [*links, *(file for name, file in run.files.items() if has_others and _is_unknown_save(name))]
+
+
+def possible_saves(run: Folder, other_folders: Iterable[str]) -> list[str]:
+    """In a run without any save that is recognised: the names of whatever may be one all the same."""
+    folders = [name for name in other_folders if is_numbered(name) or _may_hold_saves(run.folders[name])]
+    links = [name for name in dangling_links(run) if kind_by_name(name) in _MAY_BE_STATE]
+    return [*folders, *filter(_may_be_save, run.files), *links]
+
+
+def _members(run: Folder, final: Adapter | None) -> list[File | Folder]:
+    folders = {name: folder for name, folder in run.folders.items() if not (name.startswith(".") or _is_alias(folder))}
+    known = {name: adapter for name, folder in folders.items() if (adapter := _readable_adapter(folder))}
+    if final and not final.recognises(run):  # the final model's own step is no save of the run
+        folders = {name: f for name, f in folders.items() if not final.recognises(f)}
+        known = {name: adapter for name, adapter in known.items() if name in folders}
+    if framework := None if final else pointing_adapter(run):
+        known = {name: a for name, a in known.items() if a is framework and can_point_at(framework, name)}
+    names = [name for name, adapter in known.items() if not adapter.is_export or is_trainers(folders[name])]
+    names = [name for name in names if not is_universal(folders[name])] or names
+    if not (framework or any(map(is_numbered, names))):
+        nested = [name for name, f in folders.items() if name not in known and is_numbered(name) and _holds_saves(f)]
+        names = [*(names or known), *nested]
+    if not framework:
+        names = _of_one_job(run, names)
+    # A save that has only begun, or that cannot be listed, shows by its name alone.
+    series = {series_of(name) for name in names} or _FRAMEWORK_SERIES - (set() if framework else {"#"})
+    # One with a name of its own that we may not look into is a save if the pointer says so.
+    names += [name for name in pointer_targets(run).values() if name in folders and is_closed(folders[name])]
+    found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
+    if found or framework:
+        return found
+    files = [name for name, file in run.files.items() if single.has_known_suffix(file)]
+    files = files if len(files) == 1 and not final else list(filter(is_numbered, files))
+    return [run.files[name] for name in _of_one_job(run, files) if not _is_alias(run.files[name])]
+
+
+def adapter_of(folder: Folder) -> Adapter | None:
+    """The format of a folder that holds one save and no other."""
+    for adapter in FOLDER_ADAPTERS:
+        if adapter.recognises(folder):
+            return adapter
+        own_pointer = adapter is pointing_adapter(folder) and named_step(folder.name) is not None
+        if (own_pointer or adapter.wraps(folder)) and sum(map(adapter.recognises, folder.folders.values())) == 1:
+            return adapter
+    return None
+
+
+def _is_named_like_a_step(run: Folder) -> bool:
+    """A run folder such as `81734`, after its job, which holds a pointer and the save of another step."""
+    adapter, own = pointing_adapter(run), named_step(run.name)
+    if adapter is None or own is None or adapter.wraps(run) or adapter.recognises(run):
+        return False
+    return any(named_step(name) not in (None, own) for name in run.folders)
+
+
+def _is_nested_save(folder: Folder) -> bool:
+    """Without such a sign, folders like `best` and `last` are saves of a run, and not components of one save."""
+    has_sign = is_numbered(folder.name) or any(
+        name == PIPELINE_INDEX or name.startswith("optimizer.") or trainer_files.RNG_FILE.fullmatch(name)
+        for name in folder.files
+    )
+    has_sign = has_sign or any(is_role(name) and not pointing_adapter(f) for name, f in folder.folders.items())
+    return has_sign and not pointing_adapter(folder) and holds_a_save(folder)
+
+
+def _has_steps_inside(folder: Folder, adapter: Adapter) -> bool:
+    """Apart from the one that a trainer's folder wraps."""
+    inner = (f for name, f in folder.folders.items() if is_numbered(name) and _holds_saves(f))
+    return any(adapter.recognises(folder) or not adapter.recognises(step) for step in inner)
+
+
+def _of_one_job(run: Folder, names: list[str]) -> list[str]:
+    """Without copies and temporaries, such as `step-100.bak` and `tmp-checkpoint-500`."""
+    numbered = {series_of(name) for name in names if is_numbered(name)}
+    own = numbered & _FRAMEWORK_SERIES or numbered
+    if len(own) > 1:
+        raise UsageError(f"{run.path} holds the saves of several runs ({some_of(sorted(own))}); give each a folder")
+    return [name for name in names if series_of(name) not in numbered - own]
+
+
+def _is_alias(entry: File | Folder) -> bool:
+    """A link such as `last -> step-300`, which is no save of its own."""
+    if is_url(entry.path) or not os.path.islink(entry.path):
+        return False
+    return os.path.dirname(os.path.realpath(entry.path)) == os.path.realpath(os.path.dirname(entry.path))
+
+
+def _readable_adapter(folder: Folder) -> Adapter | None:
+    try:
+        return adapter_of(folder)
+    except StorageError:
+        return None
+
+
+def is_closed(folder: Folder) -> bool:
+    try:
+        adapter_of(folder)
+    except DeniedError:
+        return folder.name != "lost+found"
+    return False
+
+
+def _holds_saves(folder: Folder) -> bool:
+    try:
+        return holds_a_save(folder)
+    except StorageError:
+        return False
+
+
+def has_trainer_name(entry: File | Folder) -> bool:
+    return series_of(entry.name) == trainer_files.SERIES
+
+
+def is_trainers(entry: File | Folder) -> bool:
+    try:
+        return has_trainer_name(entry) and isinstance(entry, Folder) and trainer_files.is_trainers(entry.files)
+    except StorageError:
+        return False
+
+
+def _is_unknown_save(file_name: str) -> bool:
+    return kind_by_name(file_name) is FileKind.UNKNOWN and bool(re.match(r"(ckpt|checkpoint)[-_]?\d", file_name))
+
+
+def _may_be_save(file_name: str) -> bool:
+    kind = kind_by_name(file_name)
+    is_named_so = is_numbered(file_name) or bool(_SAVE_WORD.search(file_name))
+    return kind is FileKind.CONTAINER or (kind is FileKind.UNKNOWN and is_named_so)
+
+
+def _may_hold_saves(folder: Folder, depth: int = 2) -> bool:
+    """Logs and caches lie in a run before its first save, and must not keep it from starting."""
+    with suppress(StorageError):
+        if folder.name in NO_STATE_FOLDERS:
+            return False
+        if is_numbered(folder.name) or _SAVE_WORD.search(folder.name) or adapter_of(folder):
+            return any(kind_by_name(file.name) in _MAY_BE_STATE for _, file in folder.walk())
+        return depth > 0 and any(_may_hold_saves(inner, depth - 1) for inner in folder.folders.values())
+    return False

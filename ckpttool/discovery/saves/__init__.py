@@ -1,0 +1,1 @@
+"""Splits one save into its components, and accounts for each of its files."""

@@ -1,0 +1,242 @@
+"""Account for every file of a save.
+
+A file belongs to a component that a format reads, or is read as a container, or is parsed as a document, or carries no
+state, or is reported as unchecked. Components are found by what they are, at any depth.
+"""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ckpttool.containers.seal import SEAL
+from ckpttool.containers.signatures import LFS_POINTER_SIZES, placeholder
+from ckpttool.core.arrays.records import Record
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import (
+    DamagedError,
+    NotACheckpointError,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    unless_malformed,
+)
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
+from ckpttool.discovery.locate import NESTED, Located, export_in, nested_in
+from ckpttool.discovery.recognition import holds_a_save
+from ckpttool.discovery.runs.names import is_numbered
+from ckpttool.discovery.runs.pointers import POINTER_FILES
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name, kind_of
+from ckpttool.discovery.saves.placeholders import explained
+from ckpttool.discovery.saves.state_files import PROGRESS, rank_of, read_rank_files, read_state_file, with_rank
+from ckpttool.formats import single
+from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.storage.files import File, Folder, ancestry, dangling_links
+
+ROOT = "model"
+"""The name of the component whose files lie at the top of its save."""
+_UNREADABLE = (DamagedError, UnsupportedError, UsageError)
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """One part of a save, in one format: a model, an optimizer, a scheduler's file, one file of each rank."""
+
+    name: str
+    """Its path in the save, with `*` for the rank."""
+    located: Located
+    checkpoint: Checkpoint | None
+    files: Sequence[File]
+    error: Exception | None = None
+    """Why there is no `checkpoint`."""
+    is_root: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        """It lies beside a format's files, and is no folder of its own."""
+        return self.located.place.file is not None and not self.is_root
+
+    @property
+    def parts(self) -> frozenset[Part]:
+        return self.checkpoint.parts if self.checkpoint else frozenset()
+
+    @property
+    def is_understood(self) -> bool:
+        """False for a file whose content is no known part of a run, or has tensors that are none."""
+        own = self.checkpoint
+        if own is None or not self.is_file or Part.WEIGHTS in own.parts:
+            return own is not None
+        return bool(own.parts or own.dialect) and not own.role(Role.EXTRA)
+
+    @property
+    def scope(self) -> str:
+        """The folder of the save that it lies in: empty, or ending in a slash."""
+        return "" if self.is_root else posixpath.join(posixpath.dirname(self.name), "")
+
+
+@dataclass(frozen=True)
+class Contents:
+    components: Sequence[Component]
+    files: Mapping[str, File]
+    """All of the save's files but its seals, by relative path."""
+    loose: Mapping[str, FileKind]
+    """Those that are in no component."""
+    other_saves: Sequence[str]
+    """Folders inside it that hold other steps."""
+    folders: Sequence[Folder]
+    """Its own, from the top down."""
+
+
+def contents_of(root: Located, options: ReadOptions) -> Contents:
+    if file := root.place.file:
+        return Contents([_read(ROOT, root, options, is_root=True)], {file.name: file}, {}, (), ())
+    return _Walk(root, options).contents()
+
+
+class _Walk:
+    def __init__(self, root: Located, options: ReadOptions) -> None:
+        self._root, self._options = root, options
+        self._components: list[Component] = []
+        self._owners: dict[str, Component] = {}
+        """By the absolute path of each file that a reader has claimed."""
+        self._own_folders: dict[str, Component] = {}
+        """The same for the folders that hold such files, and for the folder of a format that cannot be read."""
+        self._on_the_way: set[str] = set()
+        self._other_saves: list[str] = []
+        self._folders = {"": root.home}
+        if root.adapter is not NESTED:
+            self._add(_read(ROOT, root, options, is_root=True))
+
+    def contents(self) -> Contents:
+        home = self._root.home
+        files = {path: file for path, file in home.walk(self._enter) if not path.endswith(SEAL)}
+        _refuse_dangling_links(self._folders.values(), self._components)
+        kinds = {path: self._kind(file) for path, file in files.items() if _absolute(file) not in self._owners}
+        series: dict[str, list[File]] = {}
+        for path in (path for path, kind in kinds.items() if kind is FileKind.CONTAINER):
+            folder, name = posixpath.split(path)
+            series.setdefault(posixpath.join(folder, with_rank(name, "*")), []).append(files[path])
+        of_files = [self._read_files(name, members) for name, members in series.items()]
+        taken = {_absolute(file) for component in of_files if component for file in component.files}
+        loose = {
+            path: FileKind.UNKNOWN if kind is FileKind.CONTAINER else kind
+            for path, kind in kinds.items()
+            if kind and _absolute(files[path]) not in taken
+        }
+        components = [*self._components, *filter(None, of_files)]
+        return Contents(components, files, loose, self._other_saves, list(self._folders.values()))
+
+    def _enter(self, path: str, folder: Folder) -> bool:
+        """Read the folder as a component if it is one. Returns whether its files belong to this save."""
+        if folder.name in NO_STATE_FOLDERS:
+            return False
+        if not self._on_the_way.isdisjoint(os.path.abspath(place.path) for place in folder.places):
+            # A model in a folder from which a format takes only documents, such as Megatron's `tokenizer/`.
+            if not self._is_claimed(folder) and (found := export_in(folder)):
+                self._add(_read(path, replace(found, team=self._root.team), self._options))
+        elif self._is_another_step(path, folder):
+            self._other_saves.append(path)
+            return False
+        elif not self._is_of_unreadable_format(folder):
+            self._try(path, folder)
+        self._folders[path] = folder
+        return True
+
+    def _try(self, path: str, folder: Folder) -> None:
+        try:
+            found = nested_in(folder)
+        except _UNREADABLE as error:
+            self._add(Component(path, Located(NESTED, Place(folder)), None, (), error))
+        else:
+            if found and found.adapter is NESTED:  # a run inside the save, whose newest step is nested itself
+                self._on_the_way.update(ancestry(os.path.abspath(found.home.path)))
+            elif found:
+                self._add(_read(path, replace(found, team=self._root.team), self._options))
+
+    def _is_claimed(self, folder: Folder) -> bool:
+        containers = (file for name, file in folder.files.items() if kind_by_name(name) is FileKind.CONTAINER)
+        return any(_absolute(file) in self._owners for file in containers)
+
+    def _is_another_step(self, path: str, folder: Folder) -> bool:
+        above = os.path.dirname(os.path.abspath(folder.path))
+        runs = (c.located.place.run for c in self._components if not c.is_root)
+        in_a_run = any(run and os.path.abspath(run.path) == above for run in runs)
+        return (in_a_run or is_numbered(folder.name)) and holds_a_save(folder)
+
+    def _is_of_unreadable_format(self, folder: Folder) -> bool:
+        """Nothing tells which folders below such a component are its own, unless it is an export, which has none."""
+        owners = filter(None, map(self._own_folders.get, ancestry(os.path.abspath(folder.path))))
+        return any(owner.error and not owner.located.adapter.is_export for owner in owners)
+
+    def _add(self, component: Component) -> None:
+        self._components.append(component)
+        place = component.located.place
+        paths = [_absolute(file) for file in (*component.files, place.pointer) if file]
+        self._owners |= {path: component for path in paths if path not in self._owners}
+        folders = {os.path.dirname(path) for path in paths} | {os.path.abspath(p.path) for p in place.folder.places}
+        self._own_folders |= dict.fromkeys(folders - self._own_folders.keys(), component)
+        self._on_the_way.update(above for folder in folders for above in ancestry(folder))
+
+    def _kind(self, file: File) -> FileKind | None:
+        """None for a pointer, and for what may be a file of a format that cannot be read. Their formats see to them."""
+        around = (self._own_folders.get(folder) for folder in ancestry(os.path.dirname(_absolute(file))))
+        owner = next(filter(None, around), None)
+        if file.name in POINTER_FILES and self._root.place.run is self._root.home:
+            return None
+        if owner and owner.error and not (owner.is_root and owner.located.adapter.is_export):
+            return None
+        if owner and owner.located.adapter.own_files.fullmatch(file.name):
+            if owner.error or owner.located.adapter.is_export:
+                return None if owner.error else FileKind.LEFTOVER
+            return FileKind.LEFTOVER if os.path.dirname(_absolute(file)) in self._own_folders else kind_of(file)
+        if self._root.adapter.is_model_folder and _was_not_downloaded(file):
+            return FileKind.UNKNOWN
+        return FileKind.CONTAINER if PROGRESS.fullmatch(file.name) else kind_of(file)
+
+    def _read_files(self, name: str, files: list[File]) -> Component | None:
+        """None for a container that is whole as far as can be told, and uses something that is not handled."""
+        folder, first = self._folders[posixpath.dirname(name)], files[0]
+        adapter = single.SAFETENSORS if name.endswith(".safetensors") else single.TORCH
+        located = Located(adapter, Place(folder, file=first), self._root.team)
+        read: Callable[[], Checkpoint] = partial(read_state_file, name, first, folder, self._options)
+        if rank_of(first.name) is not None:
+            read = partial(read_rank_files, name, files, folder)
+        try:
+            with unless_malformed(f"{first.path} is not laid out as a trainer's state is"):
+                return Component(name, located, read(), files)
+        except DamagedError as error:
+            return Component(name, located, None, files, DamagedError(*explained(error.findings)))
+        except (UnsupportedError, NotACheckpointError):
+            return None
+
+
+def _read(name: str, located: Located, options: ReadOptions, is_root: bool = False) -> Component:
+    try:
+        checkpoint = located.read(options)
+    except _UNREADABLE as error:
+        return Component(name, located, None, (), error, is_root)
+    return Component(name, located, checkpoint, [f for f in checkpoint.files if isinstance(f, File)], None, is_root)
+
+
+def _was_not_downloaded(file: File) -> bool:
+    """A clone may well have fetched the model's own weights, and none of the other large files of its repository."""
+    is_state = "optimizer" in file.name or kind_by_name(file.name) is not FileKind.CONTAINER
+    return not is_state and file.size in LFS_POINTER_SIZES and placeholder(Record(file, 0, file.size)) is not None
+
+
+def _absolute(file: File) -> str:
+    return os.path.abspath(file.path)
+
+
+def _refuse_dangling_links(folders: Iterable[Folder], components: Sequence[Component]) -> None:
+    """What lies behind such a link may be a component. A reader that misses a file has said so itself."""
+    if any(c.checkpoint is None or any(finding.failed for finding in c.checkpoint.findings) for c in components):
+        return
+    for folder in folders:
+        for name, link in dangling_links(folder).items():
+            if kind_by_name(name) in (FileKind.CONTAINER, FileKind.UNKNOWN):
+                raise StorageError(f"{folder.path_of(name)} {link}; mount or restore it, or remove the link")

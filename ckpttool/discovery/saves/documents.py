@@ -1,0 +1,89 @@
+"""Parse the configs and tokenizer files of a save, which a job needs as much as its tensors."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckpttool.containers.pickle.read import collector_paused
+from ckpttool.containers.signatures import impostor, not_a, placeholder
+from ckpttool.containers.text import read_text, read_yaml
+from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import NESTING, TEXT_BYTES
+from ckpttool.storage.files import File
+
+# A broken file under any other name, such as someone's `eval_results.json`, is no reason to roll a run back.
+_LOADED = re.compile(r"config|token|vocab|merges|template|state|info|index|metadata|piece|\.model$", re.IGNORECASE)
+_YAML = (".yaml", ".yml")
+_SMALL = 1 << 20
+_TAIL = 8
+_PIECES_TAG = 0x0A
+
+
+def is_loaded(file_name: str) -> bool:
+    return bool(_LOADED.search(file_name))
+
+
+def document_faults(file: File, read_data: bool) -> Iterator[Finding]:
+    """Unless data is read anyway, a large file is only looked at from both ends."""
+    try:
+        _parse(file, read_data or file.size <= _SMALL)
+    except UnsupportedError as error:
+        yield Finding(Code.FILE_UNCHECKED, f"cannot be checked: {error}", file.path)
+    except DamagedError as error:
+        whole = Record(file, 0, file.size)
+        # A clone without Git LFS has sound tensors beside such a tokenizer.
+        finding = impostor(whole) or error.findings[0]
+        is_only_odd = file.name.endswith(_YAML) and not impostor(whole)  # a list, or several documents
+        is_damage = is_loaded(file.name) and not (placeholder(whole) or is_only_odd)
+        yield finding if is_damage else replace(finding, code=Code.FORMAT_REMARK)
+
+
+def _parse(file: File, wholly: bool) -> None:
+    whole = Record(file, 0, TEXT_BYTES.check(file.size, file.path))
+    if finding := impostor(whole):
+        if file.size or file.name.endswith((".json", ".model")):
+            raise DamagedError(finding)
+    elif not any(read_bytes(file, max(0, file.size - _TAIL))):
+        raise damaged(Code.FILE_SHORT, "ends in zeros", file.path)
+    elif not wholly:
+        return
+    elif file.name.endswith(".json"):
+        try:
+            with collector_paused():  # a tokenizer has a million small lists
+                json.loads(read_text(file))
+        except RecursionError:
+            raise NESTING.exceeded(file.path) from None
+        except ValueError as error:
+            raise damaged(Code.FILE_CORRUPT, f"is not valid JSON: {error}", file.path) from error
+    elif file.name.endswith(_YAML):
+        read_yaml(file)
+    elif file.name.endswith(".model") and _is_broken_sentencepiece(read_bytes(file)):
+        raise not_a("SentencePiece model", whole)
+
+
+def _is_broken_sentencepiece(data: bytes) -> bool:
+    """The file is a protobuf message whose fields all have a length. The pieces come first, and settings after them."""
+    if data[0] != _PIECES_TAG:
+        return False  # another tokenizer's, such as tiktoken's
+    at, tag = 0, 0
+    while at < len(data):
+        tag, at = _varint(data, at)
+        if tag & 7 != 2:
+            return True
+        length, at = _varint(data, at)
+        at += length
+    return at != len(data) or tag == _PIECES_TAG
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return value, at + count + 1
+    return 0, len(data) + 1

@@ -1,0 +1,64 @@
+"""What kind of file it is, for the files of a save that no format's reader claims."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum
+
+from ckpttool.containers.seal import SEAL
+from ckpttool.containers.signatures import impostor
+from ckpttool.containers.torch.read import is_torch_file
+from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.storage.files import File
+
+PICKLE_MARK = b"\x80"
+NO_STATE_FOLDERS = frozenset({".git", ".cache", "__pycache__", "wandb", "lost+found"})
+
+
+class FileKind(Enum):
+    CONTAINER = "holds tensors or pickled state"
+    DOCUMENT = "is JSON, YAML, a tokenizer's vocabulary or a template"
+    NO_STATE = "is a log, a picture, code or a note"
+    LEFTOVER = "is a backup, a temporary file, or a rank's file of an earlier save"
+    UNKNOWN = "is of a kind that cannot be checked"
+
+
+_BY_NAME = {
+    FileKind.NO_STATE: rf".*{re.escape(SEAL)}",
+    FileKind.LEFTOVER: r".*(\.(tmp|temp|bak|old|orig|part)|~)",
+    FileKind.CONTAINER: r".*\.(pt|pth|pth\.tar|ckpt|safetensors)",
+    FileKind.DOCUMENT: r".*\.(json|ya?ml|jinja|tiktoken)|(merges|vocab)\.txt|.*(token|piece|bpe).*\.model",
+}
+_NO_STATE = re.compile(
+    r".*\.(txt|md|rst|log|out|err|csv|tsv|jsonl|py|pyc|sh|toml|ini|cfg|html|pdf|png|jpe?g|gif|svg|lock)"
+    r"|events\.out\.tfevents\..*|latest(_universal)?|\.git\w+|licen[cs]e|notice|readme",
+    re.IGNORECASE,
+)
+# Raw token ids and other runtimes' weights are `.bin` too, so only a name that trainers use promises a torch file.
+_USUAL_BIN = re.compile(
+    r"(optimizer|scheduler|sampler|scaler|dl_state_dict|training_args|\w*(pytorch|adapter)_\w*(model|weights)).*\.bin"
+    r"|.*\.(pkl|pickle)"
+)
+
+
+def kind_by_name(name: str) -> FileKind:
+    kind = next((kind for kind, names in _BY_NAME.items() if re.fullmatch(names, name, re.IGNORECASE | re.S)), None)
+    if kind is None and _USUAL_BIN.fullmatch(name):
+        return FileKind.CONTAINER
+    return kind or (FileKind.NO_STATE if _NO_STATE.fullmatch(name) else FileKind.UNKNOWN)
+
+
+def kind_of(file: File) -> FileKind:
+    """By name, and by content where the name does not settle it."""
+    kind = kind_by_name(file.name)
+    if kind is FileKind.UNKNOWN and not file.size:
+        return FileKind.NO_STATE  # a marker, such as `done`
+    if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith((".zip", ".npz")):
+        return FileKind.CONTAINER
+    if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or impostor(Record(file, 0, file.size))):
+        return FileKind.UNKNOWN  # compressed, or in an old protocol
+    return kind
+
+
+def is_pickled(file: File) -> bool:
+    return is_torch_file(file) or read_bytes(file, 0, min(file.size, 1)) == PICKLE_MARK

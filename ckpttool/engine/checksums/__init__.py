@@ -1,0 +1,1 @@
+"""Computes checksums and digests from the reads and writes that happen anyway."""

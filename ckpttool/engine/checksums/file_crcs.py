@@ -1,0 +1,78 @@
+"""A whole file's CRC-32, from those of the records in it and the few bytes between them.
+
+A write reads its source in any order, so it cannot hash a seal's blocks on the way. With this it can still tell that a
+file is the one that was sealed, without reading it a second time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from zlib_ng import zlib_ng
+
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.core.output_files import Segment, Summed
+from ckpttool.engine.checksums.ledger import Ledger, Sum
+from ckpttool.engine.gather import WINDOW
+from ckpttool.engine.workers import Workers
+from ckpttool.storage.files import File
+
+SumsByPath = Mapping[str, Sequence[Sum]]
+"""Of the records that were read whole, in order, with their starts counted from the start of the file."""
+_MOST_RAW = 16 << 20
+
+
+def _pays(size: int, in_records: int) -> bool:
+    return size > WINDOW and 2 * in_records > size
+
+
+def record_sums(ledger: Ledger) -> list[tuple[str, Sum]]:
+    found = ledger.verdicts.items()
+    return [(r.source.path, Sum(r.offset, r.length, crc)) for r, crc in found if isinstance(r.source, File)]
+
+
+def by_path(sums: Iterable[tuple[str, Sum]]) -> SumsByPath:
+    grouped: dict[str, list[Sum]] = {}
+    for path, part in sorted(set(sums)):
+        grouped.setdefault(path, []).append(part)
+    return grouped
+
+
+def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict[str, int]:
+    """By path. Not for small files, nor where the rest is too much to read."""
+    crcs: dict[str, int] = {}
+
+    def join(file: File) -> None:
+        total = position = 0
+        for start, length, crc in (*sums[file.path], Sum(file.size, 0, 0)):
+            if start < position:  # records that overlap
+                return
+            for at in range(position, start, WINDOW):
+                total = zlib_ng.crc32(read_bytes(file, at, min(WINDOW, start - at)), total)
+            total, position = zlib_ng.crc32_combine(total, crc, length), start + length
+        crcs[file.path] = total
+
+    workers.run(partial(join, f) for f in files if _pays(f.size, sum(part.length for part in sums.get(f.path, ()))))
+    return crcs
+
+
+class OutputCrc:
+    """The same for a file that is being written. It is given up once arrays without a CRC would make it costly."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._total, self._summed, self._raw = size, 0, 0, 0
+
+    @property
+    def value(self) -> int | None:
+        return self._total if self._raw <= _MOST_RAW and _pays(self._size, self._summed) else None
+
+    def append(self, segment: Segment, data: memoryview, crc: int) -> None:
+        """`crc` is that of `data`, if the segment is summed."""
+        if isinstance(segment, Summed):
+            self._total, self._summed = zlib_ng.crc32_combine(self._total, crc, len(data)), self._summed + len(data)
+            return
+        self._raw += len(data) * isinstance(segment, Array)
+        if self._raw <= _MOST_RAW:
+            self._total = zlib_ng.crc32(data, self._total)

@@ -1,0 +1,1 @@
+"""Reads and writes the store of an index and `.distcp` files, on which DCP and Megatron both build."""

@@ -1,0 +1,190 @@
+"""A DCP folder as a flat store: lazy arrays and values under their stored keys. Megatron builds on this too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckpttool.containers.compressed import measured, unzstd
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.read import collector_paused
+from ckpttool.containers.pickle.walk import is_tensor_object
+from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
+from ckpttool.containers.torch.chunk_templates import Lookalikes
+from ckpttool.containers.torch.read import TorchFile
+from ckpttool.core.arrays.boxes import Box
+from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
+from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.arrays.tiling import Tile, Tiled
+from ckpttool.core.arrays.views import crop
+from ckpttool.core.checkpoint import Container
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.engine.fetch import fetch, same_bits
+from ckpttool.formats.common.dcp_store.data_files import check_data_files, index_files, newer_than_index, rank_count
+from ckpttool.formats.common.dcp_store.index import ChunkedTensor, Item, read_index
+from ckpttool.formats.dcp import INDEX
+from ckpttool.formats.state_dict.flatten import KeyPath
+from ckpttool.storage.files import Folder
+
+_ZSTD = "stream.zstd/1"
+
+
+class Store:
+    """Raises `DamagedError` if the index is broken, or a file that it names is missing or short."""
+
+    @collector_paused()
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        index_sources = index_files(folder)
+        indexes = [read_index(file) for file in index_sources]
+        self.attributes, self.old_names = indexes[0].attributes, indexes[0].old_names
+        self.paths: dict[str, KeyPath] = {key: path for index in indexes for key, path in index.paths.items()}
+        self._entries: dict[str, list[ChunkedTensor | Item]] = {}
+        for index in indexes:
+            for key, entry in index.entries.items():
+                self._entries.setdefault(key, []).append(entry)
+
+        self._files, self.findings, self._only_zips = check_data_files(folder, self._items(self._entries))
+        if any(finding.failed for finding in self.findings):
+            raise DamagedError(*self.findings)
+        if index_sources[0].name == INDEX:
+            self.findings += newer_than_index(index_sources[0], self._files)
+        # A rank with nothing to save leaves an empty file that the index does not name.
+        idle = {name: f for name, f in folder.files.items() if not f.size and name.endswith(".distcp")}
+        self.files: list[Source] = [*index_sources, *(self._files | idle).values()]
+        self.ranks = rank_count(self._files | idle)
+
+        self.tensors: dict[str, ChunkedTensor] = {}
+        """Each tensor's chunks. One that several ranks stored is listed once; see `replicas`."""
+        self.arrays: dict[str, Array] = {}
+        self.replicas: dict[str, tuple[Tile, ...]] = {}
+        for key, entries in self._entries.items():
+            if any(isinstance(entry, ChunkedTensor) for entry in entries):
+                self._add_tensor(key, entries)
+        self._opened: dict[Item, TorchFile] = {}
+        self._lookalikes = Lookalikes()
+        self._images: dict[str, Safetensors] = {}
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._entries)
+
+    @property
+    def value_keys(self) -> list[str]:
+        return [key for key in self._entries if key not in self.arrays]
+
+    def value(self, key: str) -> Any:
+        """An item that is not a tensor, unpickled."""
+        return self._open(key, self._value_items(key)[0]).value
+
+    def copies(self, key: str) -> dict[str, Any]:
+        """A value as each rank that stored it has it, by the path of its file."""
+        return {self._files[item.file].path: self._open(key, item).value for item in self._value_items(key)}
+
+    def differs_by_rank(self, key: str) -> bool:
+        """Whether ranks that saved without collectives stored different things under one key."""
+        if len(self._entries[key]) == 1:
+            return False
+        if key in self.arrays:
+            return not all(same_bits(tile.array, crop(self.arrays[key], tile.box)) for tile in self.replicas[key])
+        copies = [plain(value, lambda array: fetch(array).tobytes()) for value in self.copies(key).values()]
+        return any(repr(copy) != repr(copies[0]) for copy in copies)
+
+    def raw(self, key: str) -> Array:
+        """A value's item as uncompressed bytes, to be carried over as it is."""
+        record = self._record(key, self._value_items(key)[0])
+        return raw_bytes(record.source, record.offset, record.length)
+
+    @property
+    def containers(self) -> list[Container]:
+        """One for each key. Its items are opened only when it is called."""
+        return [partial(self._records, key) for key in self._entries]
+
+    @property
+    def value_containers(self) -> list[Container]:
+        return [partial(self._records, key) for key in self.value_keys]
+
+    def _items(self, keys: Iterable[str]) -> Iterator[tuple[str, Item]]:
+        for key in keys:
+            for entry in self._entries[key]:
+                for item in entry.items if isinstance(entry, ChunkedTensor) else [entry]:
+                    yield key, item
+
+    def _value_items(self, key: str) -> list[Item]:
+        items = [entry for entry in self._entries.get(key, ()) if isinstance(entry, Item)]
+        if not items:
+            raise damaged(Code.TENSOR_MISSING, "has no such value", self.files[0].path, key)
+        return items
+
+    def _add_tensor(self, key: str, entries: list[ChunkedTensor | Item]) -> None:
+        parts = [entry for entry in entries if isinstance(entry, ChunkedTensor)]
+        if len(parts) != len(entries) or len({(part.dtype, part.shape) for part in parts}) > 1:
+            raise damaged(
+                Code.LAYOUT_MISMATCH, "the ranks' indexes describe one key differently", self.folder.path, key
+            )
+        tensor = parts[0]
+        if len(parts) > 1:
+            first: dict[Box, Item] = {}
+            chunks = [(part.box(i), item) for part in parts for i, item in enumerate(part.items)]
+            again = [(box, item) for box, item in chunks if first.setdefault(box, item) is not item]
+            self.replicas[key] = tuple(Tile(box.start, self._chunk(key, box, item)) for box, item in again)
+            table = (len(first), len(tensor.shape))
+            starts = np.array([box.start for box in first], np.int64).reshape(table)
+            stops = np.array([box.stop for box in first], np.int64).reshape(table)
+            tensor = replace(tensor, starts=starts, stops=stops, items=list(first.values()))
+        self.tensors[key] = tensor
+        self.arrays[key] = Tiled(tensor.dtype, tensor.shape, tensor.starts, tensor.stops, partial(self._tile, key))
+
+    def _tile(self, key: str, chunk: int) -> Array:
+        return self._chunk(key, self.tensors[key].box(chunk), self.tensors[key].items[chunk])
+
+    def _chunk(self, key: str, box: Box, item: Item) -> Array:
+        dtype = self._entries[key][0].dtype  # type: ignore[union-attr]
+        return Deferred(dtype, box.shape, partial(self._locate, key, box, item))
+
+    def _locate(self, key: str, box: Box, item: Item) -> Array:
+        found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item).value
+        dtype = self.tensors[key].dtype
+        if is_tensor_object(found):
+            raise UnsupportedError(f"{self._files[item.file].path} holds {key} as a kind of tensor that is not read")
+        if not isinstance(found, Array) or (found.dtype, found.shape) != (dtype, box.shape):
+            held = f"{found.dtype} {list(found.shape)}" if isinstance(found, Array) else "no such tensor"
+            message = f"holds {held} where the index expects {dtype} {list(box.shape)}"
+            raise damaged(Code.LAYOUT_MISMATCH, message, self._files[item.file].path, key)
+        return found
+
+    def _in_image(self, item: Item) -> bool:
+        is_zip = item.file in self._only_zips or item in self._opened or item.transforms
+        return not is_zip and is_safetensors(self._files[item.file], item.offset)
+
+    def _image(self, item: Item) -> Safetensors:
+        if item.file not in self._images:
+            self._images[item.file] = read_safetensors(self._files[item.file], item.offset)
+        return self._images[item.file]
+
+    def _records(self, key: str) -> Iterable[Record]:
+        zips = (self._open(key, item) for _, item in self._items([key]) if not self._in_image(item))
+        return [record for opened in zips for record in opened.records()]
+
+    def _open(self, key: str, item: Item) -> TorchFile:
+        if item in self._opened:
+            return self._opened[item]
+        try:
+            opened = self._lookalikes.read(self._record(key, item))
+            # Threads may race here. All must end up with the same object, as the ledger knows records by their source.
+            return self._opened.setdefault(item, opened)
+        except DamagedError as error:
+            raise DamagedError(*(replace(finding, tensors=(key,)) for finding in error.findings)) from error
+
+    def _record(self, key: str, item: Item) -> Record:
+        record = Record(self._files[item.file], item.offset, item.length)
+        for transform in item.transforms:
+            if transform != _ZSTD:
+                raise UnsupportedError(f"{record.source.path} is encoded with {transform!r}, which is not supported")
+            record = measured(record, unzstd, self.arrays[key].nbytes if key in self.arrays else 0)
+        return record

@@ -1,0 +1,147 @@
+"""How a run passes from one framework to another: each format translates to and from one neutral form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import FLOAT32, DType
+from ckpttool.core.arrays.tiling import pad
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.errors import UsageError
+from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.formats.common.narrowing import left_as_they_are
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model
+
+NO_MODEL = "the source records no model"
+STARTS_ANEW = Outcome(Fate.DROPPED, "without optimizer state, the job loads the weights alone and starts at step 0")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The learning rate schedule. Each parameter's present rate is in its `ParameterState`."""
+
+    position: int
+    """Optimizer steps that the schedule has advanced by."""
+    peak_lr: float | None = None
+    min_lr: float | None = None
+    warmup_steps: int | None = None
+    total_steps: int | None = None
+    """Where the decay ends, warm-up included."""
+    decay: str | None = None
+    """`constant`, `linear` or `cosine`."""
+    torch_state: Mapping[str, Any] | None = None
+    """The `state_dict` of a `torch.optim.lr_scheduler`, if that is what the source had."""
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How far a run has come. None means that the source does not say."""
+
+    step: int | None = None
+    schedule: Schedule | None = None
+    consumed_samples: int | None = None
+    """Each counted once, whatever the topology."""
+    global_batch: int | None = None
+    sequence_length: int | None = None
+    loss_scale: float | None = None
+
+    @property
+    def position(self) -> int | None:
+        """Where a new scheduler must stand."""
+        return self.schedule.position if self.schedule else self.step
+
+
+class Translator(Protocol):
+    """The module `<format>.neutral`."""
+
+    def model_of(self, source: Checkpoint, request: Request) -> Model:
+        """From `source.tensors`, `state.parameters` and `state.model_config` alone, since an export keeps no more.
+
+        Under the source's own names if it records no model and `request.config` gives none.
+        """
+
+    def counters_of(self, source: Checkpoint) -> Counters: ...
+
+    def plan(self, model: Model, counters: Counters, request: Request) -> Plan:
+        """Lay out the folder that the framework is pointed at to resume, or to start from weights alone."""
+
+
+def require_family(model: Model, target: str) -> Architecture:
+    """The last assumption of a model without an architecture says why it has none."""
+    if model.architecture is not None:
+        return model.architecture
+    why = "".join(model.assumptions[-1:]).partition(", so ")[0] or NO_MODEL
+    if why == NO_MODEL:
+        raise UsageError(f"{target} needs to know the model ({why}); give its Hugging Face config with --config FILE")
+    raise UsageError(
+        f"{target} needs a model of a known family, and {why}. docs/families.md says how to add a family; "
+        "--to dcp, deepspeed and safetensors take any model under its own names"
+    )
+
+
+def with_masters(model: Model, dtype: DType | None = None) -> Model:
+    """For a mixed-precision optimizer: float32 masters and moments, and weights of `dtype` that they round to."""
+    tensors = {key: _as(t, FLOAT32) if t.is_optimizer_state else t for key, t in model.tensors.items()}
+    trained = {tensor.name for tensor in tensors.values() if tensor.is_optimizer_state} | model.parameters.keys()
+    exact = left_as_they_are(model.weights, dtype).keys() - trained if dtype else ()
+    for name, weight in model.weights.items():
+        source = weight
+        if name in trained and weight.alias_of is None:
+            as_master = _as(Tensor(Role.MASTER, name, weight.array), FLOAT32)
+            source = tensors.setdefault(as_master.key, as_master)
+        if dtype and weight.is_parameter and weight.dtype is not dtype and name not in exact:
+            tensors[weight.key] = replace(weight, array=cast(source.array, dtype))
+    return _retied(replace(model, tensors=tensors))
+
+
+def without_masters(model: Model) -> Model:
+    """For an optimizer that updates its weights directly: the masters become the weights."""
+    masters = {tensor.name: tensor for tensor in model.tensors.values() if tensor.role == Role.MASTER}
+    if not masters:
+        return model
+    kept = (tensor for tensor in model.tensors.values() if tensor.role != Role.MASTER)
+    tensors = (_as(replace(t, array=masters.get(t.name, t).array), FLOAT32) if t.is_parameter else t for t in kept)
+    return _retied(replace(model, tensors=by_key(tensors)))
+
+
+def target_rows(model: Model, request: Request) -> int:
+    """Rows of the embedding for a target that does not pad. Trained padding stays unless it may go."""
+    assert model.architecture is not None
+    stored, real = model.weights[EMBEDDING].shape[0], model.architecture.vocab
+    asked_for = request.config is not None or request.allows_loss("vocab") or not model.has_optimizer_state
+    return real if real and asked_for else stored
+
+
+def with_rows(model: Model, rows: int, request: Request, remedy: str = "") -> Model:
+    """Pad a neutral model's vocabulary with zeros, or cut its padding. `remedy` says how to keep trained rows."""
+    assert model.architecture is not None
+    stored, real = model.weights[EMBEDDING].shape[0], model.architecture.vocab
+    if rows < (real or 0):
+        raise UsageError(f"the target has room for {rows} tokens, and the vocabulary has {real}")
+    if rows < stored and (model.has_optimizer_state or not real) and not request.allows_loss("vocab"):
+        message = f"the embedding would be cut from {stored} rows to {rows}, and padding rows are trained"
+        raise UsageError(f"{message}; {remedy and f'{remedy}, or '}add --allow-loss vocab")
+
+    def resized(tensor: Tensor) -> Tensor:
+        array = narrow(tensor.array, 0, 0, rows) if rows < stored else pad(tensor.array, 0, rows)
+        return replace(tensor, array=array, true_rows=real)
+
+    tensors = {key: resized(t) if t.name in (EMBEDDING, HEAD) else t for key, t in model.tensors.items()}
+    padded = (f"the vocabulary is padded from {stored} rows to {rows} with zeros",) if rows > stored else ()
+    return _retied(replace(model, tensors=tensors, assumptions=(*model.assumptions, *padded)))
+
+
+def _as(tensor: Tensor, dtype: DType) -> Tensor:
+    return replace(tensor, array=cast(tensor.array, dtype)) if tensor.dtype.is_float else tensor
+
+
+def _retied(model: Model) -> Model:
+    def owner(tensor: Tensor) -> Tensor:
+        return model.tensors.get(tensor_key(tensor.role, tensor.alias_of or tensor.name), tensor)
+
+    return replace(model, tensors={key: replace(t, array=owner(t).array) for key, t in model.tensors.items()})

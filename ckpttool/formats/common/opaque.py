@@ -1,0 +1,112 @@
+"""What a reader does not understand becomes tensors under `extra/`, which `Checkpoint.opaque` declares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ckpttool.containers.pickle.numpy_numbers import unboxed
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.walk import Steps, holds_tensors, tensors_in
+from ckpttool.containers.torch.quantised import is_quantised
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.records import Record
+from ckpttool.core.checkpoint import Opaque
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.limits import NAME_LENGTH
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.engine.fetch import fetch
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A stored value that has no role. The last three fields are those of `Opaque`."""
+
+    name: str
+    """It must tell the rank, if the value belongs to one."""
+    value: Any
+    reason: str
+    part: Part | None = None
+    portable: bool = False
+
+
+def set_aside(unknown: Iterable[Unknown], taken: Collection[str] = ()) -> tuple[list[Tensor], tuple[Opaque, ...]]:
+    """Every tensor in these values, and their declaration. One whose name is `taken` gets a suffix such as `#2`."""
+    tensors, uses = [], Counter(taken)
+    keys: dict[tuple[str, Part | None, bool], list[str]] = {}
+    for state in unknown:
+        for steps, array in _arrays(state.value):
+            name = ".".join(filter(None, (state.name, *steps))) or "tensor"
+            NAME_LENGTH.check(len(name), "a state dict")
+            uses[name] += 1
+            tensors.append(Tensor(Role.EXTRA, name if uses[name] == 1 else f"{name}#{uses[name]}", array))
+            keys.setdefault((state.reason, state.part, state.portable), []).append(tensors[-1].key)
+    return tensors, tuple(Opaque(tuple(own), *why) for why, own in keys.items())
+
+
+def held_by_ranks(name: str, by_rank: Mapping[str, Any], reason: str, part: Part | None = None) -> list[Unknown]:
+    """An entry that each rank saves. If all agree it belongs to none of them; otherwise each has its own."""
+    if not any(map(holds_tensors, by_rank.values())):
+        return []
+    if len(set(map(fingerprint, by_rank.values()))) == 1:
+        value = next(iter(by_rank.values()))
+        return [Unknown(name, value, reason, part, not any(is_quantised(array) for _, array in tensors_in(value)))]
+    reason += ", and differs between ranks"
+    return [Unknown(f"{rank}.{name}", value, reason, part) for rank, value in by_rank.items()]
+
+
+def entries_of_ranks(
+    prefix: str, ranks: Sequence[Mapping[Any, Any]], reason: str, part: Part | None = None
+) -> Iterator[Unknown]:
+    """`held_by_ranks` for each entry of a dict that every rank saves."""
+    for key in dict.fromkeys(key for own in ranks for key in own):
+        by_rank = {f"rank_{rank}": own.get(key) for rank, own in enumerate(ranks)}
+        yield from held_by_ranks(f"{prefix}{key}", by_rank, reason, part)
+
+
+def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
+    """They have their roles, since their values are known. But no writer can turn those into codes again.
+
+    An optimizer goes by a tensor's size, so one of each shape is opened.
+    """
+    alike: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.role in (Role.EXP_AVG, Role.EXP_AVG_SQ):
+            alike.setdefault(tensor.shape, []).append(tensor)
+    keys: list[str] = []
+    for same in alike.values():
+        with suppress(DamagedError, StopIteration):  # a broken or absent chunk is for the checks to report
+            keys += [tensor.key for tensor in same] if is_quantised(same[0].array) else []
+    reason = "torchao keeps these moments quantised; they are read as the values that they stand for"
+    return (Opaque(tuple(keys), reason, Part.OPTIMIZER),) if keys else ()
+
+
+def fingerprint(value: Any) -> str:
+    """Equal for equal state. Tensors are compared by their checksums, so that none is read if it has one."""
+
+    def checksums(array: Array) -> Any:
+        origins = [piece.origin for piece in array.pieces(array.box)] if array.size else []
+        sums = [origin.crc if isinstance(origin, Record) else None for origin in origins]
+        return [repr(array), xxhash.xxh3_64_hexdigest(fetch(array).tobytes()) if None in sums else sums]
+
+    return repr(plain(value, checksums))
+
+
+def other_entries(saved: Any, known: Collection[Any]) -> dict[Any, Any]:
+    """What a dict holds besides the entries that its reader takes."""
+    return {key: value for key, value in saved.items() if key not in known} if isinstance(saved, Mapping) else {}
+
+
+def _arrays(value: Any) -> Iterator[tuple[Steps, Array]]:
+    """A bare number counts as a tensor, so that it is checked and compared as one."""
+    value = unboxed(value)
+    if isinstance(value, float | np.ndarray) or (isinstance(value, int) and value.bit_length() < 64):
+        return iter([((), constant(np.asarray(value)))])
+    return tensors_in(value)

@@ -1,0 +1,39 @@
+"""The files that transformers' Trainer and accelerate save, whichever format holds the tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from ckpttool.core.output_files import OutputFile
+from ckpttool.storage.files import File
+
+STATE, ARGUMENTS = "trainer_state.json", "training_args.bin"
+SERIES = "checkpoint-#"
+"""The name of a Trainer's saves, with # for the step."""
+RNG_FILE = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
+# The Trainer's own patterns, and the usual names of the LayerNorms that it finds by their class.
+_UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm(\.|$)|norm\d*\.weight$|(^|\.)ln(_\w+|\d*)\.weight$")
+
+
+def is_undecayed(name: str) -> bool:
+    """Whether the Trainer puts a parameter in its second group."""
+    return bool(_UNDECAYED.search(name.lower()))
+
+
+def is_trainers(file_names: Collection[str]) -> bool:
+    return STATE in file_names or ARGUMENTS in file_names
+
+
+def rng_name(example: str, rank: int, ranks: int) -> str:
+    """In the style of `example`. A Trainer that runs alone looks for a file without a number."""
+    if example.startswith("random_states"):
+        return f"random_states_{rank}.pkl"
+    return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
+
+
+def rng_copies(saved: Sequence[File], ranks: int, home: str = "") -> Iterator[OutputFile]:
+    """New ranks take the generators of the old ones in turn."""
+    for rank in range(ranks if saved else 0):
+        source = saved[rank % len(saved)]
+        yield OutputFile.copy(home + rng_name(source.name, rank, ranks), source)

@@ -1,0 +1,1 @@
+"""Translates a run between DCP and the neutral form."""

@@ -1,0 +1,98 @@
+"""The shape of a target job's state dict: from a checkpoint that the job saved, or the usual one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.tensors import Role
+from ckpttool.formats.dcp.read.reader import Native
+from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
+from ckpttool.formats.state_dict.optimizer import find_optimizers
+from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler
+from ckpttool.mapping.wrappers import unwrapped
+
+LIKE_MUST_BE_DCP = "--like must be a DCP checkpoint of the target job"
+# A group of torch's AdamW, less what the source says.
+_ADAMW = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": None,
+    "decoupled_weight_decay": True,
+}
+
+
+@dataclass(frozen=True)
+class Template:
+    model: KeyPath = ("model",)
+    optimizer: KeyPath = ("optimizer",)
+    scheduler: KeyPath = ("scheduler",)
+    step: KeyPath = ("step",)
+    flat_optimizer: bool = False
+    one_group: bool = False
+    group_fields: Mapping[str, Any] = field(default_factory=lambda: _ADAMW)
+    groups: Sequence[Sequence[str]] | None = None
+    scheduler_fields: Mapping[str, Any] | None = None
+    accelerate: bool = False
+    optimizer_names: Mapping[str, str] = field(default_factory=dict)
+    """By the weight's name. `get_optimizer_state_dict` leaves out wrappers that the model's own state dict has."""
+
+
+TORCHTITAN = Template(
+    model=(),
+    scheduler=("lr_scheduler",),
+    step=("train_state", "step"),
+    flat_optimizer=True,
+    one_group=True,
+    group_fields=_ADAMW | {"foreach": False, "fused": True},
+)
+
+
+def template_of(like: Checkpoint, usual: Template) -> Template:
+    native = like.native
+    if not isinstance(native, Native):
+        raise UsageError(LIKE_MUST_BE_DCP)
+    if like.dialect == "lightning":
+        raise UnsupportedError("a Lightning folder cannot be made from another format: its loop state is its own")
+    weight = next((key for key in native.keys if key.tensor and key.tensor.startswith("model/")), None)
+    values = opened({key.path: key.store.value(key.key) for key in native.keys if key.key not in key.store.arrays})
+    steps = [key.path for key in native.keys if key.path[-1] in STEP_NAMES and key.parameter is None]
+    template = replace(
+        usual,
+        model=weight.path[:-1] if weight else usual.model,
+        step=min(steps, key=len, default=usual.step),
+        scheduler_fields=like.state.scheduler,
+        accelerate=like.dialect == "accelerate",
+    )
+    if scheduler := next((path for path in values if is_scheduler(path)), None):
+        template = replace(
+            template,
+            scheduler=scheduler[: next(i for i in range(1, len(scheduler)) if is_scheduler(scheduler[: i + 1]))],
+        )
+    for optimizer in find_optimizers(values)[:1]:
+        path, groups = min(optimizer.paths, key=joined), list(optimizer.groups.values())
+        depth = next(i for i, part in enumerate(path) if re.match(r"(param_groups|state)(\.|$)", str(part)))
+        flat = not all(label.isdecimal() for label in optimizer.groups)
+        # A flattened optimizer repeats a group's fields for each of its parameters.
+        alike: dict[str, list[str]] = {}
+        weights, stored_as = {unwrapped(name): name for name in like.role(Role.MODEL)}, {}
+        for stored, group in optimizer.members():
+            stored_as[name := weights.get(unwrapped(stored), stored)] = stored
+            alike.setdefault(repr(sorted(group.items())) if flat else str(id(group)), []).append(name)
+        members = list(alike.values())
+        template = replace(
+            template,
+            optimizer=path[:depth],
+            flat_optimizer=flat,
+            groups=members,
+            group_fields=groups[0],
+            optimizer_names=stored_as,
+        )
+    return template

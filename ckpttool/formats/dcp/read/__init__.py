@@ -1,0 +1,1 @@
+"""Reads a DCP checkpoint as lazy arrays, and reports its faults."""

@@ -1,0 +1,72 @@
+"""Data files from different saves, as far as the step counters tell.
+
+DCP stores each counter once, in whichever rank's file had least to write. So a stale file holds a few counters that lag
+and no other. A parameter that went unused lags too, but has no reason to share its file with the others that did.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from ckpttool.core.arrays.lazy import files_of
+from ckpttool.core.findings import Code, Finding
+from ckpttool.engine.fetch import number
+from ckpttool.formats.common.agreement import disagreements, much_older
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.state_dict.interpret import Meaning
+
+_EXPERT = re.compile(r"experts?[._]")
+_JOB_COUNTER = re.compile(r"(\w+\.)?(global_)?step|.*sched\w*\.(\d+\.)?last_epoch")
+
+
+def mixed_steps(meaning: Meaning, stores: Collection[Store]) -> Iterator[Finding]:
+    steps = {name: meaning.state.parameters[name].step or 0 for name in meaning.step_counters}
+    newest = max(steps.values(), default=0)
+    behind = tuple(name for name, step in steps.items() if step != newest)
+    old = much_older(file for store in stores for file in store.files)
+    if not behind:
+        yield from _old_and_behind(_job_counters(stores) if old else {}, old, newest)
+        return
+    by_file: dict[str, list[str]] = {}
+    for name, counter in meaning.step_counters.items():
+        by_file.setdefault(files_of(counter)[0], []).append(name)
+    step_of = {path: steps[names[0]] for path, names in by_file.items()}
+    lagging = [path for path, names in by_file.items() if any(steps[name] != newest for name in names)]
+    if all(steps[name] == step_of[path] for path, names in by_file.items() for name in names):
+        # Under expert parallelism, an expert that got no tokens does have a file to itself.
+        if _is_no_accident(by_file, lagging) and not all(map(_EXPERT.search, behind)):
+            current_first = sorted(step_of.items(), key=lambda item: item[1] != meaning.state.step)
+            yield from disagreements("optimizer step", dict(current_first))
+            return
+        if old.keys() >= set(lagging):
+            yield from _old_and_behind(step_of, old, newest)
+            return
+    only_file = lagging[0] if len(lagging) == 1 else None
+    yield Finding(Code.STEP_UNEXPECTED, f"some parameters have fewer optimizer steps than {newest}", only_file, behind)
+
+
+def _is_no_accident(by_file: Mapping[str, list[str]], lagging: list[str]) -> bool:
+    """A counter that is alone in its file differs from the others file by file, whatever the cause."""
+    crowded = sum(len(names) for names in by_file.values() if len(names) > 1)
+    modules = [{name.rpartition(".")[0] or name for name in by_file[path]} for path in lagging]
+    is_widespread = len(lagging) == 1 or crowded >= 0.75 * sum(map(len, by_file.values()))
+    return is_widespread and max(map(len, modules)) > 1
+
+
+def _job_counters(stores: Collection[Store]) -> dict[str, int]:
+    """The trainer's or the scheduler's step, by the file that holds it."""
+    counters: dict[str, int] = {}
+    for store in stores:
+        for key in filter(_JOB_COUNTER.fullmatch, store.value_keys):
+            counters |= {path: step for path, value in store.copies(key).items() if type(step := number(value)) is int}
+    return counters
+
+
+def _old_and_behind(step_of: Mapping[str, int], old: Collection[str], newest: int) -> Iterator[Finding]:
+    """A file's time alone proves nothing, nor does one counter. Together they do."""
+    for path, step in step_of.items():
+        others = [other for file, other in step_of.items() if file not in old]
+        if path in old and step < newest and step not in others:
+            message = f"is from an earlier save: it is far older than the other files, and at step {step}, not {newest}"
+            yield Finding(Code.FILE_STALE, message, path)

@@ -1,0 +1,125 @@
+"""Read a DCP checkpoint, with the files that accelerate and Lightning keep beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import damaged
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import Topology
+from ckpttool.core.tensors import Kind, Tensor
+from ckpttool.engine.fetch import number
+from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.dcp_store.data_files import UNLISTED
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.dcp import accelerate_stores, is_store
+from ckpttool.formats.dcp.read import hf_shards
+from ckpttool.formats.dcp.read.companions import Companions, read_companions
+from ckpttool.formats.dcp.read.mixed_steps import mixed_steps
+from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
+from ckpttool.formats.state_dict.interpret import interpret
+
+_USUAL_CONTAINER = re.compile(r"(optim(?:izer)?)\.((?:state|param_groups)\..+)|(model)\.(.+)|(\w*scheduler)\.(.+)")
+
+
+@dataclass(frozen=True)
+class StoredKey:
+    """One key of one store, and what it is to the run."""
+
+    store: Store
+    key: str
+    path: KeyPath
+    tensor: str | None
+    parameter: str | None
+
+
+@dataclass(frozen=True)
+class Native:
+    stores: Mapping[str, Store]
+    """By folder, relative to the checkpoint: empty, or ending in a slash."""
+    keys: Sequence[StoredKey]
+    companions: Companions
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    folder = place.folder
+    if not is_store(folder) and hf_shards.shard_files(folder):
+        return hf_shards.read(folder)
+    folders = {"": folder} if is_store(folder) else {f"{name}/": f for name, f in accelerate_stores(folder).items()}
+    stores = {prefix: Store(inner) for prefix, inner in folders.items()}
+    paths = {prefix: _paths(store) for prefix, store in stores.items()}
+    companions = read_companions(folder, stores)
+
+    leaves: dict[KeyPath, Any] = {}
+    replicas = {}
+    for prefix, store in stores.items():
+        for key, path in paths[prefix].items():
+            leaves[path] = store.arrays[key] if key in store.arrays else store.value(key)
+            replicas[path] = store.replicas.get(key, ())
+    meaning = interpret(opened({**companions.leaves, **leaves}), options, replicas)
+    keys = [
+        StoredKey(store, key, path, meaning.keys.get(path), meaning.owners.get(path))
+        for prefix, store in stores.items()
+        for key, path in paths[prefix].items()
+    ]
+
+    state = replace(meaning.state, model_config=companions.model_config)
+    steps = {parameter.step for parameter in state.parameters.values() if parameter.step is not None}
+    if state.step is None and companions.dialect == "accelerate" and steps:
+        state = replace(state, step=max(steps))  # accelerate leaves counting steps to the optimizer
+    titan = ("train_state", "step") in leaves or any(path[0] == "tok_embeddings.weight" for path in leaves)
+    first = next(iter(stores.values()))
+    findings = [finding for store in stores.values() for finding in (*store.findings, *_unequal_copies(store))]
+    return Checkpoint(
+        "dcp",
+        _if_entries_are_lost(meaning.tensors)
+        if any(UNLISTED in finding.message for finding in findings)
+        else meaning.tensors,
+        state,
+        Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks),
+        [*(file for store in stores.values() for file in store.files), *companions.files.values()],
+        [*(container for store in stores.values() for container in store.containers), *companions.containers],
+        dialect=companions.dialect or ("torchtitan" if titan else None),
+        version=first.attributes.get("version"),
+        findings=(*findings, *companions.findings, *meaning.findings, *mixed_steps(meaning, stores.values())),
+        assumptions=meaning.assumptions,
+        unresolved=meaning.unresolved,
+        opaque=meaning.opaque,
+        native=Native(stores, keys, companions),
+        lazy_pickles=[container for store in stores.values() for container in store.value_containers],
+    )
+
+
+def _paths(store: Store) -> dict[str, KeyPath]:
+    """Each key's path in the state dict."""
+    if store.paths:
+        paths = {key: store.paths.get(key, (key,)) for key in store.keys}
+        if wrong := [key for key, path in paths.items() if joined(path) != key and joined(path) not in paths]:
+            # A planner may rename keys wholesale. A few that disagree with their own path are damage.
+            if len(wrong) * 2 < len(paths):
+                raise damaged(Code.FILE_CORRUPT, "a key does not match its recorded path", store.files[0].path, *wrong)
+            paths = {key: (key,) for key in paths}
+    elif any(re.match(r"optim(izer)?\.state\.", key) for key in store.keys):
+        matches = {key: _USUAL_CONTAINER.fullmatch(key) for key in store.keys}
+        paths = {key: tuple(filter(None, match.groups())) if match else (key,) for key, match in matches.items()}
+    else:
+        paths = {key: (key,) for key in store.keys}
+    return paths
+
+
+def _if_entries_are_lost(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With data that the index does not list, a parameter without optimizer state is no longer taken for frozen."""
+    return {key: replace(t, kind=Kind.TRAINED) if t.kind is Kind.FROZEN else t for key, t in tensors.items()}
+
+
+def _unequal_copies(store: Store) -> Iterator[Finding]:
+    """Without collectives every rank saves the counters and the hyperparameters."""
+    for key in store.value_keys:
+        if re.search(r"(^|\.)(param_groups|\w*scheduler)\.|(^|\.)(global_)?step$", key):
+            yield from disagreements(key, {path: plain(value) for path, value in store.copies(key).items()})

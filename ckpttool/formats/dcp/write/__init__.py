@@ -1,0 +1,1 @@
+"""Lays out a DCP checkpoint at a new topology."""

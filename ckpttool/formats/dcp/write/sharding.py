@@ -1,0 +1,119 @@
+"""How each parameter is spread over a mesh. DP needs no knowledge of the model; TP and PP go by its family's table."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.tensors import Tensor
+from ckpttool.formats.dcp.write.grid import Mesh, Placement
+from ckpttool.formats.plan import Request, Setting, count, nearest, require_divisor
+from ckpttool.mapping.architecture import EMBEDDING, HEAD
+from ckpttool.mapping.catalog import Recognised
+
+REPLICATE = Setting("replicate", count)
+OPTIONS = ("dp", "tp", "pp", "pp_layout")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    placements: Mapping[str, Placement]
+    """By weight name, in module order where that is known."""
+    assumptions: tuple[str, ...]
+
+
+def mesh_of(request: Request, usual_dp: int = 1) -> Mesh:
+    pp = request.pp or len(request.pp_layout or (1,))
+    mesh = Mesh(pp, request.dp or usual_dp, request.tp or 1, request.get(REPLICATE) or 1)
+    require_divisor("replicate", mesh.replicate, {"data-parallel ranks": mesh.dp})
+    return mesh
+
+
+def shard_weights(
+    weights: Mapping[str, Tensor], mesh: Mesh, request: Request, config: Mapping[str, Any] | None
+) -> Sharding:
+    found = request.catalog.recognise(weights)
+    if found is None:
+        if mesh.tp * mesh.pp > 1:
+            remedy = (
+                "add their names to the table of --family" if request.families else "describe it with --family FILE"
+            )
+            raise UsageError(
+                f"--tp and --pp need a known model family, and {some_of(weights, 2)} are of none; "
+                f"{remedy}, or use --dp alone: DCP loads any chunks at any topology"
+            )
+        return Sharding({name: Placement(0, None, _shard_axis(weight, 0)) for name, weight in weights.items()}, ())
+
+    names = sorted(weights, key=lambda name: found.naming.position(found.bare(name)))
+    matches = {name: found.match(name) for name in names}
+    stages = _stages(found, names, mesh.pp, request.pp_layout)
+    splits_attention, remark = _attention_splits(found, weights, mesh.tp, config)
+    placements = {}
+    for name, match in matches.items():
+        rule, weight = match and match[0], weights[name]
+        is_split = rule and mesh.tp > 1 and (splits_attention or not rule.is_attention)
+        tp_axis = rule.tp_axis(len(weight.shape)) if rule and is_split else None
+        placements[name] = Placement(stages[name], tp_axis, _shard_axis(weight, rule.fsdp if rule else 0))
+    unknown = [name for name, match in matches.items() if match is None and weights[name].is_parameter]
+    remarks = [remark] if remark else []
+    shards = mesh.dp // mesh.replicate
+    if uneven := [
+        name for name, p in placements.items() if p.shard_axis and weights[name].shape[p.shard_axis] % shards
+    ]:
+        remarks.append(f"the job can cut {uneven[0]} into {shards} uneven shards; FSDP2 in torch 2.13 refuses to")
+    if unknown and mesh.tp > 1:
+        remarks.append(f"TP does not split {some_of(unknown)}, which the family's table does not know")
+    return Sharding(placements, tuple(remarks))
+
+
+def _shard_axis(weight: Tensor, axis: int) -> int | None:
+    """FSDP leaves buffers whole."""
+    return axis if weight.is_parameter and axis < len(weight.shape) else None
+
+
+def _attention_splits(
+    found: Recognised, weights: Mapping[str, Tensor], tp: int, config: Mapping[str, Any] | None
+) -> tuple[bool, str | None]:
+    if tp == 1:
+        return True, None
+    if kv_heads := config and (config.get("num_key_value_heads") or config.get("num_attention_heads")):
+        if kv_heads % tp:
+            return False, f"{kv_heads} KV heads do not divide by TP {tp}, so attention stays replicated"
+        return True, None
+    for name, weight in weights.items():
+        match = found.match(name)
+        # A head has an even number of rows, for its rotary pairs.
+        if match and match[0].is_attention and match[0].tp == 0 and weight.shape[0] % (2 * tp):
+            return False, f"the heads of {name} do not divide by TP {tp}, so attention stays replicated"
+    return True, f"the KV heads divide by TP {tp}; --config FILE tells. The job loads these chunks either way"
+
+
+def _stages(found: Recognised, names: list[str], pp: int, layout: tuple[int, ...] | None) -> dict[str, int]:
+    matches = {name: found.match(name) for name in names}
+    layer_of = {name: int(match[1]["layer"]) for name, match in matches.items() if match and "layer" in match[1]}
+    layers = max(layer_of.values(), default=-1) + 1
+    counts = layout or _usual_layout(layers, pp)
+    if len(counts) != pp or sum(counts) != layers:
+        raise UsageError(f"--pp-layout must give {pp} stages with {layers} layers in all")
+    stage_of_layer = list(itertools.chain.from_iterable([stage] * count for stage, count in enumerate(counts)))
+
+    def stage(name: str) -> int:
+        if name in layer_of:
+            return stage_of_layer[layer_of[name]]
+        part = match[0].parts[0] if (match := matches[name]) else EMBEDDING
+        return pp - 1 if part == HEAD or part.startswith("model.norm.") else 0
+
+    return {name: stage(name) for name in names}
+
+
+def _usual_layout(layers: int, pp: int) -> tuple[int, ...]:
+    """As torchtitan cuts: the embedding and the head each count as one more layer."""
+    if pp > layers + 2:
+        raise UsageError(f"{layers} layers do not fill PP {pp}; use {nearest(pp, range(1, layers + 3))}")
+    cuts = (even_split(layers + 2, pp, stage) for stage in range(pp))
+    return tuple(min(stop, layers + 1) - max(start, 1) for start, stop in cuts)

@@ -1,0 +1,236 @@
+"""Reshard DCP: the same keys and values, in the chunks and files of another mesh."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ckpttool.containers.torch.write import torch_segments
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
+from ckpttool.engine.fetch import number
+from ckpttool.formats.base import Place
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.dcp_store.write import TensorEntry
+from ckpttool.formats.common.trainer_files import rng_copies
+from ckpttool.formats.dcp.convert import translator as neutral
+from ckpttool.formats.dcp.convert.rekey import NotOnlyKeysError, Value, rekeyed
+from ckpttool.formats.dcp.convert.template import LIKE_MUST_BE_DCP
+from ckpttool.formats.dcp.convert.titan_options import TitanOptions, titan_options
+from ckpttool.formats.dcp.read import hf_shards
+from ckpttool.formats.dcp.read.companions import RNG_FILE, Companions
+from ckpttool.formats.dcp.read.reader import Native, StoredKey
+from ckpttool.formats.dcp.write.assemble import Leaf, entries_of, files_of_store, launch_settings
+from ckpttool.formats.dcp.write.grid import Mesh, Placement
+from ckpttool.formats.dcp.write.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
+from ckpttool.mapping.catalog import builtin
+
+_STATE_FIELDS = ("step", Role.EXP_AVG, Role.EXP_AVG_SQ)
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    request.accept_only("DCP", OPTIONS, [REPLICATE])
+    if request.like and not isinstance(request.like.native, Native):
+        raise UsageError(LIKE_MUST_BE_DCP)
+    try:
+        return _with_own_values(source, place, request)
+    except NotOnlyKeysError:
+        return _translated(source, request)
+
+
+def _with_own_values(source: Checkpoint, place: Place, request: Request) -> Plan:
+    mesh, assumed = _mesh(source, request)
+    sharding = shard_weights(source.role(Role.MODEL), mesh, request, request.config or source.state.model_config)
+    home = f"{place.folder.name}/" if place.run else ""
+    titan = source.dialect == "torchtitan"
+    launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
+    assumptions = (*assumed, *sharding.assumptions, *_not_needed(source, mesh, request))
+    if source.dialect == hf_shards.DIALECT:
+        if request.like:
+            raise NotOnlyKeysError
+        leaves = [
+            Leaf(name, (name,), w.array, sharding.placements[name]) for name, w in source.role(Role.MODEL).items()
+        ]
+        entries = {key: entry for key, entry in entries_of(leaves, mesh).items() if isinstance(entry, TensorEntry)}
+        files = hf_shards.shard_layout(entries, mesh.ranks, home)
+        return Plan(files, mesh.topology, {}, home.rstrip("/"), assumptions, launch)
+
+    native: Native = source.native
+    lost = _cannot_follow(source, mesh)
+    files, outcomes = list(_companion_files(native.companions, mesh, home)), _outcomes(source, mesh, lost, request)
+    keys = _in_state_dict_order([key for key in native.keys if key not in lost], sharding.placements)
+    contents: Mapping[StoredKey, StoredKey | Value] = {key: key for key in keys}
+    if request.like:
+        found = rekeyed(source, keys, request.like)
+        if found.lost_tensors and not request.allows_loss("all"):
+            raise UsageError(f"--like has no key for {some_of(found.lost_tensors)}; --allow-loss all drops them")
+        position = {key: index for index, key in enumerate(keys)}
+        ordered = sorted(found.contents, key=lambda key: _position(found.contents[key], position))
+        contents, outcomes = {key: found.contents[key] for key in ordered}, outcomes | found.outcomes
+        assumptions += (*found.assumptions, *(f"left out: {some_of(own)}" for own in [found.lost_tensors] if own))
+    stores: Mapping[str, Store] = (request.like or source).native.stores
+    prefixes = {store: prefix for side in (native.stores, stores) for prefix, store in side.items()}
+    for prefix, store in stores.items():
+        own = (item for item in contents.items() if prefixes[item[0].store] == prefix)
+        leaves = [_leaf_under(key, content, source, sharding.placements) for key, content in own]
+        attributes = {"version": store.attributes["version"]} if "version" in store.attributes else None
+        files += files_of_store(leaves, mesh, home + prefix, bool(store.paths), attributes, store.old_names)
+    if titan and lost:
+        launch[_titan(source).excluded] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
+    return Plan(files, mesh.topology, outcomes, home.rstrip("/"), assumptions, launch)
+
+
+def _not_needed(source: Checkpoint, mesh: Mesh, request: Request) -> Iterator[str]:
+    if mesh.tp == 1:
+        yield from request.not_needed("a reshard of DCP takes only the heads from it, for --tp", "config")
+    if request.families and request.catalog.recognise(weights := source.role(Role.MODEL)) == builtin().recognise(
+        weights
+    ):
+        yield from request.not_needed("none of its tables names these tensors", "family")
+
+
+def _translated(source: Checkpoint, request: Request) -> Plan:
+    """For a job that fuses or groups its parameters in another way. Only the neutral form's state follows."""
+    for state in (state for state in source.opaque if state.part or not request.allows_loss("all")):
+        cause = f"--like differs from the source in more than its keys, and {some_of(state.keys, 2)} cannot be remapped"
+        raise UnsupportedError(f"{cause}: {state.reason}")
+    tensors = {key: tensor for key, tensor in source.tensors.items() if tensor.role != Role.EXTRA}
+    mesh, assumed = _mesh(source, request)
+    counters, request = neutral.counters_of(source), replace(request, dp=mesh.dp)
+    planned = neutral.plan(neutral.model_of(replace(source, tensors=tensors), request), counters, request)
+    lost = [Part.RNG, *[Part.DATA] * (counters.consumed_samples is None), *[Part.SCHEDULER] * (not counters.schedule)]
+    outcomes = dict.fromkeys(lost, Outcome(Fate.DROPPED, "--like differs from the source in more than its keys"))
+    left_out = [f"left out: {some_of(extras)}"] if (extras := sorted(source.tensors.keys() - tensors.keys())) else []
+    return replace(
+        planned, outcomes={**planned.outcomes, **outcomes}, assumptions=(*assumed, *planned.assumptions, *left_out)
+    )
+
+
+def _mesh(source: Checkpoint, request: Request) -> tuple[Mesh, tuple[str, ...]]:
+    if request.dp or source.topology.dp:
+        return mesh_of(request, source.topology.dp or 1), ()
+    others, ranks = mesh_of(replace(request, settings={})).ranks, source.topology.ranks or 1
+    dp = 1 if ranks % others else ranks // others
+    return mesh_of(request, dp), (f"DP {dp}, as DCP records only that {ranks} ranks saved; --dp sets it",)
+
+
+def _titan(source: Checkpoint) -> TitanOptions:
+    return titan_options(source.role(Role.MODEL))
+
+
+def _batch(source: Checkpoint, mesh: Mesh, titan: bool) -> dict[str, Any]:
+    """No batch size is recorded, so this can only say how it must change."""
+    key = _titan(source).rank_batch if titan else "batch size per rank"
+    if source.topology.dp is None:
+        return {key: f"the global batch / {mesh.dp}"}
+    return {key: f"{Fraction(source.topology.dp, mesh.dp)} x its old value"} if source.topology.dp != mesh.dp else {}
+
+
+def _cannot_follow(source: Checkpoint, mesh: Mesh) -> dict[StoredKey, Part | None]:
+    """State of single ranks, where the new job has other ranks; and with it the rest of that dataloader's."""
+    keys: list[StoredKey] = source.native.keys
+    owners: dict[str | int, set[int]] = {}
+    for key in keys:
+        if key.tensor is None and (rank := owning_rank(key.path)) is not None:
+            owners.setdefault(key.path[0], set()).add(rank)
+    by_dp = {key.path[0] for key in keys if "dp_rank" in key.key}
+    stale = {top for top, ranks in owners.items() if len(ranks) != (mesh.dp if top in by_dp else mesh.ranks)}
+    lost = [k for k in keys if k.path[0] in stale and (is_dataloader(k.path) or owning_rank(k.path) is not None)]
+    # Without collectives each rank has its own copy of every value. One index can keep only one.
+    lost += [k for k in keys if (k.tensor or Role.EXTRA).startswith(Role.EXTRA) and k.store.differs_by_rank(k.key)]
+    return {key: Part.DATA if is_dataloader(key.path) else Part.RNG if is_rng(key.path) else None for key in lost}
+
+
+def _outcomes(
+    source: Checkpoint, mesh: Mesh, lost: Mapping[StoredKey, Part | None], request: Request
+) -> dict[Part, Outcome]:
+    if (unknown := [key.key for key, part in lost.items() if part is None]) and not request.allows_loss("all"):
+        raise UsageError(f"{some_of(unknown)} belong to single ranks and cannot follow; --allow-loss all drops them")
+    outcomes = {}
+    saved = sum(1 for name in source.native.companions.files if RNG_FILE.fullmatch(name))
+    if saved and saved != mesh.ranks:
+        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, f"rank r takes the state of rank r % {saved}")
+    advice = f"; the job needs {_titan(source).excluded}=dataloader" if source.dialect == "torchtitan" else ""
+    for part in set(filter(None, lost.values())):
+        outcomes[part] = Outcome(Fate.DROPPED, "each rank has its own" + advice * (part is Part.DATA))
+    return outcomes
+
+
+def _in_state_dict_order(keys: list[StoredKey], placements: Mapping[str, Placement]) -> list[StoredKey]:
+    """The index lists keys by the rank that wrote them. Who writes a replicated item depends on their first order."""
+    position = {name: index for index, name in enumerate(placements)}
+    sections = {section: index for index, section in enumerate(dict.fromkeys(_section(key) for key in keys))}
+
+    def order(key: StoredKey) -> tuple[int, ...]:
+        field = key.key.rpartition(".")[2]
+        in_state = _STATE_FIELDS.index(field) if key.parameter and field in _STATE_FIELDS else len(_STATE_FIELDS)
+        name = key.parameter or (key.tensor or "").partition("/")[2]
+        return sections[_section(key)], position.get(name, len(position)), in_state
+
+    return sorted(keys, key=order)
+
+
+def _section(key: StoredKey) -> str | int:
+    return Role.MODEL if key.tensor and key.tensor.startswith(f"{Role.MODEL}/") else key.path[0]
+
+
+def _position(content: StoredKey | Value, in_source: Mapping[StoredKey, int]) -> int:
+    return in_source[content] if isinstance(content, StoredKey) else len(in_source)
+
+
+def _leaf_under(
+    key: StoredKey, content: StoredKey | Value, source: Checkpoint, placements: Mapping[str, Placement]
+) -> Leaf:
+    """The job loads a key as a tensor or as a pickle, whichever it saves itself."""
+    path, is_tensor = key.store.paths.get(key.key, key.path), key.key in key.store.arrays
+    if isinstance(content, Value):
+        value = content.value
+    elif is_tensor == (content.key in content.store.arrays):
+        return replace(_leaf(content, source, placements), key=key.key, path=path)
+    else:
+        value = content.store.value(content.key) if is_tensor else content.store.arrays[content.key]
+    if not is_tensor:
+        return Leaf(key.key, path, torch_segments(number(value)))
+    wanted = key.store.arrays[key.key]
+    if not isinstance(value, Array):
+        value = constant(np.full(wanted.shape, number(value), wanted.dtype.numpy))
+    return Leaf(key.key, path, value)
+
+
+def _leaf(key: StoredKey, source: Checkpoint, placements: Mapping[str, Placement]) -> Leaf:
+    store, path = key.store, key.store.paths.get(key.key, key.path)
+    tensor = source.tensors.get(key.tensor or "")
+    group_of = re.search(r"param_groups\.(.+)\.\w+$", key.key)
+    name = key.parameter or (tensor.name if tensor and tensor.role == Role.MODEL else group_of and group_of[1])
+    of_weight, weight = placements.get(name or "", Placement()), source.get(Role.MODEL, name or "")
+    placement = Placement(of_weight.stage, dp_rank=owning_rank(key.path) if "dp_rank" in key.key else None)
+    if key.key not in store.arrays:
+        return Leaf(key.key, path, [store.raw(key.key)], placement)
+    array: Array = tensor.array if tensor else store.arrays[key.key]
+    if tensor and weight and weight.shape == tensor.shape:
+        placement = of_weight
+    if len(store.tensors[key.key].items) > 1 and placement.shard_axis is None and array.shape:
+        placement = replace(placement, shard_axis=0)  # it was sharded, so it is no buffer whatever its name
+    return Leaf(key.key, path, array, placement)
+
+
+def _companion_files(companions: Companions, mesh: Mesh, home: str) -> Iterator[OutputFile]:
+    numbered = {(int(m[2]), name): file for name, file in companions.files.items() if (m := RNG_FILE.fullmatch(name))}
+    yield from rng_copies([numbered[key] for key in sorted(numbered)], mesh.ranks, home)
+    for name, file in companions.files.items():
+        if name == "rng_state.pth":
+            yield from rng_copies([file], mesh.ranks, home)
+        elif not RNG_FILE.fullmatch(name):
+            yield OutputFile.copy(home + name, file)

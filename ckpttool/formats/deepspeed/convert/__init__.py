@@ -1,0 +1,1 @@
+"""Translates a run between DeepSpeed and the neutral form."""

@@ -1,0 +1,122 @@
+"""A Llama-like model as transformers names it, as a `PipelineModule`, and with `deepspeed.moe` layers.
+
+The pipeline is the usual one: the embedding, each block, the last norm, the head. A tied head is the embedding's
+`TiedLayerSpec` again, with a `forward_fn`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.findings import some_of
+from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.formats.deepspeed.layout.experts import ExpertName, parse_expert
+from ckpttool.formats.deepspeed.layout.job import TIED, Job, Pipeline, owner_of
+from ckpttool.formats.deepspeed.read.pipeline import USUAL_TIE
+from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model
+from ckpttool.mapping.translate import renamed
+
+PIPELINE_ASSUMED = "the PipelineModule's layers are the embedding, each block, the last norm and the head"
+_ATTENTION = "self_attn."
+_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*)")
+_GATE, _DEEPSPEED_GATE = ".mlp.gate.weight", ".mlp.deepspeed_moe.gate.wg.weight"
+_EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)(\..*)")
+
+
+def llama_names(weights: Mapping[str, Tensor]) -> dict[str, str] | None:
+    """For the names of a pipeline. None if they are not, or its layers are not the usual ones."""
+    layers: dict[str, list[str]] = {}
+    for name in weights:
+        layers.setdefault(owner_of(name), []).append(name)
+    if len(layers) < 3 or not all(owner.isdecimal() or owner.startswith(TIED) for owner in layers):
+        return None
+    first, *rest = (layers[owner] for owner in sorted(layers, key=lambda o: int(o) if o.isdecimal() else -1))
+    ends = ["model.norm"] if first[0].startswith(TIED) else ["model.norm", "lm_head"]
+    names = {}
+    for module, layer in zip(["model.embed_tokens", *ends], [first, *rest[-len(ends) :]], strict=True):
+        if len(layer) > 1 or len(weights[layer[0]].shape) != (1 if module == "model.norm" else 2):
+            return None
+        names[layer[0]] = f"{module}.weight"
+    for index, layer in enumerate(rest[: -len(ends)]):
+        prefix = next((name.partition(_ATTENTION)[0] for name in layer if _ATTENTION in name), None)
+        if prefix is None:
+            return None
+        names |= {name: f"model.layers.{index}.{name.removeprefix(prefix)}" for name in layer}
+    return names
+
+
+def out_of_pipeline(model: Model, names: Mapping[str, str]) -> Model:
+    """`names` is what `llama_names` gave."""
+    model = renamed(model, names)
+    if HEAD in model.weights:
+        return model
+    head = replace(model.weights[EMBEDDING], name=HEAD, alias_of=EMBEDDING)
+    return replace(model, tensors={**model.tensors, head.key: head})
+
+
+def pipeline_names(weights: Mapping[str, Tensor]) -> tuple[dict[str, str], Pipeline]:
+    """The inverse of `llama_names`, and the pipeline as one stage."""
+    blocks = {name: match for name in weights if (match := _BLOCK.fullmatch(name))}
+    count = 1 + max((int(match[1]) for match in blocks.values()), default=-1)
+    is_tied = HEAD in weights and weights[HEAD].alias_of == EMBEDDING
+    files = {number: str(number) for number in range(count + 3 - is_tied)} | ({0: USUAL_TIE} if is_tied else {})
+    names = {name: f"{int(match[1]) + 1}.{match[2]}" for name, match in blocks.items()}
+    names |= {EMBEDDING: f"{files[0]}.weight", "model.norm.weight": f"{count + 1}.weight", HEAD: f"{count + 2}.weight"}
+    if odd := sorted(weights.keys() ^ names.keys()):
+        raise UnsupportedError(
+            f"only a Llama-like model can become a PipelineModule, and this one differs from that in {some_of(odd)}"
+        )
+    return names, Pipeline(files, (tuple(files.values()),))
+
+
+def into_pipeline(model: Model, names: Mapping[str, str]) -> Model:
+    """A tied head has no name of its own there."""
+    head = model.weights.get(HEAD)
+    gone = tensor_key(Role.MODEL, HEAD) if head and head.alias_of else None
+    return renamed(replace(model, tensors={key: t for key, t in model.tensors.items() if key != gone}), names)
+
+
+def job_renamed(job: Job, names: Mapping[str, str], order: Collection[str]) -> Job:
+    """`order` is the new module order, which the groups take."""
+    position = {name: index for index, name in enumerate(order)}
+    groups = [
+        replace(g, names=tuple(sorted((names[n] for n in g.names), key=position.__getitem__))) for g in job.groups
+    ]
+    return replace(
+        job,
+        groups=tuple(groups),
+        scalars={names[name]: scalars for name, scalars in job.scalars.items()},
+        splits=job.splits and {names[name]: how for name, how in job.splits.items()},
+        sub_groups=[[[names[name] for name in cut] for cut in cuts] for cuts in job.sub_groups],
+        module_metadata=None,
+    )
+
+
+def plain_expert_names(names: Collection[str]) -> dict[str, str]:
+    """For the names of `deepspeed.moe` layers that replace a block's `mlp`."""
+    experts = {name: expert for name in names if (expert := parse_expert(name))}
+    gates = {name: name.removesuffix(_DEEPSPEED_GATE) + _GATE for name in names if name.endswith(_DEEPSPEED_GATE)}
+    return gates | {name: f"{e.layer}.experts.{e.number}{e.rest}" for name, e in experts.items()}
+
+
+def deepspeed_expert_names(names: Collection[str]) -> dict[str, str]:
+    """The inverse of `plain_expert_names`."""
+    experts = {name: match for name in names if (match := _EXPERT.fullmatch(name))}
+    gates = {name: name.removesuffix(_GATE) + _DEEPSPEED_GATE for name in names if name.endswith(_GATE)}
+    return gates | {name: ExpertName(m[1], 0, m[3]).numbered(int(m[2])) for name, m in experts.items()}
+
+
+def require_same_routing(model: Model, architecture: Architecture) -> str:
+    """`deepspeed.moe` scales one expert by its probability, and several by probabilities that sum to 1."""
+    chosen = architecture.experts_per_token
+    if not chosen:
+        raise UnsupportedError("the model has deepspeed.moe layers, and its config describes a dense model")
+    if architecture.norm_topk != (chosen > 1) or any(".shared_expert" in name for name in model.weights):
+        raise UnsupportedError(
+            f"deepspeed.moe with k={chosen} does not compute what the config describes: it has no shared expert, and "
+            "normalises the chosen experts' probabilities exactly when there are several"
+        )
+    return f"the deepspeed.moe layers have k={chosen}, drop no tokens and route without noise"

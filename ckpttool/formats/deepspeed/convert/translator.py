@@ -1,0 +1,156 @@
+"""A DeepSpeed run to and from the neutral form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Kind
+from ckpttool.formats.common.neutral import STARTS_ANEW, Counters, Schedule, require_family, with_masters
+from ckpttool.formats.common.own_names import model_from_names, under_target_names
+from ckpttool.formats.deepspeed.convert.job import new_job
+from ckpttool.formats.deepspeed.convert.structure import (
+    PIPELINE_ASSUMED,
+    deepspeed_expert_names,
+    into_pipeline,
+    llama_names,
+    out_of_pipeline,
+    pipeline_names,
+    plain_expert_names,
+    require_same_routing,
+)
+from ckpttool.formats.deepspeed.layout.job import Job, Pipeline, configured
+from ckpttool.formats.deepspeed.write import settings
+from ckpttool.formats.deepspeed.write.launch import MICRO, global_batch
+from ckpttool.formats.deepspeed.write.target import retarget
+from ckpttool.formats.deepspeed.write.writer import plan_job, weights_alone
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.torch_job import Group
+from ckpttool.formats.torch_scheduler import peak_rate, schedule_in
+from ckpttool.mapping.architecture import HEAD, Model
+from ckpttool.mapping.hf_config import family_named
+from ckpttool.mapping.translate import renamed
+
+_DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    stored, config = Model(source.tensors, source.state.parameters), request.config or source.state.model_config
+    if not config or family_named(config, request.catalog) is None:
+        return model_from_names(stored, config, request)
+    if names := llama_names(stored.weights):
+        stored = replace(out_of_pipeline(stored, names), assumptions=(PIPELINE_ASSUMED,))
+    if not (experts := plain_expert_names(stored.weights)):
+        return model_from_names(stored, config, request)
+    if not any(map(config.get, _EXPERT_COUNTS)):
+        raise UnsupportedError(
+            "the model has deepspeed.moe layers, and its config describes a dense model; with k of 2 or more and no "
+            f"dropped tokens it is a Mixtral, whose config --config {'must then be' if request.config else 'can give'}"
+        )
+    model = model_from_names(renamed(stored, experts), config, request)
+    architecture = require_family(model, "a model with deepspeed.moe layers")
+    return replace(model, assumptions=(*model.assumptions, require_same_routing(model, architecture)))
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    job: Job = source.native
+    state = source.state
+    schedule = _schedule(state.scheduler, job.config) if isinstance(state.scheduler, Mapping) else None
+    return Counters(state.step, schedule, state.consumed_samples, global_batch(job), loss_scale=state.loss_scale)
+
+
+def _schedule(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Schedule | None:
+    if not isinstance(saved.get("last_batch_iteration"), int):
+        return schedule_in(saved)
+    position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
+    decay = _DECAYS.get(configured(config, "scheduler", "type"))
+    if decay is None:
+        return Schedule(position, peak_rate(saved))
+
+    def given(key: str, default: Any = None) -> Any:
+        value = configured(config, "scheduler", "params", key)
+        return default if value is None else max(value) if isinstance(value, list) else value
+
+    if decay == "cosine":
+        peak = configured(config, "optimizer", "params", "lr")
+        floor = peak and peak * given("cos_min_ratio", 1e-4)
+    else:
+        peak = given("warmup_max_lr", configured(config, "optimizer", "params", "lr"))
+        floor = given("warmup_min_lr", 0.0)
+    return Schedule(position, peak, floor, given("warmup_num_steps", 1000), given("total_num_steps"), decay)
+
+
+def plan(
+    model: Model, counters: Counters, request: Request, groups: Sequence[Group] = (), micro_batch: int | None = None
+) -> Plan:
+    """`groups` and `micro_batch` are the job's, where its trainer settles them."""
+    request.accept_only("DeepSpeed", settings.OPTIONS, (*settings.ALL, *settings.FROM_OTHER_FORMATS))
+    like = request.like.native if request.like else None
+    if request.like and not (isinstance(like, Job) and like.splits is not None):
+        raise UsageError("--like needs a DeepSpeed checkpoint whose tensor-parallel shards can be joined")
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config or {}
+    # What is left out is 1, as the source's topology was another framework's.
+    stages = len(request.pp_layout) if request.pp_layout else 1
+    request = replace(request, dp=request.dp or 1, tp=request.tp or 1, pp=request.pp or stages, ep=request.ep or 1)
+    is_known = model.architecture is not None
+    model, pipeline = _as_the_job_names_it(model, request, like)
+    resumes, dtype = model.has_optimizer_state, _dtype(model, request)
+    outcomes = {}
+    if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):
+        outcomes[Part.WEIGHTS] = Outcome(Fate.REMAPPED, f"{dtype}, rounded from masters that keep every bit")
+    model = with_masters(model, dtype) if resumes else model
+
+    batch = request.get(settings.GLOBAL_BATCH) or counters.global_batch
+    if not batch and counters.step and counters.consumed_samples and not counters.consumed_samples % counters.step:
+        batch = counters.consumed_samples // counters.step
+    batch = batch or (global_batch(like) if like else None)
+    if counters.consumed_samples is None and counters.step is not None and batch and resumes:
+        counters = replace(counters, consumed_samples=counters.step * batch)
+        model = replace(model, assumptions=(*model.assumptions, f"every step so far took {batch} samples"))
+    job, model = new_job(model, counters, request, dtype, pipeline, is_known, groups)
+    target = retarget(job, model.tensors, request, heads)
+    target = replace(target, assumptions=[*model.assumptions, *target.assumptions])
+    if not resumes:
+        target, outcomes[Part.STEP] = weights_alone(target), STARTS_ANEW
+    tag = f"global_step{target.job.engine['global_steps']}"
+    planned = plan_job(target, model.tensors, tag, batch, configured(job.config, MICRO) or micro_batch)
+    return replace(planned, outcomes=outcomes)
+
+
+def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tuple[Model, Pipeline | None]:
+    weights = request.like.role("model") if request.like else {}
+    if model.architecture is None and weights.keys() == model.weights.keys():
+        return under_target_names(model, request), like.pipeline if like else None
+    plain = (llama_names(weights) if like and like.pipeline else plain_expert_names(weights)) or {}
+    if request.like and plain:
+        ours = Model(request.like.tensors, {})
+        ours = out_of_pipeline(ours, plain) if like and like.pipeline else renamed(ours, plain)
+        request = replace(request, like=replace(request.like, tensors=ours.tensors))
+    has_moe = like.experts is not None if like else request.ep != 1 or bool(request.get(settings.MOE))
+    if has_moe and model.architecture is not None and model.architecture.experts_per_token:
+        model = replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
+    model = under_target_names(model, request, "hf" if has_moe else None)
+    inverse = {name: stored for stored, name in plain.items()}
+    if like and like.pipeline:
+        if (model.weights[HEAD].alias_of is None) != (HEAD in inverse):
+            raise UsageError("--like holds another model: the head is tied in only one of the two")
+        return into_pipeline(model, inverse), like.pipeline
+    if has_moe:
+        return renamed(model, deepspeed_expert_names(model.weights)), None
+    if request.pp != 1 or request.get(settings.PIPELINE):
+        names, pipeline = pipeline_names(model.weights)
+        return replace(into_pipeline(model, names), assumptions=(*model.assumptions, PIPELINE_ASSUMED)), pipeline
+    return model, None
+
+
+def _dtype(model: Model, request: Request) -> DType:
+    """The job's, or else the source's. A 16-bit job rounds float32 weights as it loads them."""
+    weights = request.like.role("model") if request.like and model.has_optimizer_state else model.weights
+    parameters = [w for w in weights.values() if w.dtype.is_float and w.kind is not Kind.BUFFER]
+    return request.dtype or max(parameters, key=lambda weight: weight.array.size).dtype

@@ -1,0 +1,1 @@
+"""Describes a DeepSpeed checkpoint in the terms that its reader and its writer share."""

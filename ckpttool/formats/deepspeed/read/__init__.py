@@ -1,0 +1,1 @@
+"""Reads a DeepSpeed checkpoint as lazy arrays, and reports its faults."""

@@ -1,0 +1,289 @@
+"""Read what each model-parallel rank holds. To DeepSpeed each is a checkpoint of its own, of that rank's shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.interleaving import Order
+from ckpttool.formats.deepspeed import names
+from ckpttool.formats.deepspeed.layout.experts import local_name, read_experts
+from ckpttool.formats.deepspeed.layout.job import Experts, Group, Pipeline
+from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, of_file
+from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
+from ckpttool.formats.deepspeed.read.grid import Grid
+from ckpttool.formats.deepspeed.read.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
+from ckpttool.formats.deepspeed.read.pipeline import Layers, describe, find_stage_orders, find_ties, read_layers
+from ckpttool.formats.deepspeed.read.slice_order import order_from_slices
+from ckpttool.formats.deepspeed.read.stage0 import WholeOptimizer, join_expert_ranks, name_whole, read_whole
+from ckpttool.formats.deepspeed.read.unnamed_state import Nameless, UnknownOrderError, find_order, settle
+from ckpttool.formats.deepspeed.read.zero import Shapes, Shards, adam_steps, name_flat, name_stage3, read_shards
+
+Saved = Shards | WholeOptimizer
+_ANONYMOUS = "(unnamed) "
+
+
+@dataclass(frozen=True)
+class Rank:
+    model: ModelFile
+    weights: Sequence[Tensor]
+    optimizer: OptimizerState | None
+    experts: Experts | None = None
+
+
+def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], mp: int) -> Rank:
+    model, shared = models[mp], models[0].saved.get("shared_params")  # only global rank 0 lists ties
+    if grid.is_stage3:
+        optimizer = None
+        if grid.optimizer_files[mp]:
+            shards = read_shards(reading, grid.optimizer_files[mp])
+            optimizer = name_stage3(shards, _saved_shapes(model, shards) or [])
+        masters = optimizer.masters if optimizer else {}
+        return Rank(model, list(stage3_weights(reading, model, masters, shared)), optimizer)
+
+    dense = {name: value for name, value in model.module.items() if isinstance(value, Array)}
+    experts, weights = read_experts(reading, model, mp, dense)
+    aliases, buffers = aliases_in(weights, shared), set(model.saved.get("buffer_names") or ())
+    candidates = {n: w for n, w in weights.items() if n not in aliases and n not in buffers and w.dtype.is_float}
+
+    def named(saved: Saved) -> OptimizerState:
+        if not (shapes := _saved_shapes(model, saved)):
+            order = model.notes.get("order")
+            if isinstance(saved, Shards):
+                order = order_from_slices(saved, candidates, experts, model.asks_for_round_robin)
+            shapes = _find_shapes(reading, saved, order, candidates, experts)
+        return _name(model, saved, shapes, list(weights), experts)
+
+    if experts and not grid.optimizer_files[mp]:
+        optimizer = _read_expert_optimizers(reading, model, mp, experts, candidates)
+    elif saved := _read_saved(reading, grid, model, mp):
+        (optimizer,) = _named_or_aside(reading, [saved], lambda: [named(saved)])
+    else:
+        optimizer = None
+    return _checked_rank(model, weights, aliases, optimizer, experts)
+
+
+def read_pipeline_ranks(reading: Reading, grid: Grid, models: Sequence[ModelFile]) -> tuple[Pipeline, list[Rank]]:
+    ranks: dict[int, Rank] = {}
+    pipelines = []
+    for tp_rank, layers in enumerate(read_layers(reading, grid.tp)):
+        mps = range(tp_rank, len(models), grid.tp)
+        stages = [models[mp] for mp in mps]
+        optimizers = _pipeline_optimizers(
+            reading, layers, stages, [_read_saved(reading, grid, models[m], m) for m in mps]
+        )
+        held = [
+            [
+                *(optimizer.scalars if optimizer and not _is_anonymous(optimizer) else ()),
+                *(model.saved.get("buffer_names") or ()),
+            ]
+            for model, optimizer in zip(stages, optimizers, strict=True)
+        ]
+        pipelines.append(describe(layers, held))
+        copies = layers.copies()
+        for mp, owners, optimizer in zip(mps, pipelines[-1].stages, optimizers, strict=True):
+            weights = layers.weights(owners)
+            aliases = aliases_in(weights, models[0].saved.get("shared_params"))
+            rank = _checked_rank(models[mp], weights, aliases, optimizer, None)
+            ranks[mp] = replace(rank, weights=[_with_copies(tensor, copies) for tensor in rank.weights])
+    return pipelines[0], [ranks[mp] for mp in range(len(models))]
+
+
+def _with_copies(tensor: Tensor, copies: Sequence[tuple[str, Array]]) -> Tensor:
+    tiles = [Tile(array.box.start, array) for name, array in copies if name == tensor.name]
+    return replace(tensor, replicas=(*tensor.replicas, *tiles))
+
+
+def _pipeline_optimizers(
+    reading: Reading, layers: Layers, stages: Sequence[ModelFile], saved: Sequence[Saved | None]
+) -> Sequence[OptimizerState | None]:
+    layers.ties = {int(number): owner for number, owner in stages[0].notes.get("ties", {}).items()}
+    present = [(model, state) for model, state in zip(stages, saved, strict=True) if state]
+    if len(present) < len(stages):
+        if present:
+            raise mismatch("has no optimizer state, though other stages do", stages[saved.index(None)].file)
+        return [None] * len(stages)
+    module_order = [f"{number}.{key}" for number, layer in layers.by_number.items() for key in layer]
+    listed = [_saved_shapes(model, state) for model, state in present]
+    if all(listed):
+        named = [
+            _name(m, state, shapes or [], module_order, None)
+            for (m, state), shapes in zip(present, listed, strict=True)
+        ]
+        masters = {name: m for optimizer in reversed(named) for name, m in optimizer.masters.items() if m is not None}
+        layers.ties = find_ties(reading, layers, masters)
+        return named
+    states = [state for _, state in present]
+    return _named_or_aside(reading, states, lambda: _name_stages(reading, layers, stages, states, module_order))
+
+
+def _name_stages(
+    reading: Reading, layers: Layers, stages: Sequence[ModelFile], saved: Sequence[Saved], module_order: Sequence[str]
+) -> list[OptimizerState]:
+    orders: Sequence[Order | None]
+    if all("order" in model.notes for model in stages):
+        orders = [model.notes["order"] for model in stages]
+    else:
+        paths = [model.file.path for model in stages]
+        matches = find_stage_orders(reading, layers, list(map(_nameless, saved)), paths)
+        orders = (
+            [settle(reading, m, p) for m, p in zip(matches, paths, strict=True)] if matches else [None] * len(paths)
+        )
+    weights = layers.weights(map(layers.owner, layers.by_number))
+    return [
+        _name(model, state, _shapes(reading, state, order, weights), module_order, None)
+        for model, state, order in zip(stages, saved, orders, strict=True)
+    ]
+
+
+def _named_or_aside(
+    reading: Reading, saved: Sequence[Saved], name: Callable[[], list[OptimizerState]]
+) -> list[OptimizerState]:
+    """State that cannot be named is still checked, and the weights can still be exported."""
+    try:
+        return name()
+    except UnknownOrderError as error:
+        if reading.options.param_order is not None:
+            raise UsageError(f"the parameters in --param-order do not fit the state in {saved[0].file.path}") from error
+        return [_aside(state, str(error)) for state in saved]
+
+
+def _aside(saved: Saved, reason: str) -> OptimizerState:
+    optimizer = OptimizerState.around(saved.saved, saved.wrapper, saved.file)
+    optimizer.groups = [Group(settings, ()) for settings, _ in saved.groups]
+    if isinstance(saved, WholeOptimizer):
+        states = [state for _, members in saved.groups for state in members]
+        optimizer.unknown = [of_file(saved.file, number, state, reason) for number, state in enumerate(states)]
+    else:
+        for part in (part for by_rank in saved.partitions for part in by_rank):
+            optimizer.unknown += part.set_aside({Role.MASTER: part.master, **part.state}, reason)
+    return optimizer
+
+
+def _read_saved(reading: Reading, grid: Grid, model: ModelFile, mp: int) -> Saved | None:
+    if grid.optimizer_files[mp]:
+        return read_shards(reading, grid.optimizer_files[mp])
+    if grid.is_universal or model.saved.get("optimizer") is None:
+        return None
+    return read_whole(entry(model.saved, "optimizer", dict, model.file), model.file)
+
+
+def _saved_shapes(model: ModelFile, saved: Saved) -> Shapes | None:
+    return model.param_shapes or saved.param_shapes if isinstance(saved, Shards) else None
+
+
+def _nameless(saved: Saved, experts: Experts | None = None) -> Nameless:
+    if isinstance(saved, WholeOptimizer):
+        return saved.nameless
+    return Nameless(saved.joined_masters(experts), padding=2 * len(saved.partitions[0]) - 1)
+
+
+def _find_shapes(
+    reading: Reading, saved: Saved, noted: Order | None, weights: Mapping[str, Array], experts: Experts | None = None
+) -> Shapes:
+    if noted is not None and reading.options.param_order is None:
+        return _shapes(reading, saved, noted, weights)
+    match = find_order(reading, _nameless(saved, experts), weights)
+    if match is None and reading.options.param_order is not None:
+        raise UsageError(f"the parameters in --param-order do not fit the optimizer state in {saved.file.path}")
+    if match is None and reading.options.resolve:
+        raise UnknownOrderError(
+            f"{saved.file.path} stores optimizer state without names, and it does not fit the weights in module "
+            "order; list the trained parameters in the optimizer's order in --param-order FILE"
+        )
+    return _shapes(reading, saved, settle(reading, match, saved.file.path) if match else None, weights, experts)
+
+
+def _shapes(
+    reading: Reading, saved: Saved, order: Order | None, weights: Mapping[str, Array], experts: Experts | None = None
+) -> Shapes:
+    """Without an order, the state is listed by position, which serves an index and nothing else."""
+    if order is not None:
+        if lost := [f"{Role.MODEL}/{name}" for group in order for name in group if name not in weights]:
+            raise DamagedError(
+                Finding(Code.TENSOR_MISSING, "a trained weight is in no file", saved.file.path, (*lost,))
+            )
+        return [{name: weights[name].shape for name in group} for group in order]
+    reading.unresolved = True
+    reading.assume("the optimizer state has no names, and only its values can give them")
+    return [
+        {f"{_ANONYMOUS}{saved.file.name} {g}": group.shape}
+        if isinstance(group, Array)
+        else {f"{_ANONYMOUS}{saved.file.name} {g}.{i}": slot.shape or () for i, slot in enumerate(group)}
+        for g, group in enumerate(_nameless(saved, experts).groups)
+    ]
+
+
+def _is_anonymous(optimizer: OptimizerState) -> bool:
+    return next(iter(optimizer.scalars), "").startswith(_ANONYMOUS)
+
+
+def _name(
+    model: ModelFile, saved: Saved, shapes: Shapes, module_order: Sequence[str], experts: Experts | None
+) -> OptimizerState:
+    if isinstance(saved, WholeOptimizer):
+        return name_whole(saved, shapes)
+    return name_flat(saved, shapes, module_order, experts, model.asks_for_round_robin)
+
+
+def _read_expert_optimizers(
+    reading: Reading, model: ModelFile, mp: int, experts: Experts, weights: Mapping[str, Array]
+) -> OptimizerState | None:
+    first = reading.folder.require(names.expert_optimizer_file(mp, 0))
+    if (saved := reading.load(first).get("optimizer")) is None:
+        return None
+    sizes = {settings.get("name") for settings, _ in read_whole(saved, first).groups if settings.get("moe")}
+    if len(sizes) > 1:
+        raise UnsupportedError(f"{first.path}: stage 0 with MoE layers of different expert-parallel sizes")
+    stated = str(sizes.pop()).removeprefix("ep_size_") if sizes else ""
+    present = [m for m in map(names.EXPERT_OPTIMIZER.fullmatch, reading.folder.files) if m and int(m[2]) == mp]
+    ep = int(stated) if stated.isdecimal() else 1 + max(int(match[1]) for match in present)
+    if not ep or any(count % ep for count in experts.counts.values()):
+        raise mismatch(f"is one of {ep} files, among which the experts do not divide", first)
+    ranks, steps = [], {}
+    for ep_rank in range(ep):
+        file = reading.folder.require(names.expert_optimizer_file(mp, ep_rank))
+        whole = read_whole(entry(reading.load(file), "optimizer", dict, file), file)
+        own = {name: weight for name, weight in weights.items() if local_name(experts, name, ep, ep_rank)}
+        noted = model.notes.get("order")
+        noted = noted and [[name for name in group if local_name(experts, name, ep, ep_rank)] for group in noted]
+        ranks += _named_or_aside(reading, [whole], partial(_name_expert_rank, reading, whole, noted, own, ep))
+        if len(ranks[-1].groups) != len(ranks[0].groups):
+            raise mismatch(f"has other parameter groups than {first.name}", file)
+        steps[file.path] = adam_steps(ranks[-1])[-1:], comparable([group.settings for group in ranks[-1].groups])
+    reading.findings += disagreements("Adam step and hyperparameters", steps)
+    return join_expert_ranks(ranks)
+
+
+def _name_expert_rank(
+    reading: Reading, whole: WholeOptimizer, noted: Order | None, weights: Mapping[str, Array], ep: int
+) -> list[OptimizerState]:
+    return [name_whole(whole, _find_shapes(reading, whole, noted, weights), ep)]
+
+
+def _checked_rank(
+    model: ModelFile,
+    weights: Mapping[str, Array],
+    aliases: Mapping[str, str],
+    optimizer: OptimizerState | None,
+    experts: Experts | None,
+) -> Rank:
+    """Every trained parameter needs a weight of its shape."""
+    is_named = optimizer is not None and not _is_anonymous(optimizer)
+    for tensor in optimizer.tensors if optimizer and is_named else ():
+        key = f"{Role.MODEL}/{tensor.name}"
+        if tensor.name not in weights:
+            message = "a trained parameter has optimizer state, but no weight"
+            raise DamagedError(Finding(Code.TENSOR_MISSING, message, model.file.path, (key,)))
+        if weights[tensor.name].shape != tensor.shape:
+            shape = weights[tensor.name].shape
+            raise mismatch(f"a weight of shape {list(shape)} is listed as {list(tensor.shape)}", model.file, key)
+    trained = optimizer.masters if optimizer and is_named else {}
+    return Rank(model, list(whole_weights(model, weights, trained, aliases)), optimizer, experts)

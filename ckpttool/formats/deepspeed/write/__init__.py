@@ -1,0 +1,1 @@
+"""Lays out a DeepSpeed checkpoint at a new topology."""

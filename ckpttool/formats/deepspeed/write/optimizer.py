@@ -1,0 +1,241 @@
+"""The optimizer's state in the form that each of DeepSpeed's wrappers saves."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool.containers.pickle.inert import instance, named
+from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import flatten
+from ckpttool.core.arrays.tiling import concatenate, pad
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.tensors import Role
+from ckpttool.formats.deepspeed.layout.experts import expert_ranks, local_name
+from ckpttool.formats.deepspeed.layout.job import Group, Job, Wrapper
+from ckpttool.formats.deepspeed.layout.optimizer_state import STAGE0_SCALER_KEYS
+from ckpttool.formats.deepspeed.layout.partitions import (
+    DEFAULT_SUB_GROUP_SIZE,
+    FlatGroup,
+    Scattered,
+    alignment_gaps,
+    round_robin,
+    sub_groups,
+)
+from ckpttool.formats.deepspeed.write.rank_shards import Holding
+
+_SCALERS = "deepspeed.runtime.fp16.loss_scaler"
+
+
+def scaler_entries(job: Job) -> dict[str, Any]:
+    """The loader installs the pickled scaler as it is, so it has to be of DeepSpeed's own class."""
+    dynamic = bool(job.scaling.get("dynamic"))
+    scaler = instance(_SCALERS, "DynamicLossScaler" if dynamic else "LossScaler", {"cur_scale": 1.0, **job.scaling})
+    scaler.state["dynamic"] = dynamic
+    return {"loss_scaler": scaler, "dynamic_loss_scale": dynamic, "overflow": job.wrapper_state.get("overflow", False)}
+
+
+def stage_entry(stage: int) -> Any:
+    return named("deepspeed.runtime.zero.config", "ZeroStageEnum")(stage)
+
+
+def torch_state(groups: Sequence[Group], states: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
+    """A torch optimizer's state dict, from the states of each group's tensors. Before the first step they are empty."""
+    numbered: list[Mapping[str, Any]] = []
+    param_groups = []
+    for group, members in zip(groups, states, strict=True):
+        param_groups.append({**group.settings, "params": list(range(len(numbered), len(numbered) + len(members)))})
+        numbered += list(members)
+    return {"state": {index: state for index, state in enumerate(numbered) if state}, "param_groups": param_groups}
+
+
+def _moments(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {role: array for role, array in arrays.items() if role != Role.MASTER}
+
+
+def _of_ep_rank(held: Holding, group: Group, ep: int, ep_rank: int) -> dict[str, str]:
+    """A group's parameters on one expert-parallel rank, with the name that each has there."""
+    return {name: local for name in group.names if (local := local_name(held.job.experts, name, ep, ep_rank))}
+
+
+def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
+    """Stage 0."""
+    job, wrapper = held.job, held.job.layout.wrapper
+    members = [list(_of_ep_rank(held, group, job.ep, ep_rank)) for group in held.groups]
+    tensors: list[list[tuple[Mapping[str, Array], Mapping[str, Any]]]] = []
+    for names in members:
+        if wrapper is Wrapper.FUSED:
+            flats = {r: concatenate([flatten(held.states[name][r]) for name in names]) for r in held.roles(names)}
+            tensors.append([(flats, held.scalars(names))])
+        else:
+            tensors.append([(held.states[name], held.scalars([name])) for name in names])
+    inner = torch_state(
+        held.groups, [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
+    )
+    if wrapper is Wrapper.PLAIN:
+        return inner
+    masters = [[arrays[Role.MASTER] for arrays, _ in group] for group in tensors]
+    scaling = {"cur_scale": 1.0, "cur_iter": job.engine.get("global_steps", 0), **job.scaling}
+    state: dict[str, Any] = {"dynamic_loss_scale": bool(scaling.get("dynamic"))}
+    state |= {key: scaling[key] for key in STAGE0_SCALER_KEYS if key in scaling}
+    if wrapper is Wrapper.FUSED and job.is_recent and held.is_bf16:
+        state = {}
+    state["optimizer_state_dict"] = inner
+    if wrapper is Wrapper.UNFUSED:
+        return {**state, "fp32_groups": masters}
+    return {**state, "fp32_groups_flat": [flat for (flat,) in masters], "clip_grad": job.wrapper_state["clip_grad"]}
+
+
+@dataclass(frozen=True)
+class _Flat:
+    """One group, for the ranks that have the same experts."""
+
+    names: Mapping[str, str]
+    """In the flat order, with the name that each has on these ranks."""
+    position: Mapping[str, int]
+    """In the optimizer's order."""
+    sizes: Sequence[int]
+    gaps: list[int]
+    layout: FlatGroup
+    arrays: Mapping[str, Array]
+    order: Sequence[str]
+
+    def addresses(self, rank: int) -> OrderedDict[str, Any]:
+        """Where each parameter lies in a partition. Only DeepSpeed's converter reads this."""
+        low, high, starts = rank * self.layout.partition, (rank + 1) * self.layout.partition, self.layout.starts
+        found = []
+        for index in range(max(bisect_right(starts, low) - 1, 0), bisect_right(starts, high - 1)):
+            start, stop = max(starts[index], low), min(starts[index] + self.sizes[index], high)
+            if start < stop:
+                found.append((self.order[index], {"numel": stop - start, "start": start - low}))
+        return OrderedDict(
+            (self.names[name], instance("deepspeed.utils.tensor_fragment", "fragment_address", address))
+            for name, address in sorted(found, key=lambda pair: self.position[pair[0]])
+        )
+
+
+class FlatStates:
+    """Stages 1 and 2, and BF16_Optimizer."""
+
+    def __init__(self, held: Holding) -> None:
+        self._held, job = held, held.job
+        self._places: list[dict[int, tuple[_Flat, int]]] = []
+        for group in held.groups:
+            ep = group.ep or 1
+            places: dict[int, tuple[_Flat, int]] = {}
+            for ep_rank in range(ep):
+                ranks = expert_ranks(job.experts, job.layout.dp, ep, ep_rank)
+                flat = self._flatten(_of_ep_rank(held, group, ep, ep_rank), len(ranks))
+                places |= {rank: (flat, partition) for partition, rank in enumerate(ranks)}
+            self._places.append(places)
+
+    def _flatten(self, local: Mapping[str, str], ranks: int) -> _Flat:
+        held, layout = self._held, self._held.job.layout
+        dtypes = {held.weights[name].dtype for name in local}
+        if len(dtypes) != 1:
+            raise UnsupportedError(f"below stage 3 a parameter group needs weights of one dtype, and one has {dtypes}")
+        is_zero = layout.wrapper is not Wrapper.BF16
+        order = round_robin(list(local), ranks) if layout.round_robin and is_zero else list(local)
+        sizes = [held.weights[name].array.size for name in order]
+        gaps = alignment_gaps(sizes, dtypes.pop()) if layout.aligned and is_zero else [0] * len(sizes)
+        flat = FlatGroup.of(sizes, gaps, ranks)
+        ends = [*flat.starts[1:], flat.partition * ranks]
+        spans = list(zip(order, flat.starts, ends, strict=True))
+        arrays = {
+            role: concatenate([pad(flatten(held.states[name][role]), 0, end - start) for name, start, end in spans])
+            for role in held.roles(order)
+        }
+        position = {name: index for index, name in enumerate(local)}
+        return _Flat({name: local[name] for name in order}, position, sizes, gaps, flat, arrays, order)
+
+    @property
+    def names(self) -> list[Mapping[str, str]]:
+        """Rank 0's parameters, for each flat tensor."""
+        return [places[0][0].names for places in self._places]
+
+    def state(self, rank: int) -> dict[str, Any]:
+        held, job, wrapper = self._held, self._held.job, self._held.job.layout.wrapper
+        flats = [places[rank] for places in self._places]
+        states, masters, paddings = [], [], []
+        for flat, partition in flats:
+            size, filled = flat.layout.partition, flat.layout.filled(partition)
+            lean = {role: narrow(a, 0, partition * size, partition * size + filled) for role, a in flat.arrays.items()}
+            padded = {role: narrow(a, 0, partition * size, (partition + 1) * size) for role, a in flat.arrays.items()}
+            states.append({**held.scalars(flat.order), **_moments(lean if wrapper is Wrapper.ELASTIC else padded)})
+            masters.append((padded if wrapper is Wrapper.BF16 else lean)[Role.MASTER])
+            if wrapper is Wrapper.BF16:
+                is_last = partition == flat.layout.ranks - 1
+                paddings.append(size * flat.layout.ranks - flat.layout.length if is_last else 0)
+            else:
+                paddings.append(size - filled)
+        is_zero = wrapper is not Wrapper.BF16
+        state = scaler_entries(job) if is_zero else {}
+        state |= {key: job.wrapper_state[key] for key in ("clip_grad",) if key in job.wrapper_state}
+        if wrapper is Wrapper.ELASTIC:
+            state["base_optimizer_state"] = states
+            state |= {key: value for key, value in job.wrapper_state.items() if key == "base_optimizer_state_step"}
+        else:
+            state["base_optimizer_state"] = torch_state(held.groups, [[one] for one in states])
+        state["single_partition_of_fp32_groups"] = masters
+        if is_zero:
+            state["zero_stage"] = stage_entry(job.layout.stage)
+        state["group_paddings"] = paddings
+        if is_zero and (job.is_recent or job.layout.aligned):
+            state["param_alignment_paddings"] = [flat.gaps for flat, _ in flats]
+        state["partition_count"] = [flat.layout.ranks for flat, _ in flats]
+        state["ds_version"] = job.version
+        state["param_slice_mappings"] = [flat.addresses(partition) for flat, partition in flats]
+        return state
+
+
+class Stage3States:
+    def __init__(self, held: Holding) -> None:
+        self._held, self._cuts = held, stage3_cuts(held)
+        self._flats = [
+            [
+                {
+                    role: Scattered([flatten(held.states[name][role]) for name in names], held.job.layout.dp)
+                    for role in held.roles(names)
+                }
+                for names in cuts
+            ]
+            for cuts in self._cuts
+        ]
+
+    @property
+    def names(self) -> list[Mapping[str, str]]:
+        return [{name: name for name in names} for cuts in self._cuts for names in cuts]
+
+    def state(self, rank: int) -> dict[str, Any]:
+        held = self._held
+        own = [
+            [{role: flat.partition(rank) for role, flat in roles.items()} for roles in group] for group in self._flats
+        ]
+        states = [
+            [{**held.scalars(names), **_moments(arrays)} for names, arrays in zip(cuts, group, strict=True)]
+            for cuts, group in zip(self._cuts, own, strict=True)
+        ]
+        return {
+            "zero_stage": stage_entry(3),
+            **scaler_entries(held.job),
+            "partition_count": held.job.layout.dp,
+            "optimizer_state_dict": torch_state(held.groups, states),
+            "fp32_flat_groups": [arrays[Role.MASTER] for group in own for arrays in group],
+        }
+
+
+def stage3_cuts(held: Holding) -> list[list[list[str]]]:
+    """Each group's sub-groups. Weights of different dtypes never share one."""
+    layout, cuts = held.job.layout, []
+    for group in held.groups:
+        by_dtype: dict[DType, dict[str, int]] = {}
+        for name in group.names:
+            by_dtype.setdefault(held.weights[name].dtype, {})[name] = held.weights[name].array.size
+        limit = layout.sub_group_size or DEFAULT_SUB_GROUP_SIZE
+        cuts.append([names for sizes in by_dtype.values() for names in sub_groups(sizes, layout.dp, limit)])
+    return cuts

@@ -1,0 +1,101 @@
+"""What one model-parallel rank of a job holds, cut from the whole model's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.deepspeed.layout.job import Group, Job, owner_of
+from ckpttool.formats.deepspeed.layout.splits import cut, shard_name
+from ckpttool.formats.deepspeed.read.merge import stage_copy
+
+ByName = Mapping[str, Mapping[str, Tensor]]
+"""A checkpoint's tensors by name, then by role."""
+
+
+def by_name(tensors: Mapping[str, Tensor]) -> ByName:
+    named: dict[str, dict[str, Tensor]] = {}
+    for tensor in tensors.values():
+        if tensor.role != Role.EXTRA:
+            named.setdefault(tensor.name, {})[tensor.role] = tensor
+    return named
+
+
+@dataclass(frozen=True)
+class Holding:
+    job: Job
+    mp: int
+    weights: Mapping[str, Tensor]
+    """In module order. Tied names have the same array."""
+    states: Mapping[str, Mapping[str, Array]]
+    """For each trained parameter, by role. There is always a master."""
+    groups: Sequence[Group]
+
+    @property
+    def is_bf16(self) -> bool:
+        return any(self.weights[name].dtype is BFLOAT16 for name in self.states)
+
+    def roles(self, names: Sequence[str]) -> list[str]:
+        """The roles of parameters that are to share one flat tensor."""
+        first = {role: array.dtype for role, array in self.states[names[0]].items()}
+        for name in names:
+            if {role: array.dtype for role, array in self.states[name].items()} != first:
+                raise UnsupportedError(
+                    f"{name} and {names[0]} have different kinds of optimizer state, and cannot share a partition"
+                )
+        return list(first)
+
+    def scalars(self, names: Sequence[str]) -> dict[str, Any]:
+        """The step of parameters that share a state. A tensor is made anew, or it would count for two states."""
+        first = self.job.scalars[names[0]]
+        for name in names:
+            if (own := self.job.scalars[name]) is not first and repr(own) != repr(first):
+                raise UnsupportedError(
+                    f"{name} and {names[0]} have had different numbers of updates, and cannot share a partition"
+                )
+        return {key: constant(value) if isinstance(value, np.ndarray) else value for key, value in first.items()}
+
+
+def holding(job: Job, tensors: ByName, mp: int) -> Holding:
+    stage, tp_rank = divmod(mp, job.layout.tp)
+    prefix = shard_name("", tp_rank) if job.splits is None else ""
+    splits = job.splits or {}
+    owners = {owner: index for index, owner in enumerate(job.pipeline.stages[stage])} if job.pipeline else None
+    names = [
+        name.removeprefix(prefix) for name, roles in tensors.items() if name.startswith(prefix) and Role.MODEL in roles
+    ]
+    if owners is not None:
+        names = sorted((name for name in names if owner_of(name) in owners), key=lambda name: owners[owner_of(name)])
+
+    weights: dict[str, Tensor] = {}
+    shards: dict[str, Array] = {}
+    states: dict[str, dict[str, Array]] = {}
+    for name in names:
+        tensor = tensors[prefix + name][Role.MODEL]
+        alias_of = tensor.alias_of and tensor.alias_of.removeprefix(prefix)
+        owner = alias_of or name
+        if owner not in shards:
+            shards[owner] = cut(tensors[prefix + owner][Role.MODEL].array, splits.get(owner), tp_rank)
+        weights[name] = Tensor(Role.MODEL, name, shards[owner], tensor.kind, alias_of=alias_of)
+        if name in job.scalars and shards[owner].size:
+            use = sum(owner_of(name) in earlier for earlier in job.pipeline.stages[:stage]) if job.pipeline else 0
+            roles = tensors.get(stage_copy(prefix + name, use), tensors[prefix + name])
+            own = {role: cut(t.array, splits.get(name), tp_rank) for role, t in roles.items() if role != Role.MODEL}
+            states[name] = {Role.MASTER: cast(shards[owner], FLOAT32), **own}
+
+    order = {name: index for index, name in enumerate(job.pipeline.orders[stage])} if job.pipeline else {}
+    groups = [
+        replace(group, names=tuple(sorted((n for n in group.names if n in states), key=lambda n: order.get(n, 0))))
+        for group in job.groups
+    ]
+    # The engine removes the groups in which a rank has no parameter, but not those that have only frozen ones.
+    kept = [held for held, group in zip(groups, job.groups, strict=True) if held.names or not group.names]
+    return Holding(job, mp, weights, states, kept)

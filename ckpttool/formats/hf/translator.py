@@ -1,0 +1,88 @@
+"""A Hugging Face folder from any model of a known family: sharded safetensors, their index, and a config."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpttool.containers.safetensors import safetensors_segments
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part
+from ckpttool.core.units import byte_count
+from ckpttool.formats.common.neutral import Counters, require_family, with_rows
+from ckpttool.formats.common.own_names import model_from_names
+from ckpttool.formats.hf import CONFIG
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting
+from ckpttool.mapping.architecture import EMBEDDING, Model
+from ckpttool.mapping.hf_config import config_of, family_of
+from ckpttool.mapping.translate import from_neutral
+
+MAX_SHARD_SIZE = Setting("max_shard_size", byte_count)
+_USUAL_SHARD_SIZE = 5 * 10**9
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
+
+
+def counters_of(source: Checkpoint) -> Counters:
+    return Counters()
+
+
+def plan(model: Model, counters: Counters, request: Request) -> Plan:
+    request.accept_only("a Hugging Face folder", options=(), settings=[MAX_SHARD_SIZE])
+    request.refuse("a Hugging Face folder", "like")
+    architecture = require_family(model, "a Hugging Face folder")
+    stored_rows = model.weights[EMBEDDING].shape[0]
+    rows = architecture.vocab or stored_rows
+    model = with_rows(model, rows, request)
+    family = family_of(model, request.catalog)
+    stored = from_neutral(model, request.catalog.namings[family.saved], with_tied_head=False)
+    arrays = {name: weight.array for name, weight in stored.weights.items()}
+    files = [*weight_files(arrays, request), *_tokenizer_files(request)]
+    cut = (
+        {Part.WEIGHTS: Outcome(Fate.REMAPPED, f"{stored_rows - rows} padding rows left out")}
+        if rows < stored_rows
+        else {}
+    )
+    config, assumptions = config_of(model, family), [*model.assumptions, f"the model is a {family.model_class}"]
+    if "eos_token_id" not in config:
+        assumptions.append("no eos_token_id is recorded, so that of the class or of generation_config.json applies")
+    return Plan(
+        [*files, json_file(CONFIG, config)],
+        outcomes={Part.STEP: Outcome(Fate.DROPPED), **cut},
+        assumptions=assumptions,
+    )
+
+
+def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[OutputFile]:
+    most = request.get(MAX_SHARD_SIZE) or _USUAL_SHARD_SIZE
+    shards: list[dict[str, Array]] = [{}]
+    filled = 0
+    for name, array in arrays.items():
+        if shards[-1] and filled + array.nbytes > most:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = array
+        filled += array.nbytes
+    numbered = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    file_names = numbered if len(shards) > 1 else ["model.safetensors"]
+    for file_name, shard in zip(file_names, shards, strict=True):
+        yield OutputFile.of(file_name, safetensors_segments(shard, {"format": "pt"}))
+    sizes = {
+        "total_size": sum(a.nbytes for a in arrays.values()),
+        "total_parameters": sum(a.size for a in arrays.values()),
+    }
+    weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
+    yield json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
+
+
+def _tokenizer_files(request: Request) -> Iterator[OutputFile]:
+    return (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
+
+
+def json_file(path: str, content: Mapping[str, Any]) -> OutputFile:
+    return OutputFile.text(path, json.dumps(content, indent=2, sort_keys=True) + "\n", commits=True)

@@ -1,0 +1,1 @@
+"""Maps the distributed optimizer's flat buffers to the parameters in them."""

@@ -1,0 +1,140 @@
+"""Flat optimizer buffers as they are stored, and the test that ties a stretch of one to a parameter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ckpttool.core.arrays.casting import cast_into
+from ckpttool.core.arrays.dtypes import UINT8, Values
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.errors import DamagedError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.tensors import Role
+from ckpttool.engine.fetch import sample
+from ckpttool.formats.megatron.buffers.buckets import ALIGNMENT, aligned
+from ckpttool.formats.megatron.layout.slots import Rank, Slot
+
+_SAMPLE = 96
+_FP8_PRECISION = 0.15
+MOMENTUM = "momentum_buffer"
+# The optimizer tensors that are understood, by their stored names. Each has one element for each of its weight's.
+ROLES = {
+    "param": Role.MASTER,
+    "fp32_param": Role.MASTER,
+    **{name: name for name in (Role.EXP_AVG, Role.EXP_AVG_SQ, "max_exp_avg_sq", MOMENTUM)},
+}
+
+
+ORDER_REMEDY = "list the trained parameters in module order with --param-order FILE"
+
+
+class Ambiguous(Exception):
+    """The files do not show which parameters the optimizer's nameless state belongs to."""
+
+
+@dataclass(frozen=True)
+class FlatBuffer:
+    """The optimizer state of one model chunk's parameters of one dtype, on one model-parallel rank."""
+
+    rank: Rank
+    dtype: str | None
+    """Of the parameters, where that is recorded. FP8 ones count as `uint8`."""
+    buckets: Sequence[Mapping[str, Array]]
+    """Each by role."""
+    file: str
+    coalesced: bool = False
+    """The buckets were joined into one, and their borders are lost."""
+    borders: Sequence[frozenset[int]] = ()
+    """For each bucket, the offsets at which stored chunks begin. Each parameter and each gap begins one."""
+    stored: Sequence[Array] = ()
+    """The tensors of a pickled state that it is made of."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [next(iter(bucket.values())).size for bucket in self.buckets]
+
+
+def without_gaps(bucket: Array, borders: Iterable[int]) -> Array:
+    """A bucket whose parameters are not known, less each stretch that may be a gap, as those hold anything.
+
+    A gap is a chunk of its own that ends where the next parameter is aligned.
+    """
+    kept, start = [], 0
+    for border in sorted(borders):
+        if border > start and border % ALIGNMENT:
+            kept.append(narrow(bucket, 0, start, border))
+            start = aligned(border)
+    if start < bucket.size:
+        kept.append(narrow(bucket, 0, start, bucket.size))
+    return concatenate(kept) if kept else bucket
+
+
+def dtypes_in(key: Any) -> list[str]:
+    """The parameters' dtype and, up to checkpoint version 3.0, the gradients'."""
+    return re.findall(r"torch[.:](\w+)", str(key))
+
+
+def coalesced_buffers(state: Any, rank: Rank, file: str) -> Iterator[FlatBuffer]:
+    """From the dict in `distrib_optim.pt`, or in a `param_state` object."""
+    try:
+        for index in sorted(key for key in state if isinstance(key, int)):
+            for key, tensors in state[index].items():
+                if not (isinstance(tensors, dict) and tensors.keys() & ROLES.keys()):
+                    continue
+                # Until 2024 a buffer was a list of buckets, under the gradients' dtype alone.
+                parts = {ROLES[name]: own for name, own in tensors.items() if name in ROLES}
+                stored = [array for own in parts.values() for array in (own if isinstance(own, list) else [own])]
+                bucket = {role: concatenate(own) if isinstance(own, list) else own for role, own in parts.items()}
+                if len({array.shape for array in bucket.values()}) != 1 or len(bucket[Role.MASTER].shape) != 1:
+                    raise ValueError("its buffers differ in length")
+                dtype = dtypes_in(key)[0] if isinstance(key, str | tuple) else None
+                yield FlatBuffer(rank, dtype, [bucket], file, coalesced=True, stored=stored)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise damaged(Code.LAYOUT_MISMATCH, f"is not a distributed optimizer's state: {error!r}", file) from error
+
+
+def by_buffer(chunk: Iterable[Slot], quantized: bool = False) -> dict[str, list[Slot]]:
+    """A model chunk has one buffer for each dtype. A `quantized` job keeps the matrices of its layers in FP8."""
+    buffers: dict[str, list[Slot]] = {}
+    for slot in chunk:
+        dtype = UINT8 if quantized and slot.parameter.is_linear else slot.parameter.dtype
+        buffers.setdefault(dtype.name, []).append(slot)
+    return buffers
+
+
+class Sampler:
+    """Compares a few masters with a few weights. Whatever cannot be read agrees with nothing, and is left to verify."""
+
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self._weights = weights
+        self._samples: dict[object, Values | None] = {}
+
+    def matches(self, slot: Slot, masters: Array, offset: int = 0, inexact: bool = False) -> bool:
+        """Whether the masters from `offset` on round to the slot's weights, but for a flipped bit or so."""
+        if offset + slot.size > masters.size:
+            return False
+        weights = self._sample(slot, slot.cut(self._weights[slot.parameter.name]))
+        found = self._sample((masters, offset, slot.size), narrow(masters, 0, offset, offset + slot.size))
+        if weights is None or found is None:
+            return False
+        rounded = np.empty_like(weights)
+        cast_into(rounded, found)
+        with np.errstate(all="ignore"):
+            tolerance = _FP8_PRECISION if inexact else 0
+            same = np.isclose(rounded.astype(np.float64), weights.astype(np.float64), tolerance, 0, equal_nan=True)
+        return int((~same).sum()) <= (len(same) + 12) // 16
+
+    def _sample(self, key: object, array: Array) -> Values | None:
+        if key not in self._samples:
+            try:
+                self._samples[key] = sample(array, _SAMPLE)
+            except DamagedError:
+                self._samples[key] = None
+        return self._samples[key]

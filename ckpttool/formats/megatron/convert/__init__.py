@@ -1,0 +1,1 @@
+"""Translates a run between Megatron and the neutral form."""

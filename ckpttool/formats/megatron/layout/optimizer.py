@@ -1,0 +1,167 @@
+"""The optimizer apart from its tensors: parameter groups, Adam's step and the loss scaler."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.core.errors import damaged
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Role
+from ckpttool.engine.fetch import number
+from ckpttool.formats.adam import parameter_state
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.formats.megatron.layout.slots import Order
+
+Group = Mapping[str, Any]
+IS_EXPERT = "is_expert_parallel"
+ALGORITHM = "optimizer"
+SHARDING_TYPE = "param_state_sharding_type"
+
+
+class Layout(str, Enum):
+    """How optimizer state is stored, in Megatron's words."""
+
+    NON_DISTRIBUTED = "non_distributed"
+    FULLY_RESHARDABLE = "fully_reshardable"
+    MODEL_SPACE = "fully_sharded_model_space"
+    DP_RESHARDABLE = "dp_reshardable"
+    GATHER_SCATTER = "dp_zero_gather_scatter"
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    layout: Layout
+    groups: Sequence[Group]
+    """Dense groups, then any of experts; without their parameters and their step."""
+    step: int | None = None
+    scaler: Mapping[str, Any] | None = None
+    order: Order | None = None
+    """Of the parameters in the job's modules, if the files show it."""
+    remainders: bool = False
+    """Masters are stored as the 16 bits that their bf16 weights lack."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What one optimizer on one rank saved."""
+
+    file: str
+    groups: Sequence[Group]
+    steps: frozenset[int]
+    scaler: Mapping[str, Any] | None
+
+    @property
+    def holds_experts(self) -> bool:
+        return any(group.get(IS_EXPERT) for group in self.groups)
+
+    @property
+    def algorithm(self) -> str:
+        """Empty for the job's main optimizer. The one that serves beside Muon names itself in its groups."""
+        return next((str(group[ALGORITHM]) for group in self.groups if ALGORITHM in group), "")
+
+
+def chain(state: Any) -> list[Any]:
+    """The states of a chain of optimizers, or of a single one."""
+    if isinstance(state, list):
+        return state
+    if isinstance(state, dict) and state and all(isinstance(key, int) for key in state):
+        return [state[key] for key in sorted(state)]
+    return [state] if state else []
+
+
+def inner_state(state: Any) -> Any:
+    """The wrapped torch optimizer's. That of an fp32 job is not wrapped."""
+    return state.get("optimizer", state)
+
+
+def saved_state(state: Any, file: str) -> Saved:
+    try:
+        inner = inner_state(state)
+        groups, by_parameter = inner["param_groups"], inner.get("state", {})
+        # Fused kernels count in the group, and leave one without parameters behind. torch counts for each parameter.
+        steps = [group.get("step") for group in groups if group.get("params", True)]
+        steps += [entry if key == "common_step" else entry.get("step") for key, entry in by_parameter.items()]
+        settings = [{key: value for key, value in group.items() if key not in ("params", "step")} for group in groups]
+        counted = frozenset(int(number(step)) for step in steps if step is not None)
+        return Saved(file, settings, counted, state.get("grad_scaler"))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(Code.LAYOUT_MISMATCH, f"has no usable optimizer settings: {error!r}", file) from error
+
+
+def combined(layout: Layout, saved: Sequence[Saved]) -> Optimizer:
+    """Old releases leave out groups that are empty on a rank, so take the longest lists."""
+    groups: list[Group] = []
+    for experts, algorithm in itertools.product((False, True), sorted({one.algorithm for one in saved})):
+        alike = (one for one in saved if one.algorithm == algorithm)
+        lists = [[g for g in one.groups if bool(g.get(IS_EXPERT)) == experts] for one in alike]
+        longest = max(lists, key=len)
+        groups += longest
+    step = max((step for one in saved for step in one.steps), default=None)
+    return Optimizer(layout, groups, step, next((one.scaler for one in saved if one.scaler is not None), None))
+
+
+def optimizer_disagreements(saved: Sequence[Saved]) -> Iterator[Finding]:
+    steps: dict[str, set[int]] = {}
+    settings: dict[tuple[str, bool, int], dict[str, Any]] = {}
+    for one in saved:
+        if one.steps:
+            steps.setdefault(one.file, set()).add(max(one.steps))
+        kind = one.algorithm, one.holds_experts, len(one.groups)
+        settings.setdefault(kind, {})[one.file] = plain(one.groups, number)
+    mixed = ((file, sorted(own)) for file, own in steps.items() if len(own) > 1)
+    found = [Finding(Code.RANKS_DISAGREE, f"its optimizers are at steps {own}", file) for file, own in mixed]
+    if found := found or list(disagreements("optimizer step", {file: max(own) for file, own in steps.items()})):
+        # Another step has another learning rate too, which is no second fault.
+        yield from found
+        return
+    for by_file in settings.values():
+        yield from disagreements("list of parameter groups", by_file)
+    yield from disagreements("loss scale", {one.file: loss_scale(one.scaler) for one in saved if one.scaler})
+
+
+def unusual_optimizer(optimizer: Optimizer, settings: Settings) -> str | None:
+    """The name of an optimizer that is not plain Adam or SGD."""
+    if (name := settings.get("optimizer", "adam")) not in ("adam", "sgd"):
+        return str(name)
+    mixed = len({group.get(ALGORITHM) for group in optimizer.groups}) > 1
+    return "a chain of different optimizers" if mixed else None
+
+
+def loss_scale(scaler: Mapping[str, Any] | None) -> float | None:
+    return float(number(scaler["scale"])) if scaler and "scale" in scaler else None
+
+
+def groups_for(parameter: Parameter, groups: Iterable[Group], settings: Settings) -> list[Group]:
+    """Groups list no parameters, so apply Megatron's rules. More than one is left if a job has rules of its own."""
+    leaf, rate = parameter.leaf, settings.get("decoupled_lr")
+    decays = not parameter.is_vector
+    if "norm" in leaf and leaf.endswith("weight"):
+        is_qk = "q_layernorm." in leaf or "k_layernorm." in leaf
+        decays = bool(settings.get("rmsnorm_weight_decay_mult") or (is_qk and settings.get("apply_wd_to_qk_layernorm")))
+    decoupled = rate is not None and parameter.is_vocabulary and not parameter.is_vector
+    left = list(groups)
+    for fits in (
+        lambda group: bool(group.get(IS_EXPERT)) == parameter.is_expert,
+        lambda group: bool(group.get("wd_mult", 1)) == decays,
+        lambda group: bool(group.get("is_decoupled_lr") or (rate and group.get("max_lr") == rate)) == decoupled,
+        lambda group: bool(group.get("is_dsa_indexer")) == ("indexer." in leaf),
+    ):
+        left = list(filter(fits, left)) or left
+    return left
+
+
+def state_of(parameter: Parameter, roles: Collection[str], optimizer: Optimizer, settings: Settings) -> ParameterState:
+    """With the settings on which all groups agree that a parameter with state in these `roles` may belong to."""
+    groups = [g for g in optimizer.groups if ("betas" in g) == (Role.EXP_AVG in roles)] or optimizer.groups
+    states = [parameter_state(group, None).settings for group in groups_for(parameter, groups, settings)]
+    first, *others = states or [{}]
+    agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return ParameterState(optimizer.step, agreed)

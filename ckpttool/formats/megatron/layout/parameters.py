@@ -1,0 +1,178 @@
+"""What a tensor's name says: its layer, and how tensor parallelism cuts it.
+
+A name is the `torch_dist` key with the layer's number in place of the layer axis. Experts keep their leading axis.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.dtypes import DType
+
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+EXPERTS = "mlp.experts.experts."
+MTP_LAYER = "transformer_layer."
+HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
+
+_STACK = re.compile(r"((?:.*?\.)?layers\.)(?:(\d+)\.)?(.+)")
+_PIECE = re.compile(r"(.+\.(?:in_proj|conv1d)\.(?:weight|bias))\.(\w+)")
+_WRAPPERS = re.compile(r"(?:module\.)*")
+_BUFFER = re.compile(r"router\.(?!(weight|bias)$)|_extra_state$|inv_freq$")
+_COLUMN_PARALLEL = re.compile(
+    r"(?:^|\.)(linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj)|word_embeddings|output_layer|eh_proj)\.(weight|bias)$"
+    r"|softmax_offset$|\.(in_proj|conv1d)\.(weight|bias)\.\w+$|(mixer|self_attention)\.(A_log|D|dt_bias)$"
+    r"|mixer\.norm\.weight$"
+)
+_LINEAR = re.compile(r"(\.linear_\w+|eh_proj|\.in_proj|\.out_proj)\.weight$")
+_ROW_PARALLEL = re.compile(r"\.(linear_proj|linear_fc2|out_proj)\.weight$")
+_REPLICATED = re.compile(
+    r"(norm|router|position_embeddings|tokentype_embeddings)[._](weight|bias)$|gate_weight$"
+    r"|\.(linear_proj|linear_fc2|out_proj)\.bias$"
+)
+
+
+class Section(IntEnum):
+    """The parts of a model, in module order."""
+
+    EMBEDDING = 0
+    LAYERS = 1
+    FINAL_NORM = 2
+    MTP = 3
+    OTHER = 4
+    HEAD = 5
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One model tensor, whole. It may turn out to be frozen, or a buffer."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    stack: str = ""
+    """Such as `decoder.layers.`; empty outside the layers."""
+    layer: int = 0
+    leaf: str = ""
+    """The name within its layer, or without wrappers."""
+    stacked: bool = False
+    """`torch_dist` stores all layers of it as one tensor."""
+    axis: int | None = None
+    """The axis that tensor parallelism cuts."""
+    axis_known: bool = True
+    gated: bool = False
+    """Gate rows, then up rows: a rank holds its share of each half."""
+
+    @property
+    def key(self) -> str:
+        return self.stack + self.leaf if self.stacked else self.name
+
+    @property
+    def whole(self) -> str:
+        """The name of the module's parameter that it is, or that it is a piece of."""
+        return split_piece(self.name)[0]
+
+    @property
+    def is_expert(self) -> bool:
+        return _is_expert(self.leaf)
+
+    @property
+    def is_vector(self) -> bool:
+        """A norm's weight or a bias, which Megatron leaves out of weight decay."""
+        return len(self.shape) - self.is_expert == 1 or self.leaf.endswith(".bias")
+
+    @property
+    def is_linear(self) -> bool:
+        """The matrix of a linear module within a layer."""
+        return bool(self.stack and _LINEAR.search(self.whole))
+
+    @property
+    def is_vocabulary(self) -> bool:
+        return self.name.endswith((EMBEDDING, HEAD, "output_layer.bias"))
+
+    @property
+    def is_buffer(self) -> bool:
+        return not self.dtype.is_float or bool(_BUFFER.search(self.name))
+
+    @property
+    def section(self) -> Section:
+        if self.stack:
+            return Section.MTP if self.stack.endswith("mtp.layers.") else Section.LAYERS
+        if "embedding." in self.leaf:
+            return Section.EMBEDDING
+        if "final_layernorm." in self.leaf or "final_norm." in self.leaf:
+            return Section.FINAL_NORM
+        return Section.HEAD if "output_layer." in self.leaf else Section.OTHER
+
+
+def split_key(key: str) -> tuple[str, int | None, str]:
+    """The stack, the layer and the rest. A key with a stack and no layer has a layer axis."""
+    if match := _STACK.fullmatch(key):
+        return match[1], None if match[2] is None else int(match[2]), match[3]
+    return "", None, _WRAPPERS.sub("", key, count=1)
+
+
+def split_piece(name: str) -> tuple[str, str]:
+    """Mamba and delta-net layers store the row ranges of one parameter under a key each, such as `in_proj.weight.z`."""
+    match = _PIECE.fullmatch(name)
+    return (match[1], match[2]) if match else (name, "")
+
+
+def hybrid_pattern(settings: Mapping[str, Any]) -> str:
+    """A letter for each layer's kind, `|` between stages and `/` before MTP layers. Empty for a plain transformer."""
+    return str(settings.get(HYBRID_PATTERN) or settings.get(OLD_HYBRID_PATTERN) or "")
+
+
+def stacks_of(tensors: Mapping[str, tuple[DType, Shape]], settings: Mapping[str, Any]) -> frozenset[str]:
+    """The stacks that Megatron would store with a layer axis: those whose layers are alike by construction."""
+    patterns = (settings.get(name) or 1 for name in ("moe_layer_freq", "linear_attention_freq"))
+    apart = hybrid_pattern(settings) or settings.get("hetereogenous_dist_checkpoint")  # sic
+    if apart or any(pattern != 1 for pattern in patterns) or any(".mixer." in name for name in tensors):
+        return frozenset()
+    layers: dict[str, dict[int | None, dict[str, object]]] = {}
+    for name, form in tensors.items():
+        stack, layer, leaf = split_key(name)
+        layers.setdefault(stack, {}).setdefault(layer, {})[leaf] = form
+    alike = (stack for stack, own in layers.items() if all(layer == own.get(0) for layer in own.values()))
+    return frozenset(stack for stack in alike if stack and not stack.endswith("mtp.layers."))
+
+
+def describe(
+    tensors: Mapping[str, tuple[DType, Shape]], stacked: frozenset[str], cut_axes: Mapping[str, int | None]
+) -> dict[str, Parameter]:
+    """`stacked` lists stacks. `cut_axes` says where tensors were seen to be cut, for those that no rule covers."""
+    described = {}
+    for name, (dtype, shape) in tensors.items():
+        stack, layer, leaf = split_key(name)
+        axis, known = tensor_parallel_axis(name)
+        if not known and name in cut_axes:
+            axis, known = cut_axes[name], True
+        if axis is not None and axis >= len(shape):
+            axis, known = None, False
+        gated = axis is not None and _is_gated(name, shape[axis], tensors)
+        described[name] = Parameter(name, dtype, shape, stack, layer or 0, leaf, stack in stacked, axis, known, gated)
+    return described
+
+
+def tensor_parallel_axis(name: str) -> tuple[int | None, bool]:
+    """The axis, and whether the name settles it."""
+    if _COLUMN_PARALLEL.search(name):
+        return int(_is_expert(name)), True
+    if _ROW_PARALLEL.search(name):
+        return int(_is_expert(name)) + 1, True
+    return None, bool(_REPLICATED.search(name) or _BUFFER.search(name))
+
+
+def _is_expert(name: str) -> bool:
+    return f"{EXPERTS}linear_fc" in name
+
+
+def _is_gated(name: str, rows: int, tensors: Mapping[str, tuple[DType, Shape]]) -> bool:
+    module, found, _ = name.rpartition("linear_fc1.")
+    down = tensors.get(f"{module}linear_fc2.weight") if found else None
+    return down is not None and down[1][-1:] == (rows / 2,)

@@ -1,0 +1,114 @@
+"""A job's settings under the names of Megatron-LM's `args`, wherever the checkpoint keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.text import as_number
+from ckpttool.formats.job_sizes import padded_rows
+from ckpttool.formats.megatron.convert.switches import unmatched
+
+Settings = Mapping[str, Any]
+
+# Megatron Core's configuration classes, which the YAML files spell out, against `args`.
+ARGUMENT_NAMES = {
+    "num_moe_experts": "num_experts",
+    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "bucket_size": "ddp_bucket_size",
+    "num_buckets": "ddp_num_buckets",
+    "pad_buckets_for_high_nccl_busbw": "ddp_pad_buckets_for_high_nccl_busbw",
+    "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32",
+}
+_SECTIONS = ("rng", "train", "optimizer", "ddp", "tokenizer", "checkpoint", "model")
+
+# What the model computes. Nothing here depends on the topology or on the layer implementation.
+_MODEL_SETTINGS = """
+    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size seq_length
+    max_position_embeddings position_embedding_type rotary_base rotary_percent rotary_interleaved no_rope_freq
+    rotary_seq_len_interpolation_factor use_rope_scaling rope_scaling_factor normalization norm_epsilon swiglu
+    squared_relu quick_geglu openai_gelu gated_linear_unit activation_func add_bias_linear add_qkv_bias qk_layernorm
+    qk_l2_norm layernorm_zero_centered_gamma apply_layernorm_1p apply_residual_connection_post_layernorm
+    attention_output_gate attn_logit_softcapping softmax_type softmax_scale window_size window_attn_skip_freq use_mup
+    untie_embeddings_and_output_weights multi_latent_attention mtp_num_layers num_experts moe_layer_freq
+    moe_ffn_hidden_size moe_router_topk moe_router_pre_softmax moe_router_score_function moe_router_num_groups
+    moe_router_topk_scaling_factor moe_router_enable_expert_bias moe_shared_expert_intermediate_size
+    moe_shared_expert_gate moe_apply_probs_on_input moe_shortcut_connection activation_func_clamp_value
+    activation_func_tanh_clamp_scale glu_linear_offset bias_gelu_fusion bias_activation_fusion
+    low_freq_factor high_freq_factor old_context_len
+"""
+MODEL_SETTINGS = _MODEL_SETTINGS.split()
+
+
+def merged_settings(args: Settings, run_config: Settings | None) -> dict[str, Any]:
+    """`args` where a checkpoint has them. Megatron Bridge and NeMo write only a YAML file."""
+    settings = {**_from_config(run_config or {}), **args}
+    if "layernorm_epsilon" in settings:
+        settings["norm_epsilon"] = args.get("norm_epsilon", settings["layernorm_epsilon"])
+    # Without this flag `num_query_groups` holds a default that means nothing.
+    if not args.get("group_query_attention", True) or not settings.get("num_query_groups"):
+        settings["num_query_groups"] = settings.get("num_attention_heads")
+    return settings
+
+
+def _from_config(config: Settings) -> dict[str, Any]:
+    sections = [config.get(name) for name in _SECTIONS]
+    if isinstance(nemo := config.get("config"), dict):
+        # NeMo records the model before its strategy sets the parallel sizes.
+        sections.append({name: value for name, value in nemo.items() if not name.endswith("_parallel_size")})
+    sections += [section.get("transformer") for section in sections if isinstance(section, dict)]
+    settings = {
+        ARGUMENT_NAMES.get(name, str(name)): value.get("_target_", value) if isinstance(value, dict) else value
+        for section in sections
+        if isinstance(section, dict)
+        for name, value in section.items()
+    }
+    settings |= {name: as_number(settings[name]) for name in (*MODEL_SETTINGS, "layernorm_epsilon") if name in settings}
+    if isinstance(tokenizer := config.get("tokenizer"), dict) and tokenizer.get("vocab_size"):
+        settings["vocab_size"] = tokenizer["vocab_size"]  # the model's may include its padding
+    if config.get("peft"):
+        settings["peft"] = True
+    if "should_pad_vocab" in settings:
+        settings.setdefault("pad_vocab_size", settings["should_pad_vocab"])
+    if "share_embeddings_and_output_weights" in settings:
+        settings["untie_embeddings_and_output_weights"] = not settings["share_embeddings_and_output_weights"]
+    if settings.get("scale_factor") and "old_context_len" in settings:
+        # The Llama 3.1 classes of NeMo and Bridge rescale RoPE themselves, and leave Megatron's own switch off.
+        settings |= {"use_rope_scaling": True, "rope_scaling_factor": settings["scale_factor"]}
+    if "activation_func" in settings:
+        settings["swiglu"] = bool(settings.get("gated_linear_unit")) and "silu" in str(settings["activation_func"])
+    return settings
+
+
+def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
+    """Its `vocab_size` is the real vocabulary of an embedding with these rows, and absent if that is not known.
+
+    It has every setting that no model family matches, so that an export is refused where its source would be.
+    """
+    settings = {**settings, "vocab_size": rows and true_vocabulary(settings, rows)}
+    names = dict.fromkeys((*MODEL_SETTINGS, *unmatched(settings)))
+    return {name: plain(settings[name]) for name in names if settings.get(name) is not None} or None
+
+
+def keeps_quantized_weights(settings: Settings) -> bool:
+    """Whether the layers' matrices live in FP8 or FP4, and are widened only to be saved."""
+    return any(settings.get(name) for name in ("fp8_param_gather", "fp4_param_gather", "fp8_param", "fp4_param"))
+
+
+def true_vocabulary(settings: Settings, rows: int) -> int | None:
+    """The rows that are not padding. Most tokenizers know their own size, and the checkpoint then does not."""
+    size, tokenizer = settings.get("vocab_size"), settings.get("tokenizer_type")
+    if not isinstance(size, int) or settings.get("vocab_extra_ids"):
+        return None
+    if tokenizer == "NullTokenizer":
+        # Until Megatron-LM let the end-of-document token be chosen, it added one for it.
+        size += "vocab_extra_ids" in settings and "null_tokenizer_eod_id" not in settings
+    elif tokenizer is not None:
+        multiple, tp = settings.get("make_vocab_size_divisible_by"), settings.get("tensor_model_parallel_size")
+        if rows not in (size, padded_rows(size, multiple or 1, tp or 1)):
+            return None
+    return size if 0 < size <= rows else None

@@ -1,0 +1,1 @@
+"""Reads a Megatron checkpoint as lazy arrays, and reports its faults."""

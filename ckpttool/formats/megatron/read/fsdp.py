@@ -1,0 +1,94 @@
+"""The `fsdp_dtensor` and `torch_dcp` formats: an ordinary DCP store of the nested state dict, under module names.
+
+They are read so that they can be checked, compared and exported as they are. Their names are not translated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.state import Part
+from ckpttool.engine.fetch import number
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.megatron.buffers.flat import ROLES
+from ckpttool.formats.megatron.layout.grid import Grid, grid_of
+from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
+from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, held
+from ckpttool.formats.megatron.layout.optimizer import Layout, Optimizer, combined, saved_state
+from ckpttool.formats.megatron.layout.parameters import describe
+from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
+from ckpttool.formats.megatron.layout.slots import Assembled
+from ckpttool.formats.megatron.read.unknown_state import UNKNOWN_OPTIMIZER_STATE, Leftover, optimizer_leftover
+from ckpttool.formats.state_dict.flatten import KeyPath
+from ckpttool.mapping.wrappers import unwrapped
+
+FSDP_DIALECTS = ("fsdp_dtensor", "torch_dcp")
+
+
+def read_fsdp(store: Store, run_config: Settings | None) -> Contents:
+    weights: dict[str, Assembled] = {}
+    stored: dict[tuple[str, str], str] = {}
+    rest: dict[str, Any] = {}
+    for key in store.keys:
+        path, array = store.paths.get(key) or (key,), store.arrays.get(key)
+        match path:
+            case ("model", str(name)) if array is not None and unwrapped(name) not in weights:
+                weights[unwrapped(name)] = Assembled(array)
+            case ("optimizer", "state", str(name), role) if array is not None and role in ROLES:
+                stored[ROLES[role], unwrapped(name)] = key
+            case _:
+                _put(rest, path, store.value(key) if array is None else array)
+
+    states: dict[str, dict[str, Assembled]] = {}
+    unplaced: dict[str, Array] = {}
+    for (role, name), key in stored.items():
+        if name in weights and weights[name].array.shape == store.arrays[key].shape:
+            states.setdefault(role, {})[name] = Assembled(store.arrays[key])
+        else:
+            unplaced[key] = store.arrays[key]
+
+    optimizer, generators = rest.pop("optimizer", None), rest.pop("rng_state", None)
+    of_model = {name: value for name, value in rest.pop("model", {}).items() if not str(name).endswith(EXTRA_STATE)}
+    common = rest | ({"model_state": of_model} if of_model else {})
+    settings = merged_settings(arguments(common), run_config)
+    dialect = next((name for name in FSDP_DIALECTS if name == settings.get("ckpt_format")), FSDP_DIALECTS[0])
+    parameters = describe({name: (array.dtype, array.shape) for name, (array, _) in weights.items()}, frozenset(), {})
+    grid = grid_of(settings, parameters.values(), Grid(dp=store.ranks or 1))
+    job = Job(common, settings, grid, parameters, _optimizer(optimizer, store.folder.path))
+    job = replace(job, rng={(0, 0): [partial(held, generators)]} if generators else {})
+    leftovers = [
+        Leftover(UNKNOWN_OPTIMIZER_STATE, unplaced, Part.OPTIMIZER),
+        optimizer_leftover(optimizer, "optimizer"),
+    ]
+    return Contents(
+        dialect,
+        replace(job, obstacles=[f"it is in the {dialect} format"]),
+        weights,
+        states,
+        (),
+        store.files,
+        store.containers,
+        store.findings,
+        lazy_pickles=store.value_containers,
+        leftovers=leftovers,
+    )
+
+
+def _put(nested: dict[Any, Any], path: KeyPath, value: Any) -> None:
+    for part in path[:-1]:
+        nested = nested.setdefault(part, {})
+    nested[path[-1]] = value
+
+
+def _optimizer(state: Any, file: str) -> Optimizer | None:
+    """Each parameter has a copy of its group's settings."""
+    by_parameter = state.get("param_to_group_meta") if isinstance(state, Mapping) else None
+    if not by_parameter:
+        return None
+    groups = {repr(plain(group, number)): group for group in by_parameter.values()}
+    return combined(Layout.NON_DISTRIBUTED, [saved_state({"param_groups": list(groups.values())}, file)])

@@ -1,0 +1,183 @@
+"""Read a Megatron checkpoint in either storage format, with any optimizer layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import Tile
+from ckpttool.core.arrays.views import crop, stack
+from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.errors import damaged
+from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.dcp import INDEX, is_store
+from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
+from ckpttool.formats.megatron.buffers.naming import Named, name_states
+from ckpttool.formats.megatron.layout.job import Contents, Job
+from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.remainders import are_remainders, completed
+from ckpttool.formats.megatron.layout.settings import Settings, keeps_quantized_weights, true_vocabulary
+from ckpttool.formats.megatron.layout.slots import Assembled, has_known_place, module_position
+from ckpttool.formats.megatron.layout.training_state import counter_findings, training_state
+from ckpttool.formats.megatron.read.completeness import completeness_findings
+from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS, read_fsdp
+from ckpttool.formats.megatron.read.legacy import read_legacy
+from ckpttool.formats.megatron.read.side_files import SideFiles, read_side_files, second_pointer_findings
+from ckpttool.formats.megatron.read.store import read_store
+from ckpttool.formats.megatron.read.unknown_state import (
+    Leftover,
+    further_entries,
+    gathered,
+    outside_the_model,
+    shared_leftover,
+)
+
+_States = Mapping[str, Mapping[str, Assembled]]
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    side = read_side_files(place)
+    contents = _contents(place, side, options)
+    job = replace(
+        contents.job,
+        run_config=side.run_config,
+        train_state=side.train_state.value if side.train_state else None,
+        attachments=side.attachments,
+        dataloaders=side.dataloaders,
+    )
+    masters = [bucket[Role.MASTER] for buffer in contents.buffers for bucket in buffer.buckets]
+    masters += [master.array for master in contents.states.get(Role.MASTER, {}).values()]
+    remainders = are_remainders(masters, job.settings, options.resolve)
+    named = name_states(contents, options, not remainders)
+    if job.optimizer:
+        order = named.order or job.optimizer.order
+        job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
+
+    findings = [] if named.nameless else list(_state_findings(job.parameters, named.states, place))
+    findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
+    job, apart = _without_strangers(job, contents, named)
+    # Under module names each stage counts its layers from 0.
+    if not (job.unjoined or (contents.dialect in FSDP_DIALECTS and job.grid.pp > 1)):
+        findings += completeness_findings(job.parameters.values(), job.settings, place.folder.path)
+    shared = shared_leftover(further_entries(job.common), "common"), shared_leftover(job.train_state or {}, "training")
+    leftovers = gathered([*contents.leftovers, *filter(None, [named.leftover]), apart, *shared])
+    partly_known = any(leftover.part is Part.OPTIMIZER for leftover in leftovers)
+    extras = (tensor for leftover in leftovers for tensor in leftover.extras)
+    tensors = by_key([*_tensors(job, contents.weights, named, remainders, partly_known), *extras])
+    weights = (t.name for t in tensors.values() if t.role == Role.MODEL and t.kind is Kind.TRAINED)
+    roles = {name: {role for role, own in named.states.items() if name in own} for name in weights}
+    trained = {name: own for name, own in roles.items() if own - {Role.MASTER} or not partly_known}
+    values = {name: value for leftover in leftovers for name, value in leftover.values.items()}
+    assumptions = [*named.assumptions, *filter(None, [job.unjoined and f"not among the weights: {job.unjoined}"])]
+    if apart:
+        assumptions.append(f"{some_of(apart.tensors)} is taken to be no part of the model")
+    version = job.common.get("checkpoint_version")
+    return Checkpoint(
+        "megatron",
+        tensors,
+        training_state(job, trained, values),
+        job.grid.topology,
+        [*contents.files, *side.files],
+        [*contents.containers, *([side.train_state.records] if side.train_state else [])],
+        dialect=contents.dialect,
+        version=None if version is None else str(version),
+        findings=(*contents.findings, *findings),
+        assumptions=tuple(assumptions),
+        unresolved=contents.unresolved or (bool(contents.buffers) and not options.resolve),
+        native=job,
+        lazy_pickles=contents.lazy_pickles,
+        opaque=tuple(leftover.opaque for leftover in leftovers),
+    )
+
+
+def _without_strangers(job: Job, contents: Contents, named: Named) -> tuple[Job, Leftover]:
+    """Take out of the model what a job stores beside it, such as an average. Only the optimizer shows what that is."""
+    trained = {name for own in named.states.values() for name in own}
+    is_shown = contents.dialect == "torch_dist" and trained and not (named.nameless or named.leftover)
+    by_stored_key: dict[str, list[Array]] = {}
+    strangers = outside_the_model(job.parameters, trained) if is_shown else []
+    for parameter in strangers:
+        by_stored_key.setdefault(parameter.key, []).append(contents.weights[parameter.name].array)
+    tensors = {key: own[0] if key in contents.weights else stack(own) for key, own in by_stored_key.items()}
+    parameters = {name: parameter for name, parameter in job.parameters.items() if parameter.key not in tensors}
+    leftover = Leftover("the store holds tensors beside the model and the optimizer", tensors, portable=True)
+    return replace(job, parameters=parameters, copied=tensors.keys()), leftover
+
+
+def _contents(place: Place, side: SideFiles, options: ReadOptions) -> Contents:
+    folder, config = place.folder, side.run_config or side.nemo_config
+    # A store can have rank folders too, for the state of its dataloaders.
+    if any(map(RANK_FOLDER.fullmatch, folder.folders)) and BACKEND not in folder.files and not is_store(folder):
+        return read_legacy(folder, config, options)
+    if BACKEND not in folder.files and INDEX in folder.files and "checkpoint_version" in (store := Store(folder)).keys:
+        return read_fsdp(store, config)
+    return read_store(folder, config)
+
+
+def _state_findings(parameters: Mapping[str, Parameter], states: _States, place: Place) -> Iterator[Finding]:
+    for role, tensors in states.items():
+        for name, (array, _) in tensors.items():
+            if name not in parameters:
+                message = "holds optimizer state for a weight that it lacks"
+                raise damaged(Code.TENSOR_MISSING, message, place.folder.path, tensor_key(Role.MODEL, name))
+            if array.shape != parameters[name].shape and role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ):
+                message = f"the shape {list(array.shape)} is not the weight's {list(parameters[name].shape)}"
+                raise damaged(Code.LAYOUT_MISMATCH, message, place.folder.path, tensor_key(role, name))
+    masters, means, squares = (states.get(role, {}).keys() for role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ))
+    narrow = {name for name in means if parameters[name].dtype is not FLOAT32} if masters else set()
+    lacking = {Role.MASTER: narrow - masters, Role.EXP_AVG: squares - means, Role.EXP_AVG_SQ: means - squares}
+    if not squares:  # an optimizer with one moment, such as Lion
+        del lacking[Role.EXP_AVG_SQ]
+    if keys := tuple(tensor_key(role, name) for role, names in lacking.items() for name in sorted(names)):
+        yield Finding(Code.TENSOR_MISSING, "lacks a part of the optimizer's state", place.folder.path, keys)
+
+
+def _tensors(
+    job: Job, weights: Mapping[str, Assembled], named: Named, remainders: bool, partly_known: bool
+) -> Iterator[Tensor]:
+    states = {} if named.nameless else named.states
+    ordered = sorted(job.parameters.values(), key=module_position)
+    rows = {p.name: true_vocabulary(job.settings, p.shape[0]) for p in ordered if p.is_vocabulary and p.shape}
+    for parameter in ordered:
+        name, (array, replicas) = parameter.name, weights[parameter.name]
+        kind, recast = _kind(parameter, named, partly_known), remainders or _is_recast(parameter, job.settings)
+        yield Tensor(Role.MODEL, name, array, kind, replicas, recast=recast, true_rows=rows.get(name))
+    for role, tensors in states.items():
+        for parameter in (parameter for parameter in ordered if parameter.name in tensors):
+            name, state = parameter.name, tensors[parameter.name]
+            is_remainder = remainders and role == Role.MASTER and parameter.dtype is BFLOAT16
+            array, replicas = _completed(weights[name], state) if is_remainder else state
+            yield Tensor(role, name, array, replicas=replicas, true_rows=rows.get(name))
+    if named.nameless:
+        yield from (Tensor(role, name, array) for role, own in named.states.items() for name, (array, _) in own.items())
+
+
+def _is_recast(parameter: Parameter, settings: Settings) -> bool:
+    """Whether the weight or its master went through a narrower type on its way into the checkpoint."""
+    narrow_masters = settings.get("use_precision_aware_optimizer") and "16" in str(settings.get("main_params_dtype"))
+    return bool(narrow_masters) or (keeps_quantized_weights(settings) and parameter.is_linear)
+
+
+def _completed(weight: Assembled, remainder: Assembled) -> Assembled:
+    copies = (Tile(tile.start, completed(crop(weight.array, tile.box), tile.array)) for tile in remainder.replicas)
+    return Assembled(completed(weight.array, remainder.array), tuple(copies))
+
+
+def _kind(parameter: Parameter, named: Named, partly_known: bool) -> Kind:
+    """If the optimizer's state is only `partly_known`, a weight without any need not be frozen."""
+    states = named.states
+    if any(parameter.name in tensors for tensors in states.values()):
+        return Kind.TRAINED
+    if parameter.is_buffer:
+        # No optimizer holds a router's bias, yet it is learned, and NaN in it ruins the model.
+        return Kind.FROZEN if parameter.name.endswith("router.expert_bias") else Kind.BUFFER
+    if named.nameless or not has_known_place(parameter) or (partly_known and states):
+        return Kind.UNKNOWN
+    # Before its first step an optimizer has masters, and so nothing for a parameter that is kept in fp32.
+    return Kind.FROZEN if states.keys() - {Role.MASTER} or (states and parameter.dtype is not FLOAT32) else Kind.TRAINED

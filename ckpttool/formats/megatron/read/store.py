@@ -1,0 +1,220 @@
+"""The `torch_dist` format: a DCP store of whole tensors and sharded objects, and a common dict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+from ckpttool.containers.text import read_json
+from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.views import permute, select
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import LAYERS
+from ckpttool.core.state import Part
+from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.dcp import INDEX
+from ckpttool.formats.megatron import BACKEND, COMMON
+from ckpttool.formats.megatron.buffers.flat import ROLES
+from ckpttool.formats.megatron.layout.engine_layers import without_twins
+from ckpttool.formats.megatron.layout.grid import Grid, grid_of
+from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
+from ckpttool.formats.megatron.layout.objects import (
+    COMMON_STATE,
+    EXTRA_STATE,
+    RERUN_STATE,
+    RNG_STATE,
+    Loader,
+    ObjectKey,
+    missing_objects,
+)
+from ckpttool.formats.megatron.layout.parameters import Parameter, describe, split_key
+from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
+from ckpttool.formats.megatron.layout.slots import Assembled
+from ckpttool.formats.megatron.read.store_optimizer import StoredOptimizer, is_optimizer_key, stored_state
+from ckpttool.formats.megatron.read.unknown_state import (
+    UNKNOWN_OPTIMIZER_STATE,
+    Leftover,
+    optimizer_leftovers,
+    tensors_in,
+)
+from ckpttool.storage.files import Folder
+
+_TRUE_SHAPE = "nd_reformulated_orig_global_shape"
+_STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
+
+
+def read_store(folder: Folder, run_config: Settings | None) -> Contents:
+    _require_backend(folder)
+    store = Store(folder)
+    objects = {parsed: key for key in store.value_keys if (parsed := ObjectKey.parse(key))}
+    common_file = read_torch(folder.files[COMMON]) if COMMON in folder.files else None
+    common = _common(store, common_file)
+    settings = merged_settings(arguments(common), run_config)
+
+    model_keys = [key for key in store.arrays if not is_optimizer_key(key)]
+    as_stored = {name: Assembled(array) for key in model_keys for name, array in _layers(store, key, key)}
+    weights = without_twins(as_stored)
+    stacked = frozenset(stack for stack, layer, _ in map(split_key, model_keys) if stack and layer is None)
+    parameters = describe({name: (a.dtype, a.shape) for name, (a, _) in weights.items()}, stacked, {})
+    rng_grid = next((key.grid for key in objects if key.name == RNG_STATE and len(key.grid) >= 2), None)
+    stored = StoredOptimizer(store, objects, common, common_file.source.path if common_file else folder.path)
+    grid = grid_of(settings, parameters.values(), _apparent_grid(store, settings, rng_grid, stored))
+    if grid.tp > 1:
+        parameters = _with_seen_axes(store, parameters, stacked)
+
+    states: dict[str, dict[str, Assembled]] = {}
+    taken = {*model_keys, *stored.keys}
+    for key in store.arrays:
+        if (match := _STATE_KEY.fullmatch(key)) and match[1] in ROLES:
+            by_name = states.setdefault(ROLES[match[1]], {})
+            layers = {name: Assembled(array) for name, array in _layers(store, key, match[2])}
+            # Two optimizers of a chain may each hold state for one weight. The second is then left over.
+            if by_name.keys().isdisjoint(layers):
+                by_name.update(layers)
+                taken.add(key)
+
+    loaders: dict[ObjectKey, Loader] = {parsed: partial(store.value, key) for parsed, key in objects.items()}
+    own = (COMMON_STATE, RNG_STATE, RERUN_STATE)
+    taken |= {key for parsed, key in objects.items() if parsed.name in own or parsed.name.endswith(EXTRA_STATE)}
+    kept = {key: load for key, load in loaders.items() if key.name not in own and _belongs_to_no_rank(key)}
+    job = Job(
+        common,
+        settings,
+        grid,
+        parameters,
+        stored.optimizer,
+        kept,
+        _rng(loaders),
+        for_both_layers=len(weights) < len(as_stored),
+    )
+    buffers = stored.buffers(grid)
+    leftovers = [
+        *(_leftover(store, key) for key in store.keys if key not in taken),
+        *stored.leftovers(buffers),
+        *optimizer_leftovers(common, "common."),
+    ]
+    return Contents(
+        "torch_dist",
+        job,
+        weights,
+        {role: without_twins(own) for role, own in states.items()},
+        buffers,
+        [*store.files, folder.files[BACKEND], *([common_file.source] if common_file else [])],
+        [*store.containers, *([common_file.records] if common_file else [])],
+        [*store.findings, *stored.findings, *_object_gaps(objects, settings, folder)],
+        lazy_pickles=store.value_containers,
+        leftovers=leftovers,
+    )
+
+
+def _belongs_to_no_rank(key: ObjectKey) -> bool:
+    """The grid of any other object may be one of ranks."""
+    is_whole = key.name.endswith(EXTRA_STATE) or prod(key.grid) == 1
+    return is_whole and not is_optimizer_key(key.name)
+
+
+def _leftover(store: Store, key: str) -> Leftover:
+    if key in store.arrays:
+        return Leftover(UNKNOWN_OPTIMIZER_STATE, {key: stored_state(store, key)}, Part.OPTIMIZER)
+    value, parsed = store.value(key), ObjectKey.parse(key)
+    tensors, values = tensors_in(value, key), {key: value}
+    if is_optimizer_key(key):
+        return Leftover(UNKNOWN_OPTIMIZER_STATE, tensors, Part.OPTIMIZER, values=values)
+    portable = parsed is not None and _belongs_to_no_rank(parsed)
+    return Leftover(f"the object {parsed.name if parsed else key} is the job's own", tensors, None, portable, values)
+
+
+def _require_backend(folder: Folder) -> None:
+    if BACKEND not in folder.files:
+        message = "is missing: Megatron writes it after the data, so the save crashed or is still running"
+        raise damaged(Code.SAVE_INCOMPLETE, message, folder.path_of(BACKEND))
+    backend = read_json(folder.files[BACKEND]).get("sharded_backend")
+    if backend == "zarr":
+        raise UnsupportedError(
+            f"{folder.path} is in Megatron's old zarr format, which is not read; "
+            "load it with the Megatron that wrote it and save it with --ckpt-format torch_dist"
+        )
+    if backend != "torch_dist":
+        raise damaged(Code.FILE_CORRUPT, f"names the unknown backend {backend!r}", folder.path_of(BACKEND))
+
+
+def _common(store: Store, file: TorchFile | None) -> dict[str, Any]:
+    """`common.pt` wins over the stored object, as it does in Megatron."""
+    key = str(ObjectKey(COMMON_STATE))
+    if file is None and key not in store.value_keys:
+        raise damaged(Code.FILE_MISSING, "is missing", store.folder.path_of(COMMON))
+    match [file.value] if file else store.value(key):
+        case [dict() as common]:
+            return common
+    raise damaged(Code.FILE_CORRUPT, "holds no common state", file.source.path if file else store.folder.path)
+
+
+def _layers(store: Store, key: str, model_key: str) -> Iterator[tuple[str, Array]]:
+    """A stored tensor under its names: one for each layer, if it has a layer axis."""
+    array, (stack, layer, leaf) = _unflattened(store, key), split_key(model_key)
+    if not stack or layer is not None or array.shape in ((), (0,)):
+        yield model_key, array
+        return
+    for layer in range(LAYERS.check(array.shape[0], f"{store.files[0].path}: {key}")):
+        yield f"{stack}{layer}.{leaf}", select(array, 0, layer)
+
+
+def _unflattened(store: Store, key: str) -> Array:
+    """`fully_sharded_model_space` stores a grid of chunks, each flattened along one last axis."""
+    array, notes = store.arrays[key], store.attributes.get("mcore_data")
+    note = notes.get(key) if isinstance(notes, dict) else None
+    if not isinstance(note, dict) or _TRUE_SHAPE not in note:
+        return array
+    try:
+        shape, cells = tuple(note[_TRUE_SHAPE]), array.shape[:-1]
+        chunk = [size // count for size, count in zip(shape, cells, strict=True)]
+        interleaved = [axis + half for axis in range(len(cells)) for half in (0, len(cells))]
+        return reshape(permute(reshape(array, (*cells, *chunk)), interleaved), shape)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        message = f"gives a flattened tensor of shape {list(array.shape)} the true shape {note[_TRUE_SHAPE]}"
+        raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, store.files[0].path, (key,))) from error
+
+
+def _with_seen_axes(store: Store, described: dict[str, Parameter], stacked: frozenset[str]) -> dict[str, Parameter]:
+    """Where no rule says how a tensor is divided among ranks, its chunks do."""
+    axes: dict[str, int | None] = {}
+    for parameter in described.values():
+        if not parameter.axis_known and parameter.key in store.tensors:
+            cut = [bool(axis.any()) for axis in store.tensors[parameter.key].starts.T][parameter.stacked :]
+            axes[parameter.name] = cut.index(True) if True in cut else None
+    return describe({name: (p.dtype, p.shape) for name, p in described.items()}, stacked, axes) if axes else described
+
+
+def _apparent_grid(store: Store, settings: Settings, rng: tuple[int, ...] | None, stored: StoredOptimizer) -> Grid:
+    """For checkpoints without `args`."""
+    projections = (t for key, t in store.tensors.items() if key.endswith("linear_proj.weight") and t.shape)
+    tp = rng[1] if rng else max((len(set(t.starts[:, -1].tolist())) for t in projections), default=1)
+    pp = rng[0] if rng else max(stored.rank_count(experts=False) // tp, 1)
+    ep = max(stored.rank_count(experts=True) // (pp * tp), 1)
+    dp = max((store.ranks or 1) // (tp * pp * (settings.get("context_parallel_size") or 1)), 1)
+    recorded = "tensor_model_parallel_size" in settings
+    return Grid(tp, pp, dp, ep=ep, vpp=1 if recorded else stored.chunk_count)
+
+
+def _rng(loaders: Mapping[ObjectKey, Loader]) -> dict[tuple[int, int], list[Loader]]:
+    """Our own output has the state in both releases' forms; the one with a data-parallel axis says more."""
+    keys = [key for key in loaders if key.name == RNG_STATE and len(key.cell) >= 2]
+    axes = max((len(key.cell) for key in keys), default=0)
+    rng: dict[tuple[int, int], list[Loader]] = {}
+    for key in sorted(key for key in keys if len(key.cell) == axes):
+        rng.setdefault((key.cell[0], key.cell[1]), []).append(loaders[key])
+    return rng
+
+
+def _object_gaps(keys: Iterable[ObjectKey], settings: Settings, folder: Folder) -> Iterator[Finding]:
+    optional = settings.get("ckpt_drop_redundant_extra_state")
+    needed = (key for key in keys if key.name == RNG_STATE or (key.name.endswith(EXTRA_STATE) and not optional))
+    gap = Finding(Code.TENSOR_MISSING, "lacks an object that Megatron asks for when it loads", folder.path_of(INDEX))
+    return (replace(gap, tensors=(str(key),)) for key in missing_objects(needed))

@@ -1,0 +1,1 @@
+"""Lays out a Megatron checkpoint at a new topology."""

@@ -1,0 +1,218 @@
+"""Lay out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from ckpttool.containers.torch.write import torch_file, torch_segments
+from ckpttool.core.arrays.boxes import replaced
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import pad
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.base import Place
+from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
+from ckpttool.formats.megatron import (
+    BACKEND,
+    COMMON,
+    LATEST_TRAIN_STATE,
+    RELEASE,
+    RUN_CONFIG,
+    STEP_FOLDER,
+    TRACKER,
+    TRAIN_STATE,
+    step_folder_name,
+)
+from ckpttool.formats.megatron.layout.engine_layers import MOE_NORMS, engine_name, moe_norms, with_engine_states
+from ckpttool.formats.megatron.layout.grid import Grid
+from ckpttool.formats.megatron.layout.job import Job
+from ckpttool.formats.megatron.layout.objects import RNG_STATE, ObjectKey
+from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
+from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.remainders import weight_of
+from ckpttool.formats.megatron.layout.slots import Rank
+from ckpttool.formats.megatron.layout.training_state import step_of
+from ckpttool.formats.megatron.read.rank_files import rank_folder_name
+from ckpttool.formats.megatron.write.common import changed_arguments, common_state, run_config_text
+from ckpttool.formats.megatron.write.optimizer import Arrays, Entries, OptimizerWriter
+from ckpttool.formats.megatron.write.target import Target, choose_target
+from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
+from ckpttool.formats.megatron.write.weights_only import remaining_job
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+
+_BOTH = "both"
+_BACKEND = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    arrays = by_role(tensor for tensor in source.tensors.values() if tensor.role != Role.EXTRA)
+    copied = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items() if name in source.native.copied}
+    job, launch = remaining_job(source)
+    name = place.folder.name if place.run else ""
+    if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
+        name = step_folder_name(str(step_of(job) or RELEASE))
+    result, _ = plan_job(job, arrays, request, name, copied)
+    remarks = (f"copied as it is, and not understood: {state.reason}" for state in source.opaque)
+    result = replace(result, assumptions=(*result.assumptions, *remarks))
+    return replace(result, home="" if place.wrapped else name, launch={**result.launch, **launch})
+
+
+def by_role(tensors: Iterable[Tensor]) -> Arrays:
+    arrays: dict[str, dict[str, Array]] = {}
+    for tensor in tensors:
+        arrays.setdefault(tensor.role, {})[tensor.name] = tensor.array
+    return arrays
+
+
+def plan_job(
+    job: Job, arrays: Arrays, request: Request, step_folder: str, copied: Mapping[str, Array]
+) -> tuple[Plan, Target]:
+    """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
+    _require_writable(job)
+    target = choose_target(job, request)
+    parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target)
+    grid, folder = target.grid, f"{step_folder}/" if step_folder else ""
+
+    whole = WholeTensors(parameters, grid)
+    entries: dict[str, TensorEntry | ValueEntry] = dict(whole.entries(arrays[Role.MODEL]))
+    old, new = _implementations(job, target)
+    objects = with_engine_states(job.objects, parameters.values()) if old == "local" != new else job.objects
+    entries |= {str(key): ValueEntry(torch_segments(load())) for key, load in objects.items()}
+    entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
+    optimizer = OptimizerWriter(job.optimizer, parameters, arrays, target) if job.optimizer else None
+    if optimizer:
+        entries.update(optimizer.entries(whole))
+    if new == _BOTH:
+        twins = tuple(parameter.key for parameter in moe_norms(parameters.values()))
+        entries |= {engine_name(key): entry for key, entry in entries.items() if key.endswith(twins)}
+    outcomes = dict(_outcomes(job, target))
+    has_rng = bool(job.rng) and outcomes[Part.RNG].fate is not Fate.DROPPED
+    if has_rng:
+        entries.update(_rng_entries(job, grid))
+
+    changes = changed_arguments(job, target, has_rng)
+    files = [torch_file(folder + COMMON, common_state(job, target, changes, optimizer and optimizer.common()))]
+    files += (OutputFile.copy(posixpath.normpath(folder + path), file) for path, file in job.attachments.items())
+    if Part.DATA not in outcomes:
+        loaders = folder + rank_folder_name(replace(grid, ep=1), 0, 0, 0)
+        files += (OutputFile.copy(f"{loaders}/{name}", file) for name, file in job.dataloaders.items())
+    if job.run_config is not None:
+        files.append(OutputFile.text(folder + RUN_CONFIG, run_config_text(job.run_config, changes)))
+    if job.train_state is not None:
+        files.append(torch_file(folder + TRAIN_STATE, dict(job.train_state)))
+    files += store_files(entries, grid.world, folder)
+    files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
+    files += _pointers(job, step_folder)
+    return Plan(files, grid.topology, outcomes, step_folder, target.assumptions, target.launch), target
+
+
+def _require_writable(job: Job) -> None:
+    obstacles = [*job.obstacles, *filter(None, [job.unjoined])]
+    if (job.common.get("content_metadata") or {}).get("singleton_local_shards"):
+        obstacles.append("it was saved with singleton_local_shards")
+    if any((job.settings.get(name) or 1) > 1 for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size")):
+        obstacles.append("its weights are sharded beyond TP (gtp_weight_remat_size)")
+    if job.optimizer and (name := unusual_optimizer(job.optimizer, job.settings)):
+        obstacles.append(f"its optimizer is {name}, and only Adam and SGD are written")
+    if job.optimizer and "pytorch-lightning_version" in job.common:
+        obstacles.append("its optimizer state is wrapped by NeMo")
+    if obstacles:
+        raise UnsupportedError(f"this checkpoint can be read, and not written again: {'; '.join(obstacles)}")
+
+
+def _rounded_for(target: Target, job: Job, arrays: Arrays) -> Arrays:
+    """An optimizer with remainders rounds a master half up, and any other to even. So a change rounds them anew."""
+    if not job.optimizer or job.optimizer.remainders == target.remainders:
+        return arrays
+    weights, masters = dict(arrays[Role.MODEL]), arrays.get(Role.MASTER, {})
+    for name in (name for name in masters if weights[name].dtype is BFLOAT16):
+        weights[name] = weight_of(cast(masters[name], FLOAT32)) if target.remainders else cast(masters[name], BFLOAT16)
+    return {**arrays, Role.MODEL: weights}
+
+
+def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Parameter], Arrays]:
+    """With the new job's vocabulary rows, and its name for the norm before each MoE layer."""
+    rows, old, new = target.vocabulary_rows, *_implementations(job, target)
+    to_rename = set(moe_norms(job.parameters.values()) if new not in (old, _BOTH) else ())
+    resized = rows != job.vocabulary_rows
+    changed: dict[str, Parameter] = {}
+    for name, parameter in job.parameters.items():
+        if parameter.is_vocabulary and rows and resized:
+            parameter = replace(parameter, shape=replaced(parameter.shape, 0, rows))
+        elif parameter in to_rename:
+            renamed, leaf = (text.replace(MOE_NORMS[old], MOE_NORMS[new]) for text in (name, parameter.leaf))
+            parameter = replace(parameter, name=renamed, leaf=leaf)
+        changed[name] = parameter
+
+    def fitted(name: str, array: Array) -> Array:
+        if changed[name].shape == job.parameters[name].shape:
+            return array
+        wanted = changed[name].shape[0]
+        return narrow(array, 0, 0, wanted) if wanted < array.shape[0] else pad(array, 0, wanted)
+
+    moved = {role: {changed[n].name: fitted(n, array) for n, array in own.items()} for role, own in arrays.items()}
+    return {parameter.name: parameter for parameter in changed.values()}, moved
+
+
+def _implementations(job: Job, target: Target) -> tuple[str, str]:
+    """The layers of the old job, and of the new."""
+    old, new = (
+        "local" if settings.get("transformer_impl") == "local" else "transformer_engine"
+        for settings in (job.settings, target.settings)
+    )
+    if job.for_both_layers:
+        return "local", new if "transformer_impl" in target.launch else _BOTH
+    return old, new
+
+
+def _outcomes(job: Job, target: Target) -> Iterator[tuple[Part, Outcome]]:
+    old, new = job.grid, target.grid
+    if job.optimizer and target.layout and target.layout is not job.optimizer.layout:
+        yield Part.OPTIMIZER, Outcome(Fate.KEPT, f"stored as {target.layout.value}")
+    if job.dataloaders and old.dp != new.dp:
+        note = f"each of {old.dp} dataloaders saved its own state; the new job must start without --dataloader-save's"
+        yield Part.DATA, Outcome(Fate.DROPPED, note)
+    if not job.rng:
+        return
+    has_experts = any(parameter.is_expert for parameter in job.parameters.values())
+    same_shards = (old.tp, old.pp) == (new.tp, new.pp) and (not has_experts or (old.ep, old.etp) == (new.ep, new.etp))
+    if same_shards and len(job.rng) == new.tp * new.pp and old.replicas == new.replicas:
+        yield Part.RNG, Outcome(Fate.KEPT)
+    elif same_shards and len(job.rng) == new.tp * new.pp and not job.settings.get("data_parallel_random_init"):
+        yield Part.RNG, Outcome(Fate.REMAPPED, "data-parallel ranks share their generators, so new ranks get copies")
+    else:
+        yield Part.RNG, Outcome(Fate.DROPPED, "each rank's generators belong to its shard; the job seeds new ones")
+
+
+def _rng_entries(job: Job, grid: Grid) -> Entries:
+    """0.16 asks for one state for each model-parallel rank, and 0.21 for one for each rank."""
+    for (pp, tp), loaders in job.rng.items():
+        rank, states = Rank(tp, pp, None), [load() for load in loaders[: grid.replicas]]
+        key = ObjectKey(RNG_STATE, (pp, tp), (grid.pp, grid.tp))
+        yield str(key), ValueEntry(torch_segments(states[0]), global_rank(grid, rank, 0))
+        for replica, segments in zip(range(grid.replicas), itertools.cycle(map(torch_segments, states))):
+            key = ObjectKey(RNG_STATE, (pp, tp, replica), (grid.pp, grid.tp, grid.replicas))
+            yield str(key), ValueEntry(segments, global_rank(grid, rank, replica))
+
+
+def _pointers(job: Job, step_folder: str) -> Iterator[OutputFile]:
+    match = STEP_FOLDER.fullmatch(step_folder)
+    if match and job.train_state is not None and int(match[1]) == step_of(job):
+        yield replace(torch_file(LATEST_TRAIN_STATE, dict(job.train_state)), commits=True)
+    if match or step_folder == RELEASE:
+        yield OutputFile.text(TRACKER, str(int(match[1])) if match else RELEASE, commits=True)

@@ -1,0 +1,1 @@
+"""Translates a run between nanotron and the neutral form."""

@@ -1,0 +1,1 @@
+"""Describes a nanotron checkpoint in the terms that its reader and its writer share."""

@@ -1,0 +1,210 @@
+"""Read the JSON and YAML files of a save, and settle its rank grid.
+
+nanotron writes `config.yaml`, the weights, the optimizer, the scheduler, `checkpoint_metadata.json`, the random
+states and `model_config.json`, in that order. So a save without the last of these never finished.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool.containers.text import as_number, read_json, read_yaml
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.limits import RANKS
+from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
+from ckpttool.formats.nanotron.layout.names import SHARED_SCHEDULER, Grid, Naming, WeightName, parse_optimizer
+from ckpttool.storage.files import File, Folder
+
+ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
+STEP, SAMPLES, TOKENS, STAGES = "last_train_step", "consumed_train_samples", "consumed_tokens_total", "data_stages"
+TOKENS_BY_FOLDER = "consumed_tokens_per_dataset_folder"
+
+_HOLDS_TEXT = re.compile(r"^(run|project|dataset|lighteval|profiler|s3_upload)$|(^|_)(name|path|dir|revision)(_|$)")
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Each is None if its file is absent or broken."""
+
+    metadata: Document | None
+    model_config: Document | None
+    run_config: Document | None
+    optimizer_config: Document | None
+
+    @property
+    def version(self) -> str | None:
+        return self.metadata["version"] if self.metadata else None
+
+    @property
+    def metas(self) -> Document:
+        return dict(self.metadata["metas"]) if self.metadata else {}
+
+
+def setting(config: Mapping[str, Any] | None, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def read_documents(folder: Folder, findings: list[Finding]) -> Documents:
+    def read(path: str, parse: Callable[[File], Document], fault: Callable[[Document], str | None]) -> Document | None:
+        if not (file := folder.find(path)):
+            return None
+        try:
+            document = parse(file)
+        except DamagedError as error:
+            findings.extend(error.findings)
+            return None
+        if cause := fault(document):
+            findings.append(Finding(Code.FILE_CORRUPT, cause, file.path))
+            return None
+        return document
+
+    findings += _absences(folder)
+    documents = Documents(
+        read(METADATA, read_json, _metadata_fault),
+        read(MODEL_CONFIG, read_json, lambda config: None if config else "has no settings"),
+        read(RUN_CONFIG, _read_run_config, _run_config_fault),
+        read(OPTIMIZER_CONFIG, read_json, _optimizer_config_fault),
+    )
+    findings += _counter_faults(documents, folder)
+    return documents
+
+
+def _read_run_config(file: File) -> Document:
+    return {key: _with_numbers(key, value) for key, value in read_yaml(file).items()}
+
+
+def _with_numbers(key: object, value: Any) -> Any:
+    if _HOLDS_TEXT.search(str(key)):
+        return value
+    if isinstance(value, dict):
+        return {inner: _with_numbers(inner, each) for inner, each in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(key, each) for each in value]
+    return as_number(value)
+
+
+def _absences(folder: Folder) -> Iterator[Finding]:
+    def absent(code: Code, path: str, message: str) -> Iterator[Finding]:
+        if not folder.find(path):
+            yield Finding(code, message, folder.path_of(path))
+
+    consequence = "the save did not finish, and nanotron pointed at this folder would start from scratch"
+    yield from absent(Code.SAVE_INCOMPLETE, MODEL_CONFIG, f"is missing: {consequence}")
+    # nanotron's own converter from Hugging Face writes the weights and the model's config alone.
+    if {"optimizer", "lr_scheduler", "random"} & folder.folders.keys() or RUN_CONFIG in folder.files:
+        yield from absent(Code.SAVE_INCOMPLETE, METADATA, "is missing, and with it the step and the data position")
+    if "optimizer" in folder.folders:
+        yield from absent(Code.FILE_MISSING, OPTIMIZER_CONFIG, "is missing")
+        yield from absent(Code.FORMAT_REMARK, RUN_CONFIG, "is missing; training does without it, generation does not")
+    elif "lr_scheduler" in folder.folders:
+        message = "is missing, although a scheduler was saved: only the weights can be loaded"
+        yield Finding(Code.FORMAT_REMARK, message, folder.path_of("optimizer"))
+
+
+def _is_count(value: Any, least: int = 0) -> bool:
+    return type(value) is int and value >= least
+
+
+def _metadata_fault(metadata: Document) -> str | None:
+    metas, version = metadata.get("metas"), metadata.get("version")
+    if not isinstance(version, str) or not all(part.isdecimal() for part in version.split(".")):
+        return "has no valid version"
+    if not (_is_count(metadata.get("tp"), 1) and _is_count(metadata.get("dp"), 1) and isinstance(metas, dict)):
+        return "lacks metas, or tp and dp as whole numbers"
+    if metas and not (_is_count(metas.get(STEP)) and _is_count(metas.get(SAMPLES))):
+        return f"lacks {STEP} or {SAMPLES}"
+    stages = metas.get(STAGES) or []
+    if not isinstance(stages, list) or not all(_is_stage(stage) for stage in stages):
+        return f"has damaged {STAGES}"
+    current = metas.get("last_stage_idx")
+    if stages and current is not None and not (_is_count(current) and current < len(stages)):
+        return f"has {len(stages)} data stages, and last_stage_idx {current}"
+    return None
+
+
+def _is_stage(stage: Any) -> bool:
+    tokens = setting(stage, TOKENS_BY_FOLDER) or {}
+    return _is_count(setting(stage, SAMPLES)) and isinstance(tokens, dict) and all(map(_is_count, tokens.values()))
+
+
+def _run_config_fault(config: Document) -> str | None:
+    # YAML that was cut short is often still YAML. These come late in the file, and nanotron requires them.
+    needed = ["model.model_config", "parallelism.dp", "parallelism.pp", "parallelism.tp"]
+    return next((f"has no {path}; was it cut short?" for path in needed if setting(config, path) is None), None)
+
+
+def _optimizer_config_fault(config: Document) -> str | None:
+    sizes = [str(setting(config, f"parallelism.{axis}_size")) for axis in ("tp", "pp", "dp")]
+    return None if all(size.isdecimal() and int(size) for size in sizes) else "lacks the TP, PP or DP size"
+
+
+def _counter_faults(documents: Documents, folder: Folder) -> Iterator[Finding]:
+    metas, path = documents.metas, folder.path_of(METADATA)
+    if stages := metas.get(STAGES):
+        if (samples := sum(stage[SAMPLES] for stage in stages)) != metas[SAMPLES]:
+            message = f"counts {metas[SAMPLES]} samples and its data stages {samples}, which nanotron refuses"
+            yield Finding(Code.LAYOUT_MISMATCH, message, path)
+        # Healthy runs break this rule: those on dummy data, and fine-tuning.
+        tokens = sum(sum((stage.get(TOKENS_BY_FOLDER) or {}).values()) for stage in stages)
+        if metas.get(TOKENS) not in (None, tokens) and "optimizer" in folder.folders:
+            message = f"counts {metas[TOKENS]} tokens and its data stages {tokens}; nanotron refuses to resume that"
+            yield Finding(Code.FORMAT_REMARK, message, path)
+    step = setting(documents.run_config, "general.step")
+    if metas and step not in (None, metas[STEP]):
+        yield Finding(Code.STEP_UNEXPECTED, f"is at step {metas[STEP]}, and {RUN_CONFIG} at step {step}", path)
+
+
+def settle_grid(
+    folder: Folder, documents: Documents, weights: Mapping[File, WeightName], findings: list[Finding]
+) -> tuple[Grid, Naming]:
+    """Files of several saves can share a folder. The documents were overwritten, so they tell which is current."""
+    metadata = documents.metadata or {}
+    inner = folder.folders.get("optimizer")
+    optimizers = Counter(name for file in (inner.files if inner else ()) if (name := parse_optimizer(file)))
+    degrees = Counter(name.degrees for name in weights.values() if name.degrees)
+    stated = None
+    if config := documents.optimizer_config:
+        tp, pp, dp = (int(config["parallelism"][f"{axis}_size"]) for axis in ("tp", "pp", "dp"))
+        stated = Grid(tp, pp, dp, config.get("type") == ZERO_OPTIMIZER)
+
+    dp = stated.dp if stated else metadata.get("dp", 1)
+    found = [Grid(name.tp, name.pp, name.dp or dp, name.dp is not None) for name, _ in optimizers.most_common()]
+    if stated and (stated in found or not found):
+        grid = stated
+    elif found:
+        grid = found[0]
+        if stated:
+            message = f"describes {_shown(stated)}, and the optimizer's files are those of {_shown(grid)}"
+            findings.append(Finding(Code.LAYOUT_MISMATCH, message, folder.path_of(OPTIMIZER_CONFIG)))
+    else:
+        stated_pp = setting(documents.run_config, "parallelism.pp")
+        tp, pp = max(degrees, key=lambda d: (d[0] == metadata.get("tp"), d[1] == stated_pp, degrees[d]), default=(1, 1))
+        grid = Grid(tp, pp, dp)
+    RANKS.check(grid.size, folder.path)
+    if metadata and (metadata["tp"], metadata["dp"]) != (grid.tp, grid.dp):
+        message = f"says TP {metadata['tp']} and DP {metadata['dp']}, and the files are those of {_shown(grid)}"
+        findings.append(Finding(Code.FORMAT_REMARK, message, folder.path_of(METADATA)))
+
+    schedulers = folder.folders["lr_scheduler"].files if "lr_scheduler" in folder.folders else {}
+    per_rank = any(name.startswith("lr_scheduler_pp-") for name in schedulers)
+    naming = Naming(
+        doubled_prefix={name.doubled_prefix for name in weights.values() if name.shard} == {True},
+        expert_suffix=not optimizers or any(name.expert_suffix for name in optimizers),
+        shared_scheduler=not per_rank and (bool(folder.find(SHARED_SCHEDULER)) or documents.version != "1.5"),
+    )
+    return grid, naming
+
+
+def _shown(grid: Grid) -> str:
+    return f"TP {grid.tp} x PP {grid.pp} x DP {grid.dp}{' with ZeRO-1' * grid.zero}"

@@ -1,0 +1,169 @@
+"""Everything that one save holds, and the files that nanotron would write for it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ckpttool.containers.safetensors import safetensors_segments
+from ckpttool.containers.torch.tensors import TorchTensor
+from ckpttool.containers.torch.write import torch_file, torch_segments
+from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.records import Source
+from ckpttool.core.arrays.reshaping import flatten
+from ckpttool.core.arrays.views import narrow
+from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.core.tensors import Role
+from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
+from ckpttool.formats.nanotron.layout.architecture import Arrangement
+from ckpttool.formats.nanotron.layout.documents import ZERO_OPTIMIZER, Document
+from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank, random_path
+from ckpttool.formats.nanotron.read.optimizer import MASTERS, Trained
+from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
+from ckpttool.formats.nanotron.read.weights import DATA
+
+
+@dataclass(frozen=True)
+class Job:
+    """A part that is None or empty is not written."""
+
+    version: str
+    grid: Grid
+    naming: Naming
+    group_per_parameter: bool
+    """Otherwise all parameters share one group."""
+    arrangement: Arrangement
+    arrays: Mapping[str, Mapping[str, Array]]
+    """Whole tensors, by parameter and then by role."""
+    trained: Mapping[str, Trained]
+    scheduler: Mapping[str, Any] | None
+    """A `LambdaLR` state with the distinct entries of each list. Where rates differ, the groups have their own."""
+    metadata: Document | None
+    model_config: Document
+    run_config: Document | None
+    random: Mapping[Rank, Source] = field(default_factory=dict)
+
+    @cached_property
+    def has_masters(self) -> bool:
+        return any(Role.MASTER in roles for roles in self.arrays.values())
+
+    @property
+    def has_moments(self) -> bool:
+        return any(roles.keys() - {Role.MODEL, Role.MASTER} for roles in self.arrays.values())
+
+    def held(self, rank: Rank) -> list[str]:
+        """Without an optimizer, the parameters that one would hold."""
+        names = self.arrangement.held[rank.pp, rank.tp]
+        return [name for name in names if name in self.trained or not self.trained]
+
+    def shard(self, name: str, role: str, tp_rank: int) -> Array:
+        array, sharding = self.arrays[name][role], self.arrangement.weights[name]
+        return sharding.slices[tp_rank].shard_of(array) if sharding else array
+
+    def shard_shape(self, name: str, tp_rank: int) -> tuple[int, ...]:
+        sharding = self.arrangement.weights[name]
+        return sharding.slices[tp_rank].shape if sharding else self.arrays[name][Role.MODEL].shape
+
+    def groups(self, rank: Rank) -> list[list[str]]:
+        return [[name] for name in self.held(rank)] if self.group_per_parameter else [self.held(rank)]
+
+
+def job_files(job: Job) -> Iterator[OutputFile]:
+    """Relative to the step's folder."""
+    if job.run_config:
+        yield OutputFile.text(RUN_CONFIG, yaml.safe_dump(job.run_config))
+    yield from _weight_files(job)
+    if job.trained:
+        yield OutputFile.text(OPTIMIZER_CONFIG, json.dumps(_optimizer_config(job)))
+        yield from (_optimizer_file(job, rank) for rank in job.grid.ranks(job.grid.optimizer_parts))
+    if job.scheduler:
+        for rank, path in job.naming.schedulers(job.grid).items():
+            yield torch_file(path, _scheduler_state(job, job.scheduler, rank))
+    if job.metadata:
+        yield OutputFile.text(METADATA, json.dumps(job.metadata, indent=2, sort_keys=True))
+    yield from (OutputFile.copy(random_path(job.grid, rank), source) for rank, source in job.random.items())
+    yield OutputFile.text(MODEL_CONFIG, json.dumps(job.model_config), commits=True)
+
+
+def _weight_files(job: Job) -> Iterator[OutputFile]:
+    for name, sharding in job.arrangement.weights.items():
+        if sharding is None:
+            segments = safetensors_segments({DATA: job.arrays[name][Role.MODEL]})
+            yield OutputFile.of(job.naming.weight(name, job.grid, None), segments)
+            continue
+        for rank, slices in enumerate(sharding.slices):
+            segments = safetensors_segments({DATA: job.shard(name, Role.MODEL, rank)}, slices.header(job.version))
+            yield OutputFile.of(job.naming.weight(name, job.grid, (sharding.stage, rank)), segments)
+
+
+def _optimizer_file(job: Job, rank: Rank) -> OutputFile:
+    def segments() -> list[Segment]:
+        return torch_segments(_optimizer_state(job, rank))
+
+    # Laid out twice, so that a plan for thousands of ranks holds none of them.
+    return OutputFile(job.naming.optimizer(job.grid, rank), sum(map(segment_size, segments())), segments)
+
+
+def _optimizer_state(job: Job, rank: Rank) -> dict[str, Any]:
+    def part(name: str, role: str) -> Array:
+        shard = job.shard(name, role, rank.tp)
+        if job.grid.zero:
+            return narrow(flatten(shard), 0, *even_split(shard.size, job.grid.dp, rank.dp))
+        return shard
+
+    mine = [name for name in job.held(rank) if prod(job.shard_shape(name, rank.tp)) > rank.dp]
+    index = {name: position for position, name in enumerate(mine)}
+    states = {}
+    for name in mine:
+        step = job.trained[name].step
+        state = {} if step is None else {"step": constant(np.array(step, np.float32))}
+        # Each is a tensor of its own: one array written twice would load as one, and be updated twice.
+        state |= {r: TorchTensor(part(name, r)) for r in job.arrays[name] if r not in (Role.MODEL, Role.MASTER)}
+        if state:
+            states[index[name]] = state
+    groups = [
+        {**job.trained[names[0]].group, "params": [index[name] for name in names if name in index]}
+        for names in job.groups(rank)
+    ]
+    saved = {"state": states, "param_groups": groups, "names": {position: mine[position] for position in states}}
+    if job.has_masters:
+        saved[MASTERS] = {name: TorchTensor(part(name, Role.MASTER), requires_grad=True) for name in mine}
+    return saved
+
+
+def _optimizer_config(job: Job) -> Document:
+    grid, tables = job.grid, {}
+    if grid.zero:  # as in nanotron, these describe the first rank only
+        shapes = {name: job.shard_shape(name, 0) for name in job.held(Rank(0, 0, 0))}
+        tables = {
+            "param_name_to_dp_rank_offsets": {name: _runs(prod(shape), grid.dp) for name, shape in shapes.items()},
+            "orig_param_shapes": {name: list(map(str, shape)) for name, shape in shapes.items()},
+        }
+    sizes = {"tp_size": grid.tp, "dp_size": grid.dp, "pp_size": grid.pp, "expert_parallel_size": 1}
+    unsharded = "OptimizerFromGradientAccumulator" if job.has_masters else "NamedOptimizer"
+    return {
+        "type": ZERO_OPTIMIZER if grid.zero else unsharded,
+        "parallelism": {key: str(size) for key, size in sizes.items()},
+        "configs": tables,
+    }
+
+
+def _runs(length: int, dp: int) -> dict[str, Sequence[str]]:
+    return {str(rank): list(map(str, even_split(length, dp, rank))) for rank in range(min(dp, length))}
+
+
+def _scheduler_state(job: Job, distinct: Mapping[str, Any], rank: Rank) -> dict[str, Any]:
+    firsts = [names[0] for names in job.groups(rank)]
+    state = {**distinct, LAMBDAS: distinct[LAMBDAS][:1] * len(firsts)}
+    for key, group_key in RATES.items():
+        uniform = len(distinct[key]) == 1
+        state[key] = [distinct[key][0] if uniform else job.trained[name].group[group_key] for name in firsts]
+    return state

@@ -1,0 +1,166 @@
+"""The documents of version 1.2 (nanotron 0.4 on PyPI) in the words of 1.5, and the other way round.
+
+nanotron parses its configuration strictly, so a key that the target does not know has to go.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.formats.nanotron.layout.documents import (
+    SAMPLES,
+    STAGES,
+    STEP,
+    TOKENS,
+    TOKENS_BY_FOLDER,
+    Document,
+    setting,
+)
+
+OLD, NEW = VERSIONS = "1.2", "1.5"
+
+# What the Llama of 1.2 does, having no such settings. Note that 1.5 defaults to RoPE that is not interleaved.
+_IMPLIED = {
+    "attention_bias": False,
+    "rope_theta": 10000.0,
+    "rope_interleaved": True,
+    "_attn_implementation": "flash_attention_2",
+    "z_loss_enabled": False,
+    "z_loss_coefficient": 0.0001,
+}
+_ADAM = ("adam_beta1", "adam_beta2", "adam_eps", "torch_adam_is_fused")
+_OLD_KEYS = {
+    "general": "project run seed step consumed_train_samples benchmark_csv_path ignore_sanity_checks",
+    "parallelism": "dp pp tp pp_engine tp_mode tp_linear_async_communication expert_parallel_size",
+    "model": "model_config init_method dtype make_vocab_size_divisible_by ddp_bucket_cap_mb",
+    "tokenizer": "tokenizer_name_or_path tokenizer_revision tokenizer_max_length",
+    "checkpoints": "checkpoints_path checkpoint_interval save_initial_state resume_checkpoint_path "
+    "checkpoints_path_is_shared_file_system",
+    "logging": "log_level log_level_replica iteration_step_info_interval",
+    "tokens": "sequence_length train_steps micro_batch_size batch_accumulation_per_replica val_check_interval "
+    "limit_val_batches limit_test_batches",
+    "optimizer": "zero_stage weight_decay clip_grad accumulate_grad_in_fp32 learning_rate_scheduler",
+}
+_NEW_DEFAULTS: dict[str, Document] = {
+    "checkpoints": {"load_lr_scheduler": True, "load_optimizer": True, "save_final_state": True},
+    "parallelism": {"context_parallel_size": 1, "recompute_layer": False, "tp_recompute_allgather": True},
+    "optimizer": {"weight_decay_exclude_named_params": []},
+}
+_KNOWN_METAS = (STEP, SAMPLES, TOKENS, STAGES, "last_stage_idx")
+STAGE_NAME = "Stable Training Stage"
+"""What nanotron's examples call their first data stage."""
+
+
+def with_implied_settings(model_config: Mapping[str, Any]) -> Document:
+    implied = _IMPLIED if model_config.get("is_llama_config") else {}
+    return {**model_config, **{key: value for key, value in implied.items() if key not in model_config}}
+
+
+def old_model_config(model_config: Mapping[str, Any]) -> Document:
+    """The caller has interleaved the RoPE rows."""
+    if model_config.get("is_qwen2_config"):
+        raise UsageError(f"nanotron {OLD} has no Qwen2 class; use --set version={NEW}")
+    for key in ("rope_theta", "z_loss_enabled"):
+        if model_config.get(key, _IMPLIED[key]) != _IMPLIED[key]:
+            needs = f"this model has {key} {model_config[key]}, and nanotron {OLD} always uses {_IMPLIED[key]}"
+            raise UsageError(f"{needs}; use --set version={NEW}")
+    return {key: value for key, value in model_config.items() if key not in _IMPLIED}
+
+
+def custom_metas(metadata: Mapping[str, Any]) -> Document:
+    """The user's own entries: 1.2 has them among the counters."""
+    among = {key: value for key, value in (metadata.get("metas") or {}).items() if key not in _KNOWN_METAS}
+    own = metadata.get("custom_metas")
+    return {**among, **(own if isinstance(own, dict) else {})}
+
+
+def old_metadata(metadata: Mapping[str, Any]) -> Document:
+    counters = {key: value for key, value in metadata["metas"].items() if key in (STEP, SAMPLES)}
+    return {"version": OLD, "tp": metadata["tp"], "dp": metadata["dp"], "metas": custom_metas(metadata) | counters}
+
+
+def new_metadata(metadata: Mapping[str, Any], sequence_length: int | None, dataset: str) -> Document:
+    """A run without data stages becomes one stage. nanotron insists that its totals are the sums over stages."""
+    metas = {key: value for key, value in metadata["metas"].items() if key in _KNOWN_METAS}
+    if metas and not metas.get(STAGES):
+        metas |= {STAGES: [{"name": STAGE_NAME, "start_training_step": 1, SAMPLES: metas[SAMPLES]}]}
+        metas |= {"last_stage_idx": 0}
+    if any(not stage.get("sequence_length") for stage in metas.get(STAGES, ())):
+        if sequence_length is None:
+            raise UsageError(f"nanotron {NEW} counts tokens, and the source does not; give --set sequence_length=N")
+        metas[STAGES] = [
+            {TOKENS_BY_FOLDER: {dataset: stage[SAMPLES] * sequence_length}, **stage, "sequence_length": sequence_length}
+            for stage in metas[STAGES]
+        ]
+        metas[TOKENS] = sum(sum(stage[TOKENS_BY_FOLDER].values()) for stage in metas[STAGES])
+    degrees = {"tp": metadata["tp"], "dp": metadata["dp"], "cp": metadata.get("cp", 1)}
+    return {"version": NEW, **degrees, "metas": metas, "custom_metas": custom_metas(metadata) or None}
+
+
+def dataset_name(run_config: Mapping[str, Any] | None) -> str:
+    name = setting(run_config, "data.dataset.hf_dataset_or_datasets")
+    return name if isinstance(name, str) else "data"
+
+
+def old_run_config(run_config: Mapping[str, Any], stage_index: int, notes: list[str]) -> Document:
+    """1.2 has one dataset, so it gets that of the current stage."""
+    config: Document = {"profiler": None, "lighteval": None, "data": run_config.get("data")}
+    for section, keys in _OLD_KEYS.items():
+        stored = run_config.get(section)
+        config[section] = stored and {key: value for key, value in stored.items() if key in keys.split()}
+    config["tokenizer"] = config["tokenizer"] or {}
+    init = config["model"].get("init_method") or {}
+    config["model"]["init_method"] = {"path": init["path"]} if "path" in init else {"std": init.get("std", 0.02)}
+    if optimizer := run_config.get("optimizer"):
+        factory, style = optimizer.get("optimizer_factory", optimizer), "learning_rate_scheduler.lr_decay_style"
+        if not all(key in factory for key in _ADAM):
+            raise UsageError(f"nanotron {OLD} has only AdamW; use --set version={NEW}")
+        if setting(optimizer, style) not in (None, "linear", "cosine"):
+            raise UsageError(f"nanotron {OLD} has no {setting(optimizer, style)} decay; use --set version={NEW}")
+        config["optimizer"] |= {key: factory[key] for key in _ADAM}
+    if stages := run_config.get(STAGES):
+        config["data"] = data = dict(stages[min(stage_index, len(stages) - 1)]["data"])
+        if data.get("dataset") and "hf_dataset_or_datasets" not in data["dataset"]:
+            notes.append(f"nanotron {OLD} reads only Hugging Face datasets: name one under data.dataset in config.yaml")
+            data["dataset"] = None
+    if lost := [section for section in ("lighteval", "profiler", "s3_upload") if run_config.get(section)]:
+        notes.append(f"config.yaml loses {', '.join(lost)}, which nanotron {OLD} lacks or spells otherwise")
+    return config
+
+
+def new_run_config(run_config: Mapping[str, Any]) -> Document:
+    config: Document = {"metrics_logging": None, "s3_upload": None, **copy.deepcopy(dict(run_config))}
+    for section, defaults in _NEW_DEFAULTS.items():
+        if config.get(section):
+            config[section] = copy.deepcopy(defaults) | config[section]
+    if (optimizer := config.get("optimizer")) and "optimizer_factory" not in optimizer:
+        optimizer["optimizer_factory"] = {"name": "adamW"} | {
+            key: optimizer.pop(key) for key in _ADAM if key in optimizer
+        }
+    if "std" in (init := setting(config, "model.init_method") or {}):
+        init.setdefault("scaling_method", "NUM_LAYERS")
+    if data := config.pop("data", None):
+        stage = {"name": STAGE_NAME, "start_training_step": 1, "data": data}
+        config[STAGES] = [stage | {"sequence_length": setting(config, "tokens.sequence_length")}]
+    return config
+
+
+def group_in(version: str, group: Mapping[str, Any]) -> Document:
+    """A parameter group with its keys in the order that the version saves them in."""
+    leading = ("lr", "betas", "eps", "weight_decay") if version == OLD else ("lr", "weight_decay")
+    return {**{key: group[key] for key in leading if key in group}, **group}
+
+
+def require_one_group(groups: Mapping[str, Mapping[str, Any]]) -> None:
+    """From each parameter's own group."""
+    usual: Mapping[str, Any] = next(reversed(list(groups.values())), {})
+    if usual and "betas" not in usual:
+        raise UsageError(f"nanotron {OLD} has only AdamW; use --set version={NEW}")
+    for key, value in usual.items():
+        if odd := [name for name, group in groups.items() if group.get(key) != value]:
+            cause = f"nanotron {OLD} has one {key} for all parameters, and that of {some_of(odd, 2)} is not {value}"
+            raise UsageError(f"{cause}; use --set version={NEW}")

@@ -1,0 +1,1 @@
+"""Reads a nanotron checkpoint as lazy arrays, and reports its faults."""

@@ -1,0 +1,217 @@
+"""Read `optimizer/`.
+
+The files say nothing of slices: each tensor is laid out like the weight shard of the same name and TP rank. ZeRO-1
+flattens that shard and cuts it into DP runs, and a rank whose run is empty leaves the parameter out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.walk import holds_tensors
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.containers.torch.tensors import TorchTensor
+from ckpttool.core.arrays.boxes import Shape, even_split
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.arrays.tiling import Tile, concatenate
+from ckpttool.core.checkpoint import Container
+from ckpttool.core.errors import DamagedError, damaged
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.engine.fetch import number
+from ckpttool.formats.adam import NOT_BY_ELEMENT, UNREAD_ENTRIES
+from ckpttool.formats.common.agreement import disagreements, missing_ranks
+from ckpttool.formats.common.opaque import Unknown, other_entries
+from ckpttool.formats.nanotron.layout.architecture import Arrangement
+from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
+from ckpttool.formats.nanotron.read.weights import Weight, assembled
+from ckpttool.storage.files import File, Folder
+
+MASTERS = "gradient_accumulator"
+"""Despite its name, this entry holds the fp32 master weights."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What the optimizer knows of one parameter, besides tensors."""
+
+    group: Mapping[str, Any]
+    """Its torch parameter group, without `params`."""
+    step: int | None
+    """None before the first update, and for an optimizer that does not count."""
+
+
+@dataclass(frozen=True)
+class RankFile:
+    file: File
+    container: Container
+    trained: Mapping[str, Trained]
+    """In the order of their indices."""
+    arrays: Mapping[str, Mapping[str, Array]]
+    """By parameter, then by role."""
+    group_sizes: tuple[int, ...]
+    unknown: Sequence[Unknown] = ()
+
+    @property
+    def has_nameless(self) -> bool:
+        """Some position holds a parameter that never had a gradient, and so has no name in the file."""
+        return sum(self.group_sizes) > len(self.trained)
+
+
+@dataclass
+class Optimizer:
+    ranks: dict[Rank, RankFile] = field(default_factory=dict)
+    trained: dict[str, Trained] = field(default_factory=dict)
+    tensors: list[Tensor] = field(default_factory=list)
+
+    @property
+    def held(self) -> dict[tuple[int, int], tuple[str, ...]]:
+        """As `Arrangement.held`. The first DP rank has a run of everything."""
+        return {(rank.pp, rank.tp): tuple(file.trained) for rank, file in self.ranks.items() if rank.dp == 0}
+
+
+def read_optimizer(
+    folder: Folder,
+    grid: Grid,
+    naming: Naming,
+    weights: Mapping[str, Weight],
+    expected: Arrangement | None,
+    findings: list[Finding],
+) -> Optimizer:
+    """`expected` gives names to a file that was saved before the first step, which may have none."""
+    paths = {rank: naming.optimizer(grid, rank) for rank in grid.ranks(grid.optimizer_parts)}
+    if missing := [(grid.number(r), folder.path_of(path)) for r, path in paths.items() if not folder.find(path)]:
+        raise DamagedError(*missing_ranks(missing, grid.size), *findings)
+    optimizer = Optimizer()
+    holders: dict[str, dict[Rank, RankFile]] = {}
+    for rank, path in paths.items():
+        order = expected.held[rank.pp, rank.tp] if expected else ()
+        order = tuple(name for name in order if prod(_shard_shape(weights[name], rank.tp)) > rank.dp)
+        optimizer.ranks[rank] = file = _read_file(folder.require(path), order)
+        for name in file.trained:
+            holders.setdefault(name, {})[rank] = file
+
+    if lost := [name for name in holders if name not in weights]:
+        message = "has no file of a weight that the optimizer trains"
+        places = {name: folder.path_of(naming.weight(name, grid, None).rpartition("/")[0]) for name in lost}
+        faults = (Finding(Code.TENSOR_MISSING, message, at, (tensor_key(Role.MODEL, n),)) for n, at in places.items())
+        raise DamagedError(*faults, *findings)
+    findings += _disagreements(optimizer.ranks, holders)
+    roles = dict.fromkeys(role for file in optimizer.ranks.values() for held in file.arrays.values() for role in held)
+    is_foreign = any(file.unknown for file in optimizer.ranks.values())
+    for name in (name for name in weights if name in holders):
+        optimizer.trained[name] = next(iter(holders[name].values())).trained[name]
+        # An optimizer that is not known may keep other state for one parameter than for another.
+        for role in next(iter(holders[name].values())).arrays[name] if is_foreign else roles:
+            optimizer.tensors.append(_tensor(role, name, weights[name], list(holders[name]), optimizer.ranks, grid))
+    return optimizer
+
+
+def _read_file(file: File, usual_order: Sequence[str]) -> RankFile:
+    stored = read_torch(file)
+    try:
+        groups, states, masters = stored.value["param_groups"], stored.value["state"], stored.value.get(MASTERS) or {}
+        settings = [{key: number(value) for key, value in group.items() if key != "params"} for group in groups]
+        by_index = {index: own for group, own in zip(groups, settings, strict=True) for index in group["params"]}
+        # `names` lists only parameters that have been updated.
+        fallback = list(masters or (() if states else usual_order))
+        names = {**(dict(enumerate(fallback)) if len(fallback) == len(by_index) else {}), **stored.value["names"]}
+        if len(set(names.values())) < len(names) or states.keys() - names.keys() or masters.keys() - names.values():
+            raise ValueError("its names, state and masters do not list the same parameters")
+        trained, arrays, stem = {}, {}, file.name.removesuffix(".pt")
+        unknown = [
+            Unknown(f"{stem}.{key}", value, UNREAD_ENTRIES, Part.OPTIMIZER)
+            for key, value in other_entries(stored.value, ("param_groups", "state", "names", MASTERS)).items()
+            if holds_tensors(value)
+        ]
+        for index, name in sorted(names.items()):
+            state = {**({Role.MASTER: masters[name]} if name in masters else {}), **states.get(index, {})}
+            step = state.pop("step", None)
+            trained[str(name)] = Trained(by_index[index], None if step is None else int(number(step)))
+            arrays[str(name)] = _by_element(state)
+            rest = other_entries(state, arrays[str(name)])
+            unknown += [Unknown(f"{stem}.{name}.{key}", rest[key], NOT_BY_ELEMENT, Part.OPTIMIZER) for key in rest]
+        sizes = tuple(len(group["params"]) for group in groups)
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        cause = f"no entry {error}" if isinstance(error, KeyError) else error
+        raise damaged(Code.LAYOUT_MISMATCH, f"is not a nanotron optimizer's state: {cause}", file.path) from error
+    return RankFile(file, stored.named_records.values, trained, arrays, sizes, unknown)
+
+
+def _by_element(state: Mapping[str, Any]) -> dict[str, Array]:
+    """The tensors that are laid out like the weight. A master or a moment must be, and is otherwise damaged."""
+    arrays = {role: value.data for role, value in state.items() if isinstance(value, TorchTensor)}
+    usual = [role for role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ) if role in arrays]
+    shapes = {array.shape for array in arrays.values()}
+    shapes = {arrays[usual[0]].shape} if usual else shapes - {()} if len(shapes - {()}) == 1 else set()
+    return {role: array for role, array in arrays.items() if role in usual or array.shape in shapes}
+
+
+def _shard_shape(weight: Weight, tp_rank: int) -> Shape:
+    return weight.sharding.slices[tp_rank].shape if weight.sharding else weight.array.shape
+
+
+def _tensor(
+    role: str, name: str, weight: Weight, holders: Sequence[Rank], files: Mapping[Rank, RankFile], grid: Grid
+) -> Tensor:
+    key, sharding = tensor_key(role, name), weight.sharding
+
+    def run(rank: Rank, shape: Shape) -> Array:
+        array, path = files[rank].arrays.get(name, {}).get(role), files[rank].file.path
+        if array is None:
+            raise damaged(Code.TENSOR_MISSING, "lacks its part of a tensor", path, key)
+        dtype = files[holders[0]].arrays[name].get(role, array).dtype
+        if array.shape != shape or array.dtype is not dtype:
+            message = f"has {array.dtype} {list(array.shape)} where {dtype} {list(shape)} belongs"
+            raise damaged(Code.LAYOUT_MISMATCH, message, path, key)
+        return array
+
+    def shard(stage: int, tp_rank: int) -> Array:
+        shape = _shard_shape(weight, tp_rank)
+        if not grid.zero:
+            return run(Rank(stage, 0, tp_rank), shape)
+        bounds = [even_split(prod(shape), grid.dp, dp_rank) for dp_rank in range(min(grid.dp, prod(shape)))]
+        runs = [run(Rank(stage, dp_rank, tp_rank), (stop - start,)) for dp_rank, (start, stop) in enumerate(bounds)]
+        return reshape(concatenate(runs), shape)
+
+    if sharding is None:
+        first, *copies = (shard(*place) for place in dict.fromkeys((rank.pp, rank.tp) for rank in holders))
+    else:
+        stages = dict.fromkeys((sharding.stage, *(rank.pp for rank in holders)))
+        if sharding.stage >= grid.pp:
+            raise damaged(Code.LAYOUT_MISMATCH, "names a stage that does not exist", weight.files[0].path, key)
+        first, *copies = (assembled([shard(stage, rank) for rank in range(grid.tp)], sharding) for stage in stages)
+    return Tensor(role, name, first, replicas=tuple(Tile(copy.box.start, copy) for copy in copies))
+
+
+def _disagreements(files: Mapping[Rank, RankFile], holders: Mapping[str, Mapping[Rank, RankFile]]) -> Iterator[Finding]:
+    steps = {f.file.path: max(t.step or 0 for t in f.trained.values()) for f in files.values() if f.trained}
+    if odd := list(disagreements("optimizer step", steps)):
+        yield from odd  # such a file also has another learning rate, which would only repeat this
+        return
+    for name, held in holders.items():
+        first, *others = (file.trained[name] for file in held.values())
+        if any(other != first for other in others):
+            values = {f.file.path: {"step": (t := f.trained[name]).step, **t.group} for f in held.values()}
+            for key in dict.fromkeys(key for value in values.values() for key in value):
+                for finding in disagreements(key, {path: plain(value.get(key)) for path, value in values.items()}):
+                    yield Finding(finding.code, finding.message, finding.file, (tensor_key(Role.MODEL, name),))
+
+
+def misordered(optimizer: Optimizer, expected: Arrangement, code: Code) -> Iterator[Finding]:
+    """nanotron compares names as a set and then loads by position, so another order goes unnoticed there."""
+    for rank, file in optimizer.ranks.items():
+        wanted = [name for name in expected.held[rank.pp, rank.tp] if name in optimizer.trained]
+        if rank.dp:
+            wanted = [name for name in wanted if name in file.trained]
+        if absent := [tensor_key(Role.MODEL, name) for name in wanted if name not in file.trained]:
+            yield Finding(Code.TENSOR_MISSING, "lacks parameters of its stage", file.file.path, tuple(absent))
+        elif wanted != list(file.trained):
+            message = "lists parameters in another order than the model's, and nanotron assigns moments by position"
+            yield Finding(code, message, file.file.path)

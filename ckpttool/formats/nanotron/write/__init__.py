@@ -1,0 +1,1 @@
+"""Lays out a nanotron checkpoint at a new topology."""

@@ -1,0 +1,91 @@
+"""Read a one-file checkpoint: one of our exports, or any file of these formats."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool.containers.safetensors import read_safetensors
+from ckpttool.containers.torch.read import checked_bytes, read_torch
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint, Container, by_key
+from ckpttool.core.errors import NotACheckpointError, StorageError
+from ckpttool.core.state import Topology, TrainingState
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.base import Adapter, Place, ReadOptions
+from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, adapter_for
+from ckpttool.formats.single.notes import with_notes
+from ckpttool.formats.state_dict.flatten import flattened
+from ckpttool.formats.state_dict.interpret import interpret
+from ckpttool.storage.files import File
+
+_KEY = re.compile(r"\w+/.+", re.DOTALL)
+
+
+def read(place: Place, options: ReadOptions) -> Checkpoint:
+    file = place.file
+    adapter = adapter_for(file) if file else None
+    if not (file and adapter):  # it was recognised a moment ago
+        raise StorageError(f"{(file or place.folder).path} changed while it was read")
+    if adapter is SAFETENSORS:
+        image = read_safetensors(file)
+        return _from_keys(adapter, file, image.arrays, image.metadata.get(NOTES))
+    if adapter is HDF5:
+        from ckpttool.formats.single.hdf5_read import read_hdf5
+
+        found = read_hdf5(file)
+        return _from_keys(adapter, file, found.arrays, found.notes, [lambda: found.records])
+    saved = read_torch(file)
+    if NOTES in saved.named_records or _has_role_keys(saved.value):
+        notes = checked_bytes(saved.named_records[NOTES]) if NOTES in saved.named_records else None
+        return _from_keys(adapter, file, saved.value, notes, [saved.records])
+    meaning = interpret(flattened(saved.value), options, in_module_order=True)
+    if not meaning.tensors:
+        raise NotACheckpointError(f"{file.path} is a torch file, but holds no tensor that ckpttool can find")
+    return Checkpoint(
+        adapter.name,
+        meaning.tensors,
+        meaning.state,
+        Topology(),
+        [file],
+        [saved.records],
+        findings=meaning.findings,
+        assumptions=meaning.assumptions,
+        unresolved=meaning.unresolved,
+        opaque=meaning.opaque,
+    )
+
+
+def _has_role_keys(value: Any) -> bool:
+    if not isinstance(value, Mapping) or not all(isinstance(k, str) and isinstance(v, Array) for k, v in value.items()):
+        return False
+    roles = {key.partition("/")[0] for key in value}
+    return all(map(_KEY.fullmatch, value)) and bool(roles & {Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXTRA})
+
+
+def _from_keys(
+    adapter: Adapter,
+    file: File,
+    arrays: Mapping[str, Array],
+    notes: str | bytes | None,
+    containers: Sequence[Container] = (),
+) -> Checkpoint:
+    if notes is not None:
+        noted = with_notes(arrays, notes, file.path)
+        return Checkpoint(
+            adapter.name,
+            noted.tensors,
+            noted.state,
+            Topology(),
+            [file],
+            containers,
+            names_from=noted.names_from,
+            opaque=noted.opaque,
+        )
+    keyed = _has_role_keys(arrays)
+    tensors = []
+    for key, array in arrays.items():
+        role, _, name = key.partition("/") if keyed else (Role.MODEL, "", key)
+        tensors.append(Tensor(role, name, array))
+    return Checkpoint(adapter.name, by_key(tensors), TrainingState(), Topology(), [file], containers)

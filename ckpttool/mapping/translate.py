@@ -1,0 +1,150 @@
+"""Take a model through a naming, in either direction. Masters and moments go through the very views of their weight."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import by_key
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model, dimensions_of
+from ckpttool.mapping.completeness import require_complete
+from ckpttool.mapping.naming import Fields, Naming, Rule, pattern_of, rope_reordered
+
+_ROTATED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
+
+
+def renamed(model: Model, names: Mapping[str, str]) -> Model:
+    """The same tensors under other names. One that `names` lacks keeps its own; a collision is an error."""
+
+    def new(name: str) -> str:
+        return names.get(name, name)
+
+    tensors = (
+        t if t.role == Role.EXTRA else replace(t, name=new(t.name), alias_of=t.alias_of and new(t.alias_of))
+        for t in model.tensors.values()
+    )
+    return replace(model, tensors=by_key(tensors), parameters={new(n): p for n, p in model.parameters.items()})
+
+
+def to_neutral(stored: Model, naming: Naming, architecture: Architecture, flags: Collection[str] = ()) -> Model:
+    """Refuses, by name, a tensor that the table does not know, and a model with a part missing or out of shape.
+
+    A model with no head gets one that is tied to its embedding. Tensors under `extra/` are passed on as they are.
+    """
+    own = {t.name for t in stored.tensors.values() if t.role != Role.EXTRA}
+    rebuilt = sorted(filter(naming.is_rebuilt, own))
+    matches = {name: naming.match(name, flags) for name in own.difference(rebuilt)}
+    if unknown := sorted(name for name, match in matches.items() if match is None):
+        raise UnsupportedError(f"no known model family has a place for {some_of(unknown)}")
+
+    tensors, parameters = [], {}
+    for tensor in stored.tensors.values():
+        if tensor.role == Role.EXTRA:
+            tensors.append(tensor)
+        elif match := matches.get(tensor.name):
+            for name, array in _parts(tensor, *match, architecture, stored):
+                array = _rope(name, array, architecture, to_interleaved=False) if naming.interleaved_rope else array
+                tensors.append(Tensor(tensor.role, name, array, tensor.kind, recast=tensor.recast))
+                if tensor.name in stored.parameters:
+                    parameters[name] = stored.parameters[tensor.name]
+    neutral = by_key(tensors)
+    _tie_head(neutral, [w for w in stored.weights.values() if w.alias_of], naming, flags)
+    left_out = (f"the model computes {some_of(rebuilt, 2)} by itself, so that is left out",) if rebuilt else ()
+    model = Model(neutral, parameters, architecture, (*stored.assumptions, *left_out))
+    require_complete(model)
+    return model
+
+
+def _parts(
+    tensor: Tensor, rule: Rule, fields: Fields, architecture: Architecture, stored: Model
+) -> list[tuple[str, Array]]:
+    if tensor.dtype.itemsize == 1:
+        raise UnsupportedError(f"{tensor.key} is {tensor.dtype}, which means nothing without its scales")
+    weight = stored.tensors.get(tensor_key(Role.MODEL, tensor.name))
+    if weight is None or weight.shape != tensor.shape:
+        raise UnsupportedError(f"{tensor.key} does not have the shape of a weight, so it cannot follow one")
+    try:
+        return list(rule.take_apart(tensor.array, fields, architecture))
+    except (ValueError, IndexError) as error:
+        heads = f"{architecture.heads} heads and {architecture.kv_heads} KV heads of size {architecture.head_dim}"
+        raise UsageError(f"{tensor.key} has the shape {list(tensor.shape)}, which does not fit {heads}") from error
+
+
+def _rope(name: str, array: Array, architecture: Architecture, to_interleaved: bool) -> Array:
+    if not _ROTATED.fullmatch(name):
+        return array
+    if architecture.head_dim % 2 or array.shape[0] % architecture.head_dim:
+        raise UsageError(
+            f"{name} has {array.shape[0]} rows, which are not rotary heads of size {architecture.head_dim}"
+        )
+    return rope_reordered(array, architecture.head_dim, to_interleaved)
+
+
+def _tie_head(neutral: dict[str, Tensor], aliases: Sequence[Tensor], naming: Naming, flags: Collection[str]) -> None:
+    """The embedding owns a tie. No other tie can be expressed."""
+    for alias in aliases:
+        ends = (naming.match(name, flags) for name in (alias.name, alias.alias_of or ""))
+        if {match[0].parts[0] for match in ends if match} != {EMBEDDING, HEAD}:
+            raise UnsupportedError(
+                f"{alias.name} is tied to {alias.alias_of}; only a head can be tied, to the embedding"
+            )
+    embedding, head = (tensor_key(Role.MODEL, name) for name in (EMBEDDING, HEAD))
+    if embedding in neutral and (aliases or head not in neutral):
+        for key in [key for key, tensor in neutral.items() if tensor.name == HEAD and tensor.is_optimizer_state]:
+            moved = replace(neutral.pop(key), name=EMBEDDING)
+            neutral[moved.key] = moved
+        neutral[head] = replace(neutral[embedding], name=HEAD, alias_of=EMBEDDING)
+
+
+def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with_tied_head: bool = True) -> Model:
+    """The model under a framework's names, in module order. Refuses a tensor that the table has no place for."""
+    architecture = model.architecture
+    assert architecture is not None
+    weights = {name: w for name, w in model.weights.items() if with_tied_head or w.alias_of is None}
+    targets = dict(_targets(weights, naming, flags, dimensions_of(model).experts))
+    if homeless := weights.keys() - {part for _, parts in targets.values() for part in parts}:
+        raise UnsupportedError(f"the {naming.name} model has no place for {some_of(sorted(homeless))}")
+    stored_as = {parts[0]: name for name, (_, parts) in targets.items()}
+
+    tensors: dict[str, Tensor] = {}
+    parameters: dict[str, ParameterState] = {}
+    ordered = sorted(targets, key=lambda name: naming.position(name, flags))
+    for role in dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.role != Role.EXTRA):
+        for name in ordered:
+            rule, part_names = targets[name]
+            parts = [tensor for part in part_names if (tensor := model.tensors.get(tensor_key(role, part)))]
+            states = [model.parameters.get(part) for part in part_names]
+            if parts and (len(parts) < len(part_names) or any(state != states[0] for state in states)):
+                raise UnsupportedError(f"{some_of(part_names)} become one tensor, but were not trained alike")
+            if parts:
+                tensor = _joined(name, rule, parts, naming, architecture)
+                tensors[tensor.key] = replace(tensor, alias_of=stored_as.get(parts[0].alias_of or ""))
+            if states[0] is not None:
+                parameters[name] = states[0]
+    return Model(tensors, parameters, architecture, model.assumptions)
+
+
+def _targets(
+    names: Collection[str], naming: Naming, flags: Collection[str], experts: int
+) -> Iterator[tuple[str, tuple[Rule, list[str]]]]:
+    """Each stored name, with its rule and its parts. The first rule whose parts are all there takes them."""
+    free = set(names)
+    for rule in naming.rules_for(flags):
+        for match in filter(None, map(pattern_of(rule.parts[0]).fullmatch, names)):
+            parts = rule.part_names(match.groupdict(), experts)
+            if free.issuperset(parts):
+                free.difference_update(parts)
+                yield rule.stored.format(**match.groupdict()), (rule, parts)
+
+
+def _joined(name: str, rule: Rule, parts: list[Tensor], naming: Naming, architecture: Architecture) -> Tensor:
+    if len({part.dtype for part in parts}) > 1:
+        raise UnsupportedError(f"{some_of(part.key for part in parts)} become one tensor, but differ in dtype")
+    arrays = [_rope(p.name, p.array, architecture, True) if naming.interleaved_rope else p.array for p in parts]
+    return replace(parts[0], name=name, array=rule.put_together(arrays, architecture))

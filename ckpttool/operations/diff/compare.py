@@ -1,0 +1,206 @@
+"""Compare two checkpoints tensor by tensor, whatever their topology or format."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import Finding
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.discovery.locate import Located, Parts, file_alone, locate
+from ckpttool.discovery.saves.save import Save
+from ckpttool.engine.distributed.team import CURRENT
+from ckpttool.engine.gather import BAND, Gatherer
+from ckpttool.engine.kernels import Deviation, Tolerance
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.formats.plan import Request
+from ckpttool.operations.diff.names import likely_causes, under_shared_names
+from ckpttool.operations.diff.saves import as_compared, open_pair
+from ckpttool.operations.diff.state import StateChange, compare_state
+from ckpttool.operations.given_files import family_files, read_config
+from ckpttool.operations.inspect.statistics import real_rows
+from ckpttool.operations.opening import closing_files, ensure_unchanged, settled_checksums
+from ckpttool.operations.results import Identity, PathLike, Result, identity
+from ckpttool.storage.files import File, entry_at, folder_of
+
+STATE = "state"
+Change = Literal["missing", "added", "reshaped", "dtype", "values"]
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    key: str
+    change: Change
+    """`missing` is only in the first checkpoint, `added` only in the second."""
+    shapes: tuple[Shape | None, Shape | None]
+    dtypes: tuple[str | None, str | None]
+    elements: int | None = None
+    """How many differ by more than the tolerance."""
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport(Result):
+    a: Identity
+    b: Identity
+    compared: int
+    max_abs: float
+    """The largest difference in any compared tensor, within the tolerance or not."""
+    tensors: tuple[TensorChange, ...]
+    state: tuple[StateChange, ...]
+    not_compared: tuple[str, ...]
+    likely_causes: tuple[str, ...]
+    """Wrong layouts after which differing tensors are equal."""
+    findings: tuple[Finding, ...]
+    """Damage that was met on the way."""
+
+    _derived = ("equal",)
+
+    @property
+    def equal(self) -> bool:
+        return not (self.tensors or self.state or self.findings)
+
+
+@closing_files()
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    only: str | Iterable[str] = (),
+    component: str | None = None,
+    parts: Parts = (),
+    parts_b: Parts = (),
+    config: PathLike | None = None,
+    family: PathLike | Iterable[PathLike] = (),
+    device: str = "auto",
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """Compare bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for all that is no tensor.
+
+    `parts` are other nodes' folders of `a`, and `parts_b` of `b`. `component` picks one of each side that has several.
+    """
+    if not all(bound is None or bound >= 0 for bound in (atol, rtol)):
+        raise UsageError("--atol and --rtol must not be negative")
+    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+    with (team := CURRENT.get()).together():
+        pool = Workers.within(None, workers, progress, device, team, [a, b])
+        places = locate(a, parts, team), locate(b, parts_b, team)
+        if places[0].path == places[1].path:  # a file stands for its save, but not against that very save
+            places = _alone(a, places[0]), _alone(b, places[1])
+        request = Request(config=read_config(config), families=family_files(family))
+        return _diff(open_pair(*places, component), request, tolerance, only, pool)
+
+
+def _alone(path: PathLike, located: Located) -> Located:
+    file = entry_at(os.fspath(path))
+    alone = file_alone(file, folder_of(file)) if isinstance(file, File) else None
+    return replace(alone, team=located.team) if alone else located
+
+
+def _diff(
+    saves: tuple[Save, Save], request: Request, tolerance: Tolerance, only: str | Iterable[str], pool: Workers
+) -> DiffReport:
+    stored, left_out = as_compared(*saves)
+    first, second = under_shared_names(*stored, request)
+    roles = _roles(only, first, second)
+    left, right = _side(first, second, roles), _side(second, first, roles)
+
+    pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
+    pool.team.agree("the tensors to compare", list(pairs))
+    gatherers = pool.gatherer(), pool.gatherer()
+    found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
+    changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
+    state, not_compared = compare_state(first, second) if not roles or STATE in roles else ((), ())
+    findings = [f for side, g in zip(stored, gatherers, strict=True) for f in settled_checksums(side, g, pool)]
+    ensure_unchanged(first)
+    ensure_unchanged(second)
+    wants_causes = pool.team.leads and any(each.elements for each in found.values())
+    return DiffReport(
+        a=Identity(**identity(saves[0])),
+        b=Identity(**identity(saves[1])),
+        compared=len(found),
+        max_abs=max((each.largest for each in found.values()), default=0.0),
+        tensors=tuple(filter(None, changes)),
+        state=state,
+        not_compared=(*not_compared, *left_out),
+        likely_causes=likely_causes(*stored, request) if wants_causes else (),
+        findings=tuple(findings),
+    )
+
+
+def _roles(only: str | Iterable[str], *checkpoints: Checkpoint) -> set[str]:
+    roles = {role.strip() for text in ([only] if isinstance(only, str) else only) for role in text.split(",")}
+    known = {tensor.role for checkpoint in checkpoints for tensor in checkpoint.tensors.values()} | {STATE}
+    for role in roles - known:
+        raise UsageError(f"--only {role}: neither checkpoint has that role; use {', '.join(sorted(known))}")
+    return roles
+
+
+def _side(own: Checkpoint, other: Checkpoint, roles: set[str]) -> dict[str, Tensor]:
+    """A float32 run may or may not store its weights again as masters; where it does not, the weights stand in."""
+    tensors = dict(own.tensors)
+    for name, master in other.role(Role.MASTER).items():
+        weight, theirs = own.get(Role.MODEL, name), other.get(Role.MODEL, name)
+        has_moments = own.get(Role.EXP_AVG, name) is not None
+        if weight and theirs and has_moments and weight.dtype is master.dtype is theirs.dtype:
+            tensors.setdefault(master.key, weight)
+    return {key: tensor for key, tensor in tensors.items() if not roles or key.partition("/")[0] in roles}
+
+
+def _comparable(first: Tensor, second: Tensor) -> tuple[Array, Array]:
+    """Where only one side knows the true vocabulary, that goes for both."""
+    rows = first.true_rows or second.true_rows
+    if rows is None or not (first.shape and second.shape):
+        return first.array, second.array
+    return real_rows(first, first.true_rows or rows), real_rows(second, second.true_rows or rows)
+
+
+def _deviations(
+    pairs: Mapping[str, tuple[Array, Array]], tolerance: Tolerance, gatherers: tuple[Gatherer, Gatherer], pool: Workers
+) -> dict[str, Deviation]:
+    mine = {key: pairs[key][0] for key in pool.team.share(pairs, lambda key: pairs[key][0].nbytes)}
+    found, lock = dict.fromkeys(mine, Deviation(0, 0.0, 0.0)), threading.Lock()
+
+    def compare(key: str, start: int, count: int) -> None:
+        (first, second), (one, two) = pairs[key], gatherers
+        with one.scratch(first.dtype, count) as a, two.scratch(second.dtype, count) as b:
+            one.fill_range(first, start, a)
+            two.fill_range(second, start, b)
+            new = one.kernels.deviation(a, b, tolerance)
+        with lock:
+            found[key] = found[key].joined(new)
+        pool.progress.advance(count * first.dtype.itemsize)
+
+    pool.progress.begin("diff", sum(first.nbytes for first in mine.values()))
+    pool.run(
+        partial(compare, key, start, min(step, first.size - start))
+        for key, first in mine.items()
+        for step in [BAND // max(array.dtype.itemsize for array in pairs[key])]
+        for start in range(0, first.size, step)
+    )
+    pooled = dict(pool.team.pooled("deviations", found.items()))
+    return {key: pooled[key] for key in pairs}
+
+
+def _change(
+    key: str, first: Tensor | None, second: Tensor | None, found: Deviation | None, tolerance: Tolerance
+) -> TensorChange | None:
+    shapes = (first.shape if first else None, second.shape if second else None)
+    dtypes = (first.dtype.name if first else None, second.dtype.name if second else None)
+    if found is None:
+        return TensorChange(key, "added" if not first else "missing" if not second else "reshaped", shapes, dtypes)
+    if dtypes[0] != dtypes[1] and tolerance is None:
+        return TensorChange(key, "dtype", shapes, dtypes, *found)
+    return TensorChange(key, "values", shapes, dtypes, *found) if found.elements else None

@@ -1,0 +1,171 @@
+"""Bring two checkpoints under the same names, and explain a difference that is only a wrong layout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Set
+from contextlib import suppress
+from dataclasses import replace
+
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.tensors import Kind, Role
+from ckpttool.engine.fetch import same_bits
+from ckpttool.formats.common.neutral import without_masters
+from ckpttool.formats.peft.names import bare, belongs_to_lora, copy_named, factor_named, has_lora
+from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import ADAPTERS, translator_of, variant_of
+from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
+from ckpttool.mapping.hf_config import config_of, family_of
+from ckpttool.mapping.naming import Rule, rope_reordered
+from ckpttool.mapping.translate import renamed
+from ckpttool.operations.diff.state import NOT_COMPARED
+from ckpttool.operations.write.translating import model_of
+
+_QKV = tuple(f"layer.self_attn.{part}_proj.weight" for part in "qkv")
+_STACKED, _GROUPED = (Rule("qkv", _QKV, join) for join in ("rows", "grouped"))
+
+
+def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint]:
+    """As they are within one format, if they name their weights alike. Otherwise through the neutral names."""
+    first = _as_exported(_without_rebuilt(first, second, request), second, request)
+    second = _as_exported(_without_rebuilt(second, first, request), first, request)
+    first, second = _as_adapter(first, second), _as_adapter(second, first)
+    names = first.role(Role.MODEL).keys(), second.role(Role.MODEL).keys()
+    across = _origin(first) != _origin(second)
+    if names[0] != names[1] and (across or not _mostly_shared(*names) or _named_apart(names, request)):
+        try:
+            one, two = neutral_pair(first, second, request)
+            first, second = _with_model(first, one, two), _with_model(second, two, one)
+        except (UnsupportedError, UsageError):
+            if across and not _mostly_shared(*names):
+                raise
+    if not across:
+        return first, second
+    return _like(first, second), _like(second, first)
+
+
+def _leaving_out(own: Checkpoint, names: Collection[str], what: str) -> Checkpoint:
+    tensors = {key: t for key, t in own.tensors.items() if t.role != Role.MODEL or t.name not in names}
+    notes = [f"{NOT_COMPARED}{what} ({some_of(sorted(names), 2)})"] if names else []
+    return replace(own, tensors=tensors, assumptions=(*own.assumptions, *notes))
+
+
+def _without_rebuilt(own: Checkpoint, other: Checkpoint, request: Request) -> Checkpoint:
+    """An export leaves out the masks and frequencies that the model computes by itself."""
+    ours = own.role(Role.MODEL)
+    if not ((surplus := ours.keys() - other.role(Role.MODEL).keys()) and (found := request.catalog.recognise(ours))):
+        return own
+    rebuilt = {name for name in surplus if found.naming.is_rebuilt(found.bare(name))}
+    return _leaving_out(own, rebuilt, "buffers that the model computes")
+
+
+def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkpoint:
+    """With the other's config, if that is exactly what an export makes of this one: the same model, spelt out."""
+    config = other.state.model_config
+    if config and _origin(own) == _origin(other) and own.state.model_config not in (None, config):
+        with suppress(UnsupportedError, UsageError):
+            model = model_of(own, replace(request, config=None))
+            if model.architecture and config_of(model, family_of(model, request.catalog)) == config:
+                return replace(own, state=replace(own.state, model_config=config))
+    return own
+
+
+def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """A LoRA run against an adapter file, which leaves out the frozen base and the adapter's name."""
+    ours, theirs = own.role(Role.MODEL), other.role(Role.MODEL)
+    if not ADAPTERS[other.format].is_lora or ADAPTERS[own.format].is_lora or not has_lora(ours):
+        return own
+    saved = {bare(name): name for name in theirs}
+    names = {name: saved[short] for name in ours if (short := _in_adapter_file(bare(name))) in saved}
+    if len(set(names.values())) < len(names):
+        raise UsageError("the run holds several adapters; export one with convert --to peft, and compare that")
+    base = {n for n, w in ours.items() if n not in names and w.kind is not Kind.TRAINED and not belongs_to_lora(n)}
+    own = _leaving_out(own, base, "the frozen base")
+    model = renamed(Model(own.tensors, own.state.parameters), names)
+    return replace(own, tensors=model.tensors, state=replace(own.state, parameters=model.parameters))
+
+
+def _in_adapter_file(name: str) -> str:
+    if factor := factor_named(name):
+        return factor.saved_name
+    return f"{copy[0]}.{copy[2]}" if (copy := copy_named(name)) else name
+
+
+def _named_apart(names: Iterable[Set[str]], request: Request) -> bool:
+    """As a model is whose experts are fused on one side only."""
+    return len({found and found.naming.name for found in map(request.catalog.recognise, names)}) > 1
+
+
+def _mostly_shared(first: Set[str], second: Set[str]) -> bool:
+    return 2 * len(first & second) >= min(len(first), len(second))
+
+
+def _origin(checkpoint: Checkpoint) -> str:
+    return checkpoint.names_from or variant_of(checkpoint)
+
+
+def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Model, Model]:
+    """A side that records no model borrows the other's settings."""
+    models = [model_of(side, request) for side in (first, second)]
+    known = next((model for model in models if model.architecture), None)
+    for index, side in enumerate((first, second)):
+        if known and models[index].architecture is None:
+            config = config_of(known, family_of(known, request.catalog)) | {"vocab_size": None}
+            models[index] = model_of(side, replace(request, config=config))
+    if not _mostly_shared(models[0].weights.keys(), models[1].weights.keys()):
+        remedy = "--config does not relate them" if request.config else "give the model's config with --config FILE"
+        raise UsageError(f"the two name their tensors differently; {remedy}")
+    return models[0], models[1]
+
+
+def _with_model(checkpoint: Checkpoint, model: Model, other: Model) -> Checkpoint:
+    rows, theirs = (side.architecture.vocab if side.architecture else None for side in (model, other))
+    if rows and theirs and theirs < rows == other.weights[EMBEDDING].shape[0]:
+        rows = theirs  # this side took the other's padding for vocabulary
+    tensors = {k: replace(t, true_rows=rows) if t.name in (EMBEDDING, HEAD) else t for k, t in model.tensors.items()}
+    return replace(checkpoint, tensors=tensors, state=replace(checkpoint.state, parameters=model.parameters))
+
+
+def _like(own: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """Against a framework that trains its float32 weights directly, the masters are the weights.
+
+    Samples are counted as the neutral form counts them.
+    """
+    if own.role(Role.MASTER) and other.role(Role.EXP_AVG) and not other.role(Role.MASTER):
+        own = replace(own, tensors=without_masters(Model(own.tensors, {})).tensors)
+    if own.state.consumed_samples is not None and not ADAPTERS[own.format].is_export:
+        samples = translator_of(ADAPTERS[own.format]).counters_of(own).consumed_samples
+        own = replace(own, state=replace(own.state, consumed_samples=samples))
+    return own
+
+
+def likely_causes(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[str, ...]:
+    causes: dict[str, list[str]] = {}
+    with suppress(UnsupportedError, UsageError):
+        for cause, name in _causes(*neutral_pair(first, second, request)):
+            causes.setdefault(cause, []).append(name)
+    return tuple(f"{some_of(names, 2)}: equal after {cause}" for cause, names in causes.items())
+
+
+def _causes(first: Model, second: Model) -> Iterator[tuple[str, str]]:
+    a, b = ({name: weight.array for name, weight in model.weights.items()} for model in (first, second))
+    architecture = first.architecture or second.architecture
+    for name in (name for name in a if name in b and re.search(r"\.([qk]|gate)_proj\.weight$", name)):
+        if a[name].shape != b[name].shape or same_bits(a[name], b[name]):
+            continue
+        if ".gate_proj." in name:
+            up = name.replace(".gate_proj.", ".up_proj.")
+            if up in a and up in b and same_bits(a[name], b[up]) and same_bits(a[up], b[name]):
+                yield "swapping gate and up", name
+        elif architecture:
+            if any(same_bits(rope_reordered(a[name], architecture.head_dim, way), b[name]) for way in (True, False)):
+                yield "a RoPE reorder (interleaved against half-split rows)", name
+            elif ".k_proj." in name:
+                trio: list[list[Array]] = [[side[name.replace(".k_", f".{p}_")] for p in "qkv"] for side in (a, b)]
+                for one, two in (trio, trio[::-1]):
+                    if same_bits(_STACKED.put_together(one, architecture), _GROUPED.put_together(two, architecture)):
+                        yield "regrouping QKV (stacked against grouped by KV head)", name.replace(".k_", ".{q,k,v}_")
+                        break

@@ -1,0 +1,1 @@
+"""Describes a checkpoint without judging it."""

@@ -1,0 +1,164 @@
+"""The newest save of a run that verifies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.discovery.locate import Parts, locate
+from ckpttool.discovery.runs.listing import Run, read_run, run_of
+from ckpttool.discovery.runs.pointers import can_point_at, pointer_contents, pointing_adapter
+from ckpttool.engine.checksums.digests import XXH3
+from ckpttool.engine.workers import Progress
+from ckpttool.operations.given_files import ParamOrder
+from ckpttool.operations.opening import closing_files
+from ckpttool.operations.results import PathLike, Result
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, examine, with_recency
+from ckpttool.storage.commit.renaming import has_leftovers
+from ckpttool.storage.commit.staging import amend, remove_file
+
+
+@dataclass(frozen=True)
+class LatestReport(Result):
+    run: str
+    path: str | None
+    """None if no save verifies."""
+    step: int | None
+    passed_over: tuple[SaveReport, ...]
+    """Newest first."""
+    pointers_written: tuple[str, ...] = ()
+    pointers_removed: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    _derived = ("ok",)
+
+    @property
+    def ok(self) -> bool:
+        return self.path is not None
+
+    @property
+    def exit_code(self) -> int:
+        """1 tells a script to start afresh, which it must not do over a save that may be good."""
+        return 0 if self.ok else max((save.exit_code for save in self.passed_over), default=1)
+
+
+@closing_files()
+def latest(
+    run: PathLike,
+    *,
+    quick: bool = False,
+    resumable: bool = False,
+    set_pointer: bool = False,
+    component: str | None = None,
+    parts: Parts = (),
+    param_order: ParamOrder = None,
+    device: str = "auto",
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> LatestReport:
+    """Verify saves from the highest step down, until one passes. `set_pointer` makes the framework resume from it."""
+    found, component = run_of(run, parts, component)
+    checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, component)
+    if set_pointer and component:
+        raise UsageError("--set-pointer makes the job load a whole save, so it cannot go by one --component")
+    if found.model_runs:
+        return _of_model_runs(found, checking, set_pointer)
+    found.require_understood()
+    if set_pointer:
+        found.require_run_folder()
+    chosen, passed = _search(found, checking)
+    notes = [f"{some_of(found.others)}: not taken for saves of this run"] * bool(found.others and chosen is None)
+    report = LatestReport(found.folder.path, None, None, tuple(passed), notes=tuple(notes))
+    if chosen is None:
+        return report
+    report = replace(report, path=chosen.path, step=chosen.step)
+    return _with_pointer_set(report, found, chosen) if set_pointer else _with_notes(report, found, chosen)
+
+
+def _of_model_runs(top: Run, checking: Checking, set_pointer: bool) -> LatestReport:
+    """The newest step that is good in the run of every model. The job is given the folder around those runs."""
+    runs = [read_run(folder.path, [place.path for place in folder.places[1:]]) for folder in top.model_runs]
+    report = LatestReport(top.folder.path, None, None, ())
+    for run in runs:
+        run.require_understood()
+    by_name = [{save.name: save for save in run.saves if save.position is not None} for run in runs]
+    for name in reversed([name for name in by_name[0] if all(name in saves for saves in by_name)]):
+        checked = [with_recency(examine(saves[name], checking)) for saves in by_name]
+        report = replace(report, passed_over=(*report.passed_over, *(save for save in checked if not save.ok)))
+        if any(save.state is SaveState.NOT_CHECKED for save in checked):
+            break
+        if all(checked):
+            report = replace(report, path=top.folder.path, step=checked[0].step)
+            for run, chosen in zip(runs, checked, strict=True):
+                report = _with_pointer_set(report, run, chosen) if set_pointer else _with_notes(report, run, chosen)
+            break
+    if not (report.ok or report.passed_over) and any(by_name):
+        raise UsageError(f"the runs in {top.folder.path} have no step in common; --component picks one")
+    return report
+
+
+def _with_notes(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
+    """Say where a pointer file would send the job instead."""
+    astray = {name: target for name, target in run.pointers.items() if target != os.path.basename(chosen.path)}
+    below = os.path.relpath(run.folder.path, report.run)
+    notes = (f"{os.path.normpath(f'{below}/{name}')} names {target or 'no step'}" for name, target in astray.items())
+    return replace(report, notes=(*report.notes, *notes))
+
+
+def _search(run: Run, checking: Checking) -> tuple[SaveReport | None, list[SaveReport]]:
+    passed: list[SaveReport] = []
+    unplaced: list[SaveReport] = []
+    for save in reversed(run.saves):
+        report = with_recency(examine(save, checking))
+        may_be_newest = save.position is not None or save.name in run.pointers.values()
+        # An older save is no answer: the job would lose the steps since.
+        if report.denied or (report.state is SaveState.NOT_CHECKED and may_be_newest):
+            return None, [*passed, report]
+        if not report.ok:
+            passed.append(report)
+        elif save.position is None and report.step is not None and len(run.saves) > 1:
+            raise StorageError(f"the step of {save.path} could not be read at first; try again")
+        elif save.position is None:
+            unplaced.append(report)
+        else:
+            return report, [*(replace(other, reason="it records no step") for other in unplaced), *passed]
+    if len(unplaced) > 1:
+        raise UsageError(f"{_names(unplaced)} record no step, so none is known to be the newest; name one of them")
+    return next(iter(unplaced), None), passed
+
+
+def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
+    save = next(save for save in run.saves if save.path == chosen.path)
+    name, located = save.name, locate(save.path, save.parts)
+    adapter = pointing_adapter(run.folder) or located.adapter
+    if located.place.run or not can_point_at(adapter, name):
+        if newer := [save for save in report.passed_over if not save.ok]:
+            raise UsageError(
+                f"no pointer file can name {chosen.path}, the newest good save, and the job would try a newer one; "
+                f"give the job that path, or move {_names(newer)} out of the run"
+            )
+        return replace(report, notes=("this kind of run has no pointer file, and its newest save is good",))
+    if unknown := [save for save in report.passed_over if save.state is SaveState.NOT_CHECKED]:
+        raise UsageError(
+            f"{unknown[0].path} may be good, so the pointer is not moved back to {name}; "
+            f"move it out of the run, or mend this: {unknown[0].reason}"
+        )
+    written, removed = [*report.pointers_written], [*report.pointers_removed]
+    for pointer, content in pointer_contents(adapter, run.folder, located.place.folder).items():
+        for place in [place for place in run.folder.places if pointer in place.files] or [run.folder]:
+            path, old = place.path_of(pointer), place.files.get(pointer)
+            if content is None:
+                remove_file(path)
+                removed.append(path)
+            elif old is None or old.size != len(content) or read_bytes(old) != content or has_leftovers(path):
+                amend(path, content)
+                written.append(path)
+    return replace(report, pointers_written=tuple(written), pointers_removed=tuple(removed))
+
+
+def _names(saves: Sequence[SaveReport]) -> str:
+    return some_of(os.path.basename(save.path) for save in saves)

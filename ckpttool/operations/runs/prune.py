@@ -1,0 +1,244 @@
+"""Delete old saves. Only one that verifies is ever deleted, and only where enough newer ones verify too."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from ckpttool.containers.seal import seal_name
+from ckpttool.containers.text import read_json
+from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
+from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
+from ckpttool.discovery.runs.names import series_of
+from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
+from ckpttool.engine.workers import Progress
+from ckpttool.formats.common import trainer_files
+from ckpttool.operations.given_files import ParamOrder
+from ckpttool.operations.opening import closing_files
+from ckpttool.operations.results import PathLike, Result
+from ckpttool.operations.runs.prune_rules import Witnesses
+from ckpttool.operations.runs.save_state import (
+    Checking,
+    SaveReport,
+    SaveState,
+    Stamp,
+    examine,
+    listed_stamp,
+    with_recency,
+)
+from ckpttool.storage.commit.trash import deleting
+from ckpttool.storage.files import DeniedError, File, ancestry, entry_at, folder_at
+from ckpttool.storage.urls import joined, real_path
+
+
+class Action(str, Enum):
+    KEEP = "keep"
+    REMOVE = "remove"
+    LEAVE = "leave"
+    """Neither counted nor removed."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    path: str
+    step: int | None
+    state: SaveState
+    bytes: int
+    action: Action
+    reason: str
+
+
+@dataclass(frozen=True)
+class PruneReport(Result):
+    run: str
+    saves: tuple[Decision, ...]
+    """Oldest first."""
+    others: tuple[str, ...]
+    """Names of the folders that are no saves of this run, and are left."""
+    deleted: bool
+
+    _derived = ("bytes_freed",)
+
+    @property
+    def bytes_freed(self) -> int:
+        """Or that would be freed."""
+        return sum(save.bytes for save in self.saves if save.action is Action.REMOVE)
+
+
+@closing_files()
+def prune(
+    run: PathLike,
+    keep: int,
+    *,
+    keep_every: int | None = None,
+    yes: bool = False,
+    resumable: bool = False,
+    component: str | None = None,
+    param_order: ParamOrder = None,
+    device: str = "auto",
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> PruneReport:
+    """Keep the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes.
+
+    `component` names one model's own run. A save is removed whole or not at all.
+    """
+    if keep < 1 or (keep_every is not None and keep_every < 1):
+        raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
+    checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
+    found, component = run_of(run, (), component)
+    if component:
+        raise UsageError(f"--component {component}: prune removes whole saves, on the word of all their components")
+    found.require_run_folder()
+    found.require_understood()
+    if not found.saves:
+        raise NotACheckpointError(f"{found.folder.path} holds no saves")
+
+    own = [save for save in found.saves if not os.path.islink(save.path)]
+    stamps = {save.path: listed_stamp(save) for save in own}
+    reports = {save: _examined(save, checking) for save in own}
+    # Entries of one series at one step may be shards of one save, such as `step9_rank0.pt`: they share its fate.
+    unsound = {_slot(save) for save, report in reports.items() if not report.ok}
+    kept = _by_policy({save: r for save, r in reports.items() if _slot(save) not in unsound}, keep, keep_every)
+    usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
+    referenced = _referenced(found) | _best(found, kept)
+    vouching = Witnesses({save: reports[save] for save in kept})
+    witnesses: dict[str, str] = {}
+
+    def decide(save: RunEntry) -> Decision:
+        if (report := reports.get(save)) is None:
+            return Decision(save.path, save.step, SaveState.NOT_CHECKED, 0, Action.LEAVE, "it is a link")
+        if not report.ok or save.position is None:
+            action, reason = Action.LEAVE, report.reason or "it records no step"
+        elif _slot(save) in unsound:
+            action, reason = Action.LEAVE, "another save of the same step is not good"
+        elif reason := kept.get(save) or referenced.get(real_path(save.path), ""):
+            action = Action.KEEP
+        else:
+            witness, unvouched = vouching.vouching_for(save, report)
+            witnesses[save.path] = witness
+            reason = unvouched or _reason_to_leave(save, stamps[save.path] or {}, usual)
+            action = Action.LEAVE if reason else Action.REMOVE
+        return Decision(save.path, report.step, report.state, report.bytes, action, reason)
+
+    decisions = tuple(map(decide, found.saves))
+    if yes:
+        doomed = [decision.path for decision in decisions if decision.action is Action.REMOVE]
+        with deleting(found.folder.path, doomed, MARKERS) as delete:
+            decisions = tuple(_carry_out(found, decisions, stamps, witnesses, delete))
+    return PruneReport(found.folder.path, decisions, found.others, yes)
+
+
+def _examined(save: RunEntry, checking: Checking) -> SaveReport:
+    if (report := with_recency(examine(save, checking))).denied:
+        raise DeniedError(f"{report.reason}; nothing was removed")
+    return report
+
+
+def _slot(save: RunEntry) -> tuple[str, int | None]:
+    return series_of(save.name), save.position
+
+
+def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: int | None) -> dict[RunEntry, str]:
+    """Each series of names is counted apart, so that a save named `best` is neither counted nor removed."""
+    kept: dict[RunEntry, str] = {}
+    positions: dict[str, set[int]] = defaultdict(set)
+    covered: set[tuple[str, Part]] = set()
+    is_mixed = len({series_of(save.name) for save in reports}) > 1
+    for save, report in reversed(list(reports.items())):
+        if save.position is None:
+            continue
+        series = series_of(save.name)
+        positions[series].add(save.position)
+        # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
+        only_here = [part for part in Part if part in report.parts and (series, part) not in covered]
+        covered.update((series, part) for part in only_here)
+        if len(positions[series]) <= keep:
+            kept[save] = "the newest good save" if keep == 1 else f"among the newest {keep} good saves"
+            kept[save] += f" named {series}" * is_mixed
+        elif keep_every and (report.step is None or report.step % keep_every == 0):
+            kept[save] = "its step is unknown" if report.step is None else f"a multiple of {keep_every}"
+        elif only_here:
+            kept[save] = f"the newest with {', '.join(part.label for part in only_here)}"
+    by_slot = {_slot(save): reason for save, reason in kept.items()}
+    return {save: by_slot[_slot(save)] for save in reports if _slot(save) in by_slot}
+
+
+def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:
+    """The saves that a Trainer would load at its end. It records the path that it was given, and the run may move."""
+    names = set()
+    for folder in {run.folder.path, run.saves[-1].path, *(save.path for save in kept)}:
+        if isinstance(state := entry_at(joined(folder, trainer_files.STATE)), File):
+            with suppress(DamagedError):
+                names.add(os.path.basename(os.path.normpath(str(read_json(state).get("best_model_checkpoint")))))
+    return {real_path(save.path): "the Trainer's best_model_checkpoint" for save in run.saves if save.name in names}
+
+
+def _pointed_at(run: str) -> dict[str, str]:
+    return {
+        path: f"{name} names it"
+        for name, target in pointer_targets(folder_at(run)).items()
+        if target
+        for path in ancestry(real_path(os.path.join(run, target)))
+    }
+
+
+def _referenced(run: Run) -> dict[str, str]:
+    """Real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
+    top, reasons = real_path(run.folder.path), {}
+    for folder, folders, files in os.walk(top):
+        for link in filter(os.path.islink, (os.path.join(folder, name) for name in (*folders, *files))):
+            first_hop = os.path.normpath(os.path.join(folder, os.readlink(link)))
+            for path in {*ancestry(first_hop), *ancestry(os.path.realpath(link))} - set(ancestry(link)):
+                reasons[path] = f"{os.path.relpath(link, top)} links to it"
+    return reasons | _pointed_at(top)
+
+
+def _reason_to_leave(save: RunEntry, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
+    if any(os.path.ismount(folder) for folder, _, _ in os.walk(save.path)):
+        return "it holds a mount point"
+    # What the job writes beside every save goes with it. What someone put into this one does not.
+    if unusual := [relative for relative in stamp if (series_of(save.name), series_of(relative)) not in usual]:
+        return f"it holds files that the kept saves do not: {some_of(unusual)}"
+    return ""
+
+
+def _carry_out(
+    run: Run,
+    decisions: Sequence[Decision],
+    stamps: Mapping[str, Stamp | None],
+    witnesses: Mapping[str, str],
+    delete: Callable[[str], None],
+) -> Iterator[Decision]:
+    """Verifying can take hours, and the job goes on meanwhile, so each deletion looks again."""
+    unseen = [decision.path for decision in decisions if decision.action is Action.KEEP]
+    pointers: object = None
+    pointed: Mapping[str, str] = {}
+    for decision in decisions:
+        path = decision.path
+        if decision.action is not Action.REMOVE:
+            yield decision
+            continue
+        # All kept saves before the first deletion, and before each the one on whose word it is made.
+        for other in dict.fromkeys([*unseen, witnesses[path]]):
+            if listed_stamp(RunEntry(other)) != stamps[other]:
+                raise StorageError(f"{other} has changed since it was verified, so {path} and later saves are left")
+        unseen = []
+        if (now := [entry_at(run.folder.path_of(name)) for name in POINTER_FILES]) != pointers:
+            pointers, pointed = now, _pointed_at(run.folder.path)
+        if listed_stamp(RunEntry(path)) != stamps[path]:
+            yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
+        elif reason := pointed.get(real_path(path)):
+            yield replace(decision, action=Action.KEEP, reason=reason)
+        else:
+            # A file's seal goes first: left alone, it would raise a false alarm about the next file of that name.
+            if isinstance(entry_at(seal := run.folder.path_of(seal_name(os.path.basename(path)))), File):
+                delete(seal)
+            delete(path)
+            yield decision

@@ -1,0 +1,49 @@
+"""`prune` deletes a save only on the word of a kept one that has each of its components, all read whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ckpttool.core.findings import some_of
+from ckpttool.discovery.runs.listing import RunEntry
+from ckpttool.discovery.runs.names import is_numbered, series_of
+from ckpttool.operations.runs.save_state import SaveReport
+
+Components = frozenset[tuple[str, frozenset[str]]]
+"""Each one's name, and what it holds."""
+
+
+class Witnesses:
+    def __init__(self, kept: Mapping[RunEntry, SaveReport]) -> None:
+        by_age = sorted(kept, key=lambda save: save.position or 0)
+        # The newest of each series and set of components. There are few such sets, however many saves are kept.
+        self._paths = {(series_of(save.name), _components(kept[save])): save.path for save in by_age}
+
+    def vouching_for(self, save: RunEntry, report: SaveReport) -> tuple[str, str]:
+        """The path of a kept save that vouches for this one; or else an empty path, and why there is none."""
+        assert report.verified is not None
+        if unchecked := report.verified.unchecked:
+            return "", f"no kept save can vouch for {some_of(unchecked)}, which cannot be checked"
+        lacking = {
+            path: sorted(name for name, holds in _components(report) if not _has(theirs, name, holds))
+            for (series, theirs), path in self._paths.items()
+            if series == series_of(save.name)
+        }
+        best = min(reversed(lacking), key=lambda path: len(lacking[path]), default="")
+        if best and not lacking[best]:
+            return best, ""
+        return "", f"no kept save has all its components, such as {some_of(lacking.get(best, [save.name]))}"
+
+
+def _components(report: SaveReport) -> Components:
+    assert report.verified is not None
+    return frozenset((_in_any_save(c.name), frozenset(c.holds.split(", "))) for c in report.verified.components)
+
+
+def _in_any_save(name: str) -> str:
+    """Without the step, and without the rank, which a Trainer that runs alone leaves out."""
+    return (series_of(name) if is_numbered(name) else name).replace("_*", "")
+
+
+def _has(components: Components, name: str, holds: frozenset[str]) -> bool:
+    return any(name == theirs and holds <= held for theirs, held in components)

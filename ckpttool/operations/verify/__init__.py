@@ -1,0 +1,1 @@
+"""Verifies one save or all saves of a run, and seals them."""

@@ -1,0 +1,1 @@
+"""Implements `reshard` and `convert`. `pipeline.py` is the place to start reading."""

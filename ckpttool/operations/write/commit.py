@@ -1,0 +1,160 @@
+"""Carry out a plan: write, check the source, seal, mark as complete, and move into place.
+
+Each file has one owning rank, and leaves a receipt when it is whole. Rank 0 alone writes the markers and commits.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from ckpttool.containers.seal import SEAL, Manifest, seal_name
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
+from ckpttool.core.output_files import OutputFile
+from ckpttool.discovery.locate import Located
+from ckpttool.engine.checksums.digests import XXH3
+from ckpttool.engine.distributed.nodes import once_visible
+from ckpttool.engine.distributed.team import deal
+from ckpttool.engine.workers import Workers
+from ckpttool.engine.write import digests_of, write_files
+from ckpttool.formats.plan import Plan
+from ckpttool.operations.verify.sealing import sealed_file
+from ckpttool.operations.write.guard import Guard
+from ckpttool.storage.commit.journal import Job, Receipt
+from ckpttool.storage.commit.sinks import Staging
+from ckpttool.storage.commit.staging import attached, staged
+from ckpttool.storage.files import File, ancestry, entry_at
+from ckpttool.storage.urls import is_url, joined, real_path
+
+_MOST_ABREAST = 16
+
+
+def ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:
+    """The source is never changed: not by writing into it, and not by `--force` replacing a folder around it."""
+    if not destination:
+        raise UsageError("the destination is an empty path")
+    named = [located.path] if located.place.file else [folder.path for folder in located.home.places]
+    target = real_path(destination)
+    is_target = _same_as(target)
+    for own in map(real_path, named):
+        if any(map(_same_as(own), ancestry(target))):
+            relation = "the source" if is_target(own) else "inside the source"
+            raise UsageError(f"{destination} is {relation}; name another place")
+    # Links too: a Hugging Face cache keeps a model's files in another folder.
+    files = [*named, *(file.path for file in (*source.files, located.place.pointer) if file)]
+    paths = {real_path(path) for path in files} | {os.path.abspath(path) for path in named if not is_url(path)}
+    if any(map(is_target, {above for path in paths for above in ancestry(path)})):
+        raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")
+
+
+def _same_as(target: str) -> Callable[[str], bool]:
+    """Also through a bind mount, or in other letter case where that is ignored. Takes real paths."""
+    identity = _folder_identity(target)
+    return lambda path: path == target or (identity is not None and _folder_identity(path) == identity)
+
+
+def _folder_identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if not is_url(path) and stat.S_ISDIR((status := os.lstat(path)).st_mode) and status.st_ino:
+            return status.st_dev, status.st_ino
+    return None
+
+
+def job_of(plan: Plan, source: Checkpoint, options: object, destination: str) -> Job:
+    files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in source.files]
+    identity = _digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
+    held = _held(plan, in_place=True)
+    seal = [] if _is_one_file(plan) else [posixpath.join(plan.home, SEAL)]
+    return Job(identity, [*(file.path for file in plan.files if file.path not in held), *seal, *held])
+
+
+def owners_of(plan: Plan, destination: str, ranks: int) -> list[int]:
+    return _owners(plan, _held(plan, is_url(destination)), ranks)
+
+
+def _owners(plan: Plan, held: Sequence[str], ranks: int) -> list[int]:
+    return deal([file.size for file in plan.files], ranks, [(0,) if f.path in held else None for f in plan.files])
+
+
+def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Workers, force: bool) -> tuple[str, ...]:
+    """Returns the files that an interrupted run had finished, and that were kept."""
+    team = workers.team
+    if not workers.uses_store:  # there each open file holds a part in memory
+        workers = replace(workers, abreast=min(plan.topology.tp or 1, _MOST_ABREAST))
+    team.agree("the files to write", _digest([(file.path, file.size) for file in plan.files]))
+
+    def write(files: Sequence[OutputFile]) -> dict[str, Receipt]:
+        return write_files(files, staging, guard.gatherer, workers, held, journaled=True)
+
+    with ExitStack() as stack:
+        staging = _enter(stack, destination, job, force, workers)
+        held = _held(plan, staging.in_place)
+        owners = _owners(plan, held, team.size)
+        mine = [file for file, owner in zip(plan.files, owners, strict=True) if owner == team.rank]
+        workers.progress.begin("write", sum(file.size for file in mine))
+        # No rank may still be writing when rank 0 commits, or clears up after an error.
+        with team.together(), guard.watching():
+            kept = _still_right([file for file in mine if file.path in staging.kept], staging, guard, workers)
+            written = write([file for file in mine if not file.commits and file.path not in kept])
+            receipts = dict(team.pooled("receipts", (kept | written).items()))
+            for marker in (file for file in mine if file.commits):
+                receipts |= write([marker])
+            all_kept = set(team.pooled("kept files", kept))
+        staging.finished = {path: receipt for path, receipt in receipts.items() if path and path not in held}
+        if team.leads and not _is_one_file(plan):
+            write([_seal(plan, receipts)])
+        elif team.leads:  # a seal of the file that is replaced would raise a false alarm
+            for folder, name in map(os.path.split, {joined(destination), real_path(destination)}):
+                if isinstance(stale := entry_at(os.path.join(folder, seal_name(name))), File):
+                    staging.supersede(stale.path)
+    return tuple(file.path for file in plan.files if file.path in all_kept)
+
+
+def _enter(stack: ExitStack, destination: str, job: Job, force: bool, workers: Workers) -> Staging:
+    if workers.team.leads:
+        staging = stack.enter_context(staged(destination, force, job))
+        workers.team.exchange("staging", (job, staging.claim, staging.kept))
+    else:
+        (job, claim, kept), *_ = workers.team.exchange("staging", (job, "", dict[str, Receipt]()))
+        staging = stack.enter_context(once_visible(destination, lambda: attached(destination, job, claim)))
+        staging.kept = kept
+    return staging
+
+
+def _still_right(files: Sequence[OutputFile], staging: Staging, guard: Guard, workers: Workers) -> dict[str, Receipt]:
+    """Gather each kept file again, without writing it. That shows the guard all that the output is made of.
+
+    The run that wrote it never got to compare the source's checksums, and a file's time is no proof of its content.
+    """
+    expected = digests_of(files, guard.gatherer, workers)
+    return {path: staging.kept[path] for path, digests in expected.items() if digests == staging.kept[path].digests}
+
+
+def _held(plan: Plan, in_place: bool) -> list[str]:
+    """The files without which the output is no checkpoint, in the order in which they may appear."""
+    markers = [file.path for file in plan.files if file.commits]
+    return [plan.keystone, *markers] if plan.keystone and in_place else markers
+
+
+def _is_one_file(plan: Plan) -> bool:
+    return [file.path for file in plan.files] == [""]
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
+def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
+    prefix = posixpath.join(plan.home, "")
+    files = {
+        file.path.removeprefix(prefix): sealed_file(file.path, file.size, receipt.digests, receipt.crc32)
+        for file in plan.files
+        if file.path.startswith(prefix) and (receipt := receipts[file.path])
+    }
+    return OutputFile.of(prefix + SEAL, [Manifest(XXH3, files).to_bytes()], commits=True)

@@ -1,0 +1,54 @@
+"""What a write keeps of the six resume parts, and the consent that dropping one needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+
+LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
+
+
+def allowed_losses(allowed: str | Iterable[str]) -> frozenset[str]:
+    texts = [allowed] if isinstance(allowed, str) else allowed
+    losses = frozenset(word.strip().lower() for text in texts for word in text.split(",")) - {Part.RNG.value}
+    for loss in losses - set(LOSSES):
+        raise UsageError(f"--allow-loss {loss}: use one of {', '.join(LOSSES)}")
+    return losses
+
+
+def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, Outcome]:
+    had, has = source.parts, taken.parts
+    usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
+    told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
+    outcomes = usual | {p: o if p in had or o.fate is not Fate.DROPPED else usual[p] for p, o in told.items()}
+    for state in taken.opaque:
+        if state.part and outcomes[state.part].fate is not Fate.DROPPED:
+            outcomes[state.part] = Outcome(Fate.COPIED, f"not understood: {state.reason}")
+    return outcomes
+
+
+def require_understood(source: Checkpoint, same_format: bool) -> None:
+    """For a write that a job resumes from. What is not understood cannot be cut anew, nor given another's names."""
+    for state in source.opaque:
+        if not (state.portable and (same_format or state.part is None)):
+            what = f"the {state.part.label}" if state.part else "some state"
+            raise UnsupportedError(
+                f"{what} is not understood, so it cannot follow: {state.reason} ({some_of(state.keys, 2)}). "
+                "convert --weights-only takes the weights without it"
+            )
+
+
+def require_consent(outcomes: Mapping[Part, Outcome], source: Checkpoint, request: Request) -> None:
+    # Some formats store counters beside weights alone. At zero they hold nothing to lose.
+    state = source.state
+    matters = {Part.RNG: False, Part.STEP: state.step, Part.DATA: state.consumed_samples or state.has_dataloader}
+    for part, outcome in outcomes.items():
+        if outcome.fate is Fate.DROPPED and matters.get(part, True) and not request.allows_loss(part.value):
+            flag = part.value if part.value in LOSSES else "all"
+            why = f": {outcome.note}" if outcome.note else ""
+            raise UsageError(f"the {part.label} would be lost{why}. To accept that, add --allow-loss {flag}")

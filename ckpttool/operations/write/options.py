@@ -1,0 +1,84 @@
+"""The options of `reshard` and `convert`, and the request to a writer that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+from ckpttool.core.arrays.dtypes import dtype_named
+from ckpttool.core.errors import DamagedError, UsageError
+from ckpttool.core.limits import RANKS
+from ckpttool.discovery.locate import Parts, locate
+from ckpttool.engine.workers import Progress
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.plan import Request
+from ckpttool.operations.given_files import ParamOrder, family_files, read_config
+from ckpttool.operations.opening import read_sound
+from ckpttool.operations.results import PathLike
+from ckpttool.operations.write.losses import allowed_losses
+
+_NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
+
+
+class WriteOptions(TypedDict, total=False):
+    """The options of `reshard` and `convert`, named as on the command line; `settings` is `--set`."""
+
+    tp: int | None
+    pp: int | None
+    dp: int | None
+    ep: int | None
+    vpp: int | None
+    pp_layout: Sequence[int] | None
+    zero_stage: int | None
+    settings: Mapping[str, object] | None
+    parts: Parts
+    like: PathLike | None
+    config: PathLike | None
+    family: PathLike | Iterable[PathLike]
+    param_order: ParamOrder
+    allow_loss: str | Iterable[str]
+    dry_run: bool
+    force: bool
+    max_memory: int | None
+    device: str
+    workers: int | None
+    progress: Progress | None
+
+
+def request_of(to: str | None, dtype: object, options: WriteOptions) -> Request:
+    layout = options.get("pp_layout")
+    request = Request(
+        tp=options.get("tp"),
+        pp=options.get("pp"),
+        dp=options.get("dp"),
+        ep=options.get("ep"),
+        vpp=options.get("vpp"),
+        pp_layout=None if layout is None else tuple(layout),
+        zero_stage=options.get("zero_stage"),
+        settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
+        allow_loss=allowed_losses(options.get("allow_loss", ())),
+        to=to,
+        dtype=None if dtype is None else dtype_named(str(dtype)),
+        config=read_config(options.get("config")),
+        families=family_files(options.get("family", ())),
+    )
+    for axis in ("tp", "pp", "dp", "ep", "vpp"):
+        if (degree := getattr(request, axis)) is not None and degree < 1:
+            raise UsageError(f"--{axis} must be at least 1")
+    # What is written must be readable again, and a slip of the finger must not start a plan for millions of files.
+    RANKS.check((request.tp or 1) * (request.pp or 1) * (request.dp or 1), "the new topology")
+    if request.zero_stage not in (None, 0, 1, 2, 3):
+        raise UsageError("--zero-stage must be 0, 1, 2 or 3")
+    if (like := options.get("like")) is not None:
+        try:
+            request = replace(request, like=read_sound(locate(like), ReadOptions()))
+        except DamagedError as error:
+            raise UsageError(f"--like {error}") from error
+    return request
+
+
+def shaping_options(options: WriteOptions) -> list[tuple[str, str]]:
+    """The options that shape the output. One that is left out and one that is empty mean the same."""
+    given = {key: value for key, value in options.items() if value not in (None, (), [], {})}
+    return sorted((key, str(value)) for key, value in given.items() if key not in _NOT_IN_THE_OUTPUT)

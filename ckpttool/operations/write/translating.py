@@ -1,0 +1,90 @@
+"""From one framework to another, by way of the neutral form."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
+from ckpttool.engine.fetch import number
+from ckpttool.formats.adam import BOOKKEEPING
+from ckpttool.formats.base import Adapter
+from ckpttool.formats.common.neutral import Counters
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.registry import counter_of, namer_of, translator_of
+from ckpttool.formats.trainer import folder as trainer
+from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model
+from ckpttool.mapping.hf_config import given_architecture
+
+_MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
+_COMPUTATION = ("activation", "rope_scaling", "no_rope_layers", "sliding_window", "experts_per_token", "norm_topk")
+_ON_IN_ADAMW = ("decoupled_weight_decay", "bias_correction", "adam_w_mode")
+_OWN_LOADER = "the source's dataloader state means nothing to another framework"
+_MAY_LACK = ("max_positions", "norm_eps", "token_ids")
+
+
+def model_of(source: Checkpoint, request: Request) -> Model:
+    model = translator_of(namer_of(source)).model_of(source, request)
+    if model.architecture is None or model.architecture.hf_config or request.config is None:
+        return model
+    return replace(model, architecture=_completed(model.architecture, model.weights[EMBEDDING].shape[0], request))
+
+
+def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
+    """`--config` adds what a run's own settings lack, such as the real vocabulary. It may not contradict them."""
+    given = given_architecture(request.config or {}, request.catalog)
+    for name in _MUST_AGREE:
+        if getattr(own, name) not in (None, getattr(given, name)):
+            raise UsageError(f"--config gives {name} {getattr(given, name)}, and the run used {getattr(own, name)}")
+    if given.vocab and given.vocab > rows:
+        raise UsageError(f"--config gives a vocabulary of {given.vocab}, and the embedding has {rows} rows")
+    lacking = {name: getattr(given, name) for name in _MAY_LACK if not getattr(own, name)}
+    completed = replace(own, **lacking, vocab=given.vocab or own.vocab)
+    # Only a config that computes what the run computed may stand for it, and so name its family.
+    same = all(getattr(completed, name) == getattr(given, name) for name in _COMPUTATION)
+    return replace(completed, hf_config=given.hf_config) if same else completed
+
+
+def translated(source: Checkpoint, target: Adapter, request: Request) -> Plan:
+    is_for_trainer, request = trainer.for_trainer(source, request)
+    model = (trainer.own_model(source, request) if is_for_trainer else None) or model_of(source, request)
+    if extras := [key for key, tensor in model.tensors.items() if tensor.role == Role.EXTRA]:
+        if not request.allows_loss("all"):
+            raise UnsupportedError(f"{target.title} has no place for {some_of(extras)}; --allow-loss all drops them")
+        kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
+        model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
+    counters = Counters(step=source.state.step)
+    if Part.OPTIMIZER in source.parts:
+        counters = translator_of(counter_of(source)).counters_of(source)
+    if is_for_trainer:
+        plan = trainer.plan(model, counters, request, source)
+    else:
+        plan = translator_of(target).plan(model, counters, request)
+
+    # What the neutral form does not carry cannot have been kept, whatever the target makes of it.
+    lost = {Part.RNG: "the frameworks keep different generators"}
+    if counters.consumed_samples is None:
+        lost[Part.DATA] = _OWN_LOADER
+    if counters.schedule is None:
+        lost[Part.SCHEDULER] = "the position of the source's scheduler is not understood"
+    outcomes = {part: Outcome(Fate.DROPPED, why) for part, why in lost.items() if part in source.parts}
+    own = [key for key, value in source.state.other.items() if value and not key.startswith("param_groups.")]
+    if is_for_trainer and trainer.is_trainers(source):  # its own files go along, outside the neutral form
+        outcomes = {part: outcome for part, outcome in outcomes.items() if part not in plan.outcomes}
+        outcomes |= {Part.DATA: Outcome(Fate.DROPPED, _OWN_LOADER)} if source.state.has_dataloader else {}
+        own = [key for key in own if not key.startswith("trainer_state")]
+    left_out = [f"the new job does not need the source's {some_of(own)}"] if own and not target.is_export else []
+    left_out += [] if target.is_export else _own_settings(source)
+    assumptions = tuple(dict.fromkeys((*source.assumptions, *model.assumptions, *plan.assumptions, *left_out)))
+    return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
+
+
+def _own_settings(source: Checkpoint) -> list[str]:
+    """Hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
+    groups = ((key, value) for key, value in source.state.other.items() if key.startswith("param_groups."))
+    settings = ((key.rpartition(".")[2], number(value)) for key, value in groups)
+    own = {key: value for key, value in settings if key not in BOOKKEEPING and bool(value) != (key in _ON_IN_ADAMW)}
+    return [f"the source's optimizer has {own}, which the new job must set itself"] if own else []

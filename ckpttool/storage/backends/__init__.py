@@ -1,0 +1,1 @@
+"""Talks to local disks and to object stores."""

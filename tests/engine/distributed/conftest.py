@@ -1,0 +1,1 @@
+from tests.storage.backends.conftest import _server, s3  # noqa: F401

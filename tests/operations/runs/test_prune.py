@@ -1,0 +1,123 @@
+"""What `prune` deletes, and above all what it does not."""
+
+import os
+import shutil
+
+import pytest
+
+import ckpttool
+from ckpttool.operations.runs import save_state as examining
+from tests.corpus import case, snapshot
+from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+
+
+def left(saves):
+    return [step for step, save in saves.items() if save.exists()]
+
+
+@each(DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER)
+def test_only_good_saves_count_and_only_they_go(framework, tmp_path, run):
+    folder, saves = framework.run(tmp_path, 1, 2, 9, 10, 11)
+    tear(saves[1])
+    diverge(saves[11])
+    assert run("prune", folder, "--keep", 2, "--yes").exit_code == 0
+    assert left(saves) == [1, 9, 10, 11]
+
+
+def test_lists_unless_told_to_delete(tmp_path, run):
+    folder, saves = DEEPSPEED.run(tmp_path, 5, 10, 15, 16)
+    before = snapshot(folder)
+    assert "Would remove 2 saves" in run("prune", folder, "--keep", 1, "--keep-every", 10).stdout
+    assert run("prune", folder, "--keep", 0, "--yes").exit_code == 2
+    assert run("prune", saves[5], "--keep", 1, "--yes").exit_code == 2
+    assert snapshot(folder) == before
+    ckpttool.prune(folder, 1, keep_every=10, yes=True)
+    assert left(saves) == [10, 16]
+
+
+def test_both_of_megatrons_pointers_protect(tmp_path):
+    folder, saves = MEGATRON.run(tmp_path, 1, 2, 3, 4)
+    (folder / MEGATRON.pointer).write_text("1")
+    shutil.copy(saves[3] / "train_state.pt", folder / "latest_train_state.pt")
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [1, 3, 4]
+
+
+def test_links_and_other_peoples_files_stay(tmp_path):
+    folder, saves = TITAN.run(tmp_path, 2, 3, 4, 5, 6)
+    outside = TITAN.save(tmp_path / "elsewhere", 1)
+    for step in (1, 7):
+        (folder / f"step-{step}").symlink_to(outside)
+    (folder / "best").symlink_to("step-2")
+    (saves[3] / "eval.json").write_text("{}")
+    (saves[4] / "__0_0.distcp").unlink()
+    (saves[4] / "__0_0.distcp").symlink_to(outside / "__0_0.distcp")
+    (saves[6] / "__0_0.distcp").unlink()
+    (saves[6] / "__0_0.distcp").symlink_to(saves[5] / "__0_0.distcp")
+    TITAN.save(folder, 0, "step-0.bak")
+    TITAN.save(folder, 0, "warm")
+    (folder / "step-0").mkdir()
+    (folder / "step-0" / "notes.txt").write_text("mine")
+    before, names = snapshot(outside), set(os.listdir(folder))
+    ckpttool.prune(folder, 1, yes=True)
+    assert set(os.listdir(folder)) == names - {"step-4"}
+    assert snapshot(outside) == before
+
+
+def test_weights_alone_do_not_displace_the_last_resumable_save(tmp_path):
+    folder, saves = TITAN.run(tmp_path, 1, 2)
+    ckpttool.convert(saves[2], folder / "step-3", "dcp", weights_only=True)
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [2]
+
+
+def test_single_files(tmp_path):
+    (source,) = case("dcp/torch-save-zip").checkpoint.iterdir()
+    for name in ("step_9.pt", "step_10.pt", "tokens.pt"):
+        shutil.copy(source, tmp_path / name)
+    ckpttool.prune(tmp_path, 1, yes=True)
+    assert sorted(os.listdir(tmp_path)) == ["step_10.pt", "tokens.pt"]
+
+
+def test_shards_of_one_step_count_once(tmp_path):
+    (source,) = case("dcp/torch-save-zip").checkpoint.iterdir()
+    shards = {(step, rank): tmp_path / f"step{step}_rank{rank}.pt" for step in (1, 2, 3) for rank in (0, 1)}
+    for shard in shards.values():
+        shutil.copyfile(source, shard)
+    os.truncate(shards[3, 0], 1000)
+    ckpttool.prune(tmp_path, 1, yes=True)
+    assert left(shards) == [(2, 0), (2, 1), (3, 0), (3, 1)]
+
+
+def test_a_save_that_is_unchecked_or_changing_is_neither_counted_nor_removed(tmp_path, monkeypatch):
+    folder, saves = TITAN.run(tmp_path, 1, 2, 3, 4, 5, 6)
+
+    def verify(path, **options):
+        if path in (str(saves[1]), str(saves[6])):
+            raise ckpttool.StorageError("Input/output error")
+        if path == str(saves[5]):  # during its own check, and after that of step 2
+            os.utime(saves[5] / ".metadata")
+            os.utime(saves[2] / ".metadata")
+        return ckpttool.verify(path, **options)
+
+    monkeypatch.setattr(examining, "verify", verify)
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [1, 2, 4, 5, 6]
+
+
+def test_a_kill_halfway_leaves_nothing_that_looks_like_a_save(tmp_path, monkeypatch):
+    folder, _ = TITAN.run(tmp_path, 1, 2)
+    unlink = os.unlink
+
+    def killed_after_one(path, **options):
+        unlink(path, **options)
+        if os.fspath(path).endswith((".distcp", ".metadata")):  # and not the file with which renaming is tried out
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "unlink", killed_after_one)
+        ckpttool.prune(folder, 1, yes=True)
+    assert sorted(os.listdir(folder)) == [".ckpttool-pruned", "step-2"]
+    assert ckpttool.verify_all(folder).ok
+    ckpttool.prune(folder, 1, yes=True)
+    assert os.listdir(folder) == ["step-2"]
