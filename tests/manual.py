@@ -65,7 +65,7 @@ def follow(text, run):
         program, *arguments = shlex.split(step.line, comments=True)
         if (
             program != "ckpttool"
-        # `tests/engine/distributed/test_manual.py` runs torchrun, and `tests/promises/test_packaging.py` the demo
+            # `tests/engine/distributed/test_manual.py` runs torchrun, and `tests/promises/test_packaging.py` the demo
         ):
             script = arguments[0] if program == "python" else program
             assert program == "torchrun" or (ROOT / script).is_file(), step.line

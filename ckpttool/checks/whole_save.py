@@ -91,6 +91,7 @@ def _on_index(save: Save, model: JoinedModel, resumable: bool) -> list[Verdict]:
 
 def _containers_of_unread(save: Save) -> Iterator[Checkpoint]:
     """Where a format's reader does not understand a component, its torch files still have checksums."""
+    yield from (replace(own, containers=()) for component in save.components for own in component.carried)
     if any(c.error and not isinstance(c.error, DamagedError) for c in save.components):
         taken = {file.path for component in save.components for file in component.files}
         for path, file in save.files.items():

@@ -39,6 +39,11 @@ def say(line: str = "", err: bool = False) -> None:
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
+def say_path(path: str) -> None:
+    """Prints a command's answer. A script gets the name as it is, and a terminal gets it made safe."""
+    say(path) if sys.stdout.isatty() else click.echo(os.fsencode(path))
+
+
 def print_json(value: Any, one_line: bool = False) -> None:
     click.echo(json.dumps(value, indent=None if one_line else 2, allow_nan=False))
 

@@ -14,6 +14,10 @@ def step_text(step: int | None) -> str:
     return "no step" if step is None else f"step {step}"
 
 
+def passed_over_text(save: SaveReport) -> str:
+    return f"Passed over {save.path}: {'' if save.ok else save.state.value + ': '}{save.reason}"
+
+
 def save_row(save: SaveReport) -> list[str]:
     warnings = [finding for finding in save.findings if not finding.failed]
     shown = [f for f in warnings if f.code is Code.TENSORS_DROPPED] or warnings[: save.ok]

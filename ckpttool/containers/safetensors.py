@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from ckpttool.containers.parsed import note_parsed
 from ckpttool.containers.signatures import impostor, not_a
 from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.core.arrays.lazy import Array, Stored
@@ -62,6 +63,7 @@ def is_safetensors(source: Source, offset: int = 0) -> bool:
 
 def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
     """Read the header of an image that runs from `offset` to the end of the file."""
+    note_parsed(source.path)
     whole = Record(source, offset, max(0, source.size - offset))
     if whole.length < 8:
         raise damaged(Code.FILE_SHORT, f"has only {source.size} bytes" if source.size else "is empty", source.path)

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ckpttool.containers.nesting import check_nesting, check_yaml, parse_json
+from ckpttool.containers.parsed import note_parsed
 from ckpttool.containers.signatures import impostor
 from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.errors import DamagedError
@@ -37,6 +38,7 @@ def read_name(source: Source) -> str:
 
 
 def read_json(source: Source) -> dict[str, Any]:
+    note_parsed(source.path)
     try:
         return _mapping(parse_json(read_text(source), source.path))
     except ValueError as error:
@@ -56,6 +58,7 @@ def read_yaml(source: Source) -> dict[str, Any]:
         return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
 
     Loader.add_multi_constructor("", untagged)
+    note_parsed(source.path)
     YAML_BYTES.check(source.size, source.path)
     text = read_text(source)
     try:

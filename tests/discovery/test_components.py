@@ -110,8 +110,6 @@ def test_a_component_is_picked_on_every_command(tmp_path, run):
     assert {"actor", "critic"} & set(os.listdir(tmp_path / "out")) == {"actor"}
     unknown = run("inspect", save, "--component", "reward")
     assert (unknown.exit_code, "it has actor, critic, data.pt" in unknown.stderr) == (2, True)
-    for command in (["prune", "--keep", 1], ["latest", "--set-pointer"], ["verify", "--seal"]):
-        assert run(command[0], save.parent, *command[1:], "--component", "actor").exit_code == 2
 
 
 def test_a_second_model_is_never_dropped_in_silence(tmp_path):

@@ -12,6 +12,7 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import TrainingState
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.saves.components import Component
+from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.base import ReadOptions
@@ -67,8 +68,13 @@ def _lacking(save: Save, previous: Save, older: Sequence[str]) -> Iterator[Findi
         own = {only.name: save.components[0]}  # it stopped after its first file
     if any(name not in theirs or c.located.adapter is not theirs[name].located.adapter for name, c in own.items()):
         return
+    pruned = pruned_from(save.located.home)
     for name, component in theirs.items():
-        if name not in own and _is_needed(component, previous) and all(_has(path, component) for path in older):
+        if (
+            name not in own.keys() | pruned
+            and _is_needed(component, previous)
+            and all(_has(path, component) for path in older)
+        ):
             message = f"is missing, and {previous.located.home.name} has it; the save may have stopped early"
             yield Finding(Code.COMPONENT_MISSING, message, save.located.home.path_of(name))
 

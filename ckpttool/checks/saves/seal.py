@@ -14,14 +14,17 @@ from ckpttool.containers.seal import SEAL, Manifest, SealedFile, read_manifest, 
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Check, Code, Finding, Status
+from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests
 from ckpttool.formats.base import DigestList
 from ckpttool.formats.common import trainer_files
-from ckpttool.storage.files import File, Folder
+from ckpttool.storage.files import File, Folder, entry_at
 
+OF_COMPONENT = "component="
+"""How the name of one component's seal starts."""
 _RANGES_SHOWN = 8
 
 
@@ -51,6 +54,8 @@ class SealCheck:
             if own and own.name in step.files:
                 sizes = {name: file.size for name, file in step.files.items()}
                 self._load(step, step.files[own.name], partial(_with_sizes, own, sizes), None)
+        pruned = set(map(save.located.home.path_of, pruned_from(save.located.home)))
+        self.findings = [f for f in self.findings if f.file not in pruned or entry_at(f.file)]
         if not save.is_whole:
             own_paths = {file.path for file in save.files.values()}
             self.expectations = [expected for expected in self.expectations if expected.file.path in own_paths]
@@ -97,7 +102,7 @@ class SealCheck:
                 message = "is older than the save, which was written again; --seal replaces it"
                 self.findings.append(Finding(Code.SEAL_OUTDATED, message, source.path))
                 return
-            places = () if only else folder.places
+            places = folder.places if source.name == SEAL else ()
             self._sealed_folders += (os.path.join(os.path.abspath(place.path), "") for place in places)
         for path, sealed in manifest.files.items():
             file = found[path]
@@ -113,12 +118,19 @@ class SealCheck:
                 self.expectations.append(Expectation(file, sealed, hashing, source.name))
 
 
+def component_seals(save: Save) -> list[File]:
+    """The seals that `--seal --component` has written."""
+    files = () if save.located.place.file else save.located.home.files.values()
+    return [file for file in files if file.name.startswith(OF_COMPONENT) and file.name.endswith(SEAL)]
+
+
 def _seals(save: Save) -> Iterator[tuple[Folder, File, File | None]]:
     """Each seal with its folder, and with the one file that it speaks of, if it is that kind."""
     place, folders = save.located.place, list(save.folders)
     if not place.run and not place.file and save.located.adapter.wraps(place.folder.parent):
         folders.append(place.folder.parent)
     yield from ((folder, folder.files[SEAL], None) for folder in folders if SEAL in folder.files)
+    yield from ((save.located.home, seal, None) for seal in component_seals(save))
     for own in (component.located.place for component in save.components):
         if own.file and (seal := own.folder.files.get(seal_name(own.file.name))):
             yield own.folder, seal, own.file

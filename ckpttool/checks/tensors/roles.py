@@ -6,14 +6,22 @@ it lies among weights; its name. The pattern of its values is weighed in `values
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from enum import Enum, auto
 
+from ckpttool.containers.torch.tensors import TorchTensor
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.mapping.wrappers import unwrapped
+
+_A_RECORD = re.compile(
+    r"loss|metric|stats|statistic|histor|best|(\b|_)(logs?|eval|val|preds?)(\b|_)|predict|replay|reward"
+)
+_FLAT_BUFFER = 1024
 
 
 class Standing(Enum):
@@ -23,6 +31,8 @@ class Standing(Enum):
     """Frozen, or named as weights are. The same holds, unless its values are plainly a mask's."""
     IN_MODEL = auto()
     """Part of a model, and nothing says that it is untrained: `A_log`, `sinks` and `cls_token`, but also a mask."""
+    UNKNOWN = auto()
+    """Not understood, and shaped as something that is trained. NaN in it fails, and infinity may be where it starts."""
     UNTRAINED = auto()
     """Part of the model, and not among the optimizer's parameters."""
     BYSTANDER = auto()
@@ -45,7 +55,7 @@ def standings(checkpoint: Checkpoint) -> dict[str, Standing]:
             if state.part is Part.OPTIMIZER:
                 # One number may be a bound or a best loss, which start at infinity.
                 found[tensor.key] = Standing.TRAINED if tensor.array.size > 1 else Standing.IN_MODEL
-            elif state.part is Part.WEIGHTS and found[tensor.key] is Standing.BYSTANDER:
+            elif state.part is Part.WEIGHTS and found[tensor.key] in (Standing.UNKNOWN, Standing.BYSTANDER):
                 found[tensor.key] = Standing.IN_MODEL
     return {key: standing for key, standing in found.items() if _holds_numbers(key, checkpoint.tensors)}
 
@@ -72,6 +82,7 @@ def _beside_model(
     """An average or a teacher stands as the model does. A critic stands as a model without an optimizer does."""
     originals = {unwrapped(name): name for name in model}
     matrices = {t.shape for name, t in model.items() if len(t.shape) > 1 and of_model[name] is not Standing.BYSTANDER}
+    shapes = {tensor.shape for name, tensor in model.items() if of_model[name] is not Standing.BYSTANDER}
     found, others = {}, []
     for name, tensor in extras.items():
         namesakes = (originals[tail] for tail in _tails(unwrapped(name)) if tail in originals)
@@ -84,9 +95,18 @@ def _beside_model(
     modules = {name[:at] for name in weights for at, letter in enumerate(name) if letter == "."}
     for tensor in others:
         among_weights = tensor.name in weights or (tensor.array.size > 1 and tensor.name.rpartition(".")[0] in modules)
-        unnamed = Standing.IN_MODEL if among_weights else Standing.BYSTANDER
+        unnamed = Standing.IN_MODEL if among_weights else _by_looks(tensor, shapes)
         found[tensor.key] = Standing.WEIGHT if tensor.name in named else unnamed
     return found
+
+
+def _by_looks(tensor: Tensor, parameter_shapes: Set[Shape]) -> Standing:
+    """A matrix, a flat buffer or a parameter's twin may be trained, unless it is named as a record of the run."""
+    if isinstance(tensor.array, TorchTensor) and tensor.array.is_parameter:
+        return Standing.IN_MODEL
+    is_matrix, size = sum(length > 1 for length in tensor.shape) > 1, tensor.array.size
+    looks_trained = is_matrix or size >= _FLAT_BUFFER or (size > 1 and tensor.shape in parameter_shapes)
+    return Standing.UNKNOWN if looks_trained and not _A_RECORD.search(tensor.name) else Standing.BYSTANDER
 
 
 def _tails(name: str) -> Iterator[str]:

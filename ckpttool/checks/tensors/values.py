@@ -26,6 +26,7 @@ _MASK_NAME = re.compile(r"(mask|(causal|alibi|attn|attention|mask)_bias)$")
 _MASKED_OUT = -1e4
 """Masks hold -inf, the type's lowest number, or a constant from here down."""
 
+_BESIDE_THE_MODEL = (Standing.UNKNOWN, Standing.BYSTANDER)
 _NONFINITE = Code.VALUE_NONFINITE, "holds NaN or infinity"
 _Fault = tuple[Code, str]
 
@@ -66,7 +67,7 @@ class ValueCheck:
 def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) -> _Fault | None:
     """Only values that are already suspect are looked at a second time."""
     if math.isnan(found.largest):
-        if standing is Standing.BYSTANDER and _lists_special_values(values):
+        if standing in _BESIDE_THE_MODEL and _lists_special_values(values):
             return None
         if standing in (Standing.UNTRAINED, Standing.BYSTANDER):
             return Code.VALUE_NONFINITE_UNCLASSED, "holds NaN, in a tensor that does not seem to be trained"
@@ -82,7 +83,7 @@ def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) 
 
 
 def _infinity_fault(tensor: Tensor, standing: Standing, values: Values) -> _Fault | None:
-    if standing is Standing.BYSTANDER or _is_mask(tensor, standing, values):
+    if standing in _BESIDE_THE_MODEL or _is_mask(tensor, standing, values):
         return None
     if standing in (Standing.TRAINED, Standing.WEIGHT):
         return _NONFINITE

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-import os
-import sys
 from typing import Any
 
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.output import print_json, progress_bar, say
+from ckpttool.cli.output import print_json, progress_bar, say, say_path
+from ckpttool.cli.saves import passed_over_text
 from ckpttool.operations.runs.latest import latest
 
 
@@ -26,7 +25,7 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
     """
     with progress_bar() as progress:
         report = latest(run, progress=progress, **options)
-    lines = [f"Passed over {s.path}: {'' if s.ok else s.state.value + ': '}{s.reason}" for s in report.passed_over]
+    lines = [passed_over_text(save) for save in report.passed_over]
     lines += [f"Wrote {path}" for path in report.pointers_written]
     lines += [f"Removed {path}, which would override the tracker file" for path in report.pointers_removed]
     lines += [f"Note: {note}" for note in report.notes]
@@ -43,8 +42,6 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
         say(line, err=True)
     if as_json:
         print_json(report.to_json())
-    elif report.path is not None and sys.stdout.isatty():
-        say(report.path)
     elif report.path is not None:
-        click.echo(os.fsencode(report.path))  # a script needs the name as it is
+        say_path(report.path)
     raise click.exceptions.Exit(report.exit_code)

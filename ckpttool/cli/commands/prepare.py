@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-import os
-import sys
 from typing import Any
 
 import click
 
 from ckpttool.cli.commands.convert import reshard_command
-from ckpttool.cli.output import print_json, progress_bar, say
+from ckpttool.cli.output import print_json, progress_bar, say, say_path
+from ckpttool.cli.saves import passed_over_text
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.runs.prepare import PrepareReport, prepare
 
@@ -35,10 +34,8 @@ def prepare_command(run: str, workdir: str, as_json: bool, **options: Any) -> No
         say(line, err=True)
     if as_json:
         print_json(report.to_json())
-    elif report.path is not None and sys.stdout.isatty():
-        say(report.path)
     elif report.path is not None:
-        click.echo(os.fsencode(report.path))  # a script needs the name as it is
+        say_path(report.path)
     raise click.exceptions.Exit(0 if report.ok else 1)
 
 
@@ -47,7 +44,7 @@ def _account(report: PrepareReport) -> list[str]:
         return [f"ckpttool: {report.run} holds no save yet"]
     done = "Would reshard {}" if report.dry_run and report.action == "resharded" else _DONE[report.action]
     return [
-        *(f"Passed over {s.path}: {'' if s.ok else s.state.value + ': '}{s.reason}" for s in report.passed_over),
+        *(passed_over_text(save) for save in report.passed_over),
         done.format(report.save),
         *(f"Note: {note}" for note in report.notes),
         *(f"Launch the job with {key} {value}" for key, value in report.launch.items()),

@@ -36,7 +36,8 @@ def prune_command(run: str, as_json: bool, **options: Any) -> None:
     if report.others:
         say(f"Not saves of this run, and left: {some_of(report.others, 8)}")
     count = sum(save.action is Action.REMOVE for save in report.saves)
-    amount = f"{counted(count, 'save')}, {size_text(report.bytes_freed)}"
+    of_what = f"{report.component} from " if report.component else ""
+    amount = f"{of_what}{counted(count, 'save')}, {size_text(report.bytes_freed)}"
     done = f"Removed {amount}." if report.deleted else f"Would remove {amount}; --yes does it."
     say(done if count else "Nothing to remove.")
 

@@ -96,6 +96,8 @@ def show_report(report: VerifyReport) -> None:
         say_table([*component_row(each), _status_text(each.status)] for each in report.components)
     if report.not_understood:
         say(f"Not understood: {some_of(report.not_understood, 6)}")
+    if report.skipped:
+        say(f"Skipped, as they hold no state: {some_of(report.skipped, 6)}")
     for assumption in report.assumptions:
         say(f"Assumed: {assumption}")
     if report.seal_written:

@@ -15,13 +15,21 @@ _NUMERIC = re.compile(r"[iu][1248]|f[248]|b1")
 
 def unboxed(value: Any) -> Any:
     """A pickled NumPy scalar, or array of no axes, as a Python number. Anything else is returned as it is."""
+    array = numpy_array(value) if isinstance(value, Inert) else None
+    return value if array is None or array.shape else array.item()
+
+
+def numpy_array(value: Any) -> np.ndarray[Any, Any] | None:
+    """The values of a pickled NumPy array or scalar of numbers. None for anything else."""
     if not isinstance(value, Inert) or not (maker := _MAKER.fullmatch(repr(value.origin))):
-        return value
+        return None
     try:
-        shape = () if maker[1] == "scalar" else value.state[1]
-        dtype, data = value.args if maker[1] == "scalar" else (value.state[2], value.state[4])
-        if shape != () or not _NUMERIC.fullmatch(dtype.args[0]):
-            return value
-        return np.frombuffer(data, (">" if dtype.state[1] == ">" else "<") + dtype.args[0]).item()
+        shape, dtype, by_column, data = (
+            ((), value.args[0], False, value.args[1]) if maker[1] == "scalar" else value.state[1:]
+        )
+        if not _NUMERIC.fullmatch(dtype.args[0]):
+            return None
+        flat = np.frombuffer(data, (">" if dtype.state[1] == ">" else "<") + dtype.args[0])
+        return flat.reshape(shape, order="F" if by_column else "C")
     except (LookupError, TypeError, ValueError, AttributeError):
-        return value
+        return None

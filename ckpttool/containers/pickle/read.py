@@ -16,6 +16,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ckpttool.containers.nesting import check_nesting
+from ckpttool.containers.parsed import note_parsed
 from ckpttool.containers.pickle.inert import Global, LargeTuple, Size, named
 from ckpttool.containers.pickle.scan import FrameFile, guarded_frames
 from ckpttool.core import limits
@@ -176,6 +177,7 @@ def unpickle(
 
     The value may contain itself. Short of that, a walk over it is bounded: see `check_nesting`.
     """
+    note_parsed(path)
     names, witness, value = _Names(path, len(data), known or {}), WITNESS.get(), None
     try:
         with collector_paused():

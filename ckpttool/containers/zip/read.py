@@ -21,10 +21,10 @@ _LONGEST_COMMENT = 0xFFFF
 _TORCH_TAIL = z.END64.size + z.LOCATOR.size + z.END.size
 
 
-def zip_records(whole: Record) -> dict[str, Record]:
-    """Records by their name below the top folder, whatever that is called."""
+def zip_records(whole: Record, below_top: bool = True) -> dict[str, Record]:
+    """Records by their name below the top folder, whatever that is called, or else by their whole name."""
     try:
-        return _Zip(whole).records()
+        return _Zip(whole).records(below_top)
     except struct.error as error:
         raise _fault(whole, "has a broken zip directory") from error
 
@@ -40,7 +40,7 @@ class _Zip:
         self._whole = whole
         self._window_start, self._window = 0, b""
 
-    def records(self) -> dict[str, Record]:
+    def records(self, below_top: bool) -> dict[str, Record]:
         count, size, offset, tail = self._directory()
         path = self._whole.source.path
         self._expect(count * z.CENTRAL.size <= size, "has a damaged zip directory")
@@ -54,7 +54,8 @@ class _Zip:
                 len(tail) != _TORCH_TAIL or tail == z.end_records(count, size, offset), "has a damaged zip end"
             )
         records = {
-            name.partition(b"/")[2].decode(errors="replace"): self._record(entry, name) for entry, name in entries
+            (name.partition(b"/")[2] if below_top else name).decode(errors="replace"): self._record(entry, name)
+            for entry, name in entries
         }
         # Records that share their bytes would let a small file hold any amount of data.
         self._expect(sum(entry.stored_size for entry, _ in entries) <= offset, "has zip records that overlap")

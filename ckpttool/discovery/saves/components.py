@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ckpttool.containers.seal import SEAL
+from ckpttool.containers.parsed import noting_parsed
 from ckpttool.containers.signatures import LFS_POINTER_SIZES, placeholder
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.checkpoint import Checkpoint
@@ -30,8 +30,10 @@ from ckpttool.discovery.locate import NESTED, Located, export_in, nested_in
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered
 from ckpttool.discovery.runs.pointers import POINTER_FILES
+from ckpttool.discovery.saves.carried import never_opened, opened
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name, kind_of
 from ckpttool.discovery.saves.placeholders import explained
+from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.discovery.saves.state_files import PROGRESS, rank_of, read_rank_files, read_state_file, with_rank
 from ckpttool.formats import single
 from ckpttool.formats.base import Place, ReadOptions
@@ -54,6 +56,12 @@ class Component:
     error: Exception | None = None
     """Why there is no `checkpoint`."""
     is_root: bool = False
+    parsed: Collection[str] = ()
+    """The paths of the files that its reader has parsed."""
+    carried: Sequence[Checkpoint] = ()
+    """The containers among the files that its reader claims and never opens."""
+    unchecked: Sequence[File] = ()
+    """Those of such files that cannot be checked."""
 
     @property
     def is_file(self) -> bool:
@@ -89,6 +97,8 @@ class Contents:
     """Folders inside it that hold other steps."""
     folders: Sequence[Folder]
     """Its own, from the top down."""
+    skipped: Sequence[str] = ()
+    """Folders inside it that hold no state, such as `.git`."""
 
 
 def contents_of(root: Located, options: ReadOptions) -> Contents:
@@ -107,13 +117,14 @@ class _Walk:
         """The same for the folders that hold such files, and for the folder of a format that cannot be read."""
         self._on_the_way: set[str] = set()
         self._other_saves: list[str] = []
+        self._skipped: list[str] = []
         self._folders = {"": root.home}
         if root.adapter is not NESTED:
             self._add(_read(ROOT, root, options, is_root=True))
 
     def contents(self) -> Contents:
         home = self._root.home
-        files = {path: file for path, file in home.walk(self._enter) if not path.endswith(SEAL)}
+        files = {path: file for path, file in home.walk(self._enter) if not path.endswith(OUR_FILES)}
         _refuse_dangling_links(self._folders.values(), self._components)
         kinds = {path: self._kind(file) for path, file in files.items() if _absolute(file) not in self._owners}
         series: dict[str, list[File]] = {}
@@ -128,11 +139,12 @@ class _Walk:
             if kind and _absolute(files[path]) not in taken
         }
         components = [*self._components, *filter(None, of_files)]
-        return Contents(components, files, loose, self._other_saves, list(self._folders.values()))
+        return Contents(components, files, loose, self._other_saves, list(self._folders.values()), self._skipped)
 
     def _enter(self, path: str, folder: Folder) -> bool:
         """Read the folder as a component if it is one. Returns whether its files belong to this save."""
         if folder.name in NO_STATE_FOLDERS:
+            self._skipped.append(path)
             return False
         if not self._on_the_way.isdisjoint(os.path.abspath(place.path) for place in folder.places):
             # A model in a folder from which a format takes only documents, such as Megatron's `tokenizer/`.
@@ -202,12 +214,12 @@ class _Walk:
         folder, first = self._folders[posixpath.dirname(name)], files[0]
         adapter = single.SAFETENSORS if name.endswith(".safetensors") else single.TORCH
         located = Located(adapter, Place(folder, file=first), self._root.team)
-        read: Callable[[], Checkpoint] = partial(read_state_file, name, first, folder, self._options)
+        read: Callable[[], Checkpoint] = partial(read_state_file, name, first, self._options)
         if rank_of(first.name) is not None:
             read = partial(read_rank_files, name, files, folder)
         try:
             with unless_malformed(f"{first.path} is not laid out as a trainer's state is"):
-                return Component(name, located, read(), files)
+                return Component(name, located, read(), files, parsed=[file.path for file in files])
         except DamagedError as error:
             return Component(name, located, None, files, DamagedError(*explained(error.findings)))
         except (UnsupportedError, NotACheckpointError):
@@ -216,10 +228,17 @@ class _Walk:
 
 def _read(name: str, located: Located, options: ReadOptions, is_root: bool = False) -> Component:
     try:
-        checkpoint = located.read(options)
+        with noting_parsed() as parsed:
+            checkpoint = located.read(options)
     except _UNREADABLE as error:
         return Component(name, located, None, (), error, is_root)
-    return Component(name, located, checkpoint, [f for f in checkpoint.files if isinstance(f, File)], None, is_root)
+    files = [file for file in checkpoint.files if isinstance(file, File)]
+    carried, unchecked = opened([] if located.place.file else list(never_opened(files, parsed, located.adapter)))
+    # As the component's own, their checksums and their faults also stop a write.
+    containers = [*checkpoint.containers, *(container for own in carried for container in own.containers)]
+    findings = (*checkpoint.findings, *(finding for own in carried for finding in own.findings))
+    checkpoint = replace(checkpoint, containers=containers, findings=findings)
+    return Component(name, located, checkpoint, files, None, is_root, parsed, carried, unchecked)
 
 
 def _was_not_downloaded(file: File) -> bool:

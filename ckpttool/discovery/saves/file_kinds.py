@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from enum import Enum
 
-from ckpttool.containers.seal import SEAL
 from ckpttool.containers.signatures import impostor
 from ckpttool.containers.torch.read import is_torch_file
 from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.storage.files import File
 
+NUMPY_FILES = (".npy", ".npz")
 PICKLE_MARK = b"\x80"
 NO_STATE_FOLDERS = frozenset({".git", ".cache", "__pycache__", "wandb", "lost+found"})
 
@@ -24,7 +25,7 @@ class FileKind(Enum):
 
 
 _BY_NAME = {
-    FileKind.NO_STATE: rf".*{re.escape(SEAL)}",
+    FileKind.NO_STATE: ".*(" + "|".join(map(re.escape, OUR_FILES)) + ")",
     FileKind.LEFTOVER: r".*(\.(tmp|temp|bak|old|orig|part)|~)",
     FileKind.CONTAINER: r".*\.(pt|pth|pth\.tar|ckpt|safetensors)",
     FileKind.DOCUMENT: r".*\.(json|ya?ml|jinja|tiktoken)|(merges|vocab)\.txt|.*(token|piece|bpe).*\.model",
@@ -51,9 +52,11 @@ def kind_by_name(name: str) -> FileKind:
 def kind_of(file: File) -> FileKind:
     """By name, and by content where the name does not settle it."""
     kind = kind_by_name(file.name)
+    if file.name.endswith(NUMPY_FILES):  # not in `kind_by_name`, by which a folder of cached data would be a save
+        return FileKind.CONTAINER
     if kind is FileKind.UNKNOWN and not file.size:
         return FileKind.NO_STATE  # a marker, such as `done`
-    if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith((".zip", ".npz")):
+    if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith((".zip", ".distcp")):
         return FileKind.CONTAINER
     if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or impostor(Record(file, 0, file.size))):
         return FileKind.UNKNOWN  # compressed, or in an old protocol

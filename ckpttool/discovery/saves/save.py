@@ -19,6 +19,7 @@ from ckpttool.discovery.saves.components import Component, Contents, contents_of
 from ckpttool.discovery.saves.documents import document_faults, is_loaded
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_by_name
 from ckpttool.discovery.saves.joining import JoinedModel, join, orphans
+from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.trainer_rules import absent_files, step_faults
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.given_order import NO_OPTIMIZER
@@ -44,6 +45,8 @@ class Save:
     findings: tuple[Finding, ...]
     """About its documents, and files that are missing or cannot be checked."""
     assumptions: tuple[str, ...] = ()
+    skipped: Sequence[str] = ()
+    """Folders inside it that hold no state, such as `.git`."""
     is_whole: bool = True
     """False if `--component` has picked a part of it."""
 
@@ -80,7 +83,8 @@ class Save:
 
     @property
     def unchecked(self) -> list[str]:
-        return [path for path, kind in self.loose.items() if kind is FileKind.UNKNOWN]
+        carried = {file.path for component in self.components for file in component.unchecked}
+        return [p for p, f in self.files.items() if self.loose.get(p) is FileKind.UNKNOWN or f.path in carried]
 
     def named(self, wanted: str) -> list[Component]:
         """The component of this name, with or without its suffix, or those in the folder of this name."""
@@ -169,7 +173,15 @@ def read_save(located: Located, options: ReadOptions, component: str | None = No
         assumptions.append(f"this is the run's final model, and not one of its saves ({some_of(contents.other_saves)})")
     findings = (*_about_files(located, contents, options.resolve), *_runs_apart(models), *orphans(components))
     save = Save(
-        located, components, models, contents.files, contents.loose, contents.folders, findings, tuple(assumptions)
+        located,
+        components,
+        models,
+        contents.files,
+        contents.loose,
+        contents.folders,
+        findings,
+        tuple(assumptions),
+        contents.skipped,
     )
     return save if component is None else _picked(save, component)
 
@@ -210,6 +222,8 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
         return
     told = {finding.file for c in contents.components if c.checkpoint for finding in c.checkpoint.findings}
     told |= {f.file for c in contents.components if isinstance(c.error, DamagedError) for f in c.error.findings}
+    told |= {path for component in contents.components for path in component.parsed}
+    carried = {file.path for component in contents.components for file in component.unchecked}
     strict = [c for c in contents.components if not c.located.adapter.is_export]
     step_folders = {component.located.place.folder.path for component in strict}
     for path, file in contents.files.items():
@@ -218,12 +232,13 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
             yield from document_faults(file, read_data)
         elif kind is FileKind.LEFTOVER or (kind in _FOREIGN and _is_among_ranks(file, step_folders)):
             yield Finding(Code.FILE_STRAY, "is no part of the checkpoint", file.path)
-        elif kind is FileKind.UNKNOWN:
-            yield Finding(Code.FILE_UNCHECKED, kind.value, file.path)
+        elif kind is FileKind.UNKNOWN or file.path in carried:
+            yield Finding(Code.FILE_UNCHECKED, FileKind.UNKNOWN.value, file.path)
     tensors = [t for c in contents.components if c.checkpoint for t in c.checkpoint.tensors.values()]
     is_read = all(component.checkpoint for component in contents.components)
     if located.adapter is NESTED and is_read and tensors and all(tensor.is_optimizer_state for tensor in tensors):
         yield Finding(Code.COMPONENT_MISSING, "has an optimizer, and no weights", located.path)
+    told |= set(map(located.home.path_of, pruned_from(located.home)))
     yield from (finding for finding in absent_files(located.home, contents.files) if finding.file not in told)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckpttool.containers.pickle.read import unpickle
@@ -19,14 +20,15 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
 from ckpttool.core.state import Part, Topology, TrainingState
-from ckpttool.discovery.saves.file_kinds import is_pickled
+from ckpttool.discovery.saves.file_kinds import NUMPY_FILES, is_pickled
 from ckpttool.engine.fetch import number
 from ckpttool.formats import single
-from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.agreement import disagreements, missing_ranks
+from ckpttool.formats.common.given_order import minding_order
 from ckpttool.formats.common.opaque import Unknown, set_aside
-from ckpttool.formats.registry import reader_of
+from ckpttool.formats.single.reader import from_safetensors, from_torch
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened, joined
 from ckpttool.formats.state_dict.interpret import interpret
 from ckpttool.formats.state_dict.optimizer import find_optimizers
@@ -58,16 +60,17 @@ def with_rank(file_name: str, rank: object) -> str:
     return f"{file_name[: match.start(1)]}{rank}{file_name[match.end(1) :]}" if match else file_name
 
 
-def read_state_file(name: str, file: File, folder: Folder, options: ReadOptions) -> Checkpoint:
+def read_state_file(name: str, file: File, options: ReadOptions) -> Checkpoint:
     """`name` is the file's path in its save, and goes before the names of what is not understood."""
-    if file.name.endswith(".safetensors") and read_safetensors(file).arrays:
-        return reader_of(single.SAFETENSORS).read(Place(folder, file=file), options)
+    if file.name.endswith(".safetensors") and (image := read_safetensors(file)).arrays:
+        return from_safetensors(file, image)
     saved = _load(file)
     leaves = flattened(saved.value)
-    if _word_for(file, saved.value) or not (find_optimizers(leaves) or _has_weights(leaves)):
+    is_plain_data = file.name.endswith(NUMPY_FILES) or not (find_optimizers(leaves) or _has_weights(leaves))
+    if is_plain_data or _word_for(file, saved.value):
         return _as_state(name, file, saved)
     if is_torch_file(file) and any(isinstance(leaf, Array) for leaf in leaves.values()):
-        return reader_of(single.TORCH).read(Place(folder, file=file), options)
+        return minding_order(partial(from_torch, file, saved), options)
     # An optimizer that has no tensors, as before its first step.
     return replace(as_container(name, file, saved), state=interpret(leaves, options).state)
 
@@ -78,7 +81,7 @@ def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpo
     faults: list[Finding] = []
     for file in files:
         try:
-            by_rank[rank_of(file.name) or 0] = _as_state(name.replace("*", str(rank_of(file.name))), file, _load(file))
+            by_rank[rank_of(file.name) or 0] = read_as_state(name.replace("*", str(rank_of(file.name))), file)
         except DamagedError as error:
             faults += error.findings
     if faults:
@@ -111,6 +114,11 @@ def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpo
     )
 
 
+def read_as_state(name: str, file: File) -> Checkpoint:
+    """Reads counters, generators and the like from a file, and gives none of its other tensors a role."""
+    return _as_state(name, file, _load(file))
+
+
 def as_container(name: str, file: File, saved: TorchFile | None = None) -> Checkpoint:
     """Every tensor of a file under `extra/`, for its checksums and NaN alone."""
     saved = saved or _load(file)
@@ -122,6 +130,10 @@ def as_container(name: str, file: File, saved: TorchFile | None = None) -> Check
 def _load(file: File) -> TorchFile:
     if PROGRESS.fullmatch(file.name):
         return TorchFile(read_json(file), {}, file)
+    if file.name.endswith(NUMPY_FILES):
+        from ckpttool.containers.numpy_files import read_numpy
+
+        return read_numpy(file)
     if file.name.endswith(".safetensors") or is_safetensors(file):
         return TorchFile(read_safetensors(file).arrays, {}, file)
     if is_pickled(file) and not is_torch_file(file):
@@ -163,6 +175,8 @@ def _as_state(name: str, file: File, saved: TorchFile) -> Checkpoint:
     deep = {path: leaf for path, leaf in known.items() if len(path) > 2 and path[-1] in STEP_NAMES and not word}
     state = training_state({path: leaf for path, leaf in known.items() if path not in deep})
     state = replace(state, other={**state.other, **{joined(path): leaf for path, leaf in deep.items()}})
+    if word == "scheduler" and isinstance(saved.value, Mapping) and "last_epoch" in saved.value:
+        state = replace(state, scheduler=saved.value)  # as torch loads it, with the empty entries that flattening drops
     if word == "scaler":
         state = replace(state, loss_scale=number(leaves.get((word, "scale"))))
     understood = {array for _, array in tensors_in([state.rng, state.scheduler])}

@@ -61,15 +61,15 @@ def absent_files(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
     if _UNFINISHED in files:
         yield Finding(Code.SAVE_INCOMPLETE, "marks a save that was not finished", files[_UNFINISHED].path)
     if PIPELINE_INDEX in files:
-        yield from _absent_from_pipeline(home, files[PIPELINE_INDEX])
+        yield from _absent_from_pipeline(home, files)
 
 
-def _absent_from_pipeline(home: Folder, index: File) -> Iterator[Finding]:
+def _absent_from_pipeline(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
     """diffusers lists each component as `name: [library, class]`. A model's folder has a `config.json`."""
     with suppress(DamagedError):  # reported where documents are parsed
-        for name, entry in read_json(index).items():
+        for name, entry in read_json(files[PIPELINE_INDEX]).items():
             if isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry):
-                names = home.folders[name].files.keys() if name in home.folders else ()
+                names = [path.removeprefix(f"{name}/") for path in files if path.startswith(f"{name}/")]
                 has_weights = any(kind_by_name(n) in (FileKind.CONTAINER, FileKind.UNKNOWN) for n in names)
                 if not names or ("config.json" in names and not has_weights):
                     what = "has no weights" if names else "is missing"

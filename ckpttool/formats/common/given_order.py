@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.formats.base import Place, Reader, ReadOptions
@@ -27,11 +28,15 @@ class MindingOrder:
     reader: Reader
 
     def read(self, place: Place, options: ReadOptions) -> Checkpoint:
-        if options.param_order is None:
-            return self.reader.read(place, options)
-        order = _Watched(options.param_order)
-        found = self.reader.read(place, replace(options, param_order=order))
-        # Weights alone say nothing, as their optimizer may be another component of the save.
-        if order.was_read or found.unresolved or not found.state.parameters:
-            return found
-        return replace(found, assumptions=(*found.assumptions, HAS_NAMES))
+        return minding_order(partial(self.reader.read, place), options)
+
+
+def minding_order(read: Callable[[ReadOptions], Checkpoint], options: ReadOptions) -> Checkpoint:
+    if options.param_order is None:
+        return read(options)
+    order = _Watched(options.param_order)
+    found = read(replace(options, param_order=order))
+    # Weights alone say nothing, as their optimizer may be another component of the save.
+    if order.was_read or found.unresolved or not found.state.parameters:
+        return found
+    return replace(found, assumptions=(*found.assumptions, HAS_NAMES))

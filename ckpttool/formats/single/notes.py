@@ -17,6 +17,7 @@ from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.formats.single.json_state import from_json
 
 VERSION = 1
 
@@ -29,7 +30,8 @@ class Noted:
     opaque: tuple[Opaque, ...]
 
 
-def notes_of(checkpoint: Checkpoint) -> str:
+def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
+    """`carried` has the scheduler's and the generators' state as JSON, if they go along."""
     state = checkpoint.state
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in state.parameters.items():
@@ -42,6 +44,7 @@ def notes_of(checkpoint: Checkpoint) -> str:
         "model_config": plain(state.model_config),
         "groups": list(groups.values()),
         "tensors": {key: _marks(tensor) for key, tensor in checkpoint.tensors.items()},
+        **carried,
     }
     if checkpoint.opaque:
         notes["opaque"] = [{"keys": own.keys, "reason": own.reason, "part": own.part} for own in checkpoint.opaque]
@@ -79,7 +82,8 @@ def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Not
             for group in notes["groups"]
             for name in group["names"]
         }
-        state = TrainingState(notes["step"], parameters, model_config=notes["model_config"])
+        scheduler, rng = (from_json(notes.get(name)) for name in ("scheduler", "rng"))
+        state = TrainingState(notes["step"], parameters, scheduler, rng=rng, model_config=notes["model_config"])
         opaque = tuple(
             Opaque(kept, str(own["reason"]), own["part"] and Part(own["part"]))
             for own in notes.get("opaque", ())

@@ -6,15 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool.containers.safetensors import read_safetensors
-from ckpttool.containers.torch.read import checked_bytes, read_torch
+from ckpttool.containers.safetensors import Safetensors, read_safetensors
+from ckpttool.containers.torch.read import TorchFile, checked_bytes, read_torch
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint, Container, by_key
 from ckpttool.core.errors import NotACheckpointError, StorageError
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.base import Adapter, Place, ReadOptions
-from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, adapter_for
+from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, TORCH, adapter_for
 from ckpttool.formats.single.notes import with_notes
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.interpret import interpret
@@ -29,22 +29,29 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     if not (file and adapter):  # it was recognised a moment ago
         raise StorageError(f"{(file or place.folder).path} changed while it was read")
     if adapter is SAFETENSORS:
-        image = read_safetensors(file)
-        return _from_keys(adapter, file, image.arrays, image.metadata.get(NOTES))
+        return from_safetensors(file, read_safetensors(file))
     if adapter is HDF5:
         from ckpttool.formats.single.hdf5_read import read_hdf5
 
         found = read_hdf5(file)
         return _from_keys(adapter, file, found.arrays, found.notes, [lambda: found.records])
-    saved = read_torch(file)
+    return from_torch(file, read_torch(file), options)
+
+
+def from_safetensors(file: File, image: Safetensors) -> Checkpoint:
+    return _from_keys(SAFETENSORS, file, image.arrays, image.metadata.get(NOTES))
+
+
+def from_torch(file: File, saved: TorchFile, options: ReadOptions) -> Checkpoint:
+    """Gives roles to the tensors of a file that is already unpickled."""
     if NOTES in saved.named_records or _has_role_keys(saved.value):
         notes = checked_bytes(saved.named_records[NOTES]) if NOTES in saved.named_records else None
-        return _from_keys(adapter, file, saved.value, notes, [saved.records])
+        return _from_keys(TORCH, file, saved.value, notes, [saved.records])
     meaning = interpret(flattened(saved.value), options, in_module_order=True)
     if not meaning.tensors:
         raise NotACheckpointError(f"{file.path} is a torch file, but holds no tensor that ckpttool can find")
     return Checkpoint(
-        adapter.name,
+        TORCH.name,
         meaning.tensors,
         meaning.state,
         Topology(),

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import replace
+from typing import Any
 
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.containers.torch.write import torch_segments
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats.base import Place
+from ckpttool.formats.common import trainer_files
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS
+from ckpttool.formats.single.json_state import to_json
 from ckpttool.formats.single.notes import notes_of
 
+_LONGEST_STATE = 32 << 20
+"""safetensors refuses a header of 100 MB. The generators of one rank take about 17 kB."""
 _WITH_OWN_SETTINGS = ("megatron", "nanotron")
 """Formats whose names are understood through their own settings, which a Hugging Face config cannot replace."""
 
@@ -25,7 +33,8 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
         if (source.names_from or source.format) in _WITH_OWN_SETTINGS:
             request.refuse(f"a {request.to} file of a run that records its own model", "config")
         source = replace(source, state=replace(source.state, model_config=request.config))
-    arrays, notes = {key: tensor.array for key, tensor in source.tensors.items()}, notes_of(source)
+    carried, left_out = _trainers_state(source)
+    arrays, notes = {key: tensor.array for key, tensor in source.tensors.items()}, notes_of(source, carried)
     if request.to == SAFETENSORS.name:
         segments = safetensors_segments(arrays, {"format": "pt", NOTES: notes})
     elif request.to == HDF5.name:
@@ -34,9 +43,23 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
         segments = hdf5_segments(arrays, notes)
     else:
         segments = torch_segments(arrays, {NOTES: notes.encode()}, keep_marks=False)
-    left_out = source.parts & {Part.SCHEDULER, Part.RNG, Part.DATA}
-    return Plan(
-        [OutputFile.of("", segments)],
-        outcomes=dict.fromkeys(left_out, Outcome(Fate.DROPPED)),
-        assumptions=source.assumptions,
-    )
+    return Plan([OutputFile.of("", segments)], outcomes=left_out, assumptions=source.assumptions)
+
+
+def _trainers_state(source: Checkpoint) -> tuple[dict[str, Any], dict[Part, Outcome]]:
+    """Returns a Trainer's scheduler and generators as JSON, and the parts that are left out.
+
+    Those of other frameworks mean nothing without the job's own settings.
+    """
+    carried, left_out = {}, dict.fromkeys(source.parts & {Part.SCHEDULER, Part.RNG, Part.DATA}, Outcome(Fate.DROPPED))
+    if source.names_from or trainer_files.is_trainers({os.path.basename(file.path) for file in source.files}):
+        for part in (part for part in (Part.SCHEDULER, Part.RNG) if getattr(source.state, part.value) is not None):
+            try:
+                spelt = to_json(getattr(source.state, part.value))
+                if len(json.dumps(spelt)) > _LONGEST_STATE:
+                    raise UnsupportedError("it is too large for the file's header")
+                carried[part.value] = spelt
+                del left_out[part]
+            except UnsupportedError as error:
+                left_out[part] = Outcome(Fate.DROPPED, str(error))
+    return carried, left_out

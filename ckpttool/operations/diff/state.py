@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,16 @@ import xxhash
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.registry import variant_of
+from ckpttool.formats.single.json_state import from_json, to_json
 
 _NEUTRAL = ("step", "parameters", "loss_scale", "consumed_samples")
 _IN_OWN_WORDS = ("scheduler", "model_config", "other")
 _OF_RANKS = ("rng", "per_rank")
+_EXPORTED = ("scheduler", "rng")
+"""What an export keeps of a Trainer's state, beside the neutral parts."""
 _ABSENT = "(absent)"
 NOT_COMPARED = "not compared: "
 """Starts the assumption by which a side tells of tensors that it has left out of the comparison."""
@@ -35,13 +40,18 @@ def compare_state(first: Checkpoint, second: Checkpoint) -> tuple[tuple[StateCha
     """
     # One of our exports keeps only the neutral parts, also where its source was a file of the same format.
     same_format = len({(variant_of(c), c.names_from is None) for c in (first, second)}) == 1
+    same_origin = len({c.names_from or c.format for c in (first, second)}) == 1
     changes: list[StateChange] = []
     notes = (note for side in (first, second) for note in side.assumptions)
     skipped = [note.removeprefix(NOT_COMPARED) for note in notes if note.startswith(NOT_COMPARED)]
     for name in (*_NEUTRAL, *_IN_OWN_WORDS, *_OF_RANKS):
         a, b = getattr(first.state, name), getattr(second.state, name)
         present = [value not in (None, {}) for value in (a, b)]
-        if name in _OF_RANKS:
+        if name in _EXPORTED and (first.names_from or second.names_from):
+            comparable = same_origin and all(present) and (name == "scheduler" or set(a) == set(b))
+            with suppress(UnsupportedError):
+                a, b = (from_json(to_json(value)) for value in (a, b))
+        elif name in _OF_RANKS:
             comparable = same_format and first.topology == second.topology and all(present)
         else:
             comparable = same_format or (name in _NEUTRAL and all(present))

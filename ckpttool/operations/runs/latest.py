@@ -12,8 +12,10 @@ from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, read_run, run_of
 from ckpttool.discovery.runs.pointers import can_point_at, pointer_contents, pointing_adapter
+from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.workers import Progress
+from ckpttool.formats.base import ReadOptions
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
@@ -62,9 +64,9 @@ def latest(
 ) -> LatestReport:
     """Verify saves from the highest step down, until one passes. `set_pointer` makes the framework resume from it."""
     found, component = run_of(run, parts, component)
-    checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, component)
-    if set_pointer and component:
-        raise UsageError("--set-pointer makes the job load a whole save, so it cannot go by one --component")
+    # A pointer makes the job load the whole save, so all of it must be good.
+    picked = None if set_pointer else component
+    checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, picked)
     if found.model_runs:
         return _of_model_runs(found, checking, set_pointer)
     found.require_understood()
@@ -76,6 +78,12 @@ def latest(
     if chosen is None:
         return report
     report = replace(report, path=chosen.path, step=chosen.step)
+    if set_pointer and component:
+        save = next(save for save in found.saves if save.path == chosen.path)
+        read_save(locate(save.path, save.parts), ReadOptions(resolve=False), component)  # raises if it has none
+        report = replace(
+            report, notes=(f"the job loads whole saves, so they were checked with all that lies beside {component}",)
+        )
     return _with_pointer_set(report, found, chosen) if set_pointer else _with_notes(report, found, chosen)
 
 
@@ -141,7 +149,9 @@ def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> Lat
                 f"no pointer file can name {chosen.path}, the newest good save, and the job would try a newer one; "
                 f"give the job that path, or move {_names(newer)} out of the run"
             )
-        return replace(report, notes=("this kind of run has no pointer file, and its newest save is good",))
+        return replace(
+            report, notes=(*report.notes, "this kind of run has no pointer file, and its newest save is good")
+        )
     if unknown := [save for save in report.passed_over if save.state is SaveState.NOT_CHECKED]:
         raise UsageError(
             f"{unknown[0].path} may be good, so the pointer is not moved back to {name}; "

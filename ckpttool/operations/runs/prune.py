@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from ckpttool.containers.seal import seal_name
 from ckpttool.containers.text import read_json
 from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
 from ckpttool.core.findings import some_of
@@ -23,6 +22,7 @@ from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.prune_rules import Witnesses
+from ckpttool.operations.runs.removals import Removal, removals_of
 from ckpttool.operations.runs.save_state import (
     Checking,
     SaveReport,
@@ -62,6 +62,8 @@ class PruneReport(Result):
     others: tuple[str, ...]
     """Names of the folders that are no saves of this run, and are left."""
     deleted: bool
+    component: str | None = None
+    """What is removed from each save, if not all of it. The sizes are then this component's."""
 
     _derived = ("bytes_freed",)
 
@@ -87,14 +89,12 @@ def prune(
 ) -> PruneReport:
     """Keep the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes.
 
-    `component` names one model's own run. A save is removed whole or not at all.
+    With `component`, only that is removed from the older saves, and only the saves that have it count.
     """
     if keep < 1 or (keep_every is not None and keep_every < 1):
         raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
     checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
     found, component = run_of(run, (), component)
-    if component:
-        raise UsageError(f"--component {component}: prune removes whole saves, on the word of all their components")
     found.require_run_folder()
     found.require_understood()
     if not found.saves:
@@ -105,7 +105,13 @@ def prune(
     reports = {save: _examined(save, checking) for save in own}
     # Entries of one series at one step may be shards of one save, such as `step9_rank0.pt`: they share its fate.
     unsound = {_slot(save) for save, report in reports.items() if not report.ok}
-    kept = _by_policy({save: r for save, r in reports.items() if _slot(save) not in unsound}, keep, keep_every)
+    sound = {save: report for save, report in reports.items() if _slot(save) not in unsound}
+    removals = (
+        removals_of(component, sound)
+        if component
+        else {save: Removal([save.path], r.bytes) for save, r in sound.items()}
+    )
+    kept = _by_policy({save: sound[save] for save in removals}, keep, keep_every)
     usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found) | _best(found, kept)
     vouching = Witnesses({save: reports[save] for save in kept})
@@ -118,21 +124,27 @@ def prune(
             action, reason = Action.LEAVE, report.reason or "it records no step"
         elif _slot(save) in unsound:
             action, reason = Action.LEAVE, "another save of the same step is not good"
+        elif save not in removals:
+            action, reason = Action.LEAVE, f"it has no {component}"
         elif reason := kept.get(save) or referenced.get(real_path(save.path), ""):
             action = Action.KEEP
         else:
             witness, unvouched = vouching.vouching_for(save, report)
             witnesses[save.path] = witness
-            reason = unvouched or _reason_to_leave(save, stamps[save.path] or {}, usual)
+            reason = unvouched or removals[save].obstacle or _reason_to_leave(save, stamps[save.path] or {}, usual)
             action = Action.LEAVE if reason else Action.REMOVE
-        return Decision(save.path, report.step, report.state, report.bytes, action, reason)
+        size = removals[save].size if save in removals else 0 if component else report.bytes
+        return Decision(save.path, report.step, report.state, size, action, reason)
 
     decisions = tuple(map(decide, found.saves))
     if yes:
-        doomed = [decision.path for decision in decisions if decision.action is Action.REMOVE]
-        with deleting(found.folder.path, doomed, MARKERS) as delete:
-            decisions = tuple(_carry_out(found, decisions, stamps, witnesses, delete))
-    return PruneReport(found.folder.path, decisions, found.others, yes)
+        removed = {decision.path for decision in decisions if decision.action is Action.REMOVE}
+        doomed = {save.path: removal for save, removal in removals.items() if save.path in removed}
+        with deleting(found.folder.path, [path for r in doomed.values() for path in r.paths], MARKERS) as delete:
+            decisions = tuple(
+                _carry_out(found, decisions, stamps, witnesses, lambda path: doomed[path].carry_out(delete))
+            )
+    return PruneReport(found.folder.path, decisions, found.others, yes, component)
 
 
 def _examined(save: RunEntry, checking: Checking) -> SaveReport:
@@ -237,8 +249,5 @@ def _carry_out(
         elif reason := pointed.get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)
         else:
-            # A file's seal goes first: left alone, it would raise a false alarm about the next file of that name.
-            if isinstance(entry_at(seal := run.folder.path_of(seal_name(os.path.basename(path)))), File):
-                delete(seal)
             delete(path)
             yield decision

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypedDict
 
-from ckpttool.containers.seal import SEAL
 from ckpttool.core.errors import CkpttoolError, StorageError
 from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
+from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.operations.given_files import ParamOrder, read_options
@@ -113,7 +113,7 @@ class Checking:
     component: str | None = None
 
     def __post_init__(self) -> None:
-        check_seal_options(self.seal, self.quick, self.hash, self.component)
+        check_seal_options(self.seal, self.quick, self.hash)
         read_options(False, self.param_order)
         Workers.within(None, self.workers, None, self.device)
 
@@ -127,14 +127,14 @@ def stamp_of(save: RunEntry) -> Stamp | None:
 
 
 def listed_stamp(save: RunEntry) -> Stamp | None:
-    """None if it is gone. A seal is our own addition, and is left out."""
+    """None if it is gone. Our own additions, such as a seal, are left out."""
     entry = entry_at(save.path)
     if entry is None:
         return None
     if isinstance(entry, File):
         return {entry.name: entry}
     files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
-    return {relative: file for relative, file in files if not relative.endswith(SEAL)}
+    return {relative: file for relative, file in files if not relative.endswith(OUR_FILES)}
 
 
 def last_write(stamp: Stamp | None) -> float | None:

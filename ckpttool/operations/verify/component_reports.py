@@ -64,4 +64,6 @@ def not_understood(save: Save) -> tuple[str, ...]:
         for model in save.models
         for tensor in model.checkpoint.role(Role.EXTRA).values()
     ]
+    carried = {file.path for c in save.components for own in c.carried if not own.dialect for file in own.files}
+    files += (path for path, file in save.files.items() if file.path in carried)
     return (*files, *save.unchecked, *tensors)

@@ -44,6 +44,8 @@ class VerifyReport(Identity):
     """Files and tensors that have no known role. Those in containers were checked for checksums and NaN."""
     unchecked: tuple[str, ...] = ()
     """Files of a kind that cannot be checked, by their paths in the save."""
+    skipped: tuple[str, ...] = ()
+    """Folders in the save that hold no state, such as `.git`, and were not looked into."""
 
     _derived = ("ok",)
 
@@ -75,7 +77,7 @@ def verify(
     `seal` writes a manifest of `hash` digests after a clean pass. `parts` are other nodes' folders of it.
     `previous` are the saves before it, the nearest first; by default, those that lie beside it.
     """
-    check_seal_options(seal, quick, hash, component)
+    check_seal_options(seal, quick, hash)
     with (team := CURRENT.get()).together():
         try:
             located = locate(path, parts, team)
@@ -90,7 +92,11 @@ def verify(
         report = _report(save, [Verdict(Check.FILES, earlier), *judged.verdicts])
         if report.ok:  # damage is an answer, even where something else is not understood
             save.require_readable()
-        return replace(report, seal_written=write_seal(save, hash, judged, pool)) if seal and report.ok else report
+        return (
+            replace(report, seal_written=write_seal(save, component, hash, judged, pool))
+            if seal and report.ok
+            else report
+        )
 
 
 def _against_earlier(save: Save, previous: Sequence[PathLike] | None, read_data: bool, pool: Workers) -> list[Finding]:
@@ -116,6 +122,7 @@ def _report(save: Save, verdicts: Sequence[Verdict]) -> VerifyReport:
         components=tuple(results(save, findings)),
         not_understood=not_understood(save),
         unchecked=tuple(save.unchecked),
+        skipped=tuple(save.skipped),
     )
 
 

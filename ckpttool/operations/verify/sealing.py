@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
+from urllib.parse import quote
 
+from ckpttool.checks.saves.seal import OF_COMPONENT, component_seals
 from ckpttool.checks.whole_save import Judged
 from ckpttool.containers.seal import FileKind, Manifest, SealedFile, seal_name
 from ckpttool.core.errors import UsageError
@@ -14,9 +17,7 @@ from ckpttool.engine.workers import Workers
 from ckpttool.formats.common.hand_edited import is_edited_by_hand
 
 
-def check_seal_options(seal: bool, quick: bool, algorithm: str, component: str | None = None) -> None:
-    if seal and component:
-        raise UsageError("--seal vouches for a whole save; to seal one component, name its folder without --component")
+def check_seal_options(seal: bool, quick: bool, algorithm: str) -> None:
     if seal and quick:
         raise UsageError("--seal vouches for every byte, so it cannot be combined with --quick")
     if algorithm not in ALGORITHMS:
@@ -29,9 +30,9 @@ def sealed_file(path: str, size: int, blocks: Sequence[str], crc32: int | None, 
     return SealedFile(kind, size, Hashing.for_size(size).block_size, blocks, crc32)
 
 
-def write_seal(save: Save, algorithm: str, found: Judged, workers: Workers) -> str:
+def write_seal(save: Save, component: str | None, algorithm: str, found: Judged, workers: Workers) -> str:
     """Returns the seal's path. Each rank has found the digests of its share of the files."""
-    from ckpttool.storage.commit.staging import amend  # slow to import, and most checks write nothing
+    from ckpttool.storage.commit.staging import amend, remove_file  # slow to import, and most checks write nothing
 
     own = {path: file for path, file in save.files.items() if save.holds_state(path)}
     crcs = file_crcs(own.values(), by_path(s for ledger in found.ledgers for s in record_sums(ledger)), workers)
@@ -41,8 +42,13 @@ def write_seal(save: Save, algorithm: str, found: Judged, workers: Workers) -> s
         if (blocks := found.digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None
     ]
     manifest = Manifest(algorithm, dict(workers.team.pooled("digests", mine)))
-    alone = save.located.place.file
-    target = save.located.home.path_of(seal_name(alone.name if alone else None))
+    if alone := save.located.place.file:
+        name = seal_name(alone.name)
+    else:
+        name = seal_name(component and OF_COMPONENT + quote(posixpath.normpath(component), safe=""))
+    target = save.located.home.path_of(name)
     if workers.team.leads:
         amend(target, manifest.to_bytes(), relying_on=own.values())
+        for superseded in () if component else component_seals(save):
+            remove_file(superseded.path)
     return target
