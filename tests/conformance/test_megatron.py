@@ -15,6 +15,7 @@ pytestmark = pytest.mark.conformance
 
 FLAT = {"optimizer_format": "dp_reshardable"}
 NON_DISTRIBUTED = {"optimizer_format": "non_distributed"}
+AWARE = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16"}
 
 # Saved afresh, with settings that no case in `fixtures/` has.
 FRESH = {
@@ -25,6 +26,7 @@ FRESH = {
         # Losses are equal to the bit only on one kind of CPU, so the case that is held to that is made here.
         "gpt2": "--tp 2 --arch gpt2 --kv-heads 4 --vocab 67 --tied --sharding none --steps 3",
         "fp32": "--precision fp32 --sharding none --torch-adam",
+        "precision-aware": "--dp 2 --te-order --precision-aware bf16,bf16",
     },
     "0.16": {"uneven": "--pp 2 --layers 3 --last-stage 1 --tied"},
 }
@@ -89,6 +91,18 @@ RESUMES = {
         "v021-gpt2-tp2-nondistributed",
         {"tp": 1, "settings": {"make_vocab_size_divisible_by": 16, "optimizer_format": "fully_reshardable"}},
         "--tp 1 --vocab-multiple 16 --sharding fully_reshardable",
+    ),
+    "into the precision-aware optimizer": Resume(
+        "0.21",
+        "v021-llama-tp2-pp2",
+        {"tp": 1, "pp": 1, "dp": 2, "settings": AWARE},
+        "--tp 1 --pp 1 --dp 2 --precision-aware bf16,fp32",
+    ),
+    "out of the precision-aware optimizer": Resume(
+        "0.21",
+        "precision-aware",
+        {"dp": 1, "settings": {"use_precision_aware_optimizer": False}},
+        "--dp 1 --precision-aware '' --sharding fully_reshardable",
     ),
     "mtp": Resume("0.21", "mtp", {"pp": 1}, "--pp 1"),
     "rng follows dp": Resume("0.21", "v021-qwen2-moe-fp16", {"dp": 2}, "--dp 2 --rng"),

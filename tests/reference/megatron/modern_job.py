@@ -58,21 +58,7 @@ class Job:
     """One rank of a real Megatron job. Torch and Megatron are imported below, after the shims that must come first."""
 
     def __init__(self, flags):
-        from megatron.core.enums import ModelType
-        from megatron.training import argument_utils, global_vars, initialize, training
-        from megatron.training.arguments import parse_and_validate_args
-
-        sys.argv = ["pretrain_gpt.py", *flags]
-        self.args = args = parse_and_validate_args()
-        hybrid = getattr(args, "hybrid_layer_pattern", None)
-        make = argument_utils.hybrid_config_from_args if hybrid else argument_utils.gpt_config_from_args
-        config = argument_utils.pretrain_cfg_container_from_args(args, make(args))
-        config.validate()
-        global_vars.set_run_config(config)
-        groups = initialize.initialize_megatron(allow_no_cuda=True, skip_dependency_compilation=True, training=True)
-        self.chunks, self.optimizer, self.scheduler = training.setup_model_and_optimizer(
-            ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups
-        )
+        self.chunks, self.optimizer, self.scheduler = self.parts = training_run.set_up(flags)
         settings = get_model_config(self.chunks[0])
         settings.grad_scale_func = self.optimizer.scale_loss
         settings.finalize_model_grads_func = finalize_model_grads
@@ -217,29 +203,6 @@ class Job:
         }
         return sorted(set().union(*from_all_ranks(seen)))
 
-    def save(self):
-        from megatron.training import checkpointing, global_vars, training
-
-        state = global_vars.get_train_state()
-        state.iteration, state.consumed_train_samples = self.iteration, self.iteration * 4
-        checkpointing.save_checkpoint(
-            self.iteration,
-            self.chunks,
-            self.optimizer,
-            self.scheduler,
-            0,
-            preprocess_common_state_dict_fn=training.preprocess_common_state_dict,
-        )
-
-    def load(self, folder, finetune):
-        from megatron.training import checkpointing, global_vars
-
-        policy = global_vars.get_run_config().checkpoint
-        policy.load, policy.finetune = folder, finetune
-        self.iteration, _ = checkpointing.load_checkpoint(
-            self.chunks, self.optimizer, self.scheduler, restore_training_state=True
-        )
-
 
 def work():
     faulthandler.dump_traceback_later(25)  # shows where a rank hangs
@@ -262,7 +225,7 @@ def work():
                 }
             job.chunks[0].train()
         groups = job.groups()
-        job.save()
+        training_run.save(job.parts, job.iteration, job.iteration * 4)
         if options.verbose:
             report(f"module order: {[name for name, _ in unwrap_model(job.chunks)[0].named_parameters()]}")
         after = [job.step(forward) for _ in range(3)]
@@ -276,7 +239,7 @@ def work():
     case, truth = json.loads(Path("case.json").read_text()), load_file("truth.safetensors")
     if not options.no_truth:
         job.randomize(77)
-    job.load(source, options.finetune)
+    job.iteration = training_run.load(job.parts, source, options.finetune)
     live = {} if options.no_truth else job.gather()
     keys = [
         k
@@ -318,8 +281,8 @@ if __name__ == "__main__":
     for shim in options.shim:
         getattr(modern_shims, f"before_import_{shim}", lambda: None)()
     import cpu_shim
-    import megatron.training.training  # noqa: F401  (imported once, before the fork)
     import torch
+    import training_run
     from megatron.core import parallel_state as mpu
     from megatron.core.distributed import finalize_model_grads
     from megatron.core.pipeline_parallel import get_forward_backward_func

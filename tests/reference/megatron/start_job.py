@@ -78,22 +78,11 @@ def imitate_engine() -> None:
 
 
 def from_command_line(job: dict[str, str]) -> Any:
-    from megatron.core.enums import ModelType
-    from megatron.training import argument_utils, checkpointing, global_vars, initialize, training
-    from megatron.training.arguments import parse_and_validate_args
+    from training_run import load, set_up
 
     rate = [] if "--lr " in job["line"] else ["--lr", "0.001"]
-    sys.argv = ["pretrain_gpt.py", *shlex.split(job["line"]), *ON_CPU.split(), *rate]
-    args = parse_and_validate_args()
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    config.validate()
-    global_vars.set_run_config(config)
-    groups = initialize.initialize_megatron(allow_no_cuda=True, skip_dependency_compilation=True, training=True)
-    chunks, optimizer, scheduler = training.setup_model_and_optimizer(
-        ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups
-    )
-    global_vars.get_run_config().checkpoint.load = job["checkpoint"]
-    checkpointing.load_checkpoint(chunks, optimizer, scheduler, restore_training_state=True)
+    chunks, *_ = parts = set_up([*shlex.split(job["line"]), *ON_CPU.split(), *rate])
+    load(parts, job["checkpoint"])
     return chunks[0]
 
 
@@ -149,8 +138,7 @@ def work(job: dict[str, str]) -> bool:
 def main(jobs: Path) -> None:
     prepare_environment()
     import cpu_shim
-    import megatron.training.training  # noqa: F401  (imported once, before the forks)
-    import run  # noqa: F401
+    import training_run  # noqa: F401  (imported once, before the forks)
 
     cpu_shim.use_group_step_adam()
     results = {}
