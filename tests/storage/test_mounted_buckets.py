@@ -12,6 +12,8 @@ from ckpttool.storage import mounts
 from ckpttool.storage.commit import mount_staging
 from ckpttool.storage.commit.journal import Job
 from ckpttool.storage.commit.staging import attached, free_space, replace_file, staged
+from ckpttool.engine.nodes import on_all_nodes
+from ckpttool.storage.files import entry_at
 from tests.corpus import case, snapshot
 from tests.storage.mounts import Gcsfuse, Mountpoint
 from tests.storage.system import KILLED, System, fail, in_child, tiny_model, tree, visible
@@ -186,6 +188,26 @@ def test_a_bucket_s_rename_is_not_relied_on_even_where_it_works(mounted, root, t
     assert [call.paths[1] for call in system.calls if call.name == "rename"][-1] == str(root / "out/latest")
     ckpttool.reshard(ZERO.checkpoint, root / "out", dp=3, force=True)
     assert ckpttool.verify(root / "out").ok
+
+
+@pytest.mark.parametrize(("mounted", "folders"), [("fuse.gcsfuse bucket", 1), ("ext4 /dev/sda", 2)])
+def test_nodes_share_a_bucket_though_each_makes_up_its_inodes(mounted, folders, root, tmp_path, monkeypatch):
+    """On the nodes' own disks, other inodes mean other folders."""
+    device = root.stat().st_dev
+    (table := tmp_path / "mountinfo").write_text(f"1 2 {os.major(device)}:{os.minor(device)} / /m rw - {mounted} rw\n")
+    monkeypatch.setattr(mounts, "_MOUNTS", str(table))
+    folder, seen = entry_at(str(root)), []
+
+    def exchange(topic, own):
+        seen.append(own)
+        return seen
+
+    team = SimpleNamespace(rank=0, size=2, exchange=exchange)
+    on_all_nodes(folder, team)
+    root.rename(tmp_path / "as the first node saw it")
+    root.mkdir()
+    found = on_all_nodes(folder, team)
+    assert (len(found), found[0] is folder) == (folders, folders == 1)
 
 
 def test_a_mount_that_reports_no_size_is_not_full(root, monkeypatch):
