@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttool
-from tests.corpus import FIXTURES, case, exported, writable_copy
+from tests.corpus import FIXTURES, case, config_file, exported, writable_copy
 
 RUNS = FIXTURES / "trainers"
 PLAIN, LORA, TIED = (RUNS / name / "run/checkpoint-6" for name in ("trainer", "trainer-lora", "trainer-tied-qwen3"))
@@ -51,6 +51,66 @@ def test_an_adapter_whose_shapes_do_not_confirm_the_order_is_refused(tmp_path):
     save_file(swapped, source / "adapter_model.safetensors")
     with pytest.raises(ckpttool.UsageError, match="--param-order FILE names it"):
         ckpttool.convert(source, tmp_path / "out", "dcp")
+
+
+def with_json(source, name, tmp_path, **changes):
+    copy = writable_copy(source, tmp_path / "source")
+    (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | changes))
+    return copy
+
+
+def first_moments(folder):
+    with ckpttool.open(folder) as tensors:
+        return {key.removeprefix("exp_avg/") for key in tensors if key.startswith("exp_avg/")}
+
+
+def test_a_model_needs_no_family_for_its_order(tmp_path):
+    assert first_moments(with_json(PLAIN, "config.json", tmp_path, model_type="gemma")) == first_moments(PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "changes"),
+    [
+        (PLAIN, "config.json", {"model_type": "unheard_of"}),
+        (PLAIN, "config.json", {"auto_map": {"AutoModel": "own.Model"}}),
+        (LORA, "adapter_config.json", {"base_model_name_or_path": "facebook/xglm-564M"}),
+    ],
+    ids=["unknown", "own code", "k before q"],
+)
+def test_familiar_names_and_fitting_shapes_do_not_prove_an_order(source, name, changes, tmp_path):
+    with pytest.raises(ckpttool.UsageError, match="--param-order FILE names it"):
+        ckpttool.convert(with_json(source, name, tmp_path, **changes), tmp_path / "out", "dcp")
+
+
+@pytest.mark.parametrize(("frozen", "is_certain"), [(0, True), (2, False)], ids=["the embedding", "k, or else v"])
+def test_frozen_parameters_are_found_where_shapes_leave_no_choice(frozen, is_certain, tmp_path):
+    source = writable_copy(PLAIN, tmp_path / "source")
+    saved = loaded(source / "optimizer.pt")
+    del saved["state"][frozen], saved["param_groups"][0]["params"][frozen]
+    torch.save(saved, source / "optimizer.pt")
+    numbers = set(map(str, saved["state"]))
+    assert first_moments(source) == (first_moments(PLAIN) - {"model.embed_tokens.weight"} if is_certain else numbers)
+
+
+@pytest.mark.parametrize("to", ["trainer", "megatron"])
+def test_experts_that_were_saved_apart_meet_their_fused_moments(to, tmp_path):
+    run, named, exports = case("dcp/fsdp2-qwen3-moe-dp3"), tmp_path / "named", tmp_path / "hf"
+    options = {"config": config_file(run, tmp_path), "allow_loss": "all"}
+    ckpttool.convert(run.checkpoint, named, "trainer", **options)
+    ckpttool.convert(named, exports, "hf")
+    source = with_json(named, "config.json", tmp_path, transformers_version="5.0.0")
+    (apart,) = exports.glob("*.safetensors")
+    assert "model.layers.0.mlp.experts.0.up_proj.weight" in load_file(apart.replace(source / "model.safetensors"))
+    saved = loaded(source / "optimizer.pt")
+    for group in saved["param_groups"]:
+        del group["param_names"]
+    torch.save(saved, source / "optimizer.pt")
+
+    assert ckpttool.verify(source).findings == ckpttool.verify(named).findings
+    for folder in (named, source):
+        settings = {"global_batch_size": 6} if to == "megatron" else {}
+        ckpttool.convert(folder, tmp_path / f"from-{folder.name}", to, allow_loss="all", settings=settings)
+    assert exported(tmp_path / "from-source", tmp_path) == exported(tmp_path / "from-named", tmp_path)
 
 
 def test_the_printed_batch_keeps_the_data_position(tmp_path):

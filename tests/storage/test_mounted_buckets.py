@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 import ckpttool
+from ckpttool.engine.distributed.nodes import on_all_nodes
 from ckpttool.storage import mounts
 from ckpttool.storage.commit import mount_staging
 from ckpttool.storage.commit.journal import Job
 from ckpttool.storage.commit.staging import attached, free_space, replace_file, staged
-from ckpttool.engine.nodes import on_all_nodes
 from ckpttool.storage.files import entry_at
 from tests.corpus import case, snapshot
 from tests.storage.mounts import Gcsfuse, Mountpoint

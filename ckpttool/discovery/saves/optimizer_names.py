@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
 
+from ckpttool.containers.text import read_json
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.tensors import Role
+from ckpttool.formats import peft
 from ckpttool.formats.common.trainer_files import is_undecayed
-from ckpttool.formats.peft.names import bare, factor_named
+from ckpttool.formats.state_dict.numbered import placings
+from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.wrappers import unwrapped
 
 IN_MODULE_ORDER = "the optimizer holds the model's parameters in module order; --param-order FILE gives another"
@@ -42,55 +45,19 @@ def by_name(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
 
 
 def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """The weight for each numbered parameter. Empty unless the optimizer holds them all, in one known order."""
-    numbers, shapes, weights = list(optimizer.state.parameters), state_shapes(optimizer), model.role(Role.MODEL)
+    """The weight for each numbered parameter. Empty unless the shapes fit the model's known orders in just one way."""
+    numbers, shapes = list(optimizer.state.parameters), state_shapes(optimizer)
     if not shapes or not all(number.isdecimal() for number in numbers):
         return {}
-    fitting = {
-        tuple(order)
-        for order in _orders(model)
-        if len(order) == len(numbers)
-        and all(
-            shapes.get(n, weights[name].shape) == weights[name].shape for n, name in zip(numbers, order, strict=True)
-        )
-    }
+    from ckpttool.mapping import in_memory  # slow to load, and most saves have no such optimizer
+
+    adapters = (read_json(file) for file in model.files if os.path.basename(file.path) == peft.CONFIG)
+    config, fitting = model.state.model_config or next(adapters, {}), set()
+    held = in_memory.with_fused_experts(Model(model.tensors, {}), config).weights
+    for order in in_memory.module_orders([name for name, weight in held.items() if not weight.alias_of], config):
+        for names in (order, sorted(order, key=is_undecayed)):  # one group, or the Trainer's two
+            fitting |= placings([shapes.get(number) for number in numbers], {name: held[name].shape for name in names})
     return dict(zip(numbers, fitting.pop(), strict=True)) if len(fitting) == 1 else {}
-
-
-def _orders(model: Checkpoint) -> Iterator[list[str]]:
-    """`model.parameters()`, and the Trainer's two groups: those with weight decay, then those without."""
-    for order in filter(None, (_module_order(model), *_adapter_orders(model))):
-        yield order
-        yield sorted(order, key=is_undecayed)
-
-
-def _adapter_orders(model: Checkpoint) -> Iterator[list[str]]:
-    """LoRA's factors follow their modules, A before B. An adapter names no family, so each whose names fit is tried."""
-    found = {name: factor_named(bare(name)) for name in model.role(Role.MODEL)}
-    factors = {name: factor for name, factor in found.items() if factor}
-    if not factors or len(factors) < len(found):
-        return
-    from ckpttool.mapping.catalog import builtin
-
-    catalog, weights = builtin(), {name: f"{factor.module}.weight" for name, factor in factors.items()}
-    for table in {family.in_memory or family.saved for family in catalog.families.values()}:
-        naming = catalog.namings[table]
-        if all(map(naming.match, weights.values())):
-            places = {name: (naming.position(weights[name]), factor.letter) for name, factor in factors.items()}
-            yield sorted(places, key=places.__getitem__)
-
-
-def _module_order(model: Checkpoint) -> list[str]:
-    """A safetensors file sorts its tensors by name, so only a known family tells their order."""
-    from ckpttool.mapping.catalog import builtin  # slow to load, and most saves have no such optimizer
-
-    config: Mapping[str, object] = model.state.model_config or {}
-    family = None if config.get("auto_map") else builtin().families.get(str(config.get("model_type")))
-    if family is None or family.in_memory:
-        return []
-    naming = builtin().namings[family.saved]
-    names = [name for name, w in model.role(Role.MODEL).items() if not (w.alias_of or naming.is_rebuilt(name))]
-    return sorted(names, key=naming.position) if all(map(naming.match, names)) else []
 
 
 def _bare(name: str) -> str:

@@ -59,9 +59,9 @@ def names_by_shape(
 
 
 def _only_order(groups: Sequence[Sequence[Shape]], weights: Mapping[str, Shape]) -> list[list[str]] | None:
-    if len(groups) == 1:  # a subsequence is the only one if matching from either end finds the same
-        first, last = (_greedy(groups[0][::way], list(weights.items())[::way])[::way] for way in (1, -1))
-        return [first] if first == last and all(first) else None
+    if len(groups) == 1:
+        found = placings(groups[0], weights)
+        return [list(found.pop())] if len(found) == 1 else None
     if not groups or len(groups) > _MOST_GROUPS:
         return None
 
@@ -74,9 +74,17 @@ def _only_order(groups: Sequence[Sequence[Shape]], weights: Mapping[str, Shape])
     return orders[0] if orders and len(orders) == 1 else None
 
 
-def _greedy(shapes: Sequence[Shape], weights: Sequence[tuple[str, Shape]]) -> list[str]:
-    remaining = iter(weights)
-    return [next((name for name, own in remaining if own == shape), "") for shape in shapes]
+def placings(shapes: Sequence[Shape | None], weights: Mapping[str, Shape]) -> set[tuple[str, ...]]:
+    """The first and the last way to find `shapes` in order among `weights`, of which some may be frozen.
+
+    If those two are the same, there is no other. None stands for any shape.
+    """
+
+    def greedy(way: int) -> tuple[str, ...]:
+        remaining = iter(list(weights.items())[::way])
+        return tuple(next((n for n, own in remaining if shape in (own, None)), "") for shape in shapes[::way])[::way]
+
+    return set(filter(all, map(greedy, (1, -1))))
 
 
 def _shapes(optimizer: Optimizer, numbers: Sequence[str], leaves: Mapping[KeyPath, Any]) -> dict[str, Shape]:

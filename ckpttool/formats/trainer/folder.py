@@ -27,6 +27,7 @@ from ckpttool.formats.trainer.names import in_memory
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
+from ckpttool.mapping.in_memory import with_fused_experts
 
 TRAINER = Setting("trainer", boolean)
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
@@ -62,7 +63,7 @@ def own_model(source: Checkpoint, request: Request) -> Model | None:
     save = TrainerSave.of(source)
     if not save.files:
         return None
-    model = Model(source.tensors, source.state.parameters)
+    model = with_fused_experts(Model(source.tensors, source.state.parameters), source.state.model_config or {})
     unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
     model = in_memory(model, request.config or source.state.model_config or {}, save.json("adapter_config.json"))
     return replace(model, assumptions=tuple(unused))

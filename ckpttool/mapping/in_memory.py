@@ -1,0 +1,74 @@
+"""Restores what `save_pretrained` loses of a model in memory: the order of its parameters, and its fused experts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from ckpttool.containers.text import read_yaml
+from ckpttool.core.arrays.records import InMemory
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.arrays.views import stack
+from ckpttool.core.checkpoint import by_key
+from ckpttool.core.tensors import Tensor
+from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.translate import renamed
+
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_FUSED = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_proj": (("down_proj", "w2"),)}
+"""The parts of each fused tensor, under their usual names and under Mixtral's."""
+
+
+@cache
+def _table() -> Any:
+    from importlib import resources  # slow to import
+
+    file = resources.files("ckpttool.mapping") / "module_orders.yaml"
+    return read_yaml(InMemory(file.read_bytes(), file.name))
+
+
+def _orders_of(config: Mapping[str, Any]) -> list[Any]:
+    """A model with code of its own may have any order, whatever its type."""
+    known = [order for order in _table()["orders"] if config.get("model_type") in order["model_types"].split()]
+    return [] if config.get("auto_map") else known
+
+
+def module_orders(names: Collection[str], config: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Yields the parameters among `names` in each order that the model may have.
+
+    `config` is the model's or an adapter's, which may be for any model.
+    """
+    names = [name for name in names if not re.search(_table()["buffers"], name)]
+    is_lookalike = re.search(_table()["lookalikes"], str(config.get("base_model_name_or_path")))
+    is_any = config.get("peft_type") == "LORA" and not is_lookalike
+    for order in _table()["orders"] if is_any else _orders_of(config):
+        ranks = {word: rank for rank, word in enumerate(f"{_table()['in_every_model']} {order['words']}".split())}
+        places = {name: [int(p) if p.isdecimal() else ranks.get(p, -1) for p in name.split(".")] for name in names}
+        if not any(-1 in place for place in places.values()):
+            yield sorted(names, key=places.__getitem__)
+
+
+def with_fused_experts(model: Model, config: Mapping[str, Any]) -> Model:
+    """transformers 5 saves each expert apart, and trains a layer's experts as two tensors. Others stay as they are."""
+    found = [(match, weight) for name, weight in model.weights.items() if (match := _EXPERT.fullmatch(name))]
+    is_trained_apart = any(weight.name in model.parameters for _, weight in found)
+    is_before_5 = str(config.get("transformers_version") or "4.").startswith("4.")
+    if not found or is_trained_apart or is_before_5 or not _orders_of(config):
+        return model
+    blocks: dict[str, dict[tuple[int, str], Tensor]] = {}
+    for match, weight in found:
+        blocks.setdefault(match[1], {})[int(match[2]), match[3]] = weight
+    tensors = dict(model.tensors)
+    for block, apart in blocks.items():
+        for name, parts in _FUSED.items():
+            rows = [[apart.get((e, a)) or apart.get((e, b)) for a, b in parts] for e in range(len(apart) // 3)]
+            weights = [tensors.pop(weight.key) for row in rows for weight in row if weight]
+            if len(weights) != len(rows) * len(parts) or len({(w.dtype, w.shape) for w in weights}) != 1:
+                return model
+            array = stack([concatenate([weight.array for weight in row if weight]) for row in rows])
+            tensors |= by_key([replace(weights[0], name=f"{block}.{name}", array=array, replicas=())])
+    fused = replace(model, tensors=tensors)
+    return renamed(fused, {name: name.replace(".block_sparse_moe.", ".mlp.") for name in fused.weights})
