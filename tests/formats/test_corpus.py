@@ -8,6 +8,19 @@ import pytest
 import ckpttool
 from tests.corpus import DAMAGED, case, differing, each, exported, healthy_cases, raw_tensors
 
+AXES = ("tp", "pp", "dp", "ep", "ranks")
+RECORDED = {
+    "dcp/torch-save": (),
+    "dcp/torchtitan-0.2": ("dp", "ranks"),
+    "dcp/": ("ranks",),
+    "deepspeed/": AXES,
+    "fsdp_ranks/": ("dp", "ranks"),
+    "hf/": (),
+    "megatron/": AXES,
+    "nanotron/": ("tp", "pp", "dp"),
+}
+"""The axes that the cases record, by the start of their names. `inspect` must give these, and no others."""
+
 
 def fused_experts(tensors):
     """As transformers holds experts in memory, from one tensor for each in the files."""
@@ -58,6 +71,14 @@ def test_export_equals_the_truth(case, tmp_path):
     assert differing(under_the_truths_keys(case, exported(case.checkpoint, tmp_path)), case.truth()) == []
 
 
+def recorded_sizes(case):
+    """The sizes of the job that wrote a case, as far as its files record them."""
+    job = case.facts["topology"]
+    job = job | {"ranks": job["tp"] * job["pp"] * job["dp"]}
+    axes = next(axes for prefix, axes in RECORDED.items() if case.name.startswith(prefix))
+    return {axis: job[axis] for axis in axes}
+
+
 @each(healthy_cases())
 def test_inspect_agrees_with_the_case(case):
     report = ckpttool.inspect(case.checkpoint, tensors=True)
@@ -65,8 +86,9 @@ def test_inspect_agrees_with_the_case(case):
     assert report.resume[ckpttool.Part.OPTIMIZER] is not weights_only
     if not weights_only and case.facts.get("architecture") != "convnet":
         assert report.step == case.facts["step"]
-    for axis, size in case.facts["topology"].items():
-        assert getattr(report.topology, axis, None) in (size, None), axis
+    assert {axis: size for axis in AXES if (size := getattr(report.topology, axis))} == recorded_sizes(case)
+    for name in {"vpp", "zero_stage"} & case.facts["topology"].keys():
+        assert getattr(report.topology, name) == case.facts["topology"][name], name
 
 
 @each([case(name) for name in ("dcp/oddities", "dcp/hsdp-async-threads", "deepspeed/zero3_bf16_dp3_tied_frozen")])
