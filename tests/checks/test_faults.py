@@ -14,7 +14,7 @@ from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.arrays.views import narrow
 from ckpttool.storage.files import entry_at
 from tests import damage
-from tests.containers.test_torch_files import write
+from tests.containers.torch.test_torch_files import write
 from tests.corpus import FIXTURES, ROOT, case
 
 

@@ -6,7 +6,7 @@ import ckpttool
 from tests import damage
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, config_file
-from tests.formats.test_dcp import chunk_table
+from tests.formats.dcp.test_dcp import chunk_table
 
 pytestmark = pytest.mark.conformance
 

@@ -15,7 +15,7 @@ from ckpttool.engine.fetch import fetch
 from tests.corpus import FIXTURES, case, exported, raw_tensors
 from tests.damage import read
 from tests.formats.deepspeed import files as deepspeed_files
-from tests.formats.test_state_dicts import job, saved
+from tests.formats.state_dict.test_state_dicts import job, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

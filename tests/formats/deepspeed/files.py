@@ -5,7 +5,7 @@ from ckpttool.containers.torch.read import read_torch
 from ckpttool.containers.torch.write import torch_file
 from ckpttool.engine.fetch import fetch
 from ckpttool.storage.files import entry_at
-from tests.containers.test_torch_files import write
+from tests.containers.torch.test_torch_files import write
 from tests.corpus import case
 
 

@@ -7,7 +7,7 @@ from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.arrays.dtypes import FLOAT32
 from ckpttool.core.arrays.lazy import zeros
 from ckpttool.formats.deepspeed.layout.partitions import round_robin, undo_round_robin
-from tests.containers.test_torch_files import write
+from tests.containers.torch.test_torch_files import write
 from tests.corpus import case, differing, exported
 from tests.damage import read
 from tests.formats.deepspeed.files import config_as_path, edit, load, one, saved

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import ckpttool
 from ckpttool.core.errors import unless_malformed
 from tests.corpus import FIXTURES, case, config_file, each, healthy_cases
-from tests.formats.test_state_dicts import job, saved
+from tests.formats.state_dict.test_state_dicts import job, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

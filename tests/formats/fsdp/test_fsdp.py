@@ -19,7 +19,7 @@ from ckpttool.storage.files import entry_at
 from tests import damage
 from tests.checks import test_faults
 from tests.checks.test_faults import Subject, assert_fails_naming, one
-from tests.containers.test_torch_files import write
+from tests.containers.torch.test_torch_files import write
 from tests.corpus import ROOT, case, differing, each, exported, healthy_cases, snapshot
 
 FSDP2, FSDP1, HSDP = (case(f"fsdp_ranks/{name}") for name in ("fsdp2-dp3", "fsdp1-dp3-tied", "hsdp-2x2-tied"))
