@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from ckpttool.operations.verify.background import BackgroundResult, verify_in_background
     from ckpttool.operations.verify.run import RunReport, verify_all, verify_when_done
     from ckpttool.operations.verify.save import VerifyReport, verify
-    from ckpttool.operations.write.pipeline import WriteReport, convert, reshard
+    from ckpttool.operations.write.pipeline import convert, reshard
+    from ckpttool.operations.write.report import WriteReport
 
 __version__ = "0.1.0"
 
@@ -82,7 +83,8 @@ __all__ = [
 _NAMES = {
     "formats.plan": "Fate",
     "operations.verify.background": "BackgroundResult verify_in_background",
-    "operations.write.pipeline": "WriteReport convert reshard",
+    "operations.write.pipeline": "convert reshard",
+    "operations.write.report": "WriteReport",
     "operations.diff.compare": "DiffReport diff",
     "operations.runs.save_state": "SaveReport SaveState",
     "operations.inspect.report": "InspectReport inspect",

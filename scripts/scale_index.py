@@ -23,7 +23,7 @@ from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.common.dcp_store.write import ValueEntry, item_size
 from ckpttool.formats.plan import Plan, Request
-from ckpttool.formats.registry import ADAPTERS, translator_of
+from ckpttool.formats.registry import TARGETS
 
 
 def plan_405b(to: str, layers: int, dp: int) -> Plan:
@@ -31,9 +31,7 @@ def plan_405b(to: str, layers: int, dp: int) -> Plan:
     stages = (7, *[8] * 14, 7) if layers == 126 else None
     settings = {"optimizer_format": "dp_reshardable"} if to == "megatron" else {}
     request = Request(tp=8, pp=16, dp=dp, pp_layout=stages, settings=settings, to=to)
-    return translator_of(ADAPTERS[to]).plan(
-        llama.model(lambda _, shape: zeros(FLOAT32, shape)), llama.counters, request
-    )
+    return TARGETS[to].from_neutral(llama.model(lambda _, shape: zeros(FLOAT32, shape)), llama.counters, request)
 
 
 def as_bytes(segments: list[Segment]) -> bytes:

@@ -19,7 +19,7 @@ from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import write_files
 from ckpttool.formats.plan import Request
-from ckpttool.formats.registry import ADAPTERS, translator_of
+from ckpttool.formats.registry import TARGETS
 from ckpttool.storage.commit.staging import staged
 
 
@@ -34,7 +34,7 @@ def main(out: str, times: int) -> None:
     noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02
     values = {"model": constant(noise), "exp_avg": constant(noise / 100), "exp_avg_sq": constant(noise**2)}
     model = llama.model(lambda role, shape: repeated(values[role], shape))
-    plan = translator_of(ADAPTERS["deepspeed"]).plan(model, llama.counters, Request(dp=4, zero_stage=2, to="deepspeed"))
+    plan = TARGETS["deepspeed"].from_neutral(model, llama.counters, Request(dp=4, zero_stage=2, to="deepspeed"))
     with staged(out) as staging:
         write_files(plan.files, staging, Gatherer(), Workers.within())
 

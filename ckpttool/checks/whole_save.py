@@ -80,8 +80,8 @@ def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Wor
 def _on_index(save: Save, model: JoinedModel, resumable: bool) -> list[Verdict]:
     """A model beside the main one may well be frozen, unless it is saved as the main one is."""
     checkpoint, main = model.checkpoint, save.components[0]
-    is_main, adapter = model.head is main, model.head.located.adapter
-    is_saved_alike = adapter is main.located.adapter and bool(adapter.pointers)
+    is_main, format = model.head is main, model.head.located.format
+    is_saved_alike = format is main.located.format and bool(format.pointers)
     is_trained = is_main or is_saved_alike or checkpoint.parts >= {Part.OPTIMIZER, Part.SCHEDULER}
     verdicts = index_verdicts(checkpoint, resumable and is_trained)
     if model.head.is_file and not checkpoint.tensors and not (is_main and save.is_whole):
@@ -129,7 +129,7 @@ def _on_files(save: Save, seals: SealCheck) -> Verdict:
 
 
 def _without_pointer(located: Located) -> Iterator[Finding]:
-    place, pointers = located.place, located.adapter.pointers
+    place, pointers = located.place, located.format.pointers
     if pointers and place.run and place.pointer is None and step_number(place.folder.name) is not None:
-        message = f"is missing, so {located.adapter.title} would not find this step"
+        message = f"is missing, so {located.format.title} would not find this step"
         yield Finding(Code.POINTER_MISSING, message, place.run.path_of(pointers[0].name))

@@ -17,7 +17,7 @@ import click
 from ckpttool.core.findings import Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.engine.workers import Progress
-from ckpttool.formats.registry import ADAPTERS
+from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.results import Identity
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def counted(count: int, noun: str) -> str:
 def headline(about: Identity) -> str:
     if about.format is None:
         return about.path
-    words = [" ".join(filter(None, (ADAPTERS[about.format].title, about.dialect)))]
+    words = [" ".join(filter(None, (TARGETS[about.format].title, about.dialect)))]
     words += [f"step {about.step}"] * (about.step is not None) + [str(about.topology)]
     words += [counted(about.files, "file"), size_text(about.bytes)] if about.files else []
     return ", ".join(filter(None, words))

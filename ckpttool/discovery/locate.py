@@ -6,7 +6,9 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ckpttool.containers.signatures import placeholder
 from ckpttool.containers.text import read_name
@@ -16,6 +18,7 @@ from ckpttool.core.errors import (
     DamagedError,
     NotACheckpointError,
     StorageError,
+    UnsupportedError,
     UsageError,
     damaged,
     unless_malformed,
@@ -40,15 +43,21 @@ from ckpttool.discovery.saves.placeholders import explained, unread_placeholders
 from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
 from ckpttool.discovery.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.engine.distributed.team import ALONE, Team
-from ckpttool.formats import single
-from ckpttool.formats.base import Adapter, Place, Pointer, ReadOptions
-from ckpttool.formats.registry import FOLDER_ADAPTERS, reader_of
+from ckpttool.formats.base import Format, Place, Pointer, ReadOptions
+from ckpttool.formats.common.given_order import minding_order
+from ckpttool.formats.registry import FORMATS, format_by_suffix, format_of_file
 from ckpttool.storage.files import File, Folder, dangling_link, dangling_links
 
 _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
-NESTED = Adapter("nested", "a save of several components", lambda folder: False)
-"""Stands for a folder that has no format of its own, only components."""
+
+class _Nested(Format):
+    """Stands for a folder that has no format of its own, only components."""
+
+    name, title = "nested", "a save of several components"
+
+
+NESTED = _Nested()
 
 Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 """Further folders of the same checkpoint, such as other nodes' disks."""
@@ -56,7 +65,7 @@ Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Located:
-    adapter: Adapter
+    format: Format
     place: Place
     team: Team = ALONE
 
@@ -89,9 +98,8 @@ class Located:
         return replace(checkpoint, findings=(*disagreeing, *checkpoint.findings))
 
     def _index(self, options: ReadOptions) -> Checkpoint:
-        reader = reader_of(self.adapter)
-        with unless_malformed(f"{self.path} is not laid out as {self.adapter.title} lays it out"):
-            checkpoint = reader.read(self.place, options)
+        with unless_malformed(f"{self.path} is not laid out as {self.format.title} lays it out"):
+            checkpoint = minding_order(partial(self.format.read, self.place), options)
         TENSORS.check(len(checkpoint.tensors), self.path)
         NAME_LENGTH.check(max(map(len, checkpoint.tensors), default=0), self.path)
         return checkpoint
@@ -120,34 +128,34 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
 def nested_in(folder: Folder) -> Located | None:
     """The component that a folder inside a save is, or the newest step if it is a run of its own."""
     found = _in_folder(folder) or (_below(folder) if any(map(is_numbered, folder.folders)) else None)
-    return None if found and found.adapter.is_model_folder and not export_in(found.place.folder) else found
+    return None if found and found.format.is_model_folder and not export_in(found.place.folder) else found
 
 
 def export_in(folder: Folder) -> Located | None:
     """A model or an adapter. Trainers also keep a config and a tokenizer in a folder without weights, which is none."""
-    exports = (adapter for adapter in FOLDER_ADAPTERS if adapter.is_export and adapter.recognises(folder))
-    return next((Located(a, Place(folder)) for a in exports if any(map(a.own_files.fullmatch, folder.files))), None)
+    exports = (format for format in FORMATS if format.is_export and format.recognises(folder))
+    return next((Located(f, Place(folder)) for f in exports if any(map(f.own_files.fullmatch, folder.files))), None)
 
 
 def _in_folder(folder: Folder) -> Located | None:
     """The checkpoint that a folder is, wraps or points to."""
     refuse_unread(folder)
-    for adapter in FOLDER_ADAPTERS:
-        for pointer in adapter.pointers:
+    for format in FORMATS:
+        for pointer in format.pointers:
             if (file := folder.files.get(pointer.name)) and pointer.claims(folder):
-                step = _pointed_at(folder, pointer, file, adapter)
-                inside = None if adapter.recognises(step) else _in_folder(step) or Located(NESTED, Place(step))
-                own = inside.adapter if inside else adapter
-                return Located(own, Place(step, folder, file, adapter.wraps(folder)))
-    for adapter in FOLDER_ADAPTERS:
-        if adapter.recognises(folder):
-            return Located(adapter, Place(folder))
-        if adapter.wraps(folder) and (steps := list(filter(adapter.recognises, folder.folders.values()))):
-            return Located(adapter, Place(_newest(folder, steps), folder, wrapped=True))
+                step = _pointed_at(folder, pointer, file, format)
+                inside = None if format.recognises(step) else _in_folder(step) or Located(NESTED, Place(step))
+                own = inside.format if inside else format
+                return Located(own, Place(step, folder, file, format.wraps(folder)))
+    for format in FORMATS:
+        if format.recognises(folder):
+            return Located(format, Place(folder))
+        if format.wraps(folder) and (steps := list(filter(format.recognises, folder.folders.values()))):
+            return Located(format, Place(_newest(folder, steps), folder, wrapped=True))
     return None
 
 
-def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> Folder:
+def _pointed_at(run: Folder, pointer: Pointer, file: File, format: Format) -> Folder:
     text = read_name(file)
     try:
         name = os.path.normpath(pointer.folder_name(text)) if text else ""
@@ -162,9 +170,9 @@ def _pointed_at(run: Folder, pointer: Pointer, file: File, adapter: Adapter) -> 
         found = placeholder(Record(file, 0, file.size))
         raise damaged(Code.POINTER_BROKEN, found.message if found else cause, file.path)
     refuse_unread(step)
-    if not (adapter.recognises(step) or (pointer.any_format and holds_a_save(step))):
+    if not (format.recognises(step) or (pointer.any_format and holds_a_save(step))):
         list(step.walk())  # a folder that may not be listed is no broken pointer, and raises here
-        raise damaged(Code.POINTER_BROKEN, f"names {name}, which holds no {adapter.title} checkpoint", file.path)
+        raise damaged(Code.POINTER_BROKEN, f"names {name}, which holds no {format.title} checkpoint", file.path)
     return step
 
 
@@ -194,7 +202,7 @@ def _below(folder: Folder) -> Located | None:
         is_nested = PIPELINE_INDEX in folder.files or runs or any(map(holds_a_save, inner))
         return Located(NESTED, Place(folder)) if is_nested and not any(map(is_saved_file, folder.files)) else None
     found = _in_folder(newest) or _of_files(newest) or Located(NESTED, Place(newest))
-    return found if found.place.run or found.place.file else Located(found.adapter, Place(found.place.folder, folder))
+    return found if found.place.run or found.place.file else Located(found.format, Place(found.place.folder, folder))
 
 
 def _steps_among(folder: Folder, inner: list[Folder]) -> list[Folder]:
@@ -228,7 +236,7 @@ def _newest(run: Folder, steps: list[Folder]) -> Folder:
 
 def _of_files(folder: Folder) -> Located | None:
     """One file, the newest of a run that saves one for each step, or a save whose components are files."""
-    files = [file for file in folder.files.values() if single.has_known_suffix(file) or is_container(file.name)]
+    files = [file for file in folder.files.values() if format_by_suffix(file) or is_container(file.name)]
     saves = [file for file in files if is_saved_file(file.name)]
     if len({step_number(file.name) for file in saves}) > 1:
         last = max(step_number(file.name) or 0 for file in saves)
@@ -243,8 +251,8 @@ def _of_files(folder: Folder) -> Located | None:
 
 
 def file_alone(file: File, folder: Folder) -> Located | None:
-    adapter = single.adapter_for(file)
-    return Located(adapter, Place(folder, file=file)) if adapter else None
+    format = format_of_file(file)
+    return Located(format, Place(folder, file=file)) if format else None
 
 
 def _at_file(file: File, folder: Folder) -> Located | None:
@@ -254,10 +262,11 @@ def _at_file(file: File, folder: Folder) -> Located | None:
     if file.name == PIPELINE_INDEX:
         return _below(folder)
     alone = file_alone(file, folder)
-    if alone and single.is_export(file):
-        return alone
+    with suppress(DamagedError, UnsupportedError):
+        if (format := format_of_file(file)) and format.is_ours(file):
+            return alone
     for depth, above in enumerate(_ancestors(folder)):
-        if any(adapter.recognises(above) or adapter.wraps(above) for adapter in FOLDER_ADAPTERS):
+        if any(format.recognises(above) or format.wraps(above) for format in FORMATS):
             around = _in_folder(above)
             if around and (_belongs(file, around) or not (alone or depth)):
                 return around

@@ -8,11 +8,11 @@ from ckpttool.core.errors import (
 from ckpttool.discovery.runs.names import is_numbered
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
 from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
-from ckpttool.formats.registry import FOLDER_ADAPTERS
+from ckpttool.formats.registry import FORMATS
 from ckpttool.storage.files import Folder, UnreachableError
 
 _DEEPEST_COMPONENT = 4
-POINTERS = [pointer for adapter in FOLDER_ADAPTERS for pointer in adapter.pointers]
+POINTERS = [pointer for format in FORMATS for pointer in format.pointers]
 
 
 def holds_a_save(folder: Folder, depth: int = _DEEPEST_COMPONENT) -> bool:
@@ -24,7 +24,7 @@ def holds_a_save(folder: Folder, depth: int = _DEEPEST_COMPONENT) -> bool:
 
 
 def is_step(folder: Folder) -> bool:
-    return any(a.recognises(folder) for a in FOLDER_ADAPTERS) or any(p.name in folder.files for p in POINTERS)
+    return any(f.recognises(folder) for f in FORMATS) or any(p.name in folder.files for p in POINTERS)
 
 
 def is_run(folder: Folder) -> bool:
@@ -33,7 +33,7 @@ def is_run(folder: Folder) -> bool:
 
 
 def is_export(folder: Folder) -> bool:
-    return next((adapter.is_export for adapter in FOLDER_ADAPTERS if adapter.recognises(folder)), False)
+    return next((format.is_export for format in FORMATS if format.recognises(folder)), False)
 
 
 def is_container(file_name: str) -> bool:

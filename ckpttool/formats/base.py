@@ -1,18 +1,29 @@
-"""What a format provides. Readers and writers are imported when they are used, which keeps start-up short."""
+"""Defines what a format provides. It imports its reader and writer when they are used, so start-up stays short."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
 
 from ckpttool.containers.seal import Manifest
+from ckpttool.containers.text import read_name
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import DamagedError, UsageError
+from ckpttool.core.findings import Code
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
 from ckpttool.storage.files import File, Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.plan import Plan, Request
+    from ckpttool.formats.common.neutral import Counters
+    from ckpttool.formats.plan import Outcome, Plan, Request
+    from ckpttool.mapping.architecture import Model
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,11 +32,19 @@ class Pointer:
 
     name: str
     folder_name: Callable[[str], str] = str
-    """From the file's stripped text to the name of the step's folder. May raise `ValueError`."""
+    """Turns the file's stripped text into the name of the step's folder. May raise `ValueError`."""
     claims: Callable[[Folder], bool] = lambda run: True
-    """Whether the file in this run folder is this format's, where another format has one of the same name."""
+    """Says whether the file in this run folder is this format's, where another format has one of the same name."""
     any_format: bool = False
     """The trainer that writes it has several back ends, so the step may hold components of any format."""
+
+    def target(self, file: File) -> str | None:
+        """Returns the path that the file names below its run, or None if it names nothing."""
+        try:
+            text = read_name(file)
+            return os.path.normpath(self.folder_name(text)) if text and "\0" not in text else None
+        except (DamagedError, ValueError):
+            return None
 
 
 @dataclass(frozen=True)
@@ -34,7 +53,7 @@ class DigestList:
 
     name: str
     read: Callable[[File, Mapping[str, int]], Manifest]
-    """Is also given the present size of each file in the folder."""
+    """It is also given the present size of each file in the folder."""
 
 
 @dataclass(frozen=True)
@@ -65,55 +84,228 @@ class ReadOptions:
     """Names in the optimizer's order, for state that is stored by position."""
 
 
-class Reader(Protocol):
-    """The module `<format>.read`."""
-
-    def read(self, place: Place, options: ReadOptions) -> Checkpoint: ...
-
-
-class Writer(Protocol):
-    """The module `<format>.write`."""
-
-    def plan(self, source: Checkpoint, place: Place, request: Request) -> Plan:
-        """Take every tensor's values from `source.tensors`, never from `source.native`: they carry the checks."""
-
-
 @dataclass(frozen=True)
-class Adapter:
+class Origin:
+    """Where the source of a conversion lies, and which formats can interpret it."""
+
+    place: Place
+    format: Format
+    names: Format
+    """The format whose names the tensors have. An export keeps those of the format that it came from."""
+    counts: Format
+    """The format that can interpret the step, the schedule and the data position."""
+
+
+class Format:
+    """One framework's way to store a checkpoint. A new format needs `recognises`, `read` and `from_neutral`."""
+
     name: str
     title: str
-    recognises: Callable[[Folder], bool]
-    """Whether this is a step's folder, by names alone. A crashed save counts, so that it is reported as damaged."""
-    pointers: tuple[Pointer, ...] = ()
-    wraps: Callable[[Folder], bool] = lambda folder: False
-    """Whether a folder above a step's belongs to that one save."""
-    is_export: bool = False
-    """Holds tensors for use elsewhere, not a run to resume, so leaving state out needs no `--allow-loss`."""
-    is_one_file: bool = False
-    writes_weights_only: bool = False
-    """Its writer also takes a source of which only the weights are left, and so keeps its version and topology."""
-    digest_list: DigestList | None = None
     dialects: tuple[str, ...] = ()
-    """Those that `--to` takes. Each names tensors in its own way, so it counts as another format."""
-    needs_family: tuple[str, ...] = ()
-    """Which of `name` and `dialects` have a fixed set of tensor names."""
-    is_lora: bool = False
-    """Holds a LoRA adapter and no model."""
-    has_own_settings: bool = False
-    """It describes its model in its own words, and its reader holds the tensors against those."""
-    own_files: re.Pattern[str] = re.compile(r"(?!)")
+    """Further names that `--to` takes. Each names tensors in its own way, so it counts as another format."""
+    spellings: tuple[str, ...] = ()
+    """Other words for `name`, in lower case and without punctuation."""
+
+    # Finding a save.
+
+    pointers: tuple[Pointer, ...] = ()
+    own_files = re.compile(r"(?!)")
     """The names of its ranks' or shards' files. One that the reader does not claim is left from an earlier save."""
+    digest_list: DigestList | None = None
+    is_export = False
+    """Its files hold tensors for use elsewhere, so discovery ranks them below a save that a job resumes from."""
+    is_model_folder = False
+
+    def recognises(self, folder: Folder) -> bool:
+        """Says by names alone whether this is a step's folder. A crashed save counts, so that it is called damaged."""
+        return False
+
+    def wraps(self, folder: Folder) -> bool:
+        """Says whether a folder above a step's belongs to that one save."""
+        return False
+
+    def is_copy(self, step: Folder) -> bool:
+        """Says whether a step's folder is a converted copy of another, and so no save of its run."""
+        return False
+
+    # Pointing a job at a save.
 
     @property
-    def is_model_folder(self) -> bool:
-        """An export that a library loads: weights, their config and a tokenizer, and never training state."""
-        return self.is_export and not self.is_one_file
+    def pointer_files(self) -> tuple[str, ...]:
+        return tuple(pointer.name for pointer in self.pointers)
+
+    def pointer_targets(self, run: Folder) -> dict[str, str | None]:
+        """Returns what each of its pointer files in `run` names."""
+        return {p.name: p.target(run.files[p.name]) for p in self.pointers if p.name in run.files and p.claims(run)}
+
+    def can_point_at(self, name: str) -> bool:
+        """Says whether its pointer file can spell the name of this folder."""
+        return False
+
+    def pointer_contents(self, run: Folder, step: Folder) -> dict[str, bytes | None]:
+        """Returns the files that make a job resume from `step`, in the order of writing. None removes a file."""
+        return {}
+
+    def pointed_name(self, name: str, step: int) -> str | None:
+        """Returns a name for this save that a pointer can spell. None means that a job is given the save itself."""
+        return None
+
+    def loads_as_saved(self, checkpoint: Checkpoint) -> bool:
+        """Says whether the job that saved a checkpoint loads it again with no further setting."""
+        return True
+
+    def saved_degree(self, checkpoint: Checkpoint, degree: str) -> int | None:
+        """Returns a degree such as "tp" of the job that saved. A model axis that is not recorded was not used."""
+        recorded: int | None = getattr(checkpoint.topology, degree)
+        return 1 if recorded is None and degree not in ("dp", "zero_stage") else recorded
+
+    def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
+        """Says whether a job loads the checkpoint at another topology by itself. `planned` is from a dry run."""
+        return False
+
+    # Reading.
+
+    has_own_settings = False
+    """It describes its model in its own words, and its reader holds the tensors against those."""
+
+    def read(self, place: Place, options: ReadOptions) -> Checkpoint:
+        """Indexes a save as lazy arrays, and reports the format's own faults as findings."""
+        raise NotImplementedError
+
+    def model_of(self, source: Checkpoint, request: Request) -> Model:
+        """Returns the model under neutral names, or under its own if nothing says what model it is.
+
+        It may use only `source.tensors`, `state.parameters` and `state.model_config`, since an export keeps no more.
+        """
+        from ckpttool.formats.common.own_names import stored_model
+
+        return stored_model(source, request)
+
+    def counters_of(self, source: Checkpoint) -> Counters:
+        """Says how far the run has come."""
+        from ckpttool.formats.common.neutral import Counters
+
+        return Counters(step=source.state.step, consumed_samples=source.state.consumed_samples)
+
+    def state_dict_of(self, source: Checkpoint, origin: Origin, request: Request) -> Model:
+        """Returns the tensors as an FSDP2 job holds them: under transformers' names, with masters as weights."""
+        from ckpttool.formats.common.neutral import without_masters
+        from ckpttool.formats.common.own_names import under_target_names
+        from ckpttool.formats.common.translation import neutral_model
+
+        return under_target_names(without_masters(neutral_model(origin.names, source, request)), request)
 
     def variant_of(self, checkpoint: Checkpoint) -> str:
-        """What `--to` calls a checkpoint of this format."""
+        """Returns what `--to` calls a checkpoint of this format."""
         return checkpoint.dialect if checkpoint.dialect in self.dialects else self.name
 
-    @property
-    def package(self) -> str:
-        """The package with its `read` and `write` modules."""
-        return f"ckpttool.formats.{'single' if self.is_one_file else self.name}"
+    def is_quantised(self, checkpoint: Checkpoint) -> bool:
+        """Says whether the weights mean something only together with scales that lie beside them."""
+        return False
+
+    def adapter_in(self, checkpoint: Checkpoint) -> Collection[str]:
+        """Returns the names of the weights, if they are an adapter that is stored without its model."""
+        return ()
+
+    # Writing. A plan takes every value from `source.tensors`, never from `source.native`: they carry the checks.
+
+    recovers: frozenset[Code] = frozenset()
+    """Failures of a source that do not matter to this target."""
+    needs_family: tuple[str, ...] = ()
+    """Which of `name` and `dialects` have a fixed set of tensor names."""
+
+    def settle(self, request: Request) -> Request:
+        """Adds to a request what naming this format as the target implies."""
+        return request
+
+    def room_for(self, further: Sequence[T]) -> Sequence[T]:
+        """Returns those of a save's further models that a conversion can store beside the main one."""
+        return ()
+
+    def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
+        """Says whether a conversion to this format is a reshard, which carries the source's own layout over."""
+        return source.format == self.name and request.to == self.variant_of(source)
+
+    def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan | None:
+        """Lays a checkpoint of this format out at another topology. None means that its files are only copied."""
+        return self.lay_out(source, Origin(place, self, self, self), request)
+
+    def after_reshard(self, source: Checkpoint, plan: Plan) -> Plan:
+        """Adds what this format knows about a resharded save, whichever format holds its tensors."""
+        return plan
+
+    def lay_out(self, source: Checkpoint, origin: Origin, request: Request) -> Plan:
+        """Lays out a checkpoint of any format, by way of the neutral form."""
+        from ckpttool.formats.common.translation import neutral_model, translated, with_untranslated
+
+        self.admit(source, origin, request)
+        model = neutral_model(origin.names, source, request)
+        plan = translated(source, model, origin.counts, self.title, request, self.from_neutral)
+        return plan if request.leaves_out else with_untranslated(plan, source)
+
+    def admit(self, source: Checkpoint, origin: Origin, request: Request) -> None:
+        """Refuses a source whose meaning would be lost in the neutral form."""
+        from ckpttool.formats.common.translation import require_understood
+        from ckpttool.mapping.lora import has_lora
+
+        if request.to in self.needs_family and (origin.format.adapter_in(source) or has_lora(source.role(Role.MODEL))):
+            raise UsageError(
+                "the checkpoint holds an adapter: use --to peft for the adapter alone, "
+                "or add --merge-lora --base PATH for the whole model"
+            )
+        origin.format.require_unquantised(source)
+        require_understood(source, same_format=False)
+
+    def require_unquantised(self, source: Checkpoint) -> None:
+        if self.is_quantised(source):
+            raise UsageError("the weights are FP8 with scales; add --dtype bfloat16 to dequantise them")
+
+    def from_neutral(self, model: Model, counters: Counters, request: Request) -> Plan:
+        """Lays out the folder that the framework is pointed at to resume, or to start from weights alone."""
+        raise UsageError(f"{self.title} can be read, and not written")
+
+
+class Export(Format):
+    """Holds tensors for use elsewhere. No job resumes from it, so leaving state out needs no `--allow-loss`."""
+
+    is_export = True
+
+    def is_quantised(self, checkpoint: Checkpoint) -> bool:
+        from ckpttool.formats.common.fp8 import scales_of
+
+        return any(scales_of(checkpoint.role(Role.MODEL)).values())
+
+    def settle(self, request: Request) -> Request:
+        return replace(request, leaves_out=frozenset(Part))
+
+    def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
+        return False
+
+    def reshard(self, source: Checkpoint, place: Place, request: Request) -> None:
+        return None
+
+
+class ModelFolder(Export):
+    """An export that a library loads: weights, their config and a tokenizer, and never training state."""
+
+    is_model_folder = True
+
+    def settle(self, request: Request) -> Request:
+        return replace(super().settle(request), weights_only=True)
+
+
+class FileFormat(Export, ABC):
+    """An export that is one file."""
+
+    suffixes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def recognises_file(self, file: File) -> bool:
+        """Tells by the file's content."""
+
+    @abstractmethod
+    def is_ours(self, file: File) -> bool:
+        """Says whether ckpttool wrote the file, which is then whole in itself wherever it lies."""
+
+    def room_for(self, further: Sequence[T]) -> Sequence[T]:
+        return further

@@ -73,6 +73,13 @@ class Request:
     """The target as the user named it: a format, or a dialect of one."""
     dtype: DType | None = None
     """Already applied to the weights that the writer is given."""
+    weights_only: bool = False
+    leaves_out: frozenset[Part] = frozenset()
+    """The parts of a resume that may be lost without `--allow-loss`, since the target is an export."""
+    base: str | None = None
+    """The model that `--merge-lora` folds the source's adapter into."""
+    has_new_values: bool = False
+    """A transform has computed new weights under the source's names."""
     families: Sequence[Source] = ()
     """The user's own family files."""
     tokenizer_files: Mapping[str, Source] = field(default_factory=dict)
@@ -158,6 +165,10 @@ class Outcome:
     fate: Fate
     note: str = ""
     """How it was remapped, or why it cannot follow and what the job then needs."""
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.fate in (Fate.KEPT, Fate.ABSENT)
 
 
 @dataclass(frozen=True)

@@ -1,68 +1,72 @@
-"""The list of formats, and the way from a name or a checkpoint to its adapter and that adapter's modules."""
+"""Lists the formats: those that ship, and those that other packages add through an entry point."""
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, cast
+from importlib.metadata import entry_points
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.formats import dcp, deepspeed, fsdp, hf, megatron, nanotron, peft, single, trainer
-from ckpttool.formats.base import Adapter, Reader, Writer
-from ckpttool.formats.common.given_order import MindingOrder
-
-if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Translator
+from ckpttool.core.errors import UsageError
+from ckpttool.formats.base import FileFormat, Format, Origin, Place
+from ckpttool.formats.dcp.format import Dcp
+from ckpttool.formats.deepspeed.format import DeepSpeed
+from ckpttool.formats.fsdp.format import Fsdp
+from ckpttool.formats.hf.format import HuggingFace
+from ckpttool.formats.megatron.format import Megatron
+from ckpttool.formats.nanotron.format import Nanotron
+from ckpttool.formats.peft.format import Peft
+from ckpttool.formats.single.format import Hdf5, Safetensors, Torch
+from ckpttool.formats.trainer.format import Trainer
+from ckpttool.storage.files import File
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
-FOLDER_ADAPTERS: tuple[Adapter, ...] = tuple(
-    package.ADAPTER for package in (fsdp, megatron, deepspeed, nanotron, dcp, hf, peft)
-)
-ADAPTERS = {adapter.name: adapter for adapter in (*FOLDER_ADAPTERS, *single.ADAPTERS)}
-_DIALECTS = {dialect: adapter for adapter in ADAPTERS.values() for dialect in adapter.dialects}
-TARGETS = ADAPTERS | _DIALECTS | {trainer.ADAPTER.name: trainer.ADAPTER}
-"""By the names that `--to` takes."""
-_SPELLINGS = {
-    **dict.fromkeys(("huggingface", "transformers"), "hf"),
-    **dict.fromkeys(("megatronlm", "megatroncore", "mcore"), "megatron"),
-    **dict.fromkeys(("pt", "pth", "pytorch"), "torch"),
-    "h5": "hdf5",
-    "safetensor": "safetensors",
-}
-
-
-def _module(adapter: Adapter, folder: str, name: str) -> str:
-    is_nested = adapter.name in ("dcp", "deepspeed", "megatron", "nanotron")
-    return f"{adapter.package}.{folder}.{name}" if is_nested else f"{adapter.package}.{name}"
-
-
-def reader_of(adapter: Adapter) -> Reader:
-    return MindingOrder(cast(Reader, importlib.import_module(_module(adapter, "read", "reader"))))
-
-
-def writer_of(adapter: Adapter) -> Writer:
-    return cast(Writer, importlib.import_module(_module(adapter, "write", "writer")))
-
-
-def translator_of(adapter: Adapter) -> Translator:
-    return cast("Translator", importlib.import_module(_module(adapter, "convert", "translator")))
+_SHIPPED = (Fsdp, Megatron, DeepSpeed, Nanotron, Dcp, HuggingFace, Peft, Safetensors, Torch, Hdf5, Trainer)
+_ADDED = tuple(entry.load() for entry in entry_points(group="ckpttool.formats"))
+FORMATS: tuple[Format, ...] = tuple(kind() for kind in (*_ADDED, *_SHIPPED))
+TARGETS = {name: format for format in FORMATS for name in (format.name, *format.dialects)}
+"""The formats by the names that `--to` takes."""
+_FILE_FORMATS = [format for format in FORMATS if isinstance(format, FileFormat)]
 
 
 def target_name(typed: str) -> str:
-    name = "".join(filter(str.isalnum, typed.lower()))
-    return _SPELLINGS.get(name, name)
+    """Returns the key in `TARGETS` for a format as a user typed it."""
+    names = {_letters(name): name for name in TARGETS} | {word: f.name for f in FORMATS for word in f.spellings}
+    if _letters(typed) not in names:
+        raise UsageError(f"unknown format {typed!r}; use one of {', '.join(TARGETS)}")
+    return names[_letters(typed)]
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def format_of(checkpoint: Checkpoint) -> Format:
+    return TARGETS[checkpoint.format]
 
 
 def variant_of(checkpoint: Checkpoint) -> str:
-    return ADAPTERS[checkpoint.format].variant_of(checkpoint)
+    return format_of(checkpoint).variant_of(checkpoint)
 
 
-def namer_of(checkpoint: Checkpoint) -> Adapter:
-    """An export is named as the format that it came from names things, and a user's own file as transformers does."""
-    adapter = ADAPTERS.get(checkpoint.names_from or "", ADAPTERS[checkpoint.format])
-    return hf.ADAPTER if adapter.is_one_file else adapter
+def format_by_suffix(file: File) -> FileFormat | None:
+    return next((f for f in _FILE_FORMATS if file.name.rpartition(".")[2].lower() in f.suffixes), None)
 
 
-def counter_of(checkpoint: Checkpoint) -> Adapter:
-    """A user's own `torch.save` keeps its counters as DCP does."""
-    adapter = ADAPTERS[checkpoint.format]
-    return dcp.ADAPTER if adapter.is_export else adapter
+def format_of_file(file: File) -> FileFormat | None:
+    """Tells by content. The suffix decides only for a file too damaged to tell, so that it is reported as damaged."""
+    return next((format for format in _FILE_FORMATS if format.recognises_file(file)), None) or format_by_suffix(file)
+
+
+def format_of_state_file(name: str) -> Format:
+    """Returns the format of a file that a trainer saved beside its model."""
+    return TARGETS[Safetensors.name if name.endswith(".safetensors") else Torch.name]
+
+
+def namer_of(checkpoint: Checkpoint) -> Format:
+    """Returns the format whose names the tensors have. An export keeps those of the format that it came from."""
+    return TARGETS.get(checkpoint.names_from or "", format_of(checkpoint))
+
+
+def origin_of(checkpoint: Checkpoint, place: Place) -> Origin:
+    own = format_of(checkpoint)
+    # A user's own `torch.save` keeps its counters as DCP does.
+    return Origin(place, own, namer_of(checkpoint), TARGETS[Dcp.name] if own.is_export else own)

@@ -13,17 +13,13 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.workers import Workers
-from ckpttool.formats import dcp
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.common.neutral import without_masters
-from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.plan import Request
-from ckpttool.mapping.architecture import Model
+from ckpttool.formats.registry import origin_of
 from ckpttool.operations.given_files import read_config
 from ckpttool.operations.opening import closing_files, open_save
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.guard import Guard
-from ckpttool.operations.write.translating import model_of
 
 if TYPE_CHECKING:
     import torch
@@ -56,8 +52,8 @@ def load_shards(
     Ranks form the mesh (pp, replicate, dp / replicate, tp). A DCP source keeps its names. Any other is given those of
     transformers if its family is known, and its masters as its weights.
     """
-    from ckpttool.formats.dcp.write.grid import EVERYWHERE, Placement, holders
-    from ckpttool.formats.dcp.write.sharding import mesh_of, shard_weights
+    from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Placement, holders
+    from ckpttool.formats.common.dcp_store.sharding import mesh_of, shard_weights
 
     request = Request(tp=tp, pp=pp, dp=dp, settings={"replicate": str(replicate)}, config=read_config(config))
     if min(tp, pp, dp) < 1 or not 0 <= rank < tp * pp * dp:
@@ -66,12 +62,9 @@ def load_shards(
     save.require_one_model()
     pool = Workers.within(wanted=workers, device="torch:cpu" if str(device) == "cpu" else str(device), paths=[path])
     guard = Guard(SealCheck(save), save.as_one(save.further_models), pool, whole=False, heed_masters=False)
-    source, heads = guard.checkpoint, request.config
-    model = Model(source.tensors, source.state.parameters)
-    if save.main.head.located.adapter is not dcp.ADAPTER:
-        model = model_of(source, request)
-        heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
-        model = under_target_names(without_masters(model), request)
+    head = save.main.head.located
+    model = head.format.state_dict_of(guard.checkpoint, origin_of(guard.checkpoint, head.place), request)
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config
     weights = model.weights
     placements = shard_weights(weights, mesh, request, heads).placements
 

@@ -51,7 +51,7 @@ def identity(save: Save) -> dict[str, Any]:
     sizes |= {file.path: file.size for path, file in save.files.items() if checkpoint and save.holds_state(path)}
     return {
         "path": save.located.path,
-        "format": head.located.adapter.name if head.located.adapter is not NESTED else None,
+        "format": head.located.format.name if head.located.format is not NESTED else None,
         "dialect": checkpoint and checkpoint.dialect,
         "version": checkpoint and checkpoint.version,
         "step": checkpoint and checkpoint.state.step,

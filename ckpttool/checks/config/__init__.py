@@ -9,7 +9,7 @@ from __future__ import annotations
 from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check
-from ckpttool.formats.registry import ADAPTERS
+from ckpttool.formats.registry import format_of
 
 _SAYS_ITS_CLASS = {"model_type", "architectures", "_class_name"}
 
@@ -18,7 +18,7 @@ def check_config(checkpoint: Checkpoint) -> Verdict:
     config = checkpoint.state.model_config
     if checkpoint.names_from is not None:
         return not_applicable(Check.CONFIG, "an export may hold any part of a model")
-    if ADAPTERS[checkpoint.format].has_own_settings:
+    if format_of(checkpoint).has_own_settings:
         return not_applicable(Check.CONFIG, "the format's own settings are checked on the lines above")
     if not config or not config.keys() & _SAYS_ITS_CLASS:
         return not_applicable(Check.CONFIG, "no Hugging Face config")

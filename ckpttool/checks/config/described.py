@@ -10,8 +10,8 @@ from typing import Any
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role, Tensor, tensor_key
-from ckpttool.formats.peft.names import bare, belongs_to_lora, in_base
-from ckpttool.formats.registry import ADAPTERS
+from ckpttool.formats.registry import format_of
+from ckpttool.mapping.lora import bare, belongs_to_lora, in_base
 from ckpttool.mapping.wrappers import unwrapped
 
 Config = Mapping[str, Any]
@@ -29,7 +29,7 @@ TEXT = "text"
 class Described:
     def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
         self.config = config
-        self.is_pretrained = ADAPTERS[checkpoint.format].is_model_folder
+        self.is_pretrained = format_of(checkpoint).is_model_folder
         """`from_pretrained` loads it, and not the job that saved it."""
         self.stored_names = checkpoint.role(Role.MODEL)
         self.checked: set[str] = set()

@@ -11,7 +11,7 @@ from ckpttool.checks.config.shapes import shape_faults
 from ckpttool.checks.verdict import Verdict, not_checked
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, merged
-from ckpttool.formats.peft.names import has_lora
+from ckpttool.mapping.lora import has_lora
 
 _RULES = (layer_faults, expert_faults, part_faults, shape_faults)
 

@@ -66,7 +66,7 @@ def _lacking(save: Save, previous: Save, older: Sequence[str]) -> Iterator[Findi
     own, theirs = ({c.name: c for c in each.components} for each in (save, previous))
     if (only := save.located.place.file) and not previous.located.place.file:
         own = {only.name: save.components[0]}  # it stopped after its first file
-    if any(name not in theirs or c.located.adapter is not theirs[name].located.adapter for name, c in own.items()):
+    if any(name not in theirs or c.located.format is not theirs[name].located.format for name, c in own.items()):
         return
     pruned = pruned_from(save.located.home)
     for name, component in theirs.items():

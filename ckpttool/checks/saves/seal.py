@@ -50,7 +50,7 @@ class SealCheck:
         for folder, file, only in dict.fromkeys(_seals(save)):
             self._load(folder, file, read_manifest, only)
         for located in (component.located for component in save.components):
-            step, own = located.place.folder, located.adapter.digest_list
+            step, own = located.place.folder, located.format.digest_list
             if own and own.name in step.files:
                 sizes = {name: file.size for name, file in step.files.items()}
                 self._load(step, step.files[own.name], partial(_with_sizes, own, sizes), None)
@@ -127,7 +127,7 @@ def component_seals(save: Save) -> list[File]:
 def _seals(save: Save) -> Iterator[tuple[Folder, File, File | None]]:
     """Each seal with its folder, and with the one file that it speaks of, if it is that kind."""
     place, folders = save.located.place, list(save.folders)
-    if not place.run and not place.file and save.located.adapter.wraps(place.folder.parent):
+    if not place.run and not place.file and save.located.format.wraps(place.folder.parent):
         folders.append(place.folder.parent)
     yield from ((folder, folder.files[SEAL], None) for folder in folders if SEAL in folder.files)
     yield from ((save.located.home, seal, None) for seal in component_seals(save))

@@ -12,7 +12,8 @@ from ckpttool.cli.output import counted, finding_text, headline, print_json, pro
 from ckpttool.core.units import byte_count
 from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.write.losses import LOSSES
-from ckpttool.operations.write.pipeline import WriteReport, convert, reshard
+from ckpttool.operations.write.pipeline import convert, reshard
+from ckpttool.operations.write.report import WriteReport
 
 _DEGREES = {"tp": "Tensor", "pp": "Pipeline", "dp": "Data", "ep": "Expert", "vpp": "Virtual pipeline"}
 _FILES_SHOWN = 20

@@ -14,7 +14,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Located, Parts, locate
 from ckpttool.discovery.parts import in_parts
 from ckpttool.discovery.runs.members import (
-    adapter_of,
+    format_in,
     has_trainer_name,
     is_closed,
     is_trainers,
@@ -23,7 +23,7 @@ from ckpttool.discovery.runs.members import (
     unreadable_members,
 )
 from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_step, series_of, step_number
-from ckpttool.discovery.runs.pointers import pointer_targets, pointing_adapter
+from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.discovery.unread import refuse_unread
 from ckpttool.engine.distributed.team import ALONE
@@ -66,7 +66,7 @@ class Run:
     def model_runs(self) -> list[Folder]:
         """OpenRLHF gives its actor and its critic a run each, and resumes them together."""
         folders = self.folder.folders.items() if not self.is_one_save else ()
-        return [folder for name, folder in folders if is_role(name) and pointing_adapter(folder)]
+        return [folder for name, folder in folders if is_role(name) and pointing_format(folder)]
 
     def require_understood(self) -> None:
         """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
@@ -132,8 +132,8 @@ def saves_in(path: str) -> tuple[str, ...]:
     """The saves that replacing a folder would delete. A model that was exported there is none."""
     with suppress(CkpttoolError):
         run = read_run(path)
-        adapter = adapter_of(run.folder) if run.is_one_save and not is_trainers(run.folder) else None
-        return () if adapter and adapter.is_export else tuple(save.path for save in run.saves)
+        format = format_in(run.folder) if run.is_one_save and not is_trainers(run.folder) else None
+        return () if format and format.is_export else tuple(save.path for save in run.saves)
     return ()
 
 
@@ -161,7 +161,7 @@ def run_around(path: str) -> str | None:
             return path
     with suppress(CkpttoolError):
         name = os.path.basename(path)
-        if is_numbered(name) or pointing_adapter(folder_at(above)):
+        if is_numbered(name) or pointing_format(folder_at(above)):
             return above
     return None
 

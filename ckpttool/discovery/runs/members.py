@@ -11,13 +11,12 @@ from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of
-from ckpttool.discovery.runs.pointers import can_point_at, is_universal, pointer_targets, pointing_adapter
+from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
 from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
-from ckpttool.formats import single
-from ckpttool.formats.base import Adapter
+from ckpttool.formats.base import Format
 from ckpttool.formats.common import trainer_files
-from ckpttool.formats.registry import FOLDER_ADAPTERS
+from ckpttool.formats.registry import FORMATS, format_by_suffix
 from ckpttool.storage.files import DeniedError, File, Folder, dangling_links
 from ckpttool.storage.urls import is_url
 
@@ -30,7 +29,7 @@ _FRAMEWORK_SERIES = frozenset(
 
 def members_of(folder: Folder) -> list[File | Folder] | None:
     """The saves of a run. None if the folder is one save itself."""
-    itself = None if _is_named_like_a_step(folder) else adapter_of(folder)
+    itself = None if _is_named_like_a_step(folder) else format_in(folder)
     entries = _members(folder, itself) if not itself or itself.is_export or _has_steps_inside(folder, itself) else []
     if (itself and not entries) or (not any(is_numbered(entry.name) for entry in entries) and _is_nested_save(folder)):
         return None
@@ -51,16 +50,16 @@ def possible_saves(run: Folder, other_folders: Iterable[str]) -> list[str]:
     return [*folders, *filter(_may_be_save, run.files), *links]
 
 
-def _members(run: Folder, final: Adapter | None) -> list[File | Folder]:
+def _members(run: Folder, final: Format | None) -> list[File | Folder]:
     folders = {name: folder for name, folder in run.folders.items() if not (name.startswith(".") or _is_alias(folder))}
-    known = {name: adapter for name, folder in folders.items() if (adapter := _readable_adapter(folder))}
+    known = {name: format for name, folder in folders.items() if (format := _readable_format(folder))}
     if final and not final.recognises(run):  # the final model's own step is no save of the run
         folders = {name: f for name, f in folders.items() if not final.recognises(f)}
-        known = {name: adapter for name, adapter in known.items() if name in folders}
-    if framework := None if final else pointing_adapter(run):
-        known = {name: a for name, a in known.items() if a is framework and can_point_at(framework, name)}
-    names = [name for name, adapter in known.items() if not adapter.is_export or is_trainers(folders[name])]
-    names = [name for name in names if not is_universal(folders[name])] or names
+        known = {name: format for name, format in known.items() if name in folders}
+    if framework := None if final else pointing_format(run):
+        known = {name: format for name, format in known.items() if format is framework and format.can_point_at(name)}
+    names = [name for name, format in known.items() if not format.is_export or is_trainers(folders[name])]
+    names = [name for name in names if not known[name].is_copy(folders[name])] or names
     if not (framework or any(map(is_numbered, names))):
         nested = [name for name, f in folders.items() if name not in known and is_numbered(name) and _holds_saves(f)]
         names = [*(names or known), *nested]
@@ -73,26 +72,26 @@ def _members(run: Folder, final: Adapter | None) -> list[File | Folder]:
     found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
     if found or framework:
         return found
-    files = [name for name, file in run.files.items() if single.has_known_suffix(file)]
+    files = [name for name, file in run.files.items() if format_by_suffix(file)]
     files = files if len(files) == 1 and not final else list(filter(is_numbered, files))
     return [run.files[name] for name in _of_one_job(run, files) if not _is_alias(run.files[name])]
 
 
-def adapter_of(folder: Folder) -> Adapter | None:
+def format_in(folder: Folder) -> Format | None:
     """The format of a folder that holds one save and no other."""
-    for adapter in FOLDER_ADAPTERS:
-        if adapter.recognises(folder):
-            return adapter
-        own_pointer = adapter is pointing_adapter(folder) and named_step(folder.name) is not None
-        if (own_pointer or adapter.wraps(folder)) and sum(map(adapter.recognises, folder.folders.values())) == 1:
-            return adapter
+    for format in FORMATS:
+        if format.recognises(folder):
+            return format
+        own_pointer = format is pointing_format(folder) and named_step(folder.name) is not None
+        if (own_pointer or format.wraps(folder)) and sum(map(format.recognises, folder.folders.values())) == 1:
+            return format
     return None
 
 
 def _is_named_like_a_step(run: Folder) -> bool:
     """A run folder such as `81734`, after its job, which holds a pointer and the save of another step."""
-    adapter, own = pointing_adapter(run), named_step(run.name)
-    if adapter is None or own is None or adapter.wraps(run) or adapter.recognises(run):
+    format, own = pointing_format(run), named_step(run.name)
+    if format is None or own is None or format.wraps(run) or format.recognises(run):
         return False
     return any(named_step(name) not in (None, own) for name in run.folders)
 
@@ -103,14 +102,14 @@ def _is_nested_save(folder: Folder) -> bool:
         name == PIPELINE_INDEX or name.startswith("optimizer.") or trainer_files.RNG_FILE.fullmatch(name)
         for name in folder.files
     )
-    has_sign = has_sign or any(is_role(name) and not pointing_adapter(f) for name, f in folder.folders.items())
-    return has_sign and not pointing_adapter(folder) and holds_a_save(folder)
+    has_sign = has_sign or any(is_role(name) and not pointing_format(f) for name, f in folder.folders.items())
+    return has_sign and not pointing_format(folder) and holds_a_save(folder)
 
 
-def _has_steps_inside(folder: Folder, adapter: Adapter) -> bool:
+def _has_steps_inside(folder: Folder, format: Format) -> bool:
     """Apart from the one that a trainer's folder wraps."""
     inner = (f for name, f in folder.folders.items() if is_numbered(name) and _holds_saves(f))
-    return any(adapter.recognises(folder) or not adapter.recognises(step) for step in inner)
+    return any(format.recognises(folder) or not format.recognises(step) for step in inner)
 
 
 def _of_one_job(run: Folder, names: list[str]) -> list[str]:
@@ -129,16 +128,16 @@ def _is_alias(entry: File | Folder) -> bool:
     return os.path.dirname(os.path.realpath(entry.path)) == os.path.realpath(os.path.dirname(entry.path))
 
 
-def _readable_adapter(folder: Folder) -> Adapter | None:
+def _readable_format(folder: Folder) -> Format | None:
     try:
-        return adapter_of(folder)
+        return format_in(folder)
     except StorageError:
         return None
 
 
 def is_closed(folder: Folder) -> bool:
     try:
-        adapter_of(folder)
+        format_in(folder)
     except DeniedError:
         return folder.name != "lost+found"
     return False
@@ -177,7 +176,7 @@ def _may_hold_saves(folder: Folder, depth: int = 2) -> bool:
     with suppress(StorageError):
         if folder.name in NO_STATE_FOLDERS:
             return False
-        if is_numbered(folder.name) or _SAVE_WORD.search(folder.name) or adapter_of(folder):
+        if is_numbered(folder.name) or _SAVE_WORD.search(folder.name) or format_in(folder):
             return any(kind_by_name(file.name) in _MAY_BE_STATE for _, file in folder.walk())
         return depth > 0 and any(_may_hold_saves(inner, depth - 1) for inner in folder.folders.values())
     return False

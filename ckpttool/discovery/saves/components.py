@@ -35,8 +35,8 @@ from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind
 from ckpttool.discovery.saves.placeholders import explained
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.discovery.saves.state_files import PROGRESS, rank_of, read_rank_files, read_state_file, with_rank
-from ckpttool.formats import single
 from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.registry import format_of_state_file
 from ckpttool.storage.files import File, Folder, ancestry, dangling_links
 
 ROOT = "model"
@@ -119,7 +119,7 @@ class _Walk:
         self._other_saves: list[str] = []
         self._skipped: list[str] = []
         self._folders = {"": root.home}
-        if root.adapter is not NESTED:
+        if root.format is not NESTED:
             self._add(_read(ROOT, root, options, is_root=True))
 
     def contents(self) -> Contents:
@@ -164,7 +164,7 @@ class _Walk:
         except _UNREADABLE as error:
             self._add(Component(path, Located(NESTED, Place(folder)), None, (), error))
         else:
-            if found and found.adapter is NESTED:  # a run inside the save, whose newest step is nested itself
+            if found and found.format is NESTED:  # a run inside the save, whose newest step is nested itself
                 self._on_the_way.update(ancestry(os.path.abspath(found.home.path)))
             elif found:
                 self._add(_read(path, replace(found, team=self._root.team), self._options))
@@ -182,7 +182,7 @@ class _Walk:
     def _is_of_unreadable_format(self, folder: Folder) -> bool:
         """Nothing tells which folders below such a component are its own, unless it is an export, which has none."""
         owners = filter(None, map(self._own_folders.get, ancestry(os.path.abspath(folder.path))))
-        return any(owner.error and not owner.located.adapter.is_export for owner in owners)
+        return any(owner.error and not owner.located.format.is_export for owner in owners)
 
     def _add(self, component: Component) -> None:
         self._components.append(component)
@@ -199,21 +199,20 @@ class _Walk:
         owner = next(filter(None, around), None)
         if file.name in POINTER_FILES and self._root.place.run is self._root.home:
             return None
-        if owner and owner.error and not (owner.is_root and owner.located.adapter.is_export):
+        if owner and owner.error and not (owner.is_root and owner.located.format.is_export):
             return None
-        if owner and owner.located.adapter.own_files.fullmatch(file.name):
-            if owner.error or owner.located.adapter.is_export:
+        if owner and owner.located.format.own_files.fullmatch(file.name):
+            if owner.error or owner.located.format.is_export:
                 return None if owner.error else FileKind.LEFTOVER
             return FileKind.LEFTOVER if os.path.dirname(_absolute(file)) in self._own_folders else kind_of(file)
-        if self._root.adapter.is_model_folder and _was_not_downloaded(file):
+        if self._root.format.is_model_folder and _was_not_downloaded(file):
             return FileKind.UNKNOWN
         return FileKind.CONTAINER if PROGRESS.fullmatch(file.name) else kind_of(file)
 
     def _read_files(self, name: str, files: list[File]) -> Component | None:
         """None for a container that is whole as far as can be told, and uses something that is not handled."""
         folder, first = self._folders[posixpath.dirname(name)], files[0]
-        adapter = single.SAFETENSORS if name.endswith(".safetensors") else single.TORCH
-        located = Located(adapter, Place(folder, file=first), self._root.team)
+        located = Located(format_of_state_file(name), Place(folder, file=first), self._root.team)
         read: Callable[[], Checkpoint] = partial(read_state_file, name, first, self._options)
         if rank_of(first.name) is not None:
             read = partial(read_rank_files, name, files, folder)
@@ -233,7 +232,7 @@ def _read(name: str, located: Located, options: ReadOptions, is_root: bool = Fal
     except _UNREADABLE as error:
         return Component(name, located, None, (), error, is_root)
     files = [file for file in checkpoint.files if isinstance(file, File)]
-    carried, unchecked = opened([] if located.place.file else list(never_opened(files, parsed, located.adapter)))
+    carried, unchecked = opened([] if located.place.file else list(never_opened(files, parsed, located.format)))
     # As the component's own, their checksums and their faults also stop a write.
     containers = [*checkpoint.containers, *(container for own in carried for container in own.containers)]
     findings = (*checkpoint.findings, *(finding for own in carried for finding in own.findings))

@@ -10,7 +10,7 @@ from ckpttool.containers.text import read_json
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.tensors import Role
-from ckpttool.formats import peft
+from ckpttool.formats.common import lora
 from ckpttool.formats.common.trainer_files import is_undecayed
 from ckpttool.formats.state_dict.numbered import placings
 from ckpttool.mapping.architecture import Model
@@ -51,7 +51,7 @@ def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
         return {}
     from ckpttool.mapping import in_memory  # slow to load, and most saves have no such optimizer
 
-    adapters = (read_json(file) for file in model.files if os.path.basename(file.path) == peft.CONFIG)
+    adapters = (read_json(file) for file in model.files if os.path.basename(file.path) == lora.CONFIG)
     config, fitting = model.state.model_config or next(adapters, {}), set()
     held = in_memory.with_fused_experts(Model(model.tensors, {}), config).weights
     for order in in_memory.module_orders([name for name, weight in held.items() if not weight.alias_of], config):

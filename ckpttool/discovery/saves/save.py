@@ -68,7 +68,14 @@ class Save:
         """A model folder that no job resumes from. Other weights in it are mostly copies for other runtimes."""
         head = self.components[0]
         resumes = any(Part.OPTIMIZER in component.parts for component in self.components)
-        return head.is_root and head.located.adapter.is_model_folder and not resumes
+        return head.is_root and head.located.format.is_model_folder and not resumes
+
+    @property
+    def is_export(self) -> bool:
+        """No job resumes from it: it is one file, or exports without an optimizer."""
+        has_optimizer = any(Part.OPTIMIZER in model.checkpoint.parts for model in self.models)
+        is_alone = self.located.place.file is not None
+        return all(c.located.format.is_export for c in self.components) and (is_alone or not has_optimizer)
 
     @property
     def faults(self) -> list[Finding]:
@@ -169,7 +176,7 @@ def read_save(located: Located, options: ReadOptions, component: str | None = No
     assumptions = []
     if options.param_order is not None and not any(c.error or Part.OPTIMIZER in c.parts for c in components):
         assumptions.append(NO_OPTIMIZER)
-    if contents.other_saves and located.adapter is not NESTED:
+    if contents.other_saves and located.format is not NESTED:
         assumptions.append(f"this is the run's final model, and not one of its saves ({some_of(contents.other_saves)})")
     findings = (*_about_files(located, contents, options.resolve), *_runs_apart(models), *orphans(components))
     save = Save(
@@ -192,14 +199,14 @@ def _importance(component: Component) -> tuple[bool | str, ...]:
     is_unknown = component.error is not None and "optim" not in name and (not component.is_file or "model" in name)
     if not (component.is_root or is_unknown or Part.WEIGHTS in component.parts):
         return True, component.name
-    is_export = component.located.adapter.is_model_folder
+    is_export = component.located.format.is_model_folder
     return False, not component.is_root, not _MAIN.fullmatch(component.name), is_export, component.name
 
 
 def _is_export(component: Component, main: Component) -> bool:
     if component.is_file:
         return bool(_FOR_INFERENCE.fullmatch(posixpath.basename(component.name)))
-    return component.located.adapter.is_export and (main.is_root or not main.located.adapter.is_export)
+    return component.located.format.is_export and (main.is_root or not main.located.format.is_export)
 
 
 def _with_step(model: JoinedModel, save: Located) -> JoinedModel:
@@ -224,7 +231,7 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
     told |= {f.file for c in contents.components if isinstance(c.error, DamagedError) for f in c.error.findings}
     told |= {path for component in contents.components for path in component.parsed}
     carried = {file.path for component in contents.components for file in component.unchecked}
-    strict = [c for c in contents.components if not c.located.adapter.is_export]
+    strict = [c for c in contents.components if not c.located.format.is_export]
     step_folders = {component.located.place.folder.path for component in strict}
     for path, file in contents.files.items():
         kind = contents.loose.get(path)
@@ -236,7 +243,7 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
             yield Finding(Code.FILE_UNCHECKED, FileKind.UNKNOWN.value, file.path)
     tensors = [t for c in contents.components if c.checkpoint for t in c.checkpoint.tensors.values()]
     is_read = all(component.checkpoint for component in contents.components)
-    if located.adapter is NESTED and is_read and tensors and all(tensor.is_optimizer_state for tensor in tensors):
+    if located.format is NESTED and is_read and tensors and all(tensor.is_optimizer_state for tensor in tensors):
         yield Finding(Code.COMPONENT_MISSING, "has an optimizer, and no weights", located.path)
     told |= set(map(located.home.path_of, pruned_from(located.home)))
     yield from (finding for finding in absent_files(located.home, contents.files) if finding.file not in told)

@@ -103,7 +103,7 @@ def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpo
         other={},
     )
     return Checkpoint(
-        single.TORCH.name,
+        single.TORCH,
         tensors,
         state,
         Topology(ranks=len(files)),
@@ -123,7 +123,7 @@ def as_container(name: str, file: File, saved: TorchFile | None = None) -> Check
     """Every tensor of a file under `extra/`, for its checksums and NaN alone."""
     saved = saved or _load(file)
     tensors, opaque = set_aside([Unknown(name, saved.value, f"{name} is no known part of a run", portable=True)])
-    bare = Checkpoint(single.TORCH.name, by_key(tensors), TrainingState(), Topology(), [file], [saved.records])
+    bare = Checkpoint(single.TORCH, by_key(tensors), TrainingState(), Topology(), [file], [saved.records])
     return replace(bare, opaque=opaque)
 
 

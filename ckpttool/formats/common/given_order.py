@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.formats.base import Place, Reader, ReadOptions
+from ckpttool.formats.base import ReadOptions
 
 HAS_NAMES = "--param-order was not needed: the optimizer's state has names of its own"
 NO_OPTIMIZER = "--param-order was not needed: there is no optimizer state"
@@ -21,17 +20,8 @@ class _Watched(list[str]):
         return super().__iter__()
 
 
-@dataclass(frozen=True)
-class MindingOrder:
-    """Any reader, watched for whether it goes through the names. So no format has to remember to say so."""
-
-    reader: Reader
-
-    def read(self, place: Place, options: ReadOptions) -> Checkpoint:
-        return minding_order(partial(self.reader.read, place), options)
-
-
 def minding_order(read: Callable[[ReadOptions], Checkpoint], options: ReadOptions) -> Checkpoint:
+    """Reads, and watches whether the reader goes through the names. So no format has to remember to say so."""
     if options.param_order is None:
         return read(options)
     order = _Watched(options.param_order)

@@ -14,7 +14,7 @@ from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UsageError
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.common.narrowing import left_as_they_are
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.plan import Fate, Outcome, Request
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model
 
 NO_MODEL = "the source records no model"
@@ -57,18 +57,11 @@ class Counters:
 
 
 class Translator(Protocol):
-    """The module `<format>.neutral`."""
+    """The part of a `Format` that translates to the neutral form."""
 
-    def model_of(self, source: Checkpoint, request: Request) -> Model:
-        """From `source.tensors`, `state.parameters` and `state.model_config` alone, since an export keeps no more.
-
-        Under the source's own names if it records no model and `request.config` gives none.
-        """
+    def model_of(self, source: Checkpoint, request: Request) -> Model: ...
 
     def counters_of(self, source: Checkpoint) -> Counters: ...
-
-    def plan(self, model: Model, counters: Counters, request: Request) -> Plan:
-        """Lay out the folder that the framework is pointed at to resume, or to start from weights alone."""
 
 
 def require_family(model: Model, target: str) -> Architecture:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import NO_MODEL, target_rows, with_rows
@@ -16,6 +17,10 @@ from ckpttool.mapping.hf_config import architecture_from, family_named, family_o
 from ckpttool.mapping.in_memory import with_fused_experts
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
+
+
+def stored_model(source: Checkpoint, request: Request) -> Model:
+    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
 
 
 def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: Request) -> Model:

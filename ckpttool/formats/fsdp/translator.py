@@ -17,7 +17,16 @@ from ckpttool.core.tensors import tensor_key
 from ckpttool.formats import torch_job
 from ckpttool.formats.common.neutral import Counters
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
-from ckpttool.formats.fsdp import ACTOR, EXTRA, HUGGING_FACE, MODEL, OPTIMIZER, rank_file_name, step_folder_name
+from ckpttool.formats.fsdp import (
+    ACTOR,
+    EXTRA,
+    HUGGING_FACE,
+    MODEL,
+    OPTIMIZER,
+    TRACKER,
+    rank_file_name,
+    step_folder_name,
+)
 from ckpttool.formats.fsdp.lay_out import (
     REPLICATE,
     grid_for,
@@ -29,7 +38,6 @@ from ckpttool.formats.fsdp.lay_out import (
 )
 from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel
 from ckpttool.formats.fsdp.writer import job_of
-from ckpttool.formats.megatron import TRACKER
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.torch_job import Group
 from ckpttool.mapping.architecture import Model

@@ -12,7 +12,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.base import Place
-from ckpttool.formats.fsdp import EXTRA, MODEL, OPTIMIZER, rank_file_name, step_folder_name
+from ckpttool.formats.fsdp import EXTRA, MODEL, OPTIMIZER, TRACKER, rank_file_name, step_folder_name
 from ckpttool.formats.fsdp.lay_out import (
     REPLICATE,
     grid_for,
@@ -24,7 +24,6 @@ from ckpttool.formats.fsdp.lay_out import (
 )
 from ckpttool.formats.fsdp.model import SavedModel
 from ckpttool.formats.fsdp.reader import Native
-from ckpttool.formats.megatron import TRACKER
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 
 

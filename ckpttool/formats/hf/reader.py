@@ -16,8 +16,8 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.fp8 import scale_faults, scales_of
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, SHARD, is_document
-from ckpttool.formats.hf.fp8 import scale_faults, scales_of
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied
 from ckpttool.mapping.ties import tied_head
 from ckpttool.storage.files import File, Folder

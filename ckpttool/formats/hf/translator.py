@@ -8,12 +8,10 @@ from typing import Any
 
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.units import byte_count
 from ckpttool.formats.common.neutral import Counters, require_family, with_rows
-from ckpttool.formats.common.own_names import model_from_names
 from ckpttool.formats.hf import CONFIG
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting
 from ckpttool.mapping.architecture import EMBEDDING, Model
@@ -22,14 +20,6 @@ from ckpttool.mapping.translate import from_neutral
 
 MAX_SHARD_SIZE = Setting("max_shard_size", byte_count)
 _USUAL_SHARD_SIZE = 5 * 10**9
-
-
-def model_of(source: Checkpoint, request: Request) -> Model:
-    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
-
-
-def counters_of(source: Checkpoint) -> Counters:
-    return Counters()
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:

@@ -9,7 +9,6 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
-from ckpttool.formats.base import Place
 from ckpttool.formats.hf import CONFIG
 from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, json_file, weight_files
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
@@ -19,7 +18,7 @@ from ckpttool.mapping.hf_config import for_both_versions
 _NEEDED = re.compile(r".+\.py|(generation|\w*processor)_config\.json")
 
 
-def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+def plan(source: Checkpoint, request: Request) -> Plan:
     request.accept_only("a Hugging Face folder", options=(), settings=[MAX_SHARD_SIZE])
     request.refuse("a Hugging Face folder that keeps its names", "like", "family")
     config = for_both_versions(request.config or source.state.model_config or {})

@@ -9,11 +9,11 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
+from ckpttool.formats.common.lora.config import unhandled_kind
+from ckpttool.formats.common.lora.faults import empty_file, factor_faults, is_empty
 from ckpttool.formats.hf import is_document
 from ckpttool.formats.hf.reader import read_shard
-from ckpttool.formats.peft import CONFIG, ENTRY_FILES
-from ckpttool.formats.peft.config import unhandled_kind
-from ckpttool.formats.peft.faults import empty_file, factor_faults, is_empty
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:

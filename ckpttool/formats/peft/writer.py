@@ -9,10 +9,10 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats.base import Place
-from ckpttool.formats.peft import CONFIG, ENTRY_FILES
-from ckpttool.formats.peft.extract import SETTINGS, lora_in
-from ckpttool.formats.peft.names import PREFIX
+from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
+from ckpttool.formats.common.lora.extract import SETTINGS, lora_in
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.mapping.lora import PREFIX
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:

@@ -17,7 +17,7 @@ from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.formats.single.json_state import from_json
+from ckpttool.formats.common.json_state import from_json
 
 VERSION = 1
 

@@ -10,11 +10,11 @@ from ckpttool.containers.safetensors import Safetensors, read_safetensors
 from ckpttool.containers.torch.read import TorchFile, checked_bytes, read_torch
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint, Container, by_key
-from ckpttool.core.errors import NotACheckpointError, StorageError
+from ckpttool.core.errors import NotACheckpointError
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.formats.base import Adapter, Place, ReadOptions
-from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, TORCH, adapter_for
+from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, TORCH
 from ckpttool.formats.single.notes import with_notes
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.interpret import interpret
@@ -23,18 +23,16 @@ from ckpttool.storage.files import File
 _KEY = re.compile(r"\w+/.+", re.DOTALL)
 
 
-def read(place: Place, options: ReadOptions) -> Checkpoint:
+def read(format: str, place: Place, options: ReadOptions) -> Checkpoint:
     file = place.file
-    adapter = adapter_for(file) if file else None
-    if not (file and adapter):  # it was recognised a moment ago
-        raise StorageError(f"{(file or place.folder).path} changed while it was read")
-    if adapter is SAFETENSORS:
+    assert file is not None
+    if format == SAFETENSORS:
         return from_safetensors(file, read_safetensors(file))
-    if adapter is HDF5:
+    if format == HDF5:
         from ckpttool.formats.single.hdf5_read import read_hdf5
 
         found = read_hdf5(file)
-        return _from_keys(adapter, file, found.arrays, found.notes, [lambda: found.records])
+        return _from_keys(format, file, found.arrays, found.notes, [lambda: found.records])
     return from_torch(file, read_torch(file), options)
 
 
@@ -51,7 +49,7 @@ def from_torch(file: File, saved: TorchFile, options: ReadOptions) -> Checkpoint
     if not meaning.tensors:
         raise NotACheckpointError(f"{file.path} is a torch file, but holds no tensor that ckpttool can find")
     return Checkpoint(
-        TORCH.name,
+        TORCH,
         meaning.tensors,
         meaning.state,
         Topology(),
@@ -72,7 +70,7 @@ def _has_role_keys(value: Any) -> bool:
 
 
 def _from_keys(
-    adapter: Adapter,
+    format: str,
     file: File,
     arrays: Mapping[str, Array],
     notes: str | bytes | None,
@@ -81,7 +79,7 @@ def _from_keys(
     if notes is not None:
         noted = with_notes(arrays, notes, file.path)
         return Checkpoint(
-            adapter.name,
+            format,
             noted.tensors,
             noted.state,
             Topology(),
@@ -95,4 +93,4 @@ def _from_keys(
     for key, array in arrays.items():
         role, _, name = key.partition("/") if keyed else (Role.MODEL, "", key)
         tensors.append(Tensor(role, name, array))
-    return Checkpoint(adapter.name, by_key(tensors), TrainingState(), Topology(), [file], containers)
+    return Checkpoint(format, by_key(tensors), TrainingState(), Topology(), [file], containers)

@@ -13,31 +13,29 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
-from ckpttool.formats.base import Place
+from ckpttool.formats.base import Origin
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.json_state import to_json
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS
-from ckpttool.formats.single.json_state import to_json
 from ckpttool.formats.single.notes import notes_of
 
 _LONGEST_STATE = 32 << 20
 """safetensors refuses a header of 100 MB. The generators of one rank take about 17 kB."""
-_WITH_OWN_SETTINGS = ("megatron", "nanotron")
-"""Formats whose names are understood through their own settings, which a Hugging Face config cannot replace."""
 
 
-def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+def plan(source: Checkpoint, origin: Origin, request: Request) -> Plan:
     request.accept_only(f"a {request.to} file", options=())
     request.refuse(f"a {request.to} file", "like", "family")
     if request.config is not None:
-        if (source.names_from or source.format) in _WITH_OWN_SETTINGS:
+        if origin.names.has_own_settings:  # a Hugging Face config cannot replace them
             request.refuse(f"a {request.to} file of a run that records its own model", "config")
         source = replace(source, state=replace(source.state, model_config=request.config))
     carried, left_out = _trainers_state(source)
     arrays, notes = {key: tensor.array for key, tensor in source.tensors.items()}, notes_of(source, carried)
-    if request.to == SAFETENSORS.name:
+    if request.to == SAFETENSORS:
         segments = safetensors_segments(arrays, {"format": "pt", NOTES: notes})
-    elif request.to == HDF5.name:
+    elif request.to == HDF5:
         from ckpttool.formats.single.hdf5_write import hdf5_segments
 
         segments = hdf5_segments(arrays, notes)

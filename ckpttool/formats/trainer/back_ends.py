@@ -16,25 +16,25 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Topology
 from ckpttool.core.tensors import Role
-from ckpttool.formats import dcp, deepspeed, torch_job, trainer
+from ckpttool.formats import torch_job, trainer
+from ckpttool.formats.common.dcp_store.sharding import REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
 from ckpttool.formats.common.neutral import Counters, without_masters
 from ckpttool.formats.dcp.convert import translator as dcp_neutral
 from ckpttool.formats.dcp.convert.template import LIKE_MUST_BE_DCP, Template
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.dcp.write.assemble import files_of_store, launch_settings
-from ckpttool.formats.dcp.write.sharding import REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.deepspeed.convert import translator as deepspeed_neutral
 from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO
 from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, weight_files
 from ckpttool.formats.param_groups import steps_taken
-from ckpttool.formats.peft import CONFIG, ENTRY_FILES
-from ckpttool.formats.peft.names import has_lora, in_base
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.batch import Batch
 from ckpttool.formats.trainer.names import as_saved
 from ckpttool.formats.trainer.saved import OPTIMIZER, TrainerSave
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.lora import has_lora, in_base
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 
@@ -59,8 +59,8 @@ class BackEnd:
 
 
 def _single(run: Run, request: Request) -> Plan:
-    request.accept_only(trainer.ADAPTER.title, ["dp"], [MAX_SHARD_SIZE])
-    request.refuse(trainer.ADAPTER.title, "like")
+    request.accept_only(trainer.TITLE, ["dp"], [MAX_SHARD_SIZE])
+    request.refuse(trainer.TITLE, "like")
     torch_job.require_same_optimizer(without_masters(run.model), set(), request)
     model, outcomes = torch_job.masters_as_weights(run.model, request, "a Trainer without DeepSpeed")
     files, assumptions = _weight_files(model, run.source, request)
@@ -131,8 +131,8 @@ def _zero(run: Run, request: Request) -> Plan:
 
 
 BACK_ENDS = {
-    trainer.ADAPTER.name: BackEnd(_single),
-    dcp.ADAPTER.name: BackEnd(_fsdp),
-    deepspeed.ADAPTER.name: BackEnd(_zero, wraps_optimizer=True),
+    trainer.NAME: BackEnd(_single),
+    "dcp": BackEnd(_fsdp),
+    "deepspeed": BackEnd(_zero, wraps_optimizer=True),
 }
 """By the names that `--to` takes."""

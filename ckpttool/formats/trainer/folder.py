@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckpttool.containers.torch.write import torch_file
@@ -13,9 +14,11 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats import hf, trainer
+from ckpttool.formats.base import Origin
 from ckpttool.formats.common.neutral import Counters
 from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.common.trainer_files import ARGUMENTS, STATE, rng_copies
+from ckpttool.formats.common.translation import neutral_model, translated, with_untranslated
 from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.deepspeed.write import settings as zero
 from ckpttool.formats.hf.translator import json_file
@@ -43,7 +46,7 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
     """Whether a Trainer is to resume the output, and the request without the setting that says so."""
     if request.to not in BACK_ENDS:
         return False, request
-    is_named = request.to == trainer.ADAPTER.name
+    is_named = request.to == trainer.NAME
     wanted = is_named or request.get(TRAINER)
     if not is_named:
         request = replace(request, settings={k: v for k, v in request.settings.items() if k != TRAINER.key})
@@ -67,6 +70,14 @@ def own_model(source: Checkpoint, request: Request) -> Model | None:
     unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
     model = in_memory(model, request.config or source.state.model_config or {}, save.json("adapter_config.json"))
     return replace(model, assumptions=tuple(unused))
+
+
+def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) -> Plan:
+    """Translates a run. A Trainer's own files go along outside the neutral form, so what they hold is not lost."""
+    model = own_model(source, request) or neutral_model(origin.names, source, request)
+    is_own = is_trainers(source)
+    whole = translated(source, model, origin.counts, title, request, partial(plan, source=source), is_own)
+    return with_untranslated(whole, source, carried=("trainer_state",) if is_own else ())
 
 
 def plan(model: Model, counters: Counters, request: Request, source: Checkpoint) -> Plan:

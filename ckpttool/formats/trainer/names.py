@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.peft.names import copy_named, factor_named, has_lora
 from ckpttool.mapping.architecture import HEAD, Model
+from ckpttool.mapping.lora import copy_named, factor_named, has_lora
 from ckpttool.mapping.translate import renamed
 
 _ADAPTER = "default"

@@ -14,15 +14,15 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import without_masters
-from ckpttool.formats.peft.names import bare, belongs_to_lora, copy_named, factor_named, has_lora
+from ckpttool.formats.common.translation import neutral_model
 from ckpttool.formats.plan import Request
-from ckpttool.formats.registry import ADAPTERS, translator_of, variant_of
+from ckpttool.formats.registry import format_of, namer_of, variant_of
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
 from ckpttool.mapping.hf_config import config_of, family_of
+from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, has_lora
 from ckpttool.mapping.naming import Rule, rope_reordered
 from ckpttool.mapping.translate import renamed
 from ckpttool.operations.diff.state import NOT_COMPARED
-from ckpttool.operations.write.translating import model_of
 
 _QKV = tuple(f"layer.self_attn.{part}_proj.weight" for part in "qkv")
 _STACKED, _GROUPED = (Rule("qkv", _QKV, join) for join in ("rows", "grouped"))
@@ -67,7 +67,7 @@ def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkp
     config = other.state.model_config
     if config and _origin(own) == _origin(other) and own.state.model_config not in (None, config):
         with suppress(UnsupportedError, UsageError):
-            model = model_of(own, replace(request, config=None))
+            model = neutral_model(namer_of(own), own, replace(request, config=None))
             if model.architecture and config_of(model, family_of(model, request.catalog)) == config:
                 return replace(own, state=replace(own.state, model_config=config))
     return own
@@ -75,8 +75,8 @@ def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkp
 
 def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:
     """A LoRA run against an adapter file, which leaves out the frozen base and the adapter's name."""
-    ours, theirs = own.role(Role.MODEL), other.role(Role.MODEL)
-    if not ADAPTERS[other.format].is_lora or ADAPTERS[own.format].is_lora or not has_lora(ours):
+    ours, theirs = own.role(Role.MODEL), format_of(other).adapter_in(other)
+    if not theirs or format_of(own).adapter_in(own) or not has_lora(ours):
         return own
     saved = {bare(name): name for name in theirs}
     names = {name: saved[short] for name in ours if (short := _in_adapter_file(bare(name))) in saved}
@@ -109,12 +109,12 @@ def _origin(checkpoint: Checkpoint) -> str:
 
 def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Model, Model]:
     """A side that records no model borrows the other's settings."""
-    models = [model_of(side, request) for side in (first, second)]
+    models = [neutral_model(namer_of(side), side, request) for side in (first, second)]
     known = next((model for model in models if model.architecture), None)
     for index, side in enumerate((first, second)):
         if known and models[index].architecture is None:
             config = config_of(known, family_of(known, request.catalog)) | {"vocab_size": None}
-            models[index] = model_of(side, replace(request, config=config))
+            models[index] = neutral_model(namer_of(side), side, replace(request, config=config))
     if not _mostly_shared(models[0].weights.keys(), models[1].weights.keys()):
         remedy = "--config does not relate them" if request.config else "give the model's config with --config FILE"
         raise UsageError(f"the two name their tensors differently; {remedy}")
@@ -136,8 +136,8 @@ def _like(own: Checkpoint, other: Checkpoint) -> Checkpoint:
     """
     if own.role(Role.MASTER) and other.role(Role.EXP_AVG) and not other.role(Role.MASTER):
         own = replace(own, tensors=without_masters(Model(own.tensors, {})).tensors)
-    if own.state.consumed_samples is not None and not ADAPTERS[own.format].is_export:
-        samples = translator_of(ADAPTERS[own.format]).counters_of(own).consumed_samples
+    if own.state.consumed_samples is not None:
+        samples = format_of(own).counters_of(own).consumed_samples
         own = replace(own, state=replace(own.state, consumed_samples=samples))
     return own
 

@@ -34,7 +34,7 @@ def _side(own: Save, other: Save) -> tuple[Checkpoint, list[str]]:
     further, theirs = own.further_models, {model.name for model in other.models}
     models = [model for model in own.models[1:] if model in further or model.name in theirs]
     whole, head = own.as_one(models), own.main.head
-    both_resume = _resumes(own) and _resumes(other) and head.located.adapter is other.main.head.located.adapter
+    both_resume = _resumes(own) and _resumes(other) and head.located.format is other.main.head.located.format
     files = [path for path in own.unchecked if both_resume or path in other.files]
     extras = [Tensor(Role.EXTRA, path, raw_bytes(own.files[path])) for path in files]
     left_out = [model.name for model in own.models[1:] if model not in models]

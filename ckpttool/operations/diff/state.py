@@ -13,8 +13,8 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.engine.fetch import fetch
+from ckpttool.formats.common.json_state import from_json, to_json
 from ckpttool.formats.registry import variant_of
-from ckpttool.formats.single.json_state import from_json, to_json
 
 _NEUTRAL = ("step", "parameters", "loss_scale", "consumed_samples")
 _IN_OWN_WORDS = ("scheduler", "model_config", "other")

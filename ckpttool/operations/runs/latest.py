@@ -11,7 +11,7 @@ from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, read_run, run_of
-from ckpttool.discovery.runs.pointers import can_point_at, pointer_contents, pointing_adapter
+from ckpttool.discovery.runs.pointers import pointing_format
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.workers import Progress
@@ -142,8 +142,8 @@ def _search(run: Run, checking: Checking) -> tuple[SaveReport | None, list[SaveR
 def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
     save = next(save for save in run.saves if save.path == chosen.path)
     name, located = save.name, locate(save.path, save.parts)
-    adapter = pointing_adapter(run.folder) or located.adapter
-    if located.place.run or not can_point_at(adapter, name):
+    format = pointing_format(run.folder) or located.format
+    if located.place.run or not format.can_point_at(name):
         if newer := [save for save in report.passed_over if not save.ok]:
             raise UsageError(
                 f"no pointer file can name {chosen.path}, the newest good save, and the job would try a newer one; "
@@ -158,7 +158,7 @@ def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> Lat
             f"move it out of the run, or mend this: {unknown[0].reason}"
         )
     written, removed = [*report.pointers_written], [*report.pointers_removed]
-    for pointer, content in pointer_contents(adapter, run.folder, located.place.folder).items():
+    for pointer, content in format.pointer_contents(run.folder, located.place.folder).items():
         for place in [place for place in run.folder.places if pointer in place.files] or [run.folder]:
             path, old = place.path_of(pointer), place.files.get(pointer)
             if content is None:

@@ -24,12 +24,12 @@ from ckpttool.core.errors import CkpttoolError, DamagedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Located, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, part_paths, run_of
-from ckpttool.discovery.runs.loadable import loads_as_it_is, name_to_point_at, pointer_needed
-from ckpttool.discovery.runs.pointers import pointer_contents
+from ckpttool.discovery.runs.loadable import loads_as_it_is
+from ckpttool.discovery.runs.pointers import pointing_format
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.distributed.nodes import wait_for
 from ckpttool.engine.distributed.team import CURRENT, Team
-from ckpttool.formats.base import Adapter
+from ckpttool.formats.base import Format
 from ckpttool.operations.given_files import read_options
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result, as_json
@@ -78,8 +78,6 @@ def prepare(
     The result is false only for a run without any save. Every error has exit code 2, since 1 tells a script to start
     afresh; so damage is no `DamagedError` here.
     """
-    if unknown := options.keys() - WriteOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     try:
         with (team := CURRENT.get()).together():
             return _prepare(team, plain_path(run), plain_path(workdir), component, options)
@@ -88,7 +86,7 @@ def prepare(
 
 
 def _prepare(team: Team, path: str, workdir: str, component: str | None, options: WriteOptions) -> PrepareReport:
-    request, parts = request_of(None, None, options), part_paths(options.get("parts", ()))
+    request, parts = request_of(options), part_paths(options.get("parts", ()))
     _ensure_outside(workdir, [path, *parts])
     run, inner = run_of(path, parts, component)
     run.require_understood()
@@ -198,14 +196,16 @@ class _Slot:
     folder: str
     name: str
     """Of the save in it."""
-    pointing: Adapter | None
+    pointing: Format | None
     """The framework, if it must be given the folder around a save."""
 
     @staticmethod
     def of(run: Run, located: Located, save: RunEntry, step: int | None, workdir: str, origin: str) -> _Slot:
         name = os.path.basename(real_path(save.path)) if run.is_one_save else save.name
-        if pointing := pointer_needed(run, located):
-            name = name_to_point_at(pointing, name, step or 0)
+        # A save such as a Trainer's `checkpoint-N` has the framework's folder and its pointer inside.
+        format = pointing_format(run.folder) or located.format
+        pointed = None if located.place.run else format.pointed_name(name, step or 0)
+        name, pointing = (pointed, format) if pointed else (name, None)
         return _Slot(joined(workdir, f"{name}-{origin}"), name, pointing)
 
     @property
@@ -248,7 +248,7 @@ class _Slot:
 
     def point(self, run: Run) -> list[str]:
         """Write the pointer files. Returns the paths that the job will look for."""
-        contents = pointer_contents(self.pointing, run.folder, folder_at(self.save)) if self.pointing else {}
+        contents = self.pointing.pointer_contents(run.folder, folder_at(self.save)) if self.pointing else {}
         wanted = {joined(self.folder, name): content for name, content in contents.items() if content is not None}
         for path, content in wanted.items():
             if not (isinstance(old := entry_at(path), File) and read_bytes(old) == content):

@@ -36,7 +36,7 @@ def describe(component: Component) -> ComponentInfo:
     elif not holds:
         holds = (component.is_understood and component.checkpoint.dialect) or "not understood"
     size = sum(file.size for file in component.files)
-    own_format = "json" if component.name.endswith(".json") else component.located.adapter.name
+    own_format = "json" if component.name.endswith(".json") else component.located.format.name
     return ComponentInfo(component.name, own_format, holds, len(component.files), size)
 
 

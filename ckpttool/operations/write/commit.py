@@ -8,16 +8,13 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
-import stat
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from ckpttool.containers.seal import SEAL, Manifest, seal_name
-from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UsageError
+from ckpttool.core.arrays.records import Source
 from ckpttool.core.output_files import OutputFile
-from ckpttool.discovery.locate import Located
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.distributed.nodes import once_visible
 from ckpttool.engine.distributed.team import deal
@@ -29,45 +26,14 @@ from ckpttool.operations.write.guard import Guard
 from ckpttool.storage.commit.journal import Job, Receipt
 from ckpttool.storage.commit.sinks import Staging
 from ckpttool.storage.commit.staging import attached, staged
-from ckpttool.storage.files import File, ancestry, entry_at
+from ckpttool.storage.files import File, entry_at
 from ckpttool.storage.urls import is_url, joined, real_path
 
 _MOST_ABREAST = 16
 
 
-def ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:
-    """The source is never changed: not by writing into it, and not by `--force` replacing a folder around it."""
-    if not destination:
-        raise UsageError("the destination is an empty path")
-    named = [located.path] if located.place.file else [folder.path for folder in located.home.places]
-    target = real_path(destination)
-    is_target = _same_as(target)
-    for own in map(real_path, named):
-        if any(map(_same_as(own), ancestry(target))):
-            relation = "the source" if is_target(own) else "inside the source"
-            raise UsageError(f"{destination} is {relation}; name another place")
-    # Links too: a Hugging Face cache keeps a model's files in another folder.
-    files = [*named, *(file.path for file in (*source.files, located.place.pointer) if file)]
-    paths = {real_path(path) for path in files} | {os.path.abspath(path) for path in named if not is_url(path)}
-    if any(map(is_target, {above for path in paths for above in ancestry(path)})):
-        raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")
-
-
-def _same_as(target: str) -> Callable[[str], bool]:
-    """Also through a bind mount, or in other letter case where that is ignored. Takes real paths."""
-    identity = _folder_identity(target)
-    return lambda path: path == target or (identity is not None and _folder_identity(path) == identity)
-
-
-def _folder_identity(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        if not is_url(path) and stat.S_ISDIR((status := os.lstat(path)).st_mode) and status.st_ino:
-            return status.st_dev, status.st_ino
-    return None
-
-
-def job_of(plan: Plan, source: Checkpoint, options: object, destination: str) -> Job:
-    files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in source.files]
+def job_of(plan: Plan, read: Sequence[Source], options: object, destination: str) -> Job:
+    files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in read]
     identity = _digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
     held = _held(plan, in_place=True)
     seal = [] if _is_one_file(plan) else [posixpath.join(plan.home, SEAL)]

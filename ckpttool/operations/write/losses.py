@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.core.findings import some_of
+from ckpttool.core.errors import UsageError
 from ckpttool.core.state import Part
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 
@@ -22,6 +21,7 @@ def allowed_losses(allowed: str | Iterable[str]) -> frozenset[str]:
 
 
 def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, Outcome]:
+    """Says what becomes of each part, where the writer was given `taken` of all that the `source` has."""
     had, has = source.parts, taken.parts
     usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
     told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
@@ -32,23 +32,14 @@ def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part,
     return outcomes
 
 
-def require_understood(source: Checkpoint, same_format: bool) -> None:
-    """For a write that a job resumes from. What is not understood cannot be cut anew, nor given another's names."""
-    for state in source.opaque:
-        if not (state.portable and (same_format or state.part is None)):
-            what = f"the {state.part.label}" if state.part else "some state"
-            raise UnsupportedError(
-                f"{what} is not understood, so it cannot follow: {state.reason} ({some_of(state.keys, 2)}). "
-                "convert --weights-only takes the weights without it"
-            )
-
-
-def require_consent(outcomes: Mapping[Part, Outcome], source: Checkpoint, request: Request) -> None:
+def require_consent(outcomes: Mapping[Part, Outcome], source: Checkpoint, request: Request, excused: Set[Part]) -> None:
+    """Refuses to drop a part without `--allow-loss`, unless a transform or the choice of an export has `excused` it."""
     # Some formats store counters beside weights alone. At zero they hold nothing to lose.
     state = source.state
     matters = {Part.RNG: False, Part.STEP: state.step, Part.DATA: state.consumed_samples or state.has_dataloader}
     for part, outcome in outcomes.items():
-        if outcome.fate is Fate.DROPPED and matters.get(part, True) and not request.allows_loss(part.value):
+        is_allowed = part in excused or request.allows_loss(part.value)
+        if outcome.fate is Fate.DROPPED and matters.get(part, True) and not is_allowed:
             flag = part.value if part.value in LOSSES else "all"
             why = f": {outcome.note}" if outcome.note else ""
             raise UsageError(f"the {part.label} would be lost{why}. To accept that, add --allow-loss {flag}")

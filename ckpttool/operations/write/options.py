@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypedDict
 
 from ckpttool.core.arrays.dtypes import dtype_named
 from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.limits import RANKS
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.engine.workers import Progress
+from ckpttool.engine.distributed.team import Team
+from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import TARGETS, target_name
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config
 from ckpttool.operations.opening import read_sound
 from ckpttool.operations.results import PathLike
@@ -46,7 +48,29 @@ class WriteOptions(TypedDict, total=False):
     progress: Progress | None
 
 
-def request_of(to: str | None, dtype: object, options: WriteOptions) -> Request:
+@dataclass(frozen=True)
+class Conversion:
+    """The arguments that `convert` has beyond those of `reshard`."""
+
+    to: str
+    dtype: object
+    weights_only: bool
+    base: str | None
+
+    def added_to(self, request: Request) -> Request:
+        to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
+        weights_only = self.weights_only or self.base is not None
+        return TARGETS[to].settle(replace(request, to=to, dtype=dtype, weights_only=weights_only, base=self.base))
+
+
+def workers_for(options: WriteOptions, team: Team, paths: Sequence[PathLike]) -> Workers:
+    limits = options.get("max_memory"), options.get("workers"), options.get("progress"), options.get("device", "auto")
+    return Workers.within(*limits, team, paths)
+
+
+def request_of(options: WriteOptions, conversion: Conversion | None = None) -> Request:
+    if unknown := options.keys() - WriteOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     layout = options.get("pp_layout")
     request = Request(
         tp=options.get("tp"),
@@ -58,8 +82,6 @@ def request_of(to: str | None, dtype: object, options: WriteOptions) -> Request:
         zero_stage=options.get("zero_stage"),
         settings={key: str(value) for key, value in (options.get("settings") or {}).items()},
         allow_loss=allowed_losses(options.get("allow_loss", ())),
-        to=to,
-        dtype=None if dtype is None else dtype_named(str(dtype)),
         config=read_config(options.get("config")),
         families=family_files(options.get("family", ())),
     )
@@ -75,7 +97,7 @@ def request_of(to: str | None, dtype: object, options: WriteOptions) -> Request:
             request = replace(request, like=read_sound(locate(like), ReadOptions()))
         except DamagedError as error:
             raise UsageError(f"--like {error}") from error
-    return request
+    return conversion.added_to(request) if conversion else request
 
 
 def shaping_options(options: WriteOptions) -> list[tuple[str, str]]:

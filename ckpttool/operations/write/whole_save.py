@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -14,55 +14,35 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role
+from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.pointers import MARKERS
 from ckpttool.discovery.saves.components import Component
 from ckpttool.discovery.saves.file_kinds import FileKind
-from ckpttool.discovery.saves.save import Save
+from ckpttool.discovery.saves.save import Save, read_save
 from ckpttool.discovery.saves.state_files import rank_of, with_rank
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.base import Adapter
+from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.translation import require_understood
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.registry import writer_of
-from ckpttool.operations.write.losses import require_understood
+from ckpttool.formats.registry import FORMATS
+from ckpttool.operations.results import PathLike
+from ckpttool.operations.write.source import Source
 from ckpttool.storage.files import File
 
 _WORST_LAST = (Fate.ABSENT, Fate.KEPT, Fate.REMAPPED, Fate.COPIED, Fate.DROPPED)
 
 
-def whole_source(
-    save: Save, target: Adapter, request: Request, in_place: bool, weights_only: bool
-) -> tuple[Checkpoint, tuple[str, ...]]:
-    """What a write takes from a save, and a note on the models that it leaves out."""
-    further = save.further_models
-    if not weights_only and (in_place or target.is_one_file):
-        return save.as_one(save.models[1:] if in_place else further), ()
-    save.require_one_model()
-    names = some_of(model.name for model in further)
-    if further and not (weights_only or request.allows_loss("all")):
-        raise UsageError(
-            f"{target.title} has no place for {names} beside {save.main.name}; "
-            "--component NAME converts one, and --allow-loss all drops the others"
-        )
-    return save.as_one(()), (f"the model is {save.main.name}; left out: {names}",) if further else ()
-
-
-def plan_save(
-    save: Save,
-    taken: Mapping[Component, Checkpoint],
-    request_for: Callable[[Component], Request],
-    weights_only: bool,
-) -> Plan:
-    """`taken` has what is written of each component that goes along, the main model first."""
+def plan_save(source: Source, main: Checkpoint, request: Request, like: PathLike | None) -> Plan:
+    """`main` is what the transforms have made of the save's main component."""
+    save, weights_only = source.save, request.weights_only
+    taken, request_for = {save.main.head: main, **source.components}, _requests(save, request, like)
     for checkpoint in taken.values():
         require_understood(checkpoint, same_format=True)
-    plans = {
-        component: writer_of(component.located.adapter).plan(
-            checkpoint, component.located.place, request_for(component)
-        )
-        for component, checkpoint in taken.items()
-        if not component.located.adapter.is_export
-    }
+    laid_out = ((c, c.located.format.reshard(own, c.located.place, request_for(c))) for c, own in taken.items())
+    plans = {component: plan for component, plan in laid_out if plan}
+    for component in plans.keys() - {save.main.head} if request.dtype else ():
+        raise UsageError(f"--dtype takes one model, and the save also has {component.name}; add --component NAME")
     first = next(iter(plans.values()), None) or _unsharded(save, request_for(save.main.head))
     place = save.located.place
     home = place.folder.name if place.run else ""
@@ -79,14 +59,30 @@ def plan_save(
         for path, kind in save.loose.items()
         if _goes_along(kind, weights_only) and not any(path.startswith(f"{name}/") for name in left_out)
     ]
-    if place.pointer and save.is_whole and all(p.name != place.pointer.name for p in save.located.adapter.pointers):
+    if place.pointer and save.is_whole and all(p.name != place.pointer.name for p in save.located.format.pointers):
         rest.append(replace(OutputFile.copy(place.pointer.name, place.pointer), commits=True))
     files = [*whole.files, *(file for file in rest if file.path not in planned)]
     # What completes a component comes before what completes the save, and the run's pointer last.
     files.sort(key=lambda file: (file.commits, -file.path.count("/") * (len(taken) > 1 and file.commits)))
     unknown = [] if weights_only else [*(c.name for c in taken if c.is_file and not c.is_understood), *save.unchecked]
     notes = [f"{some_of(unknown)}: not understood, and copied as they are"] * bool(unknown)
-    return replace(whole, files=files, home=home, assumptions=(*whole.assumptions, *notes))
+    whole = replace(whole, files=files, home=home, assumptions=(*whole.assumptions, *notes))
+    for format in FORMATS if source.takes_all else ():
+        whole = format.after_reshard(source.whole, whole)
+    return whole
+
+
+def _requests(save: Save, request: Request, like: PathLike | None) -> Callable[[Component], Request]:
+    """`--like` speaks of each component through its own of the same name, and `--config` of the main model alone."""
+    theirs = read_save(locate(like), ReadOptions()).components if like and len(save.components) > 1 else ()
+    by_name = {component.name: component.checkpoint for component in theirs}
+
+    def request_for(component: Component) -> Request:
+        if component is save.main.head:
+            return replace(request, like=by_name.get(component.name, request.like))
+        return replace(request, like=by_name.get(component.name), config=None)
+
+    return request_for
 
 
 def _goes_along(kind: FileKind, weights_only: bool) -> bool:

@@ -20,7 +20,7 @@ from ckpttool.discovery.saves import documents
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.single.json_state import from_json, to_json
+from ckpttool.formats.common.json_state import from_json, to_json
 from tests import damage
 from tests.corpus import FIXTURES, case, writable_copy
 from tests.discovery import layouts

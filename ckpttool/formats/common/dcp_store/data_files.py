@@ -15,8 +15,8 @@ from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.common.agreement import missing_ranks
+from ckpttool.formats.common.dcp_store import INDEX, RANK_INDEX
 from ckpttool.formats.common.dcp_store.index import Item
-from ckpttool.formats.dcp import INDEX, RANK_INDEX
 from ckpttool.storage.files import File, Folder
 
 UNLISTED = "bytes that the index does not mention"

@@ -25,9 +25,9 @@ from ckpttool.core.checkpoint import Container
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.engine.fetch import fetch, same_bits
+from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.data_files import check_data_files, index_files, newer_than_index, rank_count
 from ckpttool.formats.common.dcp_store.index import ChunkedTensor, Item, read_index
-from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.storage.files import Folder
 

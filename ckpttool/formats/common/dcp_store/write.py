@@ -15,8 +15,8 @@ from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, zeros
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.index import FILESYSTEM, METADATA, SHARDED_TENSOR
-from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.state_dict.flatten import KeyPath
 
 

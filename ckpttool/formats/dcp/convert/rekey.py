@@ -56,7 +56,8 @@ class _Side:
         if any(path[-1] == "param_groups" for path in self.values):
             raise NotOnlyKeysError  # older torch saves all groups as one value
         self.optimizers = sorted(find_optimizers(self.values), key=lambda optimizer: joined(optimizer.container))
-        self.group_paths = {p: o for o in self.optimizers for p in o.paths - o.state_paths}
+        of_groups = {path: o for o in self.optimizers for path in o.paths - o.state_paths}
+        self.group_paths = {path: of_groups[path] for path in self.values if path in of_groups}  # in a fixed order
         self._fields = {p: name for o in self.optimizers for own in o.state.values() for name, p in own.items()}
         inside = self._fields.keys() | self.group_paths.keys()
         counters = [path for path in self.values if path[-1] in STEP_NAMES and path not in inside]

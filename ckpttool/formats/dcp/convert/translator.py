@@ -15,14 +15,14 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.formats import torch_job
+from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placement
+from ckpttool.formats.common.dcp_store.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.common.neutral import STARTS_ANEW, Counters, require_family
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
 from ckpttool.formats.dcp.convert.rekey import unfilled
 from ckpttool.formats.dcp.convert.template import TORCHTITAN, Template, template_of
 from ckpttool.formats.dcp.convert.titan_options import titan_options
 from ckpttool.formats.dcp.write.assemble import Leaf, files_of_store, launch_settings
-from ckpttool.formats.dcp.write.grid import EVERYWHERE, Mesh, Placement
-from ckpttool.formats.dcp.write.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.param_groups import steps_taken
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, count, one_of
 from ckpttool.formats.state_dict.flatten import KeyPath, joined

@@ -16,9 +16,10 @@ from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.dcp_store import is_store
 from ckpttool.formats.common.dcp_store.data_files import UNLISTED
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.dcp import accelerate_stores, is_store
+from ckpttool.formats.dcp import accelerate_stores
 from ckpttool.formats.dcp.read import hf_shards
 from ckpttool.formats.dcp.read.companions import Companions, read_companions
 from ckpttool.formats.dcp.read.mixed_steps import mixed_steps

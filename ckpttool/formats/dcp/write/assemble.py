@@ -9,8 +9,8 @@ from typing import Any
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.output_files import OutputFile, Segment
+from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
 from ckpttool.formats.common.dcp_store.write import TensorEntry, ValueEntry, store_files
-from ckpttool.formats.dcp.write.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
 from ckpttool.formats.state_dict.flatten import KeyPath
 
 

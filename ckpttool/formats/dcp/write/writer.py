@@ -20,7 +20,9 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place
+from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.dcp_store.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.common.dcp_store.write import TensorEntry
 from ckpttool.formats.common.trainer_files import rng_copies
 from ckpttool.formats.dcp.convert import translator as neutral
@@ -31,8 +33,6 @@ from ckpttool.formats.dcp.read import hf_shards
 from ckpttool.formats.dcp.read.companions import RNG_FILE, Companions
 from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.dcp.write.assemble import Leaf, entries_of, files_of_store, launch_settings
-from ckpttool.formats.dcp.write.grid import Mesh, Placement
-from ckpttool.formats.dcp.write.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
 from ckpttool.mapping.catalog import builtin

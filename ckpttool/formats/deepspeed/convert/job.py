@@ -28,10 +28,10 @@ from ckpttool.formats.param_groups import (
     settings_of,
     steps_taken,
 )
-from ckpttool.formats.peft.names import factor_named
 from ckpttool.formats.plan import Request, one_sided
 from ckpttool.formats.torch_scheduler import scheduler_at
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.lora import factor_named
 
 # The saved groups replace the job's own. With these, torch's AdamW, FusedAdam and CPUAdam all find what they read.
 _FOR_ANY_ADAM = {"bias_correction": True, "amsgrad": False, "maximize": False}

@@ -18,11 +18,11 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats import hf
 from ckpttool.formats.common.agreement import missing_ranks
+from ckpttool.formats.common.lora import ENTRY_FILES as ADAPTER_FILES
+from ckpttool.formats.common.lora.faults import empty_files_beside
 from ckpttool.formats.common.trainer_files import ARGUMENTS, RNG_FILE, STATE, rng_copies, rng_name
 from ckpttool.formats.deepspeed.layout.job import Trainer
 from ckpttool.formats.deepspeed.read.context import Reading, comparable
-from ckpttool.formats.peft import ENTRY_FILES as ADAPTER_FILES
-from ckpttool.formats.peft.faults import empty_files_beside
 from ckpttool.storage.files import File, Folder
 
 _SCHEDULERS = ("scheduler.pt", "scheduler.bin")
@@ -55,9 +55,7 @@ def read_trainer(reading: Reading, home: Folder, ranks: int) -> TrainerState:
         reading.claim(file, is_torch=False)
     scheduler = next((comparable(reading.open(files[name]).value) for name in _SCHEDULERS if name in files), None)
     config, progress = (read_json(files[name]) if name in files else None for name in ("config.json", STATE))
-    files |= {
-        name: file for name, file in home.files.items() if hf.ADAPTER.own_files.fullmatch(name) or name in ADAPTER_FILES
-    }
+    files |= {name: file for name, file in home.files.items() if hf.OWN_FILES.fullmatch(name) or name in ADAPTER_FILES}
     return TrainerState(Trainer(files, _rng_files(reading, home, ranks)), scheduler, config, progress)
 
 

@@ -15,8 +15,8 @@ from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.dcp_store import INDEX, is_store
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.dcp import INDEX, is_store
 from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
 from ckpttool.formats.megatron.buffers.naming import Named, name_states
 from ckpttool.formats.megatron.layout.job import Contents, Job

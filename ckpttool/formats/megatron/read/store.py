@@ -18,8 +18,8 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import LAYERS
 from ckpttool.core.state import Part
+from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.dcp import INDEX
 from ckpttool.formats.megatron import BACKEND, COMMON
 from ckpttool.formats.megatron.buffers.flat import ROLES
 from ckpttool.formats.megatron.layout.engine_layers import without_twins

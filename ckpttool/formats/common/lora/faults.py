@@ -9,9 +9,9 @@ from ckpttool.containers.safetensors import read_safetensors
 from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.findings import Code, Finding
-from ckpttool.formats.peft import ENTRY_FILES
-from ckpttool.formats.peft.config import Config, rank_of
-from ckpttool.formats.peft.names import bare, factor_named
+from ckpttool.formats.common.lora import ENTRY_FILES
+from ckpttool.formats.common.lora.config import Config, rank_of
+from ckpttool.mapping.lora import bare, factor_named
 from ckpttool.storage.files import File, Folder
 
 

@@ -17,10 +17,10 @@ from ckpttool.core.arrays.views import permute
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.formats.peft.config import Config, require_unchanged_base, scale_of
-from ckpttool.formats.peft.extract import Lora
-from ckpttool.formats.peft.names import Factor, factor_named, in_base
+from ckpttool.formats.common.lora.config import Config, require_unchanged_base, scale_of
+from ckpttool.formats.common.lora.extract import Lora
 from ckpttool.mapping.catalog import builtin
+from ckpttool.mapping.lora import Factor, factor_named, in_base
 from ckpttool.mapping.ties import possible_tie
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")

@@ -11,7 +11,7 @@ from ckpttool.core.arrays.boxes import even_split
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Tensor
-from ckpttool.formats.dcp.write.grid import Mesh, Placement
+from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, Setting, count, nearest, require_divisor
 from ckpttool.mapping.architecture import EMBEDDING, HEAD
 from ckpttool.mapping.catalog import Recognised

@@ -15,11 +15,11 @@ from ckpttool.core.errors import DamagedError, UsageError, damaged
 from ckpttool.core.findings import Code, some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.base import Place
-from ckpttool.formats.peft import CONFIG
-from ckpttool.formats.peft.config import Config, refusal, unhandled_kind
-from ckpttool.formats.peft.faults import factor_faults, is_empty
-from ckpttool.formats.peft.names import bare, belongs_to_lora, copy_named, factor_named, in_base
+from ckpttool.formats.common.lora import CONFIG
+from ckpttool.formats.common.lora.config import Config, refusal, unhandled_kind
+from ckpttool.formats.common.lora.faults import factor_faults, is_empty
 from ckpttool.formats.plan import Request, Setting, boolean
+from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, in_base
 
 
 def _number(text: str) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -11,11 +12,8 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
 from ckpttool.formats.adam import BOOKKEEPING
-from ckpttool.formats.base import Adapter
-from ckpttool.formats.common.neutral import Counters
+from ckpttool.formats.common.neutral import Counters, Translator
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.registry import counter_of, namer_of, translator_of
-from ckpttool.formats.trainer import folder as trainer
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model
 from ckpttool.mapping.hf_config import given_architecture
 
@@ -26,8 +24,9 @@ _OWN_LOADER = "the source's dataloader state means nothing to another framework"
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
 
-def model_of(source: Checkpoint, request: Request) -> Model:
-    model = translator_of(namer_of(source)).model_of(source, request)
+def neutral_model(names: Translator, source: Checkpoint, request: Request) -> Model:
+    """Reads the model through the format whose names it has, and completes its settings from `--config`."""
+    model = names.model_of(source, request)
     if model.architecture is None or model.architecture.hf_config or request.config is None:
         return model
     return replace(model, architecture=_completed(model.architecture, model.weights[EMBEDDING].shape[0], request))
@@ -48,38 +47,58 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     return replace(completed, hf_config=given.hf_config) if same else completed
 
 
-def translated(source: Checkpoint, target: Adapter, request: Request) -> Plan:
-    is_for_trainer, request = trainer.for_trainer(source, request)
-    model = (trainer.own_model(source, request) if is_for_trainer else None) or model_of(source, request)
+def require_understood(source: Checkpoint, same_format: bool) -> None:
+    """Refuses state that is not understood: it cannot be cut anew, nor given another framework's names."""
+    for state in source.opaque:
+        if not (state.portable and (same_format or state.part is None)):
+            what = f"the {state.part.label}" if state.part else "some state"
+            raise UnsupportedError(
+                f"{what} is not understood, so it cannot follow: {state.reason} ({some_of(state.keys, 2)}). "
+                "convert --weights-only takes the weights without it"
+            )
+
+
+def translated(
+    source: Checkpoint,
+    model: Model,
+    counts: Translator,
+    target: str,
+    request: Request,
+    lay_out: Callable[[Model, Counters, Request], Plan],
+    copies_state: bool = False,
+) -> Plan:
+    """Lays a neutral model out, and marks as dropped what the neutral form does not carry.
+
+    With `copies_state` the target takes the source's own files along, so it knows better what it keeps.
+    """
     if extras := [key for key, tensor in model.tensors.items() if tensor.role == Role.EXTRA]:
         if not request.allows_loss("all"):
-            raise UnsupportedError(f"{target.title} has no place for {some_of(extras)}; --allow-loss all drops them")
+            raise UnsupportedError(f"{target} has no place for {some_of(extras)}; --allow-loss all drops them")
         kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
-    counters = Counters(step=source.state.step)
-    if Part.OPTIMIZER in source.parts:
-        counters = translator_of(counter_of(source)).counters_of(source)
-    if is_for_trainer:
-        plan = trainer.plan(model, counters, request, source)
-    else:
-        plan = translator_of(target).plan(model, counters, request)
+    counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
+    plan = lay_out(model, counters, request)
 
-    # What the neutral form does not carry cannot have been kept, whatever the target makes of it.
     lost = {Part.RNG: "the frameworks keep different generators"}
     if counters.consumed_samples is None:
         lost[Part.DATA] = _OWN_LOADER
     if counters.schedule is None:
         lost[Part.SCHEDULER] = "the position of the source's scheduler is not understood"
     outcomes = {part: Outcome(Fate.DROPPED, why) for part, why in lost.items() if part in source.parts}
-    own = [key for key, value in source.state.other.items() if value and not key.startswith("param_groups.")]
-    if is_for_trainer and trainer.is_trainers(source):  # its own files go along, outside the neutral form
+    if copies_state:
         outcomes = {part: outcome for part, outcome in outcomes.items() if part not in plan.outcomes}
         outcomes |= {Part.DATA: Outcome(Fate.DROPPED, _OWN_LOADER)} if source.state.has_dataloader else {}
-        own = [key for key in own if not key.startswith("trainer_state")]
-    left_out = [f"the new job does not need the source's {some_of(own)}"] if own and not target.is_export else []
-    left_out += [] if target.is_export else _own_settings(source)
-    assumptions = tuple(dict.fromkeys((*source.assumptions, *model.assumptions, *plan.assumptions, *left_out)))
+    assumptions = (*source.assumptions, *model.assumptions, *plan.assumptions)
     return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
+
+
+def with_untranslated(plan: Plan, source: Checkpoint, carried: tuple[str, ...] = ()) -> Plan:
+    """Names the source's other state, which a job that resumes will not have. `carried` are prefixes of its keys."""
+    own = [
+        key for key, value in source.state.other.items() if value and not key.startswith(("param_groups.", *carried))
+    ]
+    notes = [f"the new job does not need the source's {some_of(own)}"] if own else []
+    return replace(plan, assumptions=(*plan.assumptions, *notes, *_own_settings(source)))
 
 
 def _own_settings(source: Checkpoint) -> list[str]:

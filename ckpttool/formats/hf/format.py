@@ -1,0 +1,52 @@
+"""Recognises Hugging Face model folders, and chooses how to write one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.formats.base import ModelFolder, Origin, Place, ReadOptions
+from ckpttool.formats.hf import CONFIG, ENTRY_FILES, OWN_FILES, SHARD, WEIGHT_SUFFIXES
+from ckpttool.storage.files import Folder
+
+if TYPE_CHECKING:
+    from ckpttool.formats.common.neutral import Counters
+    from ckpttool.formats.plan import Plan, Request
+    from ckpttool.mapping.architecture import Model
+
+
+class HuggingFace(ModelFolder):
+    name, title = "hf", "Hugging Face"
+    spellings = ("huggingface", "transformers")
+    own_files = OWN_FILES
+    needs_family = (name,)
+
+    def recognises(self, folder: Folder) -> bool:
+        if any(SHARD.fullmatch(name) or (name in ENTRY_FILES and name.endswith(".json")) for name in folder.files):
+            return True
+        if any(name in folder.files for name in ENTRY_FILES):
+            return CONFIG in folder.files or "generation_config.json" in folder.files
+        # A model's config with no weights anywhere near is a folder that has lost them.
+        config = folder.files.get(CONFIG)
+        bare = not folder.folders and not any(name.endswith(WEIGHT_SUFFIXES) for name in folder.files)
+        return bool(bare and config and b'"model_type"' in read_bytes(config, 0, min(config.size, 1 << 20)))
+
+    def lay_out(self, source: Checkpoint, origin: Origin, request: Request) -> Plan:
+        """A folder whose values were merged or dequantised keeps its names, and so needs no family."""
+        from ckpttool.formats.hf.writer import plan
+
+        if origin.format is not self or not request.has_new_values:
+            return super().lay_out(source, origin, request)
+        self.require_unquantised(source)
+        return plan(source, request)
+
+    def read(self, place: Place, options: ReadOptions) -> Checkpoint:
+        from ckpttool.formats.hf.reader import read
+
+        return read(place, options)
+
+    def from_neutral(self, model: Model, counters: Counters, request: Request) -> Plan:
+        from ckpttool.formats.hf.translator import plan
+
+        return plan(model, counters, request)

@@ -1,0 +1,105 @@
+"""Checks that a write may use its destination, has the plan carried out there, and reports on it."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckpttool.core.arrays.records import Source as SourceFile
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.discovery.locate import Located
+from ckpttool.discovery.runs.listing import saves_in
+from ckpttool.discovery.saves.placeholders import unread_placeholders
+from ckpttool.engine.distributed.team import bytes_by_rank
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.plan import Plan, Request
+from ckpttool.operations.results import Identity, identity
+from ckpttool.operations.write.commit import carry_out, job_of, owners_of
+from ckpttool.operations.write.options import WriteOptions, shaping_options
+from ckpttool.operations.write.report import WriteReport, WrittenFile
+from ckpttool.operations.write.source import Source
+from ckpttool.storage.commit.staging import ensure_vacant, free_space
+from ckpttool.storage.files import ancestry
+from ckpttool.storage.urls import is_url, real_path
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: str
+    source: Source
+    options: WriteOptions
+    workers: Workers
+
+    def __post_init__(self) -> None:
+        for save in self.source.saves:
+            _ensure_apart(save.located, self.source.files, self.path)
+        if self.workers.team.leads:
+            ensure_vacant(self.path, self.options.get("force", False))
+
+    def write(self, plan: Plan, taken: Checkpoint, request: Request, command: object) -> WriteReport:
+        """An interrupted write goes on where it stopped, if its `command`, options and source were the same."""
+        source, team, path = self.source, self.workers.team, self.path
+        force, dry_run = self.options.get("force", False), self.options.get("dry_run", False)
+        sizes, kept = [file.size for file in plan.files], tuple[str, ...]()
+        room = free_space(path) if team.leads else None
+        replaces = saves_in(path) if force and team.leads else ()
+        if not dry_run:
+            if room is not None and sum(sizes) > room:
+                raise StorageError(f"no room: {path} needs {sum(sizes)} bytes, and its file system has {room} free")
+            job = job_of(plan, source.files, (command, shaping_options(self.options)), path)
+            kept = carry_out(plan, path, job, source.guard, self.workers, force)
+        names = {os.path.basename(file.path) for file in plan.files}
+        copied = (file for name, file in request.tokenizer_files.items() if os.path.basename(name) in names)
+        return WriteReport(
+            source=Identity(**identity(source.save)),
+            destination=path,
+            format=request.to or source.target.name,
+            topology=plan.topology,
+            dry_run=dry_run,
+            files=tuple(WrittenFile(file.path or os.path.basename(path), file.size) for file in plan.files),
+            bytes=sum(sizes),
+            free_bytes=room,
+            memory_bytes=self.workers.memory,
+            resume=plan.outcomes,
+            assumptions=tuple(dict.fromkeys((*source.whole.assumptions, *taken.assumptions, *plan.assumptions))),
+            launch=plan.launch,
+            warnings=tuple(dict.fromkeys((*source.whole.findings, *unread_placeholders(copied)))),
+            bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, path, team.size), team.size),
+            kept_files=kept,
+            replaces=replaces,
+        )
+
+
+def _ensure_apart(located: Located, read: Sequence[SourceFile], destination: str) -> None:
+    """The source is never changed: not by writing into it, and not by `--force` replacing a folder around it."""
+    if not destination:
+        raise UsageError("the destination is an empty path")
+    named = [located.path] if located.place.file else [folder.path for folder in located.home.places]
+    target = real_path(destination)
+    is_target = _same_as(target)
+    for own in map(real_path, named):
+        if any(map(_same_as(own), ancestry(target))):
+            relation = "the source" if is_target(own) else "inside the source"
+            raise UsageError(f"{destination} is {relation}; name another place")
+    # Links too: a Hugging Face cache keeps a model's files in another folder.
+    files = [*named, *(file.path for file in (*read, located.place.pointer) if file)]
+    paths = {real_path(path) for path in files} | {os.path.abspath(path) for path in named if not is_url(path)}
+    if any(map(is_target, {above for path in paths for above in ancestry(path)})):
+        raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")
+
+
+def _same_as(target: str) -> Callable[[str], bool]:
+    """Also through a bind mount, or in other letter case where that is ignored. Takes real paths."""
+    identity = _folder_identity(target)
+    return lambda path: path == target or (identity is not None and _folder_identity(path) == identity)
+
+
+def _folder_identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if not is_url(path) and stat.S_ISDIR((status := os.lstat(path)).st_mode) and status.st_ino:
+            return status.st_dev, status.st_ino
+    return None

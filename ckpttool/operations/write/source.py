@@ -1,0 +1,137 @@
+"""Finds and reads what a write takes from its source, behind a guard that stops the write if that is damaged."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ckpttool.checks.saves.seal import SealCheck
+from ckpttool.core.arrays.records import Source as SourceFile
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import NotACheckpointError, UsageError
+from ckpttool.core.findings import Code, some_of
+from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
+from ckpttool.discovery.locate import locate
+from ckpttool.discovery.saves.components import Component
+from ckpttool.discovery.saves.save import Save
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.base import Format, Origin, ReadOptions
+from ckpttool.formats.common.tokenizers import tokenizer_files
+from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import TARGETS, origin_of
+from ckpttool.mapping.lora import has_lora
+from ckpttool.operations.given_files import read_options
+from ckpttool.operations.opening import open_save
+from ckpttool.operations.results import PathLike
+from ckpttool.operations.write.guard import Guard
+from ckpttool.operations.write.options import WriteOptions
+from ckpttool.storage.files import File, Folder, entry_at, folder_of
+
+
+@dataclass(frozen=True)
+class Source:
+    save: Save
+    target: Format
+    is_reshard: bool
+    """The save keeps its format and its layout, component by component. Otherwise its main model is translated."""
+    takes_all: bool
+    """It is a reshard that leaves no component out."""
+    whole: Checkpoint
+    """All that the write may take, as it is stored. The output is held against it, to tell what was lost."""
+    guard: Guard
+    """Its `checkpoint` is what the transforms start from."""
+    components: Mapping[Component, Checkpoint]
+    """The other components that a reshard takes along."""
+    base: Save | None = None
+    base_weights: Checkpoint | None = None
+
+    @property
+    def saves(self) -> list[Save]:
+        return [self.save, self.base] if self.base else [self.save]
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [*self.whole.files, *(self.base_weights.files if self.base_weights else ())]
+
+    def origin(self, checkpoint: Checkpoint) -> Origin:
+        """Says where the transformed checkpoint's names and settings come from. After a merge that is the base."""
+        return origin_of(checkpoint, self.saves[-1].main.head.located.place)
+
+    def tokenizer_files(self, config: PathLike | None) -> dict[str, File]:
+        """Looks beside the source, then beside `--config`, and then beside the base."""
+        entry = entry_at(os.fspath(config)) if config is not None else None
+        folders = [*_folders_of(self.save), folder_of(entry) if isinstance(entry, File) else entry]
+        return tokenizer_files(filter(None, [*folders, *(_folders_of(self.base) if self.base else ())]))
+
+
+def open_source(
+    path: PathLike, component: str | None, request: Request, options: WriteOptions, workers: Workers
+) -> Source:
+    named = TARGETS.get(request.to or "")
+    # The lost factors of an adapter may still lie in the save's other components.
+    tolerated = {Code.ADAPTER_EMPTY} if request.base else named.recovers if named else frozenset[Code]()
+    located, reading = locate(path, options.get("parts", ()), workers.team), options.get("param_order")
+    save = open_save(located, read_options(True, reading), component, tolerated, request.weights_only)
+    head = save.main.head
+    if named is None and save.is_export:
+        raise UsageError(
+            f"{located.path} is a {head.located.format.title} export and has no topology; use convert --to"
+        )
+    target = named or head.located.format
+    is_own = target is head.located.format and not request.base and target.keeps_layout(save.main.checkpoint, request)
+    is_reshard = named is None or is_own
+    takes_all = is_reshard and not request.weights_only
+    whole = save.as_one(save.models[1:]) if takes_all else _models_for(target, save, request)
+
+    others = [component for component in save.components if component is not head] if takes_all else []
+    seals, own = SealCheck(save), head.checkpoint if is_reshard else whole
+    assert own is not None
+    own_files = set(save.files.values()) - {file for component in others for file in component.files}
+    guard = Guard(seals.only(own_files), own, workers, not request.weights_only, heeds_masters(request))
+    guarded = {c: guard.also(seals.only(c.files), c.checkpoint, whole=True) for c in others if c.checkpoint}
+    source = Source(save, target, is_reshard, takes_all, whole, guard, guarded)
+    return _with_base(source, request.base, workers) if request.base else source
+
+
+def heeds_masters(request: Request) -> bool:
+    """A user who takes the weights and gives up the optimizer may do so because its masters are damaged."""
+    return not (request.weights_only and request.allows_loss(Part.OPTIMIZER.value))
+
+
+def _models_for(target: Format, save: Save, request: Request) -> Checkpoint:
+    """Joins the models that the target has room for, and names those that it has not."""
+    further = save.further_models
+    if not further or (not request.weights_only and target.room_for(further)):
+        return save.as_one(further)
+    save.require_one_model()
+    names = some_of(model.name for model in further)
+    if not (request.weights_only or request.allows_loss("all")):
+        raise UsageError(
+            f"{target.title} has no place for {names} beside {save.main.name}; "
+            "--component NAME converts one, and --allow-loss all drops the others"
+        )
+    whole = save.as_one(())
+    return replace(whole, assumptions=(*whole.assumptions, f"the model is {save.main.name}; left out: {names}"))
+
+
+def _with_base(source: Source, path: str, workers: Workers) -> Source:
+    try:
+        base = open_save(locate(path, (), workers.team), ReadOptions(), weights_only=True)
+    except NotACheckpointError as error:
+        raise UsageError(f"--base {error}; it must be a folder or a file, as nothing is downloaded") from error
+    base.require_one_model()
+    weights = base.as_one(())
+    if has_lora(weights.role(Role.MODEL)):
+        raise UsageError(f"--base {base.located.path} holds an adapter itself; give the plain model")
+    source.guard.also(SealCheck(base), weights, whole=False)
+    return replace(source, base=base, base_weights=weights)
+
+
+def _folders_of(save: Save) -> list[Folder | None]:
+    """Returns where the main model's tokenizer may lie: in its folder, or beside it, as in `policy/tokenizer`."""
+    head, place = save.main.head, save.main.head.located.place
+    if save.located.place.file:
+        return []
+    return [place.folder, place.run, place.folder.parent if head.scope else None, save.located.place.run]
