@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -18,10 +20,19 @@ from ckpttool.formats.single.format import Hdf5, Safetensors, Torch
 from ckpttool.formats.trainer.format import Trainer
 from ckpttool.storage.files import File
 
+
+def _added() -> Iterator[Format]:
+    """Yields the formats of other packages. One that is broken must not stop the commands on all the others."""
+    for entry in entry_points(group="ckpttool.formats"):
+        try:
+            yield entry.load()()
+        except Exception as error:
+            warnings.warn(f"the format {entry.name} is left out, as it fails to load: {error!r}", stacklevel=1)
+
+
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
 _SHIPPED = (Fsdp, Megatron, DeepSpeed, Nanotron, Dcp, HuggingFace, Peft, Safetensors, Torch, Hdf5, Trainer)
-_ADDED = tuple(entry.load() for entry in entry_points(group="ckpttool.formats"))
-FORMATS: tuple[Format, ...] = tuple(kind() for kind in (*_ADDED, *_SHIPPED))
+FORMATS = (*_added(), *(kind() for kind in _SHIPPED))
 TARGETS = {name: format for format in FORMATS for name in (format.name, *format.dialects)}
 """The formats by the names that `--to` takes."""
 _FILE_FORMATS = [format for format in FORMATS if isinstance(format, FileFormat)]

@@ -11,7 +11,8 @@ from ckpttool.core.limits import EXPERTS, LAYERS
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+LAYERS_PREFIX, ATTENTION, ROUTER = "model.layers.", "self_attn.", ".mlp.gate.weight"
 
 _FEATURES = {
     "qkv_bias": r".*\.[qkv]_proj\.bias",

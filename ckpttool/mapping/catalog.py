@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import Struct, field
 
 from ckpttool.containers.text import read_yaml
-from ckpttool.core.arrays.records import InMemory, Source
+from ckpttool.containers.typed import typed
+from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import UsageError
 from ckpttool.mapping.naming import Fields, Naming, Rule
+from ckpttool.mapping.tables import table
 from ckpttool.mapping.wrappers import unwrapped
 
+T = TypeVar("T")
 _DEEPEST_PREFIX = 3
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(Struct, frozen=True, forbid_unknown_fields=True):
     """One `model_type` of transformers."""
 
     name: str
-    model_class: str
+    model_class: str = field(name="class")
     saved: str = "hf"
     """The naming of its files."""
     in_memory: str | None = None
     """The naming of its state dict, if that is another."""
-    has: Collection[str] = ()
-    may_have: Collection[str] = ()
-    switches: Mapping[str, Collection[str]] = field(default_factory=dict)
+    has: tuple[str, ...] = ()
+    may_have: tuple[str, ...] = ()
+    switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Config keys, and the features that each turns on together."""
     keys: Mapping[str, str | None] = field(default_factory=dict)
     """Its own word for a config key of Llama's; None if it has no such key."""
@@ -41,6 +45,23 @@ class Family:
     def expresses(self, features: Collection[str]) -> bool:
         switched = {feature for group in self.switches.values() if set(group) <= set(features) for feature in group}
         return set(self.has) <= set(features) <= {*self.has, *self.may_have, *switched}
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    namings: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    families: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    shared: Any = None
+    """A place for YAML's anchors."""
+
+
+def _rules(entry: Any) -> Iterator[Any]:
+    """Splices lists within lists. A rule without `parts` keeps its name, and one part needs no list."""
+    if isinstance(entry, list):
+        yield from (rule for inner in entry for rule in _rules(inner))
+    elif isinstance(entry, dict) and isinstance(parts := entry.get("parts", entry.get("stored")), str):
+        yield {**entry, "parts": [parts]}
+    else:
+        yield entry
 
 
 @dataclass(frozen=True)
@@ -63,23 +84,20 @@ class Catalog:
     families: Mapping[str, Family]
 
     def extended(self, source: Source) -> Catalog:
-        """With the tables and families of a YAML file, which take precedence."""
-        content = read_yaml(source)
-        try:
-            if unknown := content.keys() - {"shared", "namings", "families"}:
-                raise ValueError(f"unknown section {min(unknown)}")
-            namings = {name: Naming.parse(name, table) for name, table in content.get("namings", {}).items()}
-            families = {
-                name: Family(name, **{"model_class" if key == "class" else key: v for key, v in entry.items()})
-                for name, entry in content.get("families", {}).items()
-            }
-            for family in families.values():
-                if missing := {family.saved, family.in_memory or family.saved} - namings.keys() - self.namings.keys():
-                    raise ValueError(f"the family {family.name} uses the unknown naming {min(missing)}")
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-            raise UsageError(f"{source.path} is not a valid family file: {cause}") from error
-        return Catalog({**self.namings, **namings}, {**self.families, **families})
+        """Adds the namings and families of a YAML file, which take precedence."""
+
+        def decoded(content: Any, kind: type[T], place: str = "") -> T:
+            invalid = f"{source.path} is not a valid family file: {place and f'in {place}, '}"
+            return typed(content, kind, lambda cause: UsageError(invalid + cause), strict=False)
+
+        file, namings, families = decoded(read_yaml(source), _File), dict(self.namings), dict(self.families)
+        for name, entry in file.namings.items():
+            namings[name] = decoded({**entry, "name": name, "rules": list(_rules(entry.get("rules")))}, Naming, name)
+        for name, entry in file.families.items():
+            family = families[name] = decoded({**entry, "name": name}, Family, name)
+            for missing in {family.saved, family.in_memory or family.saved} - namings.keys():
+                raise UsageError(f"{source.path} is not a valid family file: {name} uses the unknown naming {missing}")
+        return Catalog(namings, families)
 
     def recognise(self, names: Collection[str]) -> Recognised | None:
         """The table that most of these weights' names follow, if more than half do."""
@@ -102,12 +120,10 @@ class Catalog:
 
 
 @cache
-def packaged(package: str, file_name: str) -> Catalog:
-    """The tables in a YAML file that ships inside a package."""
-    from importlib import resources  # slow to import
-
-    return Catalog({}, {}).extended(InMemory(resources.files(package).joinpath(file_name).read_bytes(), file_name))
+def shipped(name: str) -> Catalog:
+    """Returns the namings and families of one file in `tables/`."""
+    return Catalog({}, {}).extended(table(name))
 
 
 def builtin() -> Catalog:
-    return packaged("ckpttool.mapping", "builtin.yaml")
+    return shipped("families")

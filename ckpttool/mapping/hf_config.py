@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ckpttool.containers.typed import typed
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Dimensions, Model, dimensions_of, layers_at_interval
 from ckpttool.mapping.catalog import Catalog, Family
@@ -14,12 +15,12 @@ _DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _DTYPE_KEYS, _SYNONYMS = ["dtype", "torch_dtype"], {"num_experts": "num_local_experts"}
 _SIZES = """hidden_size num_attention_heads num_key_value_heads head_dim num_hidden_layers vocab_size
     max_position_embeddings sliding_window num_experts_per_tok"""
-_TYPES = (
-    ("a whole number", (int,), _SIZES.split()),
-    ("a number", (int, float), ("rms_norm_eps", "rope_theta")),
-    ("text", (str,), ("hidden_act",)),
-    ("a mapping", (dict,), ("rope_scaling", "rope_parameters")),
-)
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(_SIZES.split(), int),
+    **dict.fromkeys(("rms_norm_eps", "rope_theta"), float),
+    **dict.fromkeys(("rope_scaling", "rope_parameters"), dict),
+    "hidden_act": str,
+}
 _WORDS = {
     "qkv_bias": "q, k and v biases",
     "o_bias": "an attention output bias",
@@ -43,17 +44,19 @@ def setting(config: Mapping[str, Any], family: Family, key: str) -> Any:
     own = family.keys.get(key, key)
     if not own or own not in config:
         return {**_DEFAULTS, **family.defaults}.get(key)
-    for words, kinds, keys in _TYPES:
-        if key in keys and config[own] is not None and not isinstance(config[own], kinds):
-            raise UsageError(f"the model's config has {own} = {config[own]!r:.60}, which must be {words}")
-    return config[own]
+    return _checked(config, own, _TYPES.get(key, object))
+
+
+def _checked(config: Mapping[str, Any], key: str, kind: Any) -> Any:
+    """Returns the value as it was written: an export must not turn 10000 into 10000.0."""
+    if config[key] is not None:
+        typed(config[key], kind, lambda why: UsageError(f"the model's config has {key} = {config[key]!r:.60}: {why}"))
+    return config[key]
 
 
 def family_named(config: Mapping[str, Any], catalog: Catalog) -> Family | None:
     """A config that names none is taken for Llama's."""
-    if not isinstance(name := config.get("model_type", "llama"), str | None):
-        raise UsageError(f"the model's config has model_type = {name!r:.60}, which must be text")
-    return catalog.families.get(name or "")
+    return catalog.families.get(_checked(config, "model_type", str) if "model_type" in config else "llama")
 
 
 def given_architecture(config: Mapping[str, Any], catalog: Catalog) -> Architecture:

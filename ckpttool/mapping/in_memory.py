@@ -9,12 +9,15 @@ from functools import cache
 from typing import Any
 
 from ckpttool.containers.text import read_yaml
-from ckpttool.core.arrays.records import InMemory
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import stack
 from ckpttool.core.checkpoint import by_key
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Tensor
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.lora import as_in_memory, as_saved, has_lora
+from ckpttool.mapping.tables import table
+from ckpttool.mapping.ties import tied_head
 from ckpttool.mapping.translate import renamed
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
@@ -24,10 +27,7 @@ _FUSED = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_proj":
 
 @cache
 def _table() -> Any:
-    from importlib import resources  # slow to import
-
-    file = resources.files("ckpttool.mapping") / "module_orders.yaml"
-    return read_yaml(InMemory(file.read_bytes(), file.name))
+    return read_yaml(table("module_orders"))
 
 
 def _orders_of(config: Mapping[str, Any]) -> list[Any]:
@@ -42,8 +42,8 @@ def module_orders(names: Collection[str], config: Mapping[str, Any]) -> Iterator
     `config` is the model's or an adapter's, which may be for any model.
     """
     names = [name for name in names if not re.search(_table()["buffers"], name)]
-    is_lookalike = re.search(_table()["lookalikes"], str(config.get("base_model_name_or_path")))
-    is_any = config.get("peft_type") == "LORA" and not is_lookalike
+    is_exception = re.search(_table()["exceptions"], str(config.get("base_model_name_or_path")))
+    is_any = config.get("peft_type") == "LORA" and not is_exception
     for order in _table()["orders"] if is_any else _orders_of(config):
         ranks = {word: rank for rank, word in enumerate(f"{_table()['in_every_model']} {order['words']}".split())}
         places = {name: [int(p) if p.isdecimal() else ranks.get(p, -1) for p in name.split(".")] for name in names}
@@ -72,3 +72,23 @@ def with_fused_experts(model: Model, config: Mapping[str, Any]) -> Model:
             tensors |= by_key([replace(weights[0], name=f"{block}.{name}", array=array, replicas=())])
     fused = replace(model, tensors=tensors)
     return renamed(fused, {name: name.replace(".block_sparse_moe.", ".mlp.") for name in fused.weights})
+
+
+def in_memory(model: Model, config: Mapping[str, Any], adapter_config: Mapping[str, Any]) -> Model:
+    """Returns the model of a Trainer's save, of any back end, under the names of its state dict."""
+    weights = model.weights
+    if not has_lora(weights):
+        return _with_tied_head(model, config)
+    if len(set(map(as_saved, weights))) < len(weights):
+        raise UnsupportedError("the model has several adapters, and a Trainer's folder is written for one")
+    held = {as_saved(name): name for name in model.parameters if name not in weights}
+    copied = adapter_config.get("modules_to_save") or ()
+    return renamed(model, {name: held.get(name) or as_in_memory(name, copied) for name in weights})
+
+
+def _with_tied_head(model: Model, config: Mapping[str, Any]) -> Model:
+    """`save_pretrained` leaves a tied head out, and DeepSpeed and FSDP want every key of the state dict."""
+    if not (config.get("architectures") and (tie := tied_head({"tie_word_embeddings": True, **config}, model.weights))):
+        return model
+    head = replace(model.weights[tie.owner], name=tie.alias, alias_of=tie.owner, replicas=())
+    return replace(model, tensors={**model.tensors, head.key: head})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ckpttool.mapping.wrappers import unwrapped
@@ -13,6 +13,8 @@ PREFIX = "base_model.model."
 _LINEAR = re.compile(r"(.+)\.lora_([AB])(?:\.([^.]+))?\.weight")
 _EMBEDDING = re.compile(r"(.+)\.lora_embedding_([AB])(?:\.([^.]+))?")
 _OF_LORA = re.compile(r"\.lora_")
+_MAGNITUDE = re.compile(r"(.+\.lora_magnitude_vector)(\.[^.]+\.weight)?")
+_ADAPTER = "default"
 _COPY = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
 
 
@@ -47,6 +49,28 @@ def copy_named(name: str) -> tuple[str, str, str] | None:
     """The module, the adapter and the rest, of a tensor in `modules_to_save`."""
     match = _COPY.fullmatch(name)
     return (match[1], match[2], match[3]) if match else None
+
+
+def as_saved(name: str) -> str:
+    """Returns a name without the adapter's own, as an adapter file and FSDP's sharded weights have it."""
+    if factor := factor_named(name):
+        return factor.saved_name
+    if copy := copy_named(name):
+        return f"{copy[0]}.{copy[2]}"
+    return match[1] if (match := _MAGNITUDE.fullmatch(name)) else name
+
+
+def as_in_memory(name: str, copied: Collection[str]) -> str:
+    """Undoes `as_saved`. `copied` are the adapter's `modules_to_save`."""
+    if as_saved(name) != name:
+        return name
+    if factor := factor_named(name):
+        return f"{name}.{_ADAPTER}" if factor.of_embedding else f"{name.removesuffix('.weight')}.{_ADAPTER}.weight"
+    if _MAGNITUDE.fullmatch(name):
+        return f"{name}.{_ADAPTER}.weight"
+    for module in (module for module in copied if f".{module}." in name and ".original_module." not in name):
+        return name.replace(f".{module}.", f".{module}.modules_to_save.{_ADAPTER}.", 1)
+    return name
 
 
 def in_base(name: str) -> str:

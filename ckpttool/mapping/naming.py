@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
@@ -16,7 +17,6 @@ from ckpttool.core.limits import EXPERTS
 from ckpttool.mapping.architecture import Architecture
 
 _FIELDS = {"layer": r"\d+", "expert": r"\d+", "p": "weight|bias"}
-_JOINS = ("rows", "grouped", "stacked")
 Fields = Mapping[str, str]
 
 
@@ -25,12 +25,11 @@ def pattern_of(template: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\{(\w+)\\}", lambda field: f"(?P<{field[1]}>{_FIELDS[field[1]]})", re.escape(template)))
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     stored: str
-    parts: tuple[str, ...]
+    parts: Annotated[tuple[str, ...], Meta(min_length=1)]
     """Neutral names. If they have `{expert}` and the stored name does not, experts are stacked on a first axis."""
-    join: str = "rows"
+    join: Literal["rows", "grouped", "stacked"] = "rows"
     """`rows`: one part after another. `grouped`: q, k and v for each KV head in turn. `stacked`: on a new axis."""
     transpose: bool = False
     """Matrices are stored as `[in, out]`."""
@@ -40,8 +39,9 @@ class Rule:
     """A flag that the caller must give for this rule to apply."""
 
     def __post_init__(self) -> None:
-        if self.join not in _JOINS:
-            raise ValueError(f"join must be one of {', '.join(_JOINS)}")
+        for field in re.findall(r"\{(\w+)\}", "".join((self.stored, *self.parts))):
+            if field not in _FIELDS:
+                raise ValueError(f"{{{field}}} is unknown; a name may have {{layer}}, {{expert}} and {{p}}")
         stored, *parts = (
             pattern_of(template).groupindex.keys() - {"expert"} for template in (self.stored, *self.parts)
         )
@@ -109,8 +109,7 @@ class Rule:
         return reshape(grouped, (groups * grouped.shape[1], *rest))
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     rules: tuple[Rule, ...]
     """In module order."""
@@ -120,16 +119,6 @@ class Naming:
     """Buffers that the model computes by itself, such as rotary frequencies and causal masks."""
     root: str = ""
     """A leading part of the names that some files leave out."""
-
-    @staticmethod
-    def parse(name: str, table: Mapping[str, Any]) -> Naming:
-        """From YAML. A rule without `parts` keeps its name."""
-        rules = []
-        for entry in _spliced(table["rules"]):
-            parts = entry.get("parts", entry["stored"])
-            fields: dict[str, Any] = {**entry, "parts": (parts,) if isinstance(parts, str) else tuple(parts)}
-            rules.append(Rule(**fields))
-        return Naming(name, **{**table, "rules": tuple(rules), "rebuilt": tuple(table.get("rebuilt", ()))})
 
     def rules_for(self, flags: Collection[str]) -> list[Rule]:
         return [rule for rule in self.rules if rule.when is None or rule.when in flags]
@@ -158,11 +147,6 @@ class Naming:
     def _fullmatch(self, template: str, name: str) -> re.Match[str] | None:
         pattern = pattern_of(template)
         return pattern.fullmatch(name) or (pattern.fullmatch(self.root + name) if self.root else None)
-
-
-def _spliced(entries: list[Any]) -> Iterator[dict[str, Any]]:
-    for entry in entries:
-        yield from _spliced(entry) if isinstance(entry, list) else [entry]
 
 
 def rope_reordered(array: Array, head_dim: int, to_interleaved: bool) -> Array:

@@ -6,12 +6,11 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from ckpttool.mapping.architecture import HEAD
+from ckpttool.mapping.tables import traits, usual_names
 from ckpttool.mapping.wrappers import unwrapped
 
-_EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|tok_embeddings|wte|word_embeddings)\.weight")
-_HEAD = re.compile(r"(.+\.)?lm_head\.weight|output\.weight")
-# transformers 4 left `tie_word_embeddings` out of a config when it was true, its default then.
-_TIED_UNLESS_SAID = ("gpt2", "gpt_bigcode", "gpt_neo", "opt", "bloom", "gemma", "gemma2", "gemma3_text", "smollm3")
+_HEAD = re.compile(rf"{usual_names.HEAD.pattern}|output\.weight")
 
 
 class Tie(NamedTuple):
@@ -25,17 +24,17 @@ def _only(pattern: re.Pattern[str], names: Collection[str]) -> str | None:
 
 
 def possible_tie(names: Collection[str]) -> Tie | None:
-    head, embedding = _only(_HEAD, names), _only(_EMBEDDING, names)
+    head, embedding = _only(_HEAD, names), _only(usual_names.EMBEDDING, names)
     return Tie(head, embedding) if head and embedding else None
 
 
 def tied_head(config: Mapping[str, Any], names: Collection[str]) -> Tie | None:
     """The head that a Hugging Face model has in memory and leaves out of its safetensors files."""
-    tied = config.get("tie_word_embeddings", config.get("model_type") in _TIED_UNLESS_SAID)
+    tied = config.get("tie_word_embeddings", config.get("model_type") in traits.TIED_UNLESS_SAID)
     has_head = any(
         re.search("ForCausalLM$|LMHeadModel$", name) for name in config.get("architectures") or ["ForCausalLM"]
     )
-    embedding = _only(_EMBEDDING, names)
+    embedding = _only(usual_names.EMBEDDING, names)
     if tied and has_head and embedding and not any(_HEAD.fullmatch(name) for name in names):
-        return Tie("lm_head.weight", embedding)
+        return Tie(HEAD, embedding)
     return None

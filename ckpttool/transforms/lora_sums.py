@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,11 +20,8 @@ from ckpttool.formats.common.lora.config import Config, require_unchanged_base, 
 from ckpttool.formats.common.lora.extract import Lora
 from ckpttool.mapping.catalog import builtin
 from ckpttool.mapping.lora import Factor, factor_named, in_base
+from ckpttool.mapping.tables import traits, usual_names
 from ckpttool.mapping.ties import possible_tie
-
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
-_VOCABULARY = re.compile(r"(.+\.)?(embed_tokens|wte|word_embeddings|embed_in|embed_out|lm_head)\.(weight|bias)")
 
 
 def merged(base: Checkpoint, lora: Lora) -> Checkpoint:
@@ -65,7 +61,7 @@ def _replaced(weights: Mapping[str, Tensor], lora: Lora) -> dict[str, Array]:
     frozen = {found: array for name, array in lora.frozen.items() if (found := _found(name, weights))}
     changed = {name: array for name, array in frozen.items() if array.shape != weights[name].shape} | whole
     for name, array in changed.items():
-        kept, theirs = int(bool(_VOCABULARY.fullmatch(name))), weights[name].shape
+        kept, theirs = int(bool(usual_names.BY_TOKEN.fullmatch(name))), weights[name].shape
         if array.shape[kept:] != theirs[kept:]:
             raise UsageError(f"--base is another model: it has {name} as {list(theirs)}, not {list(array.shape)}")
     return {name: _wide(array) if array.dtype.is_float else array for name, array in changed.items()}
@@ -95,8 +91,8 @@ def _update(factor: Factor, a: Array, b: Array, adapter: Config, base: Config) -
 
 def _is_conv1d(module: str, adapter: Config, base: Config) -> bool:
     """peft overrules `fan_in_fan_out` by the layer's class, and a square weight would not show the mistake."""
-    if base.get("model_type") in _CONV1D_MODELS:
-        return module.rpartition(".")[2] in _CONV1D_MODULES
+    if base.get("model_type") in traits.CONV1D_MODELS:
+        return module.rpartition(".")[2] in traits.CONV1D_MODULES
     return bool(adapter.get("fan_in_fan_out")) and base.get("model_type") not in builtin().families
 
 
@@ -122,7 +118,7 @@ def _vocabulary(weights: Mapping[str, Tensor], before: Mapping[str, Tensor], con
     resized = [name for name, weight in weights.items() if weight.shape != before[name].shape]
     if not resized:
         return {}
-    rows = {w.shape[0] for name, w in weights.items() if _VOCABULARY.fullmatch(name)}
+    rows = {w.shape[0] for name, w in weights.items() if usual_names.BY_TOKEN.fullmatch(name)}
     if len(rows) > 1 or (config and "vocab_size" not in config):
         raise UnsupportedError(f"the adapter resizes {resized[0]}, and the rest of --base cannot follow")
     return {"vocab_size": rows.pop()}

@@ -40,7 +40,7 @@ def judged(tmp_path_factory):
 
     # A control: without the RoPE reorder, the logits must be off.
     titan = case("dcp/torchtitan-0.2-pp2-dp2")
-    table = (ckpttool.__path__[0] + "/mapping/builtin.yaml", scratch / "no-reorder.yaml")
+    table = (ckpttool.__path__[0] + "/mapping/tables/families.yaml", scratch / "no-reorder.yaml")
     with open(table[0]) as builtin:
         table[1].write_text(builtin.read().replace("interleaved_rope: true", "interleaved_rope: false"))
     export(titan, scratch / "control", scratch, family=table[1])

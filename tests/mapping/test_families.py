@@ -64,10 +64,13 @@ def test_the_documented_family_converts_both_ways(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("namings: {x: {rules: [{stored: a, join: zipped}]}}", "join must be one of"),
-        ("namings: {x: {rules: [{stored: '{block}.a'}]}}", "'block' is missing or unknown"),
+        ("namings: {x: {rules: [{stored: a, join: zipped}]}}", r"in x, rules\[0\].join is 'zipped'"),
+        ("namings: {x: {rules: [{stored: '{block}.a'}]}}", "{block} is unknown"),
+        ("namings: {x: {rules: [{stored: a, trasnpose: true}]}}", "unknown field trasnpose"),
+        ("namings: {x: {rules: [{stored: a, parts: []}]}}", "parts is"),
+        ("families: {x: {saved: hf}}", "missing required field class"),
         ("families: {x: {class: X, saved: nowhere}}", "unknown naming nowhere"),
-        ("tables: {}", "unknown section"),
+        ("tables: {}", "unknown field tables"),
         ("namings: [", "not valid YAML"),
     ],
 )

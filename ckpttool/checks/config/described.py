@@ -83,6 +83,11 @@ class Described:
     def has_own_code(self) -> bool:
         return "auto_map" in self.config
 
+    def beside_layers(self, neutral_name: str) -> str:
+        """Returns what this model would call a tensor that lies in the same module as its layers."""
+        assert self.text_stack is not None
+        return f"{self.text_stack[0].rpartition('.')[0]}.{neutral_name.partition('.')[2]}".lstrip(".")
+
     def missing(self, message: str, names: Iterable[str], certain: bool = True) -> Finding:
         keys = tuple(tensor_key(Role.MODEL, name) for name in names)
         return Finding(Code.CONFIG_TENSOR_MISSING if certain else Code.CONFIG_REMARK, message, None, keys)

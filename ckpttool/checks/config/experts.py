@@ -5,16 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ckpttool.checks.config import known
 from ckpttool.checks.config.described import TEXT, Described, absent_numbers, count, sense_of
 from ckpttool.core.findings import Code, Finding
+from ckpttool.mapping.tables import traits, usual_names
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _NUMBERED = re.compile(r"(.+)(\.experts\.(?:expert_)?)(\d{1,6})\.(.+)")
-_STACKED = re.compile(
-    r"(.+)\.(?:experts\.(?:gate_up|gate|up|down)_proj(?:_blocks|\.weight)?|(?:in|out)put_linear\.weight)"
-)
-_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "router.classifier.weight")
 
 
 def expert_faults(model: Described) -> Iterator[Finding]:
@@ -23,7 +19,7 @@ def expert_faults(model: Described) -> Iterator[Finding]:
     for name, tensor in own.items():
         if match := _NUMBERED.fullmatch(name):
             numbered.setdefault((match[1], match[2]), {}).setdefault(int(match[3]), set()).add(match[4])
-        elif (match := _STACKED.fullmatch(name)) and len(tensor.shape) >= 3:
+        elif (match := usual_names.STACKED_EXPERTS.fullmatch(name)) and len(tensor.shape) >= 3:
             wanted, witness = _wanted(model, match[1])
             if tensor.shape[0] < wanted:
                 message = f"{witness} {wanted} experts, and {tensor.shape[0]} are stored"
@@ -35,10 +31,10 @@ def expert_faults(model: Described) -> Iterator[Finding]:
             yield model.missing(message, absent)
         fullest = max(experts.values(), key=len)
         lost = [f"{block}{infix}{n}.{rest}" for n, has in experts.items() if has < fullest for rest in fullest - has]
-        if lost := sorted(name for name in lost if not known.IN_SOME_LAYERS.search(name)):
+        if lost := sorted(name for name in lost if not usual_names.IN_SOME_LAYERS.search(name)):
             yield model.missing("an expert lacks what the others have", lost)
-    if not own and model.model_type in known.LLAMA_LIKE and count(model.text, *_EXPERTS):
-        routers = (name.rsplit(".", 2)[0] for name in model.tensors if name.endswith(_ROUTERS))
+    if not own and model.model_type in traits.LLAMA_LIKE and count(model.text, *_EXPERTS):
+        routers = (name.rsplit(".", 2)[0] for name in model.tensors if name.endswith(usual_names.ROUTERS))
         if absent := [f"{block}.experts" for block in routers]:
             yield model.missing("a router has no experts", absent)
 
@@ -46,7 +42,7 @@ def expert_faults(model: Described) -> Iterator[Finding]:
 def _wanted(model: Described, block: str) -> tuple[int, str]:
     """How many experts a block should have, and who says so. A router's further rows may be for shared or idle ones."""
     stated = count(model.text, *_EXPERTS) if sense_of(block) == TEXT else None
-    router = next(filter(None, (model.tensors.get(f"{block}.{name}") for name in _ROUTERS)), None)
+    router = next(filter(None, (model.tensors.get(f"{block}.{name}") for name in usual_names.ROUTERS)), None)
     rows = 0
     if router and len(router.shape) == 2 and router.shape[1] > 1:  # bitsandbytes packs a matrix into one column
         hidden = count(model.text, "hidden_size", "d_model")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from ckpttool.checks.config import known
 from ckpttool.checks.config.described import (
     TEXT,
     Config,
@@ -17,6 +16,8 @@ from ckpttool.checks.config.described import (
     sense_of,
 )
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.mapping.architecture import LAYERS_PREFIX
+from ckpttool.mapping.tables import traits, usual_names
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers", "mtp_num_hidden_layers")
@@ -26,12 +27,12 @@ _MOST_KINDS = 64
 
 
 def layer_faults(model: Described) -> Iterator[Finding]:
-    if model.model_type not in known.OTHER_LAYER_COUNTS:
+    if model.model_type not in traits.OTHER_LAYER_COUNTS:
         for layers, section, stacks in _counts(model):
             model.checked.add("layer count")
             yield from _against_count(model, layers, section, stacks)
-    if not model.stacks and model.model_type in known.LLAMA_LIKE:
-        yield model.missing("no layer is stored", ["model.layers.0"])
+    if not model.stacks and model.model_type in traits.LLAMA_LIKE:
+        yield model.missing("no layer is stored", [f"{LAYERS_PREFIX}0"])
     for name, stack in model.stacks.items():
         # The stages of a vision model, and the blocks within them, differ in many ways.
         if not any(_NESTED.search(f"{name}.0.{rest}") for rest in stack[min(stack)]):
@@ -90,8 +91,8 @@ def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[F
             lacking = sorted(like - own)
             # In a first or last layer, or a whole block of one, an unknown architecture may do without.
             is_lone_inner = len(numbers) == 1 and min(stack) < numbers[0] < max(stack) and len(lacking) == 1
-            is_usual = len(lacking) <= 2 and all(map(known.IN_EVERY_LAYER.search, lacking))
-            is_uniform = model.model_type in known.LLAMA_LIKE and model.text_stack == (name, stack)
+            is_usual = len(lacking) <= 2 and all(map(usual_names.IN_EVERY_LAYER.search, lacking))
+            is_uniform = model.model_type in traits.LLAMA_LIKE and model.text_stack == (name, stack)
             certain = is_lone_inner or is_usual or is_uniform
             if certain or len(numbers) == 1 < len(kinds[like]):
                 names = (f"{name}.{number}.{rest}" for number in numbers for rest in lacking)
@@ -100,7 +101,7 @@ def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[F
 
 def _compared(model: Described, tensors: Mapping[str, object]) -> Iterator[str]:
     """Only some layers may be quantised, so a weight counts as itself in any form, and without its scales."""
-    shares_kv = count(model.text, "num_kv_shared_layers") or model.model_type in known.SHARES_KV
+    shares_kv = count(model.text, "num_kv_shared_layers") or model.model_type in traits.SHARES_KV
     for rest in {of_first_expert(rest) for rest in tensors}:
-        if not known.IN_SOME_LAYERS.search(rest) and not (shares_kv and re.search(r"\b[kv]_(proj|norm)\.", rest)):
+        if not usual_names.IN_SOME_LAYERS.search(rest) and not (shares_kv and usual_names.KEYS_AND_VALUES.search(rest)):
             yield _OF_QUANTISED.sub(".weight", rest)

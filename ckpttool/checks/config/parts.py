@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ckpttool.checks.config import known
 from ckpttool.checks.config.described import Described, count, of_first_expert
 from ckpttool.core.findings import Finding
+from ckpttool.mapping.architecture import FINAL_NORM, HEAD
+from ckpttool.mapping.tables import traits, usual_names
 
 _GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|ForMaskedLM)$")
 _CLASSIFIES = re.compile(r"For(Sequence|Token|Image)Classification$")
@@ -22,9 +23,9 @@ def part_faults(model: Described) -> Iterator[Finding]:
     name, stack = model.text_stack
     in_layers = {of_first_expert(rest) for tensors in stack.values() for rest in tensors}
     has_experts = any("experts." in rest for rest in in_layers)
-    has_usual_names = any(re.search(r"\b(qkv|[qkvo])_proj\b", rest) for rest in in_layers)
+    has_usual_names = any(map(usual_names.QKVO.search, in_layers))
     first = next((n for n in sorted(stack) if any("experts." in rest for rest in stack[n])), min(stack))
-    for part in known.PARTS:
+    for part in traits.PARTS:
         is_called_for = model.model_type in part.models or any(model.text.get(k) == v for k, v in part.settings)
         if (
             is_called_for
@@ -32,9 +33,8 @@ def part_faults(model: Described) -> Iterator[Finding]:
             and not any(map(part.pattern.search, in_layers))
         ):
             yield model.missing(f"no layer has its {part.title}", [f"{name}.{first}.{part.usual_name}"])
-    norm = f"{name.rpartition('.')[0]}.norm.weight".lstrip(".")
-    if model.model_type in known.LLAMA_LIKE and not any("norm" in name for name in model.outside):
-        yield model.missing("the norm after the last layer is not stored", [norm])
+    if model.model_type in traits.LLAMA_LIKE and not any("norm" in name for name in model.outside):
+        yield model.missing("the norm after the last layer is not stored", [model.beside_layers(FINAL_NORM)])
 
 
 def _head_faults(model: Described) -> Iterator[Finding]:
@@ -47,12 +47,12 @@ def _head_faults(model: Described) -> Iterator[Finding]:
         return
     # A job may keep the class of its base in the config while it trains a reward or a value on top.
     heads = _HEAD if model.is_pretrained else re.compile(f"{_HEAD.pattern}|{_OTHER_HEAD.pattern}")
-    named = any(map(heads.search, model.outside)) or any(name.endswith("lm_head.weight") for name in model.tensors)
+    named = any(map(heads.search, model.outside)) or any(name.endswith(HEAD) for name in model.tensors)
     over_vocabulary = [t for t in model.outside.values() if len(t.shape) == 2 and vocabulary in t.shape]
 
-    if not named and (model.model_type in known.LLAMA_LIKE or len(over_vocabulary) == 1):
+    if not named and (model.model_type in traits.LLAMA_LIKE or len(over_vocabulary) == 1):
         message = "the head is not stored, and the config does not tie it to the embedding, so it would be random"
-        yield model.missing(message, ["lm_head.weight"])
+        yield model.missing(message, [HEAD])
 
 
 def _is_untied(model: Described) -> bool:
@@ -60,4 +60,4 @@ def _is_untied(model: Described) -> bool:
     said = [
         section["tie_word_embeddings"] for section in (model.config, model.text) if "tie_word_embeddings" in section
     ]
-    return not any(said) if said else model.config.get("model_type") in known.UNTIED_UNLESS_SAID
+    return not any(said) if said else model.config.get("model_type") in traits.UNTIED_UNLESS_SAID

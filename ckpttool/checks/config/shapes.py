@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from ckpttool.checks.config import known
 from ckpttool.checks.config.described import Config, Described, count, of_first_expert
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Tensor
+from ckpttool.mapping.architecture import EMBEDDING
+from ckpttool.mapping.tables import traits, usual_names
 
-_EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|embed_in|word_embeddings|wte|tok_embeddings|shared)\.weight")
-_HEAD = re.compile(r"(.+\.)?lm_head\.weight")
 Expected = tuple[int | None, ...]
 """A shape, with None where any size will do."""
 
@@ -21,12 +20,13 @@ def shape_faults(model: Described) -> Iterator[Finding]:
     hidden = count(model.text, "hidden_size", "n_embd", "d_model")
     if not hidden or not model.text_stack:
         return
-    expected = _by_hidden_size(hidden)
-    if model.model_type in known.LLAMA_LIKE and not model.has_own_code:
-        expected |= _as_in_llama(model.text, hidden)
+    shapes, sizes = usual_names.SHAPES, _sizes(model.text, hidden)
+    if model.model_type in traits.LLAMA_LIKE and not model.has_own_code:
+        shapes = {**shapes, **traits.LLAMA_SHAPES}
         model.checked.add("widths")
-    elif model.model_type in known.OTHER_WIDTHS:
+    elif model.model_type in traits.OTHER_WIDTHS:
         return
+    expected = {f"{module}.weight": tuple(map(sizes.get, shape)) for module, shape in shapes.items()}
     for tensors in model.text_stack[1].values():
         for rest, tensor in tensors.items():
             if shape := expected.get(of_first_expert(rest)):
@@ -38,13 +38,13 @@ def _vocabulary_faults(model: Described) -> Iterator[Finding]:
     if not rows:
         return
     own = model.outside
-    embeddings = [tensor for name, tensor in own.items() if _EMBEDDING.fullmatch(name)]
-    heads = [tensor for name, tensor in own.items() if _HEAD.fullmatch(name)]
-    is_llama_like = model.model_type in known.LLAMA_LIKE
+    embeddings = [tensor for name, tensor in own.items() if usual_names.ANY_EMBEDDING.fullmatch(name)]
+    heads = [tensor for name, tensor in own.items() if usual_names.HEAD.fullmatch(name)]
+    is_llama_like = model.model_type in traits.LLAMA_LIKE
     is_tied = model.text.get("tie_word_embeddings", True)
     has_embedding = any(re.search(r"emb|wte", name) and "rotary" not in name for name in own)
     if is_llama_like and model.text_stack and not has_embedding and not (heads and is_tied):
-        name = f"{model.text_stack[0].rpartition('.')[0]}.embed_tokens.weight".lstrip(".")
+        name = model.beside_layers(EMBEDDING)
         yield model.missing("the embedding is not stored", [name])
     is_exact = is_llama_like and not model.has_own_code
     if len(embeddings) == 1:
@@ -55,31 +55,14 @@ def _vocabulary_faults(model: Described) -> Iterator[Finding]:
                 yield from _misfit(tensor, (rows, None), certain=not model.has_own_code)
 
 
-def _by_hidden_size(hidden: int) -> dict[str, Expected]:
-    """What the usual names mean in any architecture."""
-    reading = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    writing = ("self_attn.o_proj", "self_attn.out_proj", "mlp.down_proj", "attention.output.dense", "output.dense")
-    norms = ("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2")
-    shapes: dict[str, Expected] = dict.fromkeys(reading, (None, hidden))
-    shapes |= dict.fromkeys(writing, (hidden, None)) | dict.fromkeys(norms, (hidden,))
-    return {f"{module}.weight": shape for module, shape in shapes.items()}
-
-
-def _as_in_llama(config: Config, hidden: int) -> Mapping[str, Expected]:
-    """A size that the config leaves to its class's default is not judged."""
+def _sizes(config: Config, hidden: int) -> dict[str, int | None]:
+    """A size that the config leaves to its class's default is None, and is not judged."""
     heads, width = count(config, "num_attention_heads"), count(config, "intermediate_size")
-    implied = heads and config.get("model_type") not in known.OWN_HEAD_SIZE and hidden // heads
+    implied = heads and config.get("model_type") not in traits.OWN_HEAD_SIZE and hidden // heads
     head, kv_heads = count(config, "head_dim") or implied, count(config, "num_key_value_heads")
     queries, keys = (n * head if n and head else None for n in (heads, kv_heads))
-    shapes: dict[str, Expected] = {"self_attn.q_proj": (queries, hidden), "self_attn.o_proj": (hidden, queries)}
-    shapes |= dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden))
-    for (gate, up, down), inner in (
-        (("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), width),
-        ((f"block_sparse_moe.experts.0.w{n}" for n in (1, 3, 2)), width),
-        ((f"mlp.experts.0.{part}_proj" for part in ("gate", "up", "down")), count(config, "moe_intermediate_size")),
-    ):
-        shapes |= {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
-    return {f"{module}.weight": shape for module, shape in shapes.items()}
+    expert = count(config, "moe_intermediate_size")
+    return {"hidden": hidden, "queries": queries, "keys": keys, "mlp": width, "expert": expert}
 
 
 def _misfit(tensor: Tensor, expected: Expected, certain: bool) -> Iterator[Finding]:

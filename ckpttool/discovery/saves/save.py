@@ -71,7 +71,7 @@ class Save:
         return head.is_root and head.located.format.is_model_folder and not resumes
 
     @property
-    def is_export(self) -> bool:
+    def only_exports(self) -> bool:
         """No job resumes from it: it is one file, or exports without an optimizer."""
         has_optimizer = any(Part.OPTIMIZER in model.checkpoint.parts for model in self.models)
         is_alone = self.located.place.file is not None

@@ -12,6 +12,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats.hf import CONFIG
 from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, json_file, weight_files
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.mapping.architecture import HEAD
 from ckpttool.mapping.hf_config import for_both_versions
 
 # A model that brings its own code, or takes images, does not load without these.
@@ -27,7 +28,7 @@ def plan(source: Checkpoint, request: Request) -> Plan:
         config |= dict.fromkeys([key for key in keys if key in config] or keys, request.dtype.name)
     weights = source.role(Role.MODEL).values()
     is_tied = config.get("tie_word_embeddings", True)
-    arrays = {w.name: w.array for w in weights if not (is_tied and w.alias_of and w.name.endswith("lm_head.weight"))}
+    arrays = {w.name: w.array for w in weights if not (is_tied and w.alias_of and w.name.endswith(HEAD))}
     beside = {os.path.basename(file.path): file for file in source.files}
     copied = {name: file for name, file in beside.items() if _NEEDED.fullmatch(name)} | dict(request.tokenizer_files)
     files = [*weight_files(arrays, request), *(OutputFile.copy(name, file) for name, file in copied.items())]

@@ -31,10 +31,10 @@ from ckpttool.formats.param_groups import steps_taken
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.batch import Batch
-from ckpttool.formats.trainer.names import as_saved
 from ckpttool.formats.trainer.saved import OPTIMIZER, TrainerSave
 from ckpttool.mapping.architecture import Model
-from ckpttool.mapping.lora import has_lora, in_base
+from ckpttool.mapping.lora import as_saved, has_lora, in_base
+from ckpttool.mapping.tables import usual_names
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 
@@ -72,7 +72,10 @@ def _single(run: Run, request: Request) -> Plan:
 def _weight_files(model: Model, source: TrainerSave, request: Request) -> tuple[list[OutputFile], list[str]]:
     arrays = {name: weight.array for name, weight in model.weights.items() if not weight.alias_of}
     # Of the frozen model, an adapter file holds at most the embeddings.
-    has_base = any(in_base(name) != name and "embed" not in name and "lm_head" not in name for name in arrays)
+    has_base = any(
+        in_base(name) != name and "embed" not in name and not usual_names.BY_TOKEN.fullmatch(in_base(name))
+        for name in arrays
+    )
     if has_lora(arrays) and CONFIG in source.files and not has_base:
         segments = safetensors_segments({as_saved(name): array for name, array in arrays.items()}, {"format": "pt"})
         return [OutputFile.of(ENTRY_FILES[0], segments)], []

@@ -26,11 +26,10 @@ from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
 from ckpttool.formats.trainer.groups import optimizer_for
-from ckpttool.formats.trainer.names import in_memory
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
-from ckpttool.mapping.in_memory import with_fused_experts
+from ckpttool.mapping.in_memory import in_memory, with_fused_experts
 
 TRAINER = Setting("trainer", boolean)
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")

@@ -15,9 +15,9 @@ from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.param_groups import ADAM_DEFAULTS, optimized_names
 from ckpttool.formats.plan import one_sided
 from ckpttool.formats.torch_job import Group
-from ckpttool.formats.trainer.names import as_saved
 from ckpttool.formats.trainer.saved import SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.lora import as_saved
 
 _NOT_CARRIED = ("params", "param_names", "step", *ADAM_DEFAULTS)
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
 from dataclasses import replace
 
-from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Kind, Role
-from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import without_masters
 from ckpttool.formats.common.translation import neutral_model
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of, namer_of, variant_of
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
 from ckpttool.mapping.hf_config import config_of, family_of
-from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, has_lora
-from ckpttool.mapping.naming import Rule, rope_reordered
+from ckpttool.mapping.layout_mistakes import layout_mistakes
+from ckpttool.mapping.lora import as_saved, bare, belongs_to_lora, has_lora
 from ckpttool.mapping.translate import renamed
 from ckpttool.operations.diff.state import NOT_COMPARED
-
-_QKV = tuple(f"layer.self_attn.{part}_proj.weight" for part in "qkv")
-_STACKED, _GROUPED = (Rule("qkv", _QKV, join) for join in ("rows", "grouped"))
 
 
 def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint]:
@@ -79,19 +73,13 @@ def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:
     if not theirs or format_of(own).adapter_in(own) or not has_lora(ours):
         return own
     saved = {bare(name): name for name in theirs}
-    names = {name: saved[short] for name in ours if (short := _in_adapter_file(bare(name))) in saved}
+    names = {name: saved[short] for name in ours if (short := as_saved(bare(name))) in saved}
     if len(set(names.values())) < len(names):
         raise UsageError("the run holds several adapters; export one with convert --to peft, and compare that")
     base = {n for n, w in ours.items() if n not in names and w.kind is not Kind.TRAINED and not belongs_to_lora(n)}
     own = _leaving_out(own, base, "the frozen base")
     model = renamed(Model(own.tensors, own.state.parameters), names)
     return replace(own, tensors=model.tensors, state=replace(own.state, parameters=model.parameters))
-
-
-def _in_adapter_file(name: str) -> str:
-    if factor := factor_named(name):
-        return factor.saved_name
-    return f"{copy[0]}.{copy[2]}" if (copy := copy_named(name)) else name
 
 
 def _named_apart(names: Iterable[Set[str]], request: Request) -> bool:
@@ -145,27 +133,6 @@ def _like(own: Checkpoint, other: Checkpoint) -> Checkpoint:
 def likely_causes(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[str, ...]:
     causes: dict[str, list[str]] = {}
     with suppress(UnsupportedError, UsageError):
-        for cause, name in _causes(*neutral_pair(first, second, request)):
+        for cause, name in layout_mistakes(*neutral_pair(first, second, request)):
             causes.setdefault(cause, []).append(name)
     return tuple(f"{some_of(names, 2)}: equal after {cause}" for cause, names in causes.items())
-
-
-def _causes(first: Model, second: Model) -> Iterator[tuple[str, str]]:
-    a, b = ({name: weight.array for name, weight in model.weights.items()} for model in (first, second))
-    architecture = first.architecture or second.architecture
-    for name in (name for name in a if name in b and re.search(r"\.([qk]|gate)_proj\.weight$", name)):
-        if a[name].shape != b[name].shape or same_bits(a[name], b[name]):
-            continue
-        if ".gate_proj." in name:
-            up = name.replace(".gate_proj.", ".up_proj.")
-            if up in a and up in b and same_bits(a[name], b[up]) and same_bits(a[up], b[name]):
-                yield "swapping gate and up", name
-        elif architecture:
-            if any(same_bits(rope_reordered(a[name], architecture.head_dim, way), b[name]) for way in (True, False)):
-                yield "a RoPE reorder (interleaved against half-split rows)", name
-            elif ".k_proj." in name:
-                trio: list[list[Array]] = [[side[name.replace(".k_", f".{p}_")] for p in "qkv"] for side in (a, b)]
-                for one, two in (trio, trio[::-1]):
-                    if same_bits(_STACKED.put_together(one, architecture), _GROUPED.put_together(two, architecture)):
-                        yield "regrouping QKV (stacked against grouped by KV head)", name.replace(".k_", ".{q,k,v}_")
-                        break

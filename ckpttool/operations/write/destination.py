@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ckpttool.core.arrays.records import Source as SourceFile
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.discovery.locate import Located
@@ -35,8 +34,8 @@ class Destination:
     workers: Workers
 
     def __post_init__(self) -> None:
-        for save in self.source.saves:
-            _ensure_apart(save.located, self.source.files, self.path)
+        for save, checkpoint in self.source.inputs:
+            _ensure_apart(save.located, checkpoint, self.path)
         if self.workers.team.leads:
             ensure_vacant(self.path, self.options.get("force", False))
 
@@ -50,7 +49,8 @@ class Destination:
         if not dry_run:
             if room is not None and sum(sizes) > room:
                 raise StorageError(f"no room: {path} needs {sum(sizes)} bytes, and its file system has {room} free")
-            job = job_of(plan, source.files, (command, shaping_options(self.options)), path)
+            read = [file for each in source.inputs for file in each.checkpoint.files]
+            job = job_of(plan, read, (command, shaping_options(self.options)), path)
             kept = carry_out(plan, path, job, source.guard, self.workers, force)
         names = {os.path.basename(file.path) for file in plan.files}
         copied = (file for name, file in request.tokenizer_files.items() if os.path.basename(name) in names)
@@ -74,7 +74,7 @@ class Destination:
         )
 
 
-def _ensure_apart(located: Located, read: Sequence[SourceFile], destination: str) -> None:
+def _ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:
     """The source is never changed: not by writing into it, and not by `--force` replacing a folder around it."""
     if not destination:
         raise UsageError("the destination is an empty path")
@@ -86,7 +86,7 @@ def _ensure_apart(located: Located, read: Sequence[SourceFile], destination: str
             relation = "the source" if is_target(own) else "inside the source"
             raise UsageError(f"{destination} is {relation}; name another place")
     # Links too: a Hugging Face cache keeps a model's files in another folder.
-    files = [*named, *(file.path for file in (*read, located.place.pointer) if file)]
+    files = [*named, *(file.path for file in (*source.files, located.place.pointer) if file)]
     paths = {real_path(path) for path in files} | {os.path.abspath(path) for path in named if not is_url(path)}
     if any(map(is_target, {above for path in paths for above in ancestry(path)})):
         raise UsageError(f"{destination} holds the source, which replacing it would delete; name another place")

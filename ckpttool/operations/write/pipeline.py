@@ -92,8 +92,8 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
     stored = source.guard.checkpoint
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
-    if source.base_weights:
-        yield MergeLora(source.base_weights, source.save.main.head.located.place, request)
+    if source.base:
+        yield MergeLora(source.base.checkpoint, source.save.main.head.located.place, request)
     elif request.dtype and not source.is_reshard and format_of(stored).is_quantised(stored):
         yield Dequantise(request.config)
     if request.dtype:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ckpttool.checks.saves.seal import SealCheck
-from ckpttool.core.arrays.records import Source as SourceFile
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import NotACheckpointError, UsageError
 from ckpttool.core.findings import Code, some_of
@@ -30,6 +30,11 @@ from ckpttool.operations.write.options import WriteOptions
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 
 
+class Input(NamedTuple):
+    save: Save
+    checkpoint: Checkpoint
+
+
 @dataclass(frozen=True)
 class Source:
     save: Save
@@ -44,26 +49,21 @@ class Source:
     """Its `checkpoint` is what the transforms start from."""
     components: Mapping[Component, Checkpoint]
     """The other components that a reshard takes along."""
-    base: Save | None = None
-    base_weights: Checkpoint | None = None
+    base: Input | None = None
 
     @property
-    def saves(self) -> list[Save]:
-        return [self.save, self.base] if self.base else [self.save]
-
-    @property
-    def files(self) -> list[SourceFile]:
-        return [*self.whole.files, *(self.base_weights.files if self.base_weights else ())]
+    def inputs(self) -> list[Input]:
+        return [Input(self.save, self.whole), *filter(None, [self.base])]
 
     def origin(self, checkpoint: Checkpoint) -> Origin:
         """Says where the transformed checkpoint's names and settings come from. After a merge that is the base."""
-        return origin_of(checkpoint, self.saves[-1].main.head.located.place)
+        return origin_of(checkpoint, self.inputs[-1].save.main.head.located.place)
 
     def tokenizer_files(self, config: PathLike | None) -> dict[str, File]:
         """Looks beside the source, then beside `--config`, and then beside the base."""
         entry = entry_at(os.fspath(config)) if config is not None else None
         folders = [*_folders_of(self.save), folder_of(entry) if isinstance(entry, File) else entry]
-        return tokenizer_files(filter(None, [*folders, *(_folders_of(self.base) if self.base else ())]))
+        return tokenizer_files(filter(None, [*folders, *(_folders_of(self.base.save) if self.base else ())]))
 
 
 def open_source(
@@ -75,7 +75,7 @@ def open_source(
     located, reading = locate(path, options.get("parts", ()), workers.team), options.get("param_order")
     save = open_save(located, read_options(True, reading), component, tolerated, request.weights_only)
     head = save.main.head
-    if named is None and save.is_export:
+    if named is None and save.only_exports:
         raise UsageError(
             f"{located.path} is a {head.located.format.title} export and has no topology; use convert --to"
         )
@@ -126,7 +126,7 @@ def _with_base(source: Source, path: str, workers: Workers) -> Source:
     if has_lora(weights.role(Role.MODEL)):
         raise UsageError(f"--base {base.located.path} holds an adapter itself; give the plain model")
     source.guard.also(SealCheck(base), weights, whole=False)
-    return replace(source, base=base, base_weights=weights)
+    return replace(source, base=Input(base, weights))
 
 
 def _folders_of(save: Save) -> list[Folder | None]:

@@ -141,7 +141,7 @@ def test_no_file_is_parsed_twice(monkeypatch):
     for module in (text, documents):
         counting(module, "read_text", lambda file: file.path)
     ckpttool.verify(LLAMA, previous=())
-    del parsed["builtin.yaml"]
+    del parsed["families.yaml"]
     assert parsed == {str(file): 1 for file in LLAMA.iterdir() if file.suffix != ".safetensors"}
 
 

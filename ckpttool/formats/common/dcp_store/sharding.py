@@ -13,7 +13,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, Setting, count, nearest, require_divisor
-from ckpttool.mapping.architecture import EMBEDDING, HEAD
+from ckpttool.mapping.architecture import EMBEDDING, FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
 
 REPLICATE = Setting("replicate", count)
@@ -106,7 +106,7 @@ def _stages(found: Recognised, names: list[str], pp: int, layout: tuple[int, ...
         if name in layer_of:
             return stage_of_layer[layer_of[name]]
         part = match[0].parts[0] if (match := matches[name]) else EMBEDDING
-        return pp - 1 if part == HEAD or part.startswith("model.norm.") else 0
+        return pp - 1 if part == HEAD or part.startswith(FINAL_NORM.removesuffix("weight")) else 0
 
     return {name: stage(name) for name in names}
 

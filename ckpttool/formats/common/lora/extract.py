@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from ckpttool.formats.common.lora.config import Config, refusal, unhandled_kind
 from ckpttool.formats.common.lora.faults import factor_faults, is_empty
 from ckpttool.formats.plan import Request, Setting, boolean
 from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, in_base
+from ckpttool.mapping.tables import usual_names
 
 
 def _number(text: str) -> float:
@@ -36,7 +36,6 @@ SETTINGS = (_WHICH, *_OVERRIDES)
 # The last two are verl's, and the last has little more than the rank and alpha.
 _CONFIG_FILES = (CONFIG, f"lora_adapter/{CONFIG}", "lora_train_meta.json")
 _KINDS_BY_NAME = {"lora_magnitude_vector": "DoRA", "lora_E": "AdaLoRA", "trainable_tokens_": "trainable tokens"}
-_VOCABULARY = re.compile(r"(.+\.)?(embed_tokens|lm_head)\.base_layer\.weight")
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,8 @@ def _divided(
         ):
             return True
         # peft keeps a targeted embedding, since such runs tend to resize it.
-        is_embedding = targeted.get(module) or (module in targeted and _VOCABULARY.fullmatch(name))
+        is_by_token = name.endswith(".base_layer.weight") and usual_names.PLAIN_BY_TOKEN.fullmatch(in_base(name))
+        is_embedding = targeted.get(module) or (module in targeted and is_by_token)
         return adapter is None or weight.kind is Kind.TRAINED or bool(is_embedding and weight.array.size)
 
     arrays, frozen, copied = {}, {}, {}

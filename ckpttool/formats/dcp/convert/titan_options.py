@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttool.mapping.architecture import HEAD
+
 
 @dataclass(frozen=True)
 class TitanOptions:
@@ -43,4 +45,4 @@ _NEW = TitanOptions(
 
 def titan_options(weights: Iterable[str]) -> TitanOptions:
     """No version is recorded, but 0.4 fuses gate and up as `w13`, and no longer calls its head `output`."""
-    return _NEW if any(".w13." in name or name == "lm_head.weight" for name in weights) else _OLD
+    return _NEW if any(".w13." in name or name == HEAD for name in weights) else _OLD

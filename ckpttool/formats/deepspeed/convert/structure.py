@@ -16,13 +16,21 @@ from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.deepspeed.layout.experts import ExpertName, parse_expert
 from ckpttool.formats.deepspeed.layout.job import TIED, Job, Pipeline, owner_of
 from ckpttool.formats.deepspeed.read.pipeline import USUAL_TIE
-from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model
+from ckpttool.mapping.architecture import (
+    ATTENTION,
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    LAYERS_PREFIX,
+    ROUTER,
+    Architecture,
+    Model,
+)
 from ckpttool.mapping.translate import renamed
 
 PIPELINE_ASSUMED = "the PipelineModule's layers are the embedding, each block, the last norm and the head"
-_ATTENTION = "self_attn."
-_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*)")
-_GATE, _DEEPSPEED_GATE = ".mlp.gate.weight", ".mlp.deepspeed_moe.gate.wg.weight"
+_BLOCK = re.compile(re.escape(LAYERS_PREFIX) + r"(\d+)\.(.*)")
+_DEEPSPEED_GATE = ".mlp.deepspeed_moe.gate.wg.weight"
 _EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)(\..*)")
 
 
@@ -34,17 +42,17 @@ def llama_names(weights: Mapping[str, Tensor]) -> dict[str, str] | None:
     if len(layers) < 3 or not all(owner.isdecimal() or owner.startswith(TIED) for owner in layers):
         return None
     first, *rest = (layers[owner] for owner in sorted(layers, key=lambda o: int(o) if o.isdecimal() else -1))
-    ends = ["model.norm"] if first[0].startswith(TIED) else ["model.norm", "lm_head"]
+    ends = [FINAL_NORM] if first[0].startswith(TIED) else [FINAL_NORM, HEAD]
     names = {}
-    for module, layer in zip(["model.embed_tokens", *ends], [first, *rest[-len(ends) :]], strict=True):
-        if len(layer) > 1 or len(weights[layer[0]].shape) != (1 if module == "model.norm" else 2):
+    for neutral, layer in zip([EMBEDDING, *ends], [first, *rest[-len(ends) :]], strict=True):
+        if len(layer) > 1 or len(weights[layer[0]].shape) != (1 if neutral == FINAL_NORM else 2):
             return None
-        names[layer[0]] = f"{module}.weight"
+        names[layer[0]] = neutral
     for index, layer in enumerate(rest[: -len(ends)]):
-        prefix = next((name.partition(_ATTENTION)[0] for name in layer if _ATTENTION in name), None)
+        prefix = next((name.partition(ATTENTION)[0] for name in layer if ATTENTION in name), None)
         if prefix is None:
             return None
-        names |= {name: f"model.layers.{index}.{name.removeprefix(prefix)}" for name in layer}
+        names |= {name: f"{LAYERS_PREFIX}{index}.{name.removeprefix(prefix)}" for name in layer}
     return names
 
 
@@ -64,7 +72,7 @@ def pipeline_names(weights: Mapping[str, Tensor]) -> tuple[dict[str, str], Pipel
     is_tied = HEAD in weights and weights[HEAD].alias_of == EMBEDDING
     files = {number: str(number) for number in range(count + 3 - is_tied)} | ({0: USUAL_TIE} if is_tied else {})
     names = {name: f"{int(match[1]) + 1}.{match[2]}" for name, match in blocks.items()}
-    names |= {EMBEDDING: f"{files[0]}.weight", "model.norm.weight": f"{count + 1}.weight", HEAD: f"{count + 2}.weight"}
+    names |= {EMBEDDING: f"{files[0]}.weight", FINAL_NORM: f"{count + 1}.weight", HEAD: f"{count + 2}.weight"}
     if odd := sorted(weights.keys() ^ names.keys()):
         raise UnsupportedError(
             f"only a Llama-like model can become a PipelineModule, and this one differs from that in {some_of(odd)}"
@@ -98,14 +106,14 @@ def job_renamed(job: Job, names: Mapping[str, str], order: Collection[str]) -> J
 def plain_expert_names(names: Collection[str]) -> dict[str, str]:
     """For the names of `deepspeed.moe` layers that replace a block's `mlp`."""
     experts = {name: expert for name in names if (expert := parse_expert(name))}
-    gates = {name: name.removesuffix(_DEEPSPEED_GATE) + _GATE for name in names if name.endswith(_DEEPSPEED_GATE)}
+    gates = {name: name.removesuffix(_DEEPSPEED_GATE) + ROUTER for name in names if name.endswith(_DEEPSPEED_GATE)}
     return gates | {name: f"{e.layer}.experts.{e.number}{e.rest}" for name, e in experts.items()}
 
 
 def deepspeed_expert_names(names: Collection[str]) -> dict[str, str]:
     """The inverse of `plain_expert_names`."""
     experts = {name: match for name in names if (match := _EXPERT.fullmatch(name))}
-    gates = {name: name.removesuffix(_GATE) + _DEEPSPEED_GATE for name in names if name.endswith(_GATE)}
+    gates = {name: name.removesuffix(ROUTER) + _DEEPSPEED_GATE for name in names if name.endswith(ROUTER)}
     return gates | {name: ExpertName(m[1], 0, m[3]).numbered(int(m[2])) for name, m in experts.items()}
 
 

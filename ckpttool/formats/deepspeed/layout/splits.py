@@ -17,6 +17,7 @@ from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.engine.fetch import sample
 from ckpttool.formats.deepspeed.layout.job import Split
 from ckpttool.formats.deepspeed.read.context import Reading
+from ckpttool.mapping.tables import usual_names
 
 if TYPE_CHECKING:
     from ckpttool.mapping.catalog import Catalog
@@ -29,7 +30,6 @@ _NOT_BOXES = (
     "parameter_to_average_patterns",
     "autotp_unsupported_parameter_patterns",
 )
-_HEAD, _EMBEDDING = re.compile(r"(.*\.)?lm_head\.(weight|bias)"), re.compile(r"(.*\.)?embed_tokens\.weight")
 
 
 class UnknownSplitError(Exception):
@@ -74,11 +74,11 @@ def usual_axes(parameters: Mapping[str, Tensor], catalog: Catalog) -> dict[str, 
 
 
 def is_embedding(name: str) -> bool:
-    return bool(_EMBEDDING.fullmatch(name))
+    return bool(usual_names.PLAIN_EMBEDDING.fullmatch(name))
 
 
 def is_vocabulary(name: str) -> bool:
-    return bool(_HEAD.fullmatch(name) or _EMBEDDING.fullmatch(name))
+    return bool(usual_names.PLAIN_BY_TOKEN.fullmatch(name))
 
 
 def find_splits(reading: Reading, record: Any, shards: Mapping[str, Sequence[Tensor]]) -> dict[str, Split]:

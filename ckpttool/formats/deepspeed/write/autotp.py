@@ -21,8 +21,7 @@ from ckpttool.formats.deepspeed.layout.splits import (
 from ckpttool.formats.deepspeed.write import settings
 from ckpttool.formats.deepspeed.write.rank_files import UNIVERSAL_VERSION
 from ckpttool.formats.plan import Request, nearest, require_divisor
-
-_NOT_BY_HEADS = ("mlp", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+from ckpttool.mapping.tables import usual_names
 
 
 def with_tensor_parallelism(
@@ -61,7 +60,7 @@ def with_tensor_parallelism(
 
 
 def _is_attention(name: str) -> bool:
-    return not is_vocabulary(name) and "embed_out" not in name and not any(word in name for word in _NOT_BY_HEADS)
+    return not is_vocabulary(name) and "embed_out" not in name and not usual_names.MLP.search(name)
 
 
 def _axes(

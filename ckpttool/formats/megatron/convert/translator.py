@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from ckpttool.containers.pickle.inert import instance, named
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named
 from ckpttool.core.checkpoint import Checkpoint
@@ -35,7 +37,7 @@ from ckpttool.formats.megatron.write.vocabulary import MULTIPLE, keeping_multipl
 from ckpttool.formats.megatron.write.writer import by_role, plan_job
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean, one_of
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimensions_of
-from ckpttool.mapping.catalog import packaged
+from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.hf_config import given_architecture
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
@@ -68,7 +70,7 @@ _NOT_FROM_LIKE = (
 
 
 def _naming() -> Naming:
-    return packaged("ckpttool.formats.megatron", "naming.yaml").namings["megatron"]
+    return shipped("megatron").namings["megatron"]
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -93,7 +95,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
         raise UnsupportedError(f"the model lacks {HEAD}, and its args do not tie that to the embedding")
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
     gated = any(parameter.gated for parameter in describe(shapes, frozenset(), {}).values())
-    naming = replace(_naming(), interleaved_rope=bool(config.get("rotary_interleaved") and architecture.rope_theta))
+    is_interleaved = bool(config.get("rotary_interleaved") and architecture.rope_theta)
+    naming = structs.replace(_naming(), interleaved_rope=is_interleaved)
     return to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.nanotron.layout.documents import Document, setting
 from ckpttool.formats.nanotron.layout.versions import with_implied_settings
 from ckpttool.mapping.architecture import Architecture, Dimensions, layers_at_interval
-from ckpttool.mapping.catalog import packaged
+from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.hf_config import TOKEN_IDS
 from ckpttool.mapping.naming import Naming
 
@@ -29,8 +30,8 @@ _NORM_EPS = 1e-6
 
 
 def naming_for(config: Mapping[str, Any]) -> Naming:
-    table = packaged("ckpttool.formats.nanotron", "naming.yaml").namings["nanotron"]
-    return replace(table, interleaved_rope=bool(config.get("rope_interleaved", config.get("is_llama_config"))))
+    table = shipped("nanotron").namings["nanotron"]
+    return structs.replace(table, interleaved_rope=bool(config.get("rope_interleaved", config.get("is_llama_config"))))
 
 
 def neutral_architecture(config: Mapping[str, Any]) -> Architecture:

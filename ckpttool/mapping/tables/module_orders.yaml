@@ -4,7 +4,7 @@
 buffers: '\.(inv_freq|attn\.(masked_)?bias|e_score_correction_bias)$'
 # An adapter does not record its model's type. Among transformers' causal models, only this one has the same names and
 # shapes in another order.
-lookalikes: '(?i)xglm'
+exceptions: '(?i)xglm'
 in_every_model: >-
   base_model model transformer weight bias base_layer lora_A lora_B lora_embedding_A lora_embedding_B
   lora_magnitude_vector

@@ -1,4 +1,4 @@
-"""What is true of particular architectures, by `model_type`, as transformers builds and saves them."""
+"""Lists what is true of particular architectures, by `model_type`, as transformers builds and saves them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ def _types(names: str) -> frozenset[str]:
 UNTIED_UNLESS_SAID = _types(
     "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe phi3 olmo2 olmo3 olmoe granite gpt_oss"
 )
+TIED_UNLESS_SAID = _types("gpt2 gpt_bigcode gpt_neo opt bloom gemma gemma2 gemma3_text smollm3")
+"""transformers 4 left `tie_word_embeddings` out of a config when it was true, its default then."""
 OWN_HEAD_SIZE = _types("qwen3 gemma gemma2 gemma3_text gpt_oss qwen3_vl_text qwen3_vl_moe_text glm4 seed_oss")
 """Without a `head_dim`, it is not the hidden size over the heads."""
 LLAMA_LIKE = UNTIED_UNLESS_SAID | OWN_HEAD_SIZE | _types("smollm3 ministral glm4_moe qwen2_vl_text qwen2_5_vl_text")
@@ -27,18 +29,26 @@ OTHER_WIDTHS = _types("fun_asr_nano_encoder mobilebert")
 SHARES_KV = _types("kolibri1_1")
 """Some layers use the keys and values of others, and the config does not say so in `num_kv_shared_layers`."""
 
-IN_EVERY_LAYER = re.compile(
-    r"\b([qkvo]_proj|(qkv|out|gate|up|gate_up|down)_proj|[qk]_norm|(input|post_attention)_layernorm|c_(attn|proj|fc)"
-    r"|ln_[12]|fc[12]|w[123]|query|key|value|query_key_value|dense(_h_to_4h|_4h_to_h)?|LayerNorm|gate|router)"
-    r"\.(weight|bias)$|(correction|expert)_bias$|\bA_log$|experts\.\w+_proj$"
-)
-"""No known model has these in one layer and not in another that is otherwise the same."""
-IN_SOME_LAYERS = re.compile(
-    r"relative_attention_bias|rel_attn_embed|downsample|shortcut|\battn_norm|pre_ln|sink|router_states|indexer|lora_"
-    r"|identity|attention_input|dense_bias|final_layernorm|^proj\.|inv_freq|(attn|attention)\.(masked_)?bias$"
-    r"|scale|zero|absmax|quant_|g_idx|SCB|weight_(format|shape)"
-)
-"""What some models have only in their first layer, or in every other one, and what comes with quantised weights."""
+CONV1D_MODELS = _types("gpt2 openai-gpt imagegpt decision_transformer")
+CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
+"""In those models these store their matrices as `[in, out]`."""
+
+LLAMA_SHAPES = {
+    "self_attn.q_proj": ("queries", "hidden"),
+    "self_attn.k_proj": ("keys", "hidden"),
+    "self_attn.v_proj": ("keys", "hidden"),
+    "self_attn.o_proj": ("hidden", "queries"),
+    "mlp.gate_proj": ("mlp", "hidden"),
+    "mlp.up_proj": ("mlp", "hidden"),
+    "mlp.down_proj": ("hidden", "mlp"),
+    "block_sparse_moe.experts.0.w1": ("mlp", "hidden"),
+    "block_sparse_moe.experts.0.w3": ("mlp", "hidden"),
+    "block_sparse_moe.experts.0.w2": ("hidden", "mlp"),
+    "mlp.experts.0.gate_proj": ("expert", "hidden"),
+    "mlp.experts.0.up_proj": ("expert", "hidden"),
+    "mlp.experts.0.down_proj": ("hidden", "expert"),
+}
+"""The shape of each weight in a layer of a `LLAMA_LIKE` model."""
 
 
 class Part(NamedTuple):

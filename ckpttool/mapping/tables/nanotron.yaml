@@ -1,4 +1,4 @@
-# nanotron's Llama and Qwen2. Their order and their TP cuts are in architecture.py.
+# nanotron's Llama and Qwen2. Their order and their TP cuts are in formats/nanotron/layout/architecture.py.
 namings:
   nanotron:
     rules:

@@ -1,0 +1,44 @@
+"""Lists what tensors' names mean in almost any model, for code that must also judge models that no table has."""
+
+import re
+
+_EMBEDDINGS = "embed_tokens|tok_embeddings|wte|word_embeddings"
+EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS})\.weight")
+"""An embedding that a head may be tied to."""
+ANY_EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|shared)\.weight")
+HEAD = re.compile(r"(.+\.)?lm_head\.weight")
+BY_TOKEN = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|embed_out|lm_head)\.(weight|bias)")
+"""A tensor with a row for each token."""
+# DeepSpeed's AutoTP and peft know only these two names.
+PLAIN_EMBEDDING = re.compile(r"(.+\.)?embed_tokens\.weight")
+PLAIN_BY_TOKEN = re.compile(rf"{PLAIN_EMBEDDING.pattern}|(.+\.)?lm_head\.(weight|bias)")
+
+QKVO = re.compile(r"\b(qkv|[qkvo])_proj\b")
+KEYS_AND_VALUES = re.compile(r"\b[kv]_(proj|norm)\.")
+MLP = re.compile(r"mlp|(gate|up|down)_proj|w[123]")
+STACKED_EXPERTS = re.compile(
+    r"(.+)\.(?:experts\.(?:gate_up|gate|up|down)_proj(?:_blocks|\.weight)?|(?:in|out)put_linear\.weight)"
+)
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "router.classifier.weight")
+
+SHAPES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("any", "hidden")),
+    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), ("any", "hidden")),
+    **dict.fromkeys(("self_attn.o_proj", "self_attn.out_proj", "mlp.down_proj"), ("hidden", "any")),
+    **dict.fromkeys(("attention.output.dense", "output.dense"), ("hidden", "any")),
+    **dict.fromkeys(("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2"), ("hidden",)),
+}
+"""The shape of a layer's weight, by its module."""
+
+IN_EVERY_LAYER = re.compile(
+    r"\b([qkvo]_proj|(qkv|out|gate|up|gate_up|down)_proj|[qk]_norm|(input|post_attention)_layernorm|c_(attn|proj|fc)"
+    r"|ln_[12]|fc[12]|w[123]|query|key|value|query_key_value|dense(_h_to_4h|_4h_to_h)?|LayerNorm|gate|router)"
+    r"\.(weight|bias)$|(correction|expert)_bias$|\bA_log$|experts\.\w+_proj$"
+)
+"""No known model has these in one layer and not in another that is otherwise the same."""
+IN_SOME_LAYERS = re.compile(
+    r"relative_attention_bias|rel_attn_embed|downsample|shortcut|\battn_norm|pre_ln|sink|router_states|indexer|lora_"
+    r"|identity|attention_input|dense_bias|final_layernorm|^proj\.|inv_freq|(attn|attention)\.(masked_)?bias$"
+    r"|scale|zero|absmax|quant_|g_idx|SCB|weight_(format|shape)"
+)
+"""What some models have only in their first layer, or in every other one, and what comes with quantised weights."""
