@@ -28,6 +28,10 @@ family_option = click.option(
 param_order_option = click.option(
     "--param-order", metavar="FILE", help="Parameter names in the optimizer's order, for state stored without names."
 )
+quick_option = click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
+resumable_option = click.option(
+    "--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state."
+)
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -37,6 +41,10 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
         return command
 
     return apply
+
+
+running_options = together(device_option, workers_option, json_option)
+reading_options = together(component_option, part_option, param_order_option, running_options)
 
 
 def layer_counts(text: str) -> tuple[int, ...]:

@@ -7,10 +7,10 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 
@@ -18,12 +18,13 @@ from ckpttool.core.findings import Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.registry import TARGETS
-from ckpttool.operations.results import Identity
+from ckpttool.operations.results import Identity, Result
 
 if TYPE_CHECKING:
     from ckpttool.operations.inspect.pickled_names import PickledName
     from ckpttool.operations.verify.component_reports import ComponentInfo
 
+R = TypeVar("R", bound=Result)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -39,13 +40,25 @@ def say(line: str = "", err: bool = False) -> None:
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
-def say_path(path: str) -> None:
+def say_path(path: str | None) -> None:
     """Prints a command's answer. A script gets the name as it is, and a terminal gets it made safe."""
-    say(path) if sys.stdout.isatty() else click.echo(os.fsencode(path))
+    if path is not None:
+        say(path) if sys.stdout.isatty() else click.echo(os.fsencode(path))
 
 
 def print_json(value: Any, one_line: bool = False) -> None:
     click.echo(json.dumps(value, indent=None if one_line else 2, allow_nan=False))
+
+
+def finish(report: R, as_json: bool, show: Callable[[R], None], exit_code: int = 0) -> NoReturn:
+    """Prints a command's result, and ends the command."""
+    print_json(report.to_json()) if as_json else show(report)
+    raise click.exceptions.Exit(exit_code)
+
+
+def say_each(label: str, lines: Iterable[object]) -> None:
+    for line in lines:
+        say(f"{label}: {line}")
 
 
 def say_table(rows: Iterable[Sequence[str]], indent: str = "  ") -> None:

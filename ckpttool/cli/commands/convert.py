@@ -8,7 +8,17 @@ from typing import Any
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.output import counted, finding_text, headline, print_json, progress_bar, say, say_table, size_text
+from ckpttool.cli.output import (
+    counted,
+    finding_text,
+    headline,
+    print_json,
+    progress_bar,
+    say,
+    say_each,
+    say_table,
+    size_text,
+)
 from ckpttool.core.units import byte_count
 from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.write.losses import LOSSES
@@ -40,9 +50,7 @@ write_options = o.together(
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace DST, once the new output is whole."),
     click.option("--max-memory", type=byte_count, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
-    o.device_option,
-    o.workers_option,
-    o.json_option,
+    o.running_options,
 )
 
 
@@ -94,10 +102,8 @@ def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: boo
     if report.kept_files:
         say(f"Kept {counted(len(report.kept_files), 'file')} of an interrupted run")
     say_table((part.label, outcome.fate.value, outcome.note) for part, outcome in report.resume.items())
-    for finding in report.warnings:
-        say(f"Warning: {finding_text(finding, report.source.path)}")
-    for assumption in report.assumptions:
-        say(f"Assumed: {assumption}")
+    say_each("Warning", (finding_text(finding, report.source.path) for finding in report.warnings))
+    say_each("Assumed", report.assumptions)
     if report.launch:
         say("Launch the job with:")
         say_table((key, str(value)) for key, value in report.launch.items())

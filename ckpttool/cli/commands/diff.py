@@ -1,3 +1,5 @@
+"""Defines `ckpttool diff`."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -5,15 +7,8 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import (
-    component_option,
-    config_option,
-    device_option,
-    family_option,
-    json_option,
-    workers_option,
-)
-from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table
+from ckpttool.cli import options as o
+from ckpttool.cli.output import counted, finish, progress_bar, say, say_each, say_table
 from ckpttool.operations.diff.compare import DiffReport, TensorChange, diff
 
 _ROWS_SHOWN = 60
@@ -28,12 +23,7 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
 @click.option("--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of A.")
 @click.option("--part-b", "parts_b", multiple=True, metavar="PATH", help="Another node's folder of B.")
-@component_option
-@config_option
-@family_option
-@device_option
-@workers_option
-@json_option
+@o.together(o.component_option, o.config_option, o.family_option, o.running_options)
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Say what differs between two checkpoints.
 
@@ -45,11 +35,7 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """
     with progress_bar() as progress:
         report = diff(a, b, progress=progress, **options)
-    if as_json:
-        print_json(report.to_json())
-    else:
-        _show(report)
-    raise click.exceptions.Exit(0 if report.equal else 1)
+    finish(report, as_json, _show, 0 if report.equal else 1)
 
 
 def _show(report: DiffReport) -> None:
@@ -59,16 +45,14 @@ def _show(report: DiffReport) -> None:
     summary += [f"largest difference {report.max_abs:.3g}"] * (report.max_abs > 0)
     summary += [f"{counted(len(report.state), 'change')} in the training state"] * bool(report.state)
     say(f"{'Equal' if report.equal else 'Different'}: {', '.join(summary)}")
-    for cause in report.likely_causes:
-        say(f"Likely cause: {cause}")
+    say_each("Likely cause", report.likely_causes)
     tensors = [(change.key, _described(change)) for change in sorted(report.tensors, key=lambda c: -(c.max_abs or 0))]
     state = [(change.path, f"{change.a!r:.80} -> {change.b!r:.80}") for change in report.state]
     for rows in (tensors, state):
         say_table(rows[:_ROWS_SHOWN])
         if len(rows) > _ROWS_SHOWN:
             say(f"  and {len(rows) - _ROWS_SHOWN} more; --json lists all")
-    for finding in report.findings:
-        say(f"Damaged: {finding}")
+    say_each("Damaged", report.findings)
     if report.not_compared:
         say(f"Not compared: {', '.join(report.not_compared)}")
 

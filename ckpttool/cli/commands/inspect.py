@@ -1,24 +1,19 @@
+"""Defines `ckpttool inspect`."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import click
 
-from ckpttool.cli.options import (
-    component_option,
-    device_option,
-    json_option,
-    param_order_option,
-    part_option,
-    workers_option,
-)
+from ckpttool.cli import options as o
 from ckpttool.cli.output import (
     component_row,
     finding_text,
+    finish,
     headline,
     parts_text,
     pickled_text,
-    print_json,
     progress_bar,
     say,
     say_table,
@@ -36,12 +31,7 @@ from ckpttool.operations.inspect.report import InspectReport, TensorInfo, inspec
 @click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
 @click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
 @click.option("--html", metavar="FILE", help="Also write a page: ranks, norms, and a run's timeline.")
-@component_option
-@part_option
-@param_order_option
-@device_option
-@workers_option
-@json_option
+@o.reading_options
 def inspect_command(path: str, tensors: str | None, html: str | None, as_json: bool, **options: Any) -> None:
     """Say what a checkpoint holds.
 
@@ -56,12 +46,11 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
             from ckpttool.cli.html.inspect import inspect_into_page
             from ckpttool.operations.inspect.survey import Survey
 
-            report = inspect_into_page(html, Survey(path, tensors, progress=progress, **options))
-    if as_json:
-        print_json(report.to_json())
-    else:
-        _show(report)
-    raise click.exceptions.Exit(int(any(finding.failed for finding in report.findings)))
+            stats, fingerprint = options.pop("stats"), options.pop("fingerprint")
+            report = inspect_into_page(
+                html, Survey(path, tensors, stats, fingerprint, options | {"progress": progress})
+            )
+    finish(report, as_json, _show, int(any(finding.failed for finding in report.findings)))
 
 
 def _show(report: InspectReport) -> None:

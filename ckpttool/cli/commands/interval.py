@@ -1,12 +1,14 @@
+"""Defines `ckpttool interval`."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import click
 
+from ckpttool.cli import options as o
 from ckpttool.cli.ledger import ledger_rows
-from ckpttool.cli.options import json_option
-from ckpttool.cli.output import print_json, say, say_table
+from ckpttool.cli.output import print_json, say_each, say_table
 from ckpttool.operations.runs.interval import interval
 
 
@@ -25,7 +27,7 @@ from ckpttool.operations.runs.interval import interval
 @click.option("--staging-bandwidth", metavar="RATE", help="The whole job's rate for that copy. Implies --async.")
 @click.option("--keep", type=int, metavar="N", help="Checkpoints kept, for the storage that they need.")
 @click.option("--html", metavar="FILE", help="Also write a page that plots the effective share.")
-@json_option
+@o.json_option
 def interval_command(html: str | None, as_json: bool, **options: Any) -> None:
     """Work out what failures and saves cost, and how often to save.
 
@@ -43,5 +45,5 @@ def interval_command(html: str | None, as_json: bool, **options: Any) -> None:
         print_json(report.to_json())
         return
     say_table(ledger_rows(report), indent="")
-    for line in (*(f"Assumed: {a}" for a in report.assumptions), *(f"Warning: {w}" for w in report.warnings)):
-        say(line)
+    say_each("Assumed", report.assumptions)
+    say_each("Warning", report.warnings)

@@ -1,3 +1,5 @@
+"""Defines `ckpttool latest`."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -5,17 +7,17 @@ from typing import Any
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.output import print_json, progress_bar, say, say_path
+from ckpttool.cli.output import finish, progress_bar, say, say_path
 from ckpttool.cli.saves import passed_over_text
 from ckpttool.operations.runs.latest import latest
 
 
 @click.command("latest")
 @click.argument("run")
-@click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
+@o.quick_option
 @click.option("--resumable", is_flag=True, help="Pass over saves without the step, the scheduler or the optimizer.")
 @click.option("--set-pointer", is_flag=True, help="Rewrite the framework's pointer file to name that save.")
-@o.together(o.component_option, o.part_option, o.param_order_option, o.device_option, o.workers_option, o.json_option)
+@o.reading_options
 def latest_command(run: str, as_json: bool, **options: Any) -> None:
     """Print the path of a run's newest good checkpoint.
 
@@ -40,8 +42,4 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
         lines += [f"ckpttool: {report.run} holds no checkpoint that verifies"]
     for line in lines:
         say(line, err=True)
-    if as_json:
-        print_json(report.to_json())
-    elif report.path is not None:
-        say_path(report.path)
-    raise click.exceptions.Exit(report.exit_code)
+    finish(report, as_json, lambda found: say_path(found.path), report.exit_code)

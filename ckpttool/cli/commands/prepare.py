@@ -1,3 +1,5 @@
+"""Defines `ckpttool prepare`."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.commands.convert import reshard_command
-from ckpttool.cli.output import print_json, progress_bar, say, say_path
+from ckpttool.cli.output import finish, progress_bar, say, say_path
 from ckpttool.cli.saves import passed_over_text
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.runs.prepare import PrepareReport, prepare
@@ -32,11 +34,7 @@ def prepare_command(run: str, workdir: str, as_json: bool, **options: Any) -> No
         report = prepare(run, workdir, progress=progress, **options)
     for line in _account(report) if CURRENT.get().leads else ():
         say(line, err=True)
-    if as_json:
-        print_json(report.to_json())
-    elif report.path is not None:
-        say_path(report.path)
-    raise click.exceptions.Exit(0 if report.ok else 1)
+    finish(report, as_json, lambda found: say_path(found.path), 0 if report.ok else 1)
 
 
 def _account(report: PrepareReport) -> list[str]:

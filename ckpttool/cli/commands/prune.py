@@ -1,3 +1,5 @@
+"""Defines `ckpttool prune`."""
+
 from __future__ import annotations
 
 import os
@@ -19,7 +21,7 @@ from ckpttool.operations.runs.save_state import SaveState
 @click.option("--keep-every", type=int, metavar="STEPS", help="Also keep those at a multiple of this step.")
 @click.option("--resumable", is_flag=True, help="Count only saves with the step, the scheduler and the optimizer.")
 @click.option("--yes", is_flag=True, help="Delete. Without this, only list.")
-@o.together(o.component_option, o.param_order_option, o.device_option, o.workers_option, o.json_option)
+@o.together(o.component_option, o.param_order_option, o.running_options)
 def prune_command(run: str, as_json: bool, **options: Any) -> None:
     """Delete old checkpoints, keeping enough that verify.
 

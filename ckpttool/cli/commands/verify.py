@@ -1,3 +1,5 @@
+"""Defines `ckpttool verify`."""
+
 from __future__ import annotations
 
 import shlex
@@ -5,15 +7,18 @@ from typing import Any
 
 import click
 
-from ckpttool.cli.options import (
-    component_option,
-    device_option,
-    json_option,
-    param_order_option,
-    part_option,
-    workers_option,
+from ckpttool.cli import options as o
+from ckpttool.cli.output import (
+    component_row,
+    finding_text,
+    finish,
+    headline,
+    print_json,
+    progress_bar,
+    say,
+    say_each,
+    say_table,
 )
-from ckpttool.cli.output import component_row, finding_text, headline, print_json, progress_bar, say, say_table
 from ckpttool.core.findings import Check, Status, some_of
 from ckpttool.engine.checksums.digests import ALGORITHMS, XXH3
 from ckpttool.operations.verify.save import VerifyReport, verify
@@ -23,18 +28,13 @@ _FINDINGS_SHOWN = 12
 
 @click.command("verify")
 @click.argument("path")
-@click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
-@click.option("--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state.")
+@o.quick_option
+@o.resumable_option
 @click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
 @click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
 @click.option("--all", "every", is_flag=True, help="Check every save of a run folder, and give a line for each.")
 @click.option("--wait", metavar="DURATION", help="Give a save that is being written this long to finish.")
-@component_option
-@part_option
-@param_order_option
-@device_option
-@workers_option
-@json_option
+@o.reading_options
 def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **options: Any) -> None:
     """Check that a checkpoint is whole and can be resumed from.
 
@@ -46,11 +46,7 @@ def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **op
         raise click.exceptions.Exit(_verify_saves(path, every, wait, as_json, options))
     with progress_bar() as progress:
         report = verify(path, progress=progress, **options)
-    if as_json:
-        print_json(report.to_json())
-    else:
-        show_report(report)
-    raise click.exceptions.Exit(int(not report.ok))
+    finish(report, as_json, show_report, int(not report.ok))
 
 
 def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, options: dict[str, Any]) -> int:
@@ -98,8 +94,7 @@ def show_report(report: VerifyReport) -> None:
         say(f"Not understood: {some_of(report.not_understood, 6)}")
     if report.skipped:
         say(f"Skipped, as they hold no state: {some_of(report.skipped, 6)}")
-    for assumption in report.assumptions:
-        say(f"Assumed: {assumption}")
+    say_each("Assumed", report.assumptions)
     if report.seal_written:
         say(f"Sealed: {report.seal_written}")
     failed = {finding.code.check for finding in report.findings if finding.failed}

@@ -1,3 +1,5 @@
+"""Defines `ckpttool watch`."""
+
 from __future__ import annotations
 
 import logging
@@ -23,8 +25,8 @@ class _ToStderr(logging.Handler):
 @click.command("watch")
 @click.argument("run")
 @click.option("--seal", is_flag=True, help="Seal each good save.")
-@click.option("--quick", is_flag=True, help="Check the files and the index, and read no tensor data.")
-@click.option("--resumable", is_flag=True, help="Also require the step, the scheduler and the optimizer's state.")
+@o.quick_option
+@o.resumable_option
 @click.option("--on-failure", metavar="COMMAND", help="Run this, without a shell, with the failed save's path last.")
 @click.option("--metrics", metavar="FILE", help="Keep a Prometheus text file up to date.")
 @click.option("--new-only", is_flag=True, help="Skip the saves that are there at the start.")
@@ -36,7 +38,7 @@ class _ToStderr(logging.Handler):
     metavar="DURATION",
     help="An incomplete save is damaged after this long without a write.",
 )
-@o.together(o.component_option, o.part_option, o.param_order_option, o.device_option, o.workers_option, o.json_option)
+@o.reading_options
 def watch_command(run: str, as_json: bool, **options: Any) -> None:
     """Verify each save of a running job, until a signal stops it.
 

@@ -12,7 +12,7 @@ from ckpttool.cli.html.charts import PALETTE, Bar, Plot, bar_chart, legend, tick
 from ckpttool.cli.html.page import Markup, data, note, section, table, tag
 from ckpttool.cli.output import counted, finding_text, pickled_text, size_text, visible
 from ckpttool.cli.saves import save_row
-from ckpttool.operations.inspect.rank_shards import Held, Holdings
+from ckpttool.operations.inspect.rank_shards import RankShard, RankShards
 from ckpttool.operations.inspect.report import InspectReport, TensorInfo
 from ckpttool.operations.runs.save_state import SaveState
 from ckpttool.operations.verify.run import RunReport
@@ -48,7 +48,7 @@ def timeline(run: RunReport, quick: bool) -> Markup:
     )
 
 
-def checkpoint_sections(report: InspectReport, held: Holdings) -> Iterator[Markup]:
+def checkpoint_sections(report: InspectReport, held: RankShards) -> Iterator[Markup]:
     colours = {role: PALETTE[number % len(PALETTE)] for number, role in enumerate(report.bytes_by_role)}
     yield _contents(report)
     if held.bytes_by_rank:
@@ -90,10 +90,10 @@ def _bytes_by_rank(sizes: Mapping[str, Mapping[str, int]], colours: Mapping[str,
     return section("ranks", "Bytes for each rank and role", legend(stored), bar_chart(bars, size_text), note(text))
 
 
-def _tensor_map(tensors: Sequence[TensorInfo], held: Holdings) -> Markup:
+def _tensor_map(tensors: Sequence[TensorInfo], held: RankShards) -> Markup:
     ranks = {name: number for number, name in enumerate(held.bytes_by_rank)}
     numbers: dict[int, int] = {}
-    maps: list[tuple[Held, ...]] = []
+    maps: list[tuple[RankShard, ...]] = []
     listed = []
     for tensor in tensors:
         if pieces := held.maps.get(tensor.key):

@@ -24,31 +24,31 @@ MOST_PIECES = 150_000
 """In all maps together. Layers that are cut alike share one map."""
 
 
-class Held(NamedTuple):
+class RankShard(NamedTuple):
     rank: str
     box: Box
     is_replica: bool
 
 
 @dataclass(frozen=True)
-class Holdings:
+class RankShards:
     bytes_by_rank: Mapping[str, Mapping[str, int]]
     """In rank order, then by role. Replicas count."""
-    maps: Mapping[str, tuple[Held, ...]]
+    maps: Mapping[str, tuple[RankShard, ...]]
     """By tensor key."""
     unmapped: int
     """Tensors for which there was no room."""
 
 
 @closing_files()
-def holdings(
+def rank_shards(
     path: PathLike, parts: Parts, options: ReadOptions, mapped: Collection[str], component: str | None = None
-) -> Holdings:
+) -> RankShards:
     """Locates every stored piece, one tensor at a time, and keeps those of the tensors in `mapped`."""
     save = read_save(locate(path, parts), options, component)
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
-    maps: dict[str, tuple[Held, ...]] = {}
-    distinct: dict[tuple[Held, ...], tuple[Held, ...]] = {}
+    maps: dict[str, tuple[RankShard, ...]] = {}
+    distinct: dict[tuple[RankShard, ...], tuple[RankShard, ...]] = {}
     room, unmapped = MOST_PIECES, 0
 
     @cache
@@ -56,7 +56,7 @@ def holdings(
         return rank_name(os.path.relpath(file, save.located.home.path))
 
     for tensor in save.as_one(save.further_models).tensors.values():
-        held = tuple(Held(rank(file), p.piece.box, p.is_replica) for p in place([tensor])[0] if (file := _file(p)))
+        held = tuple(RankShard(rank(file), p.piece.box, p.is_replica) for p in place([tensor])[0] if (file := _file(p)))
         for piece in held:
             sizes[piece.rank][tensor.role] += piece.box.size * tensor.dtype.itemsize
         if not held or tensor.key not in mapped:
@@ -67,7 +67,7 @@ def holdings(
             maps[tensor.key] = distinct[held]
         else:
             unmapped += 1
-    return Holdings({name: sizes[name] for name in sorted(sizes, key=_by_numbers)}, maps, unmapped)
+    return RankShards({name: sizes[name] for name in sorted(sizes, key=_by_numbers)}, maps, unmapped)
 
 
 def _file(placement: Placement) -> str | None:

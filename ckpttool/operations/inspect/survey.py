@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckpttool.core.errors import CkpttoolError
-from ckpttool.discovery.locate import Parts
 from ckpttool.discovery.runs.listing import read_run
-from ckpttool.engine.workers import Progress
-from ckpttool.operations.given_files import ParamOrder, read_options
-from ckpttool.operations.inspect.rank_shards import Holdings, holdings
+from ckpttool.operations.given_files import read_options
+from ckpttool.operations.inspect.rank_shards import RankShards, rank_shards
 from ckpttool.operations.inspect.report import InspectReport, inspect
 from ckpttool.operations.verify.run import RunReport, verify_all
 
@@ -22,49 +22,28 @@ class Survey:
     tensors: str | None
     stats: bool
     fingerprint: bool
-    component: str | None
-    parts: Parts
-    param_order: ParamOrder
-    device: str
-    workers: int | None
-    progress: Progress | None
+    options: Mapping[str, Any]
+    """Those that `inspect` shares with `verify`."""
 
     def saves(self) -> RunReport | None:
         """None unless the path is a run. Every byte is checked only with `stats`."""
         try:
-            run = read_run(self.path, self.parts)
+            run = read_run(self.path, self.options["parts"])
         except CkpttoolError:  # a file, or something on which `inspect` has more to say
             return None
         if run.is_one_save or not run.saves:
             return None
-        return verify_all(
-            self.path,
-            quick=not self.stats,
-            component=self.component,
-            parts=self.parts,
-            param_order=self.param_order,
-            device=self.device,
-            workers=self.workers,
-            progress=self.progress,
-        )
+        return verify_all(self.path, quick=not self.stats, **self.options)
 
-    def current(self) -> tuple[InspectReport, Holdings]:
+    def current(self) -> tuple[InspectReport, RankShards]:
         """The report lists the tensors that are mapped, whether or not they were asked for."""
+        given = self.options
         report = inspect(
-            self.path,
-            tensors=self.tensors or True,
-            stats=self.stats,
-            fingerprint=self.fingerprint,
-            component=self.component,
-            parts=self.parts,
-            param_order=self.param_order,
-            device=self.device,
-            workers=self.workers,
-            progress=self.progress,
+            self.path, tensors=self.tensors or True, stats=self.stats, fingerprint=self.fingerprint, **given
         )
-        options = read_options(self.stats or self.fingerprint, self.param_order)
+        options = read_options(self.stats or self.fingerprint, given["param_order"])
         mapped = {tensor.key for tensor in report.tensors or ()}
-        return report, holdings(self.path, self.parts, options, mapped, self.component)
+        return report, rank_shards(self.path, given["parts"], options, mapped, given["component"])
 
     def as_asked(self, report: InspectReport) -> InspectReport:
         """What a plain `inspect` returns."""

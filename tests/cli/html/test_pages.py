@@ -12,7 +12,7 @@ from ckpttool.cli.html.checkpoint import checkpoint_sections
 from ckpttool.cli.html.page import page as whole_page
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.formats.base import ReadOptions
-from ckpttool.operations.inspect.rank_shards import Held, Holdings, holdings
+from ckpttool.operations.inspect.rank_shards import RankShard, RankShards, rank_shards
 from tests.corpus import case, snapshot
 from tests.operations.runs.folders import DEEPSPEED, TITAN, diverge, tear
 
@@ -48,13 +48,13 @@ def show(browser):
     assert faults == []
 
 
-def test_holdings_are_those_of_the_dcp_index():
+def test_rank_shards_are_those_of_the_dcp_index():
     from torch.distributed.checkpoint import FileSystemReader
 
     folder, name = case("dcp/fsdp2-dp2-tp2").checkpoint, "model.layers.0.mlp.down_proj.weight"
     stored = FileSystemReader(folder).read_metadata().storage_data.items()
     expected = {(f"rank {at.relative_path[2]}", tuple(i.offset)) for i, at in stored if i.fqn == f"model.{name}"}
-    held = holdings(folder, (), ReadOptions(), {f"model/{name}"}).maps[f"model/{name}"]
+    held = rank_shards(folder, (), ReadOptions(), {f"model/{name}"}).maps[f"model/{name}"]
     assert len(expected) == 4
     assert {(piece.rank, piece.box.start) for piece in held} == expected
 
@@ -104,8 +104,8 @@ def test_names_stay_text(tmp_path, run, show):
 @pytest.mark.slow
 def test_sixteen_thousand_ranks(tmp_path, show):
     save_file({"weight": np.zeros((16384, 2), np.float32)}, tmp_path / "a.safetensors")
-    pieces = tuple(Held(f"rank {rank}", Box((rank, 0), (1, 2)), False) for rank in range(16384))
-    held = Holdings({piece.rank: {"model": 8} for piece in pieces}, {"model/weight": pieces}, 0)
+    pieces = tuple(RankShard(f"rank {rank}", Box((rank, 0), (1, 2)), False) for rank in range(16384))
+    held = RankShards({piece.rank: {"model": 8} for piece in pieces}, {"model/weight": pieces}, 0)
     sections = checkpoint_sections(ckpttool.inspect(tmp_path / "a.safetensors", tensors=True), held)
     (tmp_path / "page.html").write_text(whole_page("big", "", sections), "utf-8")
     tab = show(tmp_path / "page.html")

@@ -113,13 +113,11 @@ def _divided(
 ) -> tuple[dict[str, Array], dict[str, Array], list[str]]:
     """The adapter's tensors, the base's, and the modules of which the adapter has a trained copy."""
     factors = {name: f for name in weights if (f := factor_named(name)) and f.adapter == adapter}
-    targeted = {factor.module: factor.of_embedding for factor in factors.values()}
+    targeted, biases = {factor.module: factor.of_embedding for factor in factors.values()}, config.get("bias")
 
     def is_saved(name: str, weight: Tensor) -> bool:
         module, _, leaf = in_base(name).rpartition(".")
-        if leaf == "bias" and (
-            config.get("bias") == "all" or (config.get("bias") == "lora_only" and module in targeted)
-        ):
+        if leaf == "bias" and (biases == "all" or (biases == "lora_only" and module in targeted)):
             return True
         # peft keeps a targeted embedding, since such runs tend to resize it.
         is_by_token = name.endswith(".base_layer.weight") and usual_names.PLAIN_BY_TOKEN.fullmatch(in_base(name))
