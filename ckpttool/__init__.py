@@ -1,4 +1,4 @@
-"""Verify, reshard and convert distributed training checkpoints. The functions mirror the commands."""
+"""Verifies, reshards and converts distributed training checkpoints. The functions mirror the commands."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The `ckpttool` program. A short command is mostly the start and end of Python, so both are trimmed."""
+"""Starts the `ckpttool` program. A short command is mostly the start and end of Python, so both are trimmed."""
 
 import gc
 import importlib

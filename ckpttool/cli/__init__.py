@@ -1,4 +1,4 @@
-"""The command line: one file a command, which parses options and renders the result."""
+"""Defines the command line, and turns every error into a message and an exit code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shell completion of values. click completes commands and options; this is imported only when a shell asks."""
+"""Completes the values of options in a shell. It is imported only when a shell asks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Options that several commands share, and values as people type them."""
+"""Defines the options that several commands share, and parses values as people type them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ reading_options = together(component_option, part_option, param_order_option, ru
 
 
 def layer_counts(text: str) -> tuple[int, ...]:
-    """`8,8,7`, or with a repeat, `7,8*14,7`."""
+    """Parses `8,8,7`, or with a repeat, `7,8*14,7`."""
     parts = [re.fullmatch(r"\s*(\d+)(?:\s*[*x]\s*(\d{1,4}))?\s*", part) for part in text.split(",")]
     if not all(parts):
         raise ValueError(f"{text!r} is not a list of layer counts such as 8,8,7")

@@ -1,4 +1,4 @@
-"""How results reach the terminal."""
+"""Prints results to the terminal."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066
 
 
 def visible(text: str) -> str:
-    """With control characters spelled out."""
+    """Spells out the control characters in a text."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(line: str = "", err: bool = False) -> None:
-    """Names come from the checkpoint, and must not be able to drive the terminal."""
+    """Prints a line. Names come from the checkpoint, and must not be able to drive the terminal."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
     text = visible(line.rstrip(" "))
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
@@ -100,7 +100,7 @@ def component_row(component: ComponentInfo) -> list[str]:
 
 
 def finding_text(finding: Finding, home: str) -> str:
-    """With paths inside the checkpoint made relative to it."""
+    """Words a finding, with the paths inside the checkpoint made relative to it."""
     prefix = os.path.join(home, "")
     file = finding.file and finding.file.removeprefix(prefix)
     return f"{replace(finding, file=file, message=finding.message.replace(' ' + prefix, ' '))} [{finding.code.value}]"
@@ -133,7 +133,7 @@ class _Bar:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress | None]:
-    """On a terminal only: a job's log should not fill with redrawn bars."""
+    """Shows a bar on a terminal only: a job's log should not fill with redrawn bars."""
     bar = _Bar()
     try:
         yield bar if sys.stderr.isatty() else None

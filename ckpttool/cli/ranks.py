@@ -1,4 +1,4 @@
-"""Join the other ranks when a launcher started the command. Rank 0 speaks for all."""
+"""Joins the other ranks when a launcher started the command. Rank 0 speaks for all."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _UNSHARED_OPTIONS = ("--all", "--wait")
 
 
 def run_on_ranks(command: Callable[[], object], arguments: Sequence[str]) -> None:
-    """`command` ends by raising `SystemExit`."""
+    """Runs `command`, which ends by raising `SystemExit`, alone or with the other ranks."""
     try:
         launch = launch_of(os.environ) if arguments and arguments[0] in _SHARED else None
         if launch and not any(argument.partition("=")[0] in _UNSHARED_OPTIONS for argument in arguments):

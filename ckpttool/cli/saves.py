@@ -1,4 +1,4 @@
-"""A run's saves in the terminal, one to a line."""
+"""Prints a run's saves, one to a line."""
 
 from __future__ import annotations
 

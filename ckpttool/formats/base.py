@@ -58,7 +58,7 @@ class DigestList:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a checkpoint was found."""
+    """Says where a checkpoint was found."""
 
     folder: Folder
     """The step's folder, or the folder that holds a single-file checkpoint."""
@@ -72,7 +72,7 @@ class Place:
 
     @property
     def home(self) -> Folder:
-        """The folder that holds all of this save and no other."""
+        """Returns the folder that holds all of this save and no other."""
         return self.run if self.wrapped and self.run else self.folder
 
 
@@ -86,7 +86,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the source of a conversion lies, and which formats can interpret it."""
+    """Says where the source of a conversion lies, and which formats can interpret it."""
 
     place: Place
     format: Format

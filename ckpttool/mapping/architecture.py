@@ -1,4 +1,4 @@
-"""A decoder-only language model in neutral terms: its settings, and its tensors under the neutral names."""
+"""Describes a decoder-only language model in neutral terms: its settings, and its tensors under the neutral names."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """What tensors do not tell. Widths, biases, norms and the tie of the head are read off the tensors."""
+    """The settings that tensors do not show. Widths, biases, norms and the tie of the head are read off the tensors."""
 
     heads: int
     kv_heads: int
@@ -76,7 +76,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What a model's tensors tell. A width is None where the model has no such part."""
+    """The sizes that a model's tensors show. A width is None where the model has no such part."""
 
     layers: int
     hidden: int
@@ -93,12 +93,12 @@ class Dimensions:
 
 
 def layers_at_interval(interval: int, layers: int) -> tuple[int, ...]:
-    """The last layer of each `interval`."""
+    """Returns the last layer of each `interval`."""
     return tuple(range(max(interval, 0) - 1, LAYERS.check(layers, "the model's config"), interval))
 
 
 def dimensions_of(model: Model) -> Dimensions:
-    """Of a model under the neutral names."""
+    """Measures a model that has the neutral names."""
     weights, architecture = model.weights, model.architecture
     assert architecture is not None
 

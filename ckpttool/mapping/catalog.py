@@ -1,4 +1,4 @@
-"""The tables and families that are known: those that ship, and a user's own."""
+"""Loads the namings and families: those that ship, and a user's own."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Catalog:
         return Catalog(namings, families)
 
     def recognise(self, names: Collection[str]) -> Recognised | None:
-        """The table that most of these weights' names follow, if more than half do."""
+        """Returns the table that most of these weights' names follow, if more than half do."""
         shapes = Counter(".".join("0" if part.isdecimal() else part for part in unwrapped(n).split(".")) for n in names)
         prefixes = {
             "".join(f"{part}." for part in n.split(".")[:depth]) for n in shapes for depth in range(_DEEPEST_PREFIX + 1)

@@ -1,4 +1,4 @@
-"""A neutral model has every part of every layer, in the shape that its settings call for."""
+"""Checks that a neutral model has every part of every layer, in the shape that its settings call for."""
 
 from __future__ import annotations
 

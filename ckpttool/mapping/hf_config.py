@@ -1,4 +1,4 @@
-"""An architecture to and from a Hugging Face `config.json`, of transformers 4 or 5."""
+"""Translates an architecture to and from a Hugging Face `config.json`, of transformers 4 or 5."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _WORDS = {
 
 
 def setting(config: Mapping[str, Any], family: Family, key: str) -> Any:
-    """By Llama's word for it."""
+    """Returns a setting of the config. `key` is Llama's word for it."""
     own = family.keys.get(key, key)
     if not own or own not in config:
         return {**_DEFAULTS, **family.defaults}.get(key)
@@ -55,12 +55,12 @@ def _checked(config: Mapping[str, Any], key: str, kind: Any) -> Any:
 
 
 def family_named(config: Mapping[str, Any], catalog: Catalog) -> Family | None:
-    """A config that names none is taken for Llama's."""
+    """Returns the family of a config's `model_type`. A config that names none is taken for Llama's."""
     return catalog.families.get(_checked(config, "model_type", str) if "model_type" in config else "llama")
 
 
 def given_architecture(config: Mapping[str, Any], catalog: Catalog) -> Architecture:
-    """That of `--config`."""
+    """Returns the architecture that `--config` describes."""
     if (family := family_named(config, catalog)) is None:
         raise UnsupportedError(f"--config: {config['model_type']} is no known family")
     return architecture_from(config, family)
@@ -112,7 +112,7 @@ def _no_rope_layers(config: Mapping[str, Any], family: Family) -> tuple[int, ...
 
 
 def family_of(model: Model, catalog: Catalog) -> Family:
-    """The family that the model's config names, or else the first that computes exactly what the model does."""
+    """Returns the family that the model's config names, or else the first that computes exactly what the model does."""
     assert model.architecture is not None
     features = dimensions_of(model).features
     named = catalog.families.get((model.architecture.hf_config or {}).get("model_type", ""))
@@ -127,7 +127,7 @@ def family_of(model: Model, catalog: Catalog) -> Family:
 
 
 def config_of(model: Model, family: Family) -> dict[str, Any]:
-    """A config that came with the model is kept, but for what its tensors say."""
+    """Returns the model's config. One that came with it is kept, but for what its tensors say."""
     architecture, size = model.architecture, dimensions_of(model)
     assert architecture is not None
     if architecture.hf_config and architecture.hf_config.get("model_type") == family.name:

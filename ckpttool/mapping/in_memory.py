@@ -52,7 +52,7 @@ def module_orders(names: Collection[str], config: Mapping[str, Any]) -> Iterator
 
 
 def with_fused_experts(model: Model, config: Mapping[str, Any]) -> Model:
-    """transformers 5 saves each expert apart, and trains a layer's experts as two tensors. Others stay as they are."""
+    """Fuses each layer's experts into the two tensors that transformers 5 trains. It saves each expert apart."""
     found = [(match, weight) for name, weight in model.weights.items() if (match := _EXPERT.fullmatch(name))]
     is_trained_apart = any(weight.name in model.parameters for _, weight in found)
     is_before_5 = str(config.get("transformers_version") or "4.").startswith("4.")

@@ -1,4 +1,4 @@
-"""peft's names for tensors, in memory and in an adapter file. They are the same whichever format holds them."""
+"""Parses peft's names for tensors, in memory and in an adapter file. They are the same in every format."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Factor(NamedTuple):
 
 
 def bare(name: str) -> str:
-    """Without peft's prefix, and whatever a trainer or a wrapper put around it."""
+    """Returns a name without peft's prefix, and whatever a trainer or a wrapper put around it."""
     return unwrapped(name).split(PREFIX, 1)[-1]
 
 
@@ -46,7 +46,7 @@ def factor_named(name: str) -> Factor | None:
 
 
 def copy_named(name: str) -> tuple[str, str, str] | None:
-    """The module, the adapter and the rest, of a tensor in `modules_to_save`."""
+    """Splits the name of a tensor in `modules_to_save` into the module, the adapter and the rest."""
     match = _COPY.fullmatch(name)
     return (match[1], match[2], match[3]) if match else None
 
@@ -74,7 +74,7 @@ def as_in_memory(name: str, copied: Collection[str]) -> str:
 
 
 def in_base(name: str) -> str:
-    """What the model without an adapter calls a tensor."""
+    """Returns what the model without an adapter calls a tensor."""
     return name.replace(".base_layer.", ".")
 
 

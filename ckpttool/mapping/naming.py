@@ -1,4 +1,4 @@
-"""A table from one framework's tensor names to the neutral ones. Each rule is a view, and so has an inverse."""
+"""Maps one framework's tensor names to the neutral ones. Each rule is a view, and so has an inverse."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         return ".self_attn." in self.parts[0]
 
     def tp_axis(self, ndim: int) -> int | None:
-        """The bias of a row-parallel layer is not split."""
+        """Returns the axis that tensor parallelism cuts. The bias of a row-parallel layer is not cut."""
         return self.tp if self.tp is not None and self.tp < ndim else None
 
     def take_apart(self, array: Array, fields: Fields, architecture: Architecture) -> Iterator[tuple[str, Array]]:
@@ -68,7 +68,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
             yield from self._named(array, fields, architecture)
 
     def put_together(self, arrays: list[Array], architecture: Architecture) -> Array:
-        """`arrays` are in the order of `part_names`."""
+        """Joins arrays, which are in the order of `part_names`, into the stored tensor."""
         count = len(self.parts)
         joined = [
             self._turned(self._join(arrays[at : at + count], architecture)) for at in range(0, len(arrays), count)
@@ -150,7 +150,7 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def rope_reordered(array: Array, head_dim: int, to_interleaved: bool) -> Array:
-    """Within each head, row `j * d/2 + i` of the neutral order is row `2 * i + j` of the interleaved one."""
+    """Reorders each head's rows: row `j * d/2 + i` of the neutral order is row `2 * i + j` of the interleaved one."""
     rows, *rest = array.shape
     pairs = (2, head_dim // 2) if to_interleaved else (head_dim // 2, 2)
     heads = reshape(array, (rows // head_dim, *pairs, *rest))

@@ -1,4 +1,4 @@
-"""Which names a language model's head and embedding go by, so that a tie between them can be recognised."""
+"""Finds a language model's head and embedding by their names, so that a tie between them can be recognised."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def possible_tie(names: Collection[str]) -> Tie | None:
 
 
 def tied_head(config: Mapping[str, Any], names: Collection[str]) -> Tie | None:
-    """The head that a Hugging Face model has in memory and leaves out of its safetensors files."""
+    """Returns the head that a Hugging Face model has in memory and leaves out of its safetensors files."""
     tied = config.get("tie_word_embeddings", config.get("model_type") in traits.TIED_UNLESS_SAID)
     has_head = any(
         re.search("ForCausalLM$|LMHeadModel$", name) for name in config.get("architectures") or ["ForCausalLM"]

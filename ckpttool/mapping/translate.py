@@ -1,4 +1,4 @@
-"""Take a model through a naming, in either direction. Masters and moments go through the very views of their weight."""
+"""Takes a model through a naming, in either direction. Masters and moments go through the views of their weight."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ROTATED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 
 
 def renamed(model: Model, names: Mapping[str, str]) -> Model:
-    """The same tensors under other names. One that `names` lacks keeps its own; a collision is an error."""
+    """Renames tensors. One that `names` lacks keeps its own name, and a collision is an error."""
 
     def new(name: str) -> str:
         return names.get(name, name)
@@ -103,7 +103,7 @@ def _tie_head(neutral: dict[str, Tensor], aliases: Sequence[Tensor], naming: Nam
 
 
 def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with_tied_head: bool = True) -> Model:
-    """The model under a framework's names, in module order. Refuses a tensor that the table has no place for."""
+    """Returns the model under a framework's names, in module order. Refuses a tensor that has no place there."""
     architecture = model.architecture
     assert architecture is not None
     weights = {name: w for name, w in model.weights.items() if with_tied_head or w.alias_of is None}
@@ -133,7 +133,7 @@ def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with
 def _targets(
     names: Collection[str], naming: Naming, flags: Collection[str], experts: int
 ) -> Iterator[tuple[str, tuple[Rule, list[str]]]]:
-    """Each stored name, with its rule and its parts. The first rule whose parts are all there takes them."""
+    """Yields each stored name, with its rule and its parts. The first rule whose parts are all there takes them."""
     free = set(names)
     for rule in naming.rules_for(flags):
         for match in filter(None, map(pattern_of(rule.parts[0]).fullmatch, names)):

@@ -1,4 +1,4 @@
-"""The segments that DDP, `torch.compile`, activation checkpointing and FSDP put into parameter names."""
+"""Removes the segments that DDP, `torch.compile`, activation checkpointing and FSDP put into parameter names."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What the commands do. Each returns a typed result, and prints nothing."""
+"""These functions do what the commands do. Each returns a typed result, and prints nothing."""

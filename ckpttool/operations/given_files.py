@@ -1,4 +1,4 @@
-"""Files that a user names in options."""
+"""Reads the files that a user names in options."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def read_options(resolve: bool, param_order: ParamOrder) -> ReadOptions:
 
 @contextmanager
 def _given(option: str, path: PathLike) -> Iterator[File]:
-    """A file given as an option. A fault in it is no damage to a checkpoint."""
+    """Opens a file that an option names. A fault in it is no damage to a checkpoint."""
     file = entry_at(str(path))
     if not isinstance(file, File):
         raise UsageError(f"{option} {path}: no such file")
@@ -37,7 +37,7 @@ def _given(option: str, path: PathLike) -> Iterator[File]:
 
 
 def read_config(path: PathLike | None) -> dict[str, Any] | None:
-    """A Hugging Face `config.json`, or the folder that holds one."""
+    """Reads a Hugging Face `config.json`, or the folder that holds one."""
     if path is None:
         return None
     entry = entry_at(os.fspath(path))

@@ -1,4 +1,4 @@
-"""Load one rank's shards straight into device tensors, so that an elastic restart needs no second checkpoint."""
+"""Loads one rank's shards straight into device tensors, so that an elastic restart needs no second checkpoint."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def load_shards(
     config: PathLike | None = None,
     workers: int | None = None,
 ) -> dict[str, Shard]:
-    """What one rank of an FSDP2 job holds, by `<role>/<name>`: the local tensors of its DTensors.
+    """Returns what one rank of an FSDP2 job holds, by `<role>/<name>`: the local tensors of its DTensors.
 
     Ranks form the mesh (pp, replicate, dp / replicate, tp). A DCP source keeps its names. Any other is given those of
     transformers if its family is known, and its masters as its weights.

@@ -1,4 +1,4 @@
-"""Open a checkpoint for use: its index must be sound, and damage met later is reported in the user's terms."""
+"""Opens a checkpoint for use. Its index must be sound, and damage met later is reported in the user's terms."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def open_save(
 
 
 def read_sound(located: Located, options: ReadOptions) -> Checkpoint:
-    """The main model of a save that only lends its names or its weights."""
+    """Returns the main model of a save that is read only for its names, as that of `--like` is."""
     save = open_save(located, options, weights_only=True)
     save.require_one_model()
     return save.as_one(())
@@ -60,7 +60,7 @@ def raise_failures(findings: Sequence[Finding]) -> None:
 def settled_checksums(
     checkpoint: Checkpoint, gatherer: Gatherer, workers: Workers, also: Iterable[Record] = ()
 ) -> list[Finding]:
-    """Read the rest of every record that was touched, and `also` these, and report those that fail their CRC."""
+    """Reads the rest of every record that was touched, and `also` these, and reports those that fail their CRC."""
     ledger = gatherer.ledger
     settle(records_to_settle(ledger, also, workers.team), gatherer, workers)
     found = checksum_findings(ledger, place(checkpoint.tensors.values())[0]) if ledger.mismatches() else []
@@ -73,7 +73,7 @@ def ensure_unchanged(checkpoint: Checkpoint) -> None:
 
 @contextmanager
 def closing_files() -> Iterator[None]:
-    """Also a decorator."""
+    """Closes the files that were opened inside the block. It is also a decorator."""
     try:
         yield
     finally:

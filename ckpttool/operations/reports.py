@@ -1,4 +1,4 @@
-"""Pages and metrics that a command writes for people and for monitoring."""
+"""Writes the pages and metrics that a command makes for people and for monitoring."""
 
 from __future__ import annotations
 

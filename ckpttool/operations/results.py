@@ -1,4 +1,4 @@
-"""What all results share."""
+"""Defines what all results share."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ PathLike = str | os.PathLike[str]
 
 class Result:
     def to_json(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns what `--json` prints."""
         return {name: as_json(getattr(self, name)) for name in (*self._derived, *(f.name for f in fields(self)))}  # type: ignore[arg-type]
 
     _derived: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        """False for a verdict of failure, so that `if not verify(path)` means what it says."""
+        """Is false for a verdict of failure, so that `if not verify(path)` means what it says."""
         return all(getattr(self, name) for name in self._derived if name in ("ok", "equal"))
 
 
 @dataclass(frozen=True)
 class Identity(Result):
-    """Which checkpoint a result is about. What could not be read is None."""
+    """Says which checkpoint a result is about. What could not be read is None."""
 
     path: str
     format: str | None
@@ -44,7 +44,7 @@ class Identity(Result):
 
 
 def identity(save: Save) -> dict[str, Any]:
-    """The fields of `Identity`: the main model's, and the files of all components."""
+    """Returns the fields of `Identity`: the main model's, and the files of all components."""
     head = save.components[0]
     checkpoint = save.main.checkpoint if head.checkpoint else None
     sizes = {file.path: file.size for component in save.components for file in component.files} if checkpoint else {}
@@ -62,7 +62,7 @@ def identity(save: Save) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> Any:
-    """Strict JSON: a number that is not finite becomes the text "nan", "inf" or "-inf"."""
+    """Returns strict JSON, in which a number that is not finite is the text "nan", "inf" or "-inf"."""
     if isinstance(value, Result):
         return value.to_json()
     if isinstance(value, Enum):

@@ -1,4 +1,4 @@
-"""A checkpoint as a mapping of lazy tensors."""
+"""Presents a checkpoint as a mapping of lazy tensors."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class LazyTensor:
-    """Index it as in NumPy, with integers, slices and `...`. Nothing is read until `numpy()` or `torch()`."""
+    """Takes NumPy's integers, slices and `...` as an index. Nothing is read until `numpy()` or `torch()`."""
 
     def __init__(self, key: str, array: Array, owner: OpenCheckpoint) -> None:
         self.key, self._array, self._owner = key, array, owner
@@ -103,7 +103,7 @@ def _sliced(array: Array, axis: int, part: slice) -> Array:
 
 
 class OpenCheckpoint(Mapping[str, LazyTensor]):
-    """Tensors by `<role>/<name>`. As a context manager it closes its files at the end."""
+    """Maps `<role>/<name>` to tensors. As a context manager it closes its files at the end."""
 
     def __init__(self, path: str, checkpoint: Checkpoint, check: bool) -> None:
         self.path = path
@@ -152,7 +152,7 @@ def open(
     parts: Parts = (),
     param_order: ParamOrder = None,
 ) -> OpenCheckpoint:
-    """Index a checkpoint without reading its tensors.
+    """Indexes a checkpoint without reading its tensors.
 
     The first read from a record reads the rest of it too, to compare its CRC; `check=False` skips that.
     """

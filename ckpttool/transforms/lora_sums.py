@@ -1,4 +1,4 @@
-"""A base model with an adapter folded in: `W + scale * (B @ A)`, as lazy arrays."""
+"""Adds an adapter to its base model's weights, as lazy arrays: `W + scale * (B @ A)`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ckpttool.mapping.ties import possible_tie
 
 
 def merged(base: Checkpoint, lora: Lora) -> Checkpoint:
-    """The weights that change are float32, or float64, so that the caller rounds them once."""
+    """Returns the merged model. Changed weights are float32, or float64, so that the caller rounds them once."""
     require_unchanged_base(lora.config)
     weights, config = base.role(Role.MODEL), dict(base.state.model_config or {})
     if config.get("quantization_config"):
@@ -56,7 +56,7 @@ def merged(base: Checkpoint, lora: Lora) -> Checkpoint:
 
 
 def _replaced(weights: Mapping[str, Tensor], lora: Lora) -> dict[str, Array]:
-    """The whole tensors of the adapter, and a frozen vocabulary that the run resized."""
+    """Returns the whole tensors of the adapter, and a frozen vocabulary that the run resized."""
     whole = {_required(in_base(name), weights): a for name, a in lora.arrays.items() if not factor_named(name)}
     frozen = {found: array for name, array in lora.frozen.items() if (found := _found(name, weights))}
     changed = {name: array for name, array in frozen.items() if array.shape != weights[name].shape} | whole

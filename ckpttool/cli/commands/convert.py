@@ -1,4 +1,4 @@
-"""`reshard` and `convert`, which differ only in their target."""
+"""Defines `ckpttool reshard` and `ckpttool convert`, which differ only in their target."""
 
 from __future__ import annotations
 

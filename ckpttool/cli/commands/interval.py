@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.ledger import ledger_rows
+from ckpttool.cli.intervals import interval_rows
 from ckpttool.cli.output import print_json, say_each, say_table
 from ckpttool.operations.runs.interval import interval
 
@@ -44,6 +44,6 @@ def interval_command(html: str | None, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(report.to_json())
         return
-    say_table(ledger_rows(report), indent="")
+    say_table(interval_rows(report), indent="")
     say_each("Assumed", report.assumptions)
     say_each("Warning", report.warnings)

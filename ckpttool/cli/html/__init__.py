@@ -1,1 +1,1 @@
-"""Pages that need nothing but themselves. Text reaches them only through `page.tag`, which escapes it."""
+"""Writes self-contained HTML pages. Text reaches them only through `page.tag`, which escapes it."""

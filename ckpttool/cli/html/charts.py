@@ -1,4 +1,4 @@
-"""Bar and line charts as SVG. Each mark has a tooltip."""
+"""Draws bar and line charts as SVG. Each mark has a tooltip."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def ticks(low: float, high: float) -> list[float]:
-    """About five round values."""
+    """Returns about five round values for an axis."""
     if high <= low:
         return [low]
     power = 10.0 ** math.floor(math.log10((high - low) / 5))

@@ -1,4 +1,4 @@
-"""The sections of `inspect --html`."""
+"""Builds the sections of `inspect --html`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The page of `inspect --html`."""
+"""Writes the page of `inspect --html`."""
 
 from __future__ import annotations
 

@@ -1,10 +1,10 @@
-"""The effective share of time against the interval."""
+"""Plots the effective share of time against the interval."""
 
 from __future__ import annotations
 
 from ckpttool.cli.html.charts import PALETTE, Plot, legend, ticks
 from ckpttool.cli.html.page import note, page, section, table, tag
-from ckpttool.cli.ledger import hours_text, ledger_rows
+from ckpttool.cli.intervals import hours_text, interval_rows
 from ckpttool.operations.runs.interval import IntervalReport, effective_share
 
 _POINTS = 400
@@ -29,7 +29,7 @@ def interval_page(report: IntervalReport) -> str:
     warnings = [tag("p", f"Warning: {warning}", class_="bad") for warning in report.warnings]
     sections = [
         section("share", "Effective share of time, by the interval between saves", keys, chart, wide=True),
-        section("ledger", "Ledger", table(ledger_rows(report))),
+        section("ledger", "Ledger", table(interval_rows(report))),
         section("assumptions", "The model assumes that", *map(note, report.assumptions), *warnings),
     ]
     return page("Checkpoint interval", "effective share = 1 - I/(2M) - C/I - R/M", sections)

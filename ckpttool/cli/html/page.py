@@ -1,4 +1,4 @@
-"""Markup that is safe by construction, and the frame around it."""
+"""Builds markup that is safe by construction, and the page around it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """`class_` is `class`, and `text_anchor` is `text-anchor`."""
+    """Builds an element. `class_` stands for `class`, and `text_anchor` for `text-anchor`."""
     listed = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(f"{value:.1f}" if type(value) is float else str(value))}"'
         for key, value in attributes.items()
@@ -44,7 +44,7 @@ def note(text: str) -> Markup:
 
 
 def data(value: object) -> Markup:
-    """For the script. Without `<`, no name can end the element."""
+    """Embeds JSON for the script. It has no `<`, so no name can end the element."""
     text = json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
     return tag("script", Markup(text), type="application/json", id="data")
 

@@ -1,4 +1,4 @@
-"""Checks that every format with rank files needs."""
+"""Finds ranks that are missing, stale or in disagreement, for every format that has rank files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SLOWEST_COPY = 5e6
 
 
 def disagreements(what: str, by_file: Mapping[str, Any]) -> Iterator[Finding]:
-    """Name each file whose plain value differs from the one that most files hold."""
+    """Names each file whose plain value differs from the one that most files hold."""
     groups: list[tuple[Any, list[str]]] = []
     for path, value in by_file.items():
         same = next((paths for held, paths in groups if held == value or repr(held) == repr(value)), None)
@@ -35,7 +35,7 @@ def disagreements(what: str, by_file: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def missing_ranks(missing: Sequence[tuple[int, str]], world: int) -> Iterator[Finding]:
-    """One finding for each (global rank, path) that is not there, and a remark if the gap looks like whole nodes."""
+    """Yields a finding for each missing (global rank, path), and a remark if the gap looks like whole nodes."""
     ranks = {rank for rank, _ in missing}
     for rank, path in missing:
         yield Finding(Code.FILE_MISSING, f"is missing (rank {rank} of {world})", path)
@@ -48,7 +48,7 @@ def missing_ranks(missing: Sequence[tuple[int, str]], world: int) -> Iterator[Fi
 
 
 def much_older(files: Iterable[Source]) -> dict[str, float]:
-    """The few files, by path, that were written long before the like files of all other ranks, and by how many seconds.
+    """Returns the few files that were written long before the like files of other ranks, and by how many seconds.
 
     A copy gives each file a new time, one after the other. So the gap must be far longer than the others took together,
     and than one of them takes to copy.

@@ -1,4 +1,4 @@
-"""FP8 weights and their scales: one for each block, each row, or the whole tensor. A value is `weight * scale`."""
+"""Finds the scales of FP8 weights: one for each block, each row, or the tensor. A value is `weight * scale`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Config = Mapping[str, Any] | None
 
 
 def scales_of(weights: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
-    """The scale of each FP8 weight, by the weight's name."""
+    """Returns the scale of each FP8 weight, by the weight's name."""
 
     def scale(name: str) -> Tensor | None:
         names = (name + _BY_BLOCK, f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
@@ -69,7 +69,7 @@ def _stated_block(config: Config) -> Shape | None:
 
 
 def block_of(weight: Tensor, scale: Tensor, config: Config) -> Shape | None:
-    """The shapes alone never give a block's size: 300 rows are three blocks of 100, and three of 128."""
+    """Returns the block that shares a scale. Shapes alone never give it: 300 rows are three of 100, and of 128."""
     shape, stated = weight.shape, _stated_block(config)
     if stated and len(shape) >= 2:
         block = (1,) * (len(shape) - 2) + stated

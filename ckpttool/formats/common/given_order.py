@@ -1,4 +1,4 @@
-"""Tell a user whose `--param-order` a reader had no use for."""
+"""Tells a user if the reader had no use for `--param-order`."""
 
 from __future__ import annotations
 

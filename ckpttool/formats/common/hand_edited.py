@@ -1,4 +1,4 @@
-"""The files of a checkpoint that people edit by hand, so that a change to one is no damage."""
+"""Recognises the files of a checkpoint that people edit by hand, so that a change to one is no damage."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ways in which parameter groups, each in module order, can interleave to form a module's parameters."""
+"""Finds the ways in which parameter groups, each in module order, can interleave to form a module's parameters."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _Way = tuple[Any, str, int] | None
 
 
 def interleavings(sizes: Mapping[str, int], ends: Sequence[int], padding: int, advance: Advance) -> list[Order] | None:
-    """Two or more orders if there is a choice, and None if there are too many candidates to tell.
+    """Returns two or more orders if there is a choice, and None if there are too many candidates to tell.
 
     It walks the module once, keeping up to two ways to reach each combination of positions in the groups.
     """

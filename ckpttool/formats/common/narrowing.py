@@ -1,4 +1,4 @@
-"""The floating-point tensors of a model that a cast of its weights must leave as they are."""
+"""Finds the floating-point tensors of a model that a cast of its weights must leave as they are."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _OF_BITSANDBYTES = re.compile(r"(.*\.)weight\.quant_state\..*")
 
 
 def left_as_they_are(weights: Mapping[str, Tensor], dtype: DType) -> dict[str, str]:
-    """The reason, by name, for each weight that must not be cast to `dtype`."""
+    """Returns the reason, by name, for each weight that must not be cast to `dtype`."""
     integers = (name for name, weight in weights.items() if not weight.dtype.is_float)
     quantised = {match[1] for match in map(_PACKED.fullmatch, integers) if match}
     # bitsandbytes can keep its 4-bit codes in a tensor of a floating-point type, for FSDP's sake.

@@ -38,7 +38,7 @@ class Unknown:
 
 
 def set_aside(unknown: Iterable[Unknown], taken: Collection[str] = ()) -> tuple[list[Tensor], tuple[Opaque, ...]]:
-    """Every tensor in these values, and their declaration. One whose name is `taken` gets a suffix such as `#2`."""
+    """Returns every tensor in these values as an extra, and their declaration. A `taken` name gets a suffix."""
     tensors, uses = [], Counter(taken)
     keys: dict[tuple[str, Part | None, bool], list[str]] = {}
     for state in unknown:
@@ -52,7 +52,7 @@ def set_aside(unknown: Iterable[Unknown], taken: Collection[str] = ()) -> tuple[
 
 
 def held_by_ranks(name: str, by_rank: Mapping[str, Any], reason: str, part: Part | None = None) -> list[Unknown]:
-    """An entry that each rank saves. If all agree it belongs to none of them; otherwise each has its own."""
+    """Declares an entry that each rank saves. If all agree it belongs to none of them; otherwise each has its own."""
     if not any(map(holds_tensors, by_rank.values())):
         return []
     if len(set(map(fingerprint, by_rank.values()))) == 1:
@@ -65,7 +65,7 @@ def held_by_ranks(name: str, by_rank: Mapping[str, Any], reason: str, part: Part
 def entries_of_ranks(
     prefix: str, ranks: Sequence[Mapping[Any, Any]], reason: str, part: Part | None = None
 ) -> Iterator[Unknown]:
-    """`held_by_ranks` for each entry of a dict that every rank saves."""
+    """Applies `held_by_ranks` for each entry of a dict that every rank saves."""
     for key in dict.fromkeys(key for own in ranks for key in own):
         by_rank = {f"rank_{rank}": own.get(key) for rank, own in enumerate(ranks)}
         yield from held_by_ranks(f"{prefix}{key}", by_rank, reason, part)
@@ -89,7 +89,7 @@ def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
 
 
 def fingerprint(value: Any) -> str:
-    """Equal for equal state. Tensors are compared by their checksums, so that none is read if it has one."""
+    """Returns a text that is equal for equal state. A tensor that has checksums is not read."""
 
     def checksums(array: Array) -> Any:
         origins = [piece.origin for piece in array.pieces(array.box)] if array.size else []
@@ -100,7 +100,7 @@ def fingerprint(value: Any) -> str:
 
 
 def other_entries(saved: Any, known: Collection[Any]) -> dict[Any, Any]:
-    """What a dict holds besides the entries that its reader takes."""
+    """Returns what a dict holds besides the entries that its reader takes."""
     return {key: value for key, value in saved.items() if key not in known} if isinstance(saved, Mapping) else {}
 
 

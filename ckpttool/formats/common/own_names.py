@@ -1,4 +1,4 @@
-"""The model of a format that stores whatever names its user's model has: DCP, DeepSpeed, Hugging Face, one file."""
+"""Reads the model of a format that stores its user's own names: DCP, DeepSpeed, Hugging Face, or one file."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def stored_model(source: Checkpoint, request: Request) -> Model:
 
 
 def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: Request) -> Model:
-    """Neutral if the config names a known family. Otherwise as stored, less wrappers; the last assumption says why.
+    """Returns neutral names if the config names a known family. Otherwise the last assumption says why not.
 
     Names alone are not enough: Gemma has Llama's names and computes something else.
     """
@@ -60,7 +60,7 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
 
 
 def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
-    """The state dict of the target job's model: that of `--like`, or else of transformers' class for the family."""
+    """Returns the target job's state dict: that of `--like`, or else of transformers' class for the family."""
     if model.architecture is not None:
         model = with_rows(model, _rows_of_like(request) or target_rows(model, request), request)
     like = request.like.role("model") if request.like else {}

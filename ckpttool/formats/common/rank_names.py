@@ -1,4 +1,4 @@
-"""The rank that wrote a file, as far as its name tells."""
+"""Finds the rank that wrote a file, as far as its name tells."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The names that torch, NumPy and the frameworks put into every checkpoint of theirs.
+"""Lists the names that torch, NumPy and the frameworks put into every checkpoint of theirs.
 
 Exact names and never whole packages: torch alone has many functions that would run whatever they are given.
 """

@@ -1,4 +1,4 @@
-"""The files that travel with a model: its tokenizer, chat templates, processors, generation settings and own code."""
+"""Finds the files that travel with a model: tokenizer, chat templates, processors, settings and own code."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_TEXT = 1 << 24
 
 
 def tokenizer_files(folders: Iterable[Folder]) -> dict[str, File]:
-    """By relative path, from these folders and the usual ones below them.
+    """Returns the files by relative path, from these folders and the usual ones below them.
 
     Two tokenizers are never mixed: the first is taken, with its templates. Any other file is that of the tokenizer's
     folder, or else of the first that has one.
@@ -41,7 +41,7 @@ def tokenizer_files(folders: Iterable[Folder]) -> dict[str, File]:
 
 
 def _usual_folders(folder: Folder) -> tuple[Folder | None, ...]:
-    """Megatron's, and verl's."""
+    """Returns the folders in which Megatron and verl keep a tokenizer."""
     return folder.folders.get("tokenizer"), folder.folders.get("actor", folder).folders.get("huggingface")
 
 
@@ -56,7 +56,7 @@ def _templates(folder: Folder) -> dict[str, File]:
 
 
 def _code(folder: Folder) -> dict[str, File]:
-    """The modules that transformers loads with `trust_remote_code`, and those that they import. No training script."""
+    """Returns the modules that transformers loads with `trust_remote_code`, and those that they import."""
     if not any(name.endswith(".py") for name in folder.files):
         return {}
     maps = (found for file in _matching(folder, _NAMES_CODE).values() for found in _AUTO_MAP.findall(_text(file)))

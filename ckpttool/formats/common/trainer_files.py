@@ -1,4 +1,4 @@
-"""The files that transformers' Trainer and accelerate save, whichever format holds the tensors."""
+"""Names the files that transformers' Trainer and accelerate save, whichever format holds the tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _UNDECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm(\.|$)|norm\d*\.wei
 
 
 def is_undecayed(name: str) -> bool:
-    """Whether the Trainer puts a parameter in its second group."""
+    """Says whether the Trainer puts a parameter in its second group."""
     return bool(_UNDECAYED.search(name.lower()))
 
 
@@ -26,7 +26,7 @@ def is_trainers(file_names: Collection[str]) -> bool:
 
 
 def rng_name(example: str, rank: int, ranks: int) -> str:
-    """In the style of `example`. A Trainer that runs alone looks for a file without a number."""
+    """Names a rank's file in the style of `example`. A Trainer that runs alone looks for one without a number."""
     if example.startswith("random_states"):
         return f"random_states_{rank}.pkl"
     return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"

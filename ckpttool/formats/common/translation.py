@@ -1,4 +1,4 @@
-"""From one framework to another, by way of the neutral form."""
+"""Translates a run from one framework to another, by way of the neutral form."""
 
 from __future__ import annotations
 

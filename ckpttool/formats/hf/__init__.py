@@ -1,4 +1,4 @@
-"""Hugging Face model folders, as `save_pretrained` writes them."""
+"""Reads and writes Hugging Face model folders, as `save_pretrained` writes them."""
 
 from __future__ import annotations
 
@@ -20,5 +20,5 @@ _DOCUMENT = re.compile(r"(?!train\w*_(state|info)\.json|.*ckpttool-seal).*\.(jso
 
 
 def is_document(file_name: str) -> bool:
-    """A config, a tokenizer's file, code or a note that belongs to the model, and not to the run that trained it."""
+    """Says whether a config, tokenizer file, script or note belongs to the model, and not to its training run."""
     return bool(_DOCUMENT.fullmatch(file_name))

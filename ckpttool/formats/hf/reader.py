@@ -1,4 +1,4 @@
-"""Read a Hugging Face folder: safetensors or `.bin`, in one file or several."""
+"""Reads a Hugging Face folder: safetensors or `.bin`, in one file or several."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A Hugging Face folder from any model of a known family: sharded safetensors, their index, and a config."""
+"""Writes a Hugging Face folder for a model of a known family: sharded safetensors, their index, and a config."""
 
 from __future__ import annotations
 

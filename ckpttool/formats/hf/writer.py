@@ -1,4 +1,4 @@
-"""A Hugging Face folder again, with other values under the same names. That needs no family."""
+"""Writes a Hugging Face folder again, with other values under the same names. That needs no family."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""PEFT adapters: their folders, and the LoRA factors inside a checkpoint of any format."""
+"""Reads and writes the folders of PEFT adapters."""

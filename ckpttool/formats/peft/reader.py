@@ -1,4 +1,4 @@
-"""Read an adapter folder. Tensors keep the names that they have in the file."""
+"""Reads an adapter folder. Tensors keep the names that they have in the file."""
 
 from __future__ import annotations
 

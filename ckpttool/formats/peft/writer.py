@@ -1,4 +1,4 @@
-"""Write the adapter of any checkpoint as the folder that peft loads."""
+"""Writes the adapter of any checkpoint as the folder that peft loads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One-file checkpoints: safetensors, `torch.save` and HDF5. Their keys are `<role>/<name>`."""
+"""Reads and writes one-file checkpoints: safetensors, `torch.save` and HDF5. Their keys are `<role>/<name>`."""
 
 SAFETENSORS, TORCH, HDF5 = "safetensors", "torch", "hdf5"
 NOTES = "ckpttool"

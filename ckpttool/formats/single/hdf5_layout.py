@@ -1,4 +1,4 @@
-"""How tensors are kept in HDF5. `docs/formats/exports.md` says the same for users."""
+"""Defines how tensors are kept in HDF5. `docs/formats/exports.md` says the same for users."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ CHECKSUMS = ".crc32"
 
 
 def carrier(dtype: DType) -> np.dtype[Any]:
-    """HDF5 has no bfloat16 or float8, so those are kept as their bits."""
+    """Returns the type in which HDF5 keeps a dtype. It has no bfloat16 or float8, so those are kept as their bits."""
     return dtype.bits if dtype.name.startswith(("bfloat", "float8")) else dtype.numpy
 
 
 def dataset_path(key: str) -> str:
-    """A group for each role, and in it a dataset for each name."""
+    """Returns a tensor's path in the file: there is a group for each role, and in it a dataset for each name."""
     role, _, name = key.partition("/")
     escaped = name.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")
     return f"{role}/{'%2E' if escaped == '.' else escaped}"

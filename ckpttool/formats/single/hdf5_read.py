@@ -1,4 +1,4 @@
-"""Read HDF5. h5py finds the datasets; contiguous ones are then read like any other record."""
+"""Reads HDF5. h5py finds the datasets; contiguous ones are then read like any other record."""
 
 from __future__ import annotations
 
@@ -60,12 +60,12 @@ class _FileObject(io.RawIOBase):
 
 
 class _User:
-    """Held by whatever still reads through h5py. The file is closed when this goes."""
+    """Whatever still reads through h5py holds one of these. The file is closed when the last goes."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Repacked:
-    """A chunked or compressed dataset as row-major bytes."""
+    """Presents a chunked or compressed dataset as row-major bytes."""
 
     dataset: Any
     path: str

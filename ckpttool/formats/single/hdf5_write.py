@@ -1,4 +1,4 @@
-"""Lay out an HDF5 file.
+"""Lays out an HDF5 file.
 
 h5py builds the structure in memory, with room reserved for each dataset and nothing written there. The engine then
 streams the tensors into that room, as it does for any other format.
@@ -89,7 +89,7 @@ def hdf5_segments(arrays: Mapping[str, Array], notes: str) -> list[Segment]:
 
 
 def _text(text: str) -> Any:
-    """Fixed-length, which puts it under the checksum of the object's header."""
+    """Encodes a text at fixed length, which puts it under the checksum of the object's header."""
     data = text.encode()
     return np.array(data, h5py.string_dtype("utf-8", len(data)))
 

@@ -1,4 +1,4 @@
-"""What an export records beside its tensors, as one versioned JSON text. `docs/formats/exports.md` describes it."""
+"""Writes and reads the versioned JSON that an export has beside its tensors. See `docs/formats/exports.md`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Noted:
 
 
 def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
-    """`carried` has the scheduler's and the generators' state as JSON, if they go along."""
+    """Returns the notes. `carried` has the scheduler's and the generators' state as JSON, if they go along."""
     state = checkpoint.state
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in state.parameters.items():

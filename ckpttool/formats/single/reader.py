@@ -1,4 +1,4 @@
-"""Read a one-file checkpoint: one of our exports, or any file of these formats."""
+"""Reads a one-file checkpoint: one of our exports, or any file of these formats."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Export every tensor to one file, under `<role>/<name>`."""
+"""Exports every tensor to one file, under `<role>/<name>`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Compare two checkpoints tensor by tensor, whatever their topology or format."""
+"""Compares two checkpoints tensor by tensor, whatever their topology or format."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def diff(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> DiffReport:
-    """Compare bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for all that is no tensor.
+    """Compares bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for what is no tensor.
 
     `parts` are other nodes' folders of `a`, and `parts_b` of `b`. `component` picks one of each side that has several.
     """

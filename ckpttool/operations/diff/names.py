@@ -1,4 +1,4 @@
-"""Bring two checkpoints under the same names, and explain a difference that is only a wrong layout."""
+"""Brings two checkpoints under the same names, and explains a difference that is only a wrong layout."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ckpttool.operations.diff.state import NOT_COMPARED
 
 
 def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint]:
-    """As they are within one format, if they name their weights alike. Otherwise through the neutral names."""
+    """Returns both under the neutral names, unless they are of one format and name their weights alike."""
     first = _as_exported(_without_rebuilt(first, second, request), second, request)
     second = _as_exported(_without_rebuilt(second, first, request), first, request)
     first, second = _as_adapter(first, second), _as_adapter(second, first)
@@ -57,7 +57,7 @@ def _without_rebuilt(own: Checkpoint, other: Checkpoint, request: Request) -> Ch
 
 
 def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkpoint:
-    """With the other's config, if that is exactly what an export makes of this one: the same model, spelt out."""
+    """Gives a side the other's config, if that is exactly what an export of it would have."""
     config = other.state.model_config
     if config and _origin(own) == _origin(other) and own.state.model_config not in (None, config):
         with suppress(UnsupportedError, UsageError):
@@ -68,7 +68,7 @@ def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkp
 
 
 def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:
-    """A LoRA run against an adapter file, which leaves out the frozen base and the adapter's name."""
+    """Makes a LoRA run comparable with an adapter file, which leaves out the frozen base and the adapter's name."""
     ours, theirs = own.role(Role.MODEL), format_of(other).adapter_in(other)
     if not theirs or format_of(own).adapter_in(own) or not has_lora(ours):
         return own
@@ -83,7 +83,7 @@ def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:
 
 
 def _named_apart(names: Iterable[Set[str]], request: Request) -> bool:
-    """As a model is whose experts are fused on one side only."""
+    """Says whether the sides follow different namings, as when experts are fused on one side only."""
     return len({found and found.naming.name for found in map(request.catalog.recognise, names)}) > 1
 
 
@@ -96,7 +96,7 @@ def _origin(checkpoint: Checkpoint) -> str:
 
 
 def neutral_pair(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Model, Model]:
-    """A side that records no model borrows the other's settings."""
+    """Returns both models under the neutral names. A side that records no model borrows the other's settings."""
     models = [neutral_model(namer_of(side), side, request) for side in (first, second)]
     known = next((model for model in models if model.architecture), None)
     for index, side in enumerate((first, second)):

@@ -1,4 +1,4 @@
-"""Which components and files of two saves `diff` holds against each other."""
+"""Chooses the components and files of two saves that `diff` compares."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ckpttool.operations.opening import open_save
 
 
 def open_pair(first: Located, second: Located, component: str | None) -> tuple[Save, Save]:
-    """A side with one model is compared whole with the `component` of a side that has several."""
+    """Opens both saves. One with a single model is compared whole with the `component` of one that has several."""
     picks = [component, component]
     if component:
         saves = [read_save(side, ReadOptions(resolve=False)) for side in (first, second)]
@@ -25,7 +25,7 @@ def open_pair(first: Located, second: Located, component: str | None) -> tuple[S
 
 
 def as_compared(first: Save, second: Save) -> tuple[tuple[Checkpoint, Checkpoint], list[str]]:
-    """Each save as one checkpoint, and the names of what only one side has and no job resumes from."""
+    """Returns each save as one checkpoint, and the names of what only one side has and no job resumes from."""
     (one, left), (two, right) = _side(first, second), _side(second, first)
     return (one, two), [*left, *right]
 

@@ -1,4 +1,4 @@
-"""Compare what is not a tensor."""
+"""Compares the training state that is not in tensors."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class StateChange:
 
 
 def compare_state(first: Checkpoint, second: Checkpoint) -> tuple[tuple[StateChange, ...], tuple[str, ...]]:
-    """The changes, and the parts that cannot be compared.
+    """Returns the changes, and the parts that cannot be compared.
 
     Two formats share only the neutral parts that both have. Two topologies share nothing that belongs to a rank.
     """
@@ -65,7 +65,7 @@ def compare_state(first: Checkpoint, second: Checkpoint) -> tuple[tuple[StateCha
 
 
 def _parameter_changes(first: Any, second: Any, same_format: bool) -> list[StateChange]:
-    """One line for each change, however many parameters share it. One that only one side has shows as a tensor."""
+    """Returns one line for each change, however many parameters share it."""
     names: dict[tuple[str, str, str], tuple[list[str], Any, Any]] = {}
     for name in (name for name in first if name in second):
         a, b = ({"step": side[name].step, **side[name].settings} for side in (first, second))

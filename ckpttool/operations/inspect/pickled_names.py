@@ -1,4 +1,4 @@
-"""Which classes and functions a checkpoint's pickles name: what a framework would import to load it."""
+"""Lists the classes and functions that a checkpoint's pickles name, which a framework would import to load it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Witness:
                 self._look_into_bytes(InMemory(bytes(leaf), path))
 
     def look_into(self, checkpoint: Checkpoint) -> None:
-        """Read the pickles that the reader had no need for. A writer copies them all the same."""
+        """Reads the pickles that the reader had no need for. A writer copies them all the same."""
         unread = [file for file in checkpoint.files if file.path.endswith(_SUFFIXES) and file.path not in self._read]
         for file in unread:
             self._attempt(partial(_unpickle_all, file), file.path)

@@ -1,4 +1,4 @@
-"""Which rank's files hold which part of each tensor."""
+"""Finds which rank's files hold which part of each tensor."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Describe a checkpoint from its index; on request, also from its values."""
+"""Describes a checkpoint from its index; on request, also from its values."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def inspect(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> InspectReport:
-    """Describe a checkpoint. `tensors` lists all, or those whose key or name matches a glob.
+    """Describes a checkpoint. `tensors` lists all, or those whose key or name matches a glob.
 
     Only `stats` and `fingerprint` read tensor data.
     """

@@ -1,4 +1,4 @@
-"""Statistics and fingerprints. Both go by fixed row-major blocks, so no topology or worker count can change them."""
+"""Computes statistics and fingerprints in fixed row-major blocks, so no topology or worker count changes them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BLOCK = 1 << 20  # bytes; part of the fingerprint's definition
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of the magnitudes for a complex tensor. An empty one has no minimum or maximum."""
+    """A complex tensor's are those of its magnitudes. An empty tensor has no minimum or maximum."""
 
     norm: float
     min: float | None
@@ -41,7 +41,7 @@ class Fingerprint:
 
 
 def real_rows(tensor: Tensor, rows: int | None = None) -> Array:
-    """Without the vocabulary's padding, where that is known."""
+    """Returns a tensor's array without the vocabulary's padding, where that is known."""
     rows = tensor.true_rows if rows is None else rows
     return tensor.array if rows is None or rows > tensor.shape[0] else narrow(tensor.array, 0, 0, rows)
 

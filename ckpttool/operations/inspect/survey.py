@@ -1,4 +1,4 @@
-"""All that `inspect --html` shows: a run's saves, its current one, and which rank holds what."""
+"""Gathers all that `inspect --html` shows: a run's saves, its current one, and which rank holds what."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Survey:
     """Those that `inspect` shares with `verify`."""
 
     def saves(self) -> RunReport | None:
-        """None unless the path is a run. Every byte is checked only with `stats`."""
+        """Verifies the run's saves, if the path is a run. Every byte is checked only with `stats`."""
         try:
             run = read_run(self.path, self.options["parts"])
         except CkpttoolError:  # a file, or something on which `inspect` has more to say
@@ -36,7 +36,7 @@ class Survey:
         return verify_all(self.path, quick=not self.stats, **self.options)
 
     def current(self) -> tuple[InspectReport, RankShards]:
-        """The report lists the tensors that are mapped, whether or not they were asked for."""
+        """Inspects the current save. The report lists the mapped tensors, whether or not they were asked for."""
         given = self.options
         report = inspect(
             self.path, tensors=self.tensors or True, stats=self.stats, fingerprint=self.fingerprint, **given
@@ -46,5 +46,5 @@ class Survey:
         return report, rank_shards(self.path, given["parts"], options, mapped, given["component"])
 
     def as_asked(self, report: InspectReport) -> InspectReport:
-        """What a plain `inspect` returns."""
+        """Returns the report as a plain `inspect` would."""
         return report if self.tensors or self.stats or self.fingerprint else replace(report, tensors=None)

@@ -1,4 +1,4 @@
-"""The checkpoint ledger: what failures and saves cost, and the interval that costs least.
+"""Works out what failures and saves cost, and the interval between saves that costs least.
 
 With a mean time between failures M, a pause C for each save, a restart time R and an interval I, the effective share
 of time is 1 - I/(2M) - C/I - R/M, which is highest at I = sqrt(2CM).
@@ -71,7 +71,7 @@ def interval(
     asynchronous: bool = False,
     keep: int | None = None,
 ) -> IntervalReport:
-    """Work out the ledger for saving `every` so often; by default, at the best interval.
+    """Works out the cost of saving `every` so often; by default, at the best interval.
 
     M is `mtbf`, or `failures` over a `period`. C is `pause`, or the size over `bandwidth`; for an asynchronous save
     it is the size over `staging_bandwidth`. Bandwidths are the whole job's, in bytes a second.
@@ -167,7 +167,7 @@ def _size(checkpoint: PathLike | None, size: int | str | None) -> int | None:
 
 
 def _copy(size: int | None, bandwidth: float | str | None, option: str) -> float | None:
-    """Hours that it takes."""
+    """Returns the hours that a copy takes."""
     if bandwidth is None:
         return None
     if size is None:

@@ -1,4 +1,4 @@
-"""The newest save of a run that verifies."""
+"""Finds the newest save of a run that verifies."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class LatestReport(Result):
 
     @property
     def exit_code(self) -> int:
-        """1 tells a script to start afresh, which it must not do over a save that may be good."""
+        """Is never 1, which tells a script to start afresh, while a save may be good."""
         return 0 if self.ok else max((save.exit_code for save in self.passed_over), default=1)
 
 
@@ -62,7 +62,7 @@ def latest(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> LatestReport:
-    """Verify saves from the highest step down, until one passes. `set_pointer` makes the framework resume from it."""
+    """Verifies saves from the highest step down, until one passes. `set_pointer` makes the job resume from it."""
     found, component = run_of(run, parts, component)
     # A pointer makes the job load the whole save, so all of it must be good.
     picked = None if set_pointer else component
@@ -88,7 +88,7 @@ def latest(
 
 
 def _of_model_runs(top: Run, checking: Checking, set_pointer: bool) -> LatestReport:
-    """The newest step that is good in the run of every model. The job is given the folder around those runs."""
+    """Finds the newest step that is good in every model's run. The job is given the folder around those runs."""
     runs = [read_run(folder.path, [place.path for place in folder.places[1:]]) for folder in top.model_runs]
     report = LatestReport(top.folder.path, None, None, ())
     for run in runs:
@@ -110,7 +110,7 @@ def _of_model_runs(top: Run, checking: Checking, set_pointer: bool) -> LatestRep
 
 
 def _with_notes(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
-    """Say where a pointer file would send the job instead."""
+    """Says where a pointer file would send the job instead."""
     astray = {name: target for name, target in run.pointers.items() if target != os.path.basename(chosen.path)}
     below = os.path.relpath(run.folder.path, report.run)
     notes = (f"{os.path.normpath(f'{below}/{name}')} names {target or 'no step'}" for name, target in astray.items())

@@ -1,4 +1,4 @@
-"""A watch's counts, as a text file for the Prometheus node exporter."""
+"""Keeps a watch's counts, as a text file for the Prometheus node exporter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a run to the path that a restarted job must load: its newest good save, resharded if the job needs that.
+"""Finds the path that a restarted job must load: the run's newest good save, resharded if the job needs that.
 
 Each save and set of options gets a folder in WORKDIR. It holds the save, as a link or resharded, and the pointer file
 that the framework looks for. On many ranks all verify and reshard; rank 0 alone looks at WORKDIR, and tells the others.
@@ -73,7 +73,7 @@ class PrepareReport(Result):
 def prepare(
     run: PathLike, workdir: PathLike, *, component: str | None = None, **options: Unpack[WriteOptions]
 ) -> PrepareReport:
-    """Make a run's newest good resumable save ready for a job of the given topology. The run is never changed.
+    """Makes a run's newest good resumable save ready for a job of the given topology. The run is never changed.
 
     The result is false only for a run without any save. Every error has exit code 2, since 1 tells a script to start
     afresh; so damage is no `DamagedError` here.
@@ -165,7 +165,7 @@ def _published(report: PrepareReport, slot: _Slot, run: Run, team: Team) -> Prep
 
 
 def _origin(save: RunEntry, component: str | None, options: WriteOptions) -> str:
-    """A digest of all that a result is made from: the save's files, the options, and the files that those name."""
+    """Returns a digest of all that a result is made from: the save's files, the options, and the files they name."""
     named = [_state_of(RunEntry(path)) for path in _named_files(options)]
     shaping = shaping_options({**options, "settings": dict(sorted((options.get("settings") or {}).items()))})
     return _digest(__version__, real_path(save.path), _state_of(save), component, shaping, named)[:16]
@@ -180,7 +180,7 @@ def _named_files(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _state_of(save: RunEntry) -> str:
-    """With each inode's time, which also shows a save that was replaced by a copy with the same sizes and times."""
+    """Digests a save's listing. Each inode's time shows a save that was replaced by a like copy."""
     files = (listed_stamp(save) or {}).items()
     return _digest(sorted((path, f.size, f.stamp, f.listed and f.listed.changed_ns) for path, f in files))
 
@@ -213,7 +213,7 @@ class _Slot:
         return joined(self.folder, self.name)
 
     def record(self) -> dict[str, Any] | None:
-        """That of an earlier reshard, if nothing has touched its files since."""
+        """Returns the record of an earlier reshard, if nothing has touched its files since."""
         self._require_own()
         file = entry_at(joined(self.folder, RECORD))
         with suppress(ValueError, LookupError, TypeError):
@@ -225,7 +225,7 @@ class _Slot:
         amend(joined(self.folder, RECORD), json.dumps({**record, "files": self._state()}, indent=2).encode())
 
     def link_to(self, save: str) -> bool:
-        """False where there are no links, as on a mounted bucket. The save is then written again."""
+        """Links to the save. Returns False where there are no links, as on a mounted bucket."""
         self._require_own()
         if os.path.realpath(self.save) == os.path.realpath(save):
             return True
@@ -241,13 +241,13 @@ class _Slot:
         return True
 
     def unlink(self) -> None:
-        """A write would follow the link, into the run."""
+        """Removes an earlier link, since a write would follow it into the run."""
         if not is_url(self.save) and os.path.islink(self.save):
             with storage_errors("remove", self.save):
                 os.unlink(self.save)
 
     def point(self, run: Run) -> list[str]:
-        """Write the pointer files. Returns the paths that the job will look for."""
+        """Writes the pointer files. Returns the paths that the job will look for."""
         contents = self.pointing.pointer_contents(run.folder, folder_at(self.save)) if self.pointing else {}
         wanted = {joined(self.folder, name): content for name, content in contents.items() if content is not None}
         for path, content in wanted.items():

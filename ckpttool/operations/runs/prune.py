@@ -1,4 +1,4 @@
-"""Delete old saves. Only one that verifies is ever deleted, and only where enough newer ones verify too."""
+"""Deletes old saves. Only one that verifies is ever deleted, and only where enough newer ones verify too."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class PruneReport(Result):
 
     @property
     def bytes_freed(self) -> int:
-        """Or that would be freed."""
+        """Counts the bytes that were freed, or that would be."""
         return sum(save.bytes for save in self.saves if save.action is Action.REMOVE)
 
 
@@ -87,7 +87,7 @@ def prune(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> PruneReport:
-    """Keep the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes.
+    """Keeps the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes.
 
     With `component`, only that is removed from the older saves, and only the saves that have it count.
     """
@@ -183,7 +183,7 @@ def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: in
 
 
 def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:
-    """The saves that a Trainer would load at its end. It records the path that it was given, and the run may move."""
+    """Returns the saves that a Trainer would load at its end. It goes by their names, as the run may have moved."""
     names = set()
     for folder in {run.folder.path, run.saves[-1].path, *(save.path for save in kept)}:
         if isinstance(state := entry_at(joined(folder, trainer_files.STATE)), File):
@@ -202,7 +202,7 @@ def _pointed_at(run: str) -> dict[str, str]:
 
 
 def _referenced(run: Run) -> dict[str, str]:
-    """Real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
+    """Returns the real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
     top, reasons = real_path(run.folder.path), {}
     for folder, folders, files in os.walk(top):
         for link in filter(os.path.islink, (os.path.join(folder, name) for name in (*folders, *files))):

@@ -20,7 +20,7 @@ class Witnesses:
         self._paths = {(series_of(save.name), _components(kept[save])): save.path for save in by_age}
 
     def vouching_for(self, save: RunEntry, report: SaveReport) -> tuple[str, str]:
-        """The path of a kept save that vouches for this one; or else an empty path, and why there is none."""
+        """Returns the path of a kept save that vouches for this one; or else an empty path, and why there is none."""
         assert report.verified is not None
         if unchecked := report.verified.unchecked:
             return "", f"no kept save can vouch for {some_of(unchecked)}, which cannot be checked"
@@ -41,7 +41,7 @@ def _components(report: SaveReport) -> Components:
 
 
 def _in_any_save(name: str) -> str:
-    """Without the step, and without the rank, which a Trainer that runs alone leaves out."""
+    """Returns a component's name without the step and the rank, which a Trainer that runs alone leaves out."""
     return (series_of(name) if is_numbered(name) else name).replace("_*", "")
 
 

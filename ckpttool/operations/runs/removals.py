@@ -1,4 +1,4 @@
-"""What `prune` deletes of a save: all of it, or one component."""
+"""Plans what `prune` deletes of a save: all of it, or one component."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Verify one save of a run that may still be going. No outcome is an exception: each is a state."""
+"""Verifies one save of a run that may still be going. No outcome is an exception: each is a state."""
 
 from __future__ import annotations
 
@@ -73,19 +73,19 @@ class SaveReport(Result):
 
     @property
     def parts(self) -> frozenset[Part]:
-        """The parts of a resume that it is known to have."""
+        """Returns the parts of a resume that it is known to have."""
         resume = self.verified.resume if self.verified is not None else None
         return frozenset(part for part, there in (resume or {}).items() if there)
 
     @property
     def may_be_unfinished(self) -> bool:
-        """Further writes could make it good. They cannot mend a NaN or a failed checksum."""
+        """Says whether further writes could make it good. They cannot mend a NaN or a failed checksum."""
         failures = [finding for finding in self.findings if finding.failed]
         return not self.ok and (not failures or any(f.code.check in _MENDED_BY_WRITING for f in failures))
 
 
 class CheckOptions(TypedDict, total=False):
-    """`Checking`, as the keywords of a public function."""
+    """The fields of `Checking`, as the keywords of a public function."""
 
     quick: bool
     resumable: bool
@@ -119,7 +119,7 @@ class Checking:
 
 
 def stamp_of(save: RunEntry) -> Stamp | None:
-    """None if it is gone or cannot be listed."""
+    """Lists a save's files. Returns None if it is gone or cannot be listed."""
     try:
         return listed_stamp(save)
     except StorageError:
@@ -127,7 +127,7 @@ def stamp_of(save: RunEntry) -> Stamp | None:
 
 
 def listed_stamp(save: RunEntry) -> Stamp | None:
-    """None if it is gone. Our own additions, such as a seal, are left out."""
+    """Lists a save's files but for our own, such as a seal. Returns None if it is gone."""
     entry = entry_at(save.path)
     if entry is None:
         return None
@@ -173,12 +173,12 @@ def _not_checked(report: SaveReport, error: CkpttoolError) -> SaveReport:
 
 
 def still_being_written(report: SaveReport) -> SaveReport:
-    """What was found in files that are changing means nothing."""
+    """Drops a report's findings, which mean nothing in files that are changing."""
     return replace(report, state=SaveState.WRITING, reason="its files are changing", findings=(), verified=None)
 
 
 def with_recency(report: SaveReport) -> SaveReport:
-    """One look cannot tell a writer that has paused from one that has died."""
+    """Adds the age of a fresh, incomplete save: one look cannot tell a paused writer from a dead one."""
     age = SETTLE if report.modified is None else time.time() - report.modified
     if report.state is SaveState.DAMAGED and report.may_be_unfinished and age < SETTLE:
         return replace(report, reason=f"{report.reason}; written {max(age, 0):.0f} s ago, so perhaps not finished")

@@ -1,4 +1,4 @@
-"""Verify each save of a running job once, when it has come to rest."""
+"""Verifies each save of a running job once, when it has come to rest."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def watch(
     parts: Parts = (),
     **options: Unpack[CheckOptions],
 ) -> Generator[SaveReport, None, None]:
-    """Yield a report on each save of a run, until `stop` is set. `options` are those of `verify`.
+    """Yields a report on each save of a run, until `stop` is set. `options` are those of `verify`.
 
     An incomplete save counts as damaged once nothing has been written to it for `settle`.
     """

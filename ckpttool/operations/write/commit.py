@@ -1,4 +1,4 @@
-"""Carry out a plan: write, check the source, seal, mark as complete, and move into place.
+"""Carries out a plan: writes, checks the source, seals, marks as complete, and moves into place.
 
 Each file has one owning rank, and leaves a receipt when it is whole. Rank 0 alone writes the markers and commits.
 """
@@ -94,7 +94,7 @@ def _enter(stack: ExitStack, destination: str, job: Job, force: bool, workers: W
 
 
 def _still_right(files: Sequence[OutputFile], staging: Staging, guard: Guard, workers: Workers) -> dict[str, Receipt]:
-    """Gather each kept file again, without writing it. That shows the guard all that the output is made of.
+    """Gathers each kept file again, without writing it. That shows the guard all that the output is made of.
 
     The run that wrote it never got to compare the source's checksums, and a file's time is no proof of its content.
     """
@@ -103,7 +103,7 @@ def _still_right(files: Sequence[OutputFile], staging: Staging, guard: Guard, wo
 
 
 def _held(plan: Plan, in_place: bool) -> list[str]:
-    """The files without which the output is no checkpoint, in the order in which they may appear."""
+    """Returns the files without which the output is no checkpoint, in the order in which they may appear."""
     markers = [file.path for file in plan.files if file.commits]
     return [plan.keystone, *markers] if plan.keystone and in_place else markers
 

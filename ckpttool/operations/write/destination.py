@@ -93,7 +93,7 @@ def _ensure_apart(located: Located, source: Checkpoint, destination: str) -> Non
 
 
 def _same_as(target: str) -> Callable[[str], bool]:
-    """Also through a bind mount, or in other letter case where that is ignored. Takes real paths."""
+    """Returns a test for real paths that are the target, also through a bind mount or in other letter case."""
     identity = _folder_identity(target)
     return lambda path: path == target or (identity is not None and _folder_identity(path) == identity)
 

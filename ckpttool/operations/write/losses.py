@@ -1,4 +1,4 @@
-"""What a write keeps of the six resume parts, and the consent that dropping one needs."""
+"""Says what a write keeps of the six parts of a resume, and refuses to drop one without consent."""
 
 from __future__ import annotations
 

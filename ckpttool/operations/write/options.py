@@ -1,4 +1,4 @@
-"""The options of `reshard` and `convert`, and the request to a writer that they make."""
+"""Turns the options of `reshard` and `convert` into a request to a writer."""
 
 from __future__ import annotations
 
@@ -101,6 +101,6 @@ def request_of(options: WriteOptions, conversion: Conversion | None = None) -> R
 
 
 def shaping_options(options: WriteOptions) -> list[tuple[str, str]]:
-    """The options that shape the output. One that is left out and one that is empty mean the same."""
+    """Returns the options that shape the output. One that is left out and one that is empty mean the same."""
     given = {key: value for key, value in options.items() if value not in (None, (), [], {})}
     return sorted((key, str(value)) for key, value in given.items() if key not in _NOT_IN_THE_OUTPUT)

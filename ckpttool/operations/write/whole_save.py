@@ -1,4 +1,4 @@
-"""Write a whole save in its own format: each sharded component at the new topology, and all other files as they are."""
+"""Plans a reshard of a whole save: each sharded component at the new topology, and other files as they are."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _WORST_LAST = (Fate.ABSENT, Fate.KEPT, Fate.REMAPPED, Fate.COPIED, Fate.DROPPED)
 
 
 def plan_save(source: Source, main: Checkpoint, request: Request, like: PathLike | None) -> Plan:
-    """`main` is what the transforms have made of the save's main component."""
+    """Plans all components. `main` is what the transforms have made of the main one."""
     save, weights_only = source.save, request.weights_only
     taken, request_for = {save.main.head: main, **source.components}, _requests(save, request, like)
     for checkpoint in taken.values():
@@ -108,7 +108,7 @@ def _below(folder: str, plan: Plan) -> Plan:
 
 
 def _joined(plans: Sequence[Plan]) -> Plan:
-    """The first gives the topology. Each part has the worst of its fates."""
+    """Joins the components' plans. The first gives the topology, and each part has the worst of its fates."""
     outcomes: dict[Part, Outcome] = {}
     for part, outcome in (item for plan in plans for item in plan.outcomes.items()):
         if part not in outcomes or _WORST_LAST.index(outcome.fate) > _WORST_LAST.index(outcomes[part].fate):
@@ -157,7 +157,7 @@ def _generators(saved: Sequence[File], ranks: int, folder: str) -> Iterator[Outp
 
 
 def _same_on_all_ranks(component: Component) -> bool:
-    """Whether a dataloader counts for the whole job, as OLMo-core's does."""
+    """Says whether a dataloader counts for the whole job, as OLMo-core's does."""
     assert component.checkpoint is not None
     states = [
         repr(plain([value for key, value in own.items() if "loader" in key], lambda array: fetch(array).tolist()))

@@ -1,4 +1,4 @@
-"""Hold a DCP index against the files in its folder, without reading tensor data."""
+"""Checks a DCP index against the files in its folder, without reading tensor data."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def rank_of(name: str) -> int | None:
 
 
 def index_files(folder: Folder) -> list[File]:
-    """`.metadata`, or one index for each rank if the ranks saved without collectives."""
+    """Returns `.metadata`, or one index for each rank if the ranks saved without collectives."""
     if INDEX in folder.files:
         return [folder.files[INDEX]]
     if any(map(RANK_INDEX.fullmatch, folder.files)):
@@ -80,7 +80,7 @@ def rank_count(names: Iterable[str]) -> int | None:
 
 
 def _fill_exactly(items: list[Item], size: int) -> bool:
-    """The usual case, told at C speed."""
+    """Says quickly whether the items fill the file, as they usually do."""
     starts, lengths = list(map(attrgetter("offset"), items)), list(map(attrgetter("length"), items))
     return all(lengths) and [*sorted(starts), size] == [0, *sorted(map(add, starts, lengths))]
 

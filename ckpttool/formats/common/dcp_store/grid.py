@@ -1,4 +1,4 @@
-"""Which chunks a job would save at a topology, and which rank would write each.
+"""Works out which chunks a job would save at a topology, and which rank would write each.
 
 Ranks form the mesh (pipeline, replicate, shard, tensor). TP cuts first, then FSDP cuts each TP piece, both as
 `torch.chunk` does. Of several ranks with the same chunk, the one that has been given least so far writes it.
@@ -33,7 +33,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Placement:
-    """None for an axis means replicated; None for the stage means every stage."""
+    """Says how a tensor is cut. None for an axis means replicated, and None for the stage means every stage."""
 
     stage: int | None = None
     tp_axis: int | None = None
@@ -54,7 +54,7 @@ class Placed:
 
 
 def holders(shape: Shape, placement: Placement, mesh: Mesh) -> dict[Box, list[int]]:
-    """Each distinct chunk, and the ranks that hold it."""
+    """Returns each distinct chunk, and the ranks that hold it."""
     shards = mesh.dp // mesh.replicate
     stages = range(mesh.pp) if placement.stage is None else [placement.stage]
     dp_ranks = range(mesh.dp) if placement.dp_rank is None else [placement.dp_rank]
@@ -79,7 +79,7 @@ def _cut(box: Box, axis: int | None, parts: int, index: int, shape: Shape) -> Bo
 
 
 def assign_chunks(items: Mapping[str, Placed], mesh: Mesh) -> dict[str, Sequence[Chunk]]:
-    """`items` are in the order of the job's state dict."""
+    """Gives each chunk to one rank. `items` are in the order of the job's state dict."""
     by_first_holder: list[list[tuple[str, Box, list[int]]]] = [[] for _ in range(mesh.ranks)]
     known: dict[tuple[Shape, Placement], dict[Box, list[int]]] = {}
     for key, item in items.items():

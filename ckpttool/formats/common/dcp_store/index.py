@@ -1,4 +1,4 @@
-"""Parse a DCP `.metadata`: a pickle with no checksum, so whatever is out of shape in it counts as damage."""
+"""Parses a DCP `.metadata`. It is a pickle with no checksum, so whatever is out of shape counts as damage."""
 
 from __future__ import annotations
 
@@ -67,14 +67,14 @@ class Index:
 
 
 class _Shapes(dict[Any, Shape]):
-    """Each shape and each offset once, checked. Millions of chunks share a few thousand."""
+    """Checks and keeps each shape and each offset once. Millions of chunks share a few thousand."""
 
     def __missing__(self, values: Any) -> Shape:
         return self.setdefault(values, integers(values))
 
 
 def _stand_ins() -> dict[Name, Any]:
-    """Compact classes for what there is one of for each chunk. `check_nesting` does not look inside them.
+    """Returns compact classes for the objects that each chunk has. `check_nesting` does not look inside them.
 
     So what they hold is checked before it is printed or walked. Made anew for each index, since a pickle can set
     attributes on a class that it names.
@@ -195,7 +195,7 @@ def _dtype(key: str, properties: Inert) -> DType:
 
 
 def _paths(planner_data: Any) -> dict[str, KeyPath]:
-    """Other planners keep other things here."""
+    """Returns each key's path in the state dict, if that is what the planner recorded."""
     if not isinstance(planner_data, dict):
         return {}
     return {

@@ -1,4 +1,4 @@
-"""A DCP folder as a flat store: lazy arrays and values under their stored keys. Megatron builds on this too."""
+"""Reads a DCP folder as a flat store: lazy arrays and values under their stored keys."""
 
 from __future__ import annotations
 
@@ -79,15 +79,15 @@ class Store:
         return [key for key in self._entries if key not in self.arrays]
 
     def value(self, key: str) -> Any:
-        """An item that is not a tensor, unpickled."""
+        """Unpickles an item that is not a tensor."""
         return self._open(key, self._value_items(key)[0]).value
 
     def copies(self, key: str) -> dict[str, Any]:
-        """A value as each rank that stored it has it, by the path of its file."""
+        """Returns a value as each rank that stored it has it, by the path of its file."""
         return {self._files[item.file].path: self._open(key, item).value for item in self._value_items(key)}
 
     def differs_by_rank(self, key: str) -> bool:
-        """Whether ranks that saved without collectives stored different things under one key."""
+        """Says whether ranks that saved without collectives stored different things under one key."""
         if len(self._entries[key]) == 1:
             return False
         if key in self.arrays:
@@ -96,13 +96,13 @@ class Store:
         return any(repr(copy) != repr(copies[0]) for copy in copies)
 
     def raw(self, key: str) -> Array:
-        """A value's item as uncompressed bytes, to be carried over as it is."""
+        """Returns a value's item as uncompressed bytes, to be carried over as it is."""
         record = self._record(key, self._value_items(key)[0])
         return raw_bytes(record.source, record.offset, record.length)
 
     @property
     def containers(self) -> list[Container]:
-        """One for each key. Its items are opened only when it is called."""
+        """Returns a container for each key. Its items are opened only when it is called."""
         return [partial(self._records, key) for key in self._entries]
 
     @property

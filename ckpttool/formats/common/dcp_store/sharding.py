@@ -1,4 +1,4 @@
-"""How each parameter is spread over a mesh. DP needs no knowledge of the model; TP and PP go by its family's table."""
+"""Spreads parameters over a mesh. DP needs no knowledge of the model; TP and PP go by its family's table."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _stages(found: Recognised, names: list[str], pp: int, layout: tuple[int, ...
 
 
 def _usual_layout(layers: int, pp: int) -> tuple[int, ...]:
-    """As torchtitan cuts: the embedding and the head each count as one more layer."""
+    """Cuts the layers as torchtitan does: the embedding and the head each count as one more layer."""
     if pp > layers + 2:
         raise UsageError(f"{layers} layers do not fill PP {pp}; use {nearest(pp, range(1, layers + 3))}")
     cuts = (even_split(layers + 2, pp, stage) for stage in range(pp))

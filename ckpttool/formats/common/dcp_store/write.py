@@ -1,4 +1,4 @@
-"""Lay out a DCP folder from flat keys: data files of `torch.save` items, and their index."""
+"""Lays out a DCP folder from flat keys: data files of `torch.save` items, and their index."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def store_files(
     attributes: Mapping[str, Any] | None = None,
     old_names: bool = False,
 ) -> list[OutputFile]:
-    """One data file for each rank, then `.metadata`. `folder` is empty or ends with a slash.
+    """Returns one data file for each rank, then `.metadata`. `folder` is empty or ends with a slash.
 
     The index has no `storage_meta`, which torch 2.3 cannot read and no version needs.
     """

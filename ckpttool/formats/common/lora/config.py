@@ -1,4 +1,4 @@
-"""What `adapter_config.json` says: the scale of each update, and whether this is plain LoRA at all."""
+"""Reads from `adapter_config.json` the scale of each update, and whether this is plain LoRA at all."""
 
 from __future__ import annotations
 

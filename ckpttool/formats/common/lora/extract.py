@@ -1,4 +1,4 @@
-"""Find the LoRA adapter among the weights of any checkpoint, and the config that goes with it."""
+"""Finds the LoRA adapter among the weights of any checkpoint, and the config that goes with it."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def _chosen_adapter(names: Iterable[str], wanted: str | None) -> str | None:
 def _divided(
     weights: Mapping[str, Tensor], adapter: str | None, config: Config
 ) -> tuple[dict[str, Array], dict[str, Array], list[str]]:
-    """The adapter's tensors, the base's, and the modules of which the adapter has a trained copy."""
+    """Returns the adapter's tensors, the base's, and the modules of which the adapter has a trained copy."""
     factors = {name: f for name in weights if (f := factor_named(name)) and f.adapter == adapter}
     targeted, biases = {factor.module: factor.of_embedding for factor in factors.values()}, config.get("bias")
 
@@ -140,7 +140,7 @@ def _divided(
 
 
 def _described(arrays: Mapping[str, Array], copied: list[str]) -> dict[str, Any]:
-    """All of a config that the tensors tell."""
+    """Returns all of a config that the tensors tell."""
     ranks = {f.module: a.shape[0] for name, a in arrays.items() if (f := factor_named(name)) and f.letter == "A"}
     ((usual, _),) = Counter(ranks.values()).most_common(1)
     return {

@@ -1,4 +1,4 @@
-"""What can be wrong with an adapter whose files are whole."""
+"""Finds what can be wrong with an adapter whose files are whole."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def is_empty(arrays: Mapping[str, Array]) -> bool:
 
 
 def empty_file(file: File, run: str | None = None) -> Finding:
-    """`run` is the checkpoint that still holds the adapter."""
+    """Reports an adapter file without weights. `run` is the checkpoint that still holds them."""
     command = f"ckpttool convert {shlex.quote(run) if run else 'CHECKPOINT'} OUT --to peft"
     message = f"lacks the adapter's weights; recover them from the training checkpoint with `{command}`"
     return Finding(Code.ADAPTER_EMPTY, message, file.path)
 
 
 def empty_files_beside(home: Folder) -> Iterator[Finding]:
-    """For a trainer's folder, which has the adapter once for peft and once in the engine's own files."""
+    """Checks a trainer's folder, which has the adapter once for peft and once in the engine's own files."""
     for file in (home.files[name] for name in ENTRY_FILES if name in home.files):
         if not file.size:
             yield empty_file(file, home.path)

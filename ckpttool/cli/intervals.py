@@ -1,4 +1,4 @@
-"""The checkpoint ledger in words, for the terminal and the page alike."""
+"""Words the result of `interval`, for the terminal and the page alike."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from ckpttool.operations.runs.interval import IntervalReport
 
 
 def hours_text(hours: float) -> str:
-    """Two decimals of an hour would hide a short pause."""
+    """Adds minutes or seconds, since two decimals of an hour would hide a short pause."""
     finer = f"{hours * 3600:.2f} s" if hours < 1 / 60 else f"{hours * 60:.2f} min"
     return f"{hours:.2f} h" + f" ({finer})" * (0 < hours < 1)
 
 
-def ledger_rows(report: IntervalReport) -> list[tuple[str, str]]:
+def interval_rows(report: IntervalReport) -> list[tuple[str, str]]:
     rows = [
         ("time between failures", hours_text(report.mtbf_hours)),
         ("pause for each save", hours_text(report.pause_hours)),
