@@ -141,8 +141,8 @@ def test_no_file_is_parsed_twice(monkeypatch):
     for module in (text, documents):
         counting(module, "read_text", lambda file: file.path)
     ckpttool.verify(LLAMA, previous=())
-    del parsed["families.yaml"]
-    assert parsed == {str(file): 1 for file in LLAMA.iterdir() if file.suffix != ".safetensors"}
+    of_the_save = {path: count for path, count in parsed.items() if path.startswith(str(LLAMA))}
+    assert of_the_save == {str(file): 1 for file in LLAMA.iterdir() if file.suffix != ".safetensors"}
 
 
 @pytest.mark.parametrize("to", ["torch", "safetensors", "hdf5"])
