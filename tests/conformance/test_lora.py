@@ -5,8 +5,9 @@ import pytest
 import ckpttool
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, each, healthy_cases
+from tests.discovery.layouts import edit
 from tests.judges import judge
-from tests.transforms.test_lora import CONFIG, as_dcp, truth
+from tests.transforms.test_lora import CONFIG, WEIGHTS, as_dcp, truth
 
 pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
@@ -38,6 +39,9 @@ def judged(tmp_path_factory):
     judge("torch", "field/shard_lora.py", scratch / "ranks", "--case", plain.folder, "--dp", 3)
     ckpttool.convert(scratch / "ranks", scratch / "per-rank", "peft", config=plain.checkpoint / CONFIG)
     commands["per-rank"] = [CHECK_LORA, scratch / "per-rank", "--case", plain.folder]
+    wrapped = plain.copy(scratch) / WEIGHTS
+    edit(wrapped, lambda weights: weights.update({f"_orig_mod.{name}": weights.pop(name) for name in list(weights)}))
+    commands["wrapped"] = [CHECK_LORA, wrapped.parent, "--case", plain.folder]
     return run_batch("torch", commands, scratch)
 
 
@@ -52,6 +56,7 @@ def test_an_adapter_from_dcp_or_per_rank_files(label, judged):
     assert_exit(judged, label)
 
 
-def test_a_wrong_alpha_would_be_noticed(judged):
-    assert_exit(judged, "control", 1)
-    assert "off by" in judged["control"][1]
+@pytest.mark.parametrize("label", ["control", "wrapped"], ids=["a wrong alpha", "wrapped names"])
+def test_what_peft_loads_without_an_error_would_be_noticed(label, judged):
+    assert_exit(judged, label, 1)
+    assert "off by" in judged[label][1]

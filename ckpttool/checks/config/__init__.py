@@ -20,6 +20,12 @@ def check_config(checkpoint: Checkpoint) -> Verdict:
         return not_applicable(Check.CONFIG, "an export may hold any part of a model")
     if format_of(checkpoint).has_own_settings:
         return not_applicable(Check.CONFIG, "the format's own settings are checked on the lines above")
+    if checkpoint.dialect == "lora":  # an adapter folder has no model's config, and is loaded by name all the same
+        from ckpttool.checks.config.loading import skipped_names
+
+        return Verdict(
+            Check.CONFIG, list(skipped_names(checkpoint.role("model"), has_adapters=True)), note="names only"
+        )
     if not config or not config.keys() & _SAYS_ITS_CLASS:
         return not_applicable(Check.CONFIG, "no Hugging Face config")
     # Imported here, so that a save without a config does not wait for the rules' patterns to compile.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckpttool.checks.config.described import Described
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.tensors import Tensor
 
 # Real models have inner modules called `module`, so that word is a wrapper's only at the start.
 _WRAPPER = re.compile(
@@ -23,11 +24,15 @@ def placeholders(model: Described) -> Iterator[Finding]:
 
 
 def wrapped_names(model: Described) -> Iterator[Finding]:
+    # A model's own code may build adapters into it, as Phi-4-multimodal's does.
+    return skipped_names(model.stored_names if model.is_pretrained else {}, has_adapters=model.has_own_code)
+
+
+def skipped_names(weights: Mapping[str, Tensor], has_adapters: bool) -> Iterator[Finding]:
     wrapped: dict[str, list[str]] = {}
-    for name, tensor in model.stored_names.items() if model.is_pretrained else ():
-        # A model's own code may build adapters into it, as Phi-4-multimodal's does.
-        if (match := _WRAPPER.search(name)) and not (model.has_own_code and match[0] in _OF_PEFT):
-            wrapped.setdefault(match[0], []).append(tensor.key)
+    for name, tensor in weights.items():
+        if wrapper := next((w for w in _WRAPPER.findall(name) if not (has_adapters and w in _OF_PEFT)), None):
+            wrapped.setdefault(wrapper, []).append(tensor.key)
     for wrapper, keys in wrapped.items():
         message = f"from_pretrained would skip the names with `{wrapper}`, and start those weights at random"
         yield Finding(Code.CONFIG_NAME_WRAPPED, f"{message}; save the unwrapped model", None, tuple(keys))

@@ -121,6 +121,19 @@ def test_an_unusual_model_is_healthy(source, change, settings, tmp_path):
     assert (report.findings, report.checks[Check.CONFIG].status) == ((), Status.OK)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "new"),
+    [("^", "module."), (r"\.model\.model\.", ".model._orig_mod.model."), (r"\.0\.", ".0._checkpoint_wrapped_module.")],
+)
+def test_an_adapter_under_wrapped_names_fails_and_can_be_extracted_again(pattern, new, tmp_path):
+    source = case("peft/lora-adapter")
+    file = source.copy(tmp_path) / "adapter_model.safetensors"
+    save_file(renamed(pattern, new)({name: w.copy() for name, w in load_file(file).items()}), file)
+    assert [finding.code.value for finding in ckpttool.verify(file.parent).findings] == [WRAPPED]
+    ckpttool.convert(file.parent, tmp_path / "out", "peft")
+    assert ckpttool.diff(source.checkpoint, tmp_path / "out", only="model")
+
+
 def test_the_note_says_what_was_not_checked(tmp_path):
     assert report_on("qwen3", as_it_is, {}, tmp_path).checks[Check.CONFIG].note == ""
     assert report_on("qwen3", as_it_is, UNKNOWN, tmp_path).checks[Check.CONFIG].note == "not checked: widths"
