@@ -18,20 +18,19 @@ def check_resume(checkpoint: Checkpoint, required: bool) -> Verdict:
     parts = checkpoint.parts
     missing = [part.label for part in _REQUIRED if part not in parts]
     findings = [Finding(Code.RESUME_PART_MISSING, f"there is no {label}") for label in missing]
+    code = Code.RESUME_PART_MISSING if required else Code.OPTIMIZER_STATE_PARTIAL
     # State that is not understood may be that of any parameter.
     judges_moments = Part.OPTIMIZER in parts and not any(state.part is Part.OPTIMIZER for state in checkpoint.opaque)
     if judges_moments and _has_lost_its_moments(checkpoint):
-        findings.append(Finding(Code.RESUME_PART_MISSING, f"Adam has no moments at step {checkpoint.state.step}"))
+        findings.append(Finding(code, f"Adam has no moments at step {checkpoint.state.step}"))
         missing.append("Adam's moments")
     if stateless := tuple(_without_state(checkpoint)) if judges_moments else ():
-        code = Code.RESUME_PART_MISSING if required else Code.OPTIMIZER_STATE_PARTIAL
-        partial = Finding(code, "a trained parameter lacks optimizer state", None, stateless)
-        if not required:
-            return Verdict(Check.RESUME, [partial], note=_inventory(checkpoint))
-        findings.append(partial)
+        findings.append(Finding(code, "a trained parameter lacks optimizer state", None, stateless))
         missing.append(f"the optimizer state of {len(stateless)} parameter{'s' * (len(stateless) > 1)}")
     if required and findings:
         return Verdict(Check.RESUME, findings, note=f"missing: {', '.join(missing)}")
+    if warnings := [finding for finding in findings if not finding.failed]:
+        return Verdict(Check.RESUME, warnings, note=_inventory(checkpoint))
     return Verdict(Check.RESUME, (), Status.NOT_CHECKED if findings else Status.OK, _inventory(checkpoint))
 
 

@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
+from pathlib import PureWindowsPath
 
 from ckpttool.containers.text import read_json
-from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
-from ckpttool.core.findings import some_of
+from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UnsupportedError, UsageError
+from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
+from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
 from ckpttool.discovery.runs.names import series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
 from ckpttool.engine.workers import Progress
+from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
@@ -35,6 +38,8 @@ from ckpttool.operations.runs.save_state import (
 from ckpttool.storage.commit.trash import deleting
 from ckpttool.storage.files import DeniedError, File, ancestry, entry_at, folder_at
 from ckpttool.storage.urls import joined, real_path
+
+_LOST_STATE = (Code.MOMENTS_ALL_ZERO, Code.OPTIMIZER_STATE_PARTIAL)
 
 
 class Action(str, Enum):
@@ -169,7 +174,9 @@ def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: in
         series = series_of(save.name)
         positions[series].add(save.position)
         # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
-        only_here = [part for part in Part if part in report.parts and (series, part) not in covered]
+        # Nor must a save whose optimizer has lost its state.
+        parts = report.parts - {Part.OPTIMIZER for finding in report.findings if finding.code in _LOST_STATE}
+        only_here = [part for part in Part if part in parts and (series, part) not in covered]
         covered.update((series, part) for part in only_here)
         if len(positions[series]) <= keep:
             kept[save] = "the newest good save" if keep == 1 else f"among the newest {keep} good saves"
@@ -184,12 +191,16 @@ def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: in
 
 def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:
     """Returns the saves that a Trainer would load at its end. It goes by their names, as the run may have moved."""
-    names = set()
-    for folder in {run.folder.path, run.saves[-1].path, *(save.path for save in kept)}:
-        if isinstance(state := entry_at(joined(folder, trainer_files.STATE)), File):
-            with suppress(DamagedError):
-                names.add(os.path.basename(os.path.normpath(str(read_json(state).get("best_model_checkpoint")))))
-    return {real_path(save.path): "the Trainer's best_model_checkpoint" for save in run.saves if save.name in names}
+    recorded: dict[str, str] = {}
+    for path in {run.folder.path, run.saves[-1].path, *(save.path for save in kept)}:
+        with suppress(DamagedError, NotACheckpointError, UnsupportedError):
+            if path.endswith(".ckpt"):  # Lightning's Trainer keeps it in the state of a callback
+                other = locate(path).read(ReadOptions(resolve=False)).state.other
+                recorded |= {str(best): "best_model_path" for key, best in other.items() if "best_model_path" in key}
+            elif isinstance(state := entry_at(joined(path, trainer_files.STATE)), File):
+                recorded[str(read_json(state).get("best_model_checkpoint"))] = "best_model_checkpoint"
+    keys = {PureWindowsPath(best).name: key for best, key in recorded.items()}  # it takes either separator
+    return {real_path(save.path): f"the Trainer's {keys[save.name]}" for save in run.saves if save.name in keys}
 
 
 def _pointed_at(run: str) -> dict[str, str]:

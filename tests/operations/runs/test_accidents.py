@@ -11,7 +11,7 @@ import ckpttool
 from tests import damage
 from tests.corpus import FIXTURES, snapshot, writable_copy
 from tests.discovery import layouts
-from tests.discovery.layouts import cut, real_run
+from tests.discovery.layouts import cut, edit, real_run
 from tests.operations.runs.folders import DEEPSPEED, MEGATRON, TITAN, TRAINER, each
 
 
@@ -85,12 +85,43 @@ def test_a_newer_save_that_is_not_understood_is_not_passed_over(tmp_path, run):
     assert run("latest", folder).exit_code == 2
 
 
-def test_prune_keeps_the_trainers_best_save(tmp_path):
+@pytest.mark.parametrize("best", ["old/place/checkpoint-2", "./checkpoint-2/", r"C:\runs\checkpoint-2"])
+def test_prune_keeps_the_trainers_best_save(best, tmp_path):
     folder = real_run("trainer", tmp_path)
     state = folder / "checkpoint-6/trainer_state.json"
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"best_model_checkpoint": "old/place/checkpoint-2"}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"best_model_checkpoint": best}))
     assert "best_model_checkpoint" in ckpttool.prune(folder, 1, yes=True).saves[0].reason
     assert sorted(os.listdir(folder)) == ["checkpoint-2", "checkpoint-6"]
+
+
+def test_prune_keeps_lightnings_best_save(tmp_path):
+    def first_was_best(saved):
+        (callback,) = saved["callbacks"].values()
+        callback["best_model_path"] = "old/place/epoch=0-step=4.ckpt"
+
+    folder = real_run("lightning-two-optimizers", tmp_path)
+    edit(folder / "epoch=2-step=12.ckpt", first_was_best)
+    assert "best_model_path" in ckpttool.prune(folder, 1, yes=True).saves[0].reason
+    assert sorted(os.listdir(folder)) == ["epoch=0-step=4.ckpt", "epoch=2-step=12.ckpt", "last.ckpt"]
+
+
+def zero_moments(optimizer):
+    for state in optimizer["state"].values():
+        state["exp_avg"].zero_()
+        state["exp_avg_sq"].zero_()
+
+
+@pytest.mark.parametrize(
+    ("lose", "code"),
+    [(zero_moments, "moments-all-zero"), (lambda optimizer: optimizer["state"].clear(), "optimizer-state-partial")],
+    ids=["zero", "absent"],
+)
+def test_lost_moments_warn_and_do_not_displace_the_last_that_were_saved(lose, code, tmp_path):
+    folder = real_run("trainer", tmp_path)
+    edit(folder / "checkpoint-6/optimizer.pt", lose)
+    assert codes(ckpttool.verify(folder)) == [code]
+    ckpttool.prune(folder, 1, yes=True)
+    assert sorted(os.listdir(folder)) == ["checkpoint-4", "checkpoint-6"]
 
 
 @each(DEEPSPEED, MEGATRON)
