@@ -81,7 +81,7 @@ def disagreeing_copies(place: Place, own: Sequence[Source], read_data: bool, tea
 
 def _stamp(file: File) -> tuple[object, ...]:
     """Equal for one file that is reached in two ways."""
-    return (file.inode or file.path), file.size, file.modified_ns
+    return file.identity, file.size, file.modified_ns
 
 
 def _where(file: File) -> str:

@@ -8,8 +8,10 @@ import pytest
 
 import ckpttool
 from ckpttool.core.arrays.records import read_bytes
-from ckpttool.storage import files, mounts
+from ckpttool.storage import mounts
+from ckpttool.storage.backends import local
 from ckpttool.storage.descriptors import DescriptorPool
+from ckpttool.storage.files import entry_at
 from tests.corpus import case
 from tests.storage.system import System
 
@@ -61,7 +63,7 @@ def source_in(folder, name):
 @pytest.fixture
 def one_descriptor(monkeypatch):
     """As with thousands of rank files: each is opened again and again."""
-    monkeypatch.setattr(files, "POOL", pool := DescriptorPool(capacity=1))
+    monkeypatch.setattr(local, "POOL", pool := DescriptorPool(capacity=1))
     yield
     pool.close_idle()
 
@@ -158,8 +160,8 @@ def test_a_mount_that_makes_up_inode_numbers(kind, tmp_path, one_descriptor, mon
     device = next(root.iterdir()).stat().st_dev
     (tmp_path / "mounts").write_text(f"36 35 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - {kind} x rw\n")
     monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
-    monkeypatch.setattr(files, "makes_up_inodes", mounts.makes_up_inodes.__wrapped__)
-    file = files.entry_at(str(path := root / "config.json"))
+    monkeypatch.setattr(local, "makes_up_inodes", mounts.makes_up_inodes.__wrapped__)
+    file = entry_at(str(path := root / "config.json"))
     os.rename(shutil.copy2(path, tmp_path / "copy"), path)
     if kind != "ext4":
         assert read_bytes(file) == path.read_bytes()

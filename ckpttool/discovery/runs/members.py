@@ -17,7 +17,7 @@ from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
 from ckpttool.formats.base import Format
 from ckpttool.formats.common import trainer_files
 from ckpttool.formats.registry import FORMATS, format_by_suffix
-from ckpttool.storage.files import DeniedError, File, Folder, dangling_links
+from ckpttool.storage.files import DeniedError, File, Folder, dangling_links, folder_at
 from ckpttool.storage.urls import is_url
 
 _MAY_BE_STATE = (FileKind.CONTAINER, FileKind.UNKNOWN)
@@ -39,7 +39,7 @@ def members_of(folder: Folder) -> list[File | Folder] | None:
 def unreadable_members(run: Folder, has_others: bool) -> list[File | Folder]:
     """What lies behind a link that leads nowhere, or in a file of an unknown kind, may be the newest save."""
     pointed = pointer_targets(run).values()
-    links = [Folder(run.path_of(name)) for name in dangling_links(run) if is_numbered(name) or name in pointed]
+    links = [folder_at(run.path_of(name)) for name in dangling_links(run) if is_numbered(name) or name in pointed]
     return [*links, *(file for name, file in run.files.items() if has_others and _is_unknown_save(name))]
 
 

@@ -16,34 +16,28 @@ from ckpttool.core.errors import StorageError
 from ckpttool.engine.distributed.network import answer, call, lost
 from ckpttool.engine.distributed.rendezvous import Links
 from ckpttool.engine.distributed.wire import decoded, encoded, receive, send
-from ckpttool.storage.files import File, Folder
+from ckpttool.storage.files import File, folder_at
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 """Or each question would keep a port busy for a minute, and a long read would run out of them."""
 
 
 def _read(file: File, start: int, stop: int) -> bytes:
-    return bytes(read_bytes(file, start, stop - start))
+    return read_bytes(file, start, stop - start)
 
 
 def _listing(path: str) -> bytes:
     """Not `Folder.files`: before Python 3.12 all folders share its lock, which this rank may hold while it asks."""
-    return encoded(dict(Folder(path).listing()))
+    return encoded(list(folder_at(path).listing()))
 
 
 _QUESTIONS: dict[str, Any] = {"read": _read, "list": _listing}
 
 
-class Lending:
+class FileServer:
     def __init__(self, links: Links) -> None:
         self._links, self._closed = links, False
         threading.Thread(target=self._serve, daemon=True).start()
-
-    def read(self, rank: int, file: File, start: int, stop: int) -> bytes:
-        return self._ask(rank, "read", file, start, stop)
-
-    def listing(self, rank: int, path: str) -> dict[str, File | Folder]:
-        return dict(decoded(self._ask(rank, "list", path)))
 
     def close(self) -> None:
         self._closed = True
@@ -51,7 +45,8 @@ class Lending:
             self._links.listener.shutdown(socket.SHUT_RDWR)  # ends the wait for a caller
         self._links.listener.close()
 
-    def _ask(self, rank: int, *question: object) -> bytes:
+    def ask(self, rank: int, *question: object) -> bytes:
+        """Puts a question to another rank's server: the name of one of `_QUESTIONS`, and its arguments."""
         try:
             with call(self._links.addresses[rank], self._links.token, question) as link:
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)

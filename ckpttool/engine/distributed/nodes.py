@@ -14,6 +14,7 @@ from ckpttool.containers.compressed import stored_record
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.engine.distributed.team import Holders, Team
+from ckpttool.storage.backends.local import LocalFile, LocalFolder
 from ckpttool.storage.files import File, Folder, ancestry, storage_errors
 from ckpttool.storage.mounts import is_bucket
 from ckpttool.storage.readahead import READ_AHEAD
@@ -40,12 +41,8 @@ class Node:
 
 
 @dataclass(frozen=True)
-class NodeFile(File):
+class NodeFile(LocalFile):
     node: Node
-
-    @cached_property
-    def _on_its_node(self) -> File:
-        return File(self.path, self.size, self.modified_ns, self.inode, listed=self.listed)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         if self.node.is_here:
@@ -54,11 +51,12 @@ class NodeFile(File):
             READ_AHEAD.read_into(self, self.size, self._fetch, offset, buffer)
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        return self.node.team.read_from(self.node.server, self._on_its_node, start, stop)
+        on_its_node = LocalFile(self.path, self.size, self.modified_ns, self.inode, self.listed)
+        return self.node.team.read_from(self.node.server, on_its_node, start, stop)
 
     def ensure_unchanged(self) -> None:
         if self.node.is_here:
-            self._on_its_node.ensure_unchanged()
+            super().ensure_unchanged()
 
 
 @dataclass(frozen=True)
@@ -71,9 +69,10 @@ class NodeFolder(Folder):
 
     def listing(self) -> Iterator[tuple[str, File | Folder]]:
         node = self.node
-        for name, entry in super().listing() if node.is_here else node.team.list_from(node.server, self.path).items():
-            if isinstance(entry, File):
-                yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, node, listed=entry.listed)
+        entries = LocalFolder(self.path).listing() if node.is_here else node.team.list_from(node.server, self.path)
+        for name, entry in entries:
+            if isinstance(entry, LocalFile):
+                yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, entry.listed, node)
             else:
                 yield name, NodeFolder(entry.path, node)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import CkpttoolError, UsageError
-from ckpttool.storage.files import File, Folder
+from ckpttool.storage.files import File, Folder, folder_at
 
 T = TypeVar("T")
 Holders = Sequence[int] | None
@@ -65,8 +65,8 @@ class Team:
         """From a file on a rank's node."""
         return read_bytes(file, start, stop - start)
 
-    def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
-        return dict(Folder(path).listing())
+    def list_from(self, rank: int, path: str) -> Iterable[tuple[str, File | Folder]]:
+        return folder_at(path).listing()
 
     def share(
         self, items: Iterable[T], size: Callable[[T], int], holders: Callable[[T], Holders] = lambda item: None

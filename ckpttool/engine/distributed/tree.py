@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from ckpttool.core.errors import CkpttoolError, UsageError
-from ckpttool.engine.distributed.file_server import Lending
+from ckpttool.engine.distributed.file_server import FileServer
 from ckpttool.engine.distributed.launch import SWITCH, Launch
 from ckpttool.engine.distributed.network import lost
 from ckpttool.engine.distributed.rendezvous import meet
@@ -49,7 +49,7 @@ class TreeTeam(Team):
         except (OSError, RuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise UsageError(f"rank {self.rank} cannot reach the others: {cause}; {SWITCH}=alone runs alone") from error
-        self._lending = Lending(self._links)
+        self._server = FileServer(self._links)
         self._lost: CkpttoolError | None = None
         self._post: _Post | None = None
         self._stopping, self._changed = False, threading.Condition()
@@ -80,16 +80,16 @@ class TreeTeam(Team):
             raise self.failure from error
 
     def read_from(self, rank: int, file: File, start: int, stop: int) -> bytes:
-        return self._lending.read(rank, file, start, stop)
+        return self._server.ask(rank, "read", file, start, stop)
 
-    def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
-        return self._lending.listing(rank, path)
+    def list_from(self, rank: int, path: str) -> list[tuple[str, File | Folder]]:
+        return list(decoded(self._server.ask(rank, "list", path)))
 
     def leave(self) -> None:
         """Waits for all, or the launcher would take the first exit for a reason to end rank 0 before it reports."""
         self._ask(_LEAVING, None)
         self._heart.join()
-        self._lending.close()
+        self._server.close()
 
     def _to_tell(self, error: Exception) -> CkpttoolError | None:
         if isinstance(error, CkpttoolError):

@@ -17,13 +17,14 @@ from ckpttool.core.errors import CkpttoolError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.engine.checksums.ledger import Sum
 from ckpttool.engine.kernels import Deviation
+from ckpttool.storage.backends.local import LocalFile, LocalFolder, _Inode
 from ckpttool.storage.commit.journal import Job, Receipt
-from ckpttool.storage.files import DeniedError, File, Folder, UnreachableError, _Inode
+from ckpttool.storage.files import DeniedError, UnreachableError
 
 _LENGTH = struct.Struct("!Q")
 _PIECE = 1 << 20
 _SIMPLE: tuple[type, ...] = (tuple, set, frozenset, dict, Code)
-_RECORDS: tuple[type, ...] = (Deviation, File, Finding, Folder, Job, Receipt, SealedFile, Sum, _Inode)
+_RECORDS: tuple[type, ...] = (Deviation, Finding, Job, LocalFile, LocalFolder, Receipt, SealedFile, Sum, _Inode)
 _ERRORS: tuple[type, ...] = (CkpttoolError, *CkpttoolError.__subclasses__(), DeniedError, UnreachableError)
 
 

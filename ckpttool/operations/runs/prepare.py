@@ -182,7 +182,7 @@ def _named_files(options: Mapping[str, Any]) -> Iterator[str]:
 def _state_of(save: RunEntry) -> str:
     """Digests a save's listing. Each inode's time shows a save that was replaced by a like copy."""
     files = (listed_stamp(save) or {}).items()
-    return _digest(sorted((path, f.size, f.stamp, f.listed and f.listed.changed_ns) for path, f in files))
+    return _digest(sorted((path, f.size, f.stamp, f.changed_ns) for path, f in files))
 
 
 def _digest(*values: object) -> str:

@@ -78,7 +78,7 @@ def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Wor
         elif team.leads:  # a seal of the file that is replaced would raise a false alarm
             for folder, name in map(os.path.split, {joined(destination), real_path(destination)}):
                 if isinstance(stale := entry_at(os.path.join(folder, seal_name(name))), File):
-                    staging.supersede(stale.path)
+                    staging.superseded.append(stale.path)
     return tuple(file.path for file in plan.files if file.path in all_kept)
 
 

@@ -57,10 +57,13 @@ class NewFile:
             os.close(descriptor)
 
 
-def write_unsynced(path: str, data: bytes) -> None:
-    remove(path)
-    with closing(NewFile(path)) as file:
+def write_file(path: str, data: bytes, overwrite: bool = False, sync: bool = True, mode: int | None = None) -> None:
+    with closing(NewFile(path, overwrite=overwrite)) as file:
+        if mode is not None:
+            file.take_mode(mode)
         file.write(memoryview(data))
+        if sync:
+            file.sync()
 
 
 def status(path: str) -> os.stat_result | None:
@@ -80,6 +83,20 @@ def tree(path: str) -> Iterator[tuple[str, os.stat_result]]:
         for name in os.listdir(path) if stat.S_ISDIR(found.st_mode) else ():
             yield from tree(os.path.join(path, name))
         yield path, found
+
+
+def files_below(path: str) -> list[tuple[str, os.stat_result]]:
+    return [(inner, found) for inner, found in tree(path) if not stat.S_ISDIR(found.st_mode)]
+
+
+def folders_below(path: str) -> list[str]:
+    return [inner for inner, found in tree(path) if stat.S_ISDIR(found.st_mode)]
+
+
+def make_parents(path: str) -> None:
+    if not status(parent := os.path.dirname(path)):
+        make_parents(parent)
+        make_folder(parent)
 
 
 def make_folder(path: str) -> None:
@@ -168,12 +185,11 @@ def remove_if_empty(folder: str) -> None:
 
 def ensure_removable(path: str) -> None:
     """Raise what `remove` would run into halfway, and refuse to reach into another file system."""
-    for inner, found in tree(path):
-        if stat.S_ISDIR(found.st_mode):
-            if os.path.ismount(inner):
-                raise OSError(errno.EBUSY, f"{inner} is a mount point")
-            if not os.access(inner, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids):
-                raise PermissionError(errno.EACCES, f"Permission denied: {inner} is read-only")
+    for folder in folders_below(path):
+        if os.path.ismount(folder):
+            raise OSError(errno.EBUSY, f"{folder} is a mount point")
+        if not os.access(folder, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids):
+            raise PermissionError(errno.EACCES, f"Permission denied: {folder} is read-only")
 
 
 class Lock:

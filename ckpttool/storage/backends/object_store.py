@@ -9,18 +9,14 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ckpttool.core.errors import StorageError, UsageError
-from ckpttool.storage.files import DeniedError, UnreachableError
+from ckpttool.core.errors import StorageError
+from ckpttool.storage.backends.base import DeniedError, UnreachableError
 
 T = TypeVar("T")
 
 _ATTEMPTS, _FIRST_PAUSE, _LONGEST_PAUSE = 8, 0.2, 20.0
-_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
-_CLOUDS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
-"""The extra that each of these schemes needs."""
 
 
 class Stat(NamedTuple):
@@ -176,32 +172,3 @@ def _stat(info: dict[str, Any]) -> Stat | None:
     seconds = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else 0
     version = next(filter(None, map(info.get, ("generation", "etag", "ETag"))), seconds)
     return Stat(info["size"] or 0, int(seconds) * 10**9, str(version).strip('"'))  # Azure quotes it only in a header
-
-
-def store_at(url: str) -> Store:
-    scheme, _, rest = url.partition("://")
-    return _store(scheme, rest.partition("/")[0], (os.getpid(), *map(os.environ.get, _SETTINGS)))
-
-
-@lru_cache(maxsize=16)
-def _store(scheme: str, top: str, circumstances: object) -> Store:
-    """A connection survives neither a fork nor a change of the settings."""
-    try:
-        if scheme in ("s3", "s3a"):
-            from ckpttool.storage.backends.s3 import S3Store
-
-            return S3Store.connected()
-        from fsspec.core import url_to_fs
-
-        if scheme in _CLOUDS:
-            from ckpttool.storage.backends.clouds import CloudStore
-
-            return CloudStore(url_to_fs(f"{scheme}://{top}", use_listings_cache=False, skip_instance_cache=True)[0])
-        return Store(url_to_fs(f"{scheme}://{top}")[0])
-    except ImportError as error:
-        remedy = "it needs s3fs; install ckpttool's `s3` extra, or `pip install s3fs`" if "s3" in scheme else error
-        if extra := _CLOUDS.get(scheme):
-            remedy = f"{error}; install ckpttool's `{extra}` extra"
-        raise UsageError(f"cannot use {scheme}://: {remedy}") from error
-    except Exception as error:
-        raise StorageError(f"cannot use {scheme}://{top}: {error}") from error

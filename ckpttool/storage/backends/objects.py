@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from ckpttool.core.errors import StorageError
-from ckpttool.storage.backends.object_store import Listing, Stat, store_at
-from ckpttool.storage.files import DeniedError, File, Folder, UnreachableError, changed
+from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.storage.backends.base import DeniedError, File, FileSystem, Folder, UnreachableError, changed
+from ckpttool.storage.backends.clouds import CloudStore
+from ckpttool.storage.backends.object_store import Listing, Store
 from ckpttool.storage.readahead import READ_AHEAD
 from ckpttool.storage.urls import joined
+
+_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
+_CLOUDS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+"""The extra that each of these schemes needs."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class ObjectFolder(Folder):
             if rest:
                 below.setdefault(name, {})[rest] = stat
             else:
-                yield name, _file(self.path_of(name), stat) if stat else ObjectFolder(self.path_of(name))
+                yield name, ObjectFile(self.path_of(name), *stat) if stat else ObjectFolder(self.path_of(name))
         for name, known in below.items():
             yield name, ObjectFolder(self.path_of(name), known)
 
@@ -63,36 +69,73 @@ class ObjectFolder(Folder):
             return {}
 
 
-def object_at(url: str) -> File | Folder | None:
-    """A folder exists if something is in it."""
-    url = joined(url)
-    if stat := store_at(url).stat(url):
-        file = _file(url, stat)
+class ObjectStores(FileSystem):
+    def entry(self, path: str) -> File | Folder | None:
+        """Takes a folder to exist if something is in it."""
+        file = _file_at(url := joined(path))
         # Some tools mark a folder with an empty object of its name.
-        return file if file.size or not (known := store_at(url).listing(url)) else ObjectFolder(url, known)
-    return ObjectFolder(url, known) if (known := store_at(url).listing(url)) else None
+        known = None if file and file.size else store_at(url).listing(url)
+        return ObjectFolder(url, known) if known else file
+
+    def folder(self, path: str) -> Folder:
+        return ObjectFolder(path)
+
+    def ensure_unchanged(self, files: Sequence[File]) -> None:
+        """Lists their folders, which takes a thousandth of the requests that asking for each file would."""
+        by_bucket: dict[tuple[str, ...], list[File]] = {}
+        for file in files:
+            by_bucket.setdefault(tuple(file.path.split("/")[:3]), []).append(file)
+        for together in by_bucket.values():
+            urls = [file.path for file in together]
+            top = ObjectFolder(posixpath.commonprefix(urls).rpartition("/")[0])
+            try:
+                found = [top.find(url[len(top.path) + 1 :]) if len(urls) > 1 else _file_at(url) for url in urls]
+            except DeniedError:  # a role may have two prefixes, and not the folder above them
+                found = list(map(_file_at, urls))
+            for file, now in zip(together, found, strict=True):
+                if now != file:
+                    raise changed(file.path)
+
+    def versions(self, path: str) -> dict[str, str]:
+        return {relative: file.stamp for relative, file in ObjectFolder(path).walk()}
+
+    def write(self, path: str, data: bytes) -> None:
+        store_at(path).put(path, data)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        if urls := list(paths):
+            store_at(urls[0]).remove(urls)
 
 
-def as_they_are_now(urls: Sequence[str]) -> Iterable[File | None]:
-    """By listing their folders, which takes a thousandth of the requests that asking for each would."""
-    if len(urls) == 1:
-        return [_file_at(urls[0])]
-    by_bucket: dict[tuple[str, ...], list[str]] = {}
-    for url in urls:
-        by_bucket.setdefault(tuple(url.split("/")[:3]), []).append(url)
-    found: dict[str, File | None] = {}
-    for together in by_bucket.values():
-        top = ObjectFolder(posixpath.commonprefix(together).rpartition("/")[0])
-        try:
-            found |= {url: top.find(url[len(top.path) + 1 :]) for url in together}
-        except DeniedError:  # a role may have two prefixes, and not the folder above them
-            found |= {url: _file_at(url) for url in together}
-    return [found[url] for url in urls]
+OBJECTS = ObjectStores()
 
 
 def _file_at(url: str) -> File | None:
-    return _file(url, stat) if (stat := store_at(url).stat(url)) else None
+    return ObjectFile(url, *stat) if (stat := store_at(url).stat(url)) else None
 
 
-def _file(url: str, stat: Stat) -> ObjectFile:
-    return ObjectFile(url, stat.size, stat.modified_ns, 0, stat.version)
+def store_at(url: str) -> Store:
+    scheme, _, rest = url.partition("://")
+    return _store(scheme, rest.partition("/")[0], (os.getpid(), *map(os.environ.get, _SETTINGS)))
+
+
+@lru_cache(maxsize=16)
+def _store(scheme: str, top: str, circumstances: object) -> Store:
+    """A connection survives neither a fork nor a change of the settings."""
+    try:
+        if scheme in ("s3", "s3a"):
+            from ckpttool.storage.backends.s3 import S3Store
+
+            return S3Store.connected()
+        from fsspec.core import url_to_fs
+
+        if scheme in _CLOUDS:
+            return CloudStore(url_to_fs(f"{scheme}://{top}", use_listings_cache=False, skip_instance_cache=True)[0])
+        return Store(url_to_fs(f"{scheme}://{top}")[0])
+    except ImportError as error:
+        remedy = "it needs s3fs; install ckpttool's `s3` extra, or `pip install s3fs`" if "s3" in scheme else error
+        if extra := _CLOUDS.get(scheme):
+            remedy = f"{error}; install ckpttool's `{extra}` extra"
+        raise UsageError(f"cannot use {scheme}://: {remedy}") from error
+    except Exception as error:
+        raise StorageError(f"cannot use {scheme}://{top}: {error}") from error

@@ -21,8 +21,8 @@ import s3fs
 from botocore import exceptions as boto
 
 from ckpttool.core.errors import StorageError, UnsupportedError
+from ckpttool.storage.backends.base import DeniedError
 from ckpttool.storage.backends.object_store import Listing, Stat, Store, Upload, whole
-from ckpttool.storage.files import DeniedError
 
 SMALLEST_PART, LARGEST_PART, MOST_PARTS = 8 << 20, 5 << 30, 10_000
 _PARTS_IN_FLIGHT, _CONNECTIONS = 4, 64

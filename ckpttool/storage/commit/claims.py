@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from ckpttool.core.errors import StorageError
 from ckpttool.storage.backends import disk
+from ckpttool.storage.commit.sinks import taken_over
 from ckpttool.storage.files import storage_errors
 
 _LOCK = "lock"
@@ -57,7 +58,7 @@ def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda fold
         except StorageError as error:
             with suppress(OSError):
                 if not disk.status(claim.folder):
-                    raise StorageError(f"another ckpttool has taken over writing {subject}") from error
+                    raise taken_over(subject) from error
             raise
 
 

@@ -1,18 +1,16 @@
-"""What an unfinished write leaves for the next run: which job it was, and a receipt for each file that is whole."""
+"""Defines what an unfinished write leaves for the next run: which job it was, and a receipt for each whole file."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-
-from ckpttool.core.arrays.records import read_bytes
-from ckpttool.storage.files import File
+from typing import TypeVar
 
 JOB = "job.json"
 JOURNAL = ".journal.ckpttool-partial"
-"""Its folder, inside output that is written in place."""
+"""The journal's folder, inside output that is written in place."""
 
 
 @dataclass(frozen=True)
@@ -25,20 +23,6 @@ class Job:
     @property
     def is_one_file(self) -> bool:
         return list(self.paths) == [""]
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
-
-    @staticmethod
-    def read(file: File | None) -> Job | None:
-        return Job.parse(read_bytes(file)) if file else None
-
-    @staticmethod
-    def parse(data: bytes) -> Job | None:
-        try:
-            return Job(**json.loads(data))
-        except (ValueError, TypeError):
-            return None
 
 
 @dataclass(frozen=True)
@@ -53,19 +37,19 @@ class Receipt:
     def name(self) -> str:
         return hashlib.sha256(self.path.encode(errors="surrogatepass")).hexdigest()[:32] + ".receipt"
 
-    def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
 
-    @staticmethod
-    def parse(data: bytes) -> Receipt | None:
-        """A kill may have torn the last ones."""
-        try:
-            return Receipt(**json.loads(data))
-        except (ValueError, TypeError):
-            return None
+Entry = TypeVar("Entry", Job, Receipt)
 
 
-def read_receipts(files: Iterable[File]) -> Mapping[str, Receipt]:
-    """By output path."""
-    receipts = (Receipt.parse(read_bytes(file)) for file in files if file.name.endswith(".receipt"))
-    return {receipt.path: receipt for receipt in receipts if receipt}
+def encoded(entry: Job | Receipt) -> bytes:
+    return json.dumps(asdict(entry)).encode()
+
+
+def decoded(data: bytes, kind: type[Entry]) -> Entry | None:
+    """Returns None for an entry that a kill has torn."""
+    import msgspec  # only a rerun finds a journal
+
+    try:
+        return msgspec.convert(json.loads(data), kind)  # msgspec's own parser refuses a path that is not UTF-8
+    except (ValueError, msgspec.ValidationError):
+        return None

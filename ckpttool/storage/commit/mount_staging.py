@@ -11,18 +11,18 @@ for its version.
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.errors import UsageError
 from ckpttool.storage.backends import disk
+from ckpttool.storage.backends.base import storage_errors
+from ckpttool.storage.backends.local import MOUNT
 from ckpttool.storage.commit.claims import fresh_name
-from ckpttool.storage.commit.journal import JOB, JOURNAL, Job, Receipt
+from ckpttool.storage.commit.journal import JOB, JOURNAL, Job, Receipt, encoded
 from ckpttool.storage.commit.renaming import work_folder
-from ckpttool.storage.commit.sinks import Sink, Staging, leaves_work
+from ckpttool.storage.commit.sinks import Sink, Staging, below, taken_over
 from ckpttool.storage.descriptors import POOL
-from ckpttool.storage.files import storage_errors
 
 CLAIM = "claim-"
 _LAST_SIZE = "last-size-"
@@ -30,224 +30,192 @@ _HELD_END = 8 << 20
 
 
 class _MountSink:
-    """Writes all but the last `held_end` bytes at once. The file is not made before it has something to show."""
+    """This sink does not make its file before it has something to show. A `held` one keeps its end in memory."""
 
-    def __init__(self, staging: MountStaging, relative: str, path: str, held_end: int, held: bool) -> None:
-        self._staging, self._relative, self.path, self._held_end, self._held = staging, relative, path, held_end, held
-        self._file: disk.NewFile | None = None
+    def __init__(self, staging: MountStaging, relative: str, path: str, held: bool = False) -> None:
+        self._staging, self._relative, self.path, self._held = staging, relative, path, held
+        self.file: disk.NewFile | None = None
         self._end, self.version = bytearray(), ""
 
     def write(self, data: memoryview) -> None:
-        if not self._held_end:
+        if not self._held:
             self._append(data)
             return
         self._end += data
-        if (excess := len(self._end) - self._held_end) > 0:
+        if (excess := len(self._end) - _HELD_END) > 0:
             self._append(memoryview(self._end[:excess]))
             del self._end[:excess]
 
-    @property
-    def is_made(self) -> bool:
-        return self._file is not None
-
-    def _append(self, data: memoryview) -> None:
+    def _append(self, data: memoryview) -> disk.NewFile:
         with self._staging.errors(self._relative):
-            if self._file is None:
+            if self.file is None:
                 self._staging.ensure_ours()
-                self._file = _new_file(self.path)
-            self._file.write(data)
+                disk.make_parents(self.path)  # each time, as a folder in a bucket may go with its last file
+                self.file = disk.NewFile(self.path)
+            self.file.write(data)
+        return self.file
 
     def finish(self) -> None:
         if not self._held:
             self.complete()
 
     def complete(self) -> None:
-        self._append(memoryview(self._end))
-        assert self._file is not None
+        file = self._append(memoryview(self._end))
         with self._staging.errors(self._relative):
             self._staging.ensure_ours()
-            self.version = str(self._file.sync().st_size)
-            self._file.close()
+            self.version = MOUNT.version(file.sync())
+            file.close()
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self.file:
+            self.file.close()
 
 
 class MountStaging(Staging):
     in_place = True
 
-    def __init__(self, destination: str, target: str, is_file: bool, claim: str = "") -> None:
-        super().__init__(destination)
-        self.claim, self._target = claim, target
-        self._journal = work_folder(target) if is_file else os.path.join(target, JOURNAL)
+    def __init__(self, destination: str, target: str, is_file: bool, claim: str = "", replaces: bool = False) -> None:
+        """`replaces` says that `target` is taken. Only a file can replace a file, and only where it can be renamed."""
+        if replaces and (not is_file or disk.is_folder(target)):
+            raise _cannot_replace(destination)
+        super().__init__(MOUNT, destination, target, work_folder(target) if is_file else below(target, JOURNAL), claim)
         self._held: dict[str, _MountSink] = {}
-        self._superseded: list[str] = []
-        self._last, self._renames_files, self._replaces = "", False, False
-        self._has_begun = False
+        self._replaces, self._renames_files = replaces, False
+        self._last: str | None = None
+        """The path of the job's last file, once the job has begun."""
 
     @contextmanager
     def errors(self, relative: str = "") -> Iterator[None]:
-        with storage_errors("write", os.path.join(self.destination, relative) if relative else self.destination):
+        with storage_errors("write", below(self.destination, relative)):
             try:
                 yield
             except (FileNotFoundError, FileExistsError):
                 self.ensure_ours()  # the likelier cause
                 raise
 
+    def ensure_ours(self) -> None:
+        """Stops the earlier of two commands, once the later has removed its claim. A mount has no lock."""
+        if not (self.claim and disk.status(self._in_journal(self.claim))):
+            raise taken_over(self.destination)
+
+    def is_unfinished(self) -> bool:
+        """Tells whether all that is there is what an interrupted command left."""
+        if not disk.is_folder(self._journal):
+            return False
+        sizes, job = self._versions(), self.job()
+        if not (sizes and job and job.paths):
+            return not sizes
+        if (last := sizes.get(job.paths[-1])) is not None:
+            planned = [name.removeprefix(_LAST_SIZE) for name in self._noted(_LAST_SIZE)]
+            if not any(int(last) < int(size) for size in planned if size.isdecimal()):
+                return False
+        return sizes.keys() <= set(job.paths)
+
+    def _begin(self, job: Job) -> None:
+        if disk.status(self.output) and disk.is_folder(self.output) == job.is_one_file:
+            disk.remove_singly(self.output)  # it is empty, or was left by a job of the other kind
+        if not job.is_one_file:
+            disk.remove_singly(work_folder(self.output))
+        self._take_over()
+        earlier, self._last = self.job(), job.paths[-1]
+        if not self._replaces:
+            self.kept = dict(filter(self._is_older, self._untouched().items())) if earlier == job else {}
+            self._remove_files(earlier)
+        wanted = {self.claim, *(receipt.name for receipt in self.kept.values()), *([JOB] if earlier == job else [])}
+        for name in set(self._noted()) - wanted:
+            disk.remove_singly(self._in_journal(name))
+        if earlier != job:
+            MOUNT.write(self._in_journal(JOB), encoded(job))
+
+    def _take_over(self) -> None:
+        """Makes this command's claim, which also shows whether files can be renamed, and removes all others."""
+        self.claim = CLAIM + fresh_name()
+        MOUNT.write(self._in_journal(self.claim), b"")
+        if disk.try_rename(self._in_journal(self.claim), self._in_journal(renamed := CLAIM + fresh_name())):
+            self.claim, self._renames_files = renamed, True
+        if self._replaces and not self._renames_files:
+            raise _cannot_replace(self.destination)
+        if not self._replaces and not self.is_unfinished():
+            raise self._taken()
+        MOUNT.remove(self._in_journal(name) for name in self._noted(CLAIM) if name != self.claim)
+
+    def _is_older(self, kept: tuple[str, Receipt]) -> bool:
+        """Tells whether a file is no newer than its receipt, since its size alone says little."""
+        file, receipt = os.lstat(below(self.output, kept[0])), os.lstat(self._in_journal(kept[1].name))
+        return file.st_mtime_ns <= receipt.st_mtime_ns
+
     def _sink(self, relative: str, size: int, held: bool) -> Sink:
-        path, waits = self._path(relative), held or not relative
+        path = below(self.output, relative)
         if relative in self.kept:
             with self.errors(relative):
                 self.ensure_ours()
                 disk.unlink(path)
-        if not waits:
-            return _MountSink(self, relative, path, 0, held=False)
+        if not held:
+            return _MountSink(self, relative, path)
         if self._renames_files:
-            sink = _MountSink(self, relative, self._in_journal(fresh_name()), 0, held=False)
+            self._held[relative] = _MountSink(self, relative, self._in_journal(fresh_name()))
         else:
             if relative == self._last:  # by this a rerun tells it from a whole one, should a kill cut it short
                 with self.errors():
-                    _put(self._in_journal(f"{_LAST_SIZE}{size}"), b"")
-            sink = _MountSink(self, relative, path, _HELD_END, held=True)
-        self._held[relative] = sink
-        return sink
-
-    def ensure_ours(self) -> None:
-        """There is no lock. The later of two commands removes the claim of the earlier, which then stops."""
-        if not disk.status(self._in_journal(self.claim)):
-            raise StorageError(f"another ckpttool has taken over writing {self.destination}")
+                    MOUNT.write(self._in_journal(f"{_LAST_SIZE}{size}"), b"")
+            self._held[relative] = _MountSink(self, relative, path, held=True)
+        return self._held[relative]
 
     def leave(self, receipt: Receipt) -> None:
         with self.errors():
             self.ensure_ours()
             if receipt.path in self.kept:
                 disk.unlink(self._in_journal(receipt.name))
-            _put(self._in_journal(receipt.name), receipt.to_bytes())
+            MOUNT.write(self._in_journal(receipt.name), encoded(receipt))
 
-    def supersede(self, path: str) -> None:
-        self._superseded.append(path)
-
-    def job(self) -> Job | None:
-        with storage_errors("read", self.destination):
-            return Job.parse(_content(self._in_journal(JOB)))
-
-    def is_unfinished(self) -> bool:
-        """Whether all that is there is what an interrupted command left."""
-        if not disk.is_folder(self._journal):
-            return False
-        there, job = self._there(), self.job()
-        if not (there and job and job.paths):
-            return not there
-        if (last := there.get(job.paths[-1])) is not None:
-            planned = [name.removeprefix(_LAST_SIZE) for name in self._noted(_LAST_SIZE)]
-            if not any(last.st_size < int(size) for size in planned if size.isdecimal()):
-                return False
-        return there.keys() <= set(job.paths)
-
-    def take_over(self, replaces: bool) -> None:
-        """Making the claim also shows whether files can be renamed."""
-        self.claim, self._replaces = CLAIM + fresh_name(), replaces
-        _put(self._in_journal(self.claim), b"")
-        if disk.try_rename(self._in_journal(self.claim), self._in_journal(renamed := CLAIM + fresh_name())):
-            self.claim, self._renames_files = renamed, True
-        if replaces and not self._renames_files:
-            raise cannot_replace(self.destination)
-        if not replaces and not self.is_unfinished():
-            raise self._taken()
-        for name in self._noted(CLAIM):
-            if name != self.claim:
-                disk.unlink(self._in_journal(name))
-
-    def begin(self, job: Job) -> None:
-        """Clear all that an earlier command left, except the files of this job that it finished."""
-        self._last, earlier, self._has_begun = job.paths[-1], self.job(), True
-        if not self._replaces:
-            self.kept = self._finished() if earlier == job else {}
-            self._remove_files(earlier)
-        wanted = {self.claim, *(receipt.name for receipt in self.kept.values()), *([JOB] if earlier == job else [])}
-        for name in set(self._noted()) - wanted:
-            disk.remove_singly(self._in_journal(name))
-        if earlier != job:
-            _put(self._in_journal(JOB), job.to_bytes())
-
-    def _finished(self) -> dict[str, Receipt]:
-        """Those that have their size, and are no newer than their receipts."""
-        there, finished = self._there(), {}
-        for name in self._noted():
-            receipt = Receipt.parse(_content(self._in_journal(name))) if name.endswith(".receipt") else None
-            if receipt and (found := there.get(receipt.path)):
-                is_older = found.st_mtime_ns <= os.lstat(self._in_journal(name)).st_mtime_ns
-                if is_older and str(found.st_size) == receipt.version:
-                    finished[receipt.path] = receipt
-        return finished
-
-    def commit(self, job: Job) -> None:
+    def _commit(self, job: Job) -> None:
         with self.errors():
-            there = {path: str(found.st_size) for path, found in self._there().items()}
+            sizes = self._versions()
             self.ensure_ours()
-            if meddled := [path for path, receipt in self.finished.items() if there.get(path) != receipt.version]:
-                what = os.path.join(self.destination, meddled[0])
-                raise StorageError(f"{what} changed after it was written; is another ckpttool writing there?")
-            if "" in there and self._renames_files and not self._replaces:
+            self._ensure_as_written(sizes)
+            if "" in sizes and self._renames_files and not self._replaces:
                 raise self._taken()
-            for path in self._superseded:
-                disk.unlink(path)
-            for relative in (path for path in job.paths if path in self._held):
+            MOUNT.remove(self.superseded)
+            for relative in filter(self._held.__contains__, job.paths):
                 if self._renames_files:
                     self.ensure_ours()
-                    _make_folders(os.path.dirname(self._path(relative)))
-                    disk.rename(self._held[relative].path, self._path(relative))
+                    disk.make_parents(path := below(self.output, relative))
+                    disk.rename(self._held[relative].path, path)
                 else:
                     self._held[relative].complete()
 
-    def give_up(self) -> None:
-        """Remove what this command wrote, unless another has taken over."""
+    def _abort(self, job: Job, keep_work: bool) -> None:
+        if keep_work and not job.is_one_file:
+            return
         self.ensure_ours()
-        if not self._has_begun:
+        if self._last is None:
             disk.unlink(self._in_journal(self.claim))
             disk.remove_if_empty(self._journal)
             return
         self.kept = {}
-        if self._last or ("" in self._held and self._held[""].is_made and not self._renames_files):
+        if not job.is_one_file or ("" in self._held and self._held[""].file and not self._renames_files):
             self._remove_files(self.job())
-        self.release()
-        if self._last:
-            disk.remove_if_empty(self._target)
+        self._clean_up()
+        if not job.is_one_file:
+            disk.remove_if_empty(self.output)
 
-    def release(self) -> None:
+    def _clean_up(self) -> None:
         self.ensure_ours()
         disk.remove_singly(self._journal)
 
     def _remove_files(self, job: Job | None) -> None:
-        """Markers go first."""
-        there = self._there()
-        for relative in reversed(job.paths if job else ()):
-            if relative in there and relative not in self.kept:
-                disk.unlink(self._path(relative))
-        for path, found in disk.tree(self._target):
-            if stat.S_ISDIR(found.st_mode):
-                disk.remove_if_empty(path)
+        super()._remove_files(job)
+        for folder in disk.folders_below(self.output):
+            disk.remove_if_empty(folder)
 
     def _taken(self) -> UsageError:
         return UsageError(f"{self.destination} already exists; it was made while this command ran")
 
-    def _there(self) -> dict[str, os.stat_result]:
-        files = ((path, found) for path, found in disk.tree(self._target) if not stat.S_ISDIR(found.st_mode))
-        inside = os.path.join(self._journal, "")
-        return {path[len(self._target) + 1 :]: found for path, found in files if not path.startswith(inside)}
-
     def _noted(self, kind: str = "") -> list[str]:
         return [name for name in os.listdir(self._journal) if name.startswith(kind)]
 
-    def _path(self, relative: str) -> str:
-        return os.path.join(self._target, relative) if relative else self._target
 
-    def _in_journal(self, name: str) -> str:
-        return os.path.join(self._journal, name)
-
-
-def cannot_replace(destination: str) -> UsageError:
+def _cannot_replace(destination: str) -> UsageError:
     return UsageError(
         f"--force cannot replace {destination} in one step, as its file system cannot rename it; "
         "delete it, or name another place"
@@ -255,42 +223,13 @@ def cannot_replace(destination: str) -> UsageError:
 
 
 def holds_unfinished_work(target: str) -> bool:
-    found = disk.status(target)
-    return found is not None and MountStaging(target, target, not stat.S_ISDIR(found.st_mode)).is_unfinished()
-
-
-@contextmanager
-def staged_in_place(target: str, shown: str, job: Job, replaces: bool) -> Iterator[MountStaging]:
-    """`replaces` says that `target` is taken. Only a file can replace a file, and only where it can be renamed."""
-    is_file = job.is_one_file
-    if replaces and (not is_file or disk.is_folder(target)):
-        raise cannot_replace(shown)
-    staging = MountStaging(shown, target, is_file)
-    with storage_errors("write", shown):
-        if disk.status(target) and disk.is_folder(target) == is_file:  # empty, or left by a job of the other kind
-            disk.remove_singly(target)
-        if not is_file:
-            disk.remove_singly(work_folder(target))
-    try:
-        with closing(staging):
-            with storage_errors("write", shown):
-                staging.take_over(replaces)
-                staging.begin(job)
-            yield staging
-            staging.commit(job)
-    except BaseException as error:
-        with suppress(OSError, StorageError):
-            if is_file or not leaves_work(error):
-                staging.give_up()
-        raise
-    with suppress(OSError, StorageError):  # the output is whole, also where deleting is not allowed
-        staging.release()
+    return bool(disk.status(target)) and MountStaging(target, target, not disk.is_folder(target)).is_unfinished()
 
 
 def amend_in_place(target: str, data: bytes) -> None:
     """Replace a small file. It is never deleted first, as a job that finds no pointer starts from scratch."""
     try:
-        _put(draft := os.path.join(work_folder(target), fresh_name()), data)
+        MOUNT.write(draft := os.path.join(work_folder(target), fresh_name()), data)
         if disk.try_rename(draft, target):
             return
     finally:
@@ -299,7 +238,7 @@ def amend_in_place(target: str, data: bytes) -> None:
     POOL.close_idle()  # Mountpoint does not overwrite a file that is open
     is_new = not disk.status(target)
     try:
-        _put(target, data, overwrite=True)
+        MOUNT.write(target, data, overwrite=True)
     except BaseException as error:
         if is_new:
             with suppress(OSError):
@@ -307,30 +246,3 @@ def amend_in_place(target: str, data: bytes) -> None:
         elif isinstance(error, PermissionError):
             raise PermissionError(error.errno, f"{error.strerror}; Mountpoint needs --allow-overwrite") from error
         raise
-
-
-def _make_folders(path: str) -> None:
-    """Each time, as a folder in a bucket may go with its last file."""
-    if not disk.status(path):
-        _make_folders(os.path.dirname(path))
-        disk.make_folder(path)
-
-
-def _new_file(path: str, overwrite: bool = False) -> disk.NewFile:
-    _make_folders(os.path.dirname(path))
-    return disk.NewFile(path, overwrite=overwrite)
-
-
-def _put(path: str, data: bytes, overwrite: bool = False) -> None:
-    with closing(_new_file(path, overwrite)) as file:
-        file.write(memoryview(data))
-        file.sync()
-
-
-def _content(path: str) -> bytes:
-    """Not through `File`, which would take a time that moves for a change."""
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except (FileNotFoundError, NotADirectoryError):
-        return b""

@@ -6,15 +6,14 @@ all else is there and checked. Until then a hidden journal in the destination sa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
 
-from ckpttool.core.errors import StorageError, UsageError
-from ckpttool.storage.backends.object_store import Store, Upload, store_at
-from ckpttool.storage.backends.objects import ObjectFile, ObjectFolder, object_at
-from ckpttool.storage.commit.journal import JOB, JOURNAL, Job, Receipt, read_receipts
-from ckpttool.storage.commit.sinks import Sink, Staging, leaves_work
-from ckpttool.storage.files import File
+from ckpttool.core.errors import UsageError
+from ckpttool.storage.backends.base import File
+from ckpttool.storage.backends.object_store import Store, Upload
+from ckpttool.storage.backends.objects import OBJECTS, store_at
+from ckpttool.storage.commit.journal import JOB, JOURNAL, Job, encoded
+from ckpttool.storage.commit.sinks import Sink, Staging, below, overwritten, taken_over
 from ckpttool.storage.urls import joined
 
 _IN_ONE_REQUEST = 8 << 20
@@ -51,116 +50,79 @@ class ObjectStaging(Staging):
     in_place = True
 
     def __init__(self, destination: str, claim: str = "") -> None:
-        super().__init__(joined(destination))
-        self.claim = claim
-        self._store, self._journal = store_at(destination), joined(destination, JOURNAL)
+        """The claim is the version of the journal's job. Output that is one file has no journal, and so no claim."""
+        super().__init__(OBJECTS, url := joined(destination), url, joined(url, JOURNAL), claim)
+        self._store = store_at(url)
         self._held: dict[str, _ObjectSink] = {}
         self._uploads: list[str] = []
 
+    def ensure_vacant(self, force: bool) -> None:
+        """Accepts a destination that is vacant, or that holds nothing but unfinished work of ckpttool's."""
+        if force:
+            raise UsageError(f"--force cannot replace {self.destination} in one step, as an object store has no rename")
+        if (entry := OBJECTS.entry(self.destination)) is None:
+            return
+        if not isinstance(entry, File):
+            there, earlier = {path for path, _ in entry.walk()}, self.job()
+            if not there or (earlier and there <= set(earlier.paths[:-1])):
+                return
+        raise UsageError(f"{self.destination} already exists; delete it, or name another place")
+
+    def _begin(self, job: Job) -> None:
+        earlier = self.job()
+        if earlier == job:
+            self.kept = self._untouched()
+            self._abort_uploads(job)
+            self.claim = self._store.version_of(self._in_journal(JOB))
+            return
+        if earlier:
+            self._clear(earlier)
+        if job.is_one_file:
+            self._abort_uploads(job)
+        else:
+            self.claim = self._store.put(self._in_journal(JOB), encoded(job))
+
     def _sink(self, relative: str, size: int, held: bool) -> Sink:
-        sink = _ObjectSink(self._store, url := self._url(relative), size, held or not relative, self._ensure_ours)
-        if held or not relative:
+        sink = _ObjectSink(self._store, url := joined(self.output, relative), size, held, self._ensure_ours)
+        if held:
             self._held[relative] = sink
         if size > _IN_ONE_REQUEST:
             self._uploads.append(url)
         return sink
 
     def _ensure_ours(self) -> None:
-        """A store has no lock. The later of two commands rewrites the journal, and then the earlier stops."""
-        if self.claim and not ((now := self._store.stat(joined(self._journal, JOB))) and now.version == self.claim):
-            raise StorageError(f"another ckpttool has taken over writing {self.destination}")
+        """Stops the earlier of two commands, once the later has rewritten the journal. A store has no lock."""
+        if self.claim and not ((now := self._store.stat(self._in_journal(JOB))) and now.version == self.claim):
+            raise taken_over(self.destination)
 
-    def leave(self, receipt: Receipt) -> None:
-        self._store.put(joined(self._journal, receipt.name), receipt.to_bytes())
-
-    def supersede(self, path: str) -> None:
-        self._store.remove([path])
-
-    def job(self) -> Job | None:
-        file = object_at(joined(self._journal, JOB))
-        return Job.read(file if isinstance(file, File) else None)
-
-    def begin(self, job: Job) -> None:
-        earlier = self.job()
-        if earlier == job:
-            there = dict(ObjectFolder(self.destination).walk())
-            receipts = read_receipts(ObjectFolder(self._journal).files.values())
-            self.kept = {path: r for path, r in receipts.items() if _version(there.get(path)) == r.version}
-            self._store.abort_uploads(self.destination, [self._url(path) for path in job.paths])
-            self.claim = self._store.version_of(joined(self._journal, JOB))
-            return
-        if earlier:
-            self.clear(earlier)
-        if job.is_one_file:
-            self._store.abort_uploads(self.destination, [self.destination])
-        else:
-            self.claim = self._store.put(joined(self._journal, JOB), job.to_bytes())
-
-    def commit(self, job: Job | None) -> None:
-        order = [path for path in (job.paths if job else self._held) if path in self._held]
-        if job and order != [""]:
-            self._ensure_as_written(job)
-        for path in order:
+    def _commit(self, job: Job) -> None:
+        if not job.is_one_file:
+            self._ensure_as_written(self._versions())
+            if self.job() != job:
+                raise overwritten(self._journal)
+        OBJECTS.remove(self.superseded)
+        for path in filter(self._held.__contains__, job.paths):
             self._held[path].publish()
         if self._uploads:  # a request to begin one, repeated, may have begun two
-            self._store.abort_uploads(self.destination, self._uploads)
-        if order != [""]:
-            with suppress(StorageError):  # the output is whole, also where deleting is not allowed
-                self._remove_journal()
+            self._store.abort_uploads(self.output, self._uploads)
 
-    def _ensure_as_written(self, job: Job) -> None:
-        """A store has no lock, so see that nobody else has written here in the meantime."""
-        there = dict(ObjectFolder(self.destination).walk())
-        meddled = [path for path, receipt in self.finished.items() if _version(there.get(path)) != receipt.version]
-        if meddled or self.job() != job:
-            what = self._url(meddled[0] if meddled else JOURNAL)
-            raise StorageError(f"{what} changed after it was written; is another ckpttool writing there?")
+    def _abort(self, job: Job, keep_work: bool) -> None:
+        if self.claim and not keep_work and self.job() == job:
+            self.kept = {}
+            self._clear(job)
 
-    def clear(self, job: Job) -> None:
-        """Only what that job wrote. Markers go first, and the journal last."""
-        there = dict(ObjectFolder(self.destination).walk())
-        self._store.abort_uploads(self.destination, [self._url(path) for path in job.paths])
-        self._store.remove([self._url(path) for path in reversed(job.paths) if path in there])
+    def _clean_up(self) -> None:
+        if self.claim:
+            self._remove_journal()
+
+    def _clear(self, job: Job) -> None:
+        self._abort_uploads(job)
+        self._remove_files(job)
         self._remove_journal()
 
+    def _abort_uploads(self, job: Job) -> None:
+        self._store.abort_uploads(self.output, [below(self.output, path) for path in job.paths])
+
     def _remove_journal(self) -> None:
-        self._store.remove([file.path for name, file in ObjectFolder(self._journal).files.items() if name != JOB])
-        self._store.remove([joined(self._journal, JOB)])
-
-    def _url(self, relative: str) -> str:
-        return joined(self.destination, relative)
-
-
-def _version(file: File | None) -> str | None:
-    return file.version if isinstance(file, ObjectFile) else None
-
-
-def ensure_vacant_url(destination: str, force: bool) -> None:
-    """Vacant, or holding nothing but unfinished work of ckpttool's."""
-    if force:
-        raise UsageError(f"--force cannot replace {destination} in one step, as an object store has no rename")
-    if (entry := object_at(destination)) is None:
-        return
-    if not isinstance(entry, File):
-        there, earlier = {path for path, _ in entry.walk()}, ObjectStaging(destination).job()
-        if not there or (earlier and there <= set(earlier.paths[:-1])):
-            return
-    raise UsageError(f"{destination} already exists; delete it, or name another place")
-
-
-@contextmanager
-def staged_objects(destination: str, force: bool, job: Job | None) -> Iterator[Staging]:
-    ensure_vacant_url(destination, force)
-    staging = ObjectStaging(destination)
-    if job:
-        staging.begin(job)
-    try:
-        with closing(staging):
-            yield staging
-            staging.commit(job)
-    except BaseException as error:
-        if job and not job.is_one_file and not leaves_work(error):
-            with suppress(StorageError):
-                if staging.job() == job:
-                    staging.clear(job)
-        raise
+        OBJECTS.remove(file.path for name, file in OBJECTS.folder(self._journal).files.items() if name != JOB)
+        OBJECTS.remove([self._in_journal(JOB)])

@@ -32,13 +32,12 @@ def _hidden(target: str, purpose: str) -> str:
 
 def commit(output: str, target: str, force: bool, superseded: Iterable[str] = ()) -> None:
     """`superseded` files go first, and return with the old output."""
-    for path, found in disk.tree(output):
-        if stat.S_ISDIR(found.st_mode):
-            disk.sync_folder(path)
+    for folder in disk.folders_below(output):
+        disk.sync_folder(folder)
     new, old = os.lstat(output), disk.status(target)
-    aside = {path: f"{output}.superseded-{number}" for number, path in enumerate(superseded)}
+    withdrawn = {path: f"{output}.superseded-{number}" for number, path in enumerate(superseded)}
     try:
-        for path, place in aside.items():
+        for path, place in withdrawn.items():
             _withdraw(path, place)
         if old is None or (not force and stat.S_ISDIR(new.st_mode)):
             disk.rename(output, target)  # which fails if the folder has been filled since we looked
@@ -51,7 +50,7 @@ def commit(output: str, target: str, force: bool, superseded: Iterable[str] = ()
     except BaseException:
         with suppress(OSError):
             _roll_back(output, target, new, was_taken=force and old is not None)
-            for path, place in aside.items() if not _is_at(target, new) else ():
+            for path, place in withdrawn.items() if not _is_at(target, new) else ():
                 disk.rename(place, path)
         raise
 

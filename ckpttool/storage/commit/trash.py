@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -77,7 +76,7 @@ def _dispose_without_room(trash: str, path: str) -> None:
 def _discard_mounted(path: str, markers: Collection[str]) -> None:
     """As `discard`, but with the folders and the litter, and without following links."""
     with storage_errors("remove", path):
-        files = {inner: found.st_size for inner, found in disk.tree(path) if not stat.S_ISDIR(found.st_mode)}
+        files = {inner: found.st_size for inner, found in disk.files_below(path)}
         for file in sorted(files, key=lambda file: (os.path.basename(file) not in markers, -files[file])):
             disk.unlink(file)
         disk.remove_singly(path)

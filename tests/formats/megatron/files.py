@@ -13,7 +13,7 @@ from ckpttool.core.output_files import CrcOf, Summed
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.common.dcp_store.read import Store
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
-from ckpttool.storage.files import Folder
+from ckpttool.storage.files import folder_at
 from tests.corpus import case
 
 
@@ -44,12 +44,12 @@ def step_of(run):
 
 
 def stored_keys(run):
-    return set(Store(Folder(str(next(run.glob("*/.metadata")).parent))).keys)
+    return set(Store(folder_at(str(next(run.glob("*/.metadata")).parent))).keys)
 
 
 def chunk_grid(run):
     """{key: (dtype, shape, chunks)} of every stored tensor."""
-    tensors = Store(Folder(str(step_of(run)))).tensors
+    tensors = Store(folder_at(str(step_of(run)))).tensors
     return {key: (t.dtype, t.shape, sorted(map(t.box, range(len(t.items))))) for key, t in tensors.items()}
 
 
@@ -94,7 +94,7 @@ def rewrite_common(run, **arguments):
 def rewrite_store(run, change, keep_chunks=True):
     """`change` alters a dict of all keys, with NumPy arrays for tensors. A tensor of a new shape becomes one chunk."""
     step = step_of(run)
-    store = Store(Folder(str(step)))
+    store = Store(folder_at(str(step)))
     content = {key: fetch(store.arrays[key]) if key in store.arrays else store.value(key) for key in store.keys}
     change(content)
     entries = {}

@@ -5,7 +5,7 @@ import pytest
 
 import ckpttool
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.storage.files import Folder
+from ckpttool.storage.files import folder_at
 from tests.corpus import differing, exported
 from tests.damage import read
 from tests.formats.megatron.files import (
@@ -147,7 +147,7 @@ FSDP = frontier_case("megatron-fsdp-dp1")
 def test_megatron_fsdp_is_read_whole():
     report = ckpttool.verify(FSDP.checkpoint, resumable=True)
     assert (report.findings, report.dialect, report.step) == ((), "fsdp_dtensor", 3) and all(report.resume.values())
-    checkpoint, store = read(FSDP.checkpoint), Store(Folder(str(step_of(FSDP.checkpoint))))
+    checkpoint, store = read(FSDP.checkpoint), Store(folder_at(str(step_of(FSDP.checkpoint))))
     assert len(checkpoint.tensors) == sum(not key.startswith("rng_state") for key in store.arrays)
     assert checkpoint.state.parameters["decoder.final_layernorm.weight"].settings["weight_decay"] == 0
     assert checkpoint.state.parameters["decoder.layers.1.mlp.linear_fc1.weight_v"].settings["weight_decay"] == 0.1

@@ -8,7 +8,8 @@ import pytest
 
 import ckpttool
 from ckpttool.core.arrays.records import read_bytes
-from ckpttool.storage.backends.object_store import Store, store_at
+from ckpttool.storage.backends.object_store import Store
+from ckpttool.storage.backends.objects import store_at
 from ckpttool.storage.commit.staging import remove_file, replace_file
 from ckpttool.storage.files import DeniedError, entry_at
 from tests import damage

@@ -19,7 +19,7 @@ from ckpttool.discovery.runs.pointers import MARKERS
 from ckpttool.engine import write
 from ckpttool.storage.commit import trash
 from ckpttool.storage.commit.staging import remove_file, replace_file, staged
-from ckpttool.storage.files import File, Folder, ensure_all_unchanged, entry_at
+from ckpttool.storage.files import File, ensure_all_unchanged, entry_at, folder_at
 from tests import damage
 from tests.corpus import case, differing, raw_tensors, snapshot, writable_copy
 from tests.storage.mounts import Gcsfuse, Mountpoint
@@ -61,7 +61,7 @@ def test_files_are_listed_read_replaced_and_removed(storage):
         replace_file(f"{storage.root}/{name}", b"" if name == "empty" else name.encode() * 9)
     top = entry_at(storage.root + "/")
     assert (list(top.files), list(top.folders)) == (["a", "empty"], ["b"])
-    assert [path for path, _ in Folder(storage.root).walk()] == ["a", "empty", "b/inner/x+y"]
+    assert [path for path, _ in folder_at(storage.root).walk()] == ["a", "empty", "b/inner/x+y"]
     file = top.require("b/inner/x+y")
     assert entry_at(f"{storage.root}/b/inner/x+y") == file
     assert isinstance(entry_at(f"{storage.root}/empty"), File)

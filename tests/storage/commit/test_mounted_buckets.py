@@ -182,7 +182,7 @@ def test_a_bucket_s_rename_is_not_relied_on_even_where_it_works(mounted, root, t
     device = root.stat().st_dev
     (table := tmp_path / "mountinfo").write_text(f"1 2 {os.major(device)}:{os.minor(device)} / /m rw - {mounted} rw\n")
     monkeypatch.setattr(mounts, "_MOUNTS", str(table))
-    monkeypatch.setattr("ckpttool.storage.files.makes_up_inodes", lambda device: True)
+    monkeypatch.setattr("ckpttool.storage.backends.local.makes_up_inodes", lambda device: True)
     with System(root).installed() as system:
         ckpttool.reshard(ZERO.checkpoint, root / "out", dp=1, workers=1)
     assert [call.paths[1] for call in system.calls if call.name == "rename"][-1] == str(root / "out/latest")
