@@ -16,7 +16,7 @@ from math import prod
 from typing import Any
 
 from ckpttool.containers.parsed import note_parsed
-from ckpttool.containers.signatures import impostor, not_a
+from ckpttool.containers.signatures import wrong_content, not_a
 from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.core.arrays.lazy import Array, Stored
 from ckpttool.core.arrays.records import Record, Source, read_bytes
@@ -83,7 +83,7 @@ def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
     except RecursionError:
         raise NESTING.exceeded(source.path) from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        if finding := impostor(whole):
+        if finding := wrong_content(whole):
             raise DamagedError(finding) from error
         raise damaged(Code.FILE_CORRUPT, f"has a damaged safetensors header: {error!s:.300}", source.path) from error
     _check_extents(source, offset + 8 + length, arrays)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ckpttool.containers.text import read_json
+from ckpttool.containers.text import EncodingError, read_json
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
@@ -26,18 +26,6 @@ class SealedFile:
     blocks: Sequence[str]
     crc32: int | None = None
 
-    @property
-    def is_consistent(self) -> bool:
-        """For one that was read, whose fields may be of any type."""
-        return (
-            type(self.size) is type(self.block_size) is int
-            and type(self.crc32) in (int, type(None))
-            and self.size >= 0 < self.block_size
-            and isinstance(self.blocks, list)
-            and len(self.blocks) == -(-self.size // self.block_size)
-            and all(isinstance(block, str) for block in self.blocks)
-        )
-
 
 @dataclass(frozen=True)
 class Manifest:
@@ -51,6 +39,11 @@ class Manifest:
         head = json.dumps(body | {"digest": _digest(body | {"files": files})})[:-1]
         lines = (f"{json.dumps(path)}: {json.dumps(file)}" for path, file in files.items())
         return (head + ', "files": {\n' + ",\n".join(lines) + "\n}}\n").encode()
+
+
+@dataclass(frozen=True)
+class _Header:
+    version: int
 
 
 def seal_name(file_name: str | None) -> str:
@@ -68,21 +61,23 @@ def _digest(body: Mapping[str, Any]) -> str:
 
 
 def read_manifest(source: Source) -> Manifest:
+    from ckpttool.containers.typed import typed  # msgspec is slow to import, and most saves have no seal
+
+    def corrupt(cause: object) -> DamagedError:
+        return damaged(Code.SEAL_CORRUPT, f"is damaged ({cause}); delete it to verify without it", source.path)
+
     try:
         body = read_json(source)
-        if body["version"] > VERSION:
-            raise UnsupportedError(f"{source.path} is a seal of version {body['version']}; upgrade ckpttool")
-        if body.pop("digest") != _digest(body):
-            raise ValueError("its content does not match its own digest")
-        files = {path: SealedFile(**file) for path, file in body["files"].items()}
-        for path, file in files.items():
-            if not file.is_consistent:
-                raise ValueError(f"the blocks of {path} do not match its size")
-        if not isinstance(body["algorithm"], str):
-            raise ValueError("it names no hash")
-        return Manifest(body["algorithm"], files)
-    except (DamagedError, KeyError, TypeError, ValueError, AttributeError) as error:
-        cause = error.findings[0].message if isinstance(error, DamagedError) else error
-        raise damaged(
-            Code.SEAL_CORRUPT, f"is damaged ({cause}); delete it to verify without it", source.path
-        ) from error
+    except DamagedError as error:
+        raise corrupt(error.findings[0].message) from error
+    except EncodingError as error:
+        raise corrupt("it is not ASCII, as it was written") from error
+    if (version := typed(body, _Header, corrupt).version) > VERSION:
+        raise UnsupportedError(f"{source.path} is a seal of version {version}; upgrade ckpttool")
+    if body.pop("digest", None) != _digest(body):
+        raise corrupt("its content does not match its own digest")
+    manifest = typed(body, Manifest, corrupt)
+    for path, file in manifest.files.items():
+        if not (file.size >= 0 < file.block_size and len(file.blocks) == -(-file.size // file.block_size)):
+            raise corrupt(f"the blocks of {path} do not match its size")
+    return manifest

@@ -27,7 +27,7 @@ def placeholder(whole: Record) -> Finding | None:
     return Finding(Code.FILE_CORRUPT, cause, whole.source.path) if cause else None
 
 
-def impostor(whole: Record) -> Finding | None:
+def wrong_content(whole: Record) -> Finding | None:
     """The usual things that end up in place of a checkpoint's file."""
     if not whole.length:
         return Finding(Code.FILE_SHORT, "is empty", whole.source.path)
@@ -36,8 +36,13 @@ def impostor(whole: Record) -> Finding | None:
     return placeholder(whole)
 
 
+def is_binary(whole: Record) -> bool:
+    """Tells whether a file has control characters that text in no encoding has. UTF-16 is full of zeros."""
+    return bool(re.search(rb"[\x01-\x08\x0e-\x1a]", _head(whole, whole.length)))
+
+
 def not_a(what: str, whole: Record) -> DamagedError:
-    return DamagedError(impostor(whole) or Finding(Code.FILE_CORRUPT, f"is not a valid {what}", whole.source.path))
+    return DamagedError(wrong_content(whole) or Finding(Code.FILE_CORRUPT, f"is not a valid {what}", whole.source.path))
 
 
 def _head(whole: Record, length: int = _HEAD) -> bytes:

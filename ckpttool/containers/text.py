@@ -1,52 +1,67 @@
-"""Pointer files, JSON and YAML as people leave them: with a byte order mark, CRLF or stray spaces."""
+"""Reads text, JSON and YAML files.
+
+Text is UTF-8, with or without a byte order mark. The JSON and YAML parsers are given bytes, and decode them themselves.
+"""
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import re
 from typing import Any
 
-from ckpttool.containers.nesting import check_nesting, check_yaml, parse_json
+from ckpttool.containers.nesting import check_nesting, check_yaml
 from ckpttool.containers.parsed import note_parsed
-from ckpttool.containers.signatures import impostor
+from ckpttool.containers.signatures import is_binary, wrong_content
 from ckpttool.core.arrays.records import Record, Source, read_bytes
-from ckpttool.core.errors import DamagedError
+from ckpttool.core.errors import CkpttoolError, DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import NESTING, TEXT_BYTES, YAML_BYTES
 
 _LONGEST_NAME = 1 << 16
 _NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
+_NOT_UTF8 = "{} is not UTF-8 text; save it as UTF-8, or restore it if nobody has edited it"
+
+
+class EncodingError(UnsupportedError):
+    """A text file is in another encoding than UTF-8, which is no damage."""
 
 
 def read_text(source: Source) -> str:
-    """The content without white space at its end."""
     TEXT_BYTES.check(source.size, source.path)
-    data = read_bytes(source)
     try:
-        return data.decode(json.detect_encoding(data)).rstrip()
+        return read_bytes(source).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise _broken(source, "text", error) from error
+        raise _unreadable(source, "text", error) from error
 
 
 def read_name(source: Source) -> str:
-    """A pointer file's text, spelt as a listing spells the name of a folder, whatever the locale."""
+    """Returns a pointer file's text as a listing would spell it. A folder's name may be any bytes, so this may too."""
     data = read_bytes(source, 0, min(source.size, _LONGEST_NAME))
-    if json.detect_encoding(data) not in ("utf-8", "utf-8-sig"):
-        data = read_text(source).encode()
-    return os.fsdecode(data.decode("utf-8-sig", "surrogateescape").strip().encode("utf-8", "surrogateescape"))
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise EncodingError(_NOT_UTF8.format(source.path))
+    return os.fsdecode(data.removeprefix(codecs.BOM_UTF8)).strip()
+
+
+def read_any_json(source: Source) -> Any:
+    """Returns whatever value the file holds, without bounding a walk over it."""
+    TEXT_BYTES.check(source.size, source.path)
+    try:
+        return json.loads(read_bytes(source))
+    except RecursionError:
+        raise NESTING.exceeded(source.path) from None
+    except ValueError as error:
+        raise _unreadable(source, "JSON", error) from error
 
 
 def read_json(source: Source) -> dict[str, Any]:
     note_parsed(source.path)
-    try:
-        return _mapping(parse_json(read_text(source), source.path))
-    except ValueError as error:
-        raise _broken(source, "JSON", error) from error
+    return _mapping(read_any_json(source), source, "JSON")
 
 
 def read_yaml(source: Source) -> dict[str, Any]:
-    """Values under a tag, such as `!!python/object`, are read as the plain data below the tag."""
+    """Reads a value under a tag, such as `!!python/object`, as the plain data below the tag."""
     import yaml
 
     class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -59,17 +74,18 @@ def read_yaml(source: Source) -> dict[str, Any]:
 
     Loader.add_multi_constructor("", untagged)
     note_parsed(source.path)
-    YAML_BYTES.check(source.size, source.path)
-    text = read_text(source)
+    data = read_bytes(source, 0, YAML_BYTES.check(source.size, source.path))
+    if b"\t" in data[len(data.rstrip()) :]:  # YAML refuses a tab even on a blank last line
+        data = data.rstrip()
     try:
-        check_yaml(yaml.parse(text, Loader), len(text), source.path)
-        return _mapping(check_nesting(Loader(text).get_single_data(), len(text), source.path))
+        check_yaml(yaml.parse(data, Loader), len(data), source.path)
+        return _mapping(Loader(data).get_single_data(), source, "YAML")
     except RecursionError:
         raise NESTING.exceeded(source.path) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # such as `!!bool maybe`
         if "maximum nesting depth" in str(error):  # a limit of newer releases of libyaml, which looks ahead
             raise NESTING.exceeded(source.path) from None
-        raise _broken(source, "YAML", error) from error
+        raise _unreadable(source, "YAML", error) from error
 
 
 def as_number(value: Any) -> Any:
@@ -81,13 +97,17 @@ def as_number(value: Any) -> Any:
     return int(number) if (number := float(text)).is_integer() and "." not in text else number
 
 
-def _mapping(value: Any) -> dict[str, Any]:
+def _mapping(value: Any, source: Source, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError("expected keys and values at the top")
-    return value
+        raise _unreadable(source, what, ValueError("expected keys and values at the top"))
+    return check_nesting(value, source.size, source.path)
 
 
-def _broken(source: Source, what: str, error: Exception) -> DamagedError:
-    cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-    finding = impostor(Record(source, 0, source.size))
-    return DamagedError(finding or Finding(Code.FILE_CORRUPT, f"is not valid {what}: {cause}", source.path))
+def _unreadable(source: Source, what: str, error: Exception) -> CkpttoolError:
+    """Chooses the error. A file that ends inside a character was cut short, and its reason is not "invalid ..."."""
+    if finding := wrong_content(whole := Record(source, 0, source.size)):
+        return DamagedError(finding)
+    if getattr(error, "reason", "").startswith("invalid") and not is_binary(whole):
+        return EncodingError(_NOT_UTF8.format(source.path))
+    cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+    return damaged(Code.FILE_CORRUPT, f"is not valid {what}: {cause}", source.path)

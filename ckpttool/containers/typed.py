@@ -18,7 +18,11 @@ def typed(document: Any, kind: type[T], refusal: Callable[[str], Exception], str
         return msgspec.convert(document, kind, strict=strict)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).replace("`", "").partition(" - at $")
+        if "[...]" in path:  # msgspec does not say under which key of a mapping
+            raise refusal(f"{path.lstrip('.')}: {cause.lower()}") from None
         for key, index in _STEP.findall(path):
             document = document[key or int(index)]
         subject = f"{path.lstrip('.')} is {document!r:.80}: " if path else ""
         raise refusal(subject + cause[0].lower() + cause[1:]) from None
+    except UnicodeEncodeError as error:
+        raise refusal(f"{error.object!a:.80} is no valid text") from None

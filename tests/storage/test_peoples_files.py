@@ -47,8 +47,13 @@ def judged(path, **options):
 
 RETYPED = {
     "bom-crlf": lambda text: b"\xef\xbb\xbf" + (text + "\n").replace("\n", "\r\n").encode(),
-    "utf-16": lambda text: (text + "\r\n").encode("utf-16"),
     "spaces": lambda text: ("\n" + text.replace("\n", "  \n") + " \t\n\n").encode(),
+}
+
+
+UTF16 = {
+    "utf-16-le": lambda text: f"\ufeff{text}\r\n".encode("utf-16-le"),
+    "utf-16-be": lambda text: f"\ufeff{text}\r\n".encode("utf-16-be"),
 }
 
 
@@ -57,9 +62,10 @@ def test_text_with_a_bom_crlf_or_stray_spaces(name, tmp_path):
     root = case(name).copy(tmp_path)
     clean = judged(root, quick=True)
     texts = {p: p.read_text() for p in root.rglob("*") if p.suffix in (".json", ".yaml") or p.name in POINTERS}
-    for how, retyped in RETYPED.items():
+    for how, retyped in (UTF16 | RETYPED).items():
         for path, text in texts.items():
-            damage.rewrite(path, retyped(text))
+            if path.name not in POINTERS or how in RETYPED:
+                damage.rewrite(path, retyped(text))
         assert judged(root, quick=True) == clean, how
     rewritten(name, root, tmp_path / "out")
     assert ckpttool.verify(tmp_path / "out").ok
@@ -72,6 +78,28 @@ def test_a_retyped_pointer_is_followed_and_protects(framework, tmp_path):
         (folder / framework.pointer).write_bytes(retyped(" " + framework.text.format(3)))
         assert ckpttool.inspect(folder).path == str(saves[3])
     assert [save.action.value for save in ckpttool.prune(folder, 1).saves] == ["keep", "keep"]
+
+    (folder / framework.pointer).write_bytes(framework.text.format(3).encode("utf-16"))
+    for command in (ckpttool.verify, lambda run: ckpttool.prune(run, 1)):
+        with pytest.raises(ckpttool.UnsupportedError, match=f"{framework.pointer} is not UTF-8 text; save it as UTF-8"):
+            command(folder)
+    assert saves[3].exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "text"),
+    [("hf/llama-sharded", "config.json", '{"note": "für uns", '), ("nanotron/v12-tp1", "config.yaml", "# für uns\n")],
+)
+def test_another_encoding_is_no_damage_and_a_cut_or_overwritten_file_is(name, file, text, tmp_path, run):
+    root = case(name).copy(tmp_path)
+    edited = text + (root / file).read_text().removeprefix("{")
+    damage.rewrite(root / file, edited.encode("cp1252"))
+    result = run("verify", root)
+    assert result.exit_code == 2
+    assert f"{file} is not UTF-8 text; save it as UTF-8" in result.stderr
+    for broken in (edited.encode()[: edited.index("ü") + 1], bytes(range(255, 0, -1))):
+        damage.rewrite(root / file, broken)
+        assert run("verify", root).exit_code == 1
 
 
 def test_hand_edited_yaml(tmp_path):

@@ -17,32 +17,32 @@ from ckpttool.core.arrays.lazy import Stored
 from ckpttool.core.arrays.records import Record, read_bytes
 
 _DATA, _ID = "data/0", ".data/serialization_id"
-_LARGEST_FRAME = 4096
+_LARGEST_TEMPLATE = 4096
 _MOST_LENGTHS, _MOST_OF_A_LENGTH = 4096, 4
 
 
-class Lookalikes:
+class ChunkTemplates:
     """Safe to share among threads."""
 
     def __init__(self) -> None:
-        self._frames: dict[int, list[_Frame]] = {}
+        self._templates: dict[int, list[_Template]] = {}
 
     def read(self, whole: Record) -> TorchFile:
         """Like `read_torch`, but records that are known to be sound may be left out of the result."""
-        known = self._frames.get(whole.length, [])
+        known = self._templates.get(whole.length, [])
         if whole.offset + whole.length <= whole.source.size:
-            for frame in known:
-                if found := frame.match(whole):
+            for template in known:
+                if found := template.match(whole):
                     return found
         opened = read_torch(whole.source, whole.offset, whole.length)
-        has_room = len(known) < _MOST_OF_A_LENGTH and len(self._frames) < _MOST_LENGTHS
-        if has_room and (learned := _frame_of(opened, whole)):
-            self._frames[whole.length] = [*known, learned]
+        has_room = len(known) < _MOST_OF_A_LENGTH and len(self._templates) < _MOST_LENGTHS
+        if has_room and (learned := _template_of(opened, whole)):
+            self._templates[whole.length] = [*known, learned]
         return opened
 
 
 @dataclass(frozen=True)
-class _Frame:
+class _Template:
     """The sound bytes before and after a file's tensor data. Positions count from the start of `tail`."""
 
     model: TorchFile
@@ -72,13 +72,13 @@ class _Frame:
         return replace(self.model, value=tensor, named_records={_DATA: record}, source=source)
 
 
-def _frame_of(opened: TorchFile, whole: Record) -> _Frame | None:
+def _template_of(opened: TorchFile, whole: Record) -> _Template | None:
     """None unless the file is one plain tensor, and all but its data has the right CRC."""
     tensor, others = opened.value, dict(opened.named_records)
     data = others.pop(_DATA, None)
     if not isinstance(tensor, TorchTensor) or not isinstance(stored := tensor.data, Stored) or stored.record != data:
         return None
-    if whole.length - data.length > _LARGEST_FRAME or any(r.source is not whole.source for r in opened.records()):
+    if whole.length - data.length > _LARGEST_TEMPLATE or any(r.source is not whole.source for r in opened.records()):
         return None
     stop = data.offset + data.length
     head = read_bytes(whole.source, whole.offset, data.offset - whole.offset)
@@ -93,7 +93,7 @@ def _frame_of(opened: TorchFile, whole: Record) -> _Frame | None:
     if not data_crcs or (own_id and (not id_crcs or own_id.offset < stop)):
         return None
     where = slice(own_id.offset - stop, own_id.offset - stop + own_id.length) if own_id else slice(0)
-    return _Frame(opened, tensor, stored, head, tail, data_crcs, where, id_crcs)
+    return _Template(opened, tensor, stored, head, tail, data_crcs, where, id_crcs)
 
 
 def _positions(record: Record, head: bytes, tail: bytes) -> tuple[int, ...]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpttool.containers.pickle.read import collector_paused
-from ckpttool.containers.signatures import impostor, not_a, placeholder
-from ckpttool.containers.text import read_text, read_yaml
+from ckpttool.containers.signatures import wrong_content, not_a, placeholder
+from ckpttool.containers.text import read_any_json, read_yaml
 from ckpttool.core.arrays.records import Record, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
@@ -37,15 +37,15 @@ def document_faults(file: File, read_data: bool) -> Iterator[Finding]:
     except DamagedError as error:
         whole = Record(file, 0, file.size)
         # A clone without Git LFS has sound tensors beside such a tokenizer.
-        finding = impostor(whole) or error.findings[0]
-        is_only_odd = file.name.endswith(_YAML) and not impostor(whole)  # a list, or several documents
+        finding = wrong_content(whole) or error.findings[0]
+        is_only_odd = file.name.endswith(_YAML) and not wrong_content(whole)  # a list, or several documents
         is_damage = is_loaded(file.name) and not (placeholder(whole) or is_only_odd)
         yield finding if is_damage else replace(finding, code=Code.FORMAT_REMARK)
 
 
 def _parse(file: File, wholly: bool) -> None:
     whole = Record(file, 0, TEXT_BYTES.check(file.size, file.path))
-    if finding := impostor(whole):
+    if finding := wrong_content(whole):
         if file.size or file.name.endswith((".json", ".model")):
             raise DamagedError(finding)
     elif not any(read_bytes(file, max(0, file.size - _TAIL))):
@@ -53,13 +53,8 @@ def _parse(file: File, wholly: bool) -> None:
     elif not wholly:
         return
     elif file.name.endswith(".json"):
-        try:
-            with collector_paused():  # a tokenizer has a million small lists
-                json.loads(read_text(file))
-        except RecursionError:
-            raise NESTING.exceeded(file.path) from None
-        except ValueError as error:
-            raise damaged(Code.FILE_CORRUPT, f"is not valid JSON: {error}", file.path) from error
+        with collector_paused():  # a tokenizer has a million small lists
+            read_any_json(file)
     elif file.name.endswith(_YAML):
         read_yaml(file)
     elif file.name.endswith(".model") and _is_broken_sentencepiece(read_bytes(file)):

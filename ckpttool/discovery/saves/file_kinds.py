@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from enum import Enum
 
-from ckpttool.containers.signatures import impostor
+from ckpttool.containers.signatures import wrong_content
 from ckpttool.containers.torch.read import is_torch_file
 from ckpttool.core.arrays.records import Record, read_bytes
 from ckpttool.discovery.saves.pruned import OUR_FILES
@@ -58,7 +58,7 @@ def kind_of(file: File) -> FileKind:
         return FileKind.NO_STATE  # a marker, such as `done`
     if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith((".zip", ".distcp")):
         return FileKind.CONTAINER
-    if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or impostor(Record(file, 0, file.size))):
+    if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or wrong_content(Record(file, 0, file.size))):
         return FileKind.UNKNOWN  # compressed, or in an old protocol
     return kind
 

@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ckpttool.containers.signatures import impostor
+from ckpttool.containers.signatures import wrong_content
 from ckpttool.core.arrays.boxes import flat_boxes
 from ckpttool.core.arrays.dtypes import DTYPES, dtype_of
 from ckpttool.core.arrays.lazy import Stored
@@ -91,7 +91,7 @@ def read_hdf5(source: Source) -> Hdf5:
             weakref.finalize(user, closing.pop_all().close)
             return found
     except (OSError, RuntimeError, KeyError, ValueError, IndexError, TypeError) as error:
-        if finding := impostor(Record(source, 0, source.size)):
+        if finding := wrong_content(Record(source, 0, source.size)):
             raise DamagedError(finding) from error
         code = Code.FILE_SHORT if "truncated" in str(error) else Code.FILE_CORRUPT
         raise damaged(code, f"is not a valid HDF5 file: {error}", source.path) from error

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from ckpttool.containers.torch.chunk_templates import Lookalikes
+from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.arrays.records import InMemory, Record
 from ckpttool.core.errors import CkpttoolError
@@ -34,19 +34,19 @@ def outcome(read, what):
 
 
 def test_the_second_file_of_a_shape_gives_its_own_values_without_a_parse():
-    lookalikes, first, second = Lookalikes(), torch.rand(3, 5), torch.rand(3, 5)
-    assert len(lookalikes.read(whole(saved(first))).named_records) > 1
-    opened = lookalikes.read(whole(saved(second)))
+    templates, first, second = ChunkTemplates(), torch.rand(3, 5), torch.rand(3, 5)
+    assert len(templates.read(whole(saved(first))).named_records) > 1
+    opened = templates.read(whole(saved(second)))
     assert list(opened.named_records) == ["data/0"]
     assert fetch(opened.value).tolist() == second.tolist()
 
 
 def test_files_of_one_length_keep_their_own_shapes_types_and_strides():
     tensors = [torch.rand(3, 5), torch.rand(5, 3), torch.rand(3, 5).t(), torch.arange(15, dtype=torch.int32)] * 2
-    lookalikes = Lookalikes()
+    templates = ChunkTemplates()
     assert len({len(saved(tensor)) for tensor in tensors}) == 1
     for tensor in tensors:
-        assert fetch(lookalikes.read(whole(saved(tensor))).value).tolist() == tensor.tolist()
+        assert fetch(templates.read(whole(saved(tensor))).value).tolist() == tensor.tolist()
 
 
 @pytest.mark.parametrize("damaged_first", [False, True])
@@ -55,6 +55,6 @@ def test_a_flipped_bit_anywhere_ends_as_it_does_in_a_full_parse(damaged_first):
     for position in range(len(other)):
         data = bytearray(other)
         data[position] ^= 1 << position % 8
-        flipped, lookalikes = whole(bytes(data)), Lookalikes()
-        outcome(lookalikes.read, flipped if damaged_first else whole(sound))
-        assert outcome(lookalikes.read, flipped) == outcome(read_torch, flipped.source), position
+        flipped, templates = whole(bytes(data)), ChunkTemplates()
+        outcome(templates.read, flipped if damaged_first else whole(sound))
+        assert outcome(templates.read, flipped) == outcome(read_torch, flipped.source), position

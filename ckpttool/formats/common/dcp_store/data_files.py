@@ -9,7 +9,7 @@ from operator import add, attrgetter, itemgetter
 from typing import NamedTuple
 
 from ckpttool.containers.safetensors import is_safetensors
-from ckpttool.containers.signatures import impostor
+from ckpttool.containers.signatures import wrong_content
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
@@ -91,7 +91,7 @@ def _extent_faults(file: File, items: list[tuple[Item, str]]) -> Iterator[Findin
     needed = max(item.offset + item.length for item, _ in items)
     if needed > file.size:
         keys = tuple(dict.fromkeys(key for item, key in items if item.offset + item.length > file.size))
-        fault = impostor(Record(file, 0, file.size))
+        fault = wrong_content(Record(file, 0, file.size))
         fault = fault or Finding(Code.FILE_SHORT, f"has {file.size} bytes, and needs {needed}")
         yield Finding(fault.code, fault.message, file.path, keys)
         return

@@ -13,7 +13,7 @@ import numpy as np
 
 from ckpttool.containers.pickle.inert import Global, Inert
 from ckpttool.containers.pickle.read import Name, collector_paused, integers, unpickle
-from ckpttool.containers.signatures import impostor
+from ckpttool.containers.signatures import wrong_content
 from ckpttool.containers.torch.read import checked_bytes
 from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import DTYPES, DType
@@ -121,7 +121,7 @@ def _stand_ins() -> dict[Name, Any]:
 
 def read_index(file: Source) -> Index:
     whole = Record(file, 0, file.size)
-    if finding := impostor(whole):
+    if finding := wrong_content(whole):
         raise DamagedError(finding)
     try:
         with collector_paused():

@@ -14,7 +14,7 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.containers.pickle.walk import is_tensor_object
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
-from ckpttool.containers.torch.chunk_templates import Lookalikes
+from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
@@ -67,7 +67,7 @@ class Store:
             if any(isinstance(entry, ChunkedTensor) for entry in entries):
                 self._add_tensor(key, entries)
         self._opened: dict[Item, TorchFile] = {}
-        self._lookalikes = Lookalikes()
+        self._templates = ChunkTemplates()
         self._images: dict[str, Safetensors] = {}
 
     @property
@@ -175,7 +175,7 @@ class Store:
         if item in self._opened:
             return self._opened[item]
         try:
-            opened = self._lookalikes.read(self._record(key, item))
+            opened = self._templates.read(self._record(key, item))
             # Threads may race here. All must end up with the same object, as the ledger knows records by their source.
             return self._opened.setdefault(item, opened)
         except DamagedError as error:
