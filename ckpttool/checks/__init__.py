@@ -1,1 +1,1 @@
-"""One check a file. Each ends in a `Verdict`; those that look at values are observers of the one scan."""
+"""Judges checkpoints, with one check in each file. `base.py` defines a check, and `suite.py` lists them all."""

@@ -1,23 +1,26 @@
-"""The checks that `verify` runs on one checkpoint: those that need the index alone, and those of the one scan."""
+"""Lists the checks of one checkpoint, and runs them for `verify`: some on the index, and the others in one scan.
+
+Checksums and seals are about bytes and not tensors, so the engine takes them from whichever reads happen.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ckpttool.checks.config import check_config
-from ckpttool.checks.saves.resume import check_resume
-from ckpttool.checks.saves.steps import check_steps
+from ckpttool.checks.base import Checker, Verdict, not_checked
+from ckpttool.checks.config import ConfigCheck
+from ckpttool.checks.saves.resume import ResumeCheck
+from ckpttool.checks.saves.steps import StepCheck
 from ckpttool.checks.tensors.checksums import check_checksums, open_containers
-from ckpttool.checks.tensors.coverage import check_coverage
-from ckpttool.checks.tensors.experts import identical_experts
+from ckpttool.checks.tensors.coverage import CoverageCheck
+from ckpttool.checks.tensors.experts import ExpertCheck
 from ckpttool.checks.tensors.masters import MasterCheck
 from ckpttool.checks.tensors.replicas import ReplicaCheck
 from ckpttool.checks.tensors.values import ValueCheck
-from ckpttool.checks.verdict import Verdict, not_checked
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.findings import Check, Status
+from ckpttool.core.findings import Check, Finding, Status
 from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.distributed.team import Team
@@ -25,7 +28,16 @@ from ckpttool.engine.placements import Placement, place
 from ckpttool.engine.scan import Digests, scan
 from ckpttool.engine.workers import Workers
 
-_READ_DATA = (Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS)
+CHECKS: list[type[Checker]] = [
+    StepCheck,
+    CoverageCheck,
+    ConfigCheck,
+    ResumeCheck,
+    ExpertCheck,
+    ValueCheck,
+    MasterCheck,
+    ReplicaCheck,
+]
 
 
 @dataclass(frozen=True)
@@ -39,18 +51,18 @@ class Scanned:
 
 
 def index_verdicts(checkpoint: Checkpoint, resumable: bool) -> list[Verdict]:
-    return [
-        Verdict(Check.FORMAT),
-        check_steps(checkpoint),
-        check_coverage(checkpoint),
-        check_config(checkpoint),
-        check_resume(checkpoint, resumable),
-    ]
+    return [check(checkpoint, resumable=resumable).verdict() for check in CHECKS if not check.reads_data]
+
+
+def index_faults(checkpoint: Checkpoint) -> list[Finding]:
+    """Returns what the index shows that forbids any use of the tensors."""
+    checks = (check(checkpoint) for check in CHECKS if check.stops_writes and not check.reads_data)
+    return [finding for check in checks for finding in check.verdict().findings]
 
 
 def quick_verdicts() -> list[Verdict]:
-    """What stands for the scan under `--quick`."""
-    return [not_checked(check, "--quick") for check in _READ_DATA]
+    """Returns the verdicts that stand for the scan under `--quick`."""
+    return [not_checked(line, "--quick") for line in (Check.CHECKSUMS, *(c.line for c in CHECKS if c.reads_data))]
 
 
 def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers) -> Scanned:
@@ -62,21 +74,19 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
     faults = unplaced + [f for f in unopened if (f.file, f.byte_range, f.code) not in named]
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
-    gatherer, aside = workers.gatherer(), workers.gatherer(summing=False)
-    aside.kernels = gatherer.kernels
-    checks = (ValueCheck(checkpoint, gatherer.kernels), MasterCheck(checkpoint, aside), ReplicaCheck(checkpoint, aside))
-    digests = scan(placements, records, hashings, [check.observe for check in checks], gatherer, workers)
-    checks[0].pool(workers.team)
-    verdicts = [check.verdict() for check in checks] + [check_checksums(gatherer.ledger, placements)]
+    gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
+    comparing.kernels = gatherer.kernels
+    checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
+    digests = scan(placements, records, hashings, [check.on_band for check in checks], gatherer, workers)
+    verdicts = [*(check.verdict() for check in checks), check_checksums(gatherer.ledger, placements)]
     if faults:
-        why = "some data cannot be located"
+        doubt = "some data cannot be located"
         verdicts = [
-            v if v.otherwise is not Status.OK else Verdict(v.check, v.findings, Status.NOT_CHECKED, why)
-            for v in verdicts
+            Verdict(v.check, v.findings, Status.NOT_CHECKED, doubt) if v.otherwise is Status.OK else v for v in verdicts
         ]
-    experts = list(identical_experts(checkpoint, aside)) if workers.team.leads else []
-    verdicts = [Verdict(Check.FILES, faults), Verdict(Check.VALUES, experts), *verdicts]
-    return Scanned(pooled(verdicts, workers.team), placements, digests, gatherer.ledger)
+    return Scanned(
+        pooled([Verdict(Check.FILES, faults), *verdicts], workers.team), placements, digests, gatherer.ledger
+    )
 
 
 def pooled(verdicts: Sequence[Verdict], team: Team) -> list[Verdict]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.checks.suite import Scanned, index_verdicts, pooled, quick_verdicts, scan_checkpoint
-from ckpttool.checks.verdict import Verdict, not_checked
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Check, Code, Finding, Status, some_of

@@ -16,7 +16,7 @@ from math import prod
 from typing import Any
 
 from ckpttool.containers.parsed import note_parsed
-from ckpttool.containers.signatures import wrong_content, not_a
+from ckpttool.containers.signatures import not_a, wrong_content
 from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.core.arrays.lazy import Array, Stored
 from ckpttool.core.arrays.records import Record, Source, read_bytes

@@ -16,7 +16,7 @@ from ckpttool.containers.parsed import note_parsed
 from ckpttool.containers.signatures import is_binary, wrong_content
 from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.errors import CkpttoolError, DamagedError, UnsupportedError, damaged
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.findings import Code
 from ckpttool.core.limits import NESTING, TEXT_BYTES, YAML_BYTES
 
 _LONGEST_NAME = 1 << 16

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-import xxhash
-
-from ckpttool.core.arrays.records import Source, read_bytes
+from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import NotACheckpointError, UsageError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.engine.checksums.digests import XXH3, Hashing
 from ckpttool.engine.distributed.nodes import holders_of, on_all_nodes
 from ckpttool.engine.distributed.team import Team
-from ckpttool.engine.gather import WINDOW
 from ckpttool.formats.base import Place
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.parts import copies_below, copies_of, merged_folder
@@ -70,7 +68,7 @@ def disagreeing_copies(place: Place, own: Sequence[Source], read_data: bool, tea
     hashed = [(a, b) for a, b in pairs if a.size == b.size and (read_data or a.size <= _SMALL)]
     numbers = {file: number for number, file in enumerate(dict.fromkeys(file for pair in hashed for file in pair))}
     mine = team.share(numbers, lambda file: file.size, holders_of)
-    digests = dict(team.pooled("copies", ((numbers[file], _digest(file)) for file in mine)))
+    digests = dict(team.pooled("copies", ((numbers[file], Hashing(XXH3, file.size).digest(file)) for file in mine)))
     for first, copy in pairs:
         if copy.size != first.size:
             message = f"has {copy.size} bytes{_where(copy)}, and {first.size} in {first.path}{_where(first)}"
@@ -86,10 +84,3 @@ def _stamp(file: File) -> tuple[object, ...]:
 
 def _where(file: File) -> str:
     return f" on the node of rank {ranks[0]}" if (ranks := holders_of(file)) else ""
-
-
-def _digest(file: File) -> bytes:
-    digest = xxhash.xxh3_128()
-    for start in range(0, file.size, WINDOW):
-        digest.update(read_bytes(file, start, min(WINDOW, file.size - start)))
-    return digest.digest()

@@ -11,7 +11,7 @@ from ckpttool.engine.workers import Task
 
 
 @contextmanager
-def aside(most: int) -> Iterator[Callable[[Task], None]]:
+def in_background(most: int) -> Iterator[Callable[[Task], None]]:
     """Gives a function that starts a task, once fewer than `most` are running. With 0, it runs the task itself.
 
     All have ended when the block is left. The first error is raised by the next start, or else at the end.

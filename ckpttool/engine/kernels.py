@@ -55,7 +55,7 @@ class Kernels:
     """Another back end overrides the passes over whole arrays. What is done with the few elements found stays here."""
 
     @contextmanager
-    def holding(self, window: Values) -> Iterator[None]:
+    def prefetched(self, window: Values) -> Iterator[None]:
         """Announce that the next calls are about parts of this window."""
         yield
 

@@ -204,7 +204,7 @@ class _Walk:
         self._progress.advance(stop - start)
 
     def _observe(self, runs: Sequence[_Run], position: int, window: Values) -> None:
-        with self._gatherer.kernels.holding(window):
+        with self._gatherer.kernels.prefetched(window):
             for run in runs:
                 values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
                 for observer in self._observers:

@@ -96,14 +96,14 @@ class Workers:
 
         The first error stops new tasks from starting, and is raised when the running ones have ended.
         """
-        remaining, lock = iter(tasks), threading.Lock()
+        pending, lock = iter(tasks), threading.Lock()
         errors: list[BaseException] = []
 
         def work() -> None:
             try:
                 while not errors:
                     with lock:
-                        task = next(remaining, None)
+                        task = next(pending, None)
                     if task is None:
                         return
                     task()

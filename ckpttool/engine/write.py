@@ -21,7 +21,7 @@ from ckpttool.core.arrays.boxes import row_major_strides
 from ckpttool.core.arrays.dtypes import UINT8, Values
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed, segment_size
-from ckpttool.engine.background_sync import aside
+from ckpttool.engine.background_sync import in_background
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.checksums.file_crcs import OutputCrc
 from ckpttool.engine.gather import BAND, Gatherer
@@ -76,7 +76,7 @@ def write_files(
     if len({file.path for file in files}) < len(files):
         raise ValueError("two output files were planned under one name")
     # In a store each unfinished file holds a part in memory, and there are workers enough to wait.
-    with aside(_SYNCS_AT_ONCE if workers.count > 1 and not workers.uses_store else 0) as start:
+    with in_background(_SYNCS_AT_ONCE if workers.count > 1 and not workers.uses_store else 0) as start:
         _produce(files, take, gatherer, workers)
     return receipts
 

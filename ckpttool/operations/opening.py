@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from ckpttool.checks.suite import index_faults
 from ckpttool.checks.tensors.checksums import checksum_findings
-from ckpttool.checks.tensors.coverage import check_coverage
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
@@ -40,7 +40,7 @@ def open_save(
         save.require_readable()
         judged, findings = [model.checkpoint for model in save.models], list(save.findings)
     findings += (finding for checkpoint in judged for finding in checkpoint.findings)
-    findings += (f for c in judged if c.tensors or c is judged[0] for f in check_coverage(c).findings)
+    findings += (f for c in judged if c.tensors or c is judged[0] for f in index_faults(c))
     raise_failures([finding for finding in findings if finding.code not in tolerated])
     return save
 

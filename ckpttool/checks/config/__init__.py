@@ -6,29 +6,30 @@ Each file holds the tensors to one thing that a config says, and serves any arch
 
 from __future__ import annotations
 
-from ckpttool.checks.verdict import Verdict, not_applicable
-from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.checks.base import Checker, Verdict, not_applicable
 from ckpttool.core.findings import Check
 from ckpttool.formats.registry import format_of
 
 _SAYS_ITS_CLASS = {"model_type", "architectures", "_class_name"}
 
 
-def check_config(checkpoint: Checkpoint) -> Verdict:
-    config = checkpoint.state.model_config
-    if checkpoint.names_from is not None:
-        return not_applicable(Check.CONFIG, "an export may hold any part of a model")
-    if format_of(checkpoint).has_own_settings:
-        return not_applicable(Check.CONFIG, "the format's own settings are checked on the lines above")
-    if checkpoint.dialect == "lora":  # an adapter folder has no model's config, and is loaded by name all the same
-        from ckpttool.checks.config.loading import skipped_names
+class ConfigCheck(Checker):
+    line = Check.CONFIG
 
-        return Verdict(
-            Check.CONFIG, list(skipped_names(checkpoint.role("model"), has_adapters=True)), note="names only"
-        )
-    if not config or not config.keys() & _SAYS_ITS_CLASS:
-        return not_applicable(Check.CONFIG, "no Hugging Face config")
-    # Imported here, so that a save without a config does not wait for the rules' patterns to compile.
-    from ckpttool.checks.config.rules import against_config
+    def verdict(self) -> Verdict:
+        checkpoint, config = self.checkpoint, self.checkpoint.state.model_config
+        if checkpoint.names_from is not None:
+            return not_applicable(Check.CONFIG, "an export may hold any part of a model")
+        if format_of(checkpoint).has_own_settings:
+            return not_applicable(Check.CONFIG, "the format's own settings are checked on the lines above")
+        if checkpoint.dialect == "lora":  # an adapter folder has no model's config, and is loaded by name all the same
+            from ckpttool.checks.config.loading import skipped_names
 
-    return against_config(checkpoint, config)
+            skipped = skipped_names(checkpoint.role("model"), has_adapters=True)
+            return Verdict(self.line, list(skipped), note="names only")
+        if not config or not config.keys() & _SAYS_ITS_CLASS:
+            return not_applicable(Check.CONFIG, "no Hugging Face config")
+        # Imported here, so that a save without a config does not wait for the rules' patterns to compile.
+        from ckpttool.checks.config.rules import against_config
+
+        return against_config(checkpoint, config)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.checks.config.described import Config, Described
 from ckpttool.checks.config.experts import expert_faults
 from ckpttool.checks.config.layers import layer_faults
 from ckpttool.checks.config.loading import placeholders, wrapped_names
 from ckpttool.checks.config.parts import part_faults
 from ckpttool.checks.config.shapes import shape_faults
-from ckpttool.checks.verdict import Verdict, not_checked
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, merged
 from ckpttool.mapping.lora import has_lora

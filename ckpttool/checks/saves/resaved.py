@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from ckpttool.containers.seal import Manifest, SealedFile
 from ckpttool.containers.zip.structs import LOCAL_MAGIC
 from ckpttool.core.arrays.records import read_bytes
-from ckpttool.engine.checksums.digests import BlockHasher, Hashing
-from ckpttool.engine.gather import WINDOW
+from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.storage.files import File
 
 _FILES_SAMPLED = 8
@@ -35,15 +34,8 @@ def _is_rewritten(file: File, sealed: SealedFile, algorithm: str, last_blocks: s
     if file.size != sealed.size or not file.size:
         return witnesses > 1 or file.size > sealed.size
     hashing, last = Hashing(algorithm, sealed.block_size), len(sealed.blocks) - 1
-    if _digest(file, hashing, last) in last_blocks:  # unchanged, or swapped with another rank's
+    if hashing.digest(file, last) in last_blocks:  # unchanged, or swapped with another rank's
         return False
     if read_bytes(file, 0, min(file.size, len(LOCAL_MAGIC))) == LOCAL_MAGIC:
         return True
-    return _digest(file, hashing, 0) != sealed.blocks[0] if last else witnesses > 1
-
-
-def _digest(file: File, hashing: Hashing, block: int) -> str:
-    hasher, stop = BlockHasher(hashing), min((block + 1) * hashing.block_size, file.size)
-    for at in range(block * hashing.block_size, stop, WINDOW):
-        hasher.update(memoryview(read_bytes(file, at, min(WINDOW, stop - at))))
-    return hasher.digests()[0]
+    return hashing.digest(file, 0) != sealed.blocks[0] if last else witnesses > 1

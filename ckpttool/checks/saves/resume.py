@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpttool.checks.verdict import Verdict
+from ckpttool.checks.base import Checker, Verdict
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Code, Finding, Status
 from ckpttool.core.state import Part
@@ -14,24 +14,27 @@ _REQUIRED = (Part.WEIGHTS, Part.OPTIMIZER, Part.SCHEDULER, Part.STEP)
 _ADAM = {Role.EXP_AVG, Role.EXP_AVG_SQ}
 
 
-def check_resume(checkpoint: Checkpoint, required: bool) -> Verdict:
-    parts = checkpoint.parts
-    missing = [part.label for part in _REQUIRED if part not in parts]
-    findings = [Finding(Code.RESUME_PART_MISSING, f"there is no {label}") for label in missing]
-    code = Code.RESUME_PART_MISSING if required else Code.OPTIMIZER_STATE_PARTIAL
-    # State that is not understood may be that of any parameter.
-    judges_moments = Part.OPTIMIZER in parts and not any(state.part is Part.OPTIMIZER for state in checkpoint.opaque)
-    if judges_moments and _has_lost_its_moments(checkpoint):
-        findings.append(Finding(code, f"Adam has no moments at step {checkpoint.state.step}"))
-        missing.append("Adam's moments")
-    if stateless := tuple(_without_state(checkpoint)) if judges_moments else ():
-        findings.append(Finding(code, "a trained parameter lacks optimizer state", None, stateless))
-        missing.append(f"the optimizer state of {len(stateless)} parameter{'s' * (len(stateless) > 1)}")
-    if required and findings:
-        return Verdict(Check.RESUME, findings, note=f"missing: {', '.join(missing)}")
-    if warnings := [finding for finding in findings if not finding.failed]:
-        return Verdict(Check.RESUME, warnings, note=_inventory(checkpoint))
-    return Verdict(Check.RESUME, (), Status.NOT_CHECKED if findings else Status.OK, _inventory(checkpoint))
+class ResumeCheck(Checker):
+    line = Check.RESUME
+
+    def verdict(self) -> Verdict:
+        checkpoint, parts = self.checkpoint, self.checkpoint.parts
+        missing = [part.label for part in _REQUIRED if part not in parts]
+        findings = [Finding(Code.RESUME_PART_MISSING, f"there is no {label}") for label in missing]
+        code = Code.RESUME_PART_MISSING if self.resumable else Code.OPTIMIZER_STATE_PARTIAL
+        # State that is not understood may be that of any parameter.
+        judges_moments = Part.OPTIMIZER in parts - {state.part for state in checkpoint.opaque}
+        if judges_moments and _has_lost_its_moments(checkpoint):
+            findings.append(Finding(code, f"Adam has no moments at step {checkpoint.state.step}"))
+            missing.append("Adam's moments")
+        if stateless := tuple(_without_state(checkpoint)) if judges_moments else ():
+            findings.append(Finding(code, "a trained parameter lacks optimizer state", None, stateless))
+            missing.append(f"the optimizer state of {len(stateless)} parameter{'s' * (len(stateless) > 1)}")
+        if self.resumable and findings:
+            return Verdict(self.line, findings, note=f"missing: {', '.join(missing)}")
+        if warnings := [finding for finding in findings if not finding.failed]:
+            return Verdict(self.line, warnings, note=_inventory(checkpoint))
+        return Verdict(self.line, (), Status.NOT_CHECKED if findings else Status.OK, _inventory(checkpoint))
 
 
 def _inventory(checkpoint: Checkpoint) -> str:

@@ -8,8 +8,8 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 
+from ckpttool.checks.base import Verdict, not_applicable
 from ckpttool.checks.saves.resaved import is_outdated
-from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.containers.seal import SEAL, Manifest, SealedFile, read_manifest, seal_name
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckpttool.checks.verdict import Verdict, not_checked
+from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.containers.compressed import stored_record
 from ckpttool.containers.torch.read import checksum_finding
 from ckpttool.core.arrays.records import Record

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpttool.checks.verdict import Verdict
+from ckpttool.checks.base import Checker, Verdict
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tiled
-from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Code, Finding
 
 
-def check_coverage(checkpoint: Checkpoint) -> Verdict:
-    known: dict[Array, tuple[Finding, ...]] = {}
+class CoverageCheck(Checker):
+    line, stops_writes = Check.COVERAGE, True
 
-    def faults(array: Array) -> tuple[Finding, ...]:
-        if array not in known:
-            own = array.coverage_fault() if isinstance(array, Tiled) else None
-            inherited = [fault for parent in array.parents for fault in faults(parent)]
-            known[array] = tuple(dict.fromkeys([own, *inherited] if own else inherited))
-        return known[array]
+    def verdict(self) -> Verdict:
+        known: dict[Array, tuple[Finding, ...]] = {}
 
-    findings = [
-        replace(fault, tensors=(tensor.key,))
-        for tensor in checkpoint.tensors.values()
-        for array in (tensor.array, *(replica.array for replica in tensor.replicas))
-        for fault in faults(array)
-    ]
-    if not checkpoint.tensors:
-        findings.append(Finding(Code.TENSOR_MISSING, "the checkpoint holds no tensor"))
-    return Verdict(Check.COVERAGE, findings)
+        def faults(array: Array) -> tuple[Finding, ...]:
+            if array not in known:
+                own = array.coverage_fault() if isinstance(array, Tiled) else None
+                inherited = [fault for parent in array.parents for fault in faults(parent)]
+                known[array] = tuple(dict.fromkeys([own, *inherited] if own else inherited))
+            return known[array]
+
+        findings = [
+            replace(fault, tensors=(tensor.key,))
+            for tensor in self.checkpoint.tensors.values()
+            for array in (tensor.array, *(replica.array for replica in tensor.replicas))
+            for fault in faults(array)
+        ]
+        if not self.checkpoint.tensors:
+            findings.append(Finding(Code.TENSOR_MISSING, "the checkpoint holds no tensor"))
+        return Verdict(Check.COVERAGE, findings)

@@ -11,11 +11,12 @@ from contextlib import suppress
 
 import xxhash
 
+from ckpttool.checks.base import Checker, Verdict
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import select
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
-from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.limits import EXPERTS
 from ckpttool.core.tensors import Role
 from ckpttool.engine.gather import WINDOW, Gatherer
@@ -26,15 +27,21 @@ _OF_QUANTISATION = re.compile(r"scale|zero|absmax|quant_|g_idx")
 _GLIMPSE = 64
 
 
-def identical_experts(checkpoint: Checkpoint, gatherer: Gatherer) -> Iterator[Finding]:
-    if checkpoint.state.step == 0:
-        return  # an upcycled model starts with copies of one MLP
-    for keys, experts in _expert_sets(checkpoint):
-        with suppress(DamagedError):
-            for alike in _same(experts, gatherer, _GLIMPSE):
-                for same in _same(alike, gatherer, None):
-                    named = tuple(dict.fromkeys(keys[number] for number in same))
-                    yield Finding(Code.EXPERTS_IDENTICAL, f"experts {some_of(same, 8)} are identical", None, named)
+class ExpertCheck(Checker):
+    line, reads_data = Check.VALUES, True
+
+    def verdict(self) -> Verdict:
+        # An upcycled model starts with copies of one MLP.
+        is_judged = self.team.leads and self.checkpoint.state.step != 0
+        return Verdict(self.line, list(self._identical()) if is_judged else ())
+
+    def _identical(self) -> Iterator[Finding]:
+        for keys, experts in _expert_sets(self.checkpoint):
+            with suppress(DamagedError):
+                for alike in _same(experts, self.gatherer, _GLIMPSE):
+                    for same in _same(alike, self.gatherer, None):
+                        named = tuple(dict.fromkeys(keys[number] for number in same))
+                        yield Finding(Code.EXPERTS_IDENTICAL, f"experts {some_of(same, 8)} are identical", None, named)
 
 
 def _expert_sets(checkpoint: Checkpoint) -> Iterator[tuple[dict[int, str], dict[int, Array]]]:
@@ -56,11 +63,8 @@ def _expert_sets(checkpoint: Checkpoint) -> Iterator[tuple[dict[int, str], dict[
 def _same(experts: dict[int, Array], gatherer: Gatherer, elements: int | None) -> list[dict[int, Array]]:
     groups: dict[bytes, dict[int, Array]] = {}
     for number, array in sorted(experts.items()):
-        digest, length, step = (
-            xxhash.xxh3_128(),
-            min(array.size, elements or array.size),
-            WINDOW // array.dtype.itemsize,
-        )
+        digest, step = xxhash.xxh3_128(), WINDOW // array.dtype.itemsize
+        length = min(array.size, elements or array.size)
         for start in range(0, length, step):
             with gatherer.scratch(array.dtype, min(step, length - start)) as values:
                 gatherer.fill_range(array, start, values)

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-import threading
 
 import numpy as np
 
+from ckpttool.checks.base import Checker, Verdict, not_applicable
 from ckpttool.checks.tensors.dead_state import zero_state
 from ckpttool.checks.tensors.roles import Standing, standings
-from ckpttool.checks.verdict import Verdict, not_applicable
 from ckpttool.core.arrays.dtypes import Values
-from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Code, Finding, merged
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.engine.distributed.team import Team
-from ckpttool.engine.kernels import Extremes, Kernels
+from ckpttool.engine.kernels import Extremes
 from ckpttool.engine.scan import Band
 
 # Far above anything in a healthy run, and far below what a flipped exponent bit gives.
@@ -31,37 +28,33 @@ _NONFINITE = Code.VALUE_NONFINITE, "holds NaN or infinity"
 _Fault = tuple[Code, str]
 
 
-class ValueCheck:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self._checkpoint, self._kernels = checkpoint, kernels
-        self._standings = standings(checkpoint)
-        self._all_zero: dict[str, bool] = {}
-        self._findings: set[Finding] = set()
-        self._lock = threading.Lock()
+class ValueCheck(Checker):
+    line, reads_data = Check.VALUES, True
 
-    def observe(self, band: Band) -> None:
+    def __post_init__(self) -> None:
+        self._standings = standings(self.checkpoint)
+        self._scanned: set[str] = set()
+        self._nonzero: set[str] = set()
+
+    def on_band(self, band: Band) -> None:
         tensor = band.placement.tensor
         standing = self._standings.get(tensor.key)
         # The copies of a parameter are compared with it. Those of a buffer may differ, so each is judged.
         if standing is None or (band.placement.is_replica and (tensor.is_parameter or tensor.is_optimizer_state)):
             return
-        found = self._kernels.extremes(band.values)
-        fault = _fault(tensor, standing, found, band.values)
-        with self._lock:
-            if fault:
-                self._findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
-            self._all_zero[tensor.key] = self._all_zero.get(tensor.key, True) and found.largest == 0
-
-    def pool(self, team: Team) -> None:
-        """A weight is all zeros only if it is on every rank."""
-        for key, all_zero in team.pooled("zeros", self._all_zero.items()):
-            self._all_zero[key] = self._all_zero.get(key, True) and all_zero
+        found = self.gatherer.kernels.extremes(band.values)
+        if fault := _fault(tensor, standing, found, band.values):
+            self.findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
+        self._scanned.add(tensor.key)
+        if found.largest != 0:
+            self._nonzero.add(tensor.key)
 
     def verdict(self) -> Verdict:
         if not self._standings:
-            return not_applicable(Check.VALUES, "no floating-point tensors")
-        zeros = zero_state(self._checkpoint, self._all_zero)
-        return Verdict(Check.VALUES, merged([*sorted(self._findings, key=str), *zeros]))
+            return not_applicable(self.line, "no floating-point tensors")
+        nonzero = set(self.team.pooled("nonzero", self._nonzero))
+        all_zero = {key: key not in nonzero for key in self.team.pooled("scanned", self._scanned)}
+        return Verdict(self.line, merged([*super().verdict().findings, *zero_state(self.checkpoint, all_zero)]))
 
 
 def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) -> _Fault | None:

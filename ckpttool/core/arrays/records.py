@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+_WINDOW = 1 << 20
 
 
 class Source(Protocol):
@@ -40,6 +43,11 @@ class InMemory:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+def read_windows(source: Source, start: int, stop: int) -> Iterator[bytes]:
+    """Reads a range of any length in fixed memory."""
+    return (read_bytes(source, at, min(_WINDOW, stop - at)) for at in range(start, stop, _WINDOW))
 
 
 def read_bytes(source: Source, offset: int = 0, length: int | None = None) -> bytes:

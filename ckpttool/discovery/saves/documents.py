@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpttool.containers.pickle.read import collector_paused
-from ckpttool.containers.signatures import wrong_content, not_a, placeholder
+from ckpttool.containers.signatures import not_a, placeholder, wrong_content
 from ckpttool.containers.text import read_any_json, read_yaml
 from ckpttool.core.arrays.records import Record, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
-from ckpttool.core.limits import NESTING, TEXT_BYTES
+from ckpttool.core.limits import TEXT_BYTES
 from ckpttool.storage.files import File
 
 # A broken file under any other name, such as someone's `eval_results.json`, is no reason to roll a run back.

@@ -9,6 +9,8 @@ from typing import Any
 
 import xxhash
 
+from ckpttool.core.arrays.records import Source, read_windows
+
 XXH3, SHA256 = "xxh3-128", "sha256"
 ALGORITHMS: dict[str, Callable[[], Any]] = {XXH3: xxhash.xxh3_128, SHA256: hashlib.sha256}
 
@@ -25,6 +27,13 @@ class Hashing:
         """Few enough blocks to keep a manifest small, and enough to tell which tensors a change has hit."""
         block_size = 1 << (max(1, -(-size // _BLOCKS_WANTED)) - 1).bit_length()
         return Hashing(algorithm, min(max(block_size, _SMALLEST_BLOCK), _LARGEST_BLOCK))
+
+    def digest(self, file: Source, block: int = 0) -> str:
+        """Reads one block of a file, and returns its digest."""
+        state, start = ALGORITHMS[self.algorithm](), block * self.block_size
+        for data in read_windows(file, start, min(start + self.block_size, file.size)):
+            state.update(data)
+        return str(state.hexdigest())
 
 
 class BlockHasher:

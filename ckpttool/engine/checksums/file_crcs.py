@@ -12,7 +12,7 @@ from functools import partial
 from zlib_ng import zlib_ng
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.records import read_bytes
+from ckpttool.core.arrays.records import read_windows
 from ckpttool.core.output_files import Segment, Summed
 from ckpttool.engine.checksums.ledger import Ledger, Sum
 from ckpttool.engine.gather import WINDOW
@@ -49,8 +49,8 @@ def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict
         for start, length, crc in (*sums[file.path], Sum(file.size, 0, 0)):
             if start < position:  # records that overlap
                 return
-            for at in range(position, start, WINDOW):
-                total = zlib_ng.crc32(read_bytes(file, at, min(WINDOW, start - at)), total)
+            for data in read_windows(file, position, start):
+                total = zlib_ng.crc32(data, total)
             total, position = zlib_ng.crc32_combine(total, crc, length), start + length
         crcs[file.path] = total
 

@@ -32,7 +32,7 @@ class TorchKernels(Kernels):
         self._lanes, self._held = lanes, _Held()
 
     @contextmanager
-    def holding(self, window: Values) -> Iterator[None]:
+    def prefetched(self, window: Values) -> Iterator[None]:
         """One transfer serves all the pieces in a window."""
         self._held.address, self._held.data = window.ctypes.data, self._lanes.mine.upload(window)
         try:

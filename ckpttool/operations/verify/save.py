@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ckpttool.checks.verdict import Verdict, not_checked
+from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.checks.whole_save import judge_index, judge_whole
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Finding, Status, merged

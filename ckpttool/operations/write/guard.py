@@ -8,23 +8,21 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
+from ckpttool.checks.base import Checker, SuspectTensor
 from ckpttool.checks.saves.seal import Expectation, SealCheck
+from ckpttool.checks.suite import CHECKS
 from ckpttool.checks.tensors.checksums import open_containers
-from ckpttool.checks.tensors.masters import MasterCheck, MasterMismatch
-from ckpttool.checks.tensors.replicas import ReplicaCheck
-from ckpttool.core.arrays.dtypes import UINT8
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
-from ckpttool.core.findings import Finding
+from ckpttool.core.findings import Check, Finding, merged
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.engine.checksums.digests import BlockHasher
 from ckpttool.engine.checksums.file_crcs import by_path, file_crcs, record_sums
 from ckpttool.engine.checksums.ledger import Sum
 from ckpttool.engine.distributed.nodes import holders_of
 from ckpttool.engine.distributed.team import ALONE
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap, place
-from ckpttool.engine.scan import Digests, Observer, observe_placements
+from ckpttool.engine.scan import Digests, observe_placements
 from ckpttool.engine.workers import Workers
 from ckpttool.operations.opening import ensure_unchanged, raise_failures, settled_checksums
 
@@ -41,57 +39,59 @@ class Guard:
     ) -> None:
         """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
         self.gatherer = gatherer or workers.gatherer()
-        self._source, self._workers, self._whole, self._heed_masters = source, workers, whole, heed_masters
-        self._seals = seals
-        self._masters = MasterCheck(source, self.gatherer)
-        self._replicas = ReplicaCheck(source, self.gatherer)
+        self._seals, self._source, self._workers, self._whole = seals, source, workers, whole
+        self._checks = [c(source, self.gatherer, workers.team) for c in CHECKS if c.stops_writes and c.reads_data]
+        self._heeded = [check for check in self._checks if heed_masters or check.line is not Check.MASTERS]
         self._further: list[Guard] = []
-        raise_failures(self._seals.findings)
+        raise_failures(seals.findings)
 
     def also(self, seals: SealCheck, source: Checkpoint, whole: bool) -> Checkpoint:
-        """Watch a further source, which is read through the same gatherer. Returns its `checkpoint`."""
+        """Watches a further source, which is read through the same gatherer. Returns its `checkpoint`."""
         self._further.append(Guard(seals, source, self._workers, whole, whole, self.gatherer))
         return self._further[-1].checkpoint
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """The source, with masters that are checked as they are read."""
-        return replace(self._source, tensors={k: self._masters.guarded(t) for k, t in self._source.tensors.items()})
+        """Returns the source, with tensors that the checks see as they are read."""
+        tensors = self._source.tensors
+        for check in self._checks:
+            tensors = {key: check.watched(tensor) for key, tensor in tensors.items()}
+        return replace(self._source, tensors=tensors)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Read through `gatherer` inside the block. Raises `DamagedError` instead of ending, if need be."""
+        """Raises `DamagedError` if what the block reads through `gatherer` is not sound."""
         try:
             with ExitStack() as stack:
                 for further in self._further:
                     stack.enter_context(further.watching())
                 yield
-        except MasterMismatch as mismatch:
-            if self._masters.masters.get(mismatch.master.name) is not mismatch.master:
+        except SuspectTensor as suspect:
+            if suspect.check not in self._checks:
                 raise  # that of the guard around this one
-            self._observe([mismatch.master], self._masters.observe)
+            self._show(suspect.check, [self._source.tensors[suspect.tensor.key]])
             ensure_unchanged(self._source)
             checksums = settled_checksums(self._source, self.gatherer, replace(self._workers, team=ALONE))
-            raise DamagedError(*checksums, *self._masters.verdict().findings) from None
+            raise DamagedError(*checksums, *merged(sorted(suspect.check.findings, key=str))) from None
         except DamagedError:
             ensure_unchanged(self._source)
             raise
-        team = self._workers.team
-        unchecked = list(self._masters.unguarded(team)) if self._heed_masters else []
-        replicated = [t for t in self._replicas.tensors.values() if self._whole or t.role == Role.MODEL]
-        findings = self._observe(team.share(unchecked, _bytes), self._masters.observe)
-        findings += self._observe(team.share(replicated, _bytes), self._replicas.observe, replicas_only=True)
+        team, findings = self._workers.team, []
+        taken = [tensor for tensor in self._source.tensors.values() if self._whole or tensor.role == Role.MODEL]
+        for check in self._heeded:
+            findings += self._show(check, team.share(check.unseen(taken), lambda tensor: tensor.array.nbytes))
         containers = self._source.containers[team.rank :: team.size] if self._whole else ()
         records, unopened = open_containers(containers, self._workers)
         checksums = settled_checksums(self._source, self.gatherer, self._workers, records)
-        findings += [*unopened, *self._masters.verdict().findings, *self._replicas.verdict().findings]
+        findings += [*unopened, *(finding for check in self._heeded for finding in check.verdict().findings)]
         findings = [*checksums, *team.pooled("findings", [*findings, *self._broken_seals()])]
         ensure_unchanged(self._source)
         raise_failures(findings)
 
-    def _observe(self, tensors: Iterable[Tensor], observer: Observer, replicas_only: bool = False) -> list[Finding]:
-        placements, unplaced = place(tensors, replicas_only)
-        observe_placements(placements, [observer], self.gatherer, self._workers)
+    def _show(self, check: Checker, tensors: Iterable[Tensor]) -> list[Finding]:
+        """Reads tensors for a check. Returns the findings about those that cannot be located."""
+        placements, unplaced = place(tensors, check.replicas_only)
+        observe_placements(placements, [check.on_band], self.gatherer, self._workers)
         return unplaced
 
     def _broken_seals(self) -> list[Finding]:
@@ -111,23 +111,14 @@ class Guard:
         digests: Digests = {(expected.file, expected.hashing): {} for expected in wanted}
         blocks = [(e, block) for e in wanted for block in _unvouched_blocks(e, vouched.get(e.file.path, []))]
         mine = team.share(blocks, lambda pair: pair[0].hashing.block_size, lambda pair: holders_of(pair[0].file))
-        self._workers.run(partial(self._hash_block, expected, block, digests) for expected, block in mine)
+
+        def hash_block(expected: Expectation, block: int) -> None:
+            digests[expected.file, expected.hashing][block] = expected.hashing.digest(expected.file, block)
+
+        self._workers.run(partial(hash_block, *pair) for pair in mine)
         if not any(finding.failed for finding in self._seals.verdict(digests, ByteMap(())).findings):
             return []
         return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
-
-    def _hash_block(self, expected: Expectation, block: int, digests: Digests) -> None:
-        hasher, size = BlockHasher(expected.hashing), expected.hashing.block_size
-        stop = min((block + 1) * size, expected.file.size)
-        with self.gatherer.scratch(UINT8, WINDOW) as window:
-            for at in range(block * size, stop, WINDOW):
-                expected.file.read_into(at, data := window.data[: stop - at])
-                hasher.update(data)
-        digests[expected.file, expected.hashing][block] = hasher.digests()[0]
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.array.nbytes
 
 
 def _unvouched_blocks(expected: Expectation, vouched: Sequence[Sum]) -> Iterator[int]:

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import ckpttool
 from ckpttool import Check, Status
-from ckpttool.checks.config import check_config
+from ckpttool.checks.config import ConfigCheck
 from tests import damage
 from tests.corpus import case
 
@@ -146,7 +146,7 @@ def test_a_trainers_own_files_are_held_to_the_config_whatever_wraps_the_names(na
     def codes(change):
         names = change({tensor.name: tensor for tensor in checkpoint.role("model").values()})
         tensors = {f"model/{name}": replace(tensor, name=name) for name, tensor in names.items()}
-        return [finding.code.value for finding in check_config(replace(checkpoint, tensors=tensors)).findings]
+        return [finding.code.value for finding in ConfigCheck(replace(checkpoint, tensors=tensors)).verdict().findings]
 
     checkpoint = damage.read(case(name).checkpoint)
     assert codes(renamed("^", "_orig_mod.")) == []
