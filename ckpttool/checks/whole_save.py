@@ -18,13 +18,13 @@ from ckpttool.discovery.runs.names import step_number
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
 from ckpttool.discovery.saves.joining import JoinedModel
 from ckpttool.discovery.saves.save import Save
-from ckpttool.discovery.saves.state_files import as_container
 from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests, scan
 from ckpttool.engine.workers import Workers
+from ckpttool.formats.registry import format_of_state_file
 
 _WORST_LAST = (Status.NOT_APPLICABLE, Status.OK, Status.NOT_CHECKED)
 
@@ -97,7 +97,7 @@ def _containers_of_unread(save: Save) -> Iterator[Checkpoint]:
         for path, file in save.files.items():
             if file.path not in taken and kind_of(file) is FileKind.CONTAINER:
                 with suppress(DamagedError, UnsupportedError):
-                    yield as_container(path, file)
+                    yield format_of_state_file(path).read_opaque(path, file)
 
 
 def _overall(save: Save, by_model: Iterable[Sequence[Verdict]]) -> list[Verdict]:

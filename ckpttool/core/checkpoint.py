@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.core.arrays.records import Record, Source
@@ -65,6 +65,16 @@ class Checkpoint:
 
     def get(self, role: str, name: str) -> Tensor | None:
         return self.tensors.get(tensor_key(role, name))
+
+    def with_files_of(self, other: Checkpoint) -> Checkpoint:
+        """Returns this checkpoint with another's files, and with what was found in them."""
+        return replace(
+            self,
+            files=[*self.files, *other.files],
+            containers=[*self.containers, *other.containers],
+            lazy_pickles=[*self.lazy_pickles, *other.lazy_pickles],
+            findings=(*self.findings, *other.findings),
+        )
 
     @property
     def parts(self) -> frozenset[Part]:

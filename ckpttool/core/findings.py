@@ -111,6 +111,11 @@ class Finding:
         return f"{text} ({some_of(self.tensors)})" if self.tensors else text
 
 
+def status_of(findings: Iterable[Finding], otherwise: Status) -> Status:
+    found = {finding.code.status for finding in findings}
+    return next((status for status in (Status.FAILED, Status.WARNING) if status in found), otherwise)
+
+
 def some_of(names: Iterable[object], most: int = 4) -> str:
     """A list that stays one line long."""
     listed = [str(name) for name in names]

@@ -73,3 +73,8 @@ class TrainingState:
     """The remainder, under the framework's own names."""
     step_is_named: bool = False
     """No file records `step`, and it is the number in the save's name."""
+
+    @property
+    def updates(self) -> int | None:
+        """Returns the most updates that the optimizer has counted for any parameter."""
+        return max((p.step for p in self.parameters.values() if p.step is not None), default=None)

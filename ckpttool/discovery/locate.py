@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,11 +25,11 @@ from ckpttool.core.errors import (
 )
 from ckpttool.core.findings import Code, some_of
 from ckpttool.core.limits import NAME_LENGTH, TENSORS
-from ckpttool.discovery.parts import disagreeing_copies, in_parts
+from ckpttool.discovery.parts import Parts as Parts
+from ckpttool.discovery.parts import disagreeing_copies, in_parts, part_paths
 from ckpttool.discovery.recognition import (
     POINTERS,
     holds_a_save,
-    is_container,
     is_export,
     is_readable,
     is_run,
@@ -38,13 +38,13 @@ from ckpttool.discovery.recognition import (
 )
 from ckpttool.discovery.runs.final_model import require_final
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of, step_number
-from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, is_container, kind_by_name
 from ckpttool.discovery.saves.placeholders import explained, unread_placeholders
-from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
 from ckpttool.discovery.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.formats.base import Format, Place, Pointer, ReadOptions
 from ckpttool.formats.common.given_order import minding_order
+from ckpttool.formats.common.trainer_files import PIPELINE_INDEX
 from ckpttool.formats.registry import FORMATS, format_by_suffix, format_of_file
 from ckpttool.storage.files import File, Folder, dangling_link, dangling_links
 
@@ -58,9 +58,6 @@ class _Nested(Format):
 
 
 NESTED = _Nested()
-
-Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-"""Further folders of the same checkpoint, such as other nodes' disks."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +105,7 @@ class Located:
 def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:
     """With a `team`, every rank must call this, and then `read`."""
     text = os.fspath(path)
-    others = [parts] if isinstance(parts, str | os.PathLike) else parts
-    folder, file = in_parts([text, *(os.fspath(other) for other in others)], team)
+    folder, file = in_parts([text, *part_paths(parts)], team)
     if file:
         refuse_unread_file(file)
     found = _at_file(file, folder) if file else _in_folder(folder) or _below(folder) or _of_files(folder)
@@ -119,9 +115,9 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
         (refuse_unread if file else refuse_unread_below)(folder)
         for name, link in () if file else dangling_links(folder).items():
             raise NotACheckpointError(f"{text} is not a checkpoint: {name} {link}")
-        known = "DCP, Megatron, DeepSpeed, nanotron, FSDP, Hugging Face, safetensors, torch.save or HDF5"
-        empty = not (file or folder.files or folder.folders)
-        raise NotACheckpointError(f"{text} is not a checkpoint: " + ("it is empty" if empty else f"found no {known}"))
+        known = f"found none of {', '.join(format.title for format in FORMATS)}"
+        cause = known if file or folder.files or folder.folders else "it is empty"
+        raise NotACheckpointError(f"{text} is not a checkpoint: {cause}")
     return replace(found, team=team)
 
 
@@ -156,13 +152,9 @@ def _in_folder(folder: Folder) -> Located | None:
 
 
 def _pointed_at(run: Folder, pointer: Pointer, file: File, format: Format) -> Folder:
-    text = read_name(file)
-    try:
-        name = os.path.normpath(pointer.folder_name(text)) if text else ""
-    except ValueError:
-        name = ""
+    name = pointer.target(file) or ""
     if (step := run.find_folder(name)) is None:
-        cause = f"names {name:.80}, which is not there" if name else f"names no step: {text!r:.80}"
+        cause = f"names {name:.80}, which is not there" if name else f"names no step: {read_name(file)!r:.80}"
         if os.path.isabs(name) or name.startswith("../"):
             cause = f"names {name:.80}, which lies outside the run"
         if link := dangling_link(run.path_of(name)):

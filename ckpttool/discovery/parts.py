@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import NotACheckpointError, UsageError
@@ -16,8 +16,14 @@ from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.storage.parts import copies_below, copies_of, merged_folder
 from ckpttool.storage.urls import is_url, plain_path
 
+Parts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""Further folders of the same checkpoint, such as other nodes' disks."""
 _SMALL = 1 << 20
 """Copies up to this size are compared even when no tensor data is to be read."""
+
+
+def part_paths(parts: Parts) -> tuple[str, ...]:
+    return (os.fspath(parts),) if isinstance(parts, str | os.PathLike) else tuple(os.fspath(part) for part in parts)
 
 
 def in_parts(paths: Sequence[str], team: Team) -> tuple[Folder, File | None]:
@@ -25,11 +31,10 @@ def in_parts(paths: Sequence[str], team: Team) -> tuple[Folder, File | None]:
     first, *others = entries = [_entry(path) for path in paths]
     if team.size == 1 and first and not others:
         return (folder_of(first), first) if isinstance(first, File) else (first, None)
+    folders: list[Folder] = []
     for path, entry in zip(paths, entries, strict=True):
         if others and isinstance(entry, File):
             raise UsageError(f"{path} is a file; with --part, name each node's folder")
-    folders: list[Folder] = []
-    for path, entry in zip(paths, entries, strict=True):
         if not (found := on_all_nodes(folder_of(entry) if isinstance(entry, File) else entry, team)):
             raise NotACheckpointError(f"{path}: no such file or folder")
         folders += found

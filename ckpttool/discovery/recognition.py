@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from ckpttool.core.errors import (
-    StorageError,
-)
+from ckpttool.core.errors import StorageError
 from ckpttool.discovery.runs.names import is_numbered
-from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
-from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, is_container
+from ckpttool.formats.common.trainer_files import PIPELINE_INDEX
 from ckpttool.formats.registry import FORMATS
 from ckpttool.storage.files import Folder, UnreachableError
 
@@ -34,10 +32,6 @@ def is_run(folder: Folder) -> bool:
 
 def is_export(folder: Folder) -> bool:
     return next((format.is_export for format in FORMATS if format.recognises(folder)), False)
-
-
-def is_container(file_name: str) -> bool:
-    return kind_by_name(file_name) is FileKind.CONTAINER
 
 
 def is_saved_file(name: str) -> bool:

@@ -111,6 +111,8 @@ class Format:
     pointers: tuple[Pointer, ...] = ()
     own_files = re.compile(r"(?!)")
     """The names of its ranks' or shards' files. One that the reader does not claim is left from an earlier save."""
+    markers: tuple[str, ...] = ()
+    """The files that its framework writes last, and looks for. Without any, it fails on a missing rank file."""
     digest_list: DigestList | None = None
     is_export = False
     """Its files hold tensors for use elsewhere, so discovery ranks them below a save that a job resumes from."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from importlib.metadata import entry_points
+from typing import cast
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
@@ -16,7 +17,7 @@ from ckpttool.formats.hf.format import HuggingFace
 from ckpttool.formats.megatron.format import Megatron
 from ckpttool.formats.nanotron.format import Nanotron
 from ckpttool.formats.peft.format import Peft
-from ckpttool.formats.single.format import Hdf5, Safetensors, Torch
+from ckpttool.formats.single.format import Hdf5, OneFile, Safetensors, Torch
 from ckpttool.formats.trainer.format import Trainer
 from ckpttool.storage.files import File
 
@@ -67,9 +68,9 @@ def format_of_file(file: File) -> FileFormat | None:
     return next((format for format in _FILE_FORMATS if format.recognises_file(file)), None) or format_by_suffix(file)
 
 
-def format_of_state_file(name: str) -> Format:
+def format_of_state_file(name: str) -> OneFile:
     """Returns the format of a file that a trainer saved beside its model."""
-    return TARGETS[Safetensors.name if name.endswith(".safetensors") else Torch.name]
+    return cast(OneFile, TARGETS[Safetensors.name if name.endswith(".safetensors") else Torch.name])
 
 
 def namer_of(checkpoint: Checkpoint) -> Format:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 
 from ckpttool.checks.base import Verdict, not_applicable
 from ckpttool.checks.saves.resaved import is_outdated
@@ -19,7 +18,6 @@ from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.scan import Digests
-from ckpttool.formats.base import DigestList
 from ckpttool.formats.common import trainer_files
 from ckpttool.storage.files import File, Folder, entry_at
 
@@ -53,7 +51,7 @@ class SealCheck:
             step, own = located.place.folder, located.format.digest_list
             if own and own.name in step.files:
                 sizes = {name: file.size for name, file in step.files.items()}
-                self._load(step, step.files[own.name], partial(_with_sizes, own, sizes), None)
+                self._load(step, step.files[own.name], lambda source: own.read(source, sizes), None)  # noqa: B023
         pruned = set(map(save.located.home.path_of, pruned_from(save.located.home)))
         self.findings = [f for f in self.findings if f.file not in pruned or entry_at(f.file)]
         if not save.is_whole:
@@ -136,10 +134,6 @@ def _seals(save: Save) -> Iterator[tuple[Folder, File, File | None]]:
             yield own.folder, seal, own.file
 
 
-def _with_sizes(digests: DigestList, sizes: Mapping[str, int], source: File) -> Manifest:
-    return digests.read(source, sizes)
-
-
 def _change_code(path: str, sealed: SealedFile) -> Code:
     """Earlier releases sealed `trainer_state.json` as data."""
     is_data = sealed.kind == "data" and os.path.basename(path) != trainer_files.STATE
@@ -155,7 +149,5 @@ def _changes(expected: Expectation, digests: Digests, byte_map: ByteMap) -> Iter
         joins = ranges and (ranges[-1][1] == start or len(ranges) == _RANGES_SHOWN)
         ranges.append((ranges.pop()[0] if joins else start, stop))
     for start, stop in ranges:
-        hit = byte_map.tensors_in(file.path, start, stop)
-        yield Finding(
-            _change_code(file.path, sealed), f"does not match {expected.witness}", file.path, hit, (start, stop)
-        )
+        message, hit = f"does not match {expected.witness}", byte_map.tensors_in(file.path, start, stop)
+        yield Finding(_change_code(file.path, sealed), message, file.path, hit, (start, stop))

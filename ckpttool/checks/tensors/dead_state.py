@@ -9,12 +9,14 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import TrainingState
 from ckpttool.core.tensors import Role
+from ckpttool.formats.common.trainer_files import counts_every_optimizer
 
 _STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
 _MOMENTS = (Role.EXP_AVG, Role.EXP_AVG_SQ, "momentum_buffer")
 _SKIPPED_AT_FIRST = 32
 """Under float16, each step is skipped until the loss scale has come down from its start, which is at most 2**32."""
 _SKIPPED_LATER = 0.1
+_MOST_OPTIMIZERS = 4
 
 
 def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator[Finding]:
@@ -40,18 +42,15 @@ def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator
 
 def optimizer_behind(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Being ahead is no fault: PPO updates several times in each step, and fine-tuning starts counting again."""
-    state, updates = checkpoint.state, _updates(checkpoint.state)
+    state, updates = checkpoint.state, checkpoint.state.updates
     if not updates or not state.step or any(finding.code is Code.STEP_UNEXPECTED for finding in checkpoint.findings):
         return  # a reader that knows how its framework counts has said it better
     skipped = _SKIPPED_AT_FIRST if state.loss_scale is not None else _SKIPPED_AT_FIRST // 2  # torch starts at 2**16
-    expected = (state.step - _skipped(state)) / _optimizers_counted(checkpoint, updates)
+    optimizers = min(_MOST_OPTIMIZERS, -(-state.step // updates)) if counts_every_optimizer(checkpoint) else 1
+    expected = (state.step - _skipped(state)) / optimizers
     if updates < expected * (1 - _SKIPPED_LATER) - skipped:
         message = f"the optimizer has counted {updates} updates at step {state.step}; a resume may have lost its state"
         yield Finding(Code.STEP_UNEXPECTED, message)
-
-
-def _updates(state: TrainingState) -> int | None:
-    return max((parameter.step for parameter in state.parameters.values() if parameter.step is not None), default=None)
 
 
 def _skipped(state: TrainingState) -> int:
@@ -60,14 +59,8 @@ def _skipped(state: TrainingState) -> int:
 
 def _steps_trained(state: TrainingState) -> int:
     """Zero unless some update surely had gradients. Frameworks create the moments by one update without any."""
-    updates = _updates(state) or 0
+    updates = state.updates or 0
     if state.step is None:
         return updates if updates > 1 else 0
     all_skipped = state.loss_scale is not None and updates <= 1 and state.step <= _SKIPPED_AT_FIRST
     return 0 if all_skipped or state.step <= _skipped(state) else state.step
-
-
-def _optimizers_counted(checkpoint: Checkpoint, updates: int) -> int:
-    """Lightning's step is the sum over all optimizers, of which a job has a few."""
-    is_lightning = checkpoint.dialect == "lightning" or any("lightning" in key for key in checkpoint.state.other)
-    return min(4, -(-(checkpoint.state.step or 1) // updates)) if is_lightning else 1

@@ -46,6 +46,10 @@ def is_torch_file(source: Source) -> bool:
     return read_bytes(source, 0, min(source.size, _HEAD)).startswith((LOCAL_MAGIC, *LEGACY_MAGICS))
 
 
+def is_pickled(source: Source) -> bool:
+    return is_torch_file(source) or read_bytes(source, 0, min(source.size, 1)) == pickle.PROTO
+
+
 def read_torch(source: Source, offset: int = 0, length: int | None = None) -> TorchFile:
     """Read a whole file, or the part of one that a `torch.save` wrote."""
     whole = Record(source, offset, source.size - offset if length is None else length)

@@ -6,10 +6,7 @@ import re
 from contextlib import suppress
 
 from ckpttool.containers.text import read_json
-from ckpttool.core.errors import (
-    DamagedError,
-    UsageError,
-)
+from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import named_step
 from ckpttool.formats.base import Place

@@ -12,7 +12,7 @@ from ckpttool.containers.seal import seal_name
 from ckpttool.core.errors import CkpttoolError, StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Located, Parts, locate
-from ckpttool.discovery.parts import in_parts
+from ckpttool.discovery.parts import in_parts, part_paths
 from ckpttool.discovery.runs.members import (
     format_in,
     has_trainer_name,
@@ -78,14 +78,12 @@ class Run:
                     f"{self.folder.path_of(pointer)} names {target}, and a hidden or nested folder is not taken for "
                     "a save of the run; verify it by itself, or move it"
                 )
-        if not self.saves and (closed := [name for name in self.others if is_closed(self.folder.folders[name])]):
-            raise DeniedError(
-                f"cannot tell whether {some_of(closed)} in {self.folder.path} are saves: Permission denied"
-            )
         if self.saves:
             return
-        if unknown := possible_saves(self.folder, self.others):
-            raise UsageError(f"cannot tell whether {some_of(unknown)} in {self.folder.path} are saves; verify each")
+        if closed := some_of(name for name in self.others if is_closed(self.folder.folders[name])):
+            raise DeniedError(f"cannot tell whether {closed} in {self.folder.path} are saves: Permission denied")
+        if unknown := some_of(possible_saves(self.folder, self.others)):
+            raise UsageError(f"cannot tell whether {unknown} in {self.folder.path} are saves; verify each")
 
     def require_run_folder(self) -> None:
         if self.is_one_save:
@@ -95,10 +93,6 @@ class Run:
 def _is_out_of_sight(run: Folder, target: str) -> bool:
     """A DeepSpeed tag is any text, such as `epoch1/step300`."""
     return ("/" in target or target.startswith(".")) and run.find_folder(target) is not None
-
-
-def part_paths(parts: Parts) -> tuple[str, ...]:
-    return (os.fspath(parts),) if isinstance(parts, str | os.PathLike) else tuple(os.fspath(part) for part in parts)
 
 
 def _parts_of(entry: File | Folder) -> tuple[str, ...]:
@@ -155,14 +149,12 @@ def saves_before(save: Located) -> tuple[str, ...]:
 
 def run_around(path: str) -> str | None:
     """The run folder that a path is, or is a save of."""
-    above = os.path.dirname(path) or os.curdir
     with suppress(CkpttoolError):
         if (run := read_run(path)).pointers or (run.saves and not run.is_one_save):
             return path
     with suppress(CkpttoolError):
-        name = os.path.basename(path)
-        if is_numbered(name) or pointing_format(folder_at(above)):
-            return above
+        above = os.path.dirname(path) or os.curdir
+        return above if is_numbered(os.path.basename(path)) or pointing_format(folder_at(above)) else None
     return None
 
 
@@ -178,16 +170,8 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
         return save.position is None, save.position, save.name in pointed, sizes[series_of(save.name)], numbers
 
     trainer = any(map(is_trainers, by_name.values()))
-    saves = (
-        RunEntry(
-            e.path,
-            steps[name],
-            positions.get(name),
-            trainer_files.STATE if trainer and has_trainer_name(e) else None,
-            _parts_of(e),
-        )
-        for name, e in by_name.items()
-    )
+    last = {name: trainer_files.STATE for name, entry in by_name.items() if trainer and has_trainer_name(entry)}
+    saves = (RunEntry(e.path, steps[n], positions.get(n), last.get(n), _parts_of(e)) for n, e in by_name.items())
     ordered: list[RunEntry] = []
     before: dict[str, tuple[str, ...]] = {}
     for save in sorted(saves, key=order):

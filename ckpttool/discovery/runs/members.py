@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
-from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name
-from ckpttool.discovery.saves.trainer_rules import PIPELINE_INDEX
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name, may_hold_state
 from ckpttool.formats.base import Format
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.trainer_files import PIPELINE_INDEX
 from ckpttool.formats.registry import FORMATS, format_by_suffix
 from ckpttool.storage.files import DeniedError, File, Folder, dangling_links, folder_at
 from ckpttool.storage.urls import is_url
 
-_MAY_BE_STATE = (FileKind.CONTAINER, FileKind.UNKNOWN)
+T = TypeVar("T")
 _SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights", re.IGNORECASE)
-_FRAMEWORK_SERIES = frozenset(
+_USUAL_SERIES = frozenset(
     {"#", "iter_#", "global_step#", "global_step_#", "step-#", "checkpoint-#", "checkpoint_#", "step_#", "step#"}
 )
 
@@ -46,13 +47,13 @@ def unreadable_members(run: Folder, has_others: bool) -> list[File | Folder]:
 def possible_saves(run: Folder, other_folders: Iterable[str]) -> list[str]:
     """In a run without any save that is recognised: the names of whatever may be one all the same."""
     folders = [name for name in other_folders if is_numbered(name) or _may_hold_saves(run.folders[name])]
-    links = [name for name in dangling_links(run) if kind_by_name(name) in _MAY_BE_STATE]
+    links = [name for name in dangling_links(run) if may_hold_state(name)]
     return [*folders, *filter(_may_be_save, run.files), *links]
 
 
 def _members(run: Folder, final: Format | None) -> list[File | Folder]:
     folders = {name: folder for name, folder in run.folders.items() if not (name.startswith(".") or _is_alias(folder))}
-    known = {name: format for name, folder in folders.items() if (format := _readable_format(folder))}
+    known = {name: format for name, folder in folders.items() if (format := _if_readable(format_in, folder))}
     if final and not final.recognises(run):  # the final model's own step is no save of the run
         folders = {name: f for name, f in folders.items() if not final.recognises(f)}
         known = {name: format for name, format in known.items() if name in folders}
@@ -61,12 +62,12 @@ def _members(run: Folder, final: Format | None) -> list[File | Folder]:
     names = [name for name, format in known.items() if not format.is_export or is_trainers(folders[name])]
     names = [name for name in names if not known[name].is_copy(folders[name])] or names
     if not (framework or any(map(is_numbered, names))):
-        nested = [name for name, f in folders.items() if name not in known and is_numbered(name) and _holds_saves(f)]
+        nested = (n for n, f in folders.items() if n not in known and is_numbered(n) and _if_readable(holds_a_save, f))
         names = [*(names or known), *nested]
     if not framework:
         names = _of_one_job(run, names)
     # A save that has only begun, or that cannot be listed, shows by its name alone.
-    series = {series_of(name) for name in names} or _FRAMEWORK_SERIES - (set() if framework else {"#"})
+    series = {series_of(name) for name in names} or _USUAL_SERIES - (set() if framework else {"#"})
     # One with a name of its own that we may not look into is a save if the pointer says so.
     names += [name for name in pointer_targets(run).values() if name in folders and is_closed(folders[name])]
     found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
@@ -108,14 +109,14 @@ def _is_nested_save(folder: Folder) -> bool:
 
 def _has_steps_inside(folder: Folder, format: Format) -> bool:
     """Apart from the one that a trainer's folder wraps."""
-    inner = (f for name, f in folder.folders.items() if is_numbered(name) and _holds_saves(f))
+    inner = (f for name, f in folder.folders.items() if is_numbered(name) and _if_readable(holds_a_save, f))
     return any(format.recognises(folder) or not format.recognises(step) for step in inner)
 
 
 def _of_one_job(run: Folder, names: list[str]) -> list[str]:
     """Without copies and temporaries, such as `step-100.bak` and `tmp-checkpoint-500`."""
     numbered = {series_of(name) for name in names if is_numbered(name)}
-    own = numbered & _FRAMEWORK_SERIES or numbered
+    own = numbered & _USUAL_SERIES or numbered
     if len(own) > 1:
         raise UsageError(f"{run.path} holds the saves of several runs ({some_of(sorted(own))}); give each a folder")
     return [name for name in names if series_of(name) not in numbered - own]
@@ -128,11 +129,10 @@ def _is_alias(entry: File | Folder) -> bool:
     return os.path.dirname(os.path.realpath(entry.path)) == os.path.realpath(os.path.dirname(entry.path))
 
 
-def _readable_format(folder: Folder) -> Format | None:
-    try:
-        return format_in(folder)
-    except StorageError:
-        return None
+def _if_readable(look: Callable[[Folder], T], folder: Folder) -> T | None:
+    with suppress(StorageError):
+        return look(folder)
+    return None
 
 
 def is_closed(folder: Folder) -> bool:
@@ -143,22 +143,14 @@ def is_closed(folder: Folder) -> bool:
     return False
 
 
-def _holds_saves(folder: Folder) -> bool:
-    try:
-        return holds_a_save(folder)
-    except StorageError:
-        return False
-
-
 def has_trainer_name(entry: File | Folder) -> bool:
     return series_of(entry.name) == trainer_files.SERIES
 
 
 def is_trainers(entry: File | Folder) -> bool:
-    try:
-        return has_trainer_name(entry) and isinstance(entry, Folder) and trainer_files.is_trainers(entry.files)
-    except StorageError:
+    if not (isinstance(entry, Folder) and has_trainer_name(entry)):
         return False
+    return bool(_if_readable(lambda folder: trainer_files.is_trainers(folder.files), entry))
 
 
 def _is_unknown_save(file_name: str) -> bool:
@@ -177,6 +169,6 @@ def _may_hold_saves(folder: Folder, depth: int = 2) -> bool:
         if folder.name in NO_STATE_FOLDERS:
             return False
         if is_numbered(folder.name) or _SAVE_WORD.search(folder.name) or format_in(folder):
-            return any(kind_by_name(file.name) in _MAY_BE_STATE for _, file in folder.walk())
+            return any(may_hold_state(file.name) for _, file in folder.walk())
         return depth > 0 and any(_may_hold_saves(inner, depth - 1) for inner in folder.folders.values())
     return False

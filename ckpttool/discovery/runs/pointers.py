@@ -7,8 +7,7 @@ from ckpttool.formats.registry import FORMATS
 from ckpttool.storage.files import Folder
 
 POINTER_FILES = tuple(name for format in FORMATS for name in format.pointer_files)
-MARKERS = (".metadata.json", ".metadata", "metadata.json", "model_config.json", "trainer_state.json")
-"""What the frameworks write last, and look for. One that has no such file fails on any missing rank file."""
+MARKERS = frozenset(name for format in FORMATS for name in format.markers)
 
 
 def pointing_format(run: Folder) -> Format | None:

@@ -3,58 +3,49 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
-from ckpttool.discovery.saves.state_files import read_as_state
-from ckpttool.formats import single
 from ckpttool.formats.base import Format
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.opaque import Unknown, set_aside
-from ckpttool.storage.files import File, folder_of
+from ckpttool.formats.registry import format_of_state_file
+from ckpttool.storage.files import File, Folder, folder_of
 
 
-def never_opened(files: Sequence[File], parsed: Collection[str], format: Format) -> Iterator[File]:
-    """A format's data files are opened only when they are wanted, so those beside an index that was parsed count."""
-    indexed = {os.path.dirname(path) for path in parsed}
-    for file in files:
-        is_data = format.own_files.fullmatch(file.name) and os.path.dirname(file.path) in indexed
-        if file.size and file.path not in parsed and not is_data:
-            yield file
-
-
-def opened(files: Sequence[File]) -> tuple[list[Checkpoint], list[File]]:
-    """Returns the containers among these files, and the files that cannot be checked."""
+def open_carried(files: Sequence[File], parsed: Collection[str], format: Format) -> tuple[list[Checkpoint], list[File]]:
+    """Returns the containers among the files that were not parsed, and those of them that cannot be checked."""
+    # A format's data files are opened only when they are wanted, so those beside an index that was parsed count.
+    indexed, seen = {os.path.dirname(path) for path in parsed}, set(parsed)
     found: list[Checkpoint] = []
     unchecked = []
     for file in sorted(files, key=lambda file: file.name != INDEX):
-        if any(file.path == own.path for container in found for own in container.files):
+        is_data = format.own_files.fullmatch(file.name) and os.path.dirname(file.path) in indexed
+        if is_data or not file.size or file.path in seen:
             continue
+        bare = Checkpoint(format.name, {}, TrainingState(), Topology(), [file])
         try:
             if file.name == INDEX:
-                found.append(_store(file))
+                found.append(_with_store(bare, folder_of(file)))
+                seen.update(own.path for own in found[-1].files)
             elif (kind := kind_of(file)) is FileKind.CONTAINER:
-                found.append(read_as_state(file.name, file))
+                found.append(format_of_state_file(file.name).read_carried(file.name, file))
             elif kind is FileKind.UNKNOWN:
                 unchecked.append(file)
         except UnsupportedError:
             unchecked.append(file)
         except DamagedError as error:
-            found.append(replace(_empty([file]), findings=error.findings))
+            found.append(replace(bare, findings=error.findings))
     return found, unchecked
 
 
-def _store(index: File) -> Checkpoint:
+def _with_store(bare: Checkpoint, folder: Folder) -> Checkpoint:
     from ckpttool.formats.common.dcp_store.read import Store
 
-    store = Store(folder := folder_of(index))
+    store = Store(folder)
     tensors, opaque = set_aside([Unknown(folder.name, store.arrays, "it is only carried along")])
-    return replace(_empty([]), tensors=by_key(tensors), files=store.files, containers=store.containers, opaque=opaque)
-
-
-def _empty(files: Sequence[File]) -> Checkpoint:
-    return Checkpoint(single.TORCH, {}, TrainingState(), Topology(), files)
+    return replace(bare, tensors=by_key(tensors), files=store.files, containers=store.containers, opaque=opaque)

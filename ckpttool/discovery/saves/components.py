@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ckpttool.containers.parsed import noting_parsed
 from ckpttool.containers.signatures import LFS_POINTER_SIZES, placeholder
@@ -24,18 +23,25 @@ from ckpttool.core.errors import (
     UsageError,
     unless_malformed,
 )
+from ckpttool.core.findings import Finding
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import NESTED, Located, export_in, nested_in
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered
 from ckpttool.discovery.runs.pointers import POINTER_FILES
-from ckpttool.discovery.saves.carried import never_opened, opened
-from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name, kind_of
+from ckpttool.discovery.saves.carried import open_carried
+from ckpttool.discovery.saves.file_kinds import (
+    NO_STATE_FOLDERS,
+    FileKind,
+    is_container,
+    kind_of,
+    may_hold_state,
+)
 from ckpttool.discovery.saves.placeholders import explained
 from ckpttool.discovery.saves.pruned import OUR_FILES
-from ckpttool.discovery.saves.state_files import PROGRESS, rank_of, read_rank_files, read_state_file, with_rank
 from ckpttool.formats.base import Place, ReadOptions
+from ckpttool.formats.common.trainer_files import PROGRESS, with_rank
 from ckpttool.formats.registry import format_of_state_file
 from ckpttool.storage.files import File, Folder, ancestry, dangling_links
 
@@ -73,6 +79,13 @@ class Component:
         return self.checkpoint.parts if self.checkpoint else frozenset()
 
     @property
+    def findings(self) -> Sequence[Finding]:
+        """Returns what its reader found, whether or not that stopped it."""
+        if isinstance(self.error, DamagedError):
+            return self.error.findings
+        return self.checkpoint.findings if self.checkpoint else ()
+
+    @property
     def is_understood(self) -> bool:
         """False for a file whose content is no known part of a run, or has tensors that are none."""
         own = self.checkpoint
@@ -93,17 +106,22 @@ class Contents:
     """All of the save's files but its seals, by relative path."""
     loose: Mapping[str, FileKind]
     """Those that are in no component."""
-    other_saves: Sequence[str]
+    other_saves: Sequence[str] = ()
     """Folders inside it that hold other steps."""
-    folders: Sequence[Folder]
+    folders: Sequence[Folder] = ()
     """Its own, from the top down."""
     skipped: Sequence[str] = ()
     """Folders inside it that hold no state, such as `.git`."""
 
+    @property
+    def unchecked(self) -> list[str]:
+        carried = {file.path for component in self.components for file in component.unchecked}
+        return [p for p, f in self.files.items() if self.loose.get(p) is FileKind.UNKNOWN or f.path in carried]
+
 
 def contents_of(root: Located, options: ReadOptions) -> Contents:
     if file := root.place.file:
-        return Contents([_read(ROOT, root, options, is_root=True)], {file.name: file}, {}, (), ())
+        return Contents([_read(ROOT, root, options, is_root=True)], {file.name: file}, {})
     return _Walk(root, options).contents()
 
 
@@ -149,7 +167,7 @@ class _Walk:
         if not self._on_the_way.isdisjoint(os.path.abspath(place.path) for place in folder.places):
             # A model in a folder from which a format takes only documents, such as Megatron's `tokenizer/`.
             if not self._is_claimed(folder) and (found := export_in(folder)):
-                self._add(_read(path, replace(found, team=self._root.team), self._options))
+                self._add_folder(path, found)
         elif self._is_another_step(path, folder):
             self._other_saves.append(path)
             return False
@@ -167,11 +185,10 @@ class _Walk:
             if found and found.format is NESTED:  # a run inside the save, whose newest step is nested itself
                 self._on_the_way.update(ancestry(os.path.abspath(found.home.path)))
             elif found:
-                self._add(_read(path, replace(found, team=self._root.team), self._options))
+                self._add_folder(path, found)
 
     def _is_claimed(self, folder: Folder) -> bool:
-        containers = (file for name, file in folder.files.items() if kind_by_name(name) is FileKind.CONTAINER)
-        return any(_absolute(file) in self._owners for file in containers)
+        return any(is_container(name) and _absolute(file) in self._owners for name, file in folder.files.items())
 
     def _is_another_step(self, path: str, folder: Folder) -> bool:
         above = os.path.dirname(os.path.abspath(folder.path))
@@ -183,6 +200,9 @@ class _Walk:
         """Nothing tells which folders below such a component are its own, unless it is an export, which has none."""
         owners = filter(None, map(self._own_folders.get, ancestry(os.path.abspath(folder.path))))
         return any(owner.error and not owner.located.format.is_export for owner in owners)
+
+    def _add_folder(self, path: str, found: Located) -> None:
+        self._add(_read(path, replace(found, team=self._root.team), self._options))
 
     def _add(self, component: Component) -> None:
         self._components.append(component)
@@ -211,14 +231,12 @@ class _Walk:
 
     def _read_files(self, name: str, files: list[File]) -> Component | None:
         """None for a container that is whole as far as can be told, and uses something that is not handled."""
-        folder, first = self._folders[posixpath.dirname(name)], files[0]
-        located = Located(format_of_state_file(name), Place(folder, file=first), self._root.team)
-        read: Callable[[], Checkpoint] = partial(read_state_file, name, first, self._options)
-        if rank_of(first.name) is not None:
-            read = partial(read_rank_files, name, files, folder)
+        folder, format = self._folders[posixpath.dirname(name)], format_of_state_file(name)
+        located = Located(format, Place(folder, file=files[0]), self._root.team)
         try:
-            with unless_malformed(f"{first.path} is not laid out as a trainer's state is"):
-                return Component(name, located, read(), files, parsed=[file.path for file in files])
+            with unless_malformed(f"{files[0].path} is not laid out as a trainer's state is"):
+                checkpoint = format.read_state(name, files, folder, self._options)
+            return Component(name, located, checkpoint, files, parsed=[file.path for file in files])
         except DamagedError as error:
             return Component(name, located, None, files, DamagedError(*explained(error.findings)))
         except (UnsupportedError, NotACheckpointError):
@@ -232,7 +250,7 @@ def _read(name: str, located: Located, options: ReadOptions, is_root: bool = Fal
     except _UNREADABLE as error:
         return Component(name, located, None, (), error, is_root)
     files = [file for file in checkpoint.files if isinstance(file, File)]
-    carried, unchecked = opened([] if located.place.file else list(never_opened(files, parsed, located.format)))
+    carried, unchecked = open_carried([] if located.place.file else files, parsed, located.format)
     # As the component's own, their checksums and their faults also stop a write.
     containers = [*checkpoint.containers, *(container for own in carried for container in own.containers)]
     findings = (*checkpoint.findings, *(finding for own in carried for finding in own.findings))
@@ -242,7 +260,7 @@ def _read(name: str, located: Located, options: ReadOptions, is_root: bool = Fal
 
 def _was_not_downloaded(file: File) -> bool:
     """A clone may well have fetched the model's own weights, and none of the other large files of its repository."""
-    is_state = "optimizer" in file.name or kind_by_name(file.name) is not FileKind.CONTAINER
+    is_state = "optimizer" in file.name or not is_container(file.name)
     return not is_state and file.size in LFS_POINTER_SIZES and placeholder(Record(file, 0, file.size)) is not None
 
 
@@ -252,9 +270,9 @@ def _absolute(file: File) -> str:
 
 def _refuse_dangling_links(folders: Iterable[Folder], components: Sequence[Component]) -> None:
     """What lies behind such a link may be a component. A reader that misses a file has said so itself."""
-    if any(c.checkpoint is None or any(finding.failed for finding in c.checkpoint.findings) for c in components):
+    if any(c.checkpoint is None or any(finding.failed for finding in c.findings) for c in components):
         return
     for folder in folders:
         for name, link in dangling_links(folder).items():
-            if kind_by_name(name) in (FileKind.CONTAINER, FileKind.UNKNOWN):
+            if may_hold_state(name):
                 raise StorageError(f"{folder.path_of(name)} {link}; mount or restore it, or remove the link")

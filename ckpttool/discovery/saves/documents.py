@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.containers.signatures import not_a, placeholder, wrong_content
-from ckpttool.containers.text import read_any_json, read_yaml
+from ckpttool.containers.text import read_any_json, read_json, read_yaml
 from ckpttool.core.arrays.records import Record, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import TEXT_BYTES
-from ckpttool.storage.files import File
+from ckpttool.discovery.saves.file_kinds import may_hold_state
+from ckpttool.formats.common.trainer_files import PIPELINE_INDEX
+from ckpttool.formats.common.trainer_rules import absent_trainer_files
+from ckpttool.storage.files import File, Folder
 
 # A broken file under any other name, such as someone's `eval_results.json`, is no reason to roll a run back.
 _LOADED = re.compile(r"config|token|vocab|merges|template|state|info|index|metadata|piece|\.model$", re.IGNORECASE)
@@ -81,3 +85,17 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + count + 1
     return 0, len(data) + 1
+
+
+def absent_files(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
+    """Reports the files that the save's trainer, or its pipeline's index, calls for and that are not there."""
+    yield from absent_trainer_files(home, files)
+    # diffusers lists each component as `name: [library, class]`. A model's folder has a `config.json`.
+    with suppress(DamagedError):  # reported by `document_faults`
+        for name, entry in read_json(files[PIPELINE_INDEX]).items() if PIPELINE_INDEX in files else ():
+            if isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry):
+                names = [path.removeprefix(f"{name}/") for path in files if path.startswith(f"{name}/")]
+                has_weights = any(map(may_hold_state, names))
+                if not names or ("config.json" in names and not has_weights):
+                    what = "has no weights" if names else "is missing"
+                    yield Finding(Code.COMPONENT_MISSING, f"is in {PIPELINE_INDEX}, and {what}", home.path_of(name))

@@ -6,13 +6,13 @@ import re
 from enum import Enum
 
 from ckpttool.containers.signatures import wrong_content
-from ckpttool.containers.torch.read import is_torch_file
-from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.containers.torch.read import is_pickled, is_torch_file
+from ckpttool.core.arrays.records import Record
 from ckpttool.discovery.saves.pruned import OUR_FILES
+from ckpttool.formats.common.trainer_files import NUMPY_FILES
+from ckpttool.formats.registry import FORMATS
 from ckpttool.storage.files import File
 
-NUMPY_FILES = (".npy", ".npz")
-PICKLE_MARK = b"\x80"
 NO_STATE_FOLDERS = frozenset({".git", ".cache", "__pycache__", "wandb", "lost+found"})
 
 
@@ -49,6 +49,14 @@ def kind_by_name(name: str) -> FileKind:
     return kind or (FileKind.NO_STATE if _NO_STATE.fullmatch(name) else FileKind.UNKNOWN)
 
 
+def may_hold_state(name: str) -> bool:
+    return kind_by_name(name) in (FileKind.CONTAINER, FileKind.UNKNOWN)
+
+
+def is_container(name: str) -> bool:
+    return kind_by_name(name) is FileKind.CONTAINER
+
+
 def kind_of(file: File) -> FileKind:
     """By name, and by content where the name does not settle it."""
     kind = kind_by_name(file.name)
@@ -56,12 +64,8 @@ def kind_of(file: File) -> FileKind:
         return FileKind.CONTAINER
     if kind is FileKind.UNKNOWN and not file.size:
         return FileKind.NO_STATE  # a marker, such as `done`
-    if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith((".zip", ".distcp")):
-        return FileKind.CONTAINER
+    if kind is FileKind.UNKNOWN and is_torch_file(file) and not file.name.endswith(".zip"):
+        return kind if any(format.own_files.fullmatch(file.name) for format in FORMATS) else FileKind.CONTAINER
     if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or wrong_content(Record(file, 0, file.size))):
         return FileKind.UNKNOWN  # compressed, or in an old protocol
     return kind
-
-
-def is_pickled(file: File) -> bool:
-    return is_torch_file(file) or read_bytes(file, 0, min(file.size, 1)) == PICKLE_MARK

@@ -131,20 +131,13 @@ def _with(model: Checkpoint, other: Checkpoint, name: str, takes_files: bool) ->
     renamed = {key: _renamed(tensor, names, model, name) for key, tensor in other.tensors.items()}
     parameters = {names.get(stored, stored): state for stored, state in other.state.parameters.items()}
     kinds = dict.fromkeys(parameters, Kind.FROZEN) | {t.name: Kind.TRAINED for t in renamed.values()}
-    classed = (
-        replace(t, kind=kinds.get(t.alias_of or t.name, t.kind)) if t.role == Role.MODEL else t
-        for t in model.tensors.values()
-    )
+    classed = (replace(t, kind=kinds.get(t.alias_of or t.name, t.kind)) for t in model.role(Role.MODEL).values())
     opaque = (replace(state, keys=tuple(renamed[key].key for key in state.keys)) for state in other.opaque)
     return replace(
-        model,
-        tensors=by_key([*classed, *renamed.values()]),
+        model.with_files_of(replace(other, findings=(*other.findings, *remarks))),
+        tensors=by_key([*{**model.tensors, **by_key(classed)}.values(), *renamed.values()]),
         state=_merged(model.state, replace(other.state, parameters=parameters), name),
         topology=other.topology if model.topology == Topology() else model.topology,
-        files=[*model.files, *other.files],
-        containers=[*model.containers, *other.containers],
-        lazy_pickles=[*model.lazy_pickles, *other.lazy_pickles],
-        findings=(*model.findings, *other.findings, *remarks),
         assumptions=tuple(dict.fromkeys((*model.assumptions, *other.assumptions, *assumptions))),
         unresolved=model.unresolved or other.unresolved,
         opaque=(*model.opaque, *opaque),

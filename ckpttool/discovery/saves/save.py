@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import DamagedError, NotACheckpointError, UsageError
@@ -16,14 +16,14 @@ from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import NESTED, Located
 from ckpttool.discovery.runs.names import named_step
 from ckpttool.discovery.saves.components import Component, Contents, contents_of
-from ckpttool.discovery.saves.documents import document_faults, is_loaded
+from ckpttool.discovery.saves.documents import absent_files, document_faults, is_loaded
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_by_name
 from ckpttool.discovery.saves.joining import JoinedModel, join, orphans
 from ckpttool.discovery.saves.pruned import pruned_from
-from ckpttool.discovery.saves.trainer_rules import absent_files, step_faults
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.given_order import NO_OPTIMIZER
-from ckpttool.storage.files import File, Folder
+from ckpttool.formats.common.trainer_rules import step_faults
+from ckpttool.storage.files import File
 
 _FOREIGN = (FileKind.NO_STATE, FileKind.UNKNOWN)
 _OF_A_MODEL = (".txt", ".md", ".py")
@@ -32,21 +32,15 @@ _FOR_INFERENCE = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetens
 
 
 @dataclass(frozen=True)
-class Save:
+class Save(Contents):
+    """A save has its main model as the first of its components, and of its models."""
+
+    _: KW_ONLY
     located: Located
-    components: Sequence[Component]
-    """The main model first."""
     models: Sequence[JoinedModel]
-    files: Mapping[str, File]
-    """By path relative to the save."""
-    loose: Mapping[str, FileKind]
-    """The files that are in no component."""
-    folders: Sequence[Folder]
     findings: tuple[Finding, ...]
     """About its documents, and files that are missing or cannot be checked."""
     assumptions: tuple[str, ...] = ()
-    skipped: Sequence[str] = ()
-    """Folders inside it that hold no state, such as `.git`."""
     is_whole: bool = True
     """False if `--component` has picked a part of it."""
 
@@ -80,18 +74,12 @@ class Save:
     @property
     def faults(self) -> list[Finding]:
         """Why components are too damaged to be read."""
-        errors = (component.error for component in self.components)
-        return [finding for error in errors if isinstance(error, DamagedError) for finding in error.findings]
+        return [finding for component in self.components if component.error for finding in component.findings]
 
     @property
     def read_files(self) -> list[File]:
         """Those that a verdict rests on. A log may go on growing meanwhile."""
         return [file for path, file in self.files.items() if self.loose.get(path) in (None, FileKind.DOCUMENT)]
-
-    @property
-    def unchecked(self) -> list[str]:
-        carried = {file.path for component in self.components for file in component.unchecked}
-        return [p for p, f in self.files.items() if self.loose.get(p) is FileKind.UNKNOWN or f.path in carried]
 
     def named(self, wanted: str) -> list[Component]:
         """The component of this name, with or without its suffix, or those in the folder of this name."""
@@ -127,28 +115,7 @@ class Save:
             notes = [f"the model is the folder's own, without {some_of(beside)}"] * bool(beside)
             whole = replace(own, files=whole.files, assumptions=(*own.assumptions, *notes))
         for model in further:
-            own, state = model.checkpoint, model.checkpoint.state
-            extras = [
-                Tensor(Role.EXTRA, f"{model.name}.{t.role}.{t.name}", t.array, replicas=t.replicas)
-                for t in own.tensors.values()
-            ]
-            counters = {
-                name: [parameter.step, dict(parameter.settings)] for name, parameter in state.parameters.items()
-            }
-            theirs = {"step": state.step, "parameters": counters, "scheduler": state.scheduler}
-            whole = replace(
-                whole,
-                tensors=by_key([*whole.tensors.values(), *extras]),
-                state=replace(whole.state, other={**whole.state.other, model.name: theirs}),
-                files=[*whole.files, *own.files],
-                containers=[*whole.containers, *own.containers],
-                lazy_pickles=[*whole.lazy_pickles, *own.lazy_pickles],
-                findings=(*whole.findings, *own.findings),
-                opaque=(
-                    *whole.opaque,
-                    *(replace(o, keys=tuple(_as_extra(model, k) for k in o.keys)) for o in own.opaque),
-                ),
-            )
+            whole = _with_extras(whole, model.checkpoint, model.name)
         documents = [self.files[path] for path, kind in self.loose.items() if kind is FileKind.DOCUMENT]
         return replace(
             whole,
@@ -158,8 +125,20 @@ class Save:
         )
 
 
-def _as_extra(model: JoinedModel, key: str) -> str:
-    return f"{Role.EXTRA}/{model.name}.{key.replace('/', '.', 1)}"
+def _with_extras(whole: Checkpoint, other: Checkpoint, model: str) -> Checkpoint:
+    def renamed(key: str) -> str:
+        return f"{model}.{key.replace('/', '.', 1)}"
+
+    extras = (Tensor(Role.EXTRA, renamed(t.key), t.array, replicas=t.replicas) for t in other.tensors.values())
+    counters = {name: [own.step, dict(own.settings)] for name, own in other.state.parameters.items()}
+    theirs = {"step": other.state.step, "parameters": counters, "scheduler": other.state.scheduler}
+    opaque = (replace(o, keys=tuple(f"{Role.EXTRA}/{renamed(k)}" for k in o.keys)) for o in other.opaque)
+    return replace(
+        whole.with_files_of(other),
+        tensors=by_key([*whole.tensors.values(), *extras]),
+        state=replace(whole.state, other={**whole.state.other, model: theirs}),
+        opaque=(*whole.opaque, *opaque),
+    )
 
 
 def read_save(located: Located, options: ReadOptions, component: str | None = None, resumable: bool = False) -> Save:
@@ -179,17 +158,8 @@ def read_save(located: Located, options: ReadOptions, component: str | None = No
     if contents.other_saves and located.format is not NESTED:
         assumptions.append(f"this is the run's final model, and not one of its saves ({some_of(contents.other_saves)})")
     findings = (*_about_files(located, contents, options.resolve), *_runs_apart(models), *orphans(components))
-    save = Save(
-        located,
-        components,
-        models,
-        contents.files,
-        contents.loose,
-        contents.folders,
-        findings,
-        tuple(assumptions),
-        contents.skipped,
-    )
+    contents = replace(contents, components=components)
+    save = Save(**vars(contents), located=located, models=models, findings=findings, assumptions=tuple(assumptions))
     return save if component is None else _picked(save, component)
 
 
@@ -216,21 +186,16 @@ def _with_step(model: JoinedModel, save: Located) -> JoinedModel:
         return model
     if model.head.is_root and len(model.components) == 1:
         return model
-    updates = max(
-        (parameter.step for parameter in state.parameters.values() if parameter.step is not None), default=None
-    )
     named = named_step(save.home.name)
-    state = replace(state, step=updates if named is None else named, step_is_named=named is not None)
+    state = replace(state, step=state.updates if named is None else named, step_is_named=named is not None)
     return replace(model, checkpoint=replace(model.checkpoint, state=state))
 
 
 def _about_files(located: Located, contents: Contents, read_data: bool) -> Iterator[Finding]:
     if located.place.file:
         return
-    told = {finding.file for c in contents.components if c.checkpoint for finding in c.checkpoint.findings}
-    told |= {f.file for c in contents.components if isinstance(c.error, DamagedError) for f in c.error.findings}
-    told |= {path for component in contents.components for path in component.parsed}
-    carried = {file.path for component in contents.components for file in component.unchecked}
+    told = {path for c in contents.components for path in (*c.parsed, *(finding.file for finding in c.findings))}
+    unchecked = set(contents.unchecked)
     strict = [c for c in contents.components if not c.located.format.is_export]
     step_folders = {component.located.place.folder.path for component in strict}
     for path, file in contents.files.items():
@@ -239,7 +204,7 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
             yield from document_faults(file, read_data)
         elif kind is FileKind.LEFTOVER or (kind in _FOREIGN and _is_among_ranks(file, step_folders)):
             yield Finding(Code.FILE_STRAY, "is no part of the checkpoint", file.path)
-        elif kind is FileKind.UNKNOWN or file.path in carried:
+        elif path in unchecked:
             yield Finding(Code.FILE_UNCHECKED, FileKind.UNKNOWN.value, file.path)
     tensors = [t for c in contents.components if c.checkpoint for t in c.checkpoint.tensors.values()]
     is_read = all(component.checkpoint for component in contents.components)

@@ -24,6 +24,7 @@ class Dcp(TrainerBackEnd):
     name, title = "dcp", "PyTorch DCP"
     dialects = needs_family = (TORCHTITAN,)
     own_files = STORE_FILE
+    markers = (".metadata", ".metadata.json")  # the second is OLMo-core's
 
     def recognises(self, folder: Folder) -> bool:
         return is_store(folder) or bool(accelerate_stores(folder)) or any(map(HF_SHARD.fullmatch, folder.files))

@@ -20,6 +20,7 @@ class Nanotron(Format):
     name = title = "nanotron"
     pointers = (Pointer(POINTER, lambda text: str(int(text))),)
     own_files = re.compile(r".*-\d+-of-\d+.*\.(pt|safetensors)")
+    markers = (MODEL_CONFIG,)
     has_own_settings = True
     needs_family = (name,)
 

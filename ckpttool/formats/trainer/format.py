@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.formats.base import Format, Origin
+from ckpttool.formats.common.trainer_files import STATE
 from ckpttool.formats.trainer import NAME, TITLE
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Trainer(TrainerBackEnd):
     """The back end of a single process, and so of DDP."""
 
     name, title = NAME, TITLE
+    markers = (STATE,)
 
     def after_reshard(self, source: Checkpoint, plan: Plan) -> Plan:
         from ckpttool.formats.trainer.folder import after_reshard

@@ -23,7 +23,8 @@ from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import CkpttoolError, DamagedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Located, locate
-from ckpttool.discovery.runs.listing import Run, RunEntry, part_paths, run_of
+from ckpttool.discovery.parts import part_paths
+from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
 from ckpttool.discovery.runs.loadable import loads_as_it_is
 from ckpttool.discovery.runs.pointers import pointing_format
 from ckpttool.discovery.saves.save import read_save

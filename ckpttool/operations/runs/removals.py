@@ -11,9 +11,9 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import RunEntry
+from ckpttool.discovery.saves.documents import absent_files
 from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
-from ckpttool.discovery.saves.trainer_rules import absent_files
 from ckpttool.formats.base import ReadOptions
 from ckpttool.storage.commit.staging import amend
 from ckpttool.storage.files import File, entry_at

@@ -18,7 +18,8 @@ from ckpttool.core.durations import Duration, seconds
 from ckpttool.core.errors import CkpttoolError, UsageError
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts
-from ckpttool.discovery.runs.listing import RunEntry, part_paths, read_run, run_of
+from ckpttool.discovery.parts import part_paths
+from ckpttool.discovery.runs.listing import RunEntry, read_run, run_of
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.runs.metrics import Metrics

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ckpttool.core.findings import Check, Finding, Status
+from ckpttool.core.findings import Check, Finding, Status, status_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.saves.components import Component
@@ -44,15 +44,14 @@ def results(save: Save, findings: Sequence[Finding]) -> Iterator[ComponentResult
     """A finding that lies in no other component counts against the main one."""
     by_file = {file.path: component for component in save.components for file in component.files}
     folders = [(os.path.join(c.located.place.folder.path, ""), c) for c in save.components if not c.is_file]
-    found: dict[Component, set[Status]] = {component: set() for component in save.components}
+    found: dict[Component, list[Finding]] = {component: [] for component in save.components}
     for finding in (finding for finding in findings if finding.code.check is not Check.RESUME):
         around = [(len(folder), c) for folder, c in folders if f"{finding.file}/".startswith(folder)]
         owner = by_file.get(finding.file or "") or max(around, key=lambda pair: pair[0], default=(0, None))[1]
         if owner or finding.file is None:
-            found[owner or save.components[0]].add(finding.code.status)
-    for component, statuses in found.items():
-        usual = Status.NOT_CHECKED if component.checkpoint is None else Status.OK
-        status = next((status for status in (Status.FAILED, Status.WARNING) if status in statuses), usual)
+            found[owner or save.components[0]].append(finding)
+    for component, own in found.items():
+        status = status_of(own, Status.NOT_CHECKED if component.checkpoint is None else Status.OK)
         yield ComponentResult(**vars(describe(component)), status=status)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from typing_extensions import Unpack
@@ -12,7 +13,8 @@ from ckpttool.core.durations import Duration, seconds
 from ckpttool.core.errors import CkpttoolError, NotACheckpointError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.discovery.runs.listing import Run, RunEntry, part_paths, read_run, run_of
+from ckpttool.discovery.parts import part_paths
+from ckpttool.discovery.runs.listing import Run, RunEntry, read_run, run_of
 from ckpttool.discovery.runs.names import named_step
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.formats.base import ReadOptions
@@ -96,15 +98,12 @@ def _tensor_keys(save: RunEntry, report: SaveReport, checking: Checking) -> list
         return None
 
 
-def _broken_pointers(run: Run) -> list[Finding]:
-    findings = []
+def _broken_pointers(run: Run) -> Iterator[Finding]:
     for name, target in run.pointers.items():
-        if not (
-            target and any(entry_at(p.path_of(target)) or dangling_link(p.path_of(target)) for p in run.folder.places)
-        ):
+        paths = [place.path_of(target) for place in run.folder.places] if target else []
+        if not any(entry_at(path) or dangling_link(path) for path in paths):
             message = f"names {target:.80}, which is not there" if target else "names no step"
-            findings.append(Finding(Code.POINTER_BROKEN, message, run.folder.path_of(name)))
-    return findings
+            yield Finding(Code.POINTER_BROKEN, message, run.folder.path_of(name))
 
 
 @closing_files()

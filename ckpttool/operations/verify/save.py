@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.checks.whole_save import judge_index, judge_whole
 from ckpttool.core.errors import DamagedError
-from ckpttool.core.findings import Check, Finding, Status, merged
+from ckpttool.core.findings import Check, Finding, Status, merged, status_of
 from ckpttool.core.state import Part, Topology
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import saves_before
@@ -90,13 +90,10 @@ def verify(
         earlier = _against_earlier(save, previous, not (quick or judged.has_failed), pool)
         ensure_all_unchanged(save.read_files)
         report = _report(save, [Verdict(Check.FILES, earlier), *judged.verdicts])
-        if report.ok:  # damage is an answer, even where something else is not understood
-            save.require_readable()
-        return (
-            replace(report, seal_written=write_seal(save, component, hash, judged, pool))
-            if seal and report.ok
-            else report
-        )
+        if not report.ok:  # damage is an answer, even where something else is not understood
+            return report
+        save.require_readable()
+        return replace(report, seal_written=write_seal(save, component, hash, judged, pool)) if seal else report
 
 
 def _against_earlier(save: Save, previous: Sequence[PathLike] | None, read_data: bool, pool: Workers) -> list[Finding]:
@@ -133,7 +130,6 @@ def _tally(verdicts: Sequence[Verdict]) -> tuple[dict[Check, CheckResult], tuple
     checks = {}
     for check in Check:
         verdict = last.get(check) or not_checked(check, "")
-        found = {finding.code.status for finding in findings if finding.code.check is check}
-        status = next((status for status in (Status.FAILED, Status.WARNING) if status in found), verdict.otherwise)
-        checks[check] = CheckResult(status, verdict.note)
+        found = (finding for finding in findings if finding.code.check is check)
+        checks[check] = CheckResult(status_of(found, verdict.otherwise), verdict.note)
     return checks, tuple(sorted(findings, key=lambda finding: not finding.failed))

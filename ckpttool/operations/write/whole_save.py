@@ -19,10 +19,10 @@ from ckpttool.discovery.runs.pointers import MARKERS
 from ckpttool.discovery.saves.components import Component
 from ckpttool.discovery.saves.file_kinds import FileKind
 from ckpttool.discovery.saves.save import Save, read_save
-from ckpttool.discovery.saves.state_files import rank_of, with_rank
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.trainer_files import rank_of, with_rank
 from ckpttool.formats.common.translation import require_understood
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.registry import FORMATS

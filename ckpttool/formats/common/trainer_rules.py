@@ -8,17 +8,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckpttool.containers.pickle.inert import Inert
-from ckpttool.containers.text import read_json
 from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Code, Finding
-from ckpttool.discovery.saves.file_kinds import FileKind, kind_by_name
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common import trainer_files
 from ckpttool.storage.files import File, Folder
 
-PIPELINE_INDEX = "model_index.json"
 _UNFINISHED = ".incomplete"
 """NeMo Automodel removes this file when a save is done."""
 
@@ -51,7 +48,7 @@ _NEEDS = (
 )  # fmt: skip
 
 
-def absent_files(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
+def absent_trainer_files(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
     def has(pattern: str) -> bool:
         return any(map(re.compile(pattern).fullmatch, files))
 
@@ -60,20 +57,6 @@ def absent_files(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
             yield Finding(rule.code, f"is missing: {rule.why}", home.path_of(rule.shown))
     if _UNFINISHED in files:
         yield Finding(Code.SAVE_INCOMPLETE, "marks a save that was not finished", files[_UNFINISHED].path)
-    if PIPELINE_INDEX in files:
-        yield from _absent_from_pipeline(home, files)
-
-
-def _absent_from_pipeline(home: Folder, files: Mapping[str, File]) -> Iterator[Finding]:
-    """diffusers lists each component as `name: [library, class]`. A model's folder has a `config.json`."""
-    with suppress(DamagedError):  # reported where documents are parsed
-        for name, entry in read_json(files[PIPELINE_INDEX]).items():
-            if isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry):
-                names = [path.removeprefix(f"{name}/") for path in files if path.startswith(f"{name}/")]
-                has_weights = any(kind_by_name(n) in (FileKind.CONTAINER, FileKind.UNKNOWN) for n in names)
-                if not names or ("config.json" in names and not has_weights):
-                    what = "has no weights" if names else "is missing"
-                    yield Finding(Code.COMPONENT_MISSING, f"is in {PIPELINE_INDEX}, and {what}", home.path_of(name))
 
 
 def step_faults(model: Checkpoint, files: Mapping[str, File], resumable: bool) -> Iterator[Finding]:
@@ -82,7 +65,7 @@ def step_faults(model: Checkpoint, files: Mapping[str, File], resumable: bool) -
     state, scheduler = model.state, model.state.scheduler or {}
     if not (optimizer and trainer_files.STATE in files) or state.step is None:
         return
-    updates = max((parameter.step for parameter in state.parameters.values() if parameter.step), default=None)
+    updates = state.updates or None
     # A scheduler that follows a metric is stepped at evaluations.
     scheduled = None if "num_bad_epochs" in scheduler else number(scheduler.get("last_epoch"))
     counts = {"the optimizer": updates, "the scheduler": scheduled if type(scheduled) is int and scheduled else None}

@@ -12,7 +12,7 @@ from ckpttool.containers.pickle.read import unpickle
 from ckpttool.containers.pickle.walk import tensors_in
 from ckpttool.containers.safetensors import is_safetensors, read_safetensors
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch.read import TorchFile, checked_bytes, is_torch_file, read_torch
+from ckpttool.containers.torch.read import TorchFile, checked_bytes, is_pickled, is_torch_file, read_torch
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.checkpoint import Checkpoint, Opaque, by_key
@@ -20,7 +20,6 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
 from ckpttool.core.state import Part, Topology, TrainingState
-from ckpttool.discovery.saves.file_kinds import NUMPY_FILES, is_pickled
 from ckpttool.engine.fetch import number
 from ckpttool.formats import single
 from ckpttool.formats.base import ReadOptions
@@ -28,6 +27,7 @@ from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.agreement import disagreements, missing_ranks
 from ckpttool.formats.common.given_order import minding_order
 from ckpttool.formats.common.opaque import Unknown, set_aside
+from ckpttool.formats.common.trainer_files import NUMPY_FILES, PROGRESS, rank_of, with_rank
 from ckpttool.formats.single.reader import from_safetensors, from_torch
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened, joined
 from ckpttool.formats.state_dict.interpret import interpret
@@ -35,9 +35,6 @@ from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_training_state, training_state
 from ckpttool.storage.files import File, Folder
 
-PROGRESS = re.compile(r"(trainer|train|training)_(state|info)\.json")
-"""JSON files that count a run's steps."""
-_RANK = re.compile(r"(?:rank[-_]?|^rng_state_|^random_states_|^data_)(\d+)(?=[._-])")
 _WEIGHT = re.compile(r"\.|^(weight|bias)$")
 # The word under which `training_state` recognises a file's content, by the file's name or by a key at its top.
 _WORDS = {
@@ -46,18 +43,6 @@ _WORDS = {
     "scheduler": (r"^(lr_)?sched", ("last_epoch", "last_batch_iteration")),
     "scaler": (r"^(grad_)?scaler", ("_growth_tracker",)),
 }
-
-
-def rank_of(file_name: str) -> int | None:
-    """The rank that wrote a file such as `rng_state_3.pth` or `extra_state_rank_3.pt`."""
-    match = _RANK.search(file_name)
-    return RANKS.check(int(match[1]) + 1, file_name) - 1 if match else None
-
-
-def with_rank(file_name: str, rank: object) -> str:
-    """The name that another rank gives its file. A name without a rank stays as it is."""
-    match = _RANK.search(file_name)
-    return f"{file_name[: match.start(1)]}{rank}{file_name[match.end(1) :]}" if match else file_name
 
 
 def read_state_file(name: str, file: File, options: ReadOptions) -> Checkpoint:
@@ -120,11 +105,12 @@ def read_as_state(name: str, file: File) -> Checkpoint:
 
 
 def as_container(name: str, file: File, saved: TorchFile | None = None) -> Checkpoint:
-    """Every tensor of a file under `extra/`, for its checksums and NaN alone."""
+    """Puts every tensor of a file under `extra/`, for its checksums and NaN alone."""
     saved = saved or _load(file)
     tensors, opaque = set_aside([Unknown(name, saved.value, f"{name} is no known part of a run", portable=True)])
-    bare = Checkpoint(single.TORCH, by_key(tensors), TrainingState(), Topology(), [file], [saved.records])
-    return replace(bare, opaque=opaque)
+    return Checkpoint(
+        single.TORCH, by_key(tensors), TrainingState(), Topology(), [file], [saved.records], opaque=opaque
+    )
 
 
 def _load(file: File) -> TorchFile:
