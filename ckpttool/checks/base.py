@@ -73,7 +73,7 @@ class Checker:
 
 @dataclass(eq=False)
 class SuspectTensor(Exception):
-    """Ends a write early, where only the tensor is known. The guard shows it to the check, which finds the files."""
+    """A check raises this to end a write early. The guard shows it the tensor again, so that it can name the files."""
 
     check: Checker
     tensor: Tensor

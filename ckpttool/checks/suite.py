@@ -42,7 +42,7 @@ CHECKS: list[type[Checker]] = [
 
 @dataclass(frozen=True)
 class Scanned:
-    """The verdicts of a scan, and what a seal needs from it."""
+    """A scan gives these verdicts, and what a seal needs."""
 
     verdicts: Sequence[Verdict]
     placements: Sequence[Placement]
@@ -66,7 +66,7 @@ def quick_verdicts() -> list[Verdict]:
 
 
 def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers) -> Scanned:
-    """Read each byte once, for the checksums, the values and these digests."""
+    """Reads each byte once, for the checksums, the values and these digests."""
     records, unopened = open_containers(checkpoint.containers, workers)
     placements, unplaced = place(checkpoint.tensors.values())
     # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
@@ -90,7 +90,7 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
 
 
 def pooled(verdicts: Sequence[Verdict], team: Team) -> list[Verdict]:
-    """With what the other ranks found in their files."""
+    """Adds to each verdict what the other ranks found in their files."""
     by_rank = team.exchange("verdicts", [verdict.findings for verdict in verdicts])
     return [
         replace(verdict, findings=[finding for findings in found for finding in findings])

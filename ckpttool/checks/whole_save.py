@@ -1,4 +1,4 @@
-"""Run the checks on every model of a save, and join their verdicts with those on the save's files and seals."""
+"""Runs the checks on every model of a save, and joins their verdicts with those on the save's files and seals."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _WORST_LAST = (Status.NOT_APPLICABLE, Status.OK, Status.NOT_CHECKED)
 
 @dataclass(frozen=True)
 class Judged:
-    """The verdicts on a save, and the digests and CRCs that were taken on the way, from which a seal is made."""
+    """This holds the verdicts on a save, and the digests and CRCs from which a seal is made."""
 
     verdicts: Sequence[Verdict]
     digests: Digests
@@ -43,14 +43,14 @@ class Judged:
 
 
 def judge_index(save: Save, resumable: bool) -> Judged:
-    """For `--quick`, which reads no tensor data."""
+    """Runs the checks that read no tensor data, for `--quick`."""
     seals = SealCheck(save)
     by_model = [[*_on_index(save, model, resumable), *quick_verdicts()] for model in save.models]
     return Judged([*_overall(save, by_model), seals.verdict(None, ByteMap(())), _on_files(save, seals)], {}, ())
 
 
 def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Workers) -> Judged:
-    """Each byte is read once. With `seal_with`, every file is hashed for a new seal too."""
+    """Runs every check, and reads each byte once. With `seal_with`, it also hashes every file for a new seal."""
     seals = SealCheck(save)
     hashings = seals.hashings
     for file in save.files.values() if seal_with else ():
@@ -78,7 +78,7 @@ def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Wor
 
 
 def _on_index(save: Save, model: JoinedModel, resumable: bool) -> list[Verdict]:
-    """A model beside the main one may well be frozen, unless it is saved as the main one is."""
+    """Judges one model's index. A model beside the main one may be frozen, unless it is saved as the main one is."""
     checkpoint, main = model.checkpoint, save.components[0]
     is_main, format = model.head is main, model.head.located.format
     is_saved_alike = format is main.located.format and bool(format.pointers)
@@ -90,7 +90,7 @@ def _on_index(save: Save, model: JoinedModel, resumable: bool) -> list[Verdict]:
 
 
 def _containers_of_unread(save: Save) -> Iterator[Checkpoint]:
-    """Where a format's reader does not understand a component, its torch files still have checksums."""
+    """Yields the files that no reader has opened or understood, since their checksums can still be compared."""
     yield from (replace(own, containers=()) for component in save.components for own in component.carried)
     if any(c.error and not isinstance(c.error, DamagedError) for c in save.components):
         taken = {file.path for component in save.components for file in component.files}
@@ -101,7 +101,7 @@ def _containers_of_unread(save: Save) -> Iterator[Checkpoint]:
 
 
 def _overall(save: Save, by_model: Iterable[Sequence[Verdict]]) -> list[Verdict]:
-    """Each check has the findings of all models, and the least favourable of their outcomes."""
+    """Gives each line the findings of all models, and the least favourable of their outcomes."""
     verdicts: dict[Check, Verdict] = {}
     findings: list[Finding] = []
     for model, own in zip(save.models, by_model, strict=True):

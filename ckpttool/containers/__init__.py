@@ -1,1 +1,1 @@
-"""Byte formats that checkpoints are made of. No code that a file names is ever run."""
+"""Reads and writes the byte formats that checkpoints are made of. No code that a file names is ever run."""

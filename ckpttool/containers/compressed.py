@@ -1,4 +1,4 @@
-"""Compressed records as sources: read at any position, in fixed memory.
+"""Reads compressed records at any position, in fixed memory.
 
 A stream cannot seek. Each thread keeps its last few streams open, so reading forwards costs one pass; a step
 backwards starts the stream again.
@@ -25,7 +25,7 @@ Codec = Callable[[Record], Iterator[bytes]]
 
 
 class _Packed:
-    """A record as a file object."""
+    """This presents a record as a file object."""
 
     def __init__(self, record: Record) -> None:
         self._record, self._position = record, 0
@@ -100,7 +100,7 @@ class Inflated:
 
 
 def measured(packed: Record, codec: Codec, expected: int) -> Record:
-    """A stream that does not state its size. It is counted, as far as it may outgrow the `expected` bytes."""
+    """Measures a stream that does not state its size, and refuses one that far outgrows the `expected` bytes."""
     size = 0
     for chunk in codec(packed):
         size = INFLATED_BYTES.check(size + len(chunk), packed.source.path)
@@ -109,5 +109,5 @@ def measured(packed: Record, codec: Codec, expected: int) -> Record:
 
 
 def stored_record(record: Record) -> Record:
-    """The bytes of the file itself: for a record inside a compressed stream, that whole stream."""
+    """Returns the bytes of the file itself: for a record inside a compressed stream, that whole stream."""
     return stored_record(record.source.packed) if isinstance(record.source, Inflated) else record

@@ -1,4 +1,4 @@
-"""Bound the walks over a parsed value, so that the code which prints, compares or rewrites it need not.
+"""Bounds the walks over a parsed value, so that the code which prints, compares or rewrites it need not.
 
 A pickle or a YAML file can refer to one value many times. Forty lists that each hold the next one twice take 200 bytes,
 and a walk visits the last one 2**40 times.
@@ -35,7 +35,7 @@ def check_nesting(value: T, size: int, path: str) -> T:
 
 
 def parse_json(text: str | bytes, path: str) -> Any:
-    """`json.loads`, within the limit on nesting."""
+    """Parses JSON within the limit on nesting."""
     try:
         return check_nesting(json.loads(text), len(text), path)
     except RecursionError:
@@ -43,7 +43,7 @@ def parse_json(text: str | bytes, path: str) -> Any:
 
 
 def check_yaml(events: Iterable[Any], size: int, path: str) -> None:
-    """Before a document is built: libyaml's composer recurses without a guard, and `<<` copies what it names."""
+    """Applies the limits before a value is built: libyaml recurses without a guard, and `<<` copies what it names."""
     import yaml
 
     values, count = Allowance(REPEATED_VALUES, path, extra=size), 0
@@ -64,7 +64,7 @@ def check_yaml(events: Iterable[Any], size: int, path: str) -> None:
 
 
 def leaves(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
-    """Each value of these kinds within a value, once."""
+    """Yields each value of these kinds within a value, once."""
     waiting, seen = [value], set()
     while waiting:
         value = waiting.pop()
@@ -85,7 +85,7 @@ class _Walk:
         self._loops = 0
 
     def measure(self, value: Any) -> tuple[int, int]:
-        """How many values a walk visits in a container, and how deep it goes."""
+        """Returns how many values a walk visits in a container, and how deep it goes."""
         key, inside = id(value), self._inside
         if key in inside:
             self._loops += 1
@@ -123,5 +123,5 @@ def _members(value: Any) -> Collection[Any]:
 
 
 def _holds(members: Iterable[Any], kinds: tuple[type, ...]) -> bool:
-    """At C speed, for the long lists of an index."""
+    """Tells whether any member is of these kinds. It runs at C speed, for the long lists of an index."""
     return any(issubclass(kind, kinds) for kind in set(map(type, members)))

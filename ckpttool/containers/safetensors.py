@@ -1,4 +1,4 @@
-"""safetensors, in both directions.
+"""Reads and writes safetensors files.
 
     8 bytes   length of the header, little-endian
     header    JSON: {name: {dtype, shape, data_offsets}, "__metadata__": {str: str}}
@@ -62,7 +62,7 @@ def is_safetensors(source: Source, offset: int = 0) -> bool:
 
 
 def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
-    """Read the header of an image that runs from `offset` to the end of the file."""
+    """Reads the header of an image that runs from `offset` to the end of the file."""
     note_parsed(source.path)
     whole = Record(source, offset, max(0, source.size - offset))
     if whole.length < 8:
@@ -91,7 +91,7 @@ def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
 
 
 def _is_text(whole: Record, at: int) -> bool:
-    """Whether the header really goes on here. After a flipped bit in its length, tensor data does."""
+    """Tells whether the header really goes on here. After a flipped bit in its length, tensor data does."""
     sample = read_bytes(whole.source, whole.offset + at - 1024, 1024)
     return sample.isascii() and sample.decode().isprintable()
 
@@ -128,7 +128,7 @@ def _check_extents(source: Source, position: int, arrays: Mapping[str, Stored]) 
 
 
 def safetensors_segments(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> list[Segment]:
-    """complex128, which the format lacks, is written as float64 with a last axis of (real, imaginary)."""
+    """Lays out a file. complex128, which the format lacks, becomes float64 with a last axis of (real, imaginary)."""
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     # Widest first, so that every tensor is aligned for readers that map the file.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize)

@@ -1,4 +1,4 @@
-"""The seal: a JSON manifest of each file's size and block digests. `docs/seal.md` describes it."""
+"""Reads and writes the seal, a JSON manifest of each file's size and block digests. `docs/seal.md` describes it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Header:
 
 
 def seal_name(file_name: str | None) -> str:
-    """A one-file checkpoint's seal lies beside it, under its name."""
+    """Returns the seal's file name. That of a one-file checkpoint lies beside it, under its name."""
     return f"{file_name}.{SEAL}" if file_name else SEAL
 
 
@@ -56,7 +56,7 @@ def _fields(file: SealedFile) -> dict[str, Any]:
 
 
 def _digest(body: Mapping[str, Any]) -> str:
-    """Of the content and not the text, so that a change of line endings is no damage."""
+    """Hashes the content and not the text, so that a change of line endings is no damage."""
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

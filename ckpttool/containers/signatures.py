@@ -1,4 +1,4 @@
-"""Say what a file is when it is not what its name promises."""
+"""Says what a file is when it is not what its name promises."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _PLACEHOLDERS = {
 
 
 def placeholder(whole: Record) -> Finding | None:
-    """What a download leaves when it does not get the file."""
+    """Recognises what a download leaves when it does not get the file."""
     head = _head(whole, _PAGE_HEAD).removeprefix(b"\xef\xbb\xbf").strip().lower()
     cause = next((cause for start, cause in _PLACEHOLDERS.items() if re.match(start, head)), None)
     return Finding(Code.FILE_CORRUPT, cause, whole.source.path) if cause else None
 
 
 def wrong_content(whole: Record) -> Finding | None:
-    """The usual things that end up in place of a checkpoint's file."""
+    """Recognises the usual things that end up in place of a checkpoint's file: nothing, zeros or a placeholder."""
     if not whole.length:
         return Finding(Code.FILE_SHORT, "is empty", whole.source.path)
     if not any(_head(whole)):

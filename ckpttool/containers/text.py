@@ -89,7 +89,7 @@ def read_yaml(source: Source) -> dict[str, Any]:
 
 
 def as_number(value: Any) -> Any:
-    """For a place where a number belongs: YAML 1.1 takes `3e-4` for text. Anything else is left as it is."""
+    """Reads text such as `3e-4` as a number, which YAML 1.1 does not. Anything else is left as it is."""
     if not (isinstance(value, str) and _NUMBER.fullmatch(text := value.strip())):
         return value
     if text.isdecimal():

@@ -1,1 +1,1 @@
-"""The shard model: checkpoints as lazy arrays over bytes in files. Pure; nothing here opens a file."""
+"""Models checkpoints as lazy arrays over bytes in files. Nothing here opens a file."""

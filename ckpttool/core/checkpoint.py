@@ -1,4 +1,4 @@
-"""A checkpoint as every reader describes it."""
+"""Defines a checkpoint as every reader describes it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Container = Callable[[], Iterable[Record]]
 
 @dataclass(frozen=True)
 class Opaque:
-    """Stored state that a reader found and does not understand.
+    """This is stored state that a reader found and does not understand.
 
     Its tensors lie under `extra/`, so they are checked for checksums and NaN, and compared. No write calls them kept.
     """
@@ -60,7 +60,7 @@ class Checkpoint:
     opaque: tuple[Opaque, ...] = ()
 
     def role(self, role: str) -> dict[str, Tensor]:
-        """The tensors of one role, by name."""
+        """Returns the tensors of one role, by name."""
         return {tensor.name: tensor for tensor in self.tensors.values() if tensor.role == role}
 
     def get(self, role: str, name: str) -> Tensor | None:
@@ -78,7 +78,7 @@ class Checkpoint:
 
     @property
     def parts(self) -> frozenset[Part]:
-        """Which of the six resume parts are there."""
+        """Tells which of the six resume parts are there."""
         state, tensors = self.state, self.tensors.values()
         stateless = bool(state.parameters) and not any(p.step for p in state.parameters.values())
         present = {
@@ -94,7 +94,7 @@ class Checkpoint:
 
     @property
     def parameter_count(self) -> int:
-        """Elements of all weights; tied ones count once, and known buffers not at all."""
+        """Counts the elements of all weights; tied ones once, and known buffers not at all."""
         weights = self.role(Role.MODEL).values()
         return sum(t.array.size for t in weights if t.alias_of is None and t.kind is not Kind.BUFFER)
 

@@ -1,4 +1,4 @@
-"""Lengths of time as people type them."""
+"""Parses lengths of time as people type them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")  # as Slurm writes 
 
 
 def seconds(value: Duration, option: str, bare: bool = False) -> float:
-    """`bare` takes text without a unit for seconds. Where hours are as likely to be meant, it is refused."""
+    """Parses a duration. Only with `bare` is text without a unit taken for seconds, since hours may be meant."""
     if isinstance(value, timedelta):
         length = value.total_seconds()
     elif not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Every error that ckpttool raises on purpose, with the exit code that it stands for."""
+"""Defines every error that ckpttool raises on purpose, with the exit code that it stands for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class CkpttoolError(Exception):
-    """The command could not run. Says nothing about the checkpoint's health."""
+    """The command could not run. That says nothing about the checkpoint's health."""
 
     exit_code = 2
 
@@ -58,7 +58,7 @@ def damaged(code: Code, message: str, file: str | None = None, *tensors: str) ->
 
 @contextmanager
 def unless_malformed(complaint: str) -> Iterator[None]:
-    """Around code that walks a file's own values, any of which may be absent or of another type than it should be.
+    """Turns errors into messages, around code that walks a file's own values, which may be absent or of any type.
 
     Such an error may as well be a slip in that code, and nothing here can tell the two apart. So neither is blamed.
     """

@@ -1,4 +1,4 @@
-"""What a check can report. Codes are stable: scripts match on them. `docs/findings.md` explains each."""
+"""Defines what a check can report. Codes are stable, as scripts match on them. `docs/findings.md` explains each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Status(str, Enum):
 
 
 class Check(str, Enum):
-    """The lines of a verify report, in order."""
+    """These are the lines of a verify report, in order."""
 
     FILES = "files"
     FORMAT = "format"
@@ -117,14 +117,14 @@ def status_of(findings: Iterable[Finding], otherwise: Status) -> Status:
 
 
 def some_of(names: Iterable[object], most: int = 4) -> str:
-    """A list that stays one line long."""
+    """Returns a list that stays one line long."""
     listed = [str(name) for name in names]
     shown = ", ".join(listed[:most])
     return shown if len(listed) <= most else f"{shown} and {len(listed) - most} more"
 
 
 def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """One finding for each fault, naming every tensor that ran into it."""
+    """Returns one finding for each fault, which names every tensor that ran into it."""
     tensors: dict[Finding, dict[str, None]] = {}
     for finding in findings:
         tensors.setdefault(replace(finding, tensors=()), {}).update(dict.fromkeys(finding.tensors))

@@ -1,4 +1,4 @@
-"""What a file may claim. Each limit is checked before anything of that size is made. `docs/limits.md` lists them.
+"""Limits what a file may claim, before anything of that size is made. `docs/limits.md` lists the limits.
 
 They lie above Llama 3 405B on 16,384 ranks: a DCP index of 3.5M items in 660 MB, and 56M pieces in ZeRO-3.
 """
@@ -27,7 +27,7 @@ class Limit:
 
 
 class Allowance:
-    """A limit on a sum."""
+    """An allowance applies a limit to a sum."""
 
     def __init__(self, limit: Limit, where: str, extra: int = 0) -> None:
         self._limit, self._where, self._left = limit, where, limit.most + extra
@@ -74,7 +74,7 @@ EXPERTS = Limit("experts in all layers", 1 << 17)
 
 
 def check_shape(shape: Sequence[int], where: str) -> None:
-    """An empty axis does not excuse the others: code that walks an axis does so whether or not it holds anything."""
+    """Applies the limits to a shape. An empty axis does not excuse the others, as code may still walk them."""
     DIMENSIONS.check(len(shape), where)
     elements = 1
     for size in shape:

@@ -1,4 +1,4 @@
-"""What a writer produces: for each output file, the sequence of its bytes. Nothing here touches storage."""
+"""Defines what a writer produces: for each output file, the sequence of its bytes. Nothing here touches storage."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ckpttool.core.arrays.records import Source
 
 @dataclass(frozen=True, eq=False)
 class Summed:
-    """An array's row-major bytes, whose CRC-32 the file states further on."""
+    """This segment is an array's row-major bytes, whose CRC-32 the file states further on."""
 
     array: Array
 
 
 @dataclass(frozen=True)
 class CrcOf:
-    """Four bytes: the little-endian CRC-32 of an earlier segment of the same file."""
+    """This segment is four bytes: the little-endian CRC-32 of an earlier segment of the same file."""
 
     segment: Summed
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds besides tensors, in one form for all frameworks."""
+"""Defines what a checkpoint holds besides tensors, in one form for all frameworks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Part(str, Enum):
-    """The six things that a resume needs."""
+    """These are the six things that a resume needs."""
 
     WEIGHTS = "weights"
     OPTIMIZER = "optimizer"
@@ -25,7 +25,7 @@ class Part(str, Enum):
 
 @dataclass(frozen=True)
 class Topology:
-    """None means that the checkpoint does not record it."""
+    """A topology has a job's degrees of parallelism. None means that the checkpoint does not record one."""
 
     tp: int | None = None
     pp: int | None = None
@@ -44,7 +44,7 @@ class Topology:
 
 @dataclass(frozen=True)
 class ParameterState:
-    """The optimizer's view of one trained parameter."""
+    """This is the optimizer's view of one trained parameter."""
 
     step: int | None
     """Updates that the optimizer has counted, for Adam's bias correction."""
@@ -54,7 +54,7 @@ class ParameterState:
 
 @dataclass(frozen=True)
 class TrainingState:
-    """None means absent. Only `rng` and `per_rank` may change when the same run is saved at another topology."""
+    """Here None means absent. Only `rng` and `per_rank` may change when a run is saved at another topology."""
 
     step: int | None = None
     parameters: Mapping[str, ParameterState] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A logical tensor: what it is to the training run, and the array that holds it."""
+"""Defines a logical tensor: what it is to the training run, and the array that holds it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MASK_NAME = re.compile(r"(attn|attention)\.(masked_)?bias$|expert_bias$")
 
 
 class Role:
-    """The usual roles. Any other optimizer state has the optimizer's own word, such as `momentum_buffer`."""
+    """These are the usual roles. Any other optimizer state has the optimizer's own word for it."""
 
     MODEL: Final = "model"
     MASTER: Final = "master"
@@ -28,7 +28,7 @@ class Role:
 
 
 class Kind(str, Enum):
-    """What a `model` tensor is, as far as the checkpoint tells."""
+    """The kind says what a `model` tensor is, as far as the checkpoint tells."""
 
     TRAINED = "trained"
     FROZEN = "frozen"
@@ -80,7 +80,7 @@ class Tensor:
 
     @property
     def is_parameter(self) -> bool:
-        """A weight and not a buffer. Where the checkpoint does not tell, the name decides."""
+        """Tells a weight from a buffer. Where the checkpoint does not say, the name decides."""
         if self.role != Role.MODEL or self.kind is not Kind.UNKNOWN:
             return self.role == Role.MODEL and self.kind is not Kind.BUFFER
         return _is_named_as_parameter(".".join(self.name.rsplit(".", 2)[-2:]))

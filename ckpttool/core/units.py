@@ -1,4 +1,4 @@
-"""Quantities as people type them."""
+"""Parses quantities as people type them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _SIZE = r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?
 
 
 def byte_count(text: str) -> int:
-    """`16G` and `16GiB` are powers of 1024, as Slurm means them; `16GB` is a power of 1000."""
+    """Parses a size. `16G` and `16GiB` are powers of 1024, as Slurm means them, and `16GB` is a power of 1000."""
     match = re.fullmatch(_SIZE, text.strip().lower())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512M or 16GiB")

@@ -1,1 +1,1 @@
-"""From what a user types to a run, its saves, and each save's components."""
+"""Finds the run, the saves and the components that a path stands for."""

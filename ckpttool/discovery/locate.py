@@ -1,4 +1,4 @@
-"""From whatever a user types to one save: a run folder, a step's folder, a trainer's folder, or a file."""
+"""Finds the one save that a user means by a run folder, a step's folder, a trainer's folder or a file."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _DEEPEST_FILE = 12  # nanotron makes a folder of each part of a parameter's name
 
 
 class _Nested(Format):
-    """Stands for a folder that has no format of its own, only components."""
+    """This stands for a folder that has no format of its own, only components."""
 
     name, title = "nested", "a save of several components"
 
@@ -72,7 +72,7 @@ class Located:
 
     @property
     def home(self) -> Folder:
-        """The folder that holds all of this save and no other. A job may give each step a folder with a pointer."""
+        """Returns the folder that holds this save and no other. A job may give each step a folder with a pointer."""
         run, own = self.place.run, named_step(self.place.folder.name)
         named = named_step(run.name) if run and not run.name.isdecimal() else None  # a job's number is no step
         if run and self.place.pointer and named is not None and own in (None, named):
@@ -103,7 +103,7 @@ class Located:
 
 
 def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:
-    """With a `team`, every rank must call this, and then `read`."""
+    """Finds the save at a path. With a `team`, every rank must call this, and then `read`."""
     text = os.fspath(path)
     folder, file = in_parts([text, *part_paths(parts)], team)
     if file:
@@ -122,19 +122,19 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
 
 
 def nested_in(folder: Folder) -> Located | None:
-    """The component that a folder inside a save is, or the newest step if it is a run of its own."""
+    """Returns the component that a folder inside a save is, or the newest step if it is a run of its own."""
     found = _in_folder(folder) or (_below(folder) if any(map(is_numbered, folder.folders)) else None)
     return None if found and found.format.is_model_folder and not export_in(found.place.folder) else found
 
 
 def export_in(folder: Folder) -> Located | None:
-    """A model or an adapter. Trainers also keep a config and a tokenizer in a folder without weights, which is none."""
+    """Finds a model or an adapter. A folder with only a config and a tokenizer, as trainers keep, is neither."""
     exports = (format for format in FORMATS if format.is_export and format.recognises(folder))
     return next((Located(f, Place(folder)) for f in exports if any(map(f.own_files.fullmatch, folder.files))), None)
 
 
 def _in_folder(folder: Folder) -> Located | None:
-    """The checkpoint that a folder is, wraps or points to."""
+    """Returns the checkpoint that a folder is, wraps or points to."""
     refuse_unread(folder)
     for format in FORMATS:
         for pointer in format.pointers:
@@ -169,12 +169,12 @@ def _pointed_at(run: Folder, pointer: Pointer, file: File, format: Format) -> Fo
 
 
 def _may_be_step(folder: Folder) -> bool:
-    """A numbered folder that cannot be listed is an error: it could be the newest step."""
+    """Accepts any numbered folder, so that one which cannot be listed is an error: it could be the newest step."""
     return step_number(folder.name) is not None or is_readable(folder)
 
 
 def _below(folder: Folder) -> Located | None:
-    """The newest step of a run folder that has no pointer file, or the save that its folders are components of."""
+    """Finds the newest step of a run without a pointer file, or else the save whose components these folders are."""
     inner = [f for name, f in folder.folders.items() if name not in NO_STATE_FOLDERS and _may_be_step(f)]
     formats = [f for f in inner if is_step(f)]
     steps = _steps_among(folder, formats)
@@ -198,7 +198,7 @@ def _below(folder: Folder) -> Located | None:
 
 
 def _steps_among(folder: Folder, inner: list[Folder]) -> list[Folder]:
-    """Those that are a job's periodic saves, and not components such as `text_encoder_2`."""
+    """Returns the folders that are a job's periodic saves, and not components such as `text_encoder_2`."""
     counted = [f for f in inner if is_numbered(f.name) or step_number(f.name) is not None]
     if any(is_numbered(f.name) for f in counted):
         return counted
@@ -227,7 +227,7 @@ def _newest(run: Folder, steps: list[Folder]) -> Folder:
 
 
 def _of_files(folder: Folder) -> Located | None:
-    """One file, the newest of a run that saves one for each step, or a save whose components are files."""
+    """Returns one file, the newest of a run that saves one for each step, or a save whose components are files."""
     files = [file for file in folder.files.values() if format_by_suffix(file) or is_container(file.name)]
     saves = [file for file in files if is_saved_file(file.name)]
     if len({step_number(file.name) for file in saves}) > 1:
@@ -248,7 +248,7 @@ def file_alone(file: File, folder: Folder) -> Located | None:
 
 
 def _at_file(file: File, folder: Folder) -> Located | None:
-    """The checkpoint that a file belongs to, or else the file alone."""
+    """Returns the checkpoint that a file belongs to, or else the file alone."""
     if any(pointer.name == file.name for pointer in POINTERS):
         return _in_folder(folder)
     if file.name == PIPELINE_INDEX:

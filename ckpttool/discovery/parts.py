@@ -1,4 +1,4 @@
-"""One checkpoint in several folders: those given with `--part`, and those that other ranks see on their own nodes."""
+"""Joins the folders of one checkpoint: those given with `--part`, and those that other ranks see on their nodes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def part_paths(parts: Parts) -> tuple[str, ...]:
 
 
 def in_parts(paths: Sequence[str], team: Team) -> tuple[Folder, File | None]:
-    """The first path's folder with the files of the others added to it, and the file, if the path names one."""
+    """Returns the first path's folder with the others' files added to it, and the file, if the path names one."""
     first, *others = entries = [_entry(path) for path in paths]
     if team.size == 1 and first and not others:
         return (folder_of(first), first) if isinstance(first, File) else (first, None)
@@ -52,7 +52,7 @@ def _entry(path: str) -> File | Folder | None:
 
 
 def _require_one_level(folders: Sequence[Folder]) -> None:
-    """A run folder and a step's folder would merge into a checkpoint that seems to lack files."""
+    """Refuses a run folder beside a step's folder, which would merge into a checkpoint that seems to lack files."""
     by_name = {folder.name: folder for folder in folders}
     for outer in folders if len(by_name) > 1 else ():
         for name in by_name.keys() & outer.folders.keys():
@@ -64,7 +64,7 @@ def _require_one_level(folders: Sequence[Folder]) -> None:
 
 
 def disagreeing_copies(place: Place, own: Sequence[Source], read_data: bool, team: Team) -> Iterator[Finding]:
-    """Compare each of the checkpoint's files with its copies in other parts. Each is hashed where it lies."""
+    """Compares each of the checkpoint's files with its copies in other parts. Each is hashed where it lies."""
     wanted = set(own)
     sets = [copies for copies in copies_below(place.home) if copies[0] in wanted]
     if place.run and place.pointer and not place.wrapped:
@@ -83,7 +83,7 @@ def disagreeing_copies(place: Place, own: Sequence[Source], read_data: bool, tea
 
 
 def _stamp(file: File) -> tuple[object, ...]:
-    """Equal for one file that is reached in two ways."""
+    """Returns a key that is equal for one file that is reached in two ways."""
     return file.identity, file.size, file.modified_ns
 
 

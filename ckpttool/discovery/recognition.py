@@ -1,4 +1,4 @@
-"""What a folder or a file is, as far as names tell. Nothing here reads a file's tensors or follows a pointer."""
+"""Tells by names alone what a folder or a file is. Nothing here reads a file's tensors or follows a pointer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ POINTERS = [pointer for format in FORMATS for pointer in format.pointers]
 
 
 def holds_a_save(folder: Folder, depth: int = _DEEPEST_COMPONENT) -> bool:
-    """Whether it is a save of some format, or has components at some depth. By names alone."""
+    """Tells by names alone whether it is a save of some format, or has components at some depth."""
     if is_step(folder) or any(map(is_container, folder.files)) or PIPELINE_INDEX in folder.files:
         return True
     inner = (f for name, f in folder.folders.items() if not is_numbered(name) and name not in NO_STATE_FOLDERS)
@@ -35,12 +35,12 @@ def is_export(folder: Folder) -> bool:
 
 
 def is_saved_file(name: str) -> bool:
-    """A save of one file, such as `epoch=3-step=400.ckpt`."""
+    """Recognises a save of one file, such as `epoch=3-step=400.ckpt`."""
     return is_container(name) and is_numbered(name) and not name.startswith("custom_checkpoint")
 
 
 def is_readable(folder: Folder) -> bool:
-    """For folders that the user did not name, such as `lost+found`."""
+    """Tries to list a folder that the user did not name, such as `lost+found`."""
     try:
         return folder.files is not None
     except UnreachableError:

@@ -1,4 +1,4 @@
-"""Layouts that are recognised and not read. They get their name, never "not a checkpoint" or a wrong answer."""
+"""Names the layouts that ckpttool recognises and does not read, so that none is called "not a checkpoint"."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def refuse_unread_file(file: File) -> None:
 
 
 def refuse_unread_below(folder: Folder, depth: int = 2) -> None:
-    """Where nothing else was found. Orbax keeps its marks as deep as `<step>/<item>/`."""
+    """Looks deeper, where nothing else was found. Orbax keeps its marks as deep as `<step>/<item>/`."""
     with suppress(StorageError):
         refuse_unread(folder)
         for file in folder.files.values():

@@ -1,4 +1,4 @@
-"""Run calls that only wait, such as the sync of a finished file, without holding up a worker."""
+"""Runs `fsync` on separate threads, so that workers can go on writing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which back end a `--device` means."""
+"""Decides which back end a `--device` means."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ GathererFactory = Callable[..., Gatherer]
 
 
 def back_end(device: str, local_rank: int | None = None) -> GathererFactory:
-    """`auto` is NumPy: no GPU has been measured to beat it, as the bytes must cross the CPU anyway."""
+    """Returns a maker of gatherers. `auto` is NumPy: no GPU has beaten it, as the bytes must cross the CPU anyway."""
     name = device.strip().lower()
     if name in (AUTO, "cpu"):
         return Gatherer

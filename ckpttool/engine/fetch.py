@@ -1,4 +1,4 @@
-"""Read small things while indexing: counters, and samples that settle a choice."""
+"""Reads small things while indexing: counters, and samples that settle a choice."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ckpttool.engine.gather import WINDOW, Gatherer
 
 
 def fetch(array: Array, box: Box | None = None) -> Values:
-    """The values of a box. Only the records that it covers whole are checked against their CRC."""
+    """Returns the values of a box. Only the records that it covers whole are checked against their CRC."""
     box = array.box if box is None else box
     gatherer, out = Gatherer(), np.empty(box.shape, array.dtype.numpy)
     gatherer.fill(array, box, out)
@@ -26,7 +26,7 @@ def fetch(array: Array, box: Box | None = None) -> Values:
 
 
 def sample(array: Array, count: int = 256) -> Values:
-    """Up to `count` elements from the start, the middle and the end. Damage in them is left for the checks."""
+    """Returns up to `count` elements from the start, the middle and the end. Damage in them is left for the checks."""
     run = count // 3
     runs = [(0, array.size)] if array.size <= count else [((array.size - run) * i // 2, run) for i in range(3)]
     gatherer, parts = Gatherer(summing=False), [np.empty(length, array.dtype.numpy) for _, length in runs]
@@ -48,5 +48,5 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def number(value: Any) -> Any:
-    """A counter as a Python number, whether it was saved as one, as NumPy's, or as a tensor of one element."""
+    """Returns a counter as a Python number, whether it was saved as one, as NumPy's, or as a tensor of one element."""
     return fetch(value).item() if isinstance(value, Array) and value.size == 1 else unboxed(value)

@@ -1,4 +1,4 @@
-"""Fill memory with the elements of lazy arrays, by positioned reads. Safe to share among threads."""
+"""Fills memory with the elements of lazy arrays, by positioned reads. Threads may share a gatherer."""
 
 from __future__ import annotations
 
@@ -56,18 +56,18 @@ class Gatherer:
         self.kernels, self._mine = NUMPY, _OfThread()
 
     def scratch(self, dtype: DType, count: int) -> AbstractContextManager[Values]:
-        """A flat array from this thread's reused buffers."""
+        """Lends a flat array from this thread's reused buffers."""
         return _Loan(self._mine.buffers, dtype, count)
 
     @contextmanager
     def values(self, array: Array, box: Box) -> Iterator[Values]:
-        """The elements of a box, flat, valid inside the `with` block."""
+        """Gives the elements of a box as a flat array, which is valid inside the `with` block."""
         with self.scratch(array.dtype, box.size) as out:
             self.fill(array, box, out.reshape(box.shape))
             yield out
 
     def fill(self, array: Array, box: Box, out: Values) -> None:
-        """Copy a box into `out`, which has its shape and the array's dtype."""
+        """Copies a box into `out`, which has its shape and the array's dtype."""
         if box.size:
             bits = out.view(array.dtype.bits)
             for piece in array.pieces(box):
@@ -75,7 +75,7 @@ class Gatherer:
                 self._fill_piece(piece, array.dtype, target)
 
     def fill_range(self, array: Array, start: int, out: Values) -> None:
-        """Copy the row-major elements from `start` on into the flat `out`."""
+        """Copies the row-major elements from `start` on into the flat `out`."""
         self.fill_ranges([(array, start, out)])
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
@@ -115,7 +115,7 @@ class Gatherer:
                 copy(part, run.view(np.uint8).data)
 
     def fill_span(self, piece: Piece, dtype: DType, out: Values) -> None:
-        """Everything from a piece's first element to its last."""
+        """Copies everything from a piece's first element to its last."""
         outer = self._mine.reads_for_others
         self._mine.reads_for_others = outer or is_sparse(piece)
         try:
@@ -135,7 +135,7 @@ class Gatherer:
             self._compute(origin, start + at, out[at : at + step].view(dtype.numpy))
 
     def _compute_piece(self, piece: Piece, origin: Computed, out: Values) -> None:
-        """Only the piece's own elements, so that each file of a column split does not compute whole rows."""
+        """Computes only the piece's own elements, so that each file of a column split does not compute whole rows."""
         for band in bands(piece.box, _step(origin)):
             box, target = origin.box_of(piece.narrowed(band)), out[band.relative_to(piece.box.start).slices]
             assert box is not None  # a part of a box is a box
@@ -147,7 +147,7 @@ class Gatherer:
                     target[...] = values.view(out.dtype).reshape(band.shape)
 
     def _compute(self, origin: Computed, where: Box | int, out: Values) -> None:
-        """A box, or the elements from a row-major position on, into the flat `out`."""
+        """Computes a box, or the elements from a row-major position on, into the flat `out`."""
         with ExitStack() as stack:
             buffers = origin.inputs[1:] if isinstance(origin, Watched) else origin.inputs
             values = [out, *(stack.enter_context(self.scratch(array.dtype, len(out))) for array in buffers)]

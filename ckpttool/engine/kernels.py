@@ -1,4 +1,4 @@
-"""The array kernels of the checks, on NumPy. All take flat arrays in host memory.
+"""Implements the checks' array kernels on NumPy. All take flat arrays in host memory.
 
 They work on bits where they can, since NumPy has no fast arithmetic for 16-bit floats.
 """
@@ -56,11 +56,11 @@ class Kernels:
 
     @contextmanager
     def prefetched(self, window: Values) -> Iterator[None]:
-        """Announce that the next calls are about parts of this window."""
+        """Announces that the next calls are about parts of this window."""
         yield
 
     def extremes(self, values: Values) -> Extremes:
-        """Of a non-empty array. Floats order as their bits do, so two integer maxima tell everything."""
+        """Measures a non-empty array. Floats order as their bits do, so two integer maxima tell everything."""
         if values.dtype.kind == "c":
             values = values.view(values.real.dtype)
         elif values.itemsize == 1:  # the float8 types each spell NaN in their own way
@@ -71,19 +71,19 @@ class Kernels:
             return Extremes(float(largest), negative > 0)
 
     def _magnitudes(self, values: Values) -> tuple[int, int]:
-        """The bits of the largest positive and negative magnitude; below zero where there is none."""
+        """Returns the bits of the largest positive and negative magnitude; below zero where there is none."""
         width = values.itemsize
         highest, sign = int(values.view(f"<u{width}").max()), 1 << (8 * width - 1)
         return highest if highest < sign else int(values.view(f"<i{width}").max()), highest - sign
 
     def differing_bits(self, first: Values, second: Values) -> Values:
-        """Positions at which two arrays of one dtype differ."""
+        """Returns the positions at which two arrays of one dtype differ."""
         bits = dtype_of(first.dtype).bits
         unequal = first.view(bits) != second.view(bits)
         return np.flatnonzero(unequal) if unequal.any() else NOWHERE
 
     def not_rounding_to(self, master: Values, weight: Values, scratch: Values) -> Values:
-        """Positions at which the master, rounded to nearest even, is not the weight. NaN rounds to any NaN.
+        """Returns the positions where the master, rounded to nearest even, is not the weight. NaN rounds to any NaN.
 
         `scratch` has the master's dtype and length.
         """
@@ -96,7 +96,7 @@ class Kernels:
         return wrong
 
     def _doubtful(self, master: Values, weight: Values, scratch: Values) -> Values:
-        """A superset of those positions. In float32's bits, a master is less than half a step from its weight."""
+        """Returns a superset of those positions. In float32's bits, a master is within half a step of its weight."""
         if master.dtype != np.float32 or weight.dtype not in (BFLOAT16.numpy, FLOAT16.numpy):
             cast_into(rounded := scratch.view(weight.dtype)[: len(weight)], master)
             return self.differing_bits(rounded, weight)
@@ -119,13 +119,13 @@ class Kernels:
         return doubtful.nonzero()[0]
 
     def sums(self, values: Values) -> Sums:
-        """Of a non-empty array; of the magnitudes if it is complex."""
+        """Sums up a non-empty array, or its magnitudes if it is complex."""
         with np.errstate(all="ignore"):
             wide = np.abs(_widened(values)) if values.dtype.kind == "c" else _widened(values)
             return Sums(float(np.square(wide).sum()), float(wide.min()), float(wide.max()), int((wide == 0).sum()))
 
     def deviation(self, first: Values, second: Values, tolerance: Tolerance) -> Deviation:
-        """With no tolerance, arrays of one dtype must have the same bits: 0.0 is not -0.0, and NaN can equal NaN."""
+        """Compares two arrays. With one dtype and no tolerance, bits count: 0.0 is not -0.0, and NaN can be NaN."""
         if first.dtype == second.dtype:
             at = self.differing_bits(first, second)
             first, second = first[at], second[at]
@@ -135,7 +135,7 @@ class Kernels:
 
 
 def _deviation(first: Values, second: Values, tolerance: Tolerance) -> Deviation:
-    """Arrays of one dtype differ in every element."""
+    """Compares one part. If the arrays have one dtype, they are known to differ in every element."""
     same_type = first.dtype == second.dtype
     with np.errstate(all="ignore"):
         a, b = _widened(first), _widened(second)

@@ -1,4 +1,4 @@
-"""Where every stored copy of every tensor lies, and the way back from bytes to tensors."""
+"""Finds where every stored copy of every tensor lies, and which tensors lie in given bytes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Placement(NamedTuple):
 
 
 def place(tensors: Iterable[Tensor], replicas_only: bool = False) -> tuple[list[Placement], list[Finding]]:
-    """Locate all stored bytes. A tensor that cannot be located whole gives findings, and no placements."""
+    """Locates all stored bytes. A tensor that cannot be located whole gives findings, and no placements."""
     placements: list[Placement] = []
     findings: list[Finding] = []
     for tensor in tensors:
@@ -50,7 +50,7 @@ def place(tensors: Iterable[Tensor], replicas_only: bool = False) -> tuple[list[
 
 
 class ByteMap:
-    """Which tensors lie in which bytes."""
+    """A byte map tells which tensors lie in which bytes."""
 
     def __init__(self, placements: Iterable[Placement]) -> None:
         self._placements = placements

@@ -1,4 +1,4 @@
-"""One pass over a checkpoint's bytes, in file order.
+"""Makes one pass over a checkpoint's bytes, in file order.
 
 Each window of a file is read once and shown to everything that wants it: the block hashers, the CRC ledger, and the
 observers of the tensor elements in it. Padding lies in no piece, so no observer sees it.
@@ -28,7 +28,7 @@ _UNIT = 32 << 20
 
 
 class Band(NamedTuple):
-    """Elements of one stored copy of a tensor. `values` is flat, and valid only while it is being observed."""
+    """A band has elements of one stored copy of a tensor. `values` is flat, and valid only while it is observed."""
 
     placement: Placement
     box: Box
@@ -48,7 +48,7 @@ class _Run(NamedTuple):
 
 @dataclass
 class _Contents:
-    """What is wanted from one file."""
+    """This lists what is wanted from one file."""
 
     runs: list[_Run] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
@@ -91,7 +91,7 @@ def scan(
 def _share(
     files: Mapping[Source, _Contents], scattered: Sequence[Placement], team: Team
 ) -> tuple[dict[Source, _Contents], list[Placement]]:
-    """By path, which the compressed streams within a file have too."""
+    """Returns this rank's share. It goes by path, which the compressed streams within a file have too."""
     by_path: dict[str, list[Source]] = {}
     for source in files:
         by_path.setdefault(source.path, []).append(source)
@@ -109,7 +109,7 @@ def _share(
 def observe_placements(
     placements: Iterable[Placement], observers: Sequence[Observer], gatherer: Gatherer, workers: Workers
 ) -> None:
-    """Show the observers some pieces, and read nothing else."""
+    """Shows the observers some pieces, and reads nothing else."""
 
     def observe(placement: Placement, box: Box) -> None:
         with gatherer.values(placement.copy.array, box.relative_to(placement.copy.start)) as values:
@@ -120,7 +120,7 @@ def observe_placements(
 
 
 def settle(records: Iterable[Record], gatherer: Gatherer, workers: Workers) -> None:
-    """Read what the ledger still lacks of these records."""
+    """Reads what the ledger still lacks of these records."""
 
     def read(record: Record, start: int, stop: int) -> None:
         with gatherer.scratch(UINT8, WINDOW) as window:
@@ -147,7 +147,7 @@ def _runs(placement: Placement, record: Record) -> Iterator[_Run]:
 
 
 def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
-    """Windows that cover [start, stop) and hold each run whole. The last run may reach beyond `stop`."""
+    """Yields windows that cover [start, stop) and hold each run whole. The last run may reach beyond `stop`."""
     covered, index = start, 0
     while covered < stop or index < len(runs):
         low = min(covered, runs[index].start) if index < len(runs) else covered

@@ -1,4 +1,4 @@
-"""Recently read blocks, for column splits.
+"""Keeps recently read blocks, so that the files of a column split can share them.
 
 Each file of a tensor-parallel target wants a few columns of the same source rows. The files advance together, so
 keeping the last blocks for a moment lets them share one read.
@@ -37,7 +37,7 @@ class SharedBlocks:
             buffer, start = buffer[len(part) :], start + len(part)
 
     def bytes_from(self, record: Record, position: int) -> memoryview:
-        """Up to the end of the block that holds `position`, and without a copy."""
+        """Returns the bytes from `position` to the end of its block, without a copy."""
         start = position - position % BLOCK
         with self._lock:
             block = self._blocks.setdefault((record, start), _Block())

@@ -1,4 +1,4 @@
-"""Cut a strided piece into parts that are each worth one read."""
+"""Cuts a strided piece into parts that are each worth one read."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _WORTH_SKIPPING = 256 << 10
 
 
 def is_sparse(piece: Piece) -> bool:
-    """Whether much that lies between a piece's elements is another's, as after a column split."""
+    """Tells whether much that lies between a piece's elements is another's, as after a column split."""
     return 4 * piece.box.size < 3 * span(piece.box.shape, piece.strides)
 
 
 def readable_parts(piece: Piece, itemsize: int, window: int, aligned: bool = False) -> Iterator[Piece]:
-    """Parts that each lie, densely enough, within `window` bytes; if `aligned`, between two multiples of that."""
+    """Yields parts that each lie densely within `window` bytes; if `aligned`, between two multiples of that."""
     box, strides = piece.box, piece.strides
     axes = [axis for axis, size in enumerate(box.shape) if size > 1]
     if not axes:

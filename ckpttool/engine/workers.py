@@ -1,4 +1,4 @@
-"""A pool of threads that take tasks in order. Reads, writes, CRCs and NumPy all release the GIL."""
+"""Runs tasks in order on a pool of threads. Reads, writes, CRCs and NumPy all release the GIL."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Progress(Protocol):
     def begin(self, label: str, total_bytes: int) -> None: ...
 
     def advance(self, count: int) -> None:
-        """Called from any thread."""
+        """Counts bytes as done. Any thread may call it."""
 
 
 class Silent:
@@ -39,7 +39,7 @@ class Silent:
 
 
 def _memory(uses_store: bool) -> tuple[int, int]:
-    """What a run takes in any case, and what each worker adds."""
+    """Returns what a run takes in any case, and what each worker adds."""
     return _INTERPRETER + _STORE * uses_store, _PER_WORKER + _STORE_PER_WORKER * uses_store
 
 
@@ -65,7 +65,7 @@ class Workers:
         team: Team = ALONE,
         paths: Iterable[object] = (),
     ) -> Workers:
-        """As many workers as are wanted, or as there are cores, and as the memory allows.
+        """Makes as many workers as are wanted, or as there are cores, and as the memory allows.
 
         If one of `paths` is a URL, workers mostly wait for answers, and the number of cores is no limit.
         """
@@ -87,12 +87,12 @@ class Workers:
 
     @property
     def memory(self) -> int:
-        """Bytes that a run needs besides the checkpoint's index."""
+        """Returns the bytes that a run needs besides the checkpoint's index."""
         fixed, each = _memory(self.uses_store)
         return fixed + self.count * each + self.shared_bytes
 
     def run(self, tasks: Iterable[Task]) -> None:
-        """Tasks start in order, and each that was taken runs, so one may wait for an earlier one.
+        """Starts the tasks in order. Each that was taken runs, so one may wait for an earlier one.
 
         The first error stops new tasks from starting, and is raised when the running ones have ended.
         """

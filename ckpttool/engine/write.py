@@ -1,4 +1,4 @@
-"""Produce output files, each from start to end.
+"""Produces output files, each from start to end.
 
 A file is cut into bands of a few MiB. Workers gather bands and sum them side by side; then each waits for its turn to
 fill in CRCs, hash and write. Several files advance together, so that workers seldom wait for one another.
@@ -36,7 +36,7 @@ _Take = Callable[["_FileWriter", memoryview, bool], None]
 
 
 class _Cut(NamedTuple):
-    """`length` bytes of a segment from `start` on, which go to `position` in a band."""
+    """A cut is `length` bytes of a segment from `start` on, which go to `position` in a band."""
 
     segment: Segment
     start: int
@@ -52,7 +52,7 @@ def write_files(
     held: Collection[str] = (),
     journaled: bool = False,
 ) -> dict[str, Receipt]:
-    """Each receipt has the file's block digests, under `Hashing.for_size`.
+    """Writes the files, and returns their receipts. Each has the file's block digests, under `Hashing.for_size`.
 
     Markers and `held` files show only at the commit. If `journaled`, the others leave their receipts as they finish.
     """
@@ -82,7 +82,7 @@ def write_files(
 
 
 def digests_of(files: Sequence[OutputFile], gatherer: Gatherer, workers: Workers) -> dict[str, list[str]]:
-    """What `write_files` would find, without writing."""
+    """Returns what `write_files` would find, without writing."""
     writers = _produce(files, lambda writer, data, last: None, gatherer, workers)
     return {writer.file.path: writer.hasher.digests() for writer in writers}
 
@@ -96,7 +96,7 @@ def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, worke
 
 
 def _abreast(streams: Iterable[Iterator[tuple[int, Task]]], width: int) -> Iterator[Task]:
-    """From `width` streams of sized tasks at a time, always from the one that is furthest behind."""
+    """Takes from `width` streams of sized tasks at a time, always from the one that is furthest behind."""
     waiting = enumerate(streams)
     active = [(0, number, stream) for number, stream in itertools.islice(waiting, width)]
     while active:
@@ -109,7 +109,7 @@ def _abreast(streams: Iterable[Iterator[tuple[int, Task]]], width: int) -> Itera
 
 
 def _bands(segments: Iterable[Segment], most: int) -> Iterator[list[_Cut]]:
-    """The last band may be empty. Cuts fall between elements."""
+    """Cuts segments into bands, always between elements. The last band may be empty."""
     band: list[_Cut] = []
     position = 0
     for segment in segments:
@@ -129,7 +129,7 @@ def _bands(segments: Iterable[Segment], most: int) -> Iterator[list[_Cut]]:
 
 
 def _past_border(array: Array, byte: int, most: int) -> int:
-    """Bytes since the last row began, or better the last block of rows, if they are no more than `most`.
+    """Counts the bytes since the last row began, or better the last block of rows, if they are at most `most`.
 
     A cut within a row turns one box into three, in every view below it.
     """

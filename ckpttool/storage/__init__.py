@@ -1,1 +1,1 @@
-"""The one place where files are listed, read, written and committed."""
+"""Lists, reads, writes and commits files. No other layer does."""

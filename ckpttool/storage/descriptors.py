@@ -1,4 +1,4 @@
-"""A bounded pool of open files, so that thousands of rank files can be read under a small `ulimit -n`."""
+"""Keeps a bounded pool of open files, so that thousands of rank files can be read under a small `ulimit -n`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class DescriptorPool:
         self._open: OrderedDict[Hashable, _Open] = OrderedDict()
 
     def acquire(self, key: Hashable, path: str) -> int:
-        """A descriptor that stays open until `release(key)`."""
+        """Returns a descriptor that stays open until `release(key)`."""
         with self._lock:
             entry = self._open.get(key)
             if entry is None:
@@ -39,7 +39,7 @@ class DescriptorPool:
             self._open[key].users -= 1
 
     def close_idle(self) -> None:
-        """An open descriptor keeps a deleted checkpoint's disk space in use."""
+        """Closes the descriptors that are not in use, since one keeps a deleted checkpoint's disk space taken."""
         with self._lock:
             self._close_idle(keep=0)
 

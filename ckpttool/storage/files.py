@@ -53,7 +53,7 @@ def dangling_link(path: str) -> str | None:
 
 
 def dangling_links(folder: Folder) -> dict[str, str]:
-    """The same for each one in a local folder, by its name."""
+    """Says the same of each such link in a local folder, by its name."""
     with suppress(OSError):
         unlisted = sorted(set(os.listdir(folder.path)) - folder.files.keys() - folder.folders.keys())
         links = {name: dangling_link(folder.path_of(name)) for name in unlisted if not LITTER.fullmatch(name)}
@@ -62,7 +62,7 @@ def dangling_links(folder: Folder) -> dict[str, str]:
 
 
 def ancestry(path: str) -> Iterator[str]:
-    """An absolute path, then each folder above it."""
+    """Yields an absolute path, then each folder above it."""
     yield path
     while path != (path := os.path.dirname(path)):
         yield path

@@ -1,4 +1,4 @@
-"""Several folders as one: each node's share of a checkpoint."""
+"""Presents several folders as one, where each is one node's share of a checkpoint."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ckpttool.storage.files import File, Folder
 
 @dataclass(frozen=True)
 class MergedFolder(Folder):
-    """Has the path of its first part. A file that is in several parts is read from the first of them."""
+    """This folder has the path of its first part. A file that is in several parts is read from the first of them."""
 
     parts: tuple[Folder, ...]
 
@@ -36,7 +36,7 @@ def merged_folder(parts: Sequence[Folder]) -> Folder:
 
 
 def copies_below(folder: Folder) -> Iterator[list[File]]:
-    """Each set of files that have one name in several parts, with the one that is read first."""
+    """Yields each set of files that have one name in several parts, with the one that is read first."""
     if isinstance(folder, MergedFolder):
         for name in folder.files:
             if len(copies := copies_of(folder, name)) > 1:

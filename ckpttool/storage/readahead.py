@@ -1,4 +1,4 @@
-"""Turn many small reads of a distant file into few large ones, in bounded memory.
+"""Turns many small reads of a distant file into few large ones, in bounded memory.
 
 A read fetches little more than it asks for, unless it continues an earlier fetch: then it may take twice what was used
 of that one. So a stream soon moves in large requests, while a walk over headers leaves the data between them alone.
@@ -35,7 +35,7 @@ class ReadAhead:
         self._by_age: OrderedDict[_Extent, Hashable] = OrderedDict()
 
     def read_into(self, file: Hashable, size: int, fetch: Fetch, offset: int, buffer: memoryview) -> None:
-        """Threads fetch side by side, and one that wants bytes which are on their way waits for them."""
+        """Fills the buffer. Threads fetch side by side, and one that wants bytes which are on their way waits."""
         while len(buffer):
             with self._lock:
                 extent, is_new = self._extent_at(file, size, offset, len(buffer))

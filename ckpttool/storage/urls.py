@@ -1,4 +1,4 @@
-"""Paths that may be URLs. `os.path` would fold the two slashes after a scheme."""
+"""Handles paths that may be URLs. `os.path` would fold the two slashes after a scheme."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ _LOCAL = re.compile(r"(file|local)://")
 
 
 def is_url(path: str) -> bool:
-    """Whether a path needs fsspec. `file://` does not."""
+    """Tells whether a path needs fsspec. `file://` does not."""
     return "://" in path and bool(_SCHEME.match(path)) and not _LOCAL.match(path)
 
 
 def plain_path(path: str | os.PathLike[str]) -> str:
-    """A path as it was typed, except that `file://` is taken off and a URL is tidied."""
+    """Returns a path as it was typed, except that `file://` is taken off and a URL is tidied."""
     text = os.fspath(path)
     if match := _LOCAL.match(text):
         return text[match.end() :]
@@ -24,7 +24,7 @@ def plain_path(path: str | os.PathLike[str]) -> str:
 
 
 def joined(path: str, *relative: str) -> str:
-    """Joined and normalised. Above a bucket there is only the bucket."""
+    """Joins and normalises. Above a bucket there is only the bucket."""
     if not is_url(path):
         return os.path.normpath(os.path.join(path, *relative))
     scheme, _, rest = path.partition("://")
@@ -34,5 +34,5 @@ def joined(path: str, *relative: str) -> str:
 
 
 def real_path(path: str) -> str:
-    """One spelling for each place."""
+    """Returns one spelling for each place."""
     return re.sub("^s3a:", "s3:", joined(path)) if is_url(path) else os.path.realpath(path)

@@ -1,13 +1,14 @@
-"""A model's tensors against its Hugging Face config. Needs the index alone.
+"""Compares a model's tensors with its Hugging Face config. This needs only the index.
 
 Each file holds the tensors to one thing that a config says, and serves any architecture that uses the usual words.
-`known.py` has what is true of particular ones. The line's note says what could not be checked.
+`mapping/tables/traits.py` has what is true of particular ones. The line's note says what could not be checked.
 """
 
 from __future__ import annotations
 
 from ckpttool.checks.base import Checker, Verdict, not_applicable
 from ckpttool.core.findings import Check
+from ckpttool.core.tensors import Role
 from ckpttool.formats.registry import format_of
 
 _SAYS_ITS_CLASS = {"model_type", "architectures", "_class_name"}
@@ -25,7 +26,7 @@ class ConfigCheck(Checker):
         if checkpoint.dialect == "lora":  # an adapter folder has no model's config, and is loaded by name all the same
             from ckpttool.checks.config.loading import skipped_names
 
-            skipped = skipped_names(checkpoint.role("model"), has_adapters=True)
+            skipped = skipped_names(checkpoint.role(Role.MODEL), has_adapters=True)
             return Verdict(self.line, list(skipped), note="names only")
         if not config or not config.keys() & _SAYS_ITS_CLASS:
             return not_applicable(Check.CONFIG, "no Hugging Face config")

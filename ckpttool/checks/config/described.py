@@ -1,4 +1,4 @@
-"""A model's tensors and its config, arranged for the rules."""
+"""Arranges a model's tensors and its config for the rules."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Described:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """Under the names that the model has without wrappers and adapters."""
+        """Returns the weights under the names that the model has without wrappers and adapters."""
         if self.is_pretrained:
             return self.stored_names
         own = {name: tensor for name, tensor in self.stored_names.items() if not belongs_to_lora(name)}
@@ -45,7 +45,7 @@ class Described:
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:
-        """By the name before the layers' numbers."""
+        """Returns each stack of layers, by the name before the layers' numbers."""
         stacks: dict[str, Stack] = {}
         for name, tensor in self.tensors.items():
             if match := _IN_LAYER.search(name):
@@ -54,19 +54,19 @@ class Described:
 
     @cached_property
     def outside(self) -> dict[str, Tensor]:
-        """The language model's tensors that lie in no layer."""
+        """Returns the language model's tensors that lie in no layer."""
         inside = {tensor.name for stack in self.stacks.values() for own in stack.values() for tensor in own.values()}
         return {name: t for name, t in self.tensors.items() if t.name not in inside and sense_of(name) == TEXT}
 
     @cached_property
     def text(self) -> Config:
-        """The settings of the language model, or of the only model."""
+        """Returns the settings of the language model, or of the only model."""
         inner = (self.config.get(key) for key in ("text_config", "llm_config", "language_config"))
         return next((section for section in inner if isinstance(section, Mapping)), self.config)
 
     @cached_property
     def text_stack(self) -> tuple[str, Stack] | None:
-        """The language model's layers, unless several stacks could be."""
+        """Returns the language model's layers, unless several stacks could be."""
         found = [name for name in self.stacks if sense_of(name) == TEXT and not _BESIDE_THE_LANGUAGE_MODEL.search(name)]
         return (found[0], self.stacks[found[0]]) if len(found) == 1 else None
 
@@ -94,7 +94,7 @@ class Described:
 
 
 def sense_of(name: str) -> str:
-    """Whether a name belongs to the vision, the audio or the text part of a model."""
+    """Tells whether a name belongs to the vision, the audio or the text part of a model."""
     return next((sense for sense, pattern in _SENSES.items() if pattern.search(name)), TEXT)
 
 
@@ -104,11 +104,11 @@ def of_first_expert(name: str) -> str:
 
 
 def count(config: Config, *aliases: str) -> int | None:
-    """The first of these settings that is a positive whole number."""
+    """Returns the first of these settings that is a positive whole number."""
     return next((value for key in aliases if type(value := config.get(key)) is int and value > 0), None)
 
 
 def absent_numbers(present: Iterable[int], total: int, most: int = 64) -> Iterator[int]:
-    """The first few numbers below `total` that are not present. A config may claim any total."""
+    """Returns the first few numbers below `total` that are not present. A config may claim any total."""
     held = set(present)
     return (number for number in range(min(total, len(held) + most)) if number not in held)

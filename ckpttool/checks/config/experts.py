@@ -1,4 +1,4 @@
-"""Every layer has the experts that its router and the config count on."""
+"""Checks that every layer has the experts that its router and the config count on."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def expert_faults(model: Described) -> Iterator[Finding]:
 
 
 def _wanted(model: Described, block: str) -> tuple[int, str]:
-    """How many experts a block should have, and who says so. A router's further rows may be for shared or idle ones."""
+    """Returns how many experts a block should have, and who says so. A router may have rows for shared or idle ones."""
     stated = count(model.text, *_EXPERTS) if sense_of(block) == TEXT else None
     router = next(filter(None, (model.tensors.get(f"{block}.{name}") for name in usual_names.ROUTERS)), None)
     rows = 0

@@ -1,4 +1,4 @@
-"""There are as many layers as the config says, and none lacks what its like have."""
+"""Checks that there are as many layers as the config says, and that none lacks what similar ones have."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def layer_faults(model: Described) -> Iterator[Finding]:
 
 
 def _counts(model: Described) -> Iterator[tuple[int, Config, dict[str, Stack]]]:
-    """Each layer count, with its part of the config and the stacks that it may be about."""
+    """Returns each layer count, with its part of the config and the stacks that it may be about."""
 
     def stacks(sense: str, word: str = "") -> dict[str, Stack]:
         return {name: s for name, s in model.stacks.items() if sense_of(name) == sense and word in name.split(".")}
@@ -62,7 +62,7 @@ def _counts(model: Described) -> Iterator[tuple[int, Config, dict[str, Stack]]]:
 
 
 def _against_count(model: Described, layers: int, section: Config, stacks: Mapping[str, Stack]) -> Iterator[Finding]:
-    """Multi-token prediction has layers of its own after the last, and they may be left out."""
+    """Reports missing and surplus layers. Those of multi-token prediction come last, and may be left out."""
     most = layers + (count(section, *_PREDICTION_LAYERS) or 0)
     whole = [stack for stack in stacks.values() if not any(True for _ in absent_numbers(stack, layers))]
     if any(max(stack) < most for stack in whole):
@@ -79,7 +79,7 @@ def _against_count(model: Described, layers: int, section: Config, stacks: Mappi
 
 
 def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[Finding]:
-    """Layers of different kinds each have tensors that the other lacks. One that has merely fewer has lost some."""
+    """Reports a layer whose tensors are a subset of another's. Different kinds of layer each have some of their own."""
     kinds: dict[frozenset[str], list[int]] = {}
     layers = count(model.text, *_LAYERS) if count(model.text, *_PREDICTION_LAYERS) else None
     for number, tensors in stack.items():
@@ -100,7 +100,7 @@ def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[F
 
 
 def _compared(model: Described, tensors: Mapping[str, object]) -> Iterator[str]:
-    """Only some layers may be quantised, so a weight counts as itself in any form, and without its scales."""
+    """Yields a layer's names without any trace of quantisation, since only some layers may be quantised."""
     shares_kv = count(model.text, "num_kv_shared_layers") or model.model_type in traits.SHARES_KV
     for rest in {of_first_expert(rest) for rest in tensors}:
         if not usual_names.IN_SOME_LAYERS.search(rest) and not (shares_kv and usual_names.KEYS_AND_VALUES.search(rest)):

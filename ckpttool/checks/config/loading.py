@@ -1,4 +1,4 @@
-"""Saves of a model that was still sharded or wrapped. `from_pretrained` fails on the first, and skips the second."""
+"""Finds weights that were saved while still sharded or wrapped, which `from_pretrained` refuses or skips."""
 
 from __future__ import annotations
 

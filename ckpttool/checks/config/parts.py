@@ -1,4 +1,4 @@
-"""The parts that a config calls for and that no other layer can vouch for: the head, and what every layer has lost."""
+"""Finds the missing parts that no comparison of layers can show: the head, and what every layer has lost."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _head_faults(model: Described) -> Iterator[Finding]:
 
 
 def _is_untied(model: Described) -> bool:
-    """transformers 4 left the setting out of a config if it was true, unless the model's own default is false."""
+    """Tells whether the head is a tensor of its own. transformers 4 left the setting out where it had its default."""
     said = [
         section["tie_word_embeddings"] for section in (model.config, model.text) if "tie_word_embeddings" in section
     ]

@@ -1,4 +1,4 @@
-"""Every rule, in order, on one model."""
+"""Runs every rule of the config check on one model."""
 
 from __future__ import annotations
 
@@ -31,6 +31,6 @@ def against_config(checkpoint: Checkpoint, config: Config) -> Verdict:
 
 
 def _holds_the_base(model: Described) -> bool:
-    """A trainer may leave frozen weights out of its own files."""
+    """Tells whether the base model is stored. A trainer may leave frozen weights out of its own files."""
     is_adapter = has_lora(model.stored_names) and not any(".base_layer." in name for name in model.stored_names)
     return bool(model.stacks) and not is_adapter

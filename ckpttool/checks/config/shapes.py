@@ -1,4 +1,4 @@
-"""Tensors have the sizes that the config gives them. One tensor-parallel rank's shard, saved as the whole, does not."""
+"""Checks that tensors have the config's sizes. One tensor-parallel shard, saved as the whole, does not."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _vocabulary_faults(model: Described) -> Iterator[Finding]:
 
 
 def _sizes(config: Config, hidden: int) -> dict[str, int | None]:
-    """A size that the config leaves to its class's default is None, and is not judged."""
+    """Returns the config's sizes. One that it leaves to its class's default is None, and is not judged."""
     heads, width = count(config, "num_attention_heads"), count(config, "intermediate_size")
     implied = heads and config.get("model_type") not in traits.OWN_HEAD_SIZE and hidden // heads
     head, kv_heads = count(config, "head_dim") or implied, count(config, "num_key_value_heads")
@@ -66,7 +66,7 @@ def _sizes(config: Config, hidden: int) -> dict[str, int | None]:
 
 
 def _misfit(tensor: Tensor, expected: Expected, certain: bool) -> Iterator[Finding]:
-    """Integers, and the one column of bitsandbytes, hold several packed weights in each element."""
+    """Reports a wrong shape. It passes over integers and bitsandbytes' single columns, which hold packed weights."""
     is_packed = not tensor.dtype.is_float or tensor.shape[1:] == (1,)
     if is_packed or not tensor.array.size or len(tensor.shape) != len(expected):
         return

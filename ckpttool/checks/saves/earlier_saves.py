@@ -1,4 +1,4 @@
-"""A save against those before it in its run: components that it lacks, and files that it has kept from them."""
+"""Compares a save with those before it in its run, to find missing components and files that were left over."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ckpttool.storage.urls import joined
 def against_earlier_saves(
     save: Save, before: Sequence[str], read_data: bool, in_a_run: bool, workers: Workers
 ) -> list[Finding]:
-    """`before` are paths, the nearest first. One that cannot be read says nothing about this save.
+    """Compares with the paths in `before`, the nearest first. One that cannot be read says nothing about this save.
 
     A mere copy of the save before is whole, and worth a warning only to someone who looks at the run.
     """
@@ -59,7 +59,7 @@ def _counters(state: TrainingState) -> object:
 
 
 def _lacking(save: Save, previous: Save, older: Sequence[str]) -> Iterator[Finding]:
-    """A save that stopped between two components is whole as far as it goes.
+    """Reports components that earlier saves have and this one lacks, as when it stopped between two of them.
 
     One that has new components comes from a changed job, and what only one earlier save has was put there by hand.
     """

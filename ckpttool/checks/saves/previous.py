@@ -1,4 +1,4 @@
-"""A save against the one before it: files that were left from that save, and a save that repeats it.
+"""Compares a model with the save before, to find files that were left from that save, and a save that repeats it.
 
 Much repeats rightly: frozen weights, buffers, moments that are zero, experts and embedding rows that got no tokens, and
 any weight at a learning rate of zero. So a file is called stale only if all of it repeats, and it holds something that
@@ -42,7 +42,7 @@ _TOO_MANY_FOR_CHANCE = 4
 
 
 def against_previous(checkpoint: Checkpoint, previous: Checkpoint, workers: Workers) -> list[Finding]:
-    """Compare one component of a save with the same component at an earlier step. Both need only their index.
+    """Compares one component of a save with the same component at an earlier step. Both need only their index.
 
     A frozen component, such as a pipeline's VAE, repeats rightly. So `SAVE_REPEATED` holds for a save of several
     components only if each has it. What cannot be read gives no finding here, since it is its own save's fault.
@@ -59,7 +59,7 @@ def against_previous(checkpoint: Checkpoint, previous: Checkpoint, workers: Work
 
 @dataclass(frozen=True)
 class _Pair:
-    """One stored piece of a tensor, in both saves."""
+    """A pair is one stored piece of a tensor, as both saves have it."""
 
     tensor: Tensor
     file: str
@@ -69,12 +69,12 @@ class _Pair:
 
     @property
     def looks_same(self) -> bool:
-        """Certain if false. Without CRCs, only samples are compared."""
+        """Compares the CRCs, or else samples. Only the answer "no" is certain."""
         return sample(self.now).tobytes() == sample(self.before).tobytes() if self.same_crc is None else self.same_crc
 
     @property
     def has_moved(self) -> bool:
-        """Training changes a tensor throughout. One changed element is damage, perhaps to the earlier save."""
+        """Tells whether training has changed it. A single changed element is damage, perhaps to the earlier save."""
         return not self.looks_same and int(np.count_nonzero(sample(self.now) != sample(self.before))) > 1
 
     @property
@@ -83,7 +83,7 @@ class _Pair:
 
 
 def _learned(checkpoint: Checkpoint) -> list[Tensor]:
-    """The tensors that training may change; optimizer state first, as it is the surest to."""
+    """Returns the tensors that training may change; optimizer state first, as it is the surest to."""
     opaque = {key for state in checkpoint.opaque for key in state.keys}
     tensors = [
         tensor
@@ -112,7 +112,7 @@ def _own_pieces(tensor: Tensor) -> Iterable[Placement]:
 
 
 def _repeats_whole(checkpoint: Checkpoint, previous: Checkpoint) -> bool:
-    """Samples can miss a sparse update, so a small save without CRCs is compared whole before the answer is yes."""
+    """Tells whether nothing was learned. Samples can miss a sparse update, so a small save is also compared whole."""
     tensors, pairs = _learned(checkpoint), []
     if {tensor.key for tensor in tensors} != {tensor.key for tensor in _learned(previous)}:
         return False
@@ -126,7 +126,7 @@ def _repeats_whole(checkpoint: Checkpoint, previous: Checkpoint) -> bool:
 
 
 def _twin_files(files: Sequence[Source], earlier: Sequence[Source], workers: Workers) -> set[str]:
-    """The paths of the files that have the size, the start, the middle and the end of their namesakes."""
+    """Returns the paths of the files that have the size, the start, the middle and the end of their namesakes."""
     before, twins = _by_relative_path(earlier), set()
 
     def compare(file: Source, namesake: Source) -> None:
@@ -144,7 +144,7 @@ def _twin_files(files: Sequence[Source], earlier: Sequence[Source], workers: Wor
 
 
 def _by_relative_path(files: Sequence[Source]) -> dict[str, Source]:
-    """Without the folders that are named after the step, such as DeepSpeed's tag."""
+    """Returns the files by their paths in the save, without folders that are named after the step."""
     folders = [file.path.split("/")[:-1] for file in files]
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
     return {_STEP_FOLDER.sub("/", file.path.split("/", shared)[-1]): file for file in files}
@@ -174,7 +174,7 @@ class _Comparison:
                 yield Finding(Code.FILE_STALE, message, file, tuple(dict.fromkeys(pair.tensor.key for pair in proof)))
 
     def _moments_that_must_decay(self, pairs: Sequence[_Pair]) -> list[_Pair]:
-        """Each update shrinks all of a parameter's first moment, whatever the gradient and the learning rate."""
+        """Returns first moments that an update has shrunk, as it does whatever the gradient and the learning rate."""
         return [
             p for p in pairs if p.tensor.role in _DECAYING and self._was_updated(p.tensor.name) and _is_alive(p.now)
         ]
@@ -187,7 +187,7 @@ class _Comparison:
         return name in self._changed_roles or bool(now and before and (now.step or 0) > (before.step or 0) > 0)
 
     def _weights_that_must_move(self, pairs: Sequence[_Pair]) -> list[_Pair]:
-        """Matrices whose optimizer state moved at a telling rate, or several whose other shards moved."""
+        """Returns matrices whose optimizer state moved at a telling rate, or several whose other shards moved."""
         matrices = [
             pair
             for pair in pairs
@@ -203,14 +203,14 @@ class _Comparison:
         return sharded if len({pair.tensor.name for pair in sharded}) >= _TOO_MANY_FOR_CHANCE else []
 
     def _rate(self, name: str) -> float:
-        """The lower of the two saves' learning rates, or the earlier one's if a schedule has since run out."""
+        """Returns the lower of the two saves' learning rates, or the earlier one's if a schedule has since run out."""
         rates = [states[name].settings.get("lr") if name in states else 0 for states in (self._now, self._before)]
         now, before = (rate if isinstance(rate, int | float) else 0.0 for rate in rates)
         return before if self._is_scheduled and not now else min(now, before)
 
 
 def _is_alive(moment: Array) -> bool:
-    """Whether it is far enough from zero to shrink. A quantised moment may keep its codes while its scale shrinks."""
+    """Tells whether a moment is far enough from zero to shrink. A quantised one may keep its codes as it shrinks."""
     if not moment.dtype.is_float or moment.dtype.itemsize == 1:
         return False
     least = 1e-6 if moment.dtype.name == "float16" else _DECAYED

@@ -1,4 +1,4 @@
-"""Tell a seal that is older than its save from damage: a job may save again under a tag that was sealed.
+"""Tells an outdated seal from damage, since a job may save again under a tag that was sealed.
 
 File times alone do not tell, since a copy gives every file a new one. So the large files must all have changed too.
 """
@@ -19,7 +19,7 @@ _LARGE_SHARE = 4
 
 
 def is_outdated(seal: File, manifest: Manifest, present: Mapping[str, File]) -> bool:
-    """`present` has the files of the save's components, by their paths in the manifest."""
+    """Tells whether the save was written again. `present` has its components' files, by their paths in the manifest."""
     data = {path: file for path, file in present.items() if manifest.files[path].kind == "data"}
     if not data or any(file.modified_ns <= seal.modified_ns for file in data.values()):
         return False
@@ -30,7 +30,7 @@ def is_outdated(seal: File, manifest: Manifest, present: Mapping[str, File]) -> 
 
 
 def _is_rewritten(file: File, sealed: SealedFile, algorithm: str, last_blocks: set[str], witnesses: int) -> bool:
-    """A changed zip has new CRCs at its end, and damage to it shows in those. Other files must differ at both ends."""
+    """Tells a new file from a damaged one. A new zip has new CRCs at its end, and others must differ at both ends."""
     if file.size != sealed.size or not file.size:
         return witnesses > 1 or file.size > sealed.size
     hashing, last = Hashing(algorithm, sealed.block_size), len(sealed.blocks) - 1

@@ -1,4 +1,4 @@
-"""Which of the six things that a resume needs are there."""
+"""Checks which of the six things that a resume needs are there."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Files against digests taken earlier: our own seal, and the framework's list if it keeps one."""
+"""Compares files with digests that were taken earlier: our own seal, and the framework's list if it keeps one."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Expectation:
 
 
 class SealCheck:
-    """Finds missing files and changed sizes at once; `verdict` then compares the digests of a scan."""
+    """This check finds missing files and changed sizes at once. Its `verdict` then compares the digests of a scan."""
 
     def __init__(self, save: Save) -> None:
         self.findings: list[Finding] = []
@@ -60,7 +60,7 @@ class SealCheck:
             self.findings = [f for f in self.findings if f.file in own_paths or f.code is Code.SEAL_CORRUPT]
 
     def only(self, files: Iterable[Source]) -> SealCheck:
-        """The same check, of the digests of these files alone."""
+        """Returns the same check for the digests of these files alone."""
         paths, narrowed = {file.path for file in files}, copy(self)
         narrowed.expectations = [expected for expected in self.expectations if expected.file.path in paths]
         return narrowed
@@ -77,7 +77,7 @@ class SealCheck:
         return path not in self._listed and path.startswith(tuple(self._sealed_folders))
 
     def verdict(self, digests: Digests | None, byte_map: ByteMap) -> Verdict:
-        """`digests` is None if no data was read. Blocks that it lacks are not judged."""
+        """Judges the blocks that `digests` has. It is None if no data was read."""
         if not self._witnesses:
             return not_applicable(Check.SEAL, "not sealed")
         if digests is None:
@@ -117,13 +117,13 @@ class SealCheck:
 
 
 def component_seals(save: Save) -> list[File]:
-    """The seals that `--seal --component` has written."""
+    """Returns the seals that `--seal --component` has written."""
     files = () if save.located.place.file else save.located.home.files.values()
     return [file for file in files if file.name.startswith(OF_COMPONENT) and file.name.endswith(SEAL)]
 
 
 def _seals(save: Save) -> Iterator[tuple[Folder, File, File | None]]:
-    """Each seal with its folder, and with the one file that it speaks of, if it is that kind."""
+    """Yields each seal with its folder, and with the one file that it speaks of, if it is that kind."""
     place, folders = save.located.place, list(save.folders)
     if not place.run and not place.file and save.located.format.wraps(place.folder.parent):
         folders.append(place.folder.parent)
@@ -135,7 +135,7 @@ def _seals(save: Save) -> Iterator[tuple[Folder, File, File | None]]:
 
 
 def _change_code(path: str, sealed: SealedFile) -> Code:
-    """Earlier releases sealed `trainer_state.json` as data."""
+    """Says whether a change is damage or an edit. Earlier releases sealed `trainer_state.json` as data."""
     is_data = sealed.kind == "data" and os.path.basename(path) != trainer_files.STATE
     return Code.SEAL_FILE_CHANGED if is_data else Code.SEAL_CONFIG_EDITED
 

@@ -1,4 +1,4 @@
-"""All of a save is from one step. Readers compare the counters that their ranks keep; this holds for every format."""
+"""Checks that all of a save is from one step, in any format. Readers compare the counters that their ranks keep."""
 
 from __future__ import annotations
 

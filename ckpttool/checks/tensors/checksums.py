@@ -1,4 +1,4 @@
-"""The CRC-32 that each record of a torch zip carries, and that no framework looks at."""
+"""Checks the CRC-32 that each record of a torch zip carries, and that no framework looks at."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FLIPS_LOCATED = 16
 def open_containers(
     containers: Iterable[Container], workers: Workers | None = None
 ) -> tuple[list[Record], list[Finding]]:
-    """Side by side in an object store, where each costs a round trip. On a disk, threads would only share the GIL."""
+    """Returns the containers' records and faults. It uses threads only in a store, where each costs a round trip."""
     opened: dict[int, list[Record]] = {}
     faults: dict[int, Sequence[Finding]] = {}
 
@@ -60,7 +60,7 @@ def check_checksums(ledger: Ledger, placements: Sequence[Placement]) -> Verdict:
 
 
 def _named(paths: Collection[str]) -> str:
-    """By their names, and with a count where many have the same one."""
+    """Lists files by their names, with a count where many have the same one."""
     counts = Counter(sorted(path.rpartition("/")[2] for path in paths))
     return some_of((name if count == 1 else f"{name} ({count} files)" for name, count in counts.items()), 2)
 

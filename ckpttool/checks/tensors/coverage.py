@@ -1,4 +1,4 @@
-"""Every element of every tensor lies in exactly one chunk. Needs the index alone."""
+"""Checks that every element of every tensor lies in exactly one chunk. This needs only the index."""
 
 from __future__ import annotations
 

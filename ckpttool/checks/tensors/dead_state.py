@@ -1,4 +1,4 @@
-"""State that is whole, and that training has not reached. A healthy job can cause each of these, so all only warn."""
+"""Finds state that is whole, but that training has not reached. A healthy job can cause it, so this only warns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_OPTIMIZERS = 4
 
 
 def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator[Finding]:
-    """`all_zero` tells, by key, of each tensor that was scanned."""
+    """Reports zeros where training should have left values. `all_zero` has the key of each tensor that was scanned."""
     state, scanned = checkpoint.state, [tensor for key, tensor in checkpoint.tensors.items() if key in all_zero]
     for tensor in scanned if state.step != 0 else ():
         is_weight = tensor.is_parameter and not tensor.name.endswith("bias")  # stacked experts have 2-D biases
@@ -41,7 +41,7 @@ def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator
 
 
 def optimizer_behind(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Being ahead is no fault: PPO updates several times in each step, and fine-tuning starts counting again."""
+    """Reports too few updates for the step. Too many are no fault: PPO makes several in each step."""
     state, updates = checkpoint.state, checkpoint.state.updates
     if not updates or not state.step or any(finding.code is Code.STEP_UNEXPECTED for finding in checkpoint.findings):
         return  # a reader that knows how its framework counts has said it better
@@ -58,7 +58,7 @@ def _skipped(state: TrainingState) -> int:
 
 
 def _steps_trained(state: TrainingState) -> int:
-    """Zero unless some update surely had gradients. Frameworks create the moments by one update without any."""
+    """Returns 0 unless some update surely had gradients. Frameworks create the moments by one update without any."""
     updates = state.updates or 0
     if state.step is None:
         return updates if updates > 1 else 0

@@ -1,4 +1,4 @@
-"""Experts that are identical, as when a bad load gave every rank the same ones.
+"""Finds experts that are identical, as when a bad load gave every rank the same ones.
 
 Only experts whose first elements agree are compared whole, so a healthy model costs one tiny read for each.
 """

@@ -1,4 +1,4 @@
-"""Each master weight rounds to its weight, bit for bit. That exposes stale, swapped and flipped data with no hash."""
+"""Checks that each master weight rounds to its weight. That exposes stale, swapped and flipped data with no hash."""
 
 from __future__ import annotations
 
@@ -69,6 +69,6 @@ class MasterCheck(Checker):
 
 
 def _is_comparable(master: Tensor, weight: Tensor) -> bool:
-    """A float8 weight is scaled before it is rounded."""
+    """Tells whether plain rounding gives the weight. A float8 weight is scaled first."""
     floats = master.dtype.is_float and weight.dtype.is_float and 1 < weight.dtype.itemsize <= master.dtype.itemsize
     return floats and master.shape == weight.shape and not (weight.derived or weight.recast)

@@ -1,4 +1,4 @@
-"""Copies of a parameter or of its optimizer state agree: those of TP ranks, and those of tied weights."""
+"""Checks that the copies of a parameter or of its optimizer state agree: those of TP ranks, and tied weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each floating-point tensor is to the run, which decides what NaN and infinity in it mean.
+"""Decides what each floating-point tensor is to the run, and so what NaN and infinity in it mean.
 
 The evidence, strongest first: the optimizer holds it; a reader says what it is; it mirrors one of the model's tensors;
 it lies among weights; its name. The pattern of its values is weighed in `values`, and only if some are not finite.
@@ -40,7 +40,7 @@ class Standing(Enum):
 
 
 def standings(checkpoint: Checkpoint) -> dict[str, Standing]:
-    """By key, for each tensor whose bits are floating-point numbers."""
+    """Returns the standing of each tensor whose bits are floating-point numbers, by its key."""
     model, extras = checkpoint.role(Role.MODEL), checkpoint.role(Role.EXTRA)
     in_doubt = any(state.part in (Part.OPTIMIZER, None) for state in checkpoint.opaque)
     held = checkpoint.state.parameters.keys()
@@ -61,7 +61,7 @@ def standings(checkpoint: Checkpoint) -> dict[str, Standing]:
 
 
 def _holds_numbers(key: str, tensors: Mapping[str, Tensor]) -> bool:
-    """bitsandbytes can pack 4-bit codes into a floating-point type, so that FSDP will shard them."""
+    """Tells floats from the 4-bit codes that bitsandbytes packs into a floating-point type for FSDP."""
     dtype, is_packed = tensors[key].dtype, f"{key}.absmax" in tensors
     return (dtype.is_float or dtype.name.startswith("complex")) and not is_packed
 
@@ -79,7 +79,7 @@ def _in_model(tensor: Tensor, lists_all_trained: bool) -> Standing:
 def _beside_model(
     extras: Mapping[str, Tensor], model: Mapping[str, Tensor], of_model: Mapping[str, Standing]
 ) -> dict[str, Standing]:
-    """An average or a teacher stands as the model does. A critic stands as a model without an optimizer does."""
+    """Classes the extras: an average or a teacher like the model, and a critic like a model without an optimizer."""
     originals = {unwrapped(name): name for name in model}
     matrices = {t.shape for name, t in model.items() if len(t.shape) > 1 and of_model[name] is not Standing.BYSTANDER}
     shapes = {tensor.shape for name, tensor in model.items() if of_model[name] is not Standing.BYSTANDER}
@@ -101,7 +101,7 @@ def _beside_model(
 
 
 def _by_looks(tensor: Tensor, parameter_shapes: Set[Shape]) -> Standing:
-    """A matrix, a flat buffer or a parameter's twin may be trained, unless it is named as a record of the run."""
+    """Takes a matrix, a flat buffer or a parameter's twin for trained, unless it is named as a record of the run."""
     if isinstance(tensor.array, TorchTensor) and tensor.array.is_parameter:
         return Standing.IN_MODEL
     is_matrix, size = sum(length > 1 for length in tensor.shape) > 1, tensor.array.size
@@ -110,5 +110,5 @@ def _by_looks(tensor: Tensor, parameter_shapes: Set[Shape]) -> Standing:
 
 
 def _tails(name: str) -> Iterator[str]:
-    """The name without its first part, without its first two, and so on."""
+    """Yields the name without its first part, without its first two, and so on."""
     return (name[at + 1 :] for at, letter in enumerate(name) if letter in "./")

@@ -1,4 +1,4 @@
-"""NaN, infinity, negative second moments, and values that are merely suspect."""
+"""Finds NaN, infinity, negative second moments, and values that are merely suspect."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class ValueCheck(Checker):
 
 
 def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) -> _Fault | None:
-    """Only values that are already suspect are looked at a second time."""
+    """Judges a band by its extremes. Only values that are already suspect are looked at a second time."""
     if math.isnan(found.largest):
         if standing in _BESIDE_THE_MODEL and _lists_special_values(values):
             return None
@@ -86,7 +86,7 @@ def _infinity_fault(tensor: Tensor, standing: Standing, values: Values) -> _Faul
 
 
 def _is_mask(tensor: Tensor, standing: Standing, values: Values) -> bool:
-    """A plain mask has zeros wherever it lets through. One with a bias in it, as ALiBi's, masks out a good share."""
+    """Recognises an attention mask. A plain one is zero where it lets through, and ALiBi's masks out a good share."""
     if standing is Standing.TRAINED or values.dtype.kind == "c":
         return False
     wide = values.astype(np.float64)
@@ -101,7 +101,7 @@ def _is_mask(tensor: Tensor, standing: Standing, values: Values) -> bool:
 
 
 def _lists_special_values(values: Values) -> bool:
-    """NaN and each infinity once, and no ordinary number: constants, which neither divergence nor damage would give."""
+    """Recognises a table of constants: NaN and each infinity once, which neither divergence nor damage would give."""
     if values.dtype.kind == "c":
         return False
     wide = values.astype(np.float64)
@@ -109,5 +109,5 @@ def _lists_special_values(values: Values) -> bool:
 
 
 def _has_usual_scale(tensor: Tensor) -> bool:
-    """float8 weights are scaled to fill their range."""
+    """Tells whether large values are suspect. float8 weights are scaled to fill their range."""
     return tensor.dtype.itemsize > 1 and (tensor.is_parameter or tensor.is_optimizer_state)

@@ -11,7 +11,7 @@ from ckpttool.core.limits import ARGUMENTS, KEY_VALUES
 
 
 class Global(type):
-    """A name in a pickle, such as `torch.float16`. It is a class because the NEWOBJ opcode accepts nothing else."""
+    """A global is a name in a pickle, such as `torch.float16`. It is a class because NEWOBJ accepts nothing else."""
 
     module: str
     name: str
@@ -29,7 +29,7 @@ class Global(type):
 
 
 class Inert:
-    """An object of a pickled class, or the result of a pickled call. It can be written back unchanged.
+    """This stands for an object of a pickled class, or for a pickled call's result. It can be written back unchanged.
 
     Compared by identity, as it may be a dict key before its state is set.
     """
@@ -56,12 +56,12 @@ class Inert:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """The object's attributes, whether its class keeps them in a dict or in slots."""
+        """Returns the object's attributes, whether its class keeps them in a dict or in slots."""
         parts = self.state if isinstance(self.state, tuple) else (self.state,)
         return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
 
     def with_fields(self, **changes: Any) -> Inert:
-        """A copy with some attributes changed."""
+        """Returns a copy with some attributes changed."""
         copy = Inert.__new__(type(self), *self.args, **self.kwargs)
         copy.called, copy.items, copy.entries = self.called, self.items, self.entries
         copy.state = {**self.fields, **changes}
@@ -95,7 +95,7 @@ class Inert:
 
 @cache
 def named(module: str, name: str) -> Global:
-    """The one stand-in for a name. Calling it describes a call: `named("torch", "Size")((2, 3))`."""
+    """Returns the one stand-in for a name. Calling it describes a call: `named("torch", "Size")((2, 3))`."""
     return Global("Inert", (Inert,), {"module": module, "name": name, "__slots__": ()})
 
 
@@ -107,20 +107,20 @@ _MESH_RANKS = ("_flatten_rank_map", "_flatten_mesh_list")
 
 
 def instance(module: str, name: str, state: Any = None) -> Inert:
-    """Describe an ordinary object, whose state is usually the dict of its attributes."""
+    """Describes an ordinary object, whose state is usually the dict of its attributes."""
     made = Inert.__new__(named(module, name))  # type: ignore[arg-type]
     made.state = state
     return made
 
 
 class Size(tuple[int, ...]):
-    """`torch.Size`: a tuple that is written back under that name."""
+    """This tuple stands for a `torch.Size`, and is written back under that name."""
 
     __slots__ = ()
 
 
 class LargeTuple(tuple[Any, ...]):
-    """A pickled tuple that is too large or too deep to hash freely. In all else it is a tuple."""
+    """This tuple is too large or too deep to hash freely. In all else it is a tuple."""
 
     depth: int
     """How many of these lie one inside the other, this one included."""

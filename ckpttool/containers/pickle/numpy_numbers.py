@@ -1,4 +1,4 @@
-"""NumPy's numbers in a pickle, which a job saves when it counts or schedules with NumPy."""
+"""Reads NumPy's numbers from a pickle, which a job saves when it counts or schedules with NumPy."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _NUMERIC = re.compile(r"[iu][1248]|f[248]|b1")
 
 
 def unboxed(value: Any) -> Any:
-    """A pickled NumPy scalar, or array of no axes, as a Python number. Anything else is returned as it is."""
+    """Turns a pickled NumPy scalar, or array of no axes, into a Python number. Anything else is returned as it is."""
     array = numpy_array(value) if isinstance(value, Inert) else None
     return value if array is None or array.shape else array.item()
 
 
 def numpy_array(value: Any) -> np.ndarray[Any, Any] | None:
-    """The values of a pickled NumPy array or scalar of numbers. None for anything else."""
+    """Returns the values of a pickled NumPy array or scalar of numbers, and None for anything else."""
     if not isinstance(value, Inert) or not (maker := _MAKER.fullmatch(repr(value.origin))):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Unpickled state as ordinary data that compares by value."""
+"""Turns unpickled state into ordinary data that compares by value."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ckpttool.core.arrays.lazy import Array
 
 
 def plain(value: Any, tensor: Callable[[Array], Any] = repr, _above: frozenset[int] = frozenset()) -> Any:
-    """Objects become dicts with a `class` entry, names become strings, and tensors whatever `tensor` returns."""
+    """Turns objects into dicts with a `class` entry, names into strings, and tensors into what `tensor` returns."""
     value = unboxed(value)
     if isinstance(value, Array):
         return tensor(value)

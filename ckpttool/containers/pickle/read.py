@@ -1,4 +1,4 @@
-"""Unpickling that imports nothing and runs nothing.
+"""Unpickles without importing or running anything.
 
 A name resolves to one of a few builders of plain data, or else to an inert stand-in.
 """
@@ -37,7 +37,7 @@ _TUPLES = frozenset((tuple, LargeTuple, Size))
 
 @dataclass(frozen=True)
 class Builder:
-    """One of our functions in place of a pickled name, which it keeps in case it is only mentioned."""
+    """A builder is our function in place of a pickled name. It keeps the name, in case that is only mentioned."""
 
     name: Name
     build: Callable[..., Any]
@@ -50,7 +50,7 @@ class Builder:
 
 
 class OrderedDict(collections.OrderedDict[Any, Any]):
-    """Takes a few attributes, such as a state dict's `_metadata`, and none that would hide a method."""
+    """This dict takes a few attributes, such as a state dict's `_metadata`, and none that would hide a method."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         limits.ARGUMENTS.check(len(state), "a pickle")
@@ -64,12 +64,12 @@ def _bytes(*args: Any) -> Any:
 
 
 def _encode(text: str, encoding: str = "utf-8") -> Any:
-    """How protocol 2 spells bytes."""
+    """Builds bytes as protocol 2 spells them."""
     return text.encode("latin1") if encoding == "latin1" else named("_codecs", "encode")(text, encoding)
 
 
 def integers(values: Any) -> tuple[int, ...]:
-    """A pickled shape, offsets or strides."""
+    """Returns a pickled shape, offsets or strides as a tuple, after a check."""
     limits.DIMENSIONS.check(len(values), "a pickled shape")
     if not all(type(value) is int for value in values):
         raise TypeError("a shape holds something other than integers")
@@ -87,7 +87,7 @@ _COPYING: dict[Name, Callable[..., Any]] = {
 
 
 class _Names:
-    """What the names in one pickle stand for."""
+    """This resolves the names in one pickle."""
 
     def __init__(self, path: str, size: int, known: Mapping[Name, Any]) -> None:
         self.seen: set[Name] = set()
@@ -115,13 +115,13 @@ class _Names:
         return named(module, name)
 
     def _copy(self, build: Callable[..., Any], *args: Any) -> Any:
-        """A few bytes of pickle can ask for another copy of a large value."""
+        """Counts a copy against the limit, since a few bytes of pickle can ask for another copy of a large value."""
         if args and isinstance(args[0], Sized):
             self._copies.spend(len(args[0]))
         return build(*args)
 
     def _nested(self, owner: Any, name: Any, *default: Any) -> Any:
-        """How protocol 2 names a class inside a class."""
+        """Resolves a class inside a class, as protocol 2 names it."""
         if isinstance(owner, Global) and isinstance(name, str) and not default:
             return self._stand_in(owner.module, f"{owner.name}.{name}")
         return self._stand_in("__builtin__", "getattr")(owner, name, *default)
@@ -146,7 +146,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _safe_to_hash(values: tuple[Any, ...], path: str) -> tuple[Any, ...]:
-    """A hash visits every value in a tuple, and in the tuples inside it, with no guard for the stack or the time."""
+    """Wraps a large tuple. A hash visits all values in it, at any depth, with no guard for the stack or the time."""
     reached, count = [values], 0
     for inner in reached:
         count += len(inner)
@@ -166,14 +166,14 @@ def _reach(values: tuple[Any, ...]) -> int:
 
 @lru_cache(maxsize=1024)
 def _small_frames(data: bytes) -> tuple[bytes, ...]:
-    """DCP has a pickle for each chunk, and those of one shape are the same."""
+    """Caches the frames of small pickles. DCP has one for each chunk, and those of one shape are the same."""
     return tuple(guarded_frames(data))
 
 
 def unpickle(
     data: bytes, path: str, known: Mapping[Name, Any] | None = None, persistent: Callable[[Any], Any] | None = None
 ) -> Any:
-    """`known` gives a caller's own harmless classes for some names. `path` is named if the data is no pickle.
+    """Returns a pickle's value. `known` gives the caller's harmless classes for some names, and errors name `path`.
 
     The value may contain itself. Short of that, a walk over it is bounded: see `check_nesting`.
     """

@@ -1,4 +1,4 @@
-"""A walk over a pickle's opcodes, which decides what the unpickler gets to see.
+"""Walks over a pickle's opcodes, and decides what the unpickler gets to see.
 
 The C unpickler trusts its input. One flipped bit in a length or a memo index makes it allocate tens of gigabytes, and
 a dict key of nested tuples makes it overflow the stack or hash for years. So it is fed a stream in which
@@ -51,7 +51,7 @@ _LARGE_MEMO = 1 << 14
 
 @cache
 def _ordinary_opcodes(numbered_puts: bool, kept_arguments: bool) -> re.Pattern[bytes]:
-    """No argument that this skips holds the byte of MEMOIZE, so counting that byte counts the opcode."""
+    """Matches a run of harmless opcodes. No argument in it holds MEMOIZE's byte, so counting the byte counts those."""
 
     def argument(width: int) -> bytes:
         return rb"[^\x94]" * width if width < 3 else rb"[^\x94]{%d}" % width
@@ -87,7 +87,7 @@ def _ordinary_opcodes(numbered_puts: bool, kept_arguments: bool) -> re.Pattern[b
 def _steps(
     data: bytes, position: int, numbered_puts: bool = True, kept_arguments: bool = False
 ) -> Iterator[tuple[str, int, int]]:
-    """(name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
+    """Yields (name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
     skip = _ordinary_opcodes(numbered_puts, kept_arguments).match
     while True:
         start, position = position, skip(data, position).end()  # type: ignore[union-attr]
@@ -129,12 +129,12 @@ def _check(name: str, data: bytes, start: int, stop: int) -> None:
 
 
 def pickle_end(data: bytes, position: int = 0) -> int:
-    """The position after the pickle that starts at `position`. `EOFError` if the data ends first."""
+    """Returns where the pickle that starts at `position` ends. Raises `EOFError` if the data ends first."""
     return max(stop for _, _, stop in _steps(data, position))
 
 
 def guarded_frames(data: bytes) -> Iterator[bytes]:
-    """The stream that this module describes, one frame after another."""
+    """Yields the stream that this module describes, one frame after another."""
     memo = _SparseMemo.of(data)
     kept_arguments = memo is None and _may_fetch_arguments(data)
     parts: list[bytes] = []
@@ -158,7 +158,7 @@ def guarded_frames(data: bytes) -> Iterator[bytes]:
 
 
 def _may_fetch_arguments(data: bytes) -> bool:
-    """Going by all bytes that look like it. Each tensor has two such tuples, and showing them doubles its cost."""
+    """Tells, erring towards yes, whether a call's arguments are used again. Guarding them doubles a tensor's cost."""
     if not data.startswith(pickle.PROTO):  # GET, which only protocol 0 has, spells its index in many ways
         return True
     kept = set(_PUT_ARGUMENTS.findall(data))
@@ -168,7 +168,7 @@ def _may_fetch_arguments(data: bytes) -> bool:
 
 
 class _SparseMemo:
-    """Drops each MEMOIZE that nothing fetches, and gives the others their numbers outright."""
+    """This memo drops each MEMOIZE that nothing fetches, and gives the others their numbers outright."""
 
     def __init__(self, fetched: NDArray[np.bool_]) -> None:
         self._fetched = chain(map(int, np.flatnonzero(fetched)), [len(fetched)])
@@ -189,7 +189,7 @@ class _SparseMemo:
         return _SparseMemo(fetched)
 
     def thinned(self, opcodes: bytes) -> bytes:
-        """The next run of ordinary opcodes."""
+        """Returns the next run of ordinary opcodes, without the entries that are never fetched."""
         without, first = opcodes.translate(None, pickle.MEMOIZE), self._count
         self._count += len(opcodes) - len(without)
         if self._next >= self._count:
@@ -202,7 +202,7 @@ class _SparseMemo:
 
 
 class FrameFile:
-    """Frames as the file that an unpickler wants. It reads a frame's head and then its body, never a line."""
+    """This presents frames as the file that an unpickler wants, which reads a frame's head and body, never a line."""
 
     def __init__(self, frames: Iterator[bytes]) -> None:
         self._frames, self._frame = frames, io.BytesIO()

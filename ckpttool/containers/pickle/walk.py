@@ -1,4 +1,4 @@
-"""Find every tensor in an unpickled value, wherever it lies: in dicts, lists, tuples, objects and tensor subclasses."""
+"""Finds every tensor in an unpickled value: in dicts, lists, tuples, objects and tensor subclasses."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Steps = tuple[str, ...]
 
 
 def tensors_in(value: Any) -> Iterator[tuple[Steps, Array]]:
-    """Each tensor once, with the keys, positions and attributes that lead to it."""
+    """Yields each tensor once, with the keys, positions and attributes that lead to it."""
     seen: dict[int, Any] = {}  # it holds each value, so that no id is used again
     waiting: list[tuple[Steps, Any]] = [((), value)]
     while waiting:
@@ -38,14 +38,14 @@ def holds_tensors(value: Any) -> bool:
 
 
 def subclass_name(value: Any) -> str | None:
-    """The class of a pickled tensor subclass, such as `DTensor` or torchao's `OptimState8bit`."""
+    """Returns the class of a pickled tensor subclass, such as `DTensor` or torchao's `OptimState8bit`."""
     if isinstance(value, Inert) and value.origin.name == "_rebuild_from_type_v2" and len(value.args) == 4:
         return str(getattr(value.args[1], "name", "tensor subclass"))
     return None
 
 
 def is_tensor_object(value: Any) -> bool:
-    """A tensor that is not read as one: a subclass, or a sparse tensor, whether or not it is a `Parameter`."""
+    """Recognises a tensor that is not read as one: a subclass or a sparse tensor, even if it is a `Parameter`."""
     return isinstance(value, Inert) and value.origin.name.startswith("_rebuild_")
 
 
@@ -67,6 +67,6 @@ def _parts(value: Any) -> Iterable[tuple[Steps, Any]]:
 
 
 def _attributes(state: Any) -> Iterable[tuple[Steps, Any]]:
-    """An object with slots saves its attributes as a pair of dicts."""
+    """Yields an object's attributes. One with slots saves them as a pair of dicts."""
     has_slots = isinstance(state, tuple) and all(isinstance(part, dict | None) for part in state)
     return (((), part) for part in (state if has_slots else (state,)))

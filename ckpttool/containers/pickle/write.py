@@ -1,4 +1,4 @@
-"""A protocol 2 pickler for plain data and inert stand-ins. It writes names without importing them."""
+"""Writes plain data and inert stand-ins as a protocol 2 pickle, without importing what they name."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ _SMALL_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3
 
 @dataclass(frozen=True)
 class Persistent:
-    """A reference to something outside the pickle, such as a torch storage."""
+    """This refers to something outside the pickle, such as a torch storage."""
 
     key: Any
 
 
 @dataclass(frozen=True)
 class Opcodes:
-    """A value that is already pickled, by `Fragments`."""
+    """This holds a value that `Fragments` has already pickled."""
 
     data: bytes
 
 
 def pickled(value: Any, describe: Callable[[Any], Any] | None = None, shared: Sequence[Any] = ()) -> bytes:
-    """`describe` turns an object of any other type into something that can be written.
+    """Pickles a value. `describe` turns an object of any other type into something that can be written.
 
     `shared` must be that of any `Fragments` that made parts of the value.
     """
@@ -40,7 +40,7 @@ def pickled(value: Any, describe: Callable[[Any], Any] | None = None, shared: Se
 
 
 class Fragments:
-    """Pickles small values one by one, for a caller that joins millions of them as bytes.
+    """This pickles small values one by one, for a caller that joins millions of them as bytes.
 
     They refer to the `shared` strings and names, and to nothing else, so they can stand anywhere and in any order.
     """
@@ -55,7 +55,7 @@ class Fragments:
         return bytes(self._pickler.out)
 
     def around(self, value: Any) -> list[bytes]:
-        """The bytes before, between and after each `HOLE` in a value."""
+        """Returns the bytes before, between and after each `HOLE` in a value."""
         return self.of(value).split(HOLE.data)
 
 

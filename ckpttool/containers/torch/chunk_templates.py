@@ -1,4 +1,4 @@
-"""Open many one-tensor torch files quickly, by what they have in common.
+"""Opens many one-tensor torch files quickly, by what they have in common.
 
 A DCP checkpoint is up to millions of them, in a few shapes. Two of one shape differ only in their data, its CRC, and a
 random id with its CRC. So one of each shape is parsed and checked in full, and the others are compared with it, byte
@@ -22,13 +22,13 @@ _MOST_LENGTHS, _MOST_OF_A_LENGTH = 4096, 4
 
 
 class ChunkTemplates:
-    """Safe to share among threads."""
+    """This keeps one template for each shape of chunk. Threads may share it."""
 
     def __init__(self) -> None:
         self._templates: dict[int, list[_Template]] = {}
 
     def read(self, whole: Record) -> TorchFile:
-        """Like `read_torch`, but records that are known to be sound may be left out of the result."""
+        """Reads as `read_torch` does, but may leave out of the result the records that are known to be sound."""
         known = self._templates.get(whole.length, [])
         if whole.offset + whole.length <= whole.source.size:
             for template in known:
@@ -43,7 +43,7 @@ class ChunkTemplates:
 
 @dataclass(frozen=True)
 class _Template:
-    """The sound bytes before and after a file's tensor data. Positions count from the start of `tail`."""
+    """A template has the sound bytes before and after a file's tensor data. Positions count within `tail`."""
 
     model: TorchFile
     tensor: TorchTensor
@@ -73,7 +73,7 @@ class _Template:
 
 
 def _template_of(opened: TorchFile, whole: Record) -> _Template | None:
-    """None unless the file is one plain tensor, and all but its data has the right CRC."""
+    """Returns None unless the file is one plain tensor, and all but its data has the right CRC."""
     tensor, others = opened.value, dict(opened.named_records)
     data = others.pop(_DATA, None)
     if not isinstance(tensor, TorchTensor) or not isinstance(stored := tensor.data, Stored) or stored.record != data:
@@ -97,7 +97,7 @@ def _template_of(opened: TorchFile, whole: Record) -> _Template | None:
 
 
 def _positions(record: Record, head: bytes, tail: bytes) -> tuple[int, ...]:
-    """Of a record's CRC after its data and in the directory. None are given if the same bytes stand elsewhere too."""
+    """Finds a record's CRC after its data and in the directory. Returns nothing if those bytes stand elsewhere too."""
     crc = _packed(record.crc or 0)
     first, last = tail.find(crc), tail.rfind(crc)
     is_clear = record.crc and crc not in head and first < last == tail.find(crc, first + 1)

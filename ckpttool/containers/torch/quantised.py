@@ -1,4 +1,4 @@
-"""torchao's low-bit optimizer state: tensor subclasses that hold codes, and one scale for each block of them.
+"""Reads torchao's low-bit optimizer state: tensor subclasses that hold codes, and a scale for each block of them.
 
 They are read as the values that they stand for. A DCP index describes them so too, with a float's dtype and shape.
 """
@@ -25,7 +25,7 @@ class Dequantised(Generated):
 
 
 def dequantised(kind: str, dtype: DType, shape: Shape, attributes: dict[str, Any]) -> Array | None:
-    """None unless the attributes are those that torchao's class of this name has."""
+    """Returns the values, or None unless the attributes are those that torchao's class of this name has."""
     codes, scale, table = (attributes.get(name) for name in ("codes", "scale", "qmap"))
     size, in_a_byte = prod(shape), CODES_IN_A_BYTE[kind]
     if not (isinstance(codes, Array) and isinstance(scale, Array) and dtype.is_float and scale.dtype.is_float):
@@ -41,7 +41,7 @@ def dequantised(kind: str, dtype: DType, shape: Shape, attributes: dict[str, Any
 
 
 def is_quantised(array: Array) -> bool:
-    """Going by its first element, so that one chunk is opened at most."""
+    """Tells by the first element, so that one chunk is opened at most."""
     if not array.size:
         return False
     origin = next(array.pieces(Box.whole((1,) * len(array.shape)))).origin
@@ -53,7 +53,7 @@ def _values(size: int, sources: list[Array], out: Values, box: Box, read: Read) 
     (start,), (stop,) = box.start, box.stop
 
     def covering(array: Array) -> tuple[Values, int]:
-        """The part of an array that stands for the box, and how many values lie before the box in it."""
+        """Returns the part of an array that stands for the box, and how many values lie before the box in it."""
         each = size // array.size
         return read(array, Box((start // each,), ((stop - 1) // each + 1 - start // each,))), start % each
 

@@ -1,4 +1,4 @@
-"""Read what `torch.save` writes, the zip and the legacy form, without torch and without reading tensor data."""
+"""Reads what `torch.save` writes, the zip and the legacy form, without torch and without reading tensor data."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def is_pickled(source: Source) -> bool:
 
 
 def read_torch(source: Source, offset: int = 0, length: int | None = None) -> TorchFile:
-    """Read a whole file, or the part of one that a `torch.save` wrote."""
+    """Reads a whole file, or the part of one that a `torch.save` wrote."""
     whole = Record(source, offset, source.size - offset if length is None else length)
     if offset + whole.length > source.size:
         raise damaged(Code.FILE_SHORT, f"has {source.size} bytes, too few for all that its index lists", source.path)
@@ -64,7 +64,7 @@ def read_torch(source: Source, offset: int = 0, length: int | None = None) -> To
 
 
 def checked_bytes(record: Record) -> bytes:
-    """A small record, after its checksum has been compared."""
+    """Returns a small record, after its checksum has been compared."""
     PICKLE_BYTES.check(record.length, record.source.path)
     INFLATED_PICKLE.check(record.length - _USUAL_COMPRESSION * stored_record(record).length, record.source.path)
     data = read_bytes(record.source, record.offset, record.length)
@@ -108,7 +108,7 @@ def _storage_size(storage_class: Any, name: Any, count: Any) -> tuple[DType, int
 
 
 def _read_legacy(whole: Record) -> TorchFile:
-    """Five pickles, then each storage as an element count and its data."""
+    """Reads five pickles, and then locates each storage, which is an element count and its data."""
     source, path = whole.source, whole.source.path
     pickles = _leading_pickles(whole, 5)
     version, system, keys = (unpickle(pickles[i], path) for i in (1, 2, 4))

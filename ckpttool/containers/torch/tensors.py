@@ -1,4 +1,4 @@
-"""How torch pickles a tensor, in both directions."""
+"""Reads and writes tensors as torch pickles them."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ STORAGE_DTYPES = {storage: DTYPES[name] for name, storage in _STORAGE_CLASSES.it
 
 
 class TorchTensor(Array):
-    """A tensor in a pickle: an array, and the two marks that torch keeps with it."""
+    """A tensor in a pickle is an array, with the two marks that torch keeps on it."""
 
     __slots__ = ("data", "is_parameter", "requires_grad")
 
@@ -64,7 +64,7 @@ class TorchTensor(Array):
 
 @dataclass(frozen=True)
 class Storage:
-    """What a persistent id stands for."""
+    """A storage is what a persistent id stands for."""
 
     dtype: DType
     record: Record
@@ -82,7 +82,7 @@ def storage_dtype(storage_class: Global) -> DType:
 
 
 def storage_identity(array: Array) -> object:
-    """Equal for two tensors of one file exactly when they are the same elements, as tied weights are."""
+    """Returns a key that two tensors of one file share exactly when they are the same elements, as tied weights are."""
     data = array.data if isinstance(array, TorchTensor) else array
     if isinstance(data, Stored) and data.size:
         return data.record, data.offset, data.shape, data.strides, data.dtype
@@ -91,7 +91,7 @@ def storage_identity(array: Array) -> object:
 
 @lru_cache(maxsize=1024)
 def _elements(shape: Shape, strides: Shape) -> int:
-    """After a check of both. A file has many tensors and few shapes."""
+    """Checks a shape and its strides, and counts the elements. A file has many tensors and few shapes."""
     integers(strides)
     check_shape(integers(shape), "a tensor")
     return prod(shape)
@@ -130,7 +130,7 @@ def _parameter(data: Any, requires_grad: bool, hooks: Any, state: Any = None) ->
 
 
 def _from_type(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
-    """A plain tensor with attributes is read as the tensor, and so is torchao's state. DTensor stays inert."""
+    """Reads a plain tensor with attributes as the tensor, and so too torchao's state. DTensor stays inert."""
     if isinstance(rebuild, Builder) and kind is named("torch", "Tensor"):
         return rebuild(*args)
     if isinstance(kind, Global) and kind.name in CODES_IN_A_BYTE and isinstance(state, dict):
@@ -158,7 +158,7 @@ def storage_reference(dtype: DType, count: int, key: str) -> Persistent:
 
 
 def describe_tensor(array: Array, key: str) -> Any:
-    """The call that rebuilds `array` from the row-major storage `key`."""
+    """Returns the call that rebuilds `array` from the row-major storage `key`."""
     marks = array if isinstance(array, TorchTensor) else TorchTensor(array)
     storage, grad = storage_reference(array.dtype, array.size, key), marks.requires_grad and not marks.is_parameter
     common: tuple[Any, ...] = (storage, 0, array.shape, row_major_strides(array.shape), grad, OrderedDict())

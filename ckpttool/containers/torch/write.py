@@ -1,4 +1,4 @@
-"""Lay out a file that `torch.load` reads."""
+"""Lays out a file that `torch.load` reads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ckpttool.core.output_files import OutputFile, Segment
 def torch_segments(
     value: Any, attachments: Mapping[str, bytes] | None = None, keep_marks: bool = True
 ) -> list[Segment]:
-    """Every `Array` in `value` becomes a row-major tensor. One that occurs twice is stored once, and loads as tied.
+    """Lays out a value, with each `Array` as a row-major tensor. One that occurs twice is stored once, and so tied.
 
     `attachments` are further zip records, which torch ignores. Without `keep_marks`, a `TorchTensor` is written
     as a plain tensor that needs no gradient.

@@ -1,4 +1,4 @@
-"""Find the records of a zip, which may lie in the middle of a file.
+"""Finds the records of a zip, which may lie in the middle of a file.
 
 A zip says most things twice. Both copies are compared, so damage to its structure shows as surely as damage to its
 data does under the CRCs. `zipfile` would check less, and is too slow for an index of a million small zips.
@@ -22,7 +22,7 @@ _TORCH_TAIL = z.END64.size + z.LOCATOR.size + z.END.size
 
 
 def zip_records(whole: Record, below_top: bool = True) -> dict[str, Record]:
-    """Records by their name below the top folder, whatever that is called, or else by their whole name."""
+    """Returns the records by their names below the top folder, whatever that is called, or else by whole names."""
     try:
         return _Zip(whole).records(below_top)
     except struct.error as error:
@@ -64,7 +64,7 @@ class _Zip:
         return records
 
     def _directory(self) -> tuple[int, int, int, bytes]:
-        """The central directory's entry count, size and offset, and the bytes that follow it."""
+        """Returns the central directory's entry count, size and offset, and the bytes that follow it."""
         length = self._whole.length
         for reach in (_READ_AHEAD, _LONGEST_COMMENT + _TORCH_TAIL):
             start = max(0, length - reach)
@@ -122,7 +122,7 @@ class _Zip:
         return record
 
     def _second_copy_agrees(self, entry: z.Central, local: z.Local, data_stop: int) -> bool:
-        """The CRC and the sizes stand again after the data, or else in the local header."""
+        """Compares the CRC and the sizes with their copy after the data, or else in the local header."""
         stated = (entry.crc, entry.stored_size, entry.size)
         in_header = (local.crc, local.stored_size, local.size)
         if not entry.flags & z.HAS_DESCRIPTOR:

@@ -1,4 +1,4 @@
-"""The fixed parts of a zip file.
+"""Defines the fixed parts of a zip file.
 
     [local header, name, extra, data, descriptor] for each record
     [central header, name, extra]                 for each record
@@ -63,7 +63,7 @@ class Central(NamedTuple):
 
 
 def end_records(count: int, directory_size: int, directory_offset: int) -> bytes:
-    """The 98 bytes with which torch ends every zip."""
+    """Returns the 98 bytes with which torch ends every zip."""
     short_count = min(count, OVERFLOW16)
     short_size, short_offset = min(directory_size, OVERFLOW), min(directory_offset, OVERFLOW)
     return (

@@ -1,4 +1,4 @@
-"""Lay out a zip as torch does: stored records, data aligned to 64 bytes, each CRC after its data."""
+"""Lays out a zip as torch does: stored records, data aligned to 64 bytes, each CRC after its data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rectangular regions of a tensor, in elements."""
+"""Defines boxes, which are rectangular regions of a tensor, counted in elements."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ class Box(NamedTuple):
         return Box(replaced(self.start, axis, start), replaced(self.shape, axis, stop - start))
 
     def intersect(self, other: Box) -> Box | None:
-        """None if the two share no element."""
+        """Returns None if the two share no element."""
         start = tuple(map(max, self.start, other.start))
         shape = tuple(map(sub, map(min, self.stop, other.stop), start))
         return Box(start, shape) if min(shape, default=1) > 0 else None
 
     def element(self, position: int) -> Box:
-        """The box of the one element at a row-major position within this box."""
+        """Returns the box of the one element at a row-major position within this box."""
         return next(flat_boxes(self.shape, position, position + 1)).shifted(self.start)
 
     def fits(self, shape: Shape) -> bool:
@@ -81,12 +81,12 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """Elements from a strided array's first to its last, both included."""
+    """Counts the elements from a strided array's first to its last, both included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The row-major range [start, stop) as at most 2 * ndim - 1 boxes, in order."""
+    """Returns the row-major range [start, stop) as at most 2 * ndim - 1 boxes, in order."""
     if start >= stop:
         return
     if len(shape) <= 1:
@@ -107,7 +107,7 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def bands(box: Box, most: int) -> Iterator[Box]:
-    """Cut a box into consecutive row-major boxes of at most `most` elements."""
+    """Cuts a box into consecutive row-major boxes of at most `most` elements."""
     if box.size <= most:
         if box.size:
             yield box
@@ -119,12 +119,12 @@ def bands(box: Box, most: int) -> Iterator[Box]:
 
 
 def ceil_split(length: int, parts: int, index: int) -> tuple[int, int]:
-    """Start and stop of one part when each takes ceil(length / parts) until none is left, as `torch.chunk` cuts."""
+    """Returns one part's start and stop when each takes ceil(length / parts) while any is left, as in `torch.chunk`."""
     size = -(-length // parts)
     return min(index * size, length), min((index + 1) * size, length)
 
 
 def even_split(length: int, parts: int, index: int) -> tuple[int, int]:
-    """Start and stop of one part when the first `length % parts` are one longer, as `numpy.array_split` cuts."""
+    """Returns one part's start and stop when the first `length % parts` are one longer, as in `numpy.array_split`."""
     size, longer = divmod(length, parts)
     return index * size + min(index, longer), (index + 1) * size + min(index + 1, longer)

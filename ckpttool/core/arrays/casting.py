@@ -1,4 +1,4 @@
-"""Changes of dtype, rounded as torch rounds them."""
+"""Changes the dtype of arrays, and rounds as torch does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ckpttool.core.arrays.lazy import Array, Computed
 
 
 def cast_into(out: Values, values: Values) -> None:
-    """Round to nearest even. Like torch, reach a type narrower than float32 by way of float32."""
+    """Rounds to nearest even. Like torch, it reaches a type narrower than float32 by way of float32."""
     with np.errstate(all="ignore"):
         if out.itemsize < 4 and values.dtype != np.float32:
             values = values.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Element types, under torch's names."""
+"""Defines the element types, under torch's names."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class DType:
 
     @property
     def bits(self) -> np.dtype[Any]:
-        """A type of the same width under which equality means the same bits."""
+        """Returns a type of the same width under which equality means the same bits."""
         return np.dtype(f"<u{self.itemsize}" if self.itemsize <= 8 else f"V{self.itemsize}")
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Arrays whose elements depend on other positions of their sources: a matrix product, and a grid blown up to blocks."""
+"""Builds arrays that depend on other positions of their sources: a matrix product, and a grid blown up to blocks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ON_ONE_THREAD = 1 << 18
 
 
 def product(left: Array, right: Array) -> Array:
-    """`left @ right` in float32, for a short inner axis. Neither factor is ever in memory whole."""
+    """Returns `left @ right` in float32, for a short inner axis. Neither factor is ever in memory whole."""
     if len(left.shape) != 2 or len(right.shape) != 2 or left.shape[1] != right.shape[0]:
         raise ValueError(f"cannot multiply {left} by {right}")
     left, right = cast(left, FLOAT32), cast(right, FLOAT32)
@@ -25,7 +25,7 @@ def product(left: Array, right: Array) -> Array:
 
 
 def _multiply(left: Array, right: Array, out: Values, box: Box, read: Read) -> None:
-    """BLAS rounds differently for different shapes. Whole tiles of a fixed grid give the same bits for any box."""
+    """Multiplies whole tiles of a fixed grid, so that any box gets the same bits. BLAS's rounding depends on shapes."""
     (rows, inner), columns = left.shape, right.shape[1]
     width = min(columns, max(1, _FACTOR_AT_ONCE // max(inner, _FEWEST_ROWS)))
     height = max(_FEWEST_ROWS, _TILE // max(width, inner))
@@ -46,7 +46,7 @@ def _in_small_calls(left: Values, right: Values) -> Values:
 
 
 def repeated(grid: Array, block: Shape, shape: Shape) -> Array:
-    """Each element of `grid` fills one block of `shape`. The last block along an axis may be short."""
+    """Fills one block of `shape` with each element of `grid`. The last block along an axis may be short."""
     if grid.shape != grid_of(shape, block):
         raise ValueError(f"{grid} has not one element for each {list(block)} of {list(shape)}")
     return Generated(grid.dtype, shape, partial(_repeat, grid, block), grid)

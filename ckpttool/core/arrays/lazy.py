@@ -1,4 +1,4 @@
-"""Lazy arrays: a dtype, a shape, and a way to say where the elements of any box lie.
+"""Defines lazy arrays, which have a dtype, a shape, and a way to say where the elements of any box lie.
 
 An array holds no values and reads none. `pieces` lowers a box, through any stack of views, to strided windows on
 records; the engine does the rest. Arrays are immutable and compare by identity.
@@ -22,7 +22,7 @@ from ckpttool.core.findings import Code
 
 
 class Piece(NamedTuple):
-    """A box of an array, and where its elements are. Offset and strides count elements of `origin`."""
+    """A piece says where the elements of one box of an array are. Offset and strides count elements of `origin`."""
 
     box: Box
     origin: Record | Computed
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
         return Piece(box, self.origin, self.offset, self.strides)
 
     def narrowed(self, box: Box) -> Piece:
-        """The part of this piece in `box`, which must lie inside it."""
+        """Returns the part of this piece in `box`, which must lie inside it."""
         skipped = sum(map(mul, box.relative_to(self.box.start).start, self.strides))
         return Piece(box, self.origin, self.offset + skipped, self.strides)
 
@@ -59,15 +59,15 @@ class Array(ABC):
 
     @property
     def parents(self) -> Iterable[Array]:
-        """The arrays that this one is made of, as far as the index knows them."""
+        """Returns the arrays that this one is made of, as far as the index knows them."""
         return ()
 
     @abstractmethod
     def pieces(self, box: Box) -> Iterator[Piece]:
-        """Pieces that cover a non-empty box exactly once."""
+        """Yields pieces that cover a non-empty box exactly once."""
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
-        """A row-major range as consecutive boxes. Views that keep the order hand this on, and so cost nothing."""
+        """Yields a row-major range as consecutive boxes. Views that keep the order hand this on, at no cost."""
         return ((self, box) for box in flat_boxes(self.shape, start, stop))
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ class Array(ABC):
 
 
 class Stored(Array):
-    """A strided window on one record."""
+    """This array is a strided window on one record."""
 
     __slots__ = ("offset", "record", "strides")
 
@@ -96,7 +96,7 @@ class Stored(Array):
 
 
 class Deferred(Array):
-    """An array that the index describes, and whose bytes are located when they are first wanted."""
+    """This array is described by the index, and its bytes are located when they are first wanted."""
 
     __slots__ = ("_locate",)
 
@@ -110,7 +110,7 @@ class Deferred(Array):
 
 
 class Computed(Array):
-    """An elementwise function of arrays of one shape. To views it looks like a row-major record."""
+    """This array is an elementwise function of arrays of one shape. To views it looks like a row-major record."""
 
     __slots__ = ("inputs", "kernel")
 
@@ -130,7 +130,7 @@ class Computed(Array):
         yield Piece(box, self, sum(map(mul, box.start, strides)), strides)
 
     def box_of(self, piece: Piece) -> Box | None:
-        """The box of this array that has a piece's elements, in their order. None if a view has reordered them."""
+        """Returns the box that has a piece's elements in their order, or None if a view has reordered them."""
         wanted = [axis for axis in zip(piece.box.shape, piece.strides, strict=True) if axis[0] > 1]
         start, shape, rest = [], [], piece.offset
         for size, stride in zip(self.shape, row_major_strides(self.shape), strict=True):
@@ -142,7 +142,7 @@ class Computed(Array):
 
 
 class Watched(Computed):
-    """The values of its first input, which `kernel(*values)` is shown on their way, beside those of the others."""
+    """This array has the values of its first input. `kernel(*values)` sees them on their way, beside the others'."""
 
     __slots__ = ()
 
@@ -152,7 +152,7 @@ Read = Callable[[Array, Box], Values]
 
 
 class Generated(Computed):
-    """A function of whichever parts of its sources it asks for. It has no elementwise inputs."""
+    """This array is a function of whichever parts of its sources it asks for. It has no elementwise inputs."""
 
     __slots__ = ("sources",)
 
@@ -169,7 +169,7 @@ class Generated(Computed):
 
 
 def constant(values: Values) -> Array:
-    """A small array from memory, such as a step counter."""
+    """Returns a small array from memory, such as a step counter."""
     data = np.asarray(values).tobytes()
     return Stored(dtype_of(values.dtype), values.shape, Record(InMemory(data), 0, len(data)))
 
@@ -182,13 +182,13 @@ def zeros(dtype: DType, shape: Shape) -> Array:
 
 
 def raw_bytes(source: Source, offset: int = 0, length: int | None = None) -> Array:
-    """A file, or a part of one, to be copied as it is."""
+    """Returns a file, or a part of one, to be copied as it is."""
     length = source.size - offset if length is None else length
     return Stored(dtype_of(np.dtype("uint8")), (length,), Record(source, offset, length))
 
 
 def files_of(array: Array, box: Box | None = None) -> list[str]:
-    """The files that hold a box of an array."""
+    """Returns the files that hold a box of an array."""
     box = array.box if box is None else box
     paths: dict[str, None] = {}
     for piece in array.pieces(box) if box.size else ():

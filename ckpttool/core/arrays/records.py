@@ -1,4 +1,4 @@
-"""Where bytes lie."""
+"""Defines sources and records, which say where bytes lie."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ _WINDOW = 1 << 20
 
 
 class Source(Protocol):
-    """Bytes that can be read at any position, from any thread: a file, or something that stands for one."""
+    """A source is a file, or stands for one. It can be read at any position, from any thread."""
 
     @property
     def path(self) -> str:
-        """The file to name in a finding."""
+        """Returns the file to name in a finding."""
 
     @property
     def size(self) -> int: ...
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fill the whole buffer, or raise."""
+        """Fills the whole buffer, or raises."""
 
 
 class Record(NamedTuple):
-    """A run of bytes, with the CRC-32 that its container stores for it, if any."""
+    """A record is a run of bytes, with the CRC-32 that its container stores for it, if any."""
 
     source: Source
     offset: int

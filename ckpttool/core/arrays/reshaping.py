@@ -1,4 +1,4 @@
-"""Reshape as a view.
+"""Reshapes an array as a view.
 
 Axes fall into independent groups with equal products on both sides. Within a group a strided piece is a few flat
 runs, and a flat run is a few boxes of the new shape; the piece becomes the product of those over all groups.
@@ -22,7 +22,7 @@ class _Group(NamedTuple):
 
 
 class _Window(NamedTuple):
-    """One group's share of a piece."""
+    """A window is one group's share of a piece."""
 
     box: Box
     offset: int
@@ -55,7 +55,7 @@ class Reshaped(Array):
                         yield whole.narrowed(wanted)
 
     def _covering(self, group: _Group, box: Box) -> Iterator[Box]:
-        """Boxes of the old axes from the first to the last element that `box` has in this group."""
+        """Returns boxes of the old axes from the first to the last element that `box` has in this group."""
         strides = row_major_strides(self.shape[group.new])
         first = sum(map(mul, box.start[group.new], strides))
         return flat_boxes(self.parent.shape[group.old], first, first + span(box.shape[group.new], strides))

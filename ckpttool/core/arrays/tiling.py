@@ -1,4 +1,4 @@
-"""Arrays assembled from boxes, and the proof that the boxes cover them exactly once."""
+"""Assembles arrays from boxes, and proves that the boxes cover them exactly once."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _FEW = 16
 
 
 class Tile(NamedTuple):
-    """An array that fills a box of a larger one."""
+    """A tile is an array that fills a box of a larger one."""
 
     start: Shape
     array: Array
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 
 class Tiled(Array):
-    """Boxes are two (n, ndim) tables and tiles are made on demand, since an index can hold millions."""
+    """This array keeps its boxes in two (n, ndim) tables and makes tiles on demand, since there can be millions."""
 
     __slots__ = ("_few", "_made_of", "_tile", "starts", "stops")
 
@@ -89,7 +89,7 @@ class Tiled(Array):
         return Tile(tuple(self.starts[number].tolist()), self._tile(number))
 
     def coverage_fault(self) -> Finding | None:
-        """None if every element lies in exactly one box. O(n log n).
+        """Returns None if every element lies in exactly one box. It takes O(n log n).
 
         Give a box's corners alternating signs: their running sum over all axes is 1 inside the box and 0 outside.
         So the boxes tile the whole exactly when all corners cancel against the whole's, and the first corner that is
@@ -126,7 +126,7 @@ class Tiled(Array):
 
 
 def tiled(dtype: DType, shape: Shape, tiles: Iterable[Tile]) -> Array:
-    """Assemble an array. Gaps and overlaps are allowed here, and reported by the coverage check."""
+    """Assembles an array. Gaps and overlaps are allowed here, and reported by the coverage check."""
     tiles = list(tiles)
     for tile in tiles:
         if tile.array.dtype is not dtype or not len(tile.start) == len(tile.array.shape) == len(shape):
@@ -149,7 +149,7 @@ def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
 
 
 def pad(array: Array, axis: int, length: int) -> Array:
-    """Extend an axis to `length` with zeros."""
+    """Extends an axis to `length` with zeros."""
     missing = length - array.shape[axis]
     if missing < 0:
         raise ValueError(f"cannot pad axis {axis} of {array} to {length}")

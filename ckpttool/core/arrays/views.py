@@ -1,4 +1,4 @@
-"""Views that select and reorder elements. With `reshaping` and `tiling`, they express every layout."""
+"""Defines views that select and reorder elements. With `reshaping` and `tiling`, they express every layout."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def narrow(array: Array, axis: int, start: int, stop: int) -> Array:
 
 
 def select(array: Array, axis: int, index: int) -> Array:
-    """One position along an axis, without that axis."""
+    """Returns one position along an axis, without that axis."""
     return reshape(narrow(array, axis, index, index + 1), array.shape[:axis] + array.shape[axis + 1 :])
 
 

@@ -1,4 +1,4 @@
-"""A run that has its final model at the top, beside its periodic saves."""
+"""Handles a run that has its final model at the top, beside its periodic saves."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WEIGHTS = re.compile(r"model.*\.(safetensors|bin|pt)$|\.distcp$")
 
 
 def require_final(final: Place) -> None:
-    """If the run went on after its final model was saved, that model is out of date."""
+    """Refuses a final model that is out of date, because the run went on after it was saved."""
     run, steps = final.home, _steps_inside(final)
     weights = [file for name, file in final.folder.files.items() if _WEIGHTS.search(name)]
     if not (steps and weights):
@@ -36,7 +36,7 @@ def require_final(final: Place) -> None:
 
 
 def _steps_inside(save: Place) -> dict[int, Folder]:
-    """The periodic saves that lie in a save's own folder, as in a run that has its final model at the top."""
+    """Returns the periodic saves that lie in a save's own folder, by their steps."""
     named = ((named_step(name), folder) for name, folder in save.home.folders.items())
     own = named_step(save.folder.name) if save.wrapped else None
     return {step: folder for step, folder in named if step is not None and step != own and holds_a_save(folder)}

@@ -1,4 +1,4 @@
-"""The saves in a run folder, in the order of their steps. File times and the order of names play no part."""
+"""Lists the saves in a run folder in the order of their steps. File times and the order of names play no part."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from ckpttool.storage.files import DeniedError, File, Folder, folder_at
 
 @dataclass(frozen=True)
 class RunEntry:
-    """One save of a run, as far as names tell."""
+    """An entry is one save of a run, as far as names tell."""
 
     path: str
     step: int | None = None
@@ -64,12 +64,12 @@ class Run:
 
     @property
     def model_runs(self) -> list[Folder]:
-        """OpenRLHF gives its actor and its critic a run each, and resumes them together."""
+        """Returns the folders that are the run of one model each, as OpenRLHF gives its actor and its critic."""
         folders = self.folder.folders.items() if not self.is_one_save else ()
         return [folder for name, folder in folders if is_role(name) and pointing_format(folder)]
 
     def require_understood(self) -> None:
-        """To find no save must mean that there is none, not that the run is laid out in an unknown way."""
+        """Refuses a run that is laid out in an unknown way, so that to find no save means that there is none."""
         if names := [folder.name for folder in self.model_runs]:
             raise UsageError(f"{self.folder.path} has a run for each model ({some_of(names)}); --component picks one")
         for pointer, target in self.pointers.items():
@@ -91,7 +91,7 @@ class Run:
 
 
 def _is_out_of_sight(run: Folder, target: str) -> bool:
-    """A DeepSpeed tag is any text, such as `epoch1/step300`."""
+    """Tells whether a pointer names a hidden or nested folder. A tag may be any text, such as `epoch1/step300`."""
     return ("/" in target or target.startswith(".")) and run.find_folder(target) is not None
 
 
@@ -114,7 +114,7 @@ def read_run(path: str | os.PathLike[str], parts: Parts = ()) -> Run:
 
 
 def run_of(path: str | os.PathLike[str], parts: Parts, component: str | None) -> tuple[Run, str | None]:
-    """The run, and the component to pick in each save. Where each model has a run of its own, that run is picked."""
+    """Returns the run, and the component to pick in each save. A component's own run is picked instead."""
     run = read_run(path, parts)
     own = run.folder.find_folder(component.strip("/")) if component else None
     if own and not run.is_one_save and own.name not in {save.name for save in run.saves if save.step is not None}:
@@ -123,7 +123,7 @@ def run_of(path: str | os.PathLike[str], parts: Parts, component: str | None) ->
 
 
 def saves_in(path: str) -> tuple[str, ...]:
-    """The saves that replacing a folder would delete. A model that was exported there is none."""
+    """Returns the saves that replacing a folder would delete. A model that was exported there is none."""
     with suppress(CkpttoolError):
         run = read_run(path)
         format = format_in(run.folder) if run.is_one_save and not is_trainers(run.folder) else None
@@ -132,7 +132,7 @@ def saves_in(path: str) -> tuple[str, ...]:
 
 
 def saves_before(save: Located) -> tuple[str, ...]:
-    """The one or two saves of its series that lie beside it and came before it, the nearest first."""
+    """Returns the one or two saves of its series that lie beside it and came before it, the nearest first."""
     file, home = save.place.file, save.home
     file = file if file and is_numbered(file.name) else None  # `step_100/model.pt` goes by its folder
     if save.place.file and not file and len(home.files.keys() - {seal_name(save.place.file.name)}) > 1:
@@ -148,7 +148,7 @@ def saves_before(save: Located) -> tuple[str, ...]:
 
 
 def run_around(path: str) -> str | None:
-    """The run folder that a path is, or is a save of."""
+    """Returns the run folder that a path is, or is a save of."""
     with suppress(CkpttoolError):
         if (run := read_run(path)).pointers or (run.saves and not run.is_one_save):
             return path

@@ -16,7 +16,7 @@ _DEGREES = ("tp", "pp", "dp", "ep", "vpp", "zero_stage")
 
 
 def loads_as_it_is(save: Save, request: Request, planned: Callable[[], Mapping[Part, Outcome]]) -> bool:
-    """`planned` gives the outcomes of a dry run, and raises if no job can be what the request says."""
+    """Tells whether no reshard is needed. `planned` gives a dry run's outcomes, and raises for an impossible job."""
     asks_for_more = request.settings or request.like or request.pp_layout or not save.is_whole
     read = (component.checkpoint for component in save.components if component.checkpoint)
     if asks_for_more or not all(format_of(checkpoint).loads_as_saved(checkpoint) for checkpoint in read):

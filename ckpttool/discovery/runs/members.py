@@ -1,4 +1,4 @@
-"""Which files and folders of a run are its saves."""
+"""Decides which files and folders of a run are its saves."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _USUAL_SERIES = frozenset(
 
 
 def members_of(folder: Folder) -> list[File | Folder] | None:
-    """The saves of a run. None if the folder is one save itself."""
+    """Returns the saves of a run, or None if the folder is one save itself."""
     itself = None if _is_named_like_a_step(folder) else format_in(folder)
     entries = _members(folder, itself) if not itself or itself.is_export or _has_steps_inside(folder, itself) else []
     if (itself and not entries) or (not any(is_numbered(entry.name) for entry in entries) and _is_nested_save(folder)):
@@ -38,14 +38,14 @@ def members_of(folder: Folder) -> list[File | Folder] | None:
 
 
 def unreadable_members(run: Folder, has_others: bool) -> list[File | Folder]:
-    """What lies behind a link that leads nowhere, or in a file of an unknown kind, may be the newest save."""
+    """Returns the links that lead nowhere and the files of an unknown kind, since either may be the newest save."""
     pointed = pointer_targets(run).values()
     links = [folder_at(run.path_of(name)) for name in dangling_links(run) if is_numbered(name) or name in pointed]
     return [*links, *(file for name, file in run.files.items() if has_others and _is_unknown_save(name))]
 
 
 def possible_saves(run: Folder, other_folders: Iterable[str]) -> list[str]:
-    """In a run without any save that is recognised: the names of whatever may be one all the same."""
+    """Names whatever may be a save, in a run where none is recognised."""
     folders = [name for name in other_folders if is_numbered(name) or _may_hold_saves(run.folders[name])]
     links = [name for name in dangling_links(run) if may_hold_state(name)]
     return [*folders, *filter(_may_be_save, run.files), *links]
@@ -79,7 +79,7 @@ def _members(run: Folder, final: Format | None) -> list[File | Folder]:
 
 
 def format_in(folder: Folder) -> Format | None:
-    """The format of a folder that holds one save and no other."""
+    """Returns the format of a folder that holds one save and no other."""
     for format in FORMATS:
         if format.recognises(folder):
             return format
@@ -90,7 +90,7 @@ def format_in(folder: Folder) -> Format | None:
 
 
 def _is_named_like_a_step(run: Folder) -> bool:
-    """A run folder such as `81734`, after its job, which holds a pointer and the save of another step."""
+    """Recognises a run folder such as `81734`, named after its job, with a pointer and the save of another step."""
     format, own = pointing_format(run), named_step(run.name)
     if format is None or own is None or format.wraps(run) or format.recognises(run):
         return False
@@ -98,7 +98,7 @@ def _is_named_like_a_step(run: Folder) -> bool:
 
 
 def _is_nested_save(folder: Folder) -> bool:
-    """Without such a sign, folders like `best` and `last` are saves of a run, and not components of one save."""
+    """Looks for a sign that its folders are components. Without one, folders like `best` and `last` are saves."""
     has_sign = is_numbered(folder.name) or any(
         name == PIPELINE_INDEX or name.startswith("optimizer.") or trainer_files.RNG_FILE.fullmatch(name)
         for name in folder.files
@@ -108,13 +108,13 @@ def _is_nested_save(folder: Folder) -> bool:
 
 
 def _has_steps_inside(folder: Folder, format: Format) -> bool:
-    """Apart from the one that a trainer's folder wraps."""
+    """Tells whether it holds periodic saves, apart from the one that a trainer's folder wraps."""
     inner = (f for name, f in folder.folders.items() if is_numbered(name) and _if_readable(holds_a_save, f))
     return any(format.recognises(folder) or not format.recognises(step) for step in inner)
 
 
 def _of_one_job(run: Folder, names: list[str]) -> list[str]:
-    """Without copies and temporaries, such as `step-100.bak` and `tmp-checkpoint-500`."""
+    """Leaves out copies and temporaries, such as `step-100.bak` and `tmp-checkpoint-500`."""
     numbered = {series_of(name) for name in names if is_numbered(name)}
     own = numbered & _USUAL_SERIES or numbered
     if len(own) > 1:
@@ -123,7 +123,7 @@ def _of_one_job(run: Folder, names: list[str]) -> list[str]:
 
 
 def _is_alias(entry: File | Folder) -> bool:
-    """A link such as `last -> step-300`, which is no save of its own."""
+    """Recognises a link such as `last -> step-300`, which is no save of its own."""
     if is_url(entry.path) or not os.path.islink(entry.path):
         return False
     return os.path.dirname(os.path.realpath(entry.path)) == os.path.realpath(os.path.dirname(entry.path))

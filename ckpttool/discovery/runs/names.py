@@ -1,4 +1,4 @@
-"""What the name of a save says about its place in a run."""
+"""Tells what the name of a save says about its place in a run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _STEP_IN_NAME = re.compile(r"(?:(?:step|iter|iteration)[-_=]?|checkpoint-|^(?=\d
 
 
 def series_of(name: str) -> str:
-    """What the names of a job's periodic saves share. NeMo appends `-last` to its newest."""
+    """Returns what the names of a job's periodic saves share. NeMo appends `-last` to its newest."""
     return NUMBER.sub("#", name.removesuffix("-last"))
 
 
@@ -20,17 +20,17 @@ def named_step(name: str) -> int | None:
 
 
 def is_numbered(name: str) -> bool:
-    """Whether it is named as one of a job's periodic saves. `optimizer_1` and `text_encoder_2` are not."""
+    """Tells whether it is named as one of a job's periodic saves. `optimizer_1` and `text_encoder_2` are not."""
     return named_step(name) is not None or bool(re.search(r"(ckpt|checkpoint|epoch)[-_=]?\d", name))
 
 
 def is_role(name: str) -> bool:
-    """Whether it is named as one of the models of a reinforcement-learning job."""
+    """Tells whether it is named as one of the models of a reinforcement-learning job."""
     return name.removeprefix("_") in ("actor", "policy", "critic")
 
 
 def step_number(name: str) -> int | None:
-    """The number that orders it among its series: its step, or else the only number in it."""
+    """Returns the number that orders it among its series: its step, or else the only number in it."""
     numbers = re.findall(r"\d+", name)
     tagged = re.search(r"(?:step|iter|iteration|checkpoint)[-_=]?(\d+)", name)
     return int(tagged[1]) if tagged else int(numbers[0]) if len(numbers) == 1 else None

@@ -1,4 +1,4 @@
-"""Account for every file of a save.
+"""Accounts for every file of a save.
 
 A file belongs to a component that a format reads, or is read as a container, or is parsed as a document, or carries no
 state, or is reported as unchecked. Components are found by what they are, at any depth.
@@ -52,7 +52,7 @@ _UNREADABLE = (DamagedError, UnsupportedError, UsageError)
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """One part of a save, in one format: a model, an optimizer, a scheduler's file, one file of each rank."""
+    """A component is one part of a save in one format: a model, an optimizer, a scheduler, or a file of each rank."""
 
     name: str
     """Its path in the save, with `*` for the rank."""
@@ -71,7 +71,7 @@ class Component:
 
     @property
     def is_file(self) -> bool:
-        """It lies beside a format's files, and is no folder of its own."""
+        """Tells whether it lies beside a format's files, and is no folder of its own."""
         return self.located.place.file is not None and not self.is_root
 
     @property
@@ -87,7 +87,7 @@ class Component:
 
     @property
     def is_understood(self) -> bool:
-        """False for a file whose content is no known part of a run, or has tensors that are none."""
+        """Says no for a file whose content is no known part of a run, or that has tensors which are none."""
         own = self.checkpoint
         if own is None or not self.is_file or Part.WEIGHTS in own.parts:
             return own is not None
@@ -95,7 +95,7 @@ class Component:
 
     @property
     def scope(self) -> str:
-        """The folder of the save that it lies in: empty, or ending in a slash."""
+        """Returns the folder of the save that it lies in: empty, or ending in a slash."""
         return "" if self.is_root else posixpath.join(posixpath.dirname(self.name), "")
 
 
@@ -160,7 +160,7 @@ class _Walk:
         return Contents(components, files, loose, self._other_saves, list(self._folders.values()), self._skipped)
 
     def _enter(self, path: str, folder: Folder) -> bool:
-        """Read the folder as a component if it is one. Returns whether its files belong to this save."""
+        """Reads the folder as a component if it is one. Returns whether its files belong to this save."""
         if folder.name in NO_STATE_FOLDERS:
             self._skipped.append(path)
             return False
@@ -197,7 +197,7 @@ class _Walk:
         return (in_a_run or is_numbered(folder.name)) and holds_a_save(folder)
 
     def _is_of_unreadable_format(self, folder: Folder) -> bool:
-        """Nothing tells which folders below such a component are its own, unless it is an export, which has none."""
+        """Tells whether it lies in a component that cannot be read, and so may be its own. An export has no folders."""
         owners = filter(None, map(self._own_folders.get, ancestry(os.path.abspath(folder.path))))
         return any(owner.error and not owner.located.format.is_export for owner in owners)
 
@@ -214,7 +214,7 @@ class _Walk:
         self._on_the_way.update(above for folder in folders for above in ancestry(folder))
 
     def _kind(self, file: File) -> FileKind | None:
-        """None for a pointer, and for what may be a file of a format that cannot be read. Their formats see to them."""
+        """Returns None for a pointer, and for what may belong to an unreadable format. Their formats see to those."""
         around = (self._own_folders.get(folder) for folder in ancestry(os.path.dirname(_absolute(file))))
         owner = next(filter(None, around), None)
         if file.name in POINTER_FILES and self._root.place.run is self._root.home:
@@ -230,7 +230,7 @@ class _Walk:
         return FileKind.CONTAINER if PROGRESS.fullmatch(file.name) else kind_of(file)
 
     def _read_files(self, name: str, files: list[File]) -> Component | None:
-        """None for a container that is whole as far as can be told, and uses something that is not handled."""
+        """Returns None for a container that is whole as far as can be told, and uses something that is not handled."""
         folder, format = self._folders[posixpath.dirname(name)], format_of_state_file(name)
         located = Located(format, Place(folder, file=files[0]), self._root.team)
         try:
@@ -259,7 +259,7 @@ def _read(name: str, located: Located, options: ReadOptions, is_root: bool = Fal
 
 
 def _was_not_downloaded(file: File) -> bool:
-    """A clone may well have fetched the model's own weights, and none of the other large files of its repository."""
+    """Recognises a Git LFS pointer that does no harm: a clone may fetch the model's weights and no other large file."""
     is_state = "optimizer" in file.name or not is_container(file.name)
     return not is_state and file.size in LFS_POINTER_SIZES and placeholder(Record(file, 0, file.size)) is not None
 
@@ -269,7 +269,7 @@ def _absolute(file: File) -> str:
 
 
 def _refuse_dangling_links(folders: Iterable[Folder], components: Sequence[Component]) -> None:
-    """What lies behind such a link may be a component. A reader that misses a file has said so itself."""
+    """Raises for a link behind which a component may lie. A reader that misses a file has said so itself."""
     if any(c.checkpoint is None or any(finding.failed for finding in c.findings) for c in components):
         return
     for folder in folders:

@@ -1,4 +1,4 @@
-"""Parse the configs and tokenizer files of a save, which a job needs as much as its tensors."""
+"""Parses the configs and tokenizer files of a save, which a job needs as much as its tensors."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_loaded(file_name: str) -> bool:
 
 
 def document_faults(file: File, read_data: bool) -> Iterator[Finding]:
-    """Unless data is read anyway, a large file is only looked at from both ends."""
+    """Reports a broken document. Unless data is read anyway, a large one is only looked at from both ends."""
     try:
         _parse(file, read_data or file.size <= _SMALL)
     except UnsupportedError as error:
@@ -65,7 +65,7 @@ def _parse(file: File, wholly: bool) -> None:
 
 
 def _is_broken_sentencepiece(data: bytes) -> bool:
-    """The file is a protobuf message whose fields all have a length. The pieces come first, and settings after them."""
+    """Walks the protobuf message, whose fields all have a length. The pieces come first, and settings after them."""
     if data[0] != _PIECES_TAG:
         return False  # another tokenizer's, such as tiktoken's
     at, tag = 0, 0

@@ -1,4 +1,4 @@
-"""What kind of file it is, for the files of a save that no format's reader claims."""
+"""Classes the files of a save that no format's reader claims."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def is_container(name: str) -> bool:
 
 
 def kind_of(file: File) -> FileKind:
-    """By name, and by content where the name does not settle it."""
+    """Tells by the name, and by the content where the name does not settle it."""
     kind = kind_by_name(file.name)
     if file.name.endswith(NUMPY_FILES):  # not in `kind_by_name`, by which a folder of cached data would be a save
         return FileKind.CONTAINER

@@ -1,4 +1,4 @@
-"""Join each model of a save with its optimizer, its scheduler and the state that the trainer keeps beside them."""
+"""Joins each model of a save with its optimizer, its scheduler and the state that the trainer keeps beside them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SECOND_COPY = "pytorch_model_fsdp.bin"
 
 @dataclass(frozen=True, eq=False)
 class JoinedModel:
-    """A model with all that is needed to go on training it. A component that fits no model stands alone."""
+    """This is a model with all that is needed to go on training it. A component that fits no model stands alone."""
 
     head: Component
     components: Sequence[Component]
@@ -38,7 +38,7 @@ class JoinedModel:
 
 
 def join(components: Sequence[Component]) -> list[JoinedModel]:
-    """`components` have the most important model first. It takes the files of the components that models share."""
+    """Joins `components`, which have the main model first. That one takes the files of what the models share."""
     readable = {component: component.checkpoint for component in components if component.checkpoint}
     joined: dict[Component, JoinedModel] = {}
     for component, own in readable.items():
@@ -62,7 +62,7 @@ def join(components: Sequence[Component]) -> list[JoinedModel]:
 
 
 def orphans(components: Sequence[Component]) -> Iterator[Finding]:
-    """Optimizers that fit no model of the save, or that hold more than all its models have.
+    """Reports optimizers that fit no model of the save, or that hold more than all its models have.
 
     Shapes alone do not tell more, since transformers saves experts apart and trains them fused.
     """
@@ -78,7 +78,7 @@ def orphans(components: Sequence[Component]) -> Iterator[Finding]:
 
 
 def _owners(component: Component, own: Checkpoint, models: Sequence[JoinedModel]) -> list[JoinedModel]:
-    """An optimizer and its scheduler belong to one model. Other state is that of every model in its folder."""
+    """Returns a component's models: one for an optimizer or a scheduler, and all in its folder for other state."""
     near = _nearest(component.scope, models)
     if Part.OPTIMIZER in own.parts:
         weighted = [model for model in near if Part.WEIGHTS in model.head.parts]
@@ -92,13 +92,13 @@ def _owners(component: Component, own: Checkpoint, models: Sequence[JoinedModel]
 
 
 def _nearest(scope: str, models: Sequence[JoinedModel]) -> list[JoinedModel]:
-    """The models in the folder `scope`, or else in the closest folder above it that has any."""
+    """Returns the models in the folder `scope`, or else in the closest folder above it that has any."""
     found = [model for model in models if not scope or (not model.head.is_root and f"{model.name}/".startswith(scope))]
     return found if found or not scope else _nearest(posixpath.join(posixpath.dirname(scope[:-1]), ""), models)
 
 
 def _index(name: str) -> int:
-    """accelerate numbers its further models, optimizers and schedulers: `optimizer_1.bin`."""
+    """Returns the number that accelerate gives its further models, optimizers and schedulers: `optimizer_1.bin`."""
     match = re.search(r"_(\d{1,4})(\.\w+)?$", name)
     return int(match[1]) if match else 0
 
@@ -108,7 +108,7 @@ def _optimizer_indices(model: JoinedModel) -> set[int]:
 
 
 def _with_copy(model: Checkpoint, copy: Checkpoint) -> Checkpoint | None:
-    """None unless each tensor of the copy is one of the model's."""
+    """Adds a copy's tensors to the model as replicas. Returns None unless each of them is one of the model's."""
     tensors = dict(model.tensors)
     for key, twin in copy.tensors.items():
         if (weight := model.tensors.get(key)) is None or (weight.dtype, weight.shape) != (twin.dtype, twin.shape):
@@ -145,7 +145,7 @@ def _with(model: Checkpoint, other: Checkpoint, name: str, takes_files: bool) ->
 
 
 def _names(optimizer: Checkpoint, model: Checkpoint, component: str) -> tuple[Mapping[str, str], list[str]]:
-    """The joined name of each of the optimizer's parameters, and what that assumes."""
+    """Returns the joined name of each of the optimizer's parameters, and what that assumes."""
     stored = optimizer.state.parameters
     if named := optimizer_names.by_position(optimizer, model):
         assumptions = [optimizer_names.IN_MODULE_ORDER]
@@ -164,7 +164,7 @@ def _renamed(tensor: Tensor, names: Mapping[str, str], model: Checkpoint, compon
 
 
 def _merged(own: TrainingState, other: TrainingState, name: str) -> TrainingState:
-    """What the model's own files say comes first. A second scheduler or generator is kept beside it."""
+    """Merges two states, and prefers the model's own. A second scheduler or generator is kept beside the first."""
     doubled = {f"{name} {part}": getattr(other, part) for part in ("scheduler", "rng") if getattr(own, part)}
     return replace(
         own,

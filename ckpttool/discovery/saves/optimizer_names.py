@@ -1,4 +1,4 @@
-"""Give an optimizer that was saved apart from its model the names of that model's weights."""
+"""Gives an optimizer that was saved apart from its model the names of that model's weights."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
 
 
 def state_shapes(optimizer: Checkpoint) -> dict[str, Shape]:
-    """The shape of each parameter that has state like its weight."""
+    """Returns the shape of each parameter that has state like its weight."""
     like_the_weight = (Role.EXP_AVG, "momentum_buffer", Role.MASTER)
     return {tensor.name: tensor.shape for tensor in optimizer.tensors.values() if tensor.role in like_the_weight}
 
 
 def fit(optimizer: Checkpoint, model: Checkpoint) -> float:
-    """From 0 to 1: how far the optimizer's parameters are the model's, by name where it has names, else by shape."""
+    """Scores from 0 to 1 how far the optimizer's parameters are the model's: by name if it has names, else by shape."""
     weights = {name: weight.shape for name, weight in model.role(Role.MODEL).items() if not weight.alias_of}
     names = by_name(optimizer, model)
     shapes = state_shapes(optimizer)
@@ -39,13 +39,13 @@ def fit(optimizer: Checkpoint, model: Checkpoint) -> float:
 
 
 def by_name(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """The weight for each parameter that has its name, but for wrappers and peft's name of the adapter."""
+    """Returns the weight for each parameter that has its name, but for wrappers and peft's name of the adapter."""
     weights = {_bare(name): name for name in model.role(Role.MODEL)}
     return {stored: weights[_bare(stored)] for stored in optimizer.state.parameters if _bare(stored) in weights}
 
 
 def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
-    """The weight for each numbered parameter. Empty unless the shapes fit the model's known orders in just one way."""
+    """Names the numbered parameters. Returns nothing unless the shapes fit the model's known orders in just one way."""
     numbers, shapes = list(optimizer.state.parameters), state_shapes(optimizer)
     if not shapes or not all(number.isdecimal() for number in numbers):
         return {}

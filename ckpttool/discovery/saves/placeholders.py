@@ -1,4 +1,4 @@
-"""Name the cause when a download left a placeholder in a file's stead, whatever a reader made of it."""
+"""Names the cause when a download left a placeholder in a file's stead, whatever a reader made of it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SIDE_SUFFIXES = (".json", ".model", ".txt", ".yaml", ".bin")
 
 
 def explained(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """All that was found in a placeholder becomes one failure, which says what the file is."""
+    """Turns all that was found in a placeholder into one failure, which says what the file is."""
     findings = [*map(_with_its_link, findings[:_MOST_EXPLAINED]), *findings[_MOST_EXPLAINED:]]
     paths = list(dict.fromkeys(f.file for f in findings if f.file and f.code is not Code.FILE_MISSING))
     files = filter(None, map(entry_at, paths[:_MOST_EXPLAINED]))
@@ -28,7 +28,7 @@ def explained(findings: Sequence[Finding]) -> tuple[Finding, ...]:
 
 
 def unread_placeholders(files: Iterable[Source]) -> Iterator[Finding]:
-    """Among files that are only carried along, such as a tokenizer's. The tensors are none the worse for them."""
+    """Warns of placeholders among the files that are only carried along, such as a tokenizer's."""
     for file in files:
         is_suspect = file.size in LFS_POINTER_SIZES or (
             file.size <= _LARGEST_PAGE and file.path.endswith(_SIDE_SUFFIXES)
@@ -38,7 +38,7 @@ def unread_placeholders(files: Iterable[Source]) -> Iterator[Finding]:
 
 
 def _with_its_link(finding: Finding) -> Finding:
-    """A listing shows such a file, so "is missing" alone would puzzle."""
+    """Says where a missing file's link points. A listing shows such a file, so "is missing" alone would puzzle."""
     if finding.code is Code.FILE_MISSING and finding.file and (link := dangling_link(finding.file)):
         return replace(finding, message=f"{finding.message}: it {link}")
     return finding

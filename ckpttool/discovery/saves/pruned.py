@@ -1,4 +1,4 @@
-"""The note that `prune --component` leaves in a save, so that what it removed is not taken for damage."""
+"""Reads and writes the note that `prune --component` leaves, so that what it removed is not taken for damage."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ OUR_FILES = (SEAL, NOTE)
 
 
 def pruned_from(home: Folder) -> frozenset[str]:
-    """The names of the removed components, and the paths of their files, all relative to the save."""
+    """Returns the names of the removed components, and the paths of their files, all relative to the save."""
     with suppress(DamagedError, LookupError, TypeError):  # a broken note excuses nothing
         return frozenset(map(str, read_json(home.files[NOTE])["removed"]))
     return frozenset()

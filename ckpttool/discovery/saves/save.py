@@ -1,4 +1,4 @@
-"""A save as the commands see it: its components, the models that they make up, and what was found on the way."""
+"""Reads a save as the commands see it: its components, the models that they make up, and what was found in it."""
 
 from __future__ import annotations
 
@@ -53,42 +53,42 @@ class Save(Contents):
 
     @property
     def further_models(self) -> list[JoinedModel]:
-        """Those beside the main one, without copies that were saved for inference."""
+        """Returns the models beside the main one, without copies that were saved for inference."""
         others = [] if self.is_published else self.models[1:]
         return [model for model in others if not _is_export(model.head, self.components[0])]
 
     @property
     def is_published(self) -> bool:
-        """A model folder that no job resumes from. Other weights in it are mostly copies for other runtimes."""
+        """Recognises a model folder that no job resumes from. Other weights in it are mostly for other runtimes."""
         head = self.components[0]
         resumes = any(Part.OPTIMIZER in component.parts for component in self.components)
         return head.is_root and head.located.format.is_model_folder and not resumes
 
     @property
     def only_exports(self) -> bool:
-        """No job resumes from it: it is one file, or exports without an optimizer."""
+        """Tells whether no job resumes from it: it is one file, or exports without an optimizer."""
         has_optimizer = any(Part.OPTIMIZER in model.checkpoint.parts for model in self.models)
         is_alone = self.located.place.file is not None
         return all(c.located.format.is_export for c in self.components) and (is_alone or not has_optimizer)
 
     @property
     def faults(self) -> list[Finding]:
-        """Why components are too damaged to be read."""
+        """Says why components are too damaged to be read."""
         return [finding for component in self.components if component.error for finding in component.findings]
 
     @property
     def read_files(self) -> list[File]:
-        """Those that a verdict rests on. A log may go on growing meanwhile."""
+        """Returns the files that a verdict rests on. A log may go on growing meanwhile."""
         return [file for path, file in self.files.items() if self.loose.get(path) in (None, FileKind.DOCUMENT)]
 
     def named(self, wanted: str) -> list[Component]:
-        """The component of this name, with or without its suffix, or those in the folder of this name."""
+        """Returns the component of this name, with or without its suffix, or those in the folder of this name."""
         wanted = posixpath.normpath(wanted)
         exact = [component for component in self.components if component.name == wanted]
         return exact or [c for c in self.components if c.name.startswith((f"{wanted}/", f"{wanted}."))]
 
     def holds_state(self, path: str) -> bool:
-        """Whether a job may need this file, so that a change to it is damage."""
+        """Tells whether a job may need this file, so that a change to it is damage."""
         kind, stray = self.loose.get(path), (f.file for f in self.findings if f.code is Code.FILE_STRAY)
         if kind is FileKind.UNKNOWN:
             return self.files[path].path not in stray
@@ -101,14 +101,14 @@ class Save(Contents):
             raise error
 
     def require_one_model(self) -> None:
-        """For a command that takes one model, and has no reason to prefer any."""
+        """Refuses to guess among several models, for a command that takes one and has no reason to prefer any."""
         head = self.main.head
         if self.further_models and not (head.is_root or _MAIN.fullmatch(head.name)):
             names = some_of((model.name for model in (self.main, *self.further_models)), 8)
             raise UsageError(f"{self.located.path} holds several models ({names}); --component NAME picks one")
 
     def as_one(self, further: Iterable[JoinedModel]) -> Checkpoint:
-        """The main model, with the tensors of `further` ones as its extras: `extra/critic.exp_avg.score.weight`."""
+        """Returns the main model, with the tensors of `further` ones as extras: `extra/critic.model.score.weight`."""
         whole = self.main.checkpoint
         if self.is_published and (own := self.main.head.checkpoint):
             beside = [c.name for c in self.components[1:] if c.checkpoint and c.checkpoint.tensors]
@@ -142,7 +142,7 @@ def _with_extras(whole: Checkpoint, other: Checkpoint, model: str) -> Checkpoint
 
 
 def read_save(located: Located, options: ReadOptions, component: str | None = None, resumable: bool = False) -> Save:
-    """A component that cannot be read is kept with its error. `resumable` makes lagging counters a failure."""
+    """Reads every component, and keeps one that fails with its error. `resumable` makes lagging counters a failure."""
     contents = contents_of(located, options)
     components = sorted(contents.components, key=_importance)
     if not components:
@@ -164,7 +164,7 @@ def read_save(located: Located, options: ReadOptions, component: str | None = No
 
 
 def _importance(component: Component) -> tuple[bool | str, ...]:
-    """The main model sorts first, even if it is too damaged to tell what it is."""
+    """Sorts the main model first, even if it is too damaged to tell what it is."""
     name = posixpath.basename(component.name)
     is_unknown = component.error is not None and "optim" not in name and (not component.is_file or "model" in name)
     if not (component.is_root or is_unknown or Part.WEIGHTS in component.parts):
@@ -180,7 +180,7 @@ def _is_export(component: Component, main: Component) -> bool:
 
 
 def _with_step(model: JoinedModel, save: Located) -> JoinedModel:
-    """Where no file records the trainer's step, the save's name does, or else the optimizer's own count."""
+    """Where no file records the trainer's step, takes it from the save's name, or else from the optimizer's count."""
     state = model.checkpoint.state
     if state.step is not None or Part.OPTIMIZER not in model.checkpoint.parts:
         return model
@@ -215,12 +215,12 @@ def _about_files(located: Located, contents: Contents, read_data: bool) -> Itera
 
 
 def _is_among_ranks(file: File, step_folders: set[str]) -> bool:
-    """A sharded format's folder holds that format's files. Trainers add only a model's own files and markers."""
+    """Recognises a stray file in a sharded format's folder. Trainers add only a model's own files and markers there."""
     return os.path.dirname(file.path) in step_folders and file.size > 0 and not file.name.endswith(_OF_A_MODEL)
 
 
 def _runs_apart(models: Sequence[JoinedModel]) -> Iterator[Finding]:
-    """Where each model has a run of its own, the job loads whichever step each pointer names."""
+    """Reports models whose own runs point at different steps, since the job loads whichever each pointer names."""
     pointed = [place for model in models if (place := model.head.located.place).pointer and not model.head.is_root]
     for place in pointed:
         if place.pointer and place.folder.name != pointed[0].folder.name:
@@ -229,7 +229,7 @@ def _runs_apart(models: Sequence[JoinedModel]) -> Iterator[Finding]:
 
 
 def _picked(save: Save, wanted: str) -> Save:
-    """A model comes with its optimizer and its trainer's state. Any other component comes alone."""
+    """Narrows a save to one component. A model comes with its optimizer and its trainer's state."""
     wanted = posixpath.normpath(wanted)
     if not (named := save.named(wanted)):
         names = some_of((component.name for component in save.components), 12)

@@ -1,4 +1,4 @@
-"""Hash a stream in fixed blocks."""
+"""Hashes a stream in fixed blocks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Hashing:
 
     @staticmethod
     def for_size(size: int, algorithm: str = XXH3) -> Hashing:
-        """Few enough blocks to keep a manifest small, and enough to tell which tensors a change has hit."""
+        """Chooses few blocks, for a small manifest, but enough to tell which tensors a change has hit."""
         block_size = 1 << (max(1, -(-size // _BLOCKS_WANTED)) - 1).bit_length()
         return Hashing(algorithm, min(max(block_size, _SMALLEST_BLOCK), _LARGEST_BLOCK))
 
@@ -52,5 +52,5 @@ class BlockHasher:
                 self._state, self._filled = ALGORITHMS[self._hashing.algorithm](), 0
 
     def digests(self) -> list[str]:
-        """One for each block so far; the last may be short."""
+        """Returns a digest for each block so far. The last block may be short."""
         return self._digests + ([self._state.hexdigest()] if self._filled else [])

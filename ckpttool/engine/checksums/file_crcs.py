@@ -1,4 +1,4 @@
-"""A whole file's CRC-32, from those of the records in it and the few bytes between them.
+"""Computes a whole file's CRC-32 from those of the records in it, and the few bytes between them.
 
 A write reads its source in any order, so it cannot hash a seal's blocks on the way. With this it can still tell that a
 file is the one that was sealed, without reading it a second time.
@@ -41,7 +41,7 @@ def by_path(sums: Iterable[tuple[str, Sum]]) -> SumsByPath:
 
 
 def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict[str, int]:
-    """By path. Not for small files, nor where the rest is too much to read."""
+    """Returns the CRCs by path. It leaves out small files, and those with too much outside their records."""
     crcs: dict[str, int] = {}
 
     def join(file: File) -> None:
@@ -59,7 +59,7 @@ def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict
 
 
 class OutputCrc:
-    """The same for a file that is being written. It is given up once arrays without a CRC would make it costly."""
+    """This computes the CRC of a file that is being written. It gives up if arrays without one make that costly."""
 
     def __init__(self, size: int) -> None:
         self._size, self._total, self._summed, self._raw = size, 0, 0, 0
@@ -69,7 +69,7 @@ class OutputCrc:
         return self._total if self._raw <= _MOST_RAW and _pays(self._size, self._summed) else None
 
     def append(self, segment: Segment, data: memoryview, crc: int) -> None:
-        """`crc` is that of `data`, if the segment is summed."""
+        """Adds the file's next bytes. `crc` is that of `data`, if the segment is summed."""
         if isinstance(segment, Summed):
             self._total, self._summed = zlib_ng.crc32_combine(self._total, crc, len(data)), self._summed + len(data)
             return

@@ -1,4 +1,4 @@
-"""Check each record's CRC-32 from the reads that happen anyway, in whatever order they come.
+"""Checks each record's CRC-32 from the reads that happen anyway, in whatever order they come.
 
 Every byte is summed the first time it is read. When all bytes of a record have been, the partial sums are combined.
 """
@@ -20,7 +20,7 @@ Range = tuple[int, int]
 
 
 class Sum(NamedTuple):
-    """The CRC of a range of a record."""
+    """A sum is the CRC of a range of a record."""
 
     start: int
     length: int
@@ -62,7 +62,7 @@ class Ledger:
         """Records that were read and have no CRC."""
 
     def note(self, record: Record, start: int, data: memoryview) -> None:
-        """Account for bytes read at `start` within a record."""
+        """Accounts for bytes read at `start` within a record."""
         if record.crc is None:
             self.unprotected.add(record)
             return
@@ -75,7 +75,7 @@ class Ledger:
         self._credit(record, account, sums)
 
     def sums(self, record: Record) -> list[Sum]:
-        """What has been read of an unfinished record, with neighbouring ranges joined."""
+        """Returns what has been read of an unfinished record, with neighbouring ranges joined."""
         joined: list[Sum] = []
         for start, length, crc in sorted(self._open[record].sums):
             if joined and (last := joined[-1]).start + last.length == start:
@@ -85,7 +85,7 @@ class Ledger:
         return joined
 
     def adopt(self, record: Record, sums: Iterable[Sum]) -> None:
-        """Count what other ranks have read of an unfinished record. A sum that overlaps another is of no use."""
+        """Counts what other ranks have read of an unfinished record. A sum that overlaps another is of no use."""
         account, adopted = self._open[record], []
         for part in sorted(sums, key=lambda part: -part.length):
             wanted = (part.start, part.start + part.length)
@@ -103,12 +103,12 @@ class Ledger:
                 del self._open[record]
 
     def unfinished(self) -> list[Record]:
-        """Records of which only a part has been read."""
+        """Returns records of which only a part has been read."""
         with self._lock:
             return list(self._open)
 
     def unread(self, record: Record) -> list[Range]:
-        """What must still be read to judge a record."""
+        """Returns what must still be read to judge a record."""
         with self._lock:
             if record.crc is None or not record.length or record in self.verdicts:
                 return []
@@ -120,7 +120,7 @@ class Ledger:
 
 
 def flipped_byte(record: Record, found_crc: int) -> int | None:
-    """If one flipped bit explains a record's wrong CRC, the byte of the record that holds it.
+    """Returns the byte of a record in which one flipped bit would explain its wrong CRC, if there is one.
 
     A flip `n` bytes from the end changes the CRC by that bit's own CRC, shifted `n` bytes. This solves for `n` by baby
     steps and giant steps. The answer is unique only below 2**32 bits, the period of the polynomial.

@@ -1,4 +1,4 @@
-"""The torch back end: the same code on `cpu` and on `cuda`. Imported only when it is asked for.
+"""Runs the engine on torch, with the same code for `cpu` and `cuda`. It is imported only when it is asked for.
 
 Reads, CRCs and hashes stay on the CPU. Everything that is particular to CUDA is in `streams.py`.
 """

@@ -1,4 +1,4 @@
-"""Gather on a device: raw runs go over as they lie in the file, and are strided, permuted and cast there."""
+"""Gathers on a device: raw runs go over as they lie in the file, and are strided, permuted and cast there."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class TorchGatherer(Gatherer):
             out.view("u1")[:] = landed[start : start + out.nbytes]
 
     def tensor(self, array: Array) -> Any:
-        """A whole array as a new tensor on the device. Host memory stays fixed."""
+        """Returns a whole array as a new tensor on the device. Host memory stays fixed."""
         lane = self._lanes.mine
         data = torch.empty(array.nbytes, dtype=torch.uint8, device=self._lanes.device)
         lane.streams.compute_after_caller()
@@ -81,7 +81,7 @@ class TorchGatherer(Gatherer):
         self._host.fill_span(piece, dtype, host.view(dtype.numpy))
 
     def _cast(self, origin: Computed, start: int, count: int) -> Any:
-        """None for what the host must do: other kernels, and NaN, whose bits every device chooses for itself."""
+        """Returns None for what the host must do: other kernels, and NaN, whose bits each device chooses."""
         if origin.kernel is not cast_into or not {origin.inputs[0].dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
             return None
         source, lane = origin.inputs[0], self._lanes.mine

@@ -1,4 +1,4 @@
-"""The checks' passes over whole arrays, on a device."""
+"""Runs the checks' passes over whole arrays, on a device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 
 
 def as_bits(data: Any, itemsize: int) -> Any:
-    """Bytes as integers of an element's width; two for each complex128."""
+    """Views bytes as integers of an element's width, and each complex128 as two."""
     return data.view(_INTEGERS[itemsize])
 
 
@@ -33,7 +33,7 @@ class TorchKernels(Kernels):
 
     @contextmanager
     def prefetched(self, window: Values) -> Iterator[None]:
-        """One transfer serves all the pieces in a window."""
+        """Uploads a window, so that one transfer serves all the pieces in it."""
         self._held.address, self._held.data = window.ctypes.data, self._lanes.mine.upload(window)
         try:
             yield

@@ -1,4 +1,4 @@
-"""One worker's way to the device: two pinned buffers that take turns.
+"""Moves one worker's bytes to the device, through two pinned buffers that take turns.
 
 While one is being copied and scattered on the device, the worker reads into the other. Small pieces share a buffer,
 and so a transfer. A lane's device memory is its two buffers, and the band that it is filling.
@@ -44,7 +44,7 @@ class Lane:
             return torch.empty(size, dtype=torch.uint8, device=self.streams.device)
 
     def send(self, size: int, fill: Callable[[Values], object], use: Callable[[Any], object]) -> None:
-        """`fill` writes `size` bytes on the host now. `use` gets them on the device, by the next `flush`."""
+        """Queues `size` bytes. `fill` writes them now, and `use` gets them on the device by the next `flush`."""
         if self._slots[0].filled + size > _BUFFER:
             self.flush()
         slot = self._slots[0]
@@ -55,7 +55,7 @@ class Lane:
         slot.filled = -(-(start + size) // _ALIGNMENT) * _ALIGNMENT
 
     def flush(self) -> None:
-        """Queue the transfer and its uses, and do not wait for them."""
+        """Queues the transfer and its uses, and does not wait for them."""
         slot, streams = self._slots[0], self.streams
         if not slot.uses:
             return
@@ -74,7 +74,7 @@ class Lane:
         self.streams.wait(self.streams.mark())
 
     def upload(self, data: Values) -> Any:
-        """Bytes as a device tensor, for work on the compute stream."""
+        """Copies bytes into a device tensor, for work on the compute stream."""
         target = self.empty(len(data))
         for at in range(0, len(data), WINDOW):
             part = data[at : at + WINDOW]
@@ -83,7 +83,7 @@ class Lane:
         return target
 
     def download(self, data: Any) -> Values:
-        """Valid until the next download."""
+        """Copies a device tensor to the host. The result is valid until the next download."""
         self.flush()
         if len(self._landing) < len(data):
             self._landing = self.streams.pinned(len(data))
@@ -95,7 +95,7 @@ class Lane:
 
 
 class Lanes(threading.local):
-    """A lane for each thread. `caller` is the one thread that is not ours, and so keeps its current device."""
+    """This gives each thread a lane. `caller` is the one thread that is not ours, and so keeps its current device."""
 
     def __init__(self, device: Any, caller: threading.Thread) -> None:
         """Runs again on each thread, at its first use."""

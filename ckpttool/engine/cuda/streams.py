@@ -1,4 +1,4 @@
-"""One worker's copy and compute streams. On a CPU both are the calling thread, and there is nothing to wait for."""
+"""Wraps one worker's copy and compute streams. On a CPU both are the calling thread, and nothing has to wait."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def require_device(name: str) -> Any:
 
 
 def select(device: Any) -> None:
-    """For the rest of this thread's life. Every thread starts on GPU 0, where any call would open a context."""
+    """Sets this thread's device for good. Every thread starts on GPU 0, where any call would open a context."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 class Streams:
-    """Also works on a thread whose current device is another, and leaves that as it is."""
+    """These streams also work on a thread whose current device is another, and leave that as it is."""
 
     def __init__(self, device: Any) -> None:
         self.device, self._is_cuda = device, device.type == "cuda"
@@ -53,12 +53,12 @@ class Streams:
             self.compute.wait_stream(self.copy)
 
     def compute_after_caller(self) -> None:
-        """Memory that the caller allocated may still be in use by its earlier work."""
+        """Waits for the caller's stream, whose earlier work may still use the memory that the caller allocated."""
         if self._is_cuda:
             self.compute.wait_stream(torch.cuda.current_stream(self.device))
 
     def mark(self) -> Any:
-        """A point in the compute stream, for `wait`."""
+        """Returns a point in the compute stream, for `wait`."""
         return self.compute.record_event() if self._is_cuda else None
 
     def wait(self, mark: Any) -> None:

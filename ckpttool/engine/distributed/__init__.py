@@ -1,1 +1,1 @@
-"""Sharing a command among the ranks of torchrun or srun."""
+"""Shares a command among the ranks of torchrun or srun."""

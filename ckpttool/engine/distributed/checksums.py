@@ -1,4 +1,4 @@
-"""Check a record's CRC once for the whole team, although several ranks have each read parts of it."""
+"""Combines the partial CRCs that several ranks computed for one record."""
 
 from __future__ import annotations
 

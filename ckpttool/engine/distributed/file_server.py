@@ -1,4 +1,4 @@
-"""Each rank lends its node's files to the others, so that a check can compare bytes that lie on two nodes.
+"""Serves each node's files to the other ranks, so that a check can compare bytes that lie on two nodes.
 
 A connection carries one question, and a rank answers one at a time, so it holds no socket for each of the others.
 """
@@ -27,7 +27,7 @@ def _read(file: File, start: int, stop: int) -> bytes:
 
 
 def _listing(path: str) -> bytes:
-    """Not `Folder.files`: before Python 3.12 all folders share its lock, which this rank may hold while it asks."""
+    """Avoids `Folder.files`: before Python 3.12 all folders share its lock, which this rank may hold while it asks."""
     return encoded(list(folder_at(path).listing()))
 
 

@@ -1,4 +1,4 @@
-"""Whether a launcher started this very process as one of several ranks.
+"""Tells whether a launcher started this very process as one of several ranks.
 
 Rank variables do not say so: everything that a training job starts inherits them, and joining that job's group would
 hang both. So the launcher itself must be seen, as the parent process or through Slurm's record of the task's pid.
@@ -71,7 +71,7 @@ def _seen(environment: Mapping[str, str], must_join: bool) -> Launch | None:
 
 
 def _took_a_shell_s_place(environment: Mapping[str, str]) -> bool:
-    """bash and zsh name the program that they start in `_`, after the variables that they were given.
+    """Tells by `_`, in which bash and zsh name the program that they start, after the variables that they were given.
 
     Where srun starts it, `_` is inherited, and names srun or whatever started that.
     """
@@ -106,7 +106,7 @@ def _of_torchrun(environment: Mapping[str, str]) -> Launch | None:
 
 
 def _of_srun(environment: Mapping[str, str]) -> Launch | None:
-    """Not `MASTER_PORT`: a training step of the same job may be listening there."""
+    """Reads srun's variables. It avoids `MASTER_PORT`, where a training step of the same job may be listening."""
     size = int(environment.get("SLURM_STEP_NUM_TASKS", 1))  # a batch script has SLURM_NTASKS too, and is no step
     if size == 1:
         return None
@@ -123,5 +123,5 @@ def _of_srun(environment: Mapping[str, str]) -> Launch | None:
 
 
 def first_host(hosts: str) -> str:
-    """`gpu017` of `gpu[017-020,031],login1`."""
+    """Returns `gpu017` for `gpu[017-020,031],login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).partition(",")[0]

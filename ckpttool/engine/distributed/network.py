@@ -1,4 +1,4 @@
-"""Listening and calling, over TCP."""
+"""Listens for other ranks and calls them, over TCP."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_loopback(host: str) -> bool:
 
 
 def chosen_address() -> str:
-    """That of the interface which the user has chosen. Empty if there is none."""
+    """Returns the address of the interface that the user has chosen, or an empty string."""
     if not (name := os.environ.get(_INTERFACE, "").partition(",")[0]):
         return ""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -48,14 +48,14 @@ def chosen_address() -> str:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    """An empty `host` stands for every interface."""
+    """Opens a listening socket. An empty `host` stands for every interface."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
 def call(address: Address, key: str, message: object, timeout: float = SILENCE) -> socket.socket:
-    """Connect and greet. The other side hears only those who give the `key` that it expects."""
+    """Connects and greets. The other side hears only those who give the `key` that it expects."""
     link = socket.create_connection(address, timeout)
     try:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -67,7 +67,7 @@ def call(address: Address, key: str, message: object, timeout: float = SILENCE) 
 
 
 def answer(listener: socket.socket, key: str) -> tuple[socket.socket, Any] | None:
-    """The next caller, and its message. None for a stranger, such as a port scan or a rank of another job."""
+    """Returns the next caller and its message, or None for a stranger, such as a port scan or another job's rank."""
     link, _ = listener.accept()
     with suppress(OSError, ValueError, TypeError):
         link.settimeout(_GREETING_SECONDS)

@@ -1,4 +1,4 @@
-"""Folders on the nodes' own disks, as every rank sees them: it reads its own, and asks a rank there for the others."""
+"""Shows every rank the folders on all nodes' own disks. It reads its own, and asks a rank there for the others."""
 
 from __future__ import annotations
 
@@ -69,8 +69,8 @@ class NodeFolder(Folder):
 
     def listing(self) -> Iterator[tuple[str, File | Folder]]:
         node = self.node
-        entries = LocalFolder(self.path).listing() if node.is_here else node.team.list_from(node.server, self.path)
-        for name, entry in entries:
+        own = LocalFolder(self.path)
+        for name, entry in own.listing() if node.is_here else node.team.list_from(node.server, self.path).items():
             if isinstance(entry, LocalFile):
                 yield name, NodeFile(entry.path, entry.size, entry.modified_ns, entry.inode, entry.listed, node)
             else:
@@ -83,7 +83,7 @@ def holders_of(source: Source) -> Holders:
 
 
 def on_all_nodes(folder: Folder | None, team: Team) -> Sequence[Folder]:
-    """The different folders that the ranks have found under one argument: a single one if the storage is shared."""
+    """Returns the different folders that the ranks found under one argument: a single one if the storage is shared."""
     if team.size == 1:
         return [folder] if folder else []
     views: dict[object, tuple[str, list[int]]] = {}
@@ -97,7 +97,7 @@ def on_all_nodes(folder: Folder | None, team: Team) -> Sequence[Folder]:
 
 
 def _identity(path: str) -> tuple[int, ...]:
-    """The same on every client of a network file system, and no copy can keep it."""
+    """Returns a key that is the same on every client of a network file system, and that no copy can keep."""
     with storage_errors("read", path):
         if is_url(path) or is_bucket(path):  # a mounted bucket is shared, and each node makes up its own inode numbers
             return ()
@@ -106,7 +106,7 @@ def _identity(path: str) -> tuple[int, ...]:
 
 
 def once_visible(path: str, look: Callable[[], T]) -> T:
-    """Repeat `look` while it fails, for as long as this node may not yet see what another has made at `path`.
+    """Repeats `look` while it fails, for as long as this node may not yet see what another has made at `path`.
 
     An NFS client remembers that a name was missing until it learns that the folder has changed. Opening the folder
     makes it ask the server, except on a mount with `nocto`, where only time helps.
@@ -122,7 +122,7 @@ def once_visible(path: str, look: Callable[[], T]) -> T:
 
 
 def wait_for(path: str) -> None:
-    """Until this node sees a file or folder that rank 0 has made."""
+    """Waits until this node sees a file or folder that rank 0 has made."""
 
     def look() -> None:
         if not (is_url(path) or os.path.exists(path)):

@@ -1,4 +1,4 @@
-"""How the ranks find each other, and form a tree in which none has more than five neighbours.
+"""Brings the ranks together, in a tree in which none has more than five neighbours.
 
 Each rank calls rank 0 once, says where it listens, and hangs up. When all have called, the list of addresses goes down
 the tree. If some never call, rank 0 tells the others so: either all ranks join, or none does.
@@ -75,12 +75,12 @@ def meet(launch: Launch) -> Links:
 
 
 def _loopback(launch: Launch) -> str:
-    """Where all ranks are on one node, nothing listens to the network. Empty otherwise."""
+    """Returns the loopback address if all ranks are on one node, so that nothing listens to the network."""
     return LOOPBACK if launch.is_one_node or launch.host in ("localhost", LOOPBACK) else ""
 
 
 def _roll_call(launch: Launch, own: Address) -> list[Address]:
-    """Rank 0 waits for as long as ranks keep coming."""
+    """Collects every rank's address on rank 0, which waits for as long as ranks keep coming."""
     known = {0: (own[0] or launch.host, own[1])}
     with _meeting_point(launch) as listener, suppress(TimeoutError):
         deadline = time.monotonic() + launch.patience
@@ -150,7 +150,7 @@ def _wait_for_parent(launch: Launch, listener: socket.socket) -> socket.socket:
 
 
 def _agent_store(launch: Launch) -> Any:
-    """torchrun itself listens at the port that it names, so rank 0 leaves its own in torchrun's store."""
+    """Connects to torchrun's store. It occupies the port that torchrun names, so rank 0 leaves its own there."""
     if not launch.port_is_a_store:
         return None
     from torch.distributed import TCPStore

@@ -1,4 +1,4 @@
-"""The ranks that share one command. This class is the team of one; `tree.py` has the real thing.
+"""Defines a team: the ranks that share one command. This class is the team of one, and `tree.py` has the real one.
 
 Every rank runs the same code on the same index, takes its `share` of each list of work, and pools the results. So all
 must reach the same exchanges in the same order.
@@ -23,7 +23,7 @@ Holders = Sequence[int] | None
 
 
 def deal(sizes: Sequence[int], ranks: int, holders: Sequence[Holders] | None = None) -> list[int]:
-    """An owner for each piece of work: the largest first, each to the rank that has least so far."""
+    """Chooses an owner for each piece of work: the largest first, each to the rank that has least so far."""
     loads, owners = np.zeros(ranks, np.int64), [0] * len(sizes)
     allowed = holders or [None] * len(sizes)
     for index in sorted(range(len(sizes)), key=lambda index: (allowed[index] is None, -sizes[index])):
@@ -50,7 +50,7 @@ class Team:
         return self.rank == 0
 
     def exchange(self, topic: str, value: T) -> list[T]:
-        """Every rank's value, once all have one."""
+        """Returns every rank's value, once all have one."""
         return [value]
 
     def check(self) -> None:
@@ -58,15 +58,15 @@ class Team:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """No rank leaves the block before all do, and an error on one is raised on all."""
+        """Keeps every rank in the block until all leave it, and raises an error of one on all."""
         yield
 
     def read_from(self, rank: int, file: File, start: int, stop: int) -> bytes:
-        """From a file on a rank's node."""
+        """Reads from a file on a rank's node."""
         return read_bytes(file, start, stop - start)
 
-    def list_from(self, rank: int, path: str) -> Iterable[tuple[str, File | Folder]]:
-        return folder_at(path).listing()
+    def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
+        return dict(folder_at(path).listing())
 
     def share(
         self, items: Iterable[T], size: Callable[[T], int], holders: Callable[[T], Holders] = lambda item: None
@@ -82,7 +82,7 @@ class Team:
         return [item for theirs in self.exchange(topic, list(items)) for item in theirs]
 
     def told(self, topic: str, work: Callable[[], T]) -> T:
-        """What `work` returns on rank 0, which alone runs it."""
+        """Returns what `work` returns on rank 0, which alone runs it."""
         return cast(T, self.exchange(topic, work() if self.leads else None)[0])
 
     def agree(self, what: str, value: object) -> None:

@@ -1,4 +1,4 @@
-"""A team whose ranks form a tree of TCP connections. Only plans, findings and digests travel along it.
+"""Runs a team over a tree of TCP connections. Only plans, findings and digests travel along it.
 
 One thread on each rank does all the talking. A few times a second the threads count who is working, waiting,
 failed or leaving. That is how an error stops the other ranks, and how a dead rank is noticed while the rest are busy.
@@ -82,8 +82,8 @@ class TreeTeam(Team):
     def read_from(self, rank: int, file: File, start: int, stop: int) -> bytes:
         return self._server.ask(rank, "read", file, start, stop)
 
-    def list_from(self, rank: int, path: str) -> list[tuple[str, File | Folder]]:
-        return list(decoded(self._server.ask(rank, "list", path)))
+    def list_from(self, rank: int, path: str) -> dict[str, File | Folder]:
+        return dict(decoded(self._server.ask(rank, "list", path)))
 
     def leave(self) -> None:
         """Waits for all, or the launcher would take the first exit for a reason to end rank 0 before it reports."""
@@ -97,7 +97,7 @@ class TreeTeam(Team):
         return CkpttoolError(f"unexpected {type(error).__name__} on rank {self.rank}: {error}")
 
     def _ask(self, state: int, value: object) -> list[Any]:
-        """Every rank's value, by rank."""
+        """Returns every rank's value, by rank."""
         post = _Post(state, encoded([self.rank, value]), Future())
         with self._changed:
             if self._lost:
@@ -108,7 +108,7 @@ class TreeTeam(Team):
         return [by_rank[rank] for rank in range(self.size)]
 
     def _combined(self, own: bytes, combine: Callable[[list[bytes]], bytes]) -> bytes:
-        """All ranks' bytes, combined on the way up the tree. The result comes down again."""
+        """Combines all ranks' bytes on the way up the tree, and sends the result down again."""
         parent, children = self._links.parent, self._links.children
         whole = combine([own, *map(receive, children)])
         if parent:
@@ -131,7 +131,7 @@ class TreeTeam(Team):
             self._links.close()  # which is how the loss of a rank reaches those that are not its neighbours
 
     def _count(self) -> bool:
-        """One round. Returns whether there will be another."""
+        """Runs one round, and returns whether there will be another."""
         with self._changed:
             post = self._changed.wait_for(lambda: self._post, _BEAT)
         own = [int(state == (post.state if post else _WORKING)) for state in range(4)]

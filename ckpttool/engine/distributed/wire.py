@@ -1,4 +1,4 @@
-"""What ranks send each other: JSON in frames. Nothing that arrives can name code, only one of the types listed here."""
+"""Encodes what ranks send each other as JSON in frames. A message can name no code, only the types listed here."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
 
 
 def encoded(value: object) -> bytes:
-    """One line of JSON, in which each object is {type: contents}."""
+    """Returns one line of JSON, in which each object is {type: contents}."""
     return json.dumps(_plain(value), separators=(",", ":")).encode()
 
 
@@ -88,7 +88,7 @@ def _plain(value: Any) -> Any:
 
 
 def send(link: socket.socket, data: bytes) -> None:
-    """In pieces, so that the link's timeout is one for silence, and not for the whole."""
+    """Sends in pieces, so that the link's timeout is one for silence, and not for the whole."""
     link.sendall(_LENGTH.pack(len(data)) + data[:_PIECE])
     for start in range(_PIECE, len(data), _PIECE):
         link.sendall(data[start : start + _PIECE])

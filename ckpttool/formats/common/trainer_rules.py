@@ -1,4 +1,4 @@
-"""What trainers promise about a whole save: which files it has once it is complete, and which counters agree."""
+"""Checks what trainers promise about a whole save: which files it has when complete, and which counters agree."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def absent_trainer_files(home: Folder, files: Mapping[str, File]) -> Iterator[Fi
 
 
 def step_faults(model: Checkpoint, files: Mapping[str, File], resumable: bool) -> Iterator[Finding]:
-    """The Trainer steps its scheduler with its optimizer, and skips both where a scaled loss overflows."""
+    """Compares the Trainer's counters. It steps its scheduler with its optimizer, and skips both on an overflow."""
     optimizer = files.get("optimizer.pt") or files.get("optimizer.bin") or files.get("optimizer_0/.metadata")
     state, scheduler = model.state, model.state.scheduler or {}
     if not (optimizer and trainer_files.STATE in files) or state.step is None:
@@ -84,7 +84,7 @@ def step_faults(model: Checkpoint, files: Mapping[str, File], resumable: bool) -
 
 
 def _scales_its_loss(files: Mapping[str, File]) -> bool:
-    """Some releases of the Trainer do not save their scaler, and only its arguments tell."""
+    """Tells whether the loss is scaled. Some releases of the Trainer save no scaler, and only its arguments tell."""
     with suppress(DamagedError, UnsupportedError):
         arguments = read_torch(files[trainer_files.ARGUMENTS]).value if trainer_files.ARGUMENTS in files else None
         return "scaler.pt" in files or (isinstance(arguments, Inert) and arguments.fields.get("fp16") is True)

@@ -1,4 +1,4 @@
-"""Read the torch, pickle and JSON files that trainers save beside a model, and tell by their content what each is."""
+"""Reads the torch, pickle and JSON files that trainers save beside a model, and tells by content what each is."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _WORDS = {
 
 
 def read_state_file(name: str, file: File, options: ReadOptions) -> Checkpoint:
-    """`name` is the file's path in its save, and goes before the names of what is not understood."""
+    """Reads one file. `name` is its path in its save, and goes before the names of what is not understood."""
     if file.name.endswith(".safetensors") and (image := read_safetensors(file)).arrays:
         return from_safetensors(file, image)
     saved = _load(file)
@@ -61,7 +61,7 @@ def read_state_file(name: str, file: File, options: ReadOptions) -> Checkpoint:
 
 
 def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpoint:
-    """One file of each rank. Tensors in them may be shards of anything, so none is given a role."""
+    """Reads one file of each rank. Tensors in them may be shards of anything, so none is given a role."""
     by_rank: dict[int, Checkpoint] = {}
     faults: list[Finding] = []
     for file in files:
@@ -180,7 +180,7 @@ def _as_state(name: str, file: File, saved: TorchFile) -> Checkpoint:
 
 
 def _absent_ranks(by_rank: Mapping[int, Checkpoint], example: str, folder: Folder) -> Iterator[Finding]:
-    """Every rank saves its generators, and so does a trainer that records how many there are. Others may not."""
+    """Reports ranks without a file. That fails only for generators, or if the trainer records how many ranks it has."""
     recorded = [v for k, v in by_rank[min(by_rank)].state.other.items() if k.endswith(" world_size") and type(v) is int]
     world = RANKS.check(max(max(by_rank) + 1, *recorded, 0), example)
     absent = [(rank, folder.path_of(with_rank(example, rank))) for rank in range(world) if rank not in by_rank]

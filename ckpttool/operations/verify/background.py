@@ -1,4 +1,4 @@
-"""Verify a save from training code, in a process of its own: no GIL, GPU or process group is shared with the job."""
+"""Verifies a save from training code, in a process that shares no GIL, GPU or process group with the job."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class BackgroundResult:
 def verify_in_background(
     path: PathLike, *, seal: bool = False, resumable: bool = False, wait: Duration = 0, workers: int = 2
 ) -> Future[BackgroundResult]:
-    """Start `ckpttool verify` and return at once. Call it on one rank, after every rank has saved, or give `wait`.
+    """Starts `ckpttool verify` and returns at once. Call it on one rank, after every rank has saved, or give `wait`.
 
     A failure is logged to the `ckpttool` logger, and never raised. Python waits for the check before it exits.
     """

@@ -1,4 +1,4 @@
-"""How `inspect` and `verify` describe the components of a save, and what in it is not understood."""
+"""Describes the components of a save for `inspect` and `verify`, and lists what in it is not understood."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def describe(component: Component) -> ComponentInfo:
 
 
 def results(save: Save, findings: Sequence[Finding]) -> Iterator[ComponentResult]:
-    """A finding that lies in no other component counts against the main one."""
+    """Yields each component with its status. A finding that lies in no other component counts against the main one."""
     by_file = {file.path: component for component in save.components for file in component.files}
     folders = [(os.path.join(c.located.place.folder.path, ""), c) for c in save.components if not c.is_file]
     found: dict[Component, list[Finding]] = {component: [] for component in save.components}
@@ -56,7 +56,7 @@ def results(save: Save, findings: Sequence[Finding]) -> Iterator[ComponentResult
 
 
 def not_understood(save: Save) -> tuple[str, ...]:
-    """Files and tensors that have no role in the run, as far as can be told."""
+    """Lists the files and tensors that have no role in the run, as far as can be told."""
     files = [component.name for component in save.components if component.checkpoint and not component.is_understood]
     tensors = [
         tensor.key if model is save.models[0] else f"{model.name}: {tensor.key}"

@@ -1,4 +1,4 @@
-"""Verify every save of a run, or wait for one to finish."""
+"""Verifies every save of a run, or waits for one to finish."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class RunReport(Result):
 def verify_all(
     run: PathLike, *, wait: Duration | None = None, parts: Parts = (), **options: Unpack[CheckOptions]
 ) -> RunReport:
-    """Verify each save of a run, with the options of `verify`. `wait` gives the newest that long to finish."""
+    """Verifies each save of a run, with the options of `verify`. `wait` gives the newest that long to finish."""
     checking, parts = Checking(**options), part_paths(parts)
     awaited = None if wait is None else verify_when_done(run, wait, parts=parts, **options)
     found, component = run_of(run, parts, checking.component)
@@ -110,7 +110,7 @@ def _broken_pointers(run: Run) -> Iterator[Finding]:
 def verify_when_done(
     path: PathLike, wait: Duration, *, parts: Parts = (), **options: Unpack[CheckOptions]
 ) -> SaveReport:
-    """Wait for a save, or the newest of a run, to finish; then verify it with the options of `verify`.
+    """Waits for a save, or the newest of a run, to finish. Then it verifies it with the options of `verify`.
 
     When time is up it is "being written" if it changed in the last minute of the wait, and otherwise damaged.
     """
@@ -144,7 +144,7 @@ def verify_when_done(
 
 
 def _awaited(path: str, *parts: str) -> RunEntry:
-    """A pointer moves only when a save is done, so the save to wait for is the newest, whatever the pointer says."""
+    """Returns the save to wait for. That is the newest, since a pointer moves only when a save is done."""
     if all(isinstance(entry_at(each), Folder) for each in (path, *parts)) and (saves := read_run(path, parts).saves):
         return next((save for save in reversed(saves) if save.position is not None), saves[-1])
     return RunEntry(path, named_step(os.path.basename(path)), parts=parts)

@@ -1,4 +1,4 @@
-"""Run every check on one save, in one pass over its bytes."""
+"""Runs every check on one save, in one pass over its bytes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class VerifyReport(Identity):
 
     @property
     def ok(self) -> bool:
-        """No check failed. There may be warnings."""
+        """Tells whether no check failed. There may be warnings."""
         return not any(finding.failed for finding in self.findings)
 
 
@@ -71,7 +71,7 @@ def verify(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
-    """Check a checkpoint. Damage is reported, not raised; `CkpttoolError` means that the check could not run.
+    """Checks a checkpoint. Damage is reported, not raised; `CkpttoolError` means that the check could not run.
 
     `quick` reads no tensor data. `resumable` also requires the step, the scheduler and the optimizer's state.
     `seal` writes a manifest of `hash` digests after a clean pass. `parts` are other nodes' folders of it.
@@ -124,7 +124,7 @@ def _report(save: Save, verdicts: Sequence[Verdict]) -> VerifyReport:
 
 
 def _tally(verdicts: Sequence[Verdict]) -> tuple[dict[Check, CheckResult], tuple[Finding, ...]]:
-    """The last verdict on a check gives its note, and its status unless something was found."""
+    """Makes the report's lines. The last verdict on each gives its note, and its status unless something was found."""
     findings = merged(finding for verdict in verdicts for finding in verdict.findings)
     last = {verdict.check: verdict for verdict in verdicts}
     checks = {}

@@ -1,4 +1,4 @@
-"""Make a seal, from the digests that a scan or a write has taken on its way."""
+"""Makes a seal, from the digests that a scan or a write has taken on its way."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def check_seal_options(seal: bool, quick: bool, algorithm: str) -> None:
 
 
 def sealed_file(path: str, size: int, blocks: Sequence[str], crc32: int | None, is_own: bool = True) -> SealedFile:
-    """`blocks` are digests under `Hashing.for_size`."""
+    """Returns a file's entry in a seal. `blocks` are its digests under `Hashing.for_size`."""
     kind: FileKind = "other" if not is_own else "config" if is_edited_by_hand(path.rpartition("/")[2]) else "data"
     return SealedFile(kind, size, Hashing.for_size(size).block_size, blocks, crc32)
 

@@ -1,4 +1,4 @@
-"""Damage is never laundered: a write commits only if all that it took from its source is sound."""
+"""Lets a write commit only if all that it took from its source is sound, so that damage gets no fresh checksum."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Guard:
         return unplaced
 
     def _broken_seals(self) -> list[Finding]:
-        """A file with the CRC that was sealed needs no second read.
+        """Checks the source against its seals. A file with the CRC that was sealed needs no second read.
 
         Of any other, hash the blocks that no record's CRC has vouched for. Those hold the CRCs, and so cover the rest.
         """

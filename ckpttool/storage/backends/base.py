@@ -38,7 +38,7 @@ class UnreachableError(StorageError):
 
 
 class DeniedError(StorageError):
-    """No permission. What lies behind it may be perfectly good."""
+    """Permission was denied. What lies behind it may be perfectly good."""
 
 
 def changed(path: str) -> StorageError:
@@ -47,7 +47,7 @@ def changed(path: str) -> StorageError:
 
 @contextmanager
 def storage_errors(action: str, path: str) -> Iterator[None]:
-    """A failure of the storage is never reported as damage."""
+    """Turns the system's errors into `StorageError`, so that a failure of the storage is never reported as damage."""
     try:
         yield
     except OSError as error:
@@ -128,7 +128,7 @@ class File(ABC):
 
 @dataclass(frozen=True)
 class Folder(ABC):
-    """Listed once, on first use. Symbolic links are followed."""
+    """A folder is listed once, on first use. Symbolic links are followed."""
 
     path: str
     optional: bool = field(default=False, compare=False, kw_only=True)
@@ -140,7 +140,7 @@ class Folder(ABC):
 
     @property
     def places(self) -> Sequence[Folder]:
-        """The real folders that this one stands for."""
+        """Returns the real folders that this one stands for."""
         return (self,)
 
     @property
@@ -172,13 +172,13 @@ class Folder(ABC):
         return joined(self.path, relative)
 
     def find(self, relative: str) -> File | None:
-        """A file below this folder. Names come from listings, so `..` or an absolute path finds nothing."""
+        """Finds a file below this folder. Names come from listings, so `..` or an absolute path finds nothing."""
         above, slash, name = relative.removeprefix("./").rpartition("/")
         folder = self.find_folder(above) if slash else self
         return folder.files.get(name) if folder else None
 
     def find_folder(self, relative: str) -> Folder | None:
-        """As `find`, for a folder."""
+        """Finds a folder below this one, as `find` does a file."""
         folder: Folder | None = self
         for name in relative.split("/"):
             folder = folder.folders.get(name) if folder else None
@@ -193,7 +193,7 @@ class Folder(ABC):
         return name in self._entries
 
     def walk(self, enter: Enter = lambda path, folder: True) -> Iterator[tuple[str, File]]:
-        """Every file below this folder, with its relative path. `enter` may leave folders out."""
+        """Yields every file below this folder, with its relative path. `enter` may leave folders out."""
         return self._walk("", enter, frozenset(), Counter())
 
     def _walk(self, at: str, enter: Enter, above: frozenset[str], visits: Counter[str]) -> Iterator[tuple[str, File]]:

@@ -1,4 +1,4 @@
-"""Google Cloud Storage through gcsfs, and Azure Blob Storage through adlfs. Both clients do their own retrying."""
+"""Talks to Google Cloud Storage through gcsfs, and to Azure Blob Storage through adlfs. Both retry by themselves."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SMALLEST_BLOCK, _MOST_BLOCKS = 8 << 20, 50_000
 
 class CloudStore(Store):
     def read(self, url: str, start: int, stop: int, version: str) -> bytes:
-        """Neither client tells which version it has read, so that is asked afterwards."""
+        """Reads a range and then asks for the version, since neither client tells which one it has read."""
 
         def get() -> bytes:
             try:
@@ -29,7 +29,7 @@ class CloudStore(Store):
             raise FileNotFoundError(url)
 
     def open_new(self, url: str, size: int) -> Any:
-        """A block is held in memory, and Azure counts them."""
+        """Opens an upload with the smallest blocks that Azure's count allows, since each is held in memory."""
         block = max(_SMALLEST_BLOCK, -(-size // (_MOST_BLOCKS << 20)) << 20)
         return self.attempt("write", url, lambda: self.system.open(self._path(url), "wb", block_size=block))
 

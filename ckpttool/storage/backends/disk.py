@@ -1,4 +1,4 @@
-"""Every change that ckpttool makes to a local file system is made here, so that a test can fail each in turn.
+"""Makes every change that ckpttool makes to a local file system, so that a test can fail each in turn.
 
 Errors are the system's own `OSError`s, and none is taken for "not there". Symbolic links are never followed.
 """
@@ -22,7 +22,7 @@ _NO_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EM
 
 
 class NewFile:
-    """A file that was not there, or is overwritten, written from start to end."""
+    """A new file is written from start to end. It must not exist, unless it is to be overwritten."""
 
     def __init__(self, path: str, size: int = 0, overwrite: bool = False) -> None:
         if_there = os.O_TRUNC | os.O_NOFOLLOW if overwrite else os.O_EXCL
@@ -78,7 +78,7 @@ def is_folder(path: str) -> bool:
 
 
 def tree(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """All that is at or below a path, each folder after its content."""
+    """Yields all that is at or below a path, each folder after its content."""
     if found := status(path):
         for name in os.listdir(path) if stat.S_ISDIR(found.st_mode) else ():
             yield from tree(os.path.join(path, name))
@@ -105,7 +105,7 @@ def make_folder(path: str) -> None:
 
 
 def take_rights(folder: str, old: os.stat_result) -> None:
-    """Give new output the group and the mode of the empty folder whose place it takes."""
+    """Gives new output the group and the mode of the empty folder whose place it takes."""
     with suppress(PermissionError):  # a file system without modes, or a group that is not ours
         inherits = old.st_mode & stat.S_ISGID
         for path in [folder, *(path for path, _ in tree(folder) if inherits)]:
@@ -133,7 +133,7 @@ def rename(old: str, new: str) -> None:
 
 
 def try_rename(old: str, new: str) -> bool:
-    """False where the file system does not rename such a thing."""
+    """Renames, and returns False where the file system does not rename such a thing."""
     try:
         os.rename(old, new)
     except OSError as error:
@@ -144,14 +144,14 @@ def try_rename(old: str, new: str) -> bool:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two paths in one step, where the system can."""
+    """Swaps two paths in one step, where the system can."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return renameat2 is not None and renameat2(*paths, _RENAME_EXCHANGE) == 0
 
 
 def link(old: str, new: str) -> None:
-    """Give a file a second name, where the system can."""
+    """Gives a file a second name, where the system can."""
     try:
         os.link(old, new, follow_symlinks=False)
     except OSError as error:
@@ -160,7 +160,7 @@ def link(old: str, new: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Whatever is there, if anything is."""
+    """Removes whatever is there, if anything is."""
     if is_folder(path):
         shutil.rmtree(path)
     else:
@@ -168,7 +168,7 @@ def remove(path: str) -> None:
 
 
 def remove_singly(path: str) -> None:
-    """As `remove`, on a mounted bucket. There a folder may go with its last file, and refuse to be removed."""
+    """Removes a tree on a mounted bucket. There a folder may go with its last file, and refuse to be removed."""
     for inner, found in list(tree(path)):
         (remove_if_empty if stat.S_ISDIR(found.st_mode) else unlink)(inner)
 
@@ -184,7 +184,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def ensure_removable(path: str) -> None:
-    """Raise what `remove` would run into halfway, and refuse to reach into another file system."""
+    """Raises what `remove` would run into halfway, and refuses to reach into another file system."""
     for folder in folders_below(path):
         if os.path.ismount(folder):
             raise OSError(errno.EBUSY, f"{folder} is a mount point")
@@ -193,7 +193,7 @@ def ensure_removable(path: str) -> None:
 
 
 class Lock:
-    """Held until it is released or the process dies. Where the file system has no locks, it excludes nobody."""
+    """A lock is held until it is released or the process dies. Where the file system has none, it excludes nobody."""
 
     def __init__(self, path: str) -> None:
         """Raises `BlockingIOError` if another has it."""

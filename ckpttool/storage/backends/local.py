@@ -20,7 +20,7 @@ from ckpttool.storage.urls import joined
 
 
 class _Inode(NamedTuple):
-    """Its time shows a write even if the writer sets the file's own time back. The rest moves it too, harmlessly."""
+    """An inode's time shows a write even if the file's own time is set back. New links or rights move it too."""
 
     changed_ns: int
     links_and_rights: tuple[int, ...]

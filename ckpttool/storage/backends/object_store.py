@@ -1,4 +1,4 @@
-"""What ckpttool asks of an object store, and how any fsspec file system answers. `s3.py` and `clouds.py` do better."""
+"""Defines the calls to an object store, for any fsspec file system. `s3.py` and `clouds.py` refine them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Listing = dict[str, Stat | None]
 
 
 class Upload(Protocol):
-    """An object that does not exist until it is published."""
+    """An upload is an object that does not exist until it is published."""
 
     def write(self, data: memoryview) -> None: ...
 
@@ -39,7 +39,7 @@ class Upload(Protocol):
         """Returns the object's version."""
 
     def abort(self) -> None:
-        """Never raises, and does nothing once the object is published."""
+        """Gives the upload up. It never raises, and does nothing once the object is published."""
 
 
 class Store:
@@ -47,14 +47,14 @@ class Store:
         self.system = system
 
     def stat(self, url: str) -> Stat | None:
-        """None for anything but a file."""
+        """Returns None for anything but a file."""
         with suppress(FileNotFoundError, NotADirectoryError):
             self.system.invalidate_cache()
             return _stat(self.attempt("read", url, lambda: self.system.info(self._path(url))))
         return None
 
     def listing(self, url: str) -> Listing:
-        """Empty if there is no such folder."""
+        """Lists a folder, and returns nothing if there is none."""
         path, found = self._path(url), []
         with suppress(FileNotFoundError, NotADirectoryError):
             self.system.invalidate_cache()
@@ -83,7 +83,7 @@ class Store:
                 self.attempt("remove", url, lambda: self.system.rm_file(self._path(url)))  # noqa: B023
 
     def abort_uploads(self, prefix: str, urls: Collection[str]) -> None:
-        """Those that a killed run began, where the store keeps such things."""
+        """Aborts the uploads that a killed run began, where the store keeps such things."""
 
     def version_of(self, url: str) -> str:
         if (stat := self.stat(url)) is None:
@@ -95,7 +95,7 @@ class Store:
         return self.attempt("write", url, lambda: self.system.open(self._path(url), "wb"))
 
     def attempt(self, action: str, url: str, call: Callable[[], T], repeatable: bool = True) -> T:
-        """Repeat a call, with growing pauses, while its failure may pass. A failure of the store is never damage."""
+        """Repeats a call, with growing pauses, while its failure may pass. A failure of the store is never damage."""
         wanted = os.environ.get("AWS_MAX_ATTEMPTS", "")
         attempts = (int(wanted) if wanted.isdigit() else _ATTEMPTS) if repeatable else 1
         failures = 0
@@ -128,14 +128,14 @@ class Store:
         return str(self.system._strip_protocol(url.rpartition("::")[2]))
 
     def _make_parent(self, url: str) -> None:
-        """Where folders are real. A store without them would take this for a wish to create the bucket."""
+        """Makes the parent where folders are real. A store without them would try to create the bucket."""
         if not self.system.async_impl:
             parent = posixpath.dirname(self._path(url))
             self.attempt("write", url, lambda: self.system.makedirs(parent, exist_ok=True))
 
 
 class _Stream:
-    """Through the file system's own file object, which does its own buffering and retrying."""
+    """This upload goes through the file system's own file object, which does its own buffering and retrying."""
 
     def __init__(self, store: Store, url: str, size: int) -> None:
         self._store, self._url, self._file = store, url, store.open_new(url, size)

@@ -1,4 +1,4 @@
-"""Files and folders in an object store."""
+"""Presents the objects in a store as files and folders, and chooses the client for a URL."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def store_at(url: str) -> Store:
 
 @lru_cache(maxsize=16)
 def _store(scheme: str, top: str, circumstances: object) -> Store:
-    """A connection survives neither a fork nor a change of the settings."""
+    """Connects once for each set of circumstances, as a connection survives neither a fork nor new settings."""
     try:
         if scheme in ("s3", "s3a"):
             from ckpttool.storage.backends.s3 import S3Store

@@ -1,4 +1,4 @@
-"""S3 by its own calls: reads of one version of an object, listings of whole trees, and parts sent side by side.
+"""Calls S3 directly, to read one version of an object, list whole trees, and send parts side by side.
 
 s3fs finds the credentials and holds the connections. Its retries and botocore's are turned off in favour of
 `Store.attempt`, as three layers of them would multiply.
@@ -34,7 +34,7 @@ _CREDENTIALS = (
 
 
 def part_size(size: int) -> int:
-    """Whole MiB, and as small as S3's count of parts allows, since each is held in memory."""
+    """Returns whole MiB, as few as S3's count of parts allows, since each part is held in memory."""
     needed = -(-size // (MOST_PARTS << 20)) << 20
     if needed > LARGEST_PART:
         raise UnsupportedError(f"a file of {size} bytes is more than S3 takes")
@@ -72,7 +72,7 @@ class S3Store(Store):
 
     @contextmanager
     def _telling_absence(self, url: str) -> Iterator[None]:
-        """S3 denies a missing key to a role that may not list the whole bucket. A listing tells the two apart."""
+        """Tells absence from denial by a listing. S3 denies a missing key to a role that may not list the bucket."""
         try:
             yield
         except DeniedError:
@@ -89,7 +89,7 @@ class S3Store(Store):
         return False
 
     def listing(self, url: str) -> Listing:
-        """A tree that fits one page costs one request. Of a larger one, only the top is listed."""
+        """Lists a whole tree if it fits one page, which costs one request. Of a larger one, it lists only the top."""
         prefix = key + "/" if (key := _split(url)[1]) else ""
         try:
             pages = [self.call("list", url, "list_objects_v2", Prefix=prefix)]
@@ -236,11 +236,11 @@ def _version(answer: Any) -> str:
 
 
 def _stat(size: int, answer: Any) -> Stat:
-    """In whole seconds, as a listing may tell the time more finely than a `HEAD` does."""
+    """Keeps whole seconds, as a listing may tell the time more finely than a `HEAD` does."""
     return Stat(size, int(answer["LastModified"].timestamp()) * 10**9, _version(answer))
 
 
 def _answer(error: BaseException | None) -> Any:
-    """What the store said. s3fs turns it into an `OSError`."""
+    """Returns what the store said, which s3fs has turned into an `OSError`."""
     causes = (error, error and error.__cause__)
     return next((cause.response for cause in causes if isinstance(cause, boto.ClientError)), {})

@@ -1,4 +1,4 @@
-"""A hidden folder that one command has to itself.
+"""Gives one command a hidden folder that it has to itself.
 
 A lock turns a second command away. Many cluster file systems have no locks, or only within a node, so the lock is not
 what keeps two commands apart: each works below a name of its own, and takes what it finds by renaming it. Should that
@@ -29,7 +29,7 @@ class Claim:
     """Leave the folder for the next command."""
 
     def dispose_of(self, path: str) -> None:
-        """The name goes in one step, so that no half of what it held is ever found there."""
+        """Deletes a tree after renaming it, so that no half of it is ever found under its name."""
         disk.rename(path, doomed := os.path.join(self.folder, fresh_name()))
         disk.sync_folder(os.path.dirname(path))  # a power cut must not undo the rename and leave the deletions
         disk.remove(doomed)
@@ -37,7 +37,7 @@ class Claim:
 
 @contextmanager
 def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda folder: False) -> Iterator[Claim]:
-    """A folder inside `work`: one that an earlier command left and that is `wanted`, or else an empty one."""
+    """Claims a folder inside `work`: one that an earlier command left and that is `wanted`, or else an empty one."""
     claim = Claim(os.path.join(work, fresh_name()))
     with ExitStack() as cleanup:
         with storage_errors("write", subject), _contested(subject):
@@ -63,7 +63,7 @@ def claimed(work: str, subject: str, wanted: Callable[[str], bool] = lambda fold
 
 
 def renames_folders(work: str, subject: str) -> bool:
-    """Try it inside `work`, where the next claim clears what a kill leaves."""
+    """Tries whether a folder can be renamed, inside `work`, where the next claim clears what a kill leaves."""
     first, second = (os.path.join(work, fresh_name()) for _ in range(2))
     with storage_errors("write", subject), _contested(subject):
         try:

@@ -1,4 +1,4 @@
-"""Output on a mounted bucket (gcsfuse, Mountpoint), where a folder cannot be renamed.
+"""Stages output on a mounted bucket (gcsfuse, Mountpoint), where a folder cannot be renamed.
 
 As in an object store, files go straight to their names, and those that make the output a checkpoint are held back. A
 mount publishes what a killed process has written so far, so a held file waits under a hidden name. Where not even a
@@ -227,7 +227,7 @@ def holds_unfinished_work(target: str) -> bool:
 
 
 def amend_in_place(target: str, data: bytes) -> None:
-    """Replace a small file. It is never deleted first, as a job that finds no pointer starts from scratch."""
+    """Replaces a small file. It is never deleted first, as a job that finds no pointer starts from scratch."""
     try:
         MOUNT.write(draft := os.path.join(work_folder(target), fresh_name()), data)
         if disk.try_rename(draft, target):

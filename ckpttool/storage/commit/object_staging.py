@@ -1,4 +1,4 @@
-"""Output in an object store, which has no rename.
+"""Stages output in an object store, which has no rename.
 
 Files go straight to their keys. Those that make the output a checkpoint are held back, and appear in their order once
 all else is there and checked. Until then a hidden journal in the destination says whose unfinished work it is.

@@ -1,4 +1,4 @@
-"""Put finished output in its place. What was there is kept until the rename is on the disk, and returns on an error."""
+"""Puts finished output in its place. What was there is kept until the rename is durable, and returns on an error."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _hidden(target: str, purpose: str) -> str:
 
 
 def commit(output: str, target: str, force: bool, superseded: Iterable[str] = ()) -> None:
-    """`superseded` files go first, and return with the old output."""
+    """Renames `output` to `target`. The `superseded` files go first, and return with the old output on an error."""
     for folder in disk.folders_below(output):
         disk.sync_folder(folder)
     new, old = os.lstat(output), disk.status(target)
@@ -71,7 +71,7 @@ def _is_at(path: str, wanted: os.stat_result) -> bool:
 
 
 def _roll_back(output: str, target: str, new: os.stat_result, was_taken: bool) -> None:
-    """By what is there, since a signal can come between a step and any note of it."""
+    """Undoes a commit by what is there, since a signal can come between a step and any note of it."""
     replaced = _hidden(target, "replaced")
     if _is_at(target, new):
         if disk.status(output):
@@ -86,7 +86,7 @@ def _roll_back(output: str, target: str, new: os.stat_result, was_taken: bool) -
 
 
 def settle_replaced(target: str, claim: Claim) -> None:
-    """Old output that was moved aside goes, unless a kill kept the new from taking its place."""
+    """Deletes replaced output, or puts it back if a kill kept the new output from taking its place."""
     if disk.status(replaced := _hidden(target, "replaced")):
         if disk.status(target):
             claim.dispose_of(replaced)

@@ -33,7 +33,7 @@ def ensure_vacant(destination: str, force: bool) -> None:
 
 
 def free_space(destination: str) -> int | None:
-    """With what an interrupted run holds, which is kept or cleared. An object store does not tell, nor every mount."""
+    """Returns the free bytes, with those that an interrupted run holds. A store does not tell, nor does every mount."""
     if is_url(destination):
         return None
     target, held = os.path.realpath(destination), 0
@@ -86,7 +86,7 @@ def attached(destination: str, job: Job, claim: str) -> AbstractContextManager[S
 
 @contextmanager
 def _in_new_parents(target: str, shown: str) -> Iterator[None]:
-    """Those that are missing are made, and go again if they stay empty."""
+    """Makes the missing parent folders, and removes them again if they stay empty."""
     with ExitStack() as cleanup:
         with storage_errors("create", shown):
             for folder in reversed([path for path in ancestry(os.path.dirname(target)) if not disk.status(path)]):
@@ -101,12 +101,12 @@ def remove_file(path: str) -> None:
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """At a path that the user named: where that is a link, in the place that it leads to."""
+    """Replaces a file that the user named. If that is a link, it replaces what the link leads to."""
     amend(path if is_url(path) else os.path.realpath(path), data)
 
 
 def amend(path: str, data: bytes, relying_on: Collection[File] = ()) -> None:
-    """Put a seal or a pointer into a checkpoint, if the files that it speaks of are still as they were.
+    """Puts a seal or a pointer into a checkpoint, if the files that it speaks of are still as they were.
 
     A link in its place is replaced, and not followed: it may lead into another checkpoint, or anywhere.
     """

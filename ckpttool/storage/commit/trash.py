@@ -1,4 +1,4 @@
-"""Delete a save so that no kill can leave a part of it where a framework looks.
+"""Deletes a save so that no kill can leave a part of it where a framework looks.
 
 One rename takes it into a hidden folder, and only then do its files go. Links are removed, never followed.
 A bucket, mounted or not, has no rename. There the marker goes first, so that what a kill leaves is plainly incomplete.
@@ -62,7 +62,7 @@ def _dispose_of(claim: Claim, path: str) -> None:
 
 
 def _dispose_without_room(trash: str, path: str) -> None:
-    """A full disk is when people prune. With no room for a hidden folder, the save becomes it."""
+    """Deletes on a full disk, which is when people prune. With no room for a hidden folder, the save becomes it."""
     with storage_errors("remove", path):
         disk.remove(trash)
         if disk.is_folder(path):
@@ -74,7 +74,7 @@ def _dispose_without_room(trash: str, path: str) -> None:
 
 
 def _discard_mounted(path: str, markers: Collection[str]) -> None:
-    """As `discard`, but with the folders and the litter, and without following links."""
+    """Deletes as `discard` does, but with the folders and the litter, and without following links."""
     with storage_errors("remove", path):
         files = {inner: found.st_size for inner, found in disk.files_below(path)}
         for file in sorted(files, key=lambda file: (os.path.basename(file) not in markers, -files[file])):
@@ -83,7 +83,7 @@ def _discard_mounted(path: str, markers: Collection[str]) -> None:
 
 
 def discard(path: str, markers: Collection[str]) -> None:
-    """File by file. `markers` are the names of the files without which a framework does not take a save for whole."""
+    """Deletes file by file, beginning with the `markers`, without which no framework takes a save for whole."""
     entry = entry_at(path)
     files = [file for _, file in entry.walk()] if isinstance(entry, Folder) else [entry] if entry else []
     for file in sorted(files, key=lambda file: (file.name not in markers, -file.size)):

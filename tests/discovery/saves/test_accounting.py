@@ -139,7 +139,7 @@ def test_no_file_is_parsed_twice(monkeypatch):
 
     counting(torch_read, "unpickle", lambda data, path, *_: path)
     for module in (text, documents):
-        counting(module, "read_text", lambda file: file.path)
+        counting(module, "read_any_json", lambda file: file.path)
     ckpttool.verify(LLAMA, previous=())
     of_the_save = {path: count for path, count in parsed.items() if path.startswith(str(LLAMA))}
     assert of_the_save == {str(file): 1 for file in LLAMA.iterdir() if file.suffix != ".safetensors"}
