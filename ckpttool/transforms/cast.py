@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from ckpttool.core.arrays.casting import cast, cast_into
+from ckpttool.core.arrays.casting import Cast, cast, cast_into
 from ckpttool.core.arrays.dtypes import FLOAT16, DType, Values
-from ckpttool.core.arrays.lazy import Array, Computed
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
@@ -68,7 +68,7 @@ class CastWeights(Transform):
 
 def checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:
     if dtype is FLOAT16 and weight.is_parameter:
-        return Computed(dtype, partial(_cast_in_range, weight.key), array)
+        return Cast(dtype, partial(_cast_in_range, weight.key), array)
     return cast(array, dtype)
 
 

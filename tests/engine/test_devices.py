@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import ckpttool
 from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.engine.devices import back_end
+from ckpttool.engine.gather import Gatherer
 from tests import damage
 from tests.corpus import DAMAGED, case, each, healthy_cases, snapshot
 
@@ -33,19 +34,39 @@ def test_output_is_byte_identical(case, device, tmp_path):
     assert ckpttool.verify(case.checkpoint, device=device).findings == ()
 
 
-def test_large_permuted_and_cast_tensors_are_byte_identical(device, tmp_path):
+@pytest.fixture
+def cast_on_host(monkeypatch):
+    """The shape of each array of which the host has cast a part."""
+    shapes, compute = set(), Gatherer._compute
+
+    def noting(gatherer, origin, *rest):
+        shapes.add(origin.shape)
+        compute(gatherer, origin, *rest)
+
+    monkeypatch.setattr(Gatherer, "_compute", noting)
+    return shapes
+
+
+def test_large_permuted_tensors_are_cast_on_the_device_to_the_same_bytes(device, tmp_path, cast_on_host):
     weights = {
         "a.weight": torch.randn(1100, 700).t(),
         "b.weight": torch.randn(900, 1001).bfloat16(),
-        "c": torch.randn(5),
+        "c.weight": torch.tensor([1.0, -torch.nan, torch.inf]),
     }
-    weights["c"][2] = -torch.nan
     torch.save(weights, tmp_path / "in.pt")
-    for name in ("cpu", device):
+    for name, on_host in {"cpu": {(700, 1100), (900, 1001), (3,)}, device: {(3,)}}.items():
+        cast_on_host.clear()
         ckpttool.convert(tmp_path / "in.pt", tmp_path / name / "dcp", "dcp", dp=3, device=name)
-        for dtype in ("bf16", "fp32"):
+        for dtype in ("bf16", "fp16", "fp32"):
             ckpttool.convert(tmp_path / "in.pt", tmp_path / name / dtype, "hdf5", dtype=dtype, device=name)
+        assert cast_on_host == on_host
     assert snapshot(tmp_path / device) == snapshot(tmp_path / "cpu")
+
+
+def test_a_weight_beyond_float16_is_refused_on_the_device_too(device, tmp_path):
+    torch.save({"a.weight": torch.full((4, 4), 7e4)}, tmp_path / "in.pt")
+    with pytest.raises(ckpttool.UsageError, match="beyond the range of float16"):
+        ckpttool.convert(tmp_path / "in.pt", tmp_path / "out.pt", "torch", dtype="fp16", device=device)
 
 
 def test_scans_find_the_same(device, tmp_path):

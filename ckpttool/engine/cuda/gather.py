@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ckpttool.core.arrays.boxes import span
-from ckpttool.core.arrays.casting import cast_into
+from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Values
-from ckpttool.core.arrays.lazy import Array, Computed, Piece
+from ckpttool.core.arrays.lazy import Array, Piece
 from ckpttool.engine.cuda.kernels import TorchKernels, as_bits
 from ckpttool.engine.cuda.lane import Lanes
 from ckpttool.engine.gather import WINDOW, Gatherer, Wanted
@@ -62,34 +62,29 @@ class TorchGatherer(Gatherer):
 
     def _queue(self, piece: Piece, dtype: DType, out: Any) -> None:
         lane, origin = self._lanes.mine, piece.origin
-        size = span(piece.box.shape, piece.strides) * dtype.itemsize
+        count = span(piece.box.shape, piece.strides)
 
         def scatter(data: Any) -> None:
             bits, words = as_bits(data, dtype.itemsize), out.shape[-1]
             out.copy_(bits.as_strided(out.shape, (*(stride * words for stride in piece.strides), 1)))
 
-        if (
-            isinstance(origin, Computed)
-            and (converted := self._cast(origin, piece.offset, size // dtype.itemsize)) is not None
-        ):
+        if isinstance(origin, Cast) and (converted := self._cast(origin, piece.offset, count)) is not None:
             with lane.streams.on(lane.streams.compute):
                 scatter(converted)
         else:
-            lane.send(size, partial(self._read_run, piece, dtype), scatter)
+            lane.send(count * dtype.itemsize, partial(self._read_run, piece, dtype), scatter)
 
     def _read_run(self, piece: Piece, dtype: DType, host: Values) -> None:
         self._host.fill_span(piece, dtype, host.view(dtype.numpy))
 
-    def _cast(self, origin: Computed, start: int, count: int) -> Any:
-        """Returns None for what the host must do: other kernels, and NaN, whose bits each device chooses."""
-        if origin.kernel is not cast_into or not {origin.inputs[0].dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
+    def _cast(self, origin: Cast, start: int, count: int) -> Any:
+        """Returns None for what the host must do: it reports an overflow, and devices differ in a NaN's bits."""
+        if not {origin.inputs[0].dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
             return None
         source, lane = origin.inputs[0], self._lanes.mine
         data = lane.empty(count * source.dtype.itemsize)
         self._queue_range(source, start, data)
         lane.flush()
         with lane.streams.on(lane.streams.compute):
-            values = data.view(getattr(torch, source.dtype.name))
-            if values.isnan().any():
-                return None
-            return values.float().to(getattr(torch, origin.dtype.name)).view(torch.uint8)
+            values = data.view(getattr(torch, source.dtype.name)).float().to(getattr(torch, origin.dtype.name))
+            return values.view(torch.uint8) if values.isfinite().all() else None
