@@ -10,13 +10,14 @@ from click.shell_completion import BashComplete, CompletionItem, add_completion_
 from ckpttool.core.tensors import Role
 from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.write.losses import LOSSES
+from ckpttool.training.optimizers.builtin import ADAM
 
 _PATHS = ("PATH", "FILE", "COMMAND")
 _WORDS: dict[str, Sequence[str]] = {
     "FORMAT": tuple(TARGETS),
     "TYPE": ("bfloat16", "float16", "float32"),
     "PART": LOSSES,
-    "ROLE": (Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ, Role.EXTRA, "state"),
+    "ROLE": (Role.MODEL, Role.MASTER, *ADAM.roles, Role.EXTRA, "state"),
     "DEVICE": ("auto", "cpu", "cuda", "torch:cpu"),
 }
 """By an option's metavar."""

@@ -49,7 +49,7 @@ class ParameterState:
     step: int | None
     """Updates that the optimizer has counted, for Adam's bias correction."""
     settings: Mapping[str, Any]
-    """Those of `lr`, `betas` (a tuple), `eps` and `weight_decay` that are recorded."""
+    """The recorded hyperparameters, such as `lr`, under the names in the optimizer's table."""
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,10 @@ _MASK_NAME = re.compile(r"(attn|attention)\.(masked_)?bias$|expert_bias$")
 
 
 class Role:
-    """These are the usual roles. Any other optimizer state has the optimizer's own word for it."""
+    """These roles exist in any run. An optimizer's own state has the name of its slot for a role."""
 
     MODEL: Final = "model"
     MASTER: Final = "master"
-    EXP_AVG: Final = "exp_avg"
-    EXP_AVG_SQ: Final = "exp_avg_sq"
     EXTRA: Final = "extra"
 
 

@@ -19,9 +19,9 @@ from ckpttool.core.tensors import Role
 from ckpttool.storage.files import File, Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Outcome, Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 T = TypeVar("T")
 
@@ -185,7 +185,6 @@ class Format:
 
     def counters_of(self, source: Checkpoint) -> Counters:
         """Says how far the run has come."""
-        from ckpttool.formats.common.neutral import Counters
 
         return Counters(step=source.state.step, consumed_samples=source.state.consumed_samples)
 

@@ -2,54 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, reduce
-from math import gcd, isqrt
-from typing import Any, Generic, TypeVar
+from math import gcd
+from typing import Any, TypeVar
 
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
-from ckpttool.core.limits import ELEMENTS
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.mapping.catalog import Catalog, builtin
+from ckpttool.training.settings import Settings
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Setting(Generic[T]):
-    """One typed `--set KEY=VALUE` option of a writer."""
-
-    key: str
-    parse: Callable[[str], T]
-    """Raises `ValueError` with what it expects."""
-
-
-def boolean(text: str) -> bool:
-    return one_of("true", "yes", "on", "1", "false", "no", "off", "0")(text) in ("true", "yes", "on", "1")
-
-
-def count(text: str) -> int:
-    """A positive whole number, also as `1e9`."""
-    value = float(text)
-    if value < 1 or not value.is_integer():
-        raise ValueError("expected a positive whole number")
-    return int(value)
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
+S = TypeVar("S", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -89,25 +60,19 @@ class Request:
     def catalog(self) -> Catalog:
         return reduce(Catalog.extended, self.families, builtin())
 
-    def get(self, setting: Setting[T]) -> T | None:
-        text = self.settings.get(setting.key)
-        try:
-            return None if text is None else setting.parse(text.strip())
-        except ValueError as error:
-            raise UsageError(f"--set {setting.key}={text}: {error}") from None
-
     def allows_loss(self, what: str) -> bool:
         return bool({what, "all"} & self.allow_loss)
 
-    def accept_only(self, target: str, options: Iterable[str], settings: Iterable[Setting[Any]] = ()) -> None:
-        """Refuse what this writer would otherwise ignore. A degree of 1 asks for nothing."""
+    def accept_only(self, target: str, options: Iterable[str], settings: type[S]) -> S:
+        """Refuses what this writer would otherwise ignore, and decodes `--set`. A degree of 1 asks for nothing."""
         for name in sorted({"tp", "pp", "dp", "ep", "vpp", "pp_layout", "zero_stage"} - set(options)):
             value = getattr(self, name)
             if value is not None and (value != 1 or name == "zero_stage"):
                 raise UsageError(f"--{name.replace('_', '-')} does not apply to {target}")
-        known = sorted(setting.key for setting in settings)
+        known = sorted(settings.keys_by_field().values())
         for key in sorted(self.settings.keys() - known):
             raise UsageError(f"--set {key} does not apply to {target}, which takes: {', '.join(known) or 'none'}")
+        return settings.decode(self.settings)
 
     def refuse(self, target: str, *options: str) -> None:
         """Of `like`, `config` and `family`: those that this writer has no use for."""
@@ -136,19 +101,6 @@ def require_divisor(axis: str, degree: int, sizes: Mapping[str, int]) -> None:
         if size % degree:
             fitting = divisors(gcd(*sizes.values()))
             raise UsageError(f"{size} {what} do not divide by {axis} {degree}; use {nearest(degree, fitting)}")
-
-
-def divisors(number: int) -> list[int]:
-    """In order. The number comes from a checkpoint, and may be too large to count up to."""
-    root = isqrt(max(ELEMENTS.check(number, "a size that the checkpoint records"), 0))
-    small = [n for n in range(1, root + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
-def nearest(wanted: int, possible: Iterable[int]) -> str:
-    """Such as "1, 2 or 4"."""
-    *rest, last = sorted(sorted(possible, key=lambda n: abs(n - wanted))[:4])
-    return f"{', '.join(map(str, rest))} or {last}" if rest else str(last)
 
 
 class Fate(str, Enum):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.base import Place
-from ckpttool.formats.common.lora.extract import SETTINGS, lora_in
+from ckpttool.formats.common.lora.extract import LoraSettings, lora_in
 from ckpttool.formats.plan import Request
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import checked_cast
@@ -36,7 +36,7 @@ class MergeLora(Transform):
         return whole if dtype else replace(whole, tensors=by_key(rounded))
 
     def answered(self, request: Request) -> Request:
-        own = {setting.key for setting in SETTINGS}
+        own = LoraSettings.keys_by_field().values()
         settings = {key: value for key, value in request.settings.items() if key not in own}
         is_adapters = request.config is not None and "lora_alpha" in request.config
         return replace(request, settings=settings, config=None if is_adapters else request.config, has_new_values=True)

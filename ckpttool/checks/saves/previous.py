@@ -27,11 +27,11 @@ from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import same_bits, sample
 from ckpttool.engine.placements import Placement, place
 from ckpttool.engine.workers import Workers
+from ckpttool.training.optimizers.registry import moment_of
 
 _HOLDS_NO_WEIGHTS = re.compile(r"\.(json|jinja|txt|md|ya?ml|py|model|metadata)$|training_args|rng_state|random_states")
 _STEP_FOLDER = re.compile(r"(step|iter)_?\d+/")
 _SPARSELY_USED = re.compile(r"expert|emb|\bw[tp]e\b")
-_DECAYING = (Role.EXP_AVG, "momentum_buffer")
 _GLIMPSE = 4096
 _COMPARED_WHOLE = 256 << 20
 _DECAYED = 1e-30
@@ -176,7 +176,7 @@ class _Comparison:
     def _moments_that_must_decay(self, pairs: Sequence[_Pair]) -> list[_Pair]:
         """Returns first moments that an update has shrunk, as it does whatever the gradient and the learning rate."""
         return [
-            p for p in pairs if p.tensor.role in _DECAYING and self._was_updated(p.tensor.name) and _is_alive(p.now)
+            p for p in pairs if moment_of(p.tensor.role) == 1 and self._was_updated(p.tensor.name) and _is_alive(p.now)
         ]
 
     def _was_updated(self, name: str) -> bool:

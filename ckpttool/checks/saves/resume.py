@@ -9,9 +9,10 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Code, Finding, Status
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role
+from ckpttool.training.optimizers.registry import complete_table
+from ckpttool.training.optimizers.state import keeps_moments
 
 _REQUIRED = (Part.WEIGHTS, Part.OPTIMIZER, Part.SCHEDULER, Part.STEP)
-_ADAM = {Role.EXP_AVG, Role.EXP_AVG_SQ}
 
 
 class ResumeCheck(Checker):
@@ -45,7 +46,7 @@ def _inventory(checkpoint: Checkpoint) -> str:
 
 
 def _has_lost_its_moments(checkpoint: Checkpoint) -> bool:
-    is_adam = any("betas" in parameter.settings for parameter in checkpoint.state.parameters.values())
+    is_adam = any(keeps_moments(parameter.settings) for parameter in checkpoint.state.parameters.values())
     return (
         is_adam and bool(checkpoint.state.step) and not any(t.is_optimizer_state for t in checkpoint.tensors.values())
     )
@@ -56,12 +57,12 @@ def _without_state(checkpoint: Checkpoint) -> Iterator[str]:
     for tensor in checkpoint.tensors.values():
         if tensor.is_optimizer_state and tensor.role != Role.MASTER:
             roles.setdefault(tensor.name, set()).add(tensor.role)
-    uses_adam = any(found >= _ADAM for found in roles.values())
+    complete = [set(t.roles) for found in set(map(frozenset, roles.values())) if (t := complete_table(found))]
     for name, weight in checkpoint.role(Role.MODEL).items():
         state, found = checkpoint.state.parameters.get(name), roles.get(name, set())
         step = checkpoint.state.step if state is None or state.step is None else state.step
         if weight.kind is not Kind.TRAINED or weight.alias_of or step == 0 or not weight.array.size:
             continue
-        expects_moments = bool(roles) or (state is not None and "betas" in state.settings)
-        if (expects_moments and not found) or (uses_adam and found < _ADAM):
+        expects_moments = bool(roles) or (state is not None and keeps_moments(state.settings))
+        if (expects_moments and not found) or any(found < slots for slots in complete):
             yield weight.key

@@ -10,9 +10,9 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import TrainingState
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.trainer_files import counts_every_optimizer
+from ckpttool.training.optimizers.registry import moment_of
 
 _STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
-_MOMENTS = (Role.EXP_AVG, Role.EXP_AVG_SQ, "momentum_buffer")
 _SKIPPED_AT_FIRST = 32
 """Under float16, each step is skipped until the loss scale has come down from its start, which is at most 2**32."""
 _SKIPPED_LATER = 0.1
@@ -29,7 +29,8 @@ def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator
             yield Finding(Code.VALUE_ALL_ZERO, "a weight matrix is all zeros", None, (tensor.key,))
     if not (steps := _steps_trained(state)):
         return
-    by_role = {role: [tensor.key for tensor in scanned if tensor.role == role] for role in _MOMENTS}
+    moments = sorted(filter(moment_of, {tensor.role for tensor in scanned}))
+    by_role = {role: [tensor.key for tensor in scanned if tensor.role == role] for role in moments}
     if dead := [role for role, keys in by_role.items() if keys and all(map(all_zero.get, keys))]:
         message = f"every {' and '.join(dead)} is zero at step {steps}, as in an optimizer that was made anew"
         yield Finding(Code.MOMENTS_ALL_ZERO, message, None, tuple(key for role in dead for key in by_role[role]))

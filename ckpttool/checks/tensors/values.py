@@ -15,10 +15,10 @@ from ckpttool.core.findings import Check, Code, Finding, merged
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.kernels import Extremes
 from ckpttool.engine.scan import Band
+from ckpttool.training.optimizers.registry import moment_of, slot_named
 
 # Far above anything in a healthy run, and far below what a flipped exponent bit gives.
-_EXTREME = {Role.MODEL: 1e4, Role.MASTER: 1e4, Role.EXP_AVG: 1e6, Role.EXP_AVG_SQ: 1e12}
-_SECOND_MOMENTS = (Role.EXP_AVG_SQ, "max_exp_avg_sq")
+_EXTREME = {Role.MODEL: 1e4, Role.MASTER: 1e4}
 _MASK_NAME = re.compile(r"(mask|(causal|alibi|attn|attention|mask)_bias)$")
 _MASKED_OUT = -1e4
 """Masks hold -inf, the type's lowest number, or a constant from here down."""
@@ -67,11 +67,12 @@ def _fault(tensor: Tensor, standing: Standing, found: Extremes, values: Values) 
         return _NONFINITE
     if not found.finite:
         return _infinity_fault(tensor, standing, values)
-    if found.negative and tensor.role in _SECOND_MOMENTS:
+    if found.negative and moment_of(tensor.role) == 2:
         return Code.VALUE_NEGATIVE_MOMENT, "holds a negative second moment"
-    is_extreme = found.largest > _EXTREME.get(tensor.role, math.inf) and _has_usual_scale(tensor)
+    limit = slot.limit if (slot := slot_named(tensor.role)) else _EXTREME.get(tensor.role, math.inf)
+    is_extreme = found.largest > limit and _has_usual_scale(tensor)
     if is_extreme and not _is_mask(tensor, standing, values):
-        return Code.VALUE_EXTREME, f"holds a value beyond {_EXTREME[tensor.role]:.0e}"
+        return Code.VALUE_EXTREME, f"holds a value beyond {limit:.0e}"
     return None
 
 

@@ -20,7 +20,7 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.argument("b")
 @click.option("--atol", type=float, metavar="X", help="Absolute tolerance. Without any, bits are compared.")
 @click.option("--rtol", type=float, metavar="X", help="Tolerance relative to B.")
-@click.option("--only", multiple=True, metavar="ROLE", help="Such as model or exp_avg; `state` is all but tensors.")
+@click.option("--only", multiple=True, metavar="ROLE", help="Such as model or master; `state` is all but tensors.")
 @click.option("--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of A.")
 @click.option("--part-b", "parts_b", multiple=True, metavar="PATH", help="Another node's folder of B.")
 @o.together(o.component_option, o.config_option, o.family_option, o.running_options)

@@ -15,6 +15,7 @@ from ckpttool.formats.common.trainer_files import is_undecayed
 from ckpttool.formats.state_dict.numbered import placings
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.registry import moment_of
 
 IN_MODULE_ORDER = "the optimizer holds the model's parameters in module order; --param-order FILE gives another"
 _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
@@ -22,8 +23,8 @@ _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
 
 def state_shapes(optimizer: Checkpoint) -> dict[str, Shape]:
     """Returns the shape of each parameter that has state like its weight."""
-    like_the_weight = (Role.EXP_AVG, "momentum_buffer", Role.MASTER)
-    return {tensor.name: tensor.shape for tensor in optimizer.tensors.values() if tensor.role in like_the_weight}
+    like_the_weight = (t for t in optimizer.tensors.values() if t.role == Role.MASTER or moment_of(t.role) == 1)
+    return {tensor.name: tensor.shape for tensor in like_the_weight}
 
 
 def fit(optimizer: Checkpoint, model: Checkpoint) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.tensors import Kind, Tensor
+from ckpttool.training.optimizers.builtin import STATE_NAMES
 
 _SCALE = "quantised weights need their exact scales"
 _ROUTER = "a router's bias needs its precision"
@@ -15,7 +16,7 @@ _BY_NAME = {
     r"(e_score_correction|expert)_bias$|(^|\.)(router|mlp\.gate|ffn\.gate)\.bias$": _ROUTER,
     r"\.(nested_)?(absmax|quant_map)$|\.SCB$|_scale_inv$|(weight|input|activation)_(global_)?scale(_2|_ub)?$": _SCALE,
     r"\.(k|v|kv|q|prob)_scale$": _SCALE,
-    r"\.(exp_avg(_sq(_row|_col)?)?|row_var|col_var|RMS|momentum_buffer)$": "an optimizer's state is no weight",
+    rf"\.({'|'.join(STATE_NAMES)})$": "an optimizer's state is no weight",
 }
 _PATTERNS = {re.compile(pattern): reason for pattern, reason in _BY_NAME.items()}
 _PACKED = re.compile(r"(.*\.)(q?weight(_packed)?|W_q)")

@@ -2,58 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Protocol
 
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import FLOAT32, DType
-from ckpttool.core.arrays.tiling import pad
-from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UsageError
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.common.narrowing import left_as_they_are
 from ckpttool.formats.plan import Fate, Outcome, Request
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model
+from ckpttool.training.counters import Counters
+from ckpttool.training.vocabulary import resized
 
 NO_MODEL = "the source records no model"
 STARTS_ANEW = Outcome(Fate.DROPPED, "without optimizer state, the job loads the weights alone and starts at step 0")
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The learning rate schedule. Each parameter's present rate is in its `ParameterState`."""
-
-    position: int
-    """Optimizer steps that the schedule has advanced by."""
-    peak_lr: float | None = None
-    min_lr: float | None = None
-    warmup_steps: int | None = None
-    total_steps: int | None = None
-    """Where the decay ends, warm-up included."""
-    decay: str | None = None
-    """`constant`, `linear` or `cosine`."""
-    torch_state: Mapping[str, Any] | None = None
-    """The `state_dict` of a `torch.optim.lr_scheduler`, if that is what the source had."""
-
-
-@dataclass(frozen=True)
-class Counters:
-    """How far a run has come. None means that the source does not say."""
-
-    step: int | None = None
-    schedule: Schedule | None = None
-    consumed_samples: int | None = None
-    """Each counted once, whatever the topology."""
-    global_batch: int | None = None
-    sequence_length: int | None = None
-    loss_scale: float | None = None
-
-    @property
-    def position(self) -> int | None:
-        """Where a new scheduler must stand."""
-        return self.schedule.position if self.schedule else self.step
 
 
 class Translator(Protocol):
@@ -120,11 +84,8 @@ def with_rows(model: Model, rows: int, request: Request, remedy: str = "") -> Mo
         message = f"the embedding would be cut from {stored} rows to {rows}, and padding rows are trained"
         raise UsageError(f"{message}; {remedy and f'{remedy}, or '}add --allow-loss vocab")
 
-    def resized(tensor: Tensor) -> Tensor:
-        array = narrow(tensor.array, 0, 0, rows) if rows < stored else pad(tensor.array, 0, rows)
-        return replace(tensor, array=array, true_rows=real)
-
-    tensors = {key: resized(t) if t.name in (EMBEDDING, HEAD) else t for key, t in model.tensors.items()}
+    tables = (tensor for tensor in model.tensors.values() if tensor.name in (EMBEDDING, HEAD))
+    tensors = {**model.tensors, **{t.key: replace(t, array=resized(t.array, rows), true_rows=real) for t in tables}}
     padded = (f"the vocabulary is padded from {stored} rows to {rows} with zeros",) if rows > stored else ()
     return _retied(replace(model, tensors=tensors, assumptions=(*model.assumptions, *padded)))
 

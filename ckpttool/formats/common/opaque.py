@@ -23,6 +23,11 @@ from ckpttool.core.limits import NAME_LENGTH
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import fetch
+from ckpttool.training.optimizers.builtin import ADAM
+
+NOT_BY_ELEMENT = "the optimizer's state is not one value for each element, as under bitsandbytes or Muon"
+OWN_SCALARS = "the optimizer keeps scalars whose meaning is not known"
+UNREAD_ENTRIES = "the optimizer's file has entries that are not known"
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
     """
     alike: dict[object, list[Tensor]] = {}
     for tensor in tensors:
-        if tensor.role in (Role.EXP_AVG, Role.EXP_AVG_SQ):
+        if tensor.role in ADAM.roles:
             alike.setdefault(tensor.shape, []).append(tensor)
     keys: list[str] = []
     for same in alike.values():

@@ -11,15 +11,15 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
-from ckpttool.formats.adam import BOOKKEEPING
-from ckpttool.formats.common.neutral import Counters, Translator
+from ckpttool.formats.common.neutral import Translator
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model
 from ckpttool.mapping.hf_config import given_architecture
+from ckpttool.training.counters import Counters
+from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
 _COMPUTATION = ("activation", "rope_scaling", "no_rope_layers", "sliding_window", "experts_per_token", "norm_topk")
-_ON_IN_ADAMW = ("decoupled_weight_decay", "bias_correction", "adam_w_mode")
 _OWN_LOADER = "the source's dataloader state means nothing to another framework"
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
@@ -105,5 +105,5 @@ def _own_settings(source: Checkpoint) -> list[str]:
     """Hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
     groups = ((key, value) for key, value in source.state.other.items() if key.startswith("param_groups."))
     settings = ((key.rpartition(".")[2], number(value)) for key, value in groups)
-    own = {key: value for key, value in settings if key not in BOOKKEEPING and bool(value) != (key in _ON_IN_ADAMW)}
+    own = {key: value for key, value in settings if key not in BOOKKEEPING and bool(value) != (key in ON_IN_ADAMW)}
     return [f"the source's optimizer has {own}, which the new job must set itself"] if own else []

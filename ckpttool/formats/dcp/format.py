@@ -15,9 +15,9 @@ from ckpttool.formats.trainer.format import TrainerBackEnd
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Outcome, Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 
 class Dcp(TrainerBackEnd):

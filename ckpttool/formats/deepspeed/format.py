@@ -13,9 +13,9 @@ from ckpttool.formats.trainer.format import TrainerBackEnd
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin", "rng_state.pth", "rng_state_0.pth", "random_states_0.pkl")
 

@@ -21,9 +21,9 @@ from ckpttool.formats.megatron import is_step_name
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 
 def _is_run(run: Folder) -> bool:

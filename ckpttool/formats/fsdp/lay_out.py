@@ -17,6 +17,7 @@ from ckpttool.core.arrays.tiling import concatenate, pad
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.fsdp import FACTS, MODEL, OPTIMIZER, rank_file_name
 from ckpttool.formats.fsdp.model import SavedModel
 from ckpttool.formats.fsdp.naming import Slot
@@ -24,9 +25,12 @@ from ckpttool.formats.fsdp.optimizer import Packing
 from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, wrapper_of
 from ckpttool.formats.fsdp.spans import Span
 from ckpttool.formats.fsdp.wrapping import Grid, Wrapper
-from ckpttool.formats.plan import Request, Setting, count, require_divisor
+from ckpttool.formats.plan import require_divisor
+from ckpttool.training.settings import Count, Settings
 
-REPLICATE = Setting("replicate", count)
+
+class GridSettings(Settings, frozen=True):
+    replicate: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,14 @@ class Sliced:
     span: Span
 
 
-def grid_for(job: SavedModel, request: Request, usual_dp: int) -> Grid:
+def grid_for(job: SavedModel, draft: Draft[GridSettings], usual_dp: int) -> Grid:
     if job.shards is None:
         raise UnsupportedError(
             "these weights are not placed by FSDP alone, as under TP or EP; convert --to dcp instead"
         )
     had = job.ranks.world // job.shards if any(share.wrapper for share in job.shares.values()) else 1
-    world, replicas = request.dp or usual_dp, request.get(REPLICATE) or had
-    if request.get(REPLICATE) is None and world % replicas:
+    world, replicas = draft.request.dp or usual_dp, draft.settle("replicate", source=had)
+    if draft.given.replicate is None and world % replicas:
         raise UsageError(f"the job keeps {had} replicas, which --dp {world} cannot; choose with --set replicate=N")
     require_divisor("replicate", replicas, {"ranks": world})
     return Grid(replicas, world // replicas)

@@ -18,23 +18,25 @@ from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState, Part
-from ckpttool.core.tensors import Role, Tensor
+from ckpttool.core.tensors import Tensor
 from ckpttool.engine.fetch import number
-from ckpttool.formats.adam import (
-    FOLLOW_THE_STEP,
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.opaque import (
     NOT_BY_ELEMENT,
     OWN_SCALARS,
     UNREAD_ENTRIES,
-    group_remarks,
-    parameter_state,
+    Unknown,
+    entries_of_ranks,
+    other_entries,
 )
-from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import Unknown, entries_of_ranks, other_entries
 from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
 from ckpttool.formats.fsdp.shares import Share, Whole, assembled
 from ckpttool.formats.fsdp.spans import Span, spans_that_fit
 from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, NAMELESS
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.registry import must_fit_weight
+from ckpttool.training.optimizers.state import group_remarks, hyperparameter_names, parameter_state
 
 _NAMELESS_FLAT = "the optimizer's flat parameters fit no wrapping of the model, so they keep their numbers for names"
 
@@ -84,11 +86,12 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
         raise DamagedError(*findings, *unequal)
     tensors: list[Tensor] = []
     parameters: dict[str, ParameterState] = {}
+    keys = hyperparameter_names({role for slot in ranks.state for role in ranks.roles(slot)})
     for group in ranks.groups:
         for slot in group["params"]:
             fields = ranks.state.get(slot, {})
             own = names.get(slot, (str(slot),) if fields else ())
-            parameters |= dict.fromkeys(own, parameter_state(group, ranks.step(slot, group)))
+            parameters |= dict.fromkeys(own, parameter_state(group, ranks.step(slot, group), keys))
             for role in ranks.roles(slot):
                 if packing is Packing.LIKE_WEIGHTS:
                     wholes = [assembled(f"{role}/{own[0]}", fields[role])]
@@ -151,7 +154,7 @@ class _Ranks:
             if any(not isinstance(value, Share | Array) and holds_tensors(value) for value in fields.values()):
                 return False
             # Moments that differ from each other in shape are damage.
-            if shares.keys() - {Role.EXP_AVG, Role.EXP_AVG_SQ} and len({share.shape for share in shares.values()}) > 1:
+            if len({share.shape for share in shares.values()}) > 1 and not all(map(must_fit_weight, shares)):
                 return False
         if self._is_flat():
             return self._model.shards is not None

@@ -12,9 +12,10 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.base import Place
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.fsdp import EXTRA, MODEL, OPTIMIZER, TRACKER, rank_file_name, step_folder_name
 from ckpttool.formats.fsdp.lay_out import (
-    REPLICATE,
+    GridSettings,
     grid_for,
     launch_settings,
     model_files,
@@ -24,43 +25,44 @@ from ckpttool.formats.fsdp.lay_out import (
 )
 from ckpttool.formats.fsdp.model import SavedModel
 from ckpttool.formats.fsdp.reader import Native
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.plan import Plan, Request
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    request.accept_only("per-rank FSDP", ["dp"], [REPLICATE])
+    draft = Draft.of(request, "per-rank FSDP", "torch", ["dp"], GridSettings)
     request.refuse("a reshard of per-rank FSDP", "config", "family")
     model: SavedModel = source.native.main
     resumes = bool(source.parts - {Part.WEIGHTS, Part.STEP})
     if request.dtype and Part.OPTIMIZER in source.parts:
         raise UsageError("FSDP has no master weights, so --dtype needs --weights-only")
     job, saved = _job(model, request.like), model.ranks.world
-    grid = grid_for(job, request, saved)
+    grid = grid_for(job, draft, saved)
     home = place.folder.name if place.run else ""
     root = f"{home}/" if home else ""
 
-    outcomes: dict[Part, Outcome] = {}
     arrays = {key: tensor.array for key, tensor in source.tensors.items()}
     states = {MODEL: weights_as(model, {name: arrays[tensor_key(Role.MODEL, name)] for name in model.shares}, job)}
     if resumes and (why := why_not_cut(model)):
-        outcomes[Part.OPTIMIZER] = Outcome(Fate.DROPPED, why)
+        draft.dropped(why, Part.OPTIMIZER)
     elif resumes and model.optimizer:
         states[OPTIMIZER] = _optimizer(model, arrays, job)
     if Part.RNG in source.parts and grid.world != saved:
-        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, f"rank r takes the state of rank r % {saved}")
+        draft.remapped(Part.RNG, f"rank r takes the state of rank r % {saved}")
     files = [*(_extra_states(root, model, grid.world) if resumes else ()), *model_files(root, states, job, grid)]
     if step_folder_name(source.state.step or 0) == home:
         tracker = place.pointer.name if place.pointer else TRACKER
         files.append(OutputFile.text(tracker, str(source.state.step), commits=True))
-    return Plan(files, Topology(dp=grid.world, ranks=grid.world), outcomes, home, (), launch_settings(model, grid))
+    draft.launch = launch_settings(model, grid)
+    return draft.plan(files, Topology(dp=grid.world, ranks=grid.world), home)
 
 
 def job_of(like: Checkpoint | None) -> Native:
     if like is None or not isinstance(like.native, Native):
+        given = f"this one is {like.format}" if like else "at any step and world size"
         raise UsageError(
-            "per-rank FSDP files load only into the job's own mesh, wrapping and parameter order; "
-            "--like PATH names per-rank files that the job has saved, at any step and world size. "
-            "These are verl's files; an FSDP2 job under the Trainer or torchtitan loads --to dcp"
+            "--to fsdp writes verl's per-rank files, which load only into the job's own mesh, wrapping and order, so "
+            f"--like PATH must name such files of the job ({given}). An FSDP2 job under transformers' Trainer, "
+            "accelerate or torchtitan loads DCP instead: use --to dcp"
         )
     return like.native
 

@@ -11,9 +11,9 @@ from ckpttool.formats.hf import CONFIG, ENTRY_FILES, OWN_FILES, SHARD, WEIGHT_SU
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 
 class HuggingFace(ModelFolder):

@@ -8,22 +8,35 @@ from typing import Any
 
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.units import byte_count
-from ckpttool.formats.common.neutral import Counters, require_family, with_rows
+from ckpttool.formats.common.neutral import require_family, with_rows
 from ckpttool.formats.hf import CONFIG
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Model
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.translate import from_neutral
+from ckpttool.training.counters import Counters
+from ckpttool.training.settings import Settings
 
-MAX_SHARD_SIZE = Setting("max_shard_size", byte_count)
-_USUAL_SHARD_SIZE = 5 * 10**9
+_USUAL_SHARD_SIZE = "5GB"
+
+
+class ShardSettings(Settings, frozen=True):
+    max_shard_size: str | None = None
+
+    @property
+    def shard_bytes(self) -> int:
+        try:
+            return byte_count(self.max_shard_size or _USUAL_SHARD_SIZE)
+        except ValueError as error:
+            raise UsageError(f"--set max_shard_size={self.max_shard_size}: {error}") from None
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
-    request.accept_only("a Hugging Face folder", options=(), settings=[MAX_SHARD_SIZE])
+    request.accept_only("a Hugging Face folder", options=(), settings=ShardSettings)
     request.refuse("a Hugging Face folder", "like")
     architecture = require_family(model, "a Hugging Face folder")
     stored_rows = model.weights[EMBEDDING].shape[0]
@@ -49,7 +62,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
 
 
 def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[OutputFile]:
-    most = request.get(MAX_SHARD_SIZE) or _USUAL_SHARD_SIZE
+    most = ShardSettings.decode(request.settings).shard_bytes
     shards: list[dict[str, Array]] = [{}]
     filled = 0
     for name, array in arrays.items():

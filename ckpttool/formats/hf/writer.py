@@ -10,7 +10,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.formats.hf import CONFIG
-from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, json_file, weight_files
+from ckpttool.formats.hf.translator import ShardSettings, json_file, weight_files
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.architecture import HEAD
 from ckpttool.mapping.hf_config import for_both_versions
@@ -20,7 +20,7 @@ _NEEDED = re.compile(r".+\.py|(generation|\w*processor)_config\.json")
 
 
 def plan(source: Checkpoint, request: Request) -> Plan:
-    request.accept_only("a Hugging Face folder", options=(), settings=[MAX_SHARD_SIZE])
+    request.accept_only("a Hugging Face folder", options=(), settings=ShardSettings)
     request.refuse("a Hugging Face folder that keeps its names", "like", "family")
     config = for_both_versions(request.config or source.state.model_config or {})
     if request.dtype:

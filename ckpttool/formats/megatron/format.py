@@ -29,9 +29,9 @@ from ckpttool.formats.megatron.integrity import read_integrity
 from ckpttool.storage.files import File, Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Outcome, Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 
 class Megatron(Format):

@@ -11,9 +11,9 @@ from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, 
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
-    from ckpttool.formats.common.neutral import Counters
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
+    from ckpttool.training.counters import Counters
 
 
 class Nanotron(Format):

@@ -10,13 +10,13 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats.base import Place
 from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
-from ckpttool.formats.common.lora.extract import SETTINGS, lora_in
+from ckpttool.formats.common.lora.extract import LoraSettings, lora_in
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.lora import PREFIX
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    request.accept_only("a PEFT adapter", options=(), settings=SETTINGS)
+    request.accept_only("a PEFT adapter", options=(), settings=LoraSettings)
     request.refuse("a PEFT adapter", "like", "family")
     lora = lora_in(source, place, request)
     arrays = {PREFIX + name: array for name, array in lora.arrays.items()}

@@ -77,7 +77,7 @@ def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Not
         tensors = by_key(_tensor(key, arrays[key], marks.get(key, {})) for key in keys)
         parameters = {
             name: ParameterState(
-                group["step"], {k: tuple(v) if k == "betas" else v for k, v in group["settings"].items()}
+                group["step"], {k: tuple(v) if isinstance(v, list) else v for k, v in group["settings"].items()}
             )
             for group in notes["groups"]
             for name in group["names"]

@@ -19,6 +19,7 @@ from ckpttool.formats.single.notes import with_notes
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.interpret import interpret
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.builtin import ADAM
 
 _KEY = re.compile(r"\w+/.+", re.DOTALL)
 
@@ -66,7 +67,7 @@ def _has_role_keys(value: Any) -> bool:
     if not isinstance(value, Mapping) or not all(isinstance(k, str) and isinstance(v, Array) for k, v in value.items()):
         return False
     roles = {key.partition("/")[0] for key in value}
-    return all(map(_KEY.fullmatch, value)) and bool(roles & {Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXTRA})
+    return all(map(_KEY.fullmatch, value)) and bool(roles & {Role.MODEL, Role.MASTER, *ADAM.roles, Role.EXTRA})
 
 
 def _from_keys(

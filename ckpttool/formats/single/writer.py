@@ -19,13 +19,14 @@ from ckpttool.formats.common.json_state import to_json
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS
 from ckpttool.formats.single.notes import notes_of
+from ckpttool.training.settings import Settings
 
 _LONGEST_STATE = 32 << 20
 """safetensors refuses a header of 100 MB. The generators of one rank take about 17 kB."""
 
 
 def plan(source: Checkpoint, origin: Origin, request: Request) -> Plan:
-    request.accept_only(f"a {request.to} file", options=())
+    request.accept_only(f"a {request.to} file", options=(), settings=Settings)
     request.refuse(f"a {request.to} file", "like", "family")
     if request.config is not None:
         if origin.names.has_own_settings:  # a Hugging Face config cannot replace them

@@ -17,20 +17,16 @@ from ckpttool.core.checkpoint import Opaque, by_key
 from ckpttool.core.findings import Finding, some_of
 from ckpttool.core.state import Part, TrainingState
 from ckpttool.core.tensors import Role, Tensor, tensor_key
-from ckpttool.formats.adam import group_remarks
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
 from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
 from ckpttool.formats.state_dict.moments import Moments
 from ckpttool.formats.state_dict.numbered import names_by_shape, stated_names
-from ckpttool.formats.state_dict.optimizer import (
-    IN_MODULE_ORDER,
-    Optimizer,
-    find_optimizers,
-)
+from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, Optimizer, find_optimizers
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, is_scheduler, is_training_state, training_state
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied, with_stored_head_tied
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.state import group_remarks
 
 _MODEL_CONTAINER = re.compile(r"model|module|state_dict|model_state(_dict)?|net|weights")
 _COPY_OF_MODEL = re.compile(r"(^|_)(ema|swa|shadow|averaged?|teacher|ref|reference|target)(_|$)", re.IGNORECASE)

@@ -11,14 +11,14 @@ from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.formats.adam import FACTORED, NOT_BY_ELEMENT, OWN_SCALARS, parameter_state
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.formats.state_dict.optimizer import NAMELESS, Optimizer
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.registry import slot_named
+from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
 
 _MASTER_FIELDS = ("master_param", "master_weight", "fp32_param")
-_KNOWN_FIELDS = (Role.EXP_AVG, Role.EXP_AVG_SQ, *_MASTER_FIELDS, *FACTORED)
-_OF_A_PARAMETER = ("params", "param_names", "lr", "betas", "eps", "weight_decay")
 _SAME_NAMES = "a second optimizer holds the same parameters as the first"
 
 
@@ -51,18 +51,20 @@ class Moments:
         if any(names[stored] in self.stateful for stored in optimizer.state):
             self.unknown |= dict.fromkeys(optimizer.state_paths, _SAME_NAMES)
             return
+        keys = hyperparameter_names({field for own in optimizer.state.values() for field in own} - {*_MASTER_FIELDS})
         self.understood |= optimizer.paths - optimizer.state_paths
         for stored, name in names.items():
             fields = optimizer.state.get(stored, {})
             step = self._leaves[fields["step"]] if "step" in fields else groups.get(stored, {}).get("step")
             if fields or name not in self.stateful:
-                self.parameters[name] = parameter_state(groups.get(stored, {}), step)
+                self.parameters[name] = parameter_state(groups.get(stored, {}), step, keys)
             if isinstance(step, Array):
                 self.step_counters[name] = step
             self._add_fields(name, fields)
+        taken = ("params", "param_names", *keys)
         for label, group in optimizer.groups.items():
             own = f"param_groups.{prefix if label.isdecimal() else ''}{label}"
-            self.other |= {f"{own}.{key}": value for key, value in group.items() if key not in _OF_A_PARAMETER}
+            self.other |= {f"{own}.{key}": value for key, value in group.items() if key not in taken}
         if self._weights and self._nameless & {names[stored] for stored in optimizer.state}:
             self.assumptions.append(NAMELESS)
 
@@ -109,7 +111,9 @@ def _is_role(field: str) -> bool:
 
 
 def _fits(field: str, array: Array, like: Array | None) -> bool:
-    return field in _KNOWN_FIELDS or (like is not None and array.shape == like.shape)
+    if field in _MASTER_FIELDS or (like is not None and array.shape == like.shape):
+        return True
+    return bool((slot := slot_named(field)) and not slot.loose)
 
 
 def _shape(value: Any) -> Any:

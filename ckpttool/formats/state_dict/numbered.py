@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UsageError
 from ckpttool.formats.common.interleaving import interleavings
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.formats.state_dict.optimizer import Optimizer
+from ckpttool.training.optimizers.registry import weight_shape
 
 Names = dict[str, str]
 """By number."""
 
-_LIKE_THE_WEIGHT = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "variance", "state1")
 _MOST_GROUPS = 16
 
 
@@ -92,15 +90,8 @@ def _shapes(optimizer: Optimizer, numbers: Sequence[str], leaves: Mapping[KeyPat
     found = {}
     for number in numbers:
         fields = {name.rpartition(".")[2]: leaves[path] for name, path in optimizer.state.get(number, {}).items()}
-        if (shape := _shape({k: value.shape for k, value in fields.items() if isinstance(value, Array)})) is not None:
+        if (
+            shape := weight_shape({k: value.shape for k, value in fields.items() if isinstance(value, Array)})
+        ) is not None:
             found[number] = shape
     return found
-
-
-def _shape(fields: Mapping[str, Shape]) -> Shape | None:
-    """Adafactor keeps a matrix's second moment by row and by column: transformers' drops the other axis."""
-    if {"exp_avg_sq_row", "exp_avg_sq_col"} <= fields.keys():
-        return fields["exp_avg_sq_row"] + fields["exp_avg_sq_col"][-1:]
-    if {"row_var", "col_var"} <= fields.keys():
-        return np.broadcast_shapes(fields["row_var"], fields["col_var"])
-    return next((fields[name] for name in _LIKE_THE_WEIGHT if name in fields), None)

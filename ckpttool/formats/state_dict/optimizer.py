@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.training.optimizers.builtin import STATE_NAMES
 
 IN_MODULE_ORDER = "the optimizer holds its parameters in module order; --param-order FILE gives another"
 NAMELESS = "the optimizer's state has numbers for names; --param-order FILE gives it names"
 _SECTIONS = ("state", "param_groups")
-_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "exp_avg_sq_row", "row_var", "square_avg")
 
 
 @dataclass
@@ -56,7 +56,7 @@ def find_optimizers(leaves: Mapping[KeyPath, Any]) -> list[Optimizer]:
                 optimizer.groups.setdefault(owner, {})[name] = value
     # A model may have a module called `state`.
     optimizers = [
-        o for o in found.values() if o.groups or any(m in fields for fields in o.state.values() for m in _MOMENTS)
+        o for o in found.values() if o.groups or any(m in fields for fields in o.state.values() for m in STATE_NAMES)
     ]
     for optimizer in optimizers:
         if all(label.isdecimal() for label in optimizer.groups):

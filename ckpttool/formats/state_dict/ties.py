@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from ckpttool.containers.torch.tensors import storage_identity
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.findings import Code, Finding
-from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
+from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.engine.fetch import same_bits, sample
 from ckpttool.mapping.ties import possible_tie
+from ckpttool.training.optimizers.registry import moment_of
 
 _CLEAR_MATCH = 0.9
 
@@ -41,7 +42,8 @@ def with_stored_head_tied(
     owner, head = by_name[tie.owner], by_name[tie.alias]
     if head.alias_of or (owner.dtype, owner.shape) != (head.dtype, head.shape):
         return Tied(list(weights))
-    if resolve and not _trained_as_one(owner, head, moments.get(tensor_key(Role.EXP_AVG, owner.name))):
+    moment = next((t for t in moments.values() if t.name == owner.name and moment_of(t.role) == 1), None)
+    if resolve and not _trained_as_one(owner, head, moment):
         message = "the head has no optimizer state and differs from the embedding; that is right only if it is frozen"
         return Tied(list(weights), (Finding(Code.FORMAT_REMARK, message, None, (head.key,)),))
     copies = (*owner.replicas, Tile(head.array.box.start, head.array), *head.replicas)

@@ -6,35 +6,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16
-from ckpttool.core.arrays.lazy import constant
-from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Topology
 from ckpttool.core.tensors import Role
-from ckpttool.formats import torch_job, trainer
-from ckpttool.formats.common.dcp_store.sharding import REPLICATE, mesh_of, shard_weights
+from ckpttool.formats import trainer
+from ckpttool.formats.common.dcp_store.sharding import MeshSettings, mesh_of, shard_weights
 from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
-from ckpttool.formats.common.neutral import Counters, without_masters
 from ckpttool.formats.dcp.convert import translator as dcp_neutral
-from ckpttool.formats.dcp.convert.template import LIKE_MUST_BE_DCP, Template
+from ckpttool.formats.dcp.convert.template import Template
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.dcp.write.assemble import files_of_store, launch_settings
 from ckpttool.formats.deepspeed.convert import translator as deepspeed_neutral
 from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO
-from ckpttool.formats.hf.translator import MAX_SHARD_SIZE, weight_files
-from ckpttool.formats.param_groups import steps_taken
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.hf.translator import ShardSettings, weight_files
 from ckpttool.formats.plan import Plan, Request
-from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.batch import Batch
 from ckpttool.formats.trainer.saved import OPTIMIZER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.lora import as_saved, has_lora, in_base
 from ckpttool.mapping.tables import usual_names
+from ckpttool.training.counters import Counters
+from ckpttool.training.groups import Group, torch_state
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 
@@ -59,14 +55,14 @@ class BackEnd:
 
 
 def _single(run: Run, request: Request) -> Plan:
-    request.accept_only(trainer.TITLE, ["dp"], [MAX_SHARD_SIZE])
+    draft = Draft.of(request, trainer.TITLE, "torch", ["dp"], ShardSettings)
     request.refuse(trainer.TITLE, "like")
-    torch_job.require_same_optimizer(without_masters(run.model), set(), request)
-    model, outcomes = torch_job.masters_as_weights(run.model, request, "a Trainer without DeepSpeed")
+    draft.adopt_optimizer(run.model.tensors, {})
+    model = draft.masters_as_weights(run.model, "a Trainer without DeepSpeed")
     files, assumptions = _weight_files(model, run.source, request)
-    files.append(torch_file(OPTIMIZER, _optimizer_state(model, run.groups)))
+    files.append(torch_file(OPTIMIZER, _optimizer_state(model, run.groups, draft.optimizer.roles)))
     dp = request.dp or 1
-    return Plan(files, Topology(dp=dp, ranks=dp), outcomes, "", assumptions, {"world_size": dp}, files[0].path)
+    return Plan(files, Topology(dp=dp, ranks=dp), draft.outcomes, "", assumptions, {"world_size": dp}, files[0].path)
 
 
 def _weight_files(model: Model, source: TrainerSave, request: Request) -> tuple[list[OutputFile], list[str]]:
@@ -88,25 +84,19 @@ def _weight_files(model: Model, source: TrainerSave, request: Request) -> tuple[
     return [whole], [f"the source has {why}, so the adapter is in {whole.path}, which the Trainer loads as well"]
 
 
-def _optimizer_state(model: Model, groups: Sequence[Group]) -> dict[str, Any]:
+def _optimizer_state(model: Model, groups: Sequence[Group], roles: Sequence[str]) -> dict[str, Any]:
     """torch loads by position, and ignores `param_names`. They let a later reader name the state of any model."""
     numbers = {name: number for number, name in enumerate(name for group in groups for name in group.names)}
-    state = {
-        number: {"step": constant(np.array(steps_taken(model, name), np.float32))}
-        | {role: model.tensors[f"{role}/{name}"].array for role in (Role.EXP_AVG, Role.EXP_AVG_SQ)}
-        for name, number in numbers.items()
-        if f"{Role.EXP_AVG}/{name}" in model.tensors
-    }
-    listed = [{**g.fields, "params": [numbers[n] for n in g.names], "param_names": list(g.names)} for g in groups]
+    state = {number: own for name, number in numbers.items() if (own := torch_state(model, name, roles))}
+    listed = [{**g.settings, "params": [numbers[n] for n in g.names], "param_names": list(g.names)} for g in groups]
     return {"state": state, "param_groups": listed}
 
 
 def _fsdp(run: Run, request: Request) -> Plan:
-    request.accept_only("a Trainer under FSDP2", ["dp", "tp"], [REPLICATE])
-    if request.like and not isinstance(request.like.native, Native):
-        raise UsageError(LIKE_MUST_BE_DCP)
-    torch_job.require_same_optimizer(without_masters(run.model), set(), request)
-    model, outcomes = torch_job.masters_as_weights(run.model, request, "DCP")
+    draft = Draft.of(request, "a Trainer under FSDP2", "torch", ["dp", "tp"], MeshSettings)
+    draft.like(Native, "DCP")
+    draft.adopt_optimizer(run.model.tensors, {})
+    model = draft.masters_as_weights(run.model, "DCP")
     mesh = mesh_of(request)
     sharding = shard_weights(model.weights, mesh, request, request.config or run.source.checkpoint.state.model_config)
     placed = sharding.placements
@@ -114,7 +104,7 @@ def _fsdp(run: Run, request: Request) -> Plan:
     moments = list(dcp_neutral.optimizer_leaves(model, run.groups, Template(), placed))
     files = [*files_of_store(weights, mesh, "pytorch_model_fsdp_0/"), *files_of_store(moments, mesh, "optimizer_0/")]
     launch = launch_settings(mesh, titan=False) | {"fsdp_config.state_dict_type": "SHARDED_STATE_DICT"}
-    return Plan(files, mesh.topology, outcomes, "", sharding.assumptions, launch)
+    return Plan(files, mesh.topology, draft.outcomes, "", sharding.assumptions, launch)
 
 
 def _zero(run: Run, request: Request) -> Plan:

@@ -15,14 +15,13 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats import hf, trainer
 from ckpttool.formats.base import Origin
-from ckpttool.formats.common.neutral import Counters
 from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.common.trainer_files import ARGUMENTS, STATE, rng_copies
 from ckpttool.formats.common.translation import neutral_model, translated, with_untranslated
 from ckpttool.formats.deepspeed.layout.job import Job
-from ckpttool.formats.deepspeed.write import settings as zero
+from ckpttool.formats.deepspeed.write.settings import ConvertSettings
 from ckpttool.formats.hf.translator import json_file
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean
+from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
 from ckpttool.formats.trainer.groups import optimizer_for
@@ -30,11 +29,16 @@ from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.in_memory import in_memory, with_fused_experts
+from ckpttool.training.counters import Counters
+from ckpttool.training.settings import Settings
 
-TRAINER = Setting("trainer", boolean)
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
 # The rest of a GradScaler's state, at torch's defaults.
 _SCALER = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000, "_growth_tracker": 0}
+
+
+class _Target(Settings, frozen=True):
+    trainer: bool | None = None
 
 
 def is_trainers(checkpoint: Checkpoint) -> bool:
@@ -46,9 +50,9 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
     if request.to not in BACK_ENDS:
         return False, request
     is_named = request.to == trainer.NAME
-    wanted = is_named or request.get(TRAINER)
+    wanted = is_named or _Target.decode(request.settings).trainer
     if not is_named:
-        request = replace(request, settings={k: v for k, v in request.settings.items() if k != TRAINER.key})
+        request = replace(request, settings={k: v for k, v in request.settings.items() if k != "trainer"})
     has_moments = any(tensor.is_optimizer_state for tensor in source.tensors.values())
     if wanted and not has_moments:
         raise UsageError("a Trainer's folder needs optimizer state; --to hf or --to peft writes the weights alone")
@@ -56,7 +60,8 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
         return wanted, request
     # The Trainer runs neither a pipeline nor deepspeed.moe layers.
     degrees = (request.pp or len(request.pp_layout or (1,))) * (request.ep or 1)
-    is_beyond = degrees > 1 or any(map(request.get, (zero.PIPELINE, zero.MOE)))
+    zero = ConvertSettings.decode(request.settings)
+    is_beyond = degrees > 1 or zero.pipeline or zero.moe
     return has_moments and not is_beyond and is_trainers(request.like or source), request
 
 
@@ -89,7 +94,7 @@ def plan(model: Model, counters: Counters, request: Request, source: Checkpoint)
         request = replace(request, config=config)
     optimizer = optimizer_for(model, counters, save, like, keeps_empty=not back_end.wraps_optimizer)
     step, batch = counters.step or 0, _batch(save, like, counters)
-    wanted = request.get(zero.GLOBAL_BATCH)
+    wanted = ConvertSettings.decode(request.settings).global_batch_size
     if counters.consumed_samples is None and batch.total:
         counters = replace(counters, consumed_samples=step * batch.total)
     counters = replace(counters, global_batch=batch.total)
@@ -131,10 +136,8 @@ def after_reshard(source: Checkpoint, resharded: Plan) -> Plan:
 def _batch(save: TrainerSave, like: TrainerSave | None, counters: Counters) -> Batch:
     if save.files:
         return Batch.of(save)
-    total, theirs = counters.global_batch, Batch.of(like) if like else Batch()
-    if not total and counters.step and counters.consumed_samples and not counters.consumed_samples % counters.step:
-        total = counters.consumed_samples // counters.step
-    return Batch(total or theirs.total, theirs.per_device)
+    theirs = Batch.of(like) if like else Batch()
+    return Batch(counters.batch or theirs.total, theirs.per_device)
 
 
 def _progress(

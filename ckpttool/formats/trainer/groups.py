@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.core.errors import UsageError
-from ckpttool.formats import torch_job
-from ckpttool.formats.common.neutral import Counters
 from ckpttool.formats.common.trainer_files import is_undecayed
-from ckpttool.formats.dcp.convert.template import Template
 from ckpttool.formats.deepspeed.layout.job import Job
-from ckpttool.formats.param_groups import ADAM_DEFAULTS, optimized_names
 from ckpttool.formats.plan import one_sided
-from ckpttool.formats.torch_job import Group
 from ckpttool.formats.trainer.saved import SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.lora import as_saved
+from ckpttool.training.counters import Counters
+from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups
+from ckpttool.training.job import TargetJob
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
+from ckpttool.training.schedules import PER_GROUP
+from ckpttool.training.settings import Settings
 
-_NOT_CARRIED = ("params", "param_names", "step", *ADAM_DEFAULTS)
-_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+_NOT_CARRIED = ("params", "param_names", "step", *ADAM.hyperparameters)
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,9 @@ def optimizer_for(
         order = saved[0] if saved else [name for name in model.weights if name in optimized]
         members = [[name for name in order if is_undecayed(name) == second] for second in (False, True)]
     members = [names for names in members if names or keeps_empty]
-    groups, assumptions = torch_job.parameter_groups(model, counters, members, Template().group_fields)
-    groups = [group if group.names else Group((), {**group.fields, "weight_decay": 0.0}) for group in groups]
+    job = TargetJob(Settings(), "torch", bool(like), optimizer_with(slot_roles(model.tensors), "torch") or ADAM)
+    groups, assumptions = torch_groups(job, model, counters, members), job.assumptions
+    groups = [group if group.names else Group({**group.settings, "weight_decay": 0.0}, ()) for group in groups]
 
     index_of = {name: index for index, names in enumerate(saved) for name in names}
     origins = [index_of.get(names[0], 0) if names else len(saved) - 1 for names in members]
@@ -58,18 +60,18 @@ def optimizer_for(
         groups = [_with_own_fields(group, source.groups[at]) for group, at in zip(groups, origins, strict=True)]
     if isinstance(scheduler := source.pickled(SCHEDULER), Mapping):
         return Optimizer(groups, _regrouped(scheduler, origins, len(saved)), assumptions)
-    scheduler = torch_job.scheduler_for(groups, {"lr_lambdas": [None] * len(groups)}, counters.position or 0)
+    scheduler = scheduler_for(groups, {"lr_lambdas": [None] * len(groups)}, counters.position or 0)
     return Optimizer(groups, scheduler, [*assumptions, "the job's lr_scheduler_type gives the schedule its shape"])
 
 
 def _with_own_fields(group: Group, origin: Group) -> Group:
-    own = {key: value for key, value in origin.fields.items() if key not in _NOT_CARRIED}
-    return Group(group.names, {**group.fields, **own})
+    own = {key: value for key, value in origin.settings.items() if key not in _NOT_CARRIED}
+    return Group({**group.settings, **own}, group.names)
 
 
 def _regrouped(scheduler: Mapping[str, Any], origins: Sequence[int], saved_groups: int) -> dict[str, Any]:
     state = dict(scheduler)
-    for key in _BY_GROUP:
+    for key in PER_GROUP:
         if isinstance(values := state.get(key), list) and len(values) == saved_groups:
             state[key] = [values[origin] for origin in origins]
     if "_schedulers" in state:

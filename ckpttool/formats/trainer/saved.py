@@ -16,8 +16,8 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.formats.common.trainer_files import ARGUMENTS, RNG_FILE, STATE
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.deepspeed.layout.job import Job
-from ckpttool.formats.torch_job import Group
 from ckpttool.storage.files import File
+from ckpttool.training.groups import Group
 
 SCHEDULER, SCALER, OPTIMIZER = "scheduler.pt", "scaler.pt", "optimizer.pt"
 
@@ -57,13 +57,13 @@ class TrainerSave:
         """The optimizer's own. Settings cannot tell them apart: without weight decay, the Trainer's two are alike."""
         native = self.checkpoint.native
         if isinstance(native, Job):
-            return [Group(group.names, group.settings) for group in native.groups]
+            return native.groups
         if isinstance(native, Native):
             stored: dict[int, dict[str, Any]] = {}
             for key in native.keys:
                 if len(key.path) == 4 and key.path[1] == "param_groups" and key.key not in key.store.arrays:
                     stored.setdefault(int(key.path[2]), {})[str(key.path[3])] = key.store.value(key.key)
-            return [Group(fields.get("params", ()), fields) for _, fields in sorted(stored.items())]
+            return [Group(fields, tuple(fields.get("params", ()))) for _, fields in sorted(stored.items())]
         saved = self.pickled(OPTIMIZER) or self.pickled("optimizer.bin") or {}
         names = iter(self.checkpoint.state.parameters)
-        return [Group(list(islice(names, len(own["params"]))), own) for own in saved.get("param_groups", ())]
+        return [Group(own, tuple(islice(names, len(own["params"])))) for own in saved.get("param_groups", ())]

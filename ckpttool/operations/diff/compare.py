@@ -30,6 +30,7 @@ from ckpttool.operations.inspect.statistics import real_rows
 from ckpttool.operations.opening import closing_files, ensure_unchanged, settled_checksums
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.storage.files import File, entry_at, folder_of
+from ckpttool.training.optimizers.registry import slot_roles
 
 STATE = "state"
 Change = Literal["missing", "added", "reshaped", "dtype", "values"]
@@ -150,10 +151,10 @@ def _roles(only: str | Iterable[str], *checkpoints: Checkpoint) -> set[str]:
 
 def _side(own: Checkpoint, other: Checkpoint, roles: set[str]) -> dict[str, Tensor]:
     """A float32 run may or may not store its weights again as masters; where it does not, the weights stand in."""
-    tensors = dict(own.tensors)
+    tensors, slots = dict(own.tensors), slot_roles(own.tensors)
     for name, master in other.role(Role.MASTER).items():
         weight, theirs = own.get(Role.MODEL, name), other.get(Role.MODEL, name)
-        has_moments = own.get(Role.EXP_AVG, name) is not None
+        has_moments = any(own.get(role, name) for role in slots)
         if weight and theirs and has_moments and weight.dtype is master.dtype is theirs.dtype:
             tensors.setdefault(master.key, weight)
     return {key: tensor for key, tensor in tensors.items() if not roles or key.partition("/")[0] in roles}

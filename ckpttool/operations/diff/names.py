@@ -20,6 +20,7 @@ from ckpttool.mapping.layout_mistakes import layout_mistakes
 from ckpttool.mapping.lora import as_saved, bare, belongs_to_lora, has_lora
 from ckpttool.mapping.translate import renamed
 from ckpttool.operations.diff.state import NOT_COMPARED
+from ckpttool.training.optimizers.registry import slot_roles
 
 
 def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint]:
@@ -122,7 +123,7 @@ def _like(own: Checkpoint, other: Checkpoint) -> Checkpoint:
 
     Samples are counted as the neutral form counts them.
     """
-    if own.role(Role.MASTER) and other.role(Role.EXP_AVG) and not other.role(Role.MASTER):
+    if own.role(Role.MASTER) and slot_roles(other.tensors) and not other.role(Role.MASTER):
         own = replace(own, tensors=without_masters(Model(own.tensors, {})).tensors)
     if own.state.consumed_samples is not None:
         samples = format_of(own).counters_of(own).consumed_samples

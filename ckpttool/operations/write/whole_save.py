@@ -29,6 +29,7 @@ from ckpttool.formats.registry import FORMATS
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.source import Source
 from ckpttool.storage.files import File
+from ckpttool.training.settings import Settings
 
 _WORST_LAST = (Fate.ABSENT, Fate.KEPT, Fate.REMAPPED, Fate.COPIED, Fate.DROPPED)
 
@@ -91,7 +92,7 @@ def _goes_along(kind: FileKind, weights_only: bool) -> bool:
 
 def _unsharded(save: Save, request: Request) -> Plan:
     """Under DDP every rank loads the same files, apart from its generators."""
-    request.accept_only("a save that is not sharded", ["dp"])
+    request.accept_only("a save that is not sharded", ["dp"], Settings)
     request.refuse("a save that is not sharded", "like", "config", "family")
     generators = [c for c in save.components if c.parts == {Part.RNG}]
     saved = len(generators[0].files) if generators else None

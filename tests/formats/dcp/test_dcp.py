@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import lr_scheduler as lr
 
 import ckpttool
-from ckpttool.formats.torch_scheduler import peak_rate, scheduler_at
+from ckpttool.training.schedules import peak_rate, scheduler_at
 from tests import damage
 from tests.corpus import case, config_file, differing, each, exported, healthy_cases, snapshot
 

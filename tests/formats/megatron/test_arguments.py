@@ -206,7 +206,7 @@ def from_an_export(folder, **settings):
 
 def test_a_schedule_is_never_completed_in_silence(tmp_path):
     cosine = {"lr_decay_style": "cosine", "lr": 0.1}
-    with pytest.raises(ckpttool.UsageError, match="--set lr_decay_iters=N"):
+    with pytest.raises(ckpttool.UsageError, match="give it with --set lr_decay_iters"):
         from_an_export(tmp_path, global_batch_size=4, **cosine)
     with pytest.raises(ckpttool.UsageError, match="lr_decay_iters needs --set global_batch_size"):
         from_an_export(tmp_path, lr_decay_iters=50, **cosine)

@@ -93,7 +93,7 @@ def test_random_chains_of_topologies_change_nothing(case, tmp_path):
         (
             "v021-gpt2-tp2-nondistributed",
             {"tp": 1},
-            "from 80 to 72 .* make_vocab_size_divisible_by=16 .* --allow-loss vocab",
+            "72 vocabulary rows, and 80 .* make_vocab_size_divisible_by=16 .* --allow-loss vocab",
         ),
     ],
 )

@@ -10,8 +10,8 @@ import ckpttool
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.discovery.locate import locate
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.common.neutral import Schedule
 from ckpttool.formats.nanotron.convert import translator as neutral
+from ckpttool.training.schedules import Schedule
 from tests.corpus import case, differing, each, exported, healthy_cases, raw_tensors
 from tests.formats.nanotron.files import described, edit
 

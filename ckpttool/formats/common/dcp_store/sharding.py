@@ -8,16 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.divisors import nearest
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
-from ckpttool.formats.plan import Request, Setting, count, nearest, require_divisor
+from ckpttool.formats.plan import Request, require_divisor
 from ckpttool.mapping.architecture import EMBEDDING, FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
+from ckpttool.training.settings import Count, Settings
 
-REPLICATE = Setting("replicate", count)
 OPTIONS = ("dp", "tp", "pp", "pp_layout")
+
+
+class MeshSettings(Settings, frozen=True):
+    replicate: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Sharding:
 
 def mesh_of(request: Request, usual_dp: int = 1) -> Mesh:
     pp = request.pp or len(request.pp_layout or (1,))
-    mesh = Mesh(pp, request.dp or usual_dp, request.tp or 1, request.get(REPLICATE) or 1)
+    mesh = Mesh(pp, request.dp or usual_dp, request.tp or 1, MeshSettings.decode(request.settings).replicate or 1)
     require_divisor("replicate", mesh.replicate, {"data-parallel ranks": mesh.dp})
     return mesh
 

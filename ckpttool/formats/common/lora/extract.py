@@ -17,22 +17,21 @@ from ckpttool.formats.base import Place
 from ckpttool.formats.common.lora import CONFIG
 from ckpttool.formats.common.lora.config import Config, refusal, unhandled_kind
 from ckpttool.formats.common.lora.faults import factor_faults, is_empty
-from ckpttool.formats.plan import Request, Setting, boolean
+from ckpttool.formats.plan import Request
 from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, in_base
 from ckpttool.mapping.tables import usual_names
+from ckpttool.training.settings import Settings
 
 
-def _number(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
+class LoraSettings(Settings, frozen=True):
+    """All but `adapter` override the adapter's config."""
+
+    adapter: str | None = None
+    lora_alpha: float | None = None
+    use_rslora: bool | None = None
+    fan_in_fan_out: bool | None = None
 
 
-_WHICH = Setting("adapter", str)
-_OVERRIDES: tuple[Setting[Any], ...] = (
-    Setting("lora_alpha", _number),
-    Setting("use_rslora", boolean),
-    Setting("fan_in_fan_out", boolean),
-)
-SETTINGS = (_WHICH, *_OVERRIDES)
 # The last two are verl's, and the last has little more than the rank and alpha.
 _CONFIG_FILES = (CONFIG, f"lora_adapter/{CONFIG}", "lora_train_meta.json")
 _KINDS_BY_NAME = {"lora_magnitude_vector": "DoRA", "lora_E": "AdaLoRA", "trainable_tokens_": "trainable tokens"}
@@ -54,8 +53,9 @@ def lora_in(source: Checkpoint, place: Place, request: Request) -> Lora:
     _refuse_other_kinds(weights, config)
     if len(weights) < len(source.role(Role.MODEL)):
         raise UsageError("the checkpoint holds several models, whose tensors would share their names in one adapter")
-    adapter = _chosen_adapter(weights, request.get(_WHICH))
-    config = {**config, **{s.key: value for s in _OVERRIDES if (value := request.get(s)) is not None}}
+    given = LoraSettings.decode(request.settings).stated()
+    adapter = _chosen_adapter(weights, given.pop("adapter", None))
+    config = {**config, **{key: int(v) if type(v) is float and v.is_integer() else v for key, v in given.items()}}
     if config.get("lora_alpha") is None:
         raise UsageError(
             f"no tensor records LoRA's alpha, and there is no {CONFIG} with it; give that file with --config FILE, "

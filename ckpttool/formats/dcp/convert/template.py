@@ -8,25 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler
 from ckpttool.mapping.wrappers import unwrapped
-
-LIKE_MUST_BE_DCP = "--like must be a DCP checkpoint of the target job"
-# A group of torch's AdamW, less what the source says.
-_ADAMW = {
-    "amsgrad": False,
-    "maximize": False,
-    "foreach": None,
-    "capturable": False,
-    "differentiable": False,
-    "fused": None,
-    "decoupled_weight_decay": True,
-}
 
 
 @dataclass(frozen=True)
@@ -36,8 +24,7 @@ class Template:
     scheduler: KeyPath = ("scheduler",)
     step: KeyPath = ("step",)
     flat_optimizer: bool = False
-    one_group: bool = False
-    group_fields: Mapping[str, Any] = field(default_factory=lambda: _ADAMW)
+    group_fields: Mapping[str, Any] | None = None
     groups: Sequence[Sequence[str]] | None = None
     scheduler_fields: Mapping[str, Any] | None = None
     accelerate: bool = False
@@ -50,15 +37,11 @@ TORCHTITAN = Template(
     scheduler=("lr_scheduler",),
     step=("train_state", "step"),
     flat_optimizer=True,
-    one_group=True,
-    group_fields=_ADAMW | {"foreach": False, "fused": True},
 )
 
 
 def template_of(like: Checkpoint, usual: Template) -> Template:
-    native = like.native
-    if not isinstance(native, Native):
-        raise UsageError(LIKE_MUST_BE_DCP)
+    native: Native = like.native
     if like.dialect == "lightning":
         raise UnsupportedError("a Lightning folder cannot be made from another format: its loop state is its own")
     weight = next((key for key in native.keys if key.tensor and key.tensor.startswith("model/")), None)

@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
+from typing import Any, Literal
 
 from ckpttool.containers.torch.write import torch_file, torch_segments
-from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Role
-from ckpttool.formats import torch_job
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placement
-from ckpttool.formats.common.dcp_store.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
-from ckpttool.formats.common.neutral import STARTS_ANEW, Counters, require_family
+from ckpttool.formats.common.dcp_store.sharding import OPTIONS, MeshSettings, mesh_of, shard_weights
+from ckpttool.formats.common.neutral import STARTS_ANEW, require_family
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
 from ckpttool.formats.dcp.convert.rekey import unfilled
 from ckpttool.formats.dcp.convert.template import TORCHTITAN, Template, template_of
-from ckpttool.formats.dcp.convert.titan_options import titan_options
+from ckpttool.formats.dcp.convert.titan_options import TitanOptions, titan_options
+from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.dcp.write.assemble import Leaf, files_of_store, launch_settings
-from ckpttool.formats.param_groups import steps_taken
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, count, one_of
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
-from ckpttool.formats.torch_job import Group
 from ckpttool.mapping.architecture import Model, dimensions_of
+from ckpttool.training.counters import Counters, torch_counters
+from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups, torch_state
+from ckpttool.training.settings import Count, Settings
 
-VERSION = Setting("version", one_of("0.2", "0.4"))
-SEQUENCE_LENGTH = Setting("sequence_length", count)
 _FIRST_OF_GROUP = (
     "the job's optimizer patterns separate those groups; a group takes the saved settings of its first parameter"
 )
 
-counters_of = torch_job.counters_of
+
+class TitanSettings(MeshSettings, frozen=True):
+    version: Literal["0.2", "0.4"] | None = None
+    sequence_length: Count | None = None
+
+
+counters_of = torch_counters
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -44,65 +48,76 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     titan = request.to == "torchtitan" or bool(request.like and request.like.dialect == "torchtitan")
-    request.accept_only(request.to or "DCP", OPTIONS, [REPLICATE, VERSION, SEQUENCE_LENGTH] if titan else [REPLICATE])
-    mesh, template = mesh_of(request), TORCHTITAN if titan else Template()
+    framework, settings = ("torchtitan", TitanSettings) if titan else ("torch", MeshSettings)
+    draft = Draft.of(request, request.to or "DCP", framework, OPTIONS, settings)
+    mesh, template, like = mesh_of(request), TORCHTITAN if titan else Template(), draft.like(Native, "DCP")
     template = template_of(request.like, template) if request.like else template
-    launch, assumptions = launch_settings(mesh, titan), []
-    model, outcomes = torch_job.masters_as_weights(model, request, "DCP")
-    naming = None
+    draft.launch, naming = launch_settings(mesh, titan), None
+    model = draft.masters_as_weights(model, "DCP")
     if titan:
-        naming = f"torchtitan-{request.get(VERSION) or '0.2'}"
-        launch |= _titan_model(model, naming, request)
-        assumptions += (
-            [] if request.like or request.get(VERSION) else ["torchtitan 0.2; --set version=0.4 for its names"]
-        )
+        say = "" if like else "torchtitan's version, which decides the names,"
+        naming = f"torchtitan-{draft.settle('version', default='0.2', say=say)}"
+        draft.launch |= _titan_model(model, naming, request)
     heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
     model = under_target_names(model, request, naming)
+    draft.assumptions[:0] = model.assumptions
     sharding = shard_weights(model.weights, mesh, request, heads)
-
-    words = titan_options(model.weights)
+    words = titan_options(model.weights) if titan else None
     values: dict[KeyPath, Any] = {}
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
-        of_like = torch_job.optimizer_roles(request.like.tensors if request.like else {})
-        torch_job.require_same_optimizer(model, of_like - {Role.MASTER}, request)
-        groups, assumed = torch_job.parameter_groups(
-            model, counters, template.groups, template.group_fields, template.one_group
-        )
-        values = _counter_values(counters, groups, template, titan, request, mesh)
-        if titan and words.groups_by_pattern and not request.like:
-            groups, assumed = torch_job.parameter_groups(model, counters, None, template.group_fields)
-            assumed += [_FIRST_OF_GROUP] * (len(groups) > 1)
+        counters = replace(counters, sequence_length=draft.settle("sequence_length", source=counters.sequence_length))
+        groups, scheduled = _groups(draft, model, counters, template, words)
+        values = _counter_values(counters, scheduled, template, titan, mesh)
         leaves += optimizer_leaves(model, groups, template, sharding.placements)
-        assumptions += [*_assumed(counters, template, request), *assumed]
-        if counters.consumed_samples is not None and template.accelerate:
-            how = f"a Trainer finds it from the step; any other loop must skip {counters.consumed_samples} samples"
-            outcomes[Part.DATA] = Outcome(Fate.REMAPPED, how)
-        elif counters.consumed_samples is not None:
-            outcomes[Part.DATA] = Outcome(Fate.REMAPPED, "as `consumed_samples`; the job must skip that many itself")
-            launch["samples to skip"] = counters.consumed_samples
-        if counters.global_batch:
-            length = request.get(SEQUENCE_LENGTH) or counters.sequence_length
-            launch |= (
-                words.batch_of(counters.global_batch, length) if titan else {"global batch": counters.global_batch}
-            )
-        launch |= {words.excluded: "dataloader"} if titan else {}
-    else:
-        outcomes[Part.STEP] = STARTS_ANEW
-        if model.parameters:
-            outcomes |= torch_job.WITHOUT_MOMENTS
-        launch |= words.enabled if titan else {"load": f"the weights alone, under {template.model}"}
-
-    if request.like and model.has_optimizer_state:
+        _data_position(draft, counters, template, words)
         written = {*(own.key for own in leaves), *map(joined, values)}
-        lacking = [key.key for key in request.like.native.keys if key.key not in written]
-        lacking = [key for key in lacking if not (titan and key.startswith("dataloader."))]
-        assumptions += [unfilled(lacking)] if lacking else []
-
+        lacking = [key.key for key in like.keys if key.key not in written] if like else []
+        if lacking := [key for key in lacking if not (titan and key.startswith("dataloader."))]:
+            draft.assume(unfilled(lacking))
+    else:
+        draft.outcomes[Part.STEP] = STARTS_ANEW
+        draft.launch |= words.enabled if words else {"load": f"the weights alone, under {template.model}"}
+    draft.assume(*sharding.assumptions)
     # torchtitan takes only the weights from step 0.
     home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
-    files = _files(leaves, values, template, mesh, f"{home}/" if home else "")
-    return Plan(files, mesh.topology, outcomes, home, (*model.assumptions, *assumptions, *sharding.assumptions), launch)
+    return draft.plan(_files(leaves, values, template, mesh, f"{home}/" if home else ""), mesh.topology, home)
+
+
+def _groups(
+    draft: Draft[Settings], model: Model, counters: Counters, template: Template, words: TitanOptions | None
+) -> tuple[list[Group], list[Group]]:
+    """Returns the optimizer's groups and the scheduler's, of which torchtitan has only one."""
+    draft.adopt_optimizer(model.tensors, draft.like_tensors)
+    if not draft.has_like:
+        keys = ", ".join(
+            map(joined, filter(None, (template.model, template.optimizer, template.scheduler, template.step)))
+        )
+        uses = f"the job uses {draft.optimizer.name}, and the keys {keys}"
+        draft.assume(f"{uses}; --like PATH takes them from one of its checkpoints")
+    if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
+        draft.assume("the job's scheduler is a LambdaLR, whose shape is in the job's code")
+    optimized = optimized_names(model)
+    members = template.groups or ([[name for name in model.weights if name in optimized]] if words else None)
+    if not (words and words.groups_by_pattern) or draft.has_like:
+        groups = torch_groups(draft, model, counters, members, template.group_fields)
+        return groups, groups
+    groups = torch_groups(draft, model, counters)
+    draft.assumptions += [_FIRST_OF_GROUP] * (len(groups) > 1)
+    return groups, torch_groups(replace(draft, assumptions=[]), model, counters, members)
+
+
+def _data_position(draft: Draft[Settings], counters: Counters, template: Template, words: TitanOptions | None) -> None:
+    samples, batch = counters.consumed_samples, counters.global_batch
+    if samples is not None and template.accelerate:
+        draft.remapped(Part.DATA, f"a Trainer finds it from the step; any other loop must skip {samples} samples")
+    elif samples is not None:
+        draft.remapped(Part.DATA, "as `consumed_samples`; the job must skip that many itself")
+        draft.launch["samples to skip"] = samples
+    if batch:
+        draft.launch |= words.batch_of(batch, counters.sequence_length) if words else {"global batch": batch}
+    if words:
+        draft.launch[words.excluded] = "dataloader"
 
 
 def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
@@ -137,49 +152,37 @@ def optimizer_leaves(
 
     roles = dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.is_optimizer_state)
     for name in (name for group in groups for name in group.names):
-        tensors = [tensor for role in roles if (tensor := model.tensors.get(f"{role}/{name}"))]
-        if tensors:
-            step = constant(np.array(steps_taken(model, name), np.float32))
-            yield leaf(path("state", stored(name), "step"), step, Placement(placements[name].stage))
-            yield from (leaf(path("state", stored(name), t.role), t.array, placements[name]) for t in tensors)
+        for key, array in torch_state(model, name, roles).items():
+            placement = Placement(placements[name].stage) if key == "step" else placements[name]
+            yield leaf(path("state", stored(name), key), array, placement)
     for index, group in enumerate(groups):
         if not template.flat_optimizer:
-            fields = {**group.fields, "params": list(map(stored, group.names))}
+            fields = {**group.settings, "params": list(map(stored, group.names))}
             yield from (leaf(path("param_groups", index, key), value) for key, value in fields.items())
         for name in group.names if template.flat_optimizer else ():
             on_stage = Placement(placements[name].stage)
             yield from (
-                leaf(path("param_groups", stored(name), key), value, on_stage) for key, value in group.fields.items()
+                leaf(path("param_groups", stored(name), key), value, on_stage) for key, value in group.settings.items()
             )
 
 
 def _counter_values(
-    counters: Counters, groups: Sequence[Group], template: Template, titan: bool, request: Request, mesh: Mesh
+    counters: Counters, groups: Sequence[Group], template: Template, titan: bool, mesh: Mesh
 ) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}
     if counters.position is not None:
         own = counters.schedule.torch_state if counters.schedule and not titan else None
         usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
-        state = torch_job.scheduler_for(groups, template.scheduler_fields or own or usual, counters.position)
+        state = scheduler_for(groups, template.scheduler_fields or own or usual, counters.position)
         values |= {(*template.scheduler, key): value for key, value in state.items()}
     if counters.step is not None:
         values[template.step] = counters.step
     if counters.consumed_samples is not None:
         values["consumed_samples",] = counters.consumed_samples
     if titan:  # each rank counts its own tokens, for the log alone
-        length = request.get(SEQUENCE_LENGTH) or counters.sequence_length or 0
+        length = counters.sequence_length or 0
         values["train_state", "ntokens_seen"] = (counters.consumed_samples or 0) * length // mesh.dp
     return values
-
-
-def _assumed(counters: Counters, template: Template, request: Request) -> Iterator[str]:
-    if not request.like:
-        keys = ", ".join(
-            joined(path) for path in (template.model, template.optimizer, template.scheduler, template.step) if path
-        )
-        yield f"the job uses AdamW, and the keys {keys}; --like PATH takes them from one of its checkpoints"
-    if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
-        yield "the job's scheduler is a LambdaLR, whose shape is in the job's code"
 
 
 def _files(

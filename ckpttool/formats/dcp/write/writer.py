@@ -22,28 +22,27 @@ from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place
 from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.common.dcp_store.sharding import OPTIONS, REPLICATE, mesh_of, shard_weights
+from ckpttool.formats.common.dcp_store.sharding import OPTIONS, MeshSettings, mesh_of, shard_weights
 from ckpttool.formats.common.dcp_store.write import TensorEntry
 from ckpttool.formats.common.trainer_files import rng_copies
 from ckpttool.formats.dcp.convert import translator as neutral
 from ckpttool.formats.dcp.convert.rekey import NotOnlyKeysError, Value, rekeyed
-from ckpttool.formats.dcp.convert.template import LIKE_MUST_BE_DCP
 from ckpttool.formats.dcp.convert.titan_options import TitanOptions, titan_options
 from ckpttool.formats.dcp.read import hf_shards
 from ckpttool.formats.dcp.read.companions import RNG_FILE, Companions
 from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.dcp.write.assemble import Leaf, entries_of, files_of_store, launch_settings
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
 from ckpttool.mapping.catalog import builtin
+from ckpttool.training.optimizers.builtin import ADAM
 
-_STATE_FIELDS = ("step", Role.EXP_AVG, Role.EXP_AVG_SQ)
+_STATE_FIELDS = ("step", *ADAM.roles)
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    request.accept_only("DCP", OPTIONS, [REPLICATE])
-    if request.like and not isinstance(request.like.native, Native):
-        raise UsageError(LIKE_MUST_BE_DCP)
+    Draft.of(request, "DCP", "torch", OPTIONS, MeshSettings).like(Native, "DCP")
     try:
         return _with_own_values(source, place, request)
     except NotOnlyKeysError:

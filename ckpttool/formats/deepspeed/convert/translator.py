@@ -11,8 +11,9 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
-from ckpttool.formats.common.neutral import STARTS_ANEW, Counters, Schedule, require_family, with_masters
+from ckpttool.formats.common.neutral import STARTS_ANEW, require_family, with_masters
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
+from ckpttool.formats.deepspeed.config import Config
 from ckpttool.formats.deepspeed.convert.job import new_job
 from ckpttool.formats.deepspeed.convert.structure import (
     PIPELINE_ASSUMED,
@@ -24,17 +25,20 @@ from ckpttool.formats.deepspeed.convert.structure import (
     plain_expert_names,
     require_same_routing,
 )
-from ckpttool.formats.deepspeed.layout.job import Job, Pipeline, configured
-from ckpttool.formats.deepspeed.write import settings
-from ckpttool.formats.deepspeed.write.launch import MICRO, global_batch
+from ckpttool.formats.deepspeed.layout.job import Job, Pipeline
+from ckpttool.formats.deepspeed.write.launch import global_batch
+from ckpttool.formats.deepspeed.write.settings import OPTIONS, ConvertSettings
 from ckpttool.formats.deepspeed.write.target import retarget
 from ckpttool.formats.deepspeed.write.writer import plan_job, weights_alone
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.torch_job import Group
-from ckpttool.formats.torch_scheduler import peak_rate, schedule_in
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import HEAD, Model
 from ckpttool.mapping.hf_config import family_named
 from ckpttool.mapping.translate import renamed
+from ckpttool.training.batch import consumed_samples, settled_batch
+from ckpttool.training.counters import Counters
+from ckpttool.training.groups import Group
+from ckpttool.training.schedules import Schedule, peak_rate, schedule_in
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _EXPERT_COUNTS = ("num_local_experts", "num_experts")
@@ -61,69 +65,58 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 def counters_of(source: Checkpoint) -> Counters:
     job: Job = source.native
     state = source.state
-    schedule = _schedule(state.scheduler, job.config) if isinstance(state.scheduler, Mapping) else None
+    schedule = _schedule(state.scheduler, job.settings) if isinstance(state.scheduler, Mapping) else None
     return Counters(state.step, schedule, state.consumed_samples, global_batch(job), loss_scale=state.loss_scale)
 
 
-def _schedule(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Schedule | None:
+def _schedule(saved: Mapping[str, Any], config: Config) -> Schedule | None:
     if not isinstance(saved.get("last_batch_iteration"), int):
         return schedule_in(saved)
     position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
-    decay = _DECAYS.get(configured(config, "scheduler", "type"))
+    decay, given, peak = _DECAYS.get(config.scheduler.type), config.scheduler.params, config.optimizer.params.lr
     if decay is None:
         return Schedule(position, peak_rate(saved))
-
-    def given(key: str, default: Any = None) -> Any:
-        value = configured(config, "scheduler", "params", key)
-        return default if value is None else max(value) if isinstance(value, list) else value
-
-    if decay == "cosine":
-        peak = configured(config, "optimizer", "params", "lr")
-        floor = peak and peak * given("cos_min_ratio", 1e-4)
-    else:
-        peak = given("warmup_max_lr", configured(config, "optimizer", "params", "lr"))
-        floor = given("warmup_min_lr", 0.0)
-    return Schedule(position, peak, floor, given("warmup_num_steps", 1000), given("total_num_steps"), decay)
+    floor = peak and peak * given.cos_min_ratio
+    if decay != "cosine":
+        rates = (peak if given.warmup_max_lr is None else given.warmup_max_lr, given.warmup_min_lr)
+        peak, floor = (max(rate) if isinstance(rate, list) else rate for rate in rates)
+    return Schedule(position, peak, floor, given.warmup_num_steps, given.total_num_steps, decay)
 
 
 def plan(
     model: Model, counters: Counters, request: Request, groups: Sequence[Group] = (), micro_batch: int | None = None
 ) -> Plan:
     """`groups` and `micro_batch` are the job's, where its trainer settles them."""
-    request.accept_only("DeepSpeed", settings.OPTIONS, (*settings.ALL, *settings.FROM_OTHER_FORMATS))
-    like = request.like.native if request.like else None
-    if request.like and not (isinstance(like, Job) and like.splits is not None):
+    draft = Draft.of(request, "DeepSpeed", "deepspeed", OPTIONS, ConvertSettings)
+    like = draft.like(Job, "DeepSpeed")
+    if like and like.splits is None:
         raise UsageError("--like needs a DeepSpeed checkpoint whose tensor-parallel shards can be joined")
     heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config or {}
     # What is left out is 1, as the source's topology was another framework's.
     stages = len(request.pp_layout) if request.pp_layout else 1
     request = replace(request, dp=request.dp or 1, tp=request.tp or 1, pp=request.pp or stages, ep=request.ep or 1)
+    draft.request = request
     is_known = model.architecture is not None
-    model, pipeline = _as_the_job_names_it(model, request, like)
+    model, pipeline = _as_the_job_names_it(model, request, draft.given, like)
+    draft.assume(*model.assumptions)
     resumes, dtype = model.has_optimizer_state, _dtype(model, request)
-    outcomes = {}
     if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):
-        outcomes[Part.WEIGHTS] = Outcome(Fate.REMAPPED, f"{dtype}, rounded from masters that keep every bit")
-    model = with_masters(model, dtype) if resumes else model
-
-    batch = request.get(settings.GLOBAL_BATCH) or counters.global_batch
-    if not batch and counters.step and counters.consumed_samples and not counters.consumed_samples % counters.step:
-        batch = counters.consumed_samples // counters.step
-    batch = batch or (global_batch(like) if like else None)
-    if counters.consumed_samples is None and counters.step is not None and batch and resumes:
-        counters = replace(counters, consumed_samples=counters.step * batch)
-        model = replace(model, assumptions=(*model.assumptions, f"every step so far took {batch} samples"))
-    job, model = new_job(model, counters, request, dtype, pipeline, is_known, groups)
-    target = retarget(job, model.tensors, request, heads)
-    target = replace(target, assumptions=[*model.assumptions, *target.assumptions])
+        draft.remapped(Part.WEIGHTS, f"{dtype}, rounded from masters that keep every bit")
+    batch = settled_batch(draft, counters.batch, global_batch(like) if like else None, of_run=True)
+    if resumes:
+        model = with_masters(model, dtype)
+        counters = replace(counters, consumed_samples=consumed_samples(draft, counters, batch))
+    job, model = new_job(model, counters, draft, dtype, pipeline, is_known, groups)
+    micro_batch = job.settings.train_micro_batch_size_per_gpu or micro_batch
+    job = retarget(job, model.tensors, draft, heads)
     if not resumes:
-        target, outcomes[Part.STEP] = weights_alone(target), STARTS_ANEW
-    tag = f"global_step{target.job.engine['global_steps']}"
-    planned = plan_job(target, model.tensors, tag, batch, configured(job.config, MICRO) or micro_batch)
-    return replace(planned, outcomes=outcomes)
+        job, draft.outcomes[Part.STEP] = weights_alone(job, draft), STARTS_ANEW
+    return plan_job(job, model.tensors, draft, f"global_step{job.engine['global_steps']}", batch, micro_batch)
 
 
-def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tuple[Model, Pipeline | None]:
+def _as_the_job_names_it(
+    model: Model, request: Request, given: ConvertSettings, like: Job | None
+) -> tuple[Model, Pipeline | None]:
     weights = request.like.role("model") if request.like else {}
     if model.architecture is None and weights.keys() == model.weights.keys():
         return under_target_names(model, request), like.pipeline if like else None
@@ -132,7 +125,7 @@ def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tu
         ours = Model(request.like.tensors, {})
         ours = out_of_pipeline(ours, plain) if like and like.pipeline else renamed(ours, plain)
         request = replace(request, like=replace(request.like, tensors=ours.tensors))
-    has_moe = like.experts is not None if like else request.ep != 1 or bool(request.get(settings.MOE))
+    has_moe = like.experts is not None if like else request.ep != 1 or bool(given.moe)
     if has_moe and model.architecture is not None and model.architecture.experts_per_token:
         model = replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
     model = under_target_names(model, request, "hf" if has_moe else None)
@@ -143,7 +136,7 @@ def _as_the_job_names_it(model: Model, request: Request, like: Job | None) -> tu
         return into_pipeline(model, inverse), like.pipeline
     if has_moe:
         return renamed(model, deepspeed_expert_names(model.weights)), None
-    if request.pp != 1 or request.get(settings.PIPELINE):
+    if request.pp != 1 or given.pipeline:
         names, pipeline = pipeline_names(model.weights)
         return replace(into_pipeline(model, names), assumptions=(*model.assumptions, PIPELINE_ASSUMED)), pipeline
     return model, None

@@ -12,7 +12,7 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import EXPERTS, LAYERS
 from ckpttool.formats.deepspeed import names
-from ckpttool.formats.deepspeed.layout.job import Experts, Group, configured
+from ckpttool.formats.deepspeed.layout.job import Experts, Group
 from ckpttool.formats.deepspeed.read.context import Reading, mismatch
 from ckpttool.formats.deepspeed.read.model_file import ModelFile
 
@@ -97,7 +97,7 @@ def read_experts(
             weights |= by_layer.pop(name.partition(_MOE)[0], {})
     for rest in by_layer.values():
         weights |= rest
-    data_first = bool(configured(model.saved, "ds_config", "use_data_before_expert_parallelism"))
+    data_first = model.settings.use_data_before_expert_parallelism
     return Experts(dict(zip(layers, counts, strict=True)), data_first), weights
 
 

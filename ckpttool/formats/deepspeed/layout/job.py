@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from ckpttool.core.state import Topology
+from ckpttool.formats.deepspeed.config import Config, decoded
 from ckpttool.storage.files import File
+from ckpttool.training import groups as training
 
 NEWEST_VERSION = "0.20.3"
 TIED = "tied_modules."
@@ -51,12 +54,9 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(training.Group):
     """One parameter group over the whole model. Each rank holds those of `names` that it has, in this order."""
 
-    settings: Mapping[str, Any]
-    """torch's entries, without `params`."""
-    names: tuple[str, ...]
     ep: int | None = None
     """Only a group of experts has one."""
     schedule: Mapping[str, Any] = field(default_factory=dict)
@@ -152,6 +152,10 @@ class Job:
         config = self.engine.get("ds_config")
         return config if isinstance(config, Mapping) else {}
 
+    @cached_property
+    def settings(self) -> Config:
+        return decoded(self.config, Config)
+
     @property
     def version(self) -> Any:
         """ZeRO refuses state without one."""
@@ -170,10 +174,3 @@ class Job:
     def topology(self) -> Topology:
         at = self.layout
         return Topology(tp=at.tp, pp=at.pp, dp=at.dp, ep=self.ep, zero_stage=at.stage, ranks=at.ranks)
-
-
-def configured(config: Any, *path: str) -> Any:
-    """A setting in a `ds_config`. None if it is absent, or was left for a launcher to fill in."""
-    for key in path:
-        config = config.get(key) if isinstance(config, Mapping) else None
-    return None if config == "auto" else config

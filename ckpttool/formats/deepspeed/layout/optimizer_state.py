@@ -12,15 +12,15 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.adam import FOLLOW_THE_STEP, UNREAD_ENTRIES
-from ckpttool.formats.common.opaque import Unknown, other_entries
+from ckpttool.formats.common.opaque import UNREAD_ENTRIES, Unknown, other_entries
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.read.context import entry, mismatch
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.registry import must_fit_weight
 
 STAGE0_SCALER_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
 _WRAPPER_KEYS = ("clip_grad", "overflow", "base_optimizer_state_step")
-_MOMENTS = (Role.EXP_AVG, Role.EXP_AVG_SQ)
 _INNER_KEYS = ("optimizer_state_dict", "base_optimizer_state")
 _READ_KEYS = (
     *("state", "param_groups", *_INNER_KEYS),
@@ -110,7 +110,9 @@ def is_by_element(state: Mapping[str, Any], settings: Mapping[str, Any], sizes: 
 
     def fits(key: str, value: Any) -> bool:
         if isinstance(value, Array):
-            return not value.shape or value.size in sizes or key in ("step", *_MOMENTS)
+            return (
+                not value.shape or value.size in sizes or key == "step" or (key != Role.MASTER and must_fit_weight(key))
+            )
         return not holds_tensors(value)
 
     return not settings.get("use_muon") and all(fits(key, value) for key, value in state.items())

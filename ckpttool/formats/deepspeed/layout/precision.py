@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.pickle.inert import named
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.deepspeed.layout.job import Job, configured
+from ckpttool.formats.deepspeed.config import Precision
+from ckpttool.formats.deepspeed.layout.job import Job
+from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 
 _SECTIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
-_FIRST_SCALE, _WINDOW, _HYSTERESIS = 2.0**16, 1000, 2
+_FIRST_SCALE = 2.0**16
 
 
-def configured_dtype(config: Any) -> DType:
-    return next((dtype for key, dtype in _SECTIONS.items() if configured(config, key, "enabled")), FLOAT32)
-
-
-def with_precision(job: Job, dtype: DType, loss_scale: float | None, assume: list[str]) -> Job:
+def with_precision(job: Job, dtype: DType, loss_scale: float | None, draft: ZeroDraft) -> Job:
     if dtype not in (*_SECTIONS.values(), FLOAT32):
         raise UnsupportedError(f"DeepSpeed does not train {dtype} weights")
     if job.config:
@@ -30,27 +27,26 @@ def with_precision(job: Job, dtype: DType, loss_scale: float | None, assume: lis
         return replace(job, scaling={})
     if job.scaling and loss_scale is not None:
         return job
-    if static := configured(job.config, "fp16", "loss_scale"):
+    if static := job.settings.fp16.loss_scale:
         return replace(job, scaling={"cur_scale": static, "dynamic": False})
-    window, step = configured(job.config, "fp16", "loss_scale_window") or _WINDOW, job.engine["global_steps"]
+    window, step = job.settings.fp16.loss_scale_window, job.engine["global_steps"]
     scaling = {
         "cur_scale": loss_scale or _FIRST_SCALE,
         "dynamic": True,
         "cur_iter": step,
         "last_overflow_iter": step - 1,
     }
-    assume.append(f"the loss scale is dynamic, from {scaling['cur_scale']:g}, with a window of {window} steps")
+    draft.assume(f"the loss scale is dynamic, from {scaling['cur_scale']:g}, with a window of {window} steps")
     return replace(job, scaling={**scaling, "scale_factor": 2.0, "scale_window": window})
 
 
-def scaler_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+def scaler_defaults(fp16: Precision) -> dict[str, Any]:
     """The attributes of a `DynamicLossScaler` that stage 0 does not save."""
-    given = {key: value for key in config.get("fp16") or () if (value := configured(config, "fp16", key)) is not None}
     return {
-        "min_scale": given.get("min_loss_scale", 1),
-        "delayed_shift": given.get("hysteresis", _HYSTERESIS),
-        "cur_hysteresis": given.get("hysteresis", _HYSTERESIS),
-        "consecutive_hysteresis": given.get("consecutive_hysteresis", False),
+        "min_scale": fp16.min_loss_scale,
+        "delayed_shift": fp16.hysteresis,
+        "cur_hysteresis": fp16.hysteresis,
+        "consecutive_hysteresis": fp16.consecutive_hysteresis,
         "raise_error_at_min_scale": True,
         "dtype": named("torch", "float16"),
     }

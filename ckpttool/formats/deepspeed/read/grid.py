@@ -15,7 +15,7 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.common.agreement import missing_ranks
 from ckpttool.formats.deepspeed import names
-from ckpttool.formats.deepspeed.layout.job import configured
+from ckpttool.formats.deepspeed.config import SavedLayout, decoded
 from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, entry, mismatch
 from ckpttool.storage.files import File, Folder
 
@@ -53,11 +53,12 @@ def find_grid(reading: Reading) -> Grid:
     if min(dp, mp) < 1:
         raise mismatch(f"records {dp} data-parallel and {mp} model-parallel ranks", first)
     RANKS.check(dp * mp, first.path)
-    _refuse_other_layouts(saved, folder, first)
+    settings = decoded(saved.get("ds_config"), SavedLayout, first.path)
+    _refuse_other_layouts(saved, settings.zero_optimization.mics_shard_size, folder, first)
     tp = _tensor_parallel_size(saved, folder, first)
 
     is_sharded = not is_universal and (saved.get("param_shapes") is not None or _has_shards(saved, optimizers))
-    bf16 = _prefix(saved, optimizers)
+    bf16 = _prefix(saved, settings, optimizers)
     models: list[list[File]] = [[] for _ in range(mp)]
     shards: list[list[File]] = [[] for _ in range(mp)]
     missing = []
@@ -93,11 +94,10 @@ def _first_model_file(folder: Folder, optimizers: Mapping[tuple[bool, int, int],
     raise damaged(Code.FILE_MISSING, "is missing", folder.path_of(names.model_file(0, 0 if is_stage3 else None)))
 
 
-def _refuse_other_layouts(saved: Mapping[str, Any], folder: Folder, file: File) -> None:
-    shard_size = configured(saved, "ds_config", "zero_optimization", "mics_shard_size")
+def _refuse_other_layouts(saved: Mapping[str, Any], shard_size: int, folder: Folder, file: File) -> None:
     unsupported = {
         "AutoEP": saved.get("ds_autoep_layers") or saved.get("autoep_layers"),
-        "MiCS": isinstance(shard_size, int) and 0 < shard_size < saved["dp_world_size"],
+        "MiCS": 0 < shard_size < saved["dp_world_size"],
         "the first MoE layout (expert_N files)": names.OLD_EXPERT_FILE in folder.files,
     }
     for what in filter(unsupported.get, unsupported):
@@ -124,7 +124,7 @@ def _has_shards(saved: Mapping[str, Any], optimizers: Mapping[tuple[bool, int, i
     return "base_optimizer_state" in optimizer if isinstance(optimizer, Mapping) else bool(optimizers)
 
 
-def _prefix(saved: Mapping[str, Any], optimizers: Mapping[tuple[bool, int, int], File]) -> bool:
+def _prefix(saved: Mapping[str, Any], settings: SavedLayout, optimizers: Mapping[tuple[bool, int, int], File]) -> bool:
     """Whether the optimizer files start with `bf16_`. DeepSpeed tries the kind of its own dtype first."""
     found = {bf16 for bf16, _, _ in optimizers}
     if len(found) == 1:
@@ -132,7 +132,7 @@ def _prefix(saved: Mapping[str, Any], optimizers: Mapping[tuple[bool, int, int],
     module = saved.get("module")
     weights = module.values() if isinstance(module, Mapping) else ()
     is_bf16 = any(isinstance(weight, Array) and weight.dtype is BFLOAT16 for weight in weights)
-    return is_bf16 or bool(configured(saved, "ds_config", "bf16", "enabled"))
+    return is_bf16 or settings.bf16.enabled
 
 
 def _stale_model_files(folder: Folder, is_stage3: bool, mp: int) -> list[Finding]:

@@ -13,9 +13,8 @@ from ckpttool.formats.deepspeed.layout.job import Group, Split, owner_of
 from ckpttool.formats.deepspeed.layout.splits import UnknownSplitError, find_splits, placed, shard_name
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, looks_like, mismatch
 from ckpttool.formats.deepspeed.read.ranks import Rank
-
-PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
-"""The lists in which torch's schedulers keep one element for each parameter group."""
+from ckpttool.training.optimizers.registry import moment_of
+from ckpttool.training.schedules import PER_GROUP
 
 
 def stage_copy(name: str, use: int) -> str:
@@ -96,7 +95,7 @@ def _join_stage(stage: Sequence[Rank], splits: Mapping[str, Split] | None) -> It
 def _untied(reading: Reading, earlier: Mapping[str, Tensor], stage: Mapping[str, Tensor]) -> set[str]:
     """DeepSpeed keeps only the declared attributes of a tied module equal: its main weight, and perhaps more."""
     pairs = {
-        t.name: (t.array, earlier[key].array) for key, t in stage.items() if key in earlier and t.role == Role.EXP_AVG
+        t.name: (t.array, earlier[key].array) for key, t in stage.items() if key in earlier and moment_of(t.role) == 1
     }
     main = {owner_of(name): name for name in sorted(pairs, key=lambda name: pairs[name][0].size)}
     doubtful = pairs.keys() - main.values()
@@ -143,7 +142,7 @@ def group_schedules(scheduler: Any, count: int) -> list[dict[str, Any]]:
     return [{key: value[index] for key, value in lists.items()} for index in range(count)]
 
 
-def scheduler_for(scheduler: Any, groups: Sequence[Group]) -> Any:
+def scheduler_of_groups(scheduler: Any, groups: Sequence[Group]) -> Any:
     """The scheduler's state in a job that has these groups."""
     keys = [key for key in groups[0].schedule if all(key in group.schedule for group in groups)] if groups else []
     return {**scheduler, **{key: [group.schedule[key] for group in groups] for key in keys}} if keys else scheduler

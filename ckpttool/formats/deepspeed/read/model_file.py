@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
+
+from msgspec import structs
 
 from ckpttool.containers.torch.tensors import storage_identity
 from ckpttool.core.arrays.boxes import Shape
@@ -18,7 +21,7 @@ from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.opaque import fingerprint
-from ckpttool.formats.deepspeed.layout.job import configured
+from ckpttool.formats.deepspeed.config import SavedLayout, Zero, decoded
 from ckpttool.formats.deepspeed.layout.partitions import Gathered, share_of
 from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, comparable, entry, mismatch, notes_in
 from ckpttool.storage.files import File
@@ -67,10 +70,16 @@ class ModelFile:
         module = self.saved.get("module")
         return {} if module is None else as_mapping(module, self.file)
 
+    @cached_property
+    def settings(self) -> SavedLayout:
+        """The notes that ckpttool left come before the configuration."""
+        settings = decoded(self.saved.get("ds_config"), SavedLayout, self.file.path)
+        noted = {key: value for key, value in self.notes.items() if key in Zero.__struct_fields__}
+        return structs.replace(settings, zero_optimization=structs.replace(settings.zero_optimization, **noted))
+
     @property
     def asks_for_round_robin(self) -> bool:
-        key = "round_robin_gradients"
-        return bool(self.notes.get(key, configured(self.saved, "ds_config", "zero_optimization", key)))
+        return self.settings.zero_optimization.round_robin_gradients
 
     @property
     def param_shapes(self) -> list[dict[str, Shape]] | None:

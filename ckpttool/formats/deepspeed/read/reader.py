@@ -11,24 +11,27 @@ from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role
-from ckpttool.formats.adam import FOLLOW_THE_STEP, OWN_SCALARS, group_remarks, parameter_state
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import Unknown, fingerprint, quantised_moments, set_aside
+from ckpttool.formats.common.opaque import OWN_SCALARS, Unknown, fingerprint, quantised_moments, set_aside
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.client_state import client_state, is_rng, module_state
-from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Wrapper, configured, owner_of
+from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Wrapper, owner_of
 from ckpttool.formats.deepspeed.layout.optimizer_state import step_of
 from ckpttool.formats.deepspeed.layout.splits import shard_name
 from ckpttool.formats.deepspeed.layout.trainer import TrainerState, read_trainer, with_second_copy
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.grid import Grid, find_grid
-from ckpttool.formats.deepspeed.read.merge import PER_GROUP, merge_groups, merge_ranks, scheduler_for
+from ckpttool.formats.deepspeed.read.merge import merge_groups, merge_ranks, scheduler_of_groups
 from ckpttool.formats.deepspeed.read.model_file import KEPT_KEYS, ModelFile, counter, read_model_files
 from ckpttool.formats.deepspeed.read.ranks import Rank, read_pipeline_ranks, read_plain_rank
 from ckpttool.formats.deepspeed.read.universal import read_universal
 from ckpttool.formats.deepspeed.read.zero import adam_steps
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.registry import slot_roles
+from ckpttool.training.optimizers.state import group_remarks, hyperparameter_names, parameter_state
+from ckpttool.training.schedules import PER_GROUP
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
@@ -45,7 +48,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     around = read_trainer(reading, place.home, grid.dp * grid.tp * grid.pp) if place.wrapped else None
     if around:
         job, tensors = replace(job, trainer=around.trainer), with_second_copy(reading, place.home, tensors)
-    state = _training_state(job, models[0], around)
+    state = _training_state(job, models[0], around, slot_roles(tensors))
     reading.findings += (*_compare_ranks(ranks), *_check_steps(models[0], state, around, place))
     reading.findings += group_remarks(group.settings for group in job.groups)
     users = (*client_state(job.clients), *module_state([model.module for model in models]))
@@ -156,25 +159,24 @@ def _describe(
 def _layout(grid: Grid, ranks: Sequence[Rank], tp: int) -> Layout:
     """What the files show comes before what the configuration says, which may not have been saved."""
     optimizers = [rank.optimizer for rank in ranks if rank.optimizer]
-    zero = {**(configured(ranks[0].model.saved, "ds_config", "zero_optimization") or {}), **ranks[0].model.notes}
+    zero = ranks[0].model.settings.zero_optimization
     wrapper = optimizers[0].wrapper if optimizers else Wrapper.STAGE3 if grid.is_stage3 else Wrapper.PLAIN
     stage = optimizers[0].stage if optimizers else None
     if stage is None and wrapper is Wrapper.BF16:
-        stage = 0 if zero.get("stage") == 0 else 1
+        stage = 0 if zero.stage == 0 else 1
     elif stage is None:
-        said = configured(zero, "stage") if wrapper.is_sharded or not optimizers else 0
+        said = zero.stage if wrapper.is_sharded or not optimizers else 0
         stage = 3 if grid.is_stage3 else said if said in (0, 1, 2) else 2 if wrapper.is_sharded else 0
     shown = [optimizer.round_robin for optimizer in optimizers if optimizer.round_robin is not None]
-    size = configured(zero, "sub_group_size")
     return Layout(
         stage,
         grid.dp,
         wrapper,
         tp,
         1 if grid.is_universal else grid.pp,
-        round_robin=any(shown) if shown else bool(configured(zero, "round_robin_gradients")),
-        aligned=any(optimizer.has_gaps for optimizer in optimizers) or bool(configured(zero, "parameter_alignment")),
-        sub_group_size=int(size) if isinstance(size, int | float) else None,
+        round_robin=any(shown) if shown else zero.round_robin_gradients,
+        aligned=any(optimizer.has_gaps for optimizer in optimizers) or zero.parameter_alignment,
+        sub_group_size=None if zero.sub_group_size is None else int(zero.sub_group_size),
         universal=grid.is_universal,
     )
 
@@ -189,7 +191,7 @@ def _claim_leftovers(reading: Reading, grid: Grid) -> None:
             reading.claim(file, is_torch=False)
 
 
-def _training_state(job: Job, model: ModelFile, around: TrainerState | None) -> TrainingState:
+def _training_state(job: Job, model: ModelFile, around: TrainerState | None, roles: set[str]) -> TrainingState:
     first = job.clients[0][0]
     usual = {key: fingerprint(value) for key, value in first.items()}
     per_rank = {
@@ -209,11 +211,11 @@ def _training_state(job: Job, model: ModelFile, around: TrainerState | None) -> 
     }
     if around and around.progress:
         other["trainer_state"] = around.progress
-    scheduler = comparable(scheduler_for(job.engine.get("lr_scheduler"), job.groups))
+    scheduler = comparable(scheduler_of_groups(job.engine.get("lr_scheduler"), job.groups))
     scale = comparable(job.scaling.get("cur_scale"))
     return TrainingState(
         step=counter(model, "global_steps"),
-        parameters=dict(_parameters(job)),
+        parameters=dict(_parameters(job, hyperparameter_names(roles))),
         scheduler=around.scheduler if around and scheduler is None else scheduler,
         loss_scale=float(scale) if scale is not None and (job.scaling["dynamic"] or scale != 1) else None,
         consumed_samples=job.consumed_samples,
@@ -225,10 +227,10 @@ def _training_state(job: Job, model: ModelFile, around: TrainerState | None) -> 
     )
 
 
-def _parameters(job: Job) -> Iterator[tuple[str, ParameterState]]:
+def _parameters(job: Job, keys: Sequence[str]) -> Iterator[tuple[str, ParameterState]]:
     for group in job.groups:
         for name in group.names:
-            state = parameter_state(group.settings, step_of(job.scalars[name], group.settings))
+            state = parameter_state(group.settings, step_of(job.scalars[name], group.settings), keys)
             if job.splits is None:
                 yield from ((shard_name(name, tp_rank), state) for tp_rank in range(job.layout.tp))
             else:
@@ -240,8 +242,9 @@ def _consumed_samples(model: ModelFile) -> int | None:
     counted = counter(model, "global_samples")
     if "consumed_samples" in model.notes or counted is None:
         return model.notes.get("consumed_samples")
-    marks = (("ds_config", "tensor_parallel", "autotp_size"), ("universal_checkpoint_info", "affine_map"))
-    is_auto = model.module and any(configured(model.saved, *path) for path in marks)
+    record = model.saved.get("universal_checkpoint_info")
+    is_mapped = isinstance(record, Mapping) and record.get("affine_map")
+    is_auto = model.module and (model.settings.tensor_parallel.autotp_size or is_mapped)
     return counted // entry(model.saved, "mp_world_size", int, model.file) if is_auto else counted
 
 

@@ -14,7 +14,7 @@ from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.arrays.views import split
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role
-from ckpttool.formats.adam import NOT_BY_ELEMENT
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import (
     OptimizerState,

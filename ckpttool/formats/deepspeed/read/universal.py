@@ -13,6 +13,7 @@ from typing import Any
 from ckpttool.containers.pickle.walk import holds_tensors
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.errors import DamagedError, UnsupportedError
@@ -20,14 +21,12 @@ from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.adam import UNREAD_ENTRIES
 from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import Unknown, other_entries
+from ckpttool.formats.common.opaque import UNREAD_ENTRIES, Unknown, other_entries
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, torch_groups, unread_entries
 from ckpttool.formats.deepspeed.layout.partitions import undo_round_robin
-from ckpttool.formats.deepspeed.layout.precision import configured_dtype
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
 from ckpttool.formats.deepspeed.read.grid import Grid
 from ckpttool.formats.deepspeed.read.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
@@ -56,7 +55,7 @@ def read_universal(reading: Reading, grid: Grid, models: Sequence[ModelFile]) ->
     buffers = set(model.saved.get("buffer_names") or ())
     if frozen := [name for name in stored if aliases.get(name, name) not in masters and name not in buffers]:
         raise UnsupportedError(f"the universal layout has only tensor-parallel shards of the frozen {some_of(frozen)}")
-    usual = configured_dtype(model.saved.get("ds_config"))
+    usual = BFLOAT16 if model.settings.bf16.enabled else FLOAT16 if model.settings.fp16.enabled else FLOAT32
     weights = []
     for name in stored or masters:
         if (master := masters.get(aliases.get(name, name))) is None:

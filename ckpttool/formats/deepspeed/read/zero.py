@@ -17,9 +17,8 @@ from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
-from ckpttool.formats.adam import FOLLOW_THE_STEP, NOT_BY_ELEMENT, OWN_SCALARS
 from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import Unknown, other_entries
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS, Unknown, other_entries
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, global_name
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import (
@@ -37,6 +36,7 @@ from ckpttool.formats.deepspeed.layout.partitions import FlatGroup, Gathered, sh
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
 from ckpttool.formats.deepspeed.read.model_file import shapes_by_group
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
 
 Shapes = Sequence[Mapping[str, Shape]]
 

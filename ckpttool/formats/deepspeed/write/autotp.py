@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.divisors import nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Kind, Tensor
-from ckpttool.formats.deepspeed.layout.job import Job, Split, configured
+from ckpttool.formats.deepspeed.layout.job import Job, Split
 from ckpttool.formats.deepspeed.layout.splits import (
     UnknownSplitError,
     consecutive,
@@ -18,14 +19,14 @@ from ckpttool.formats.deepspeed.layout.splits import (
     split_record,
     usual_axes,
 )
-from ckpttool.formats.deepspeed.write import settings
 from ckpttool.formats.deepspeed.write.rank_files import UNIVERSAL_VERSION
-from ckpttool.formats.plan import Request, nearest, require_divisor
+from ckpttool.formats.deepspeed.write.settings import ZeroDraft
+from ckpttool.formats.plan import require_divisor
 from ckpttool.mapping.tables import usual_names
 
 
 def with_tensor_parallelism(
-    job: Job, weights: Mapping[str, Tensor], tp: int, request: Request, config: Mapping[str, Any], assume: list[str]
+    job: Job, weights: Mapping[str, Tensor], tp: int, draft: ZeroDraft, config: Mapping[str, Any]
 ) -> Job:
     if job.splits is None:
         raise UnsupportedError("the checkpoint does not record how its tensors are cut, so its TP cannot change")
@@ -34,8 +35,10 @@ def with_tensor_parallelism(
     if job.pipeline or job.experts:
         raise UsageError("AutoTP cuts neither a PipelineModule nor deepspeed.moe layers; use --tp 1")
     parameters = {name: t for name, t in weights.items() if t.alias_of is None and t.kind is not Kind.BUFFER}
-    axes = _axes(job, weights, parameters, request, assume)
-    heads = request.get(settings.KV_HEADS) or config.get("num_key_value_heads") or config.get("num_attention_heads")
+    axes = _axes(job, weights, parameters, draft)
+    heads = draft.settle(
+        "num_key_value_heads", source=config.get("num_key_value_heads") or config.get("num_attention_heads")
+    )
     attention = {
         f"{'rows' if axis == 0 else 'columns'} of {name}": parameters[name].shape[axis]
         for name, axis in axes.items()
@@ -43,12 +46,10 @@ def with_tensor_parallelism(
     }
     if heads is None and attention:
         require_divisor("TP", tp, attention)
-        assume.append(
-            f"TP {tp} divides the key-value heads (give their number with --set {settings.KV_HEADS.key}=N if not)"
-        )
+        draft.assume(f"TP {tp} divides the key-value heads (give their number with --set num_key_value_heads=N if not)")
     elif heads is not None and tp > heads:
         raise UsageError(f"{heads} KV heads do not divide by TP {tp}; use {nearest(tp, range(1, heads + 1))}")
-    grain = configured(job.config, "tensor_parallel", "tp", "tp_grain_size") or 1
+    grain = job.settings.tensor_parallel.tp.get("tp_grain_size") or 1
     splits = {
         name: _split(axis, parameters[name].shape[axis], tp, heads if _is_attention(name) else None, grain)
         for name, axis in axes.items()
@@ -64,7 +65,7 @@ def _is_attention(name: str) -> bool:
 
 
 def _axes(
-    job: Job, weights: Mapping[str, Tensor], parameters: Mapping[str, Tensor], request: Request, assume: list[str]
+    job: Job, weights: Mapping[str, Tensor], parameters: Mapping[str, Tensor], draft: ZeroDraft
 ) -> dict[str, int]:
     """Those that the source has, or else the ones of the model's `tp_plan` in transformers."""
     axes: dict[str, int | None] = {}
@@ -74,21 +75,21 @@ def _axes(
         axes = {name: how.axis for name, how in job.splits.items()}
     else:
         try:
-            axes = usual_axes(parameters, request.catalog)
+            axes = usual_axes(parameters, draft.request.catalog)
         except UnknownSplitError as error:
             raise UnsupportedError(
                 f"it is not known how AutoTP cuts {error}; a family file can say (--family FILE)"
             ) from None
-    vocabulary = request.get(settings.VOCABULARY_PARALLEL)
+    vocabulary = draft.given.vocab_parallel_embedding
     tied = {tensor.alias_of for name, tensor in weights.items() if is_vocabulary(name)}
     for name in filter(is_embedding, parameters):
         if vocabulary is not None:
             axes[name] = 0 if vocabulary else None
         elif name in tied and not job.splits:
             axes[name] = 0
-            assume.append(
+            draft.assume(
                 "AutoTP cuts the tied embedding and head by vocabulary, as it does with the tp_plan of transformers 5 "
-                f"(--set {settings.VOCABULARY_PARALLEL.key}=false keeps them whole)"
+                "(--set vocab_parallel_embedding=false keeps them whole)"
             )
     return {name: axis for name, axis in axes.items() if axis is not None}
 

@@ -5,37 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.formats.deepspeed.layout.job import Job, Wrapper, configured
+from ckpttool.engine.fetch import number
+from ckpttool.formats.deepspeed.layout.job import Job, Wrapper
 from ckpttool.formats.deepspeed.layout.partitions import DEFAULT_SUB_GROUP_SIZE
-from ckpttool.formats.job_sizes import degrees_that_divide, largest_micro_batch
+from ckpttool.training.counters import Counters
 
 MICRO, ACCUMULATION, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 
 
 def global_batch(job: Job) -> int | None:
-    micro, accumulation, total = (configured(job.config, key) for key in (MICRO, ACCUMULATION, TOTAL))
-    if isinstance(micro, int) and (accumulation or not total):
-        return micro * int(accumulation or 1) * job.layout.dp
-    if isinstance(total, int):
-        return total // job.layout.tp if configured(job.config, "tensor_parallel", "autotp_size") else total
-    steps = job.engine.get("global_steps")
-    if job.consumed_samples and isinstance(steps, int) and steps and job.consumed_samples % steps == 0:
-        return job.consumed_samples // steps
-    return None
-
-
-def batch_settings(total: int | None, micro: int | None, dp: int, assume: list[str]) -> dict[str, int]:
-    """Keep the global batch, with the largest micro-batch that is no larger than the one known to fit in memory."""
-    if total is None:
-        assume.append("the global batch is not recorded; keep micro-batch x accumulation steps x DP as it was")
-        return {}
-    if total % dp:
-        possible = degrees_that_divide(total, dp)
-        assume.append(f"the global batch of {total} does not divide by DP {dp}, so it changes; DP {possible} keeps it")
-        return {}
-    share = total // dp
-    micro = largest_micro_batch(share, micro or 1)
-    return {MICRO: micro, ACCUMULATION: share // micro}
+    config = job.settings
+    micro, accumulation = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
+    if micro is not None and (accumulation or not config.train_batch_size):
+        return micro * (accumulation or 1) * job.layout.dp
+    if config.train_batch_size is not None:
+        return config.train_batch_size // (job.layout.tp if config.tensor_parallel.autotp_size else 1)
+    return Counters(number(job.engine.get("global_steps")), consumed_samples=job.consumed_samples).batch
 
 
 def layout_settings(job: Job) -> dict[str, Any]:
@@ -67,8 +52,8 @@ def saved_config(job: Job, batch: Mapping[str, int]) -> dict[str, Any]:
     if layout.tp == 1:
         config.pop("tensor_parallel", None)
     if layout.wrapper in (Wrapper.UNFUSED, Wrapper.FUSED) or (layout.wrapper, layout.stage) == (Wrapper.ZERO, 1):
-        offloads = configured(config, "zero_optimization", "offload_optimizer") and layout.stage
-        if not offloads and configured(config, "bf16", "enabled"):
+        offloads = job.settings.zero_optimization.offload_optimizer and layout.stage
+        if not offloads and job.settings.bf16.enabled:
             config.get("data_types", {}).pop("grad_accum_dtype", None)  # it would select BF16_Optimizer
     if TOTAL in config and batch:
         counted = layout.tp if "tensor_parallel" in config else 1

@@ -8,22 +8,17 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.formats.deepspeed.layout.job import Group, Job
 from ckpttool.formats.deepspeed.read.context import comparable
-from ckpttool.formats.plan import Request, one_sided
+from ckpttool.formats.plan import one_sided
 
 
-def as_like(job: Job, request: Request) -> tuple[Job, Request]:
-    """With the groups of `--like`, and with its stage unless `--zero-stage` gives one."""
-    like = request.like.native if request.like else None
-    if not isinstance(like, Job):
-        raise UsageError("--like must be a DeepSpeed checkpoint of the target job")
-    if request.zero_stage is None and not like.layout.universal:
-        request = replace(request, zero_stage=like.layout.stage)
+def as_like(job: Job, like: Job) -> Job:
+    """Gives the job the groups of `--like`."""
     if not (job.scalars and like.scalars):
-        return job, request
+        return job
     if odd := one_sided(job.scalars, like.scalars, "trains"):
         raise UsageError(f"--like holds another model, or names it otherwise: {odd}")
     if _dense_groups(job) == _dense_groups(like):
-        return job, request
+        return job
     if job.pipeline or job.experts:
         raise UnsupportedError(
             "--like has other parameter groups than the source, and those of a pipeline or an MoE model are only "
@@ -31,7 +26,7 @@ def as_like(job: Job, request: Request) -> tuple[Job, Request]:
         )
     group_of = {name: group for group in job.groups for name in group.names}
     groups = tuple(_filled(group, group_of) for group in like.groups)
-    return replace(job, groups=groups, sub_groups=()), request
+    return replace(job, groups=groups, sub_groups=())
 
 
 def _dense_groups(job: Job) -> list[object]:

@@ -22,7 +22,7 @@ from ckpttool.formats.deepspeed.layout.experts import parse_expert
 from ckpttool.formats.deepspeed.layout.job import TIED, Job, Wrapper, owner_of
 from ckpttool.formats.deepspeed.layout.partitions import Scattered
 from ckpttool.formats.deepspeed.read.context import NOTES
-from ckpttool.formats.deepspeed.read.merge import scheduler_for
+from ckpttool.formats.deepspeed.read.merge import scheduler_of_groups
 from ckpttool.formats.deepspeed.read.universal import MASTER_FILE, STEP_FILE
 from ckpttool.formats.deepspeed.write.optimizer import (
     FlatStates,
@@ -157,7 +157,7 @@ def _model_state(held: Holding, states: States, rank: int) -> dict[str, Any]:
         "shared_params": (aliases if (held.mp, rank) == (0, 0) else {}) if states else None,
         "frozen_param_fragments": OrderedDict(fragments) if lists_frozen else None,
         **job.engine,
-        "lr_scheduler": scheduler_for(job.engine.get("lr_scheduler"), held.groups),
+        "lr_scheduler": scheduler_of_groups(job.engine.get("lr_scheduler"), held.groups),
         "dp_world_size": layout.dp,
         "mp_world_size": layout.tp * layout.pp,
     }

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
-from ckpttool.formats.plan import Setting, boolean, count, one_of
+import msgspec
 
-SUB_GROUP_SIZE = Setting("sub_group_size", count)
-ROUND_ROBIN = Setting("round_robin_gradients", boolean)
-ALIGNMENT = Setting("parameter_alignment", boolean)
-BF16_OPTIMIZER = Setting("bf16_optimizer", boolean)
-FUSED_ADAM = Setting("fused_adam", boolean)
-CLIPPING = Setting("gradient_clipping", float)
-UNIVERSAL = Setting("universal", boolean)
-KV_HEADS = Setting("num_key_value_heads", count)
-VOCABULARY_PARALLEL = Setting("vocab_parallel_embedding", boolean)
-PIPELINE = Setting("pipeline", boolean)
-PARTITION_METHOD = Setting("partition_method", one_of("uniform", "parameters"))
-PIPELINE_LAYERS = Setting("pipeline_layers", count)
-MAX_GROUP_SIZE = Setting("max_group_size", count)
-GLOBAL_BATCH = Setting("train_batch_size", count)
-MOE = Setting("moe", boolean)
+from ckpttool.formats.draft import Draft
+from ckpttool.training.settings import Count, Settings
 
-FROM_OTHER_FORMATS: tuple[Setting[Any], ...] = (GLOBAL_BATCH, MOE)
 OPTIONS = ("tp", "pp", "dp", "ep", "pp_layout", "zero_stage")
-ALL: tuple[Setting[Any], ...] = (
-    SUB_GROUP_SIZE,
-    ROUND_ROBIN,
-    ALIGNMENT,
-    BF16_OPTIMIZER,
-    FUSED_ADAM,
-    CLIPPING,
-    UNIVERSAL,
-    KV_HEADS,
-    VOCABULARY_PARALLEL,
-    PIPELINE,
-    PARTITION_METHOD,
-    PIPELINE_LAYERS,
-    MAX_GROUP_SIZE,
-)
+
+
+class ZeroSettings(Settings, frozen=True):
+    sub_group_size: Count | None = None
+    round_robin_gradients: bool | None = None
+    parameter_alignment: bool | None = None
+    bf16_optimizer: bool | None = None
+    fused_adam: bool | None = None
+    gradient_clipping: float | None = None
+    universal: bool | None = None
+    num_key_value_heads: Count | None = None
+    vocab_parallel_embedding: bool | None = None
+    pipeline: bool | None = None
+    partition_method: Literal["uniform", "parameters"] | None = None
+    pipeline_layers: Count | None = None
+    max_group_size: Count | None = None
+
+
+class ConvertSettings(ZeroSettings, frozen=True):
+    """A run from another framework takes these as well."""
+
+    global_batch_size: Count | None = msgspec.field(default=None, name="train_batch_size")
+    moe: bool | None = None
+
+
+ZeroDraft = Draft[ZeroSettings]

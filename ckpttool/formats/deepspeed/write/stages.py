@@ -14,8 +14,7 @@ from math import inf
 from ckpttool.core.arrays.boxes import even_split
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.formats.deepspeed.layout.job import TIED, Group, Pipeline, owner_of
-from ckpttool.formats.deepspeed.write import settings
-from ckpttool.formats.plan import Request
+from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 
 _METHODS = ("uniform", "parameters")
 _MOST_TRAILING_FUNCTIONS = 3
@@ -63,23 +62,16 @@ def balanced_borders(weights: Sequence[int], parts: int) -> Borders:
     return best[len(weights)][2]
 
 
-@dataclass(frozen=True)
-class Repartition:
-    pipeline: Pipeline
-    method: str | None
-    assumption: str
-
-
 def repartition(
-    saved: Pipeline, groups: Sequence[Group], sizes: Mapping[str, int], pp: int, request: Request
-) -> Repartition:
+    saved: Pipeline, groups: Sequence[Group], sizes: Mapping[str, int], pp: int, draft: ZeroDraft
+) -> Pipeline:
     """`sizes` has the elements of each trained parameter."""
     if saved.orders != tuple(saved.order_on(stage, groups) for stage in range(len(saved.stages))):
         raise UnsupportedError("the optimizer does not follow the pipeline's order, so its other stages are not known")
     trained: dict[str, int] = {}
     for name, size in sizes.items():
         trained[owner_of(name)] = trained.get(owner_of(name), 0) + size
-    layers, method, borders = _choose(saved, trained, pp, request)
+    layers, method, borders = _choose(saved, trained, pp, draft)
     stages = layers.stages(borders)
     if trained and (idle := [stage for stage, owners in enumerate(layers.training(stages)) if not owners]):
         usable = [
@@ -92,21 +84,25 @@ def repartition(
     tied = [str(n) for n, owner in enumerate(layers.owners) if owner and n not in saved.files]
     assumption = f"the PipelineModule has {len(layers.owners)} layers, cut into {counts}"
     assumption += f", and layer {', '.join(tied)} is the second use of a tied module" if tied else ""
-    return Repartition(pipeline, method, f"{assumption} (--set pipeline_layers=N or --pp-layout if not)")
+    if pp > 1:
+        draft.assume(f"{assumption} (--set pipeline_layers=N or --pp-layout if not)")
+    if method:
+        draft.launch["partition_method"] = method
+    return pipeline
 
 
 def _choose(
-    saved: Pipeline, trained: Mapping[str, int], pp: int, request: Request
+    saved: Pipeline, trained: Mapping[str, int], pp: int, draft: ZeroDraft
 ) -> tuple[_Layers, str | None, Borders]:
-    asked, count = request.get(settings.PARTITION_METHOD), request.get(settings.PIPELINE_LAYERS)
-    count = sum(request.pp_layout) if request.pp_layout else count
+    asked, count = draft.given.partition_method, draft.given.pipeline_layers
+    count = sum(draft.request.pp_layout) if draft.request.pp_layout else count
     guesses = list(_guesses(saved, trained, count))
     fitting = [
         (layers, methods) for layers in guesses if (methods := [m for m in _METHODS if _explains(layers, m, saved)])
     ]
     layers, methods = fitting[0] if fitting else (guesses[0], [])
-    if request.pp_layout:
-        return layers, None, tuple(itertools.accumulate(request.pp_layout, initial=0))
+    if draft.request.pp_layout:
+        return layers, None, tuple(itertools.accumulate(draft.request.pp_layout, initial=0))
     if pp == 1:
         return layers, None, (0, len(layers.owners))
     if asked:

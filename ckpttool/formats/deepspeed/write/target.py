@@ -3,88 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.deepspeed.layout.experts import regroup
-from ckpttool.formats.deepspeed.layout.job import Job, Layout, Wrapper, configured
+from ckpttool.formats.deepspeed.layout.job import Job, Layout, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import step_of
 from ckpttool.formats.deepspeed.layout.precision import scaler_defaults
 from ckpttool.formats.deepspeed.layout.splits import shard_name
-from ckpttool.formats.deepspeed.write import settings
 from ckpttool.formats.deepspeed.write.autotp import with_tensor_parallelism
 from ckpttool.formats.deepspeed.write.optimizer import stage3_cuts
 from ckpttool.formats.deepspeed.write.rank_shards import by_name, holding
+from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.deepspeed.write.stages import repartition
-from ckpttool.formats.plan import Request, Setting, require_divisor
-
-T = TypeVar("T")
+from ckpttool.formats.plan import require_divisor
 
 
-@dataclass(frozen=True)
-class Target:
-    job: Job
-    assumptions: list[str]
-    arguments: Mapping[str, Any]
-    """What the new job passes to `PipelineModule`, `MoE` and `load_checkpoint`."""
-
-
-def _first(*choices: T | None) -> T | None:
-    return next((choice for choice in choices if choice is not None), None)
-
-
-def retarget(job: Job, tensors: Mapping[str, Tensor], request: Request, config: Mapping[str, Any]) -> Target:
+def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: Mapping[str, Any]) -> Job:
     """`config` is the model's, in the words of transformers, as far as it is known."""
     weights = {tensor.name: tensor for tensor in tensors.values() if tensor.role == Role.MODEL}
     dtypes = {tensor.dtype for tensor in weights.values() if tensor.kind is Kind.TRAINED}
-    source, assume = job.layout, list[str]()
-    layout = _layout(job, request, dtypes)
+    source = job.layout
+    layout = _layout(job, draft, dtypes)
     _refuse_impossible(job, layout)
-    assume += _idle_settings(job, layout, request)
-    arguments: dict[str, Any] = {}
+    draft.assumptions += _idle_settings(job, layout, draft)
     if layout.stage == 3:
-        _check_sub_group_size(job, tensors, layout, request, assume)
-    elif layout.wrapper is Wrapper.ZERO and not job.config and request.get(settings.ROUND_ROBIN) is None:
-        assume.append(
+        _check_sub_group_size(job, tensors, layout, draft)
+    elif layout.wrapper is Wrapper.ZERO and not job.config and draft.given.round_robin_gradients is None:
+        draft.assume(
             f"ds_config was saved as a path; round_robin_gradients is taken as {str(layout.round_robin).lower()}"
         )
 
-    if layout.tp != source.tp or (layout.tp > 1 and request.get(settings.VOCABULARY_PARALLEL) is not None):
-        job = with_tensor_parallelism(job, weights, layout.tp, request, config, assume)
-    if job.pipeline and (layout.pp != source.pp or request.pp_layout or request.get(settings.PARTITION_METHOD)):
+    if layout.tp != source.tp or (layout.tp > 1 and draft.given.vocab_parallel_embedding is not None):
+        job = with_tensor_parallelism(job, weights, layout.tp, draft, config)
+    if job.pipeline and (layout.pp != source.pp or draft.request.pp_layout or draft.given.partition_method):
         sizes = {name: _shard_size(job, weights, name) for name in job.scalars}
-        cut = repartition(job.pipeline, job.groups, sizes, layout.pp, request)
-        job = replace(job, pipeline=cut.pipeline)
-        assume += [cut.assumption] if layout.pp > 1 else []
-        arguments |= {"partition_method": cut.method} if cut.method else {}
+        job = replace(job, pipeline=repartition(job.pipeline, job.groups, sizes, layout.pp, draft))
     if job.pipeline:
-        arguments["num_stages"] = layout.pp
+        draft.launch["num_stages"] = layout.pp
     if job.experts:
-        job = _with_expert_parallelism(job, weights, layout, request)
-        arguments["ep_size"] = job.ep
-    elif request.ep not in (None, 1):
+        job = _with_expert_parallelism(job, weights, layout, draft)
+        draft.launch["ep_size"] = job.ep
+    elif draft.request.ep not in (None, 1):
         raise UsageError("--ep does not apply: the model has no deepspeed.moe layers")
     if layout.universal:
-        assume += _universal_defects(job, weights)
+        draft.assumptions += _universal_defects(job, weights)
     if FLOAT16 in dtypes and source.wrapper.is_sharded != layout.wrapper.is_sharded:
-        assume.append(
+        draft.assume(
             "both jobs scale their loss alike; in fp16 at stage 0, DeepSpeed 0.20.3 does not scale it before "
             "backward, so its moments are smaller by the loss scale"
         )
     if source.stage == 3 and source.dp > 1 and any(tensor.kind is Kind.BUFFER for tensor in weights.values()):
-        assume.append("every rank gets the buffers of rank 0")
+        draft.assume("every rank gets the buffers of rank 0")
 
     clients = [
         job.clients[stage * source.pp // layout.pp * source.tp + tp_rank % source.tp]
         for stage in range(layout.pp)
         for tp_rank in range(layout.tp)
     ]
-    job = _for_wrapper(replace(job, layout=layout, clients=clients), request)
-    return Target(job, assume + _deadlocks(job, tensors), arguments)
+    job = _for_wrapper(replace(job, layout=layout, clients=clients), draft)
+    draft.assume(*_deadlocks(job, tensors))
+    return job
 
 
 def _shard_size(job: Job, weights: Mapping[str, Tensor], name: str) -> int:
@@ -94,9 +77,8 @@ def _shard_size(job: Job, weights: Mapping[str, Tensor], name: str) -> int:
     return size // how.length * sum(stop - start for start, stop in how.runs[0]) if how else size
 
 
-def _layout(job: Job, request: Request, dtypes: set[DType]) -> Layout:
-    source = job.layout
-    like = request.like.native.layout if request.like and isinstance(request.like.native, Job) else source
+def _layout(job: Job, draft: ZeroDraft, dtypes: set[DType]) -> Layout:
+    source, request, like = job.layout, draft.request, draft.like(Job, "DeepSpeed")
     stage = source.stage if request.zero_stage is None else request.zero_stage
     if stage not in range(4):
         raise UsageError(f"--zero-stage {stage}: DeepSpeed has the stages 0 to 3")
@@ -104,36 +86,36 @@ def _layout(job: Job, request: Request, dtypes: set[DType]) -> Layout:
     if request.pp_layout and len(request.pp_layout) != pp:
         raise UsageError(f"--pp-layout has {len(request.pp_layout)} stages, and --pp is {pp}")
     dp = request.dp or source.dp
-    if request.get(settings.UNIVERSAL):
+    if draft.given.universal:
         # It holds whole tensors and loads at any layout; the model files beside them need only be of one.
         return Layout(min(max(stage, 1), 2), dp, Wrapper.ZERO, universal=True)
     return Layout(
         stage,
         dp,
-        _wrapper(job, stage, request, dtypes),
+        _wrapper(job, stage, draft, dtypes),
         request.tp or source.tp,
         pp,
-        bool(_first(request.get(settings.ROUND_ROBIN), like.round_robin)),
-        bool(_first(request.get(settings.ALIGNMENT), like.aligned)),
-        _first(request.get(settings.SUB_GROUP_SIZE), like.sub_group_size),
+        draft.settle("round_robin_gradients", like=like and like.layout.round_robin, source=source.round_robin),
+        draft.settle("parameter_alignment", like=like and like.layout.aligned, source=source.aligned),
+        draft.settle("sub_group_size", source=(like or job).layout.sub_group_size),
     )
 
 
-def _wrapper(job: Job, stage: int, request: Request, dtypes: set[DType]) -> Wrapper:
+def _wrapper(job: Job, stage: int, draft: ZeroDraft, dtypes: set[DType]) -> Wrapper:
     """The one that the engine chooses from the stage, the dtypes and the optimizer's class."""
-    saved, bf16, fused = job.layout, request.get(settings.BF16_OPTIMIZER), request.get(settings.FUSED_ADAM)
+    saved, bf16, fused = job.layout, draft.given.bf16_optimizer, draft.given.fused_adam
     if bf16 and (stage != 1 or dtypes != {BFLOAT16}):
         raise UsageError("BF16_Optimizer needs bf16 weights and --zero-stage 1")
     if stage == 3:
         return Wrapper.STAGE3
-    if stage == saved.stage and bf16 is None and fused is None and request.dtype is None:
+    if stage == saved.stage and bf16 is None and fused is None and draft.request.dtype is None:
         return saved.wrapper
     if stage == 0:
-        is_fused = _first(fused, any(_is_fused_adam(group.settings) for group in job.groups))
+        is_fused = draft.settle("fused_adam", source=any(_is_fused_adam(group.settings) for group in job.groups))
         return Wrapper.PLAIN if dtypes <= {FLOAT32} else Wrapper.FUSED if is_fused else Wrapper.UNFUSED
     if bf16 is None and stage == 1 and dtypes == {BFLOAT16}:
-        offloads = configured(job.config, "zero_optimization", "offload_optimizer", "device") not in (None, "none")
-        accumulates = configured(job.config, "data_types", "grad_accum_dtype") == "fp32" and not offloads
+        offloads = job.settings.zero_optimization.offload_optimizer.get("device", "none") != "none"
+        accumulates = job.settings.data_types.get("grad_accum_dtype") == "fp32" and not offloads
         bf16 = saved.wrapper is Wrapper.BF16 or accumulates
     return Wrapper.BF16 if bf16 else Wrapper.ELASTIC if saved.wrapper is Wrapper.ELASTIC else Wrapper.ZERO
 
@@ -151,13 +133,7 @@ def _refuse_impossible(job: Job, layout: Layout) -> None:
         )
     if job.pipeline is None and layout.pp > 1:
         raise UsageError(f"PP {layout.pp} needs a PipelineModule, and the job is to have a plain module")
-    if (
-        job.pipeline
-        and layout.stage == 0
-        and any(job.scalars)
-        and job.is_recent
-        and configured(job.config, "bf16", "enabled")
-    ):
+    if job.pipeline and layout.stage == 0 and any(job.scalars) and job.is_recent and job.settings.bf16.enabled:
         raise UsageError("DeepSpeed cannot resume a bf16 pipeline at stage 0; use --zero-stage 1")
     if job.experts and (layout.stage == 3 or layout.universal):
         raise UsageError("deepspeed.moe loads neither at stage 3 nor from the universal layout; use stage 0, 1 or 2")
@@ -167,33 +143,31 @@ def _refuse_impossible(job: Job, layout: Layout) -> None:
         raise UnsupportedError("without optimizer state, neither stage 3 nor the universal layout has any weights")
 
 
-def _idle_settings(job: Job, layout: Layout, request: Request) -> list[str]:
+def _idle_settings(job: Job, layout: Layout, draft: ZeroDraft) -> list[str]:
     """They are not refused, since a launch script passes the same settings whatever the topology."""
-    needs: dict[str, tuple[object, tuple[Setting[Any], ...]]] = {
-        "stage 3": (layout.stage == 3 or layout.universal, (settings.SUB_GROUP_SIZE,)),
-        "stage 1 or 2": (layout.stage in (1, 2), (settings.ROUND_ROBIN, settings.ALIGNMENT)),
-        "tensor parallelism": (layout.tp > 1, (settings.KV_HEADS, settings.VOCABULARY_PARALLEL)),
-        "a PipelineModule": (job.pipeline, (settings.PARTITION_METHOD, settings.PIPELINE_LAYERS)),
-        "deepspeed.moe layers": (job.experts, (settings.MAX_GROUP_SIZE,)),
+    needs: dict[str, tuple[object, tuple[str, ...]]] = {
+        "stage 3": (layout.stage == 3 or layout.universal, ("sub_group_size",)),
+        "stage 1 or 2": (layout.stage in (1, 2), ("round_robin_gradients", "parameter_alignment")),
+        "tensor parallelism": (layout.tp > 1, ("num_key_value_heads", "vocab_parallel_embedding")),
+        "a PipelineModule": (job.pipeline, ("partition_method", "pipeline_layers")),
+        "deepspeed.moe layers": (job.experts, ("max_group_size",)),
     }
     return [
-        f"--set {setting.key} was not needed: it applies only to a job with {what}"
+        f"--set {key} was not needed: it applies only to a job with {what}"
         for what, (is_met, own) in needs.items()
-        for setting in own
-        if not is_met and request.get(setting)
+        for key in own
+        if not is_met and getattr(draft.given, key)
     ]
 
 
-def _check_sub_group_size(
-    job: Job, tensors: Mapping[str, Tensor], layout: Layout, request: Request, assume: list[str]
-) -> None:
+def _check_sub_group_size(job: Job, tensors: Mapping[str, Tensor], layout: Layout, draft: ZeroDraft) -> None:
     """A size that was not asked for has to explain the sub-groups that the source has."""
-    if request.get(settings.SUB_GROUP_SIZE) is not None or request.like:
+    if draft.given.sub_group_size is not None or draft.request.like:
         return
     if job.sub_groups and stage3_cuts(holding(job, by_name(tensors), 0)) != job.sub_groups:
         raise UsageError("the sub-groups show that the job sets sub_group_size; give it with --set sub_group_size=N")
     if not job.config and layout.sub_group_size is None:
-        assume.append("ds_config was saved as a path; sub_group_size is taken as its default")
+        draft.assume("ds_config was saved as a path; sub_group_size is taken as its default")
 
 
 def _deadlocks(job: Job, tensors: Mapping[str, Tensor]) -> list[str]:
@@ -208,9 +182,9 @@ def _deadlocks(job: Job, tensors: Mapping[str, Tensor]) -> list[str]:
     return [f"DeepSpeed 0.20.3 hangs when ranks have {min(counts)} to {max(counts)} {what}"] if len(counts) > 1 else []
 
 
-def _with_expert_parallelism(job: Job, weights: Mapping[str, Tensor], layout: Layout, request: Request) -> Job:
+def _with_expert_parallelism(job: Job, weights: Mapping[str, Tensor], layout: Layout, draft: ZeroDraft) -> Job:
     assert job.experts is not None
-    ep, limit = request.ep or job.ep, request.get(settings.MAX_GROUP_SIZE)
+    ep, limit = draft.request.ep or job.ep, draft.given.max_group_size
     if ep != job.ep or limit:
         counts = {f"experts of {layer}": count for layer, count in job.experts.counts.items()}
         require_divisor("EP", ep, counts | {"data-parallel ranks": layout.dp})
@@ -235,20 +209,20 @@ def _universal_defects(job: Job, weights: Mapping[str, Tensor]) -> list[str]:
     return defects
 
 
-def _for_wrapper(job: Job, request: Request) -> Job:
+def _for_wrapper(job: Job, draft: ZeroDraft) -> Job:
     """Add what the new wrapper and optimizer read, and the old ones did not save."""
     state, scaling = dict(job.wrapper_state), dict(job.scaling)
-    default = configured(job.config, "gradient_clipping")
-    if (clipping := _first(request.get(settings.CLIPPING), state.get("clip_grad"), default)) is not None:
+    clipping = draft.settle("gradient_clipping", source=state.get("clip_grad"), default=job.settings.gradient_clipping)
+    if clipping is not None:
         state["clip_grad"] = clipping
     elif job.layout.wrapper is Wrapper.FUSED:
         raise UsageError("FP16_Optimizer takes its clipping from the checkpoint; use --set gradient_clipping=X")
     if scaling.get("dynamic") and job.layout.wrapper.is_sharded:
-        scaling = {**scaler_defaults(job.config), **scaling}
+        scaling = {**scaler_defaults(job.settings.fp16), **scaling}
     elif job.layout.wrapper.is_sharded:
         scaling.pop("cur_iter", None)
     job = replace(job, wrapper_state=state, scaling=scaling)
-    if not request.get(settings.FUSED_ADAM):
+    if not draft.given.fused_adam:
         return job
     # FusedAdam needs one more setting, and counts in Python numbers. torch's Adam loads either form.
     kept = ({key: value for key, value in group.settings.items() if key != "maximize"} for group in job.groups)

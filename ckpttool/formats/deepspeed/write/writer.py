@@ -24,56 +24,57 @@ from ckpttool.formats.deepspeed.convert.structure import (
     pipeline_names,
 )
 from ckpttool.formats.deepspeed.layout.client_state import is_data_position, is_rng
-from ckpttool.formats.deepspeed.layout.job import Job, configured
+from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.deepspeed.layout.precision import with_precision
 from ckpttool.formats.deepspeed.layout.trainer import trainer_files
-from ckpttool.formats.deepspeed.write import settings
 from ckpttool.formats.deepspeed.write.launch import (
+    ACCUMULATION,
     MICRO,
     TOTAL,
-    batch_settings,
     global_batch,
     layout_settings,
     saved_config,
 )
 from ckpttool.formats.deepspeed.write.like import as_like
 from ckpttool.formats.deepspeed.write.rank_files import lay_out
-from ckpttool.formats.deepspeed.write.target import Target, retarget
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.deepspeed.write.settings import OPTIONS, ZeroDraft, ZeroSettings
+from ckpttool.formats.deepspeed.write.target import retarget
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import Model
+from ckpttool.training.batch import split_batch
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    request.accept_only("DeepSpeed", settings.OPTIONS, settings.ALL)
+    draft = Draft.of(request, "DeepSpeed", "deepspeed", OPTIONS, ZeroSettings)
     saved: Job = source.native
-    job, model = _restructured(saved, Model(source.tensors, {}), request)
-    assume = [*source.assumptions, *model.assumptions]
-    if request.like:
-        job, request = as_like(job, request)
+    job, model = _restructured(saved, Model(source.tensors, {}), draft)
+    draft.assume(*source.assumptions, *model.assumptions)
+    if like := draft.like(Job, "DeepSpeed"):
+        job = as_like(job, like)
+        if request.zero_stage is None and not like.layout.universal:
+            draft.request = replace(request, zero_stage=like.layout.stage)
     if request.dtype is not None:
-        job = with_precision(job, request.dtype, source.state.loss_scale, assume)
-    target = retarget(job, model.tensors, request, request.config or source.state.model_config or {})
-    target = replace(target, assumptions=[*assume, *target.assumptions])
+        job = with_precision(job, request.dtype, source.state.loss_scale, draft)
+    job = retarget(job, model.tensors, draft, request.config or source.state.model_config or {})
     if Part.OPTIMIZER not in source.parts and saved.groups:  # --weights-only
-        target = weights_alone(target)
-    tag = (
-        place.folder.name.removesuffix(names.UNIVERSAL_SUFFIX if saved.layout.universal else "") if place.run else None
-    )
-    planned = plan_job(target, model.tensors, tag, global_batch(saved), configured(saved.config, MICRO))
-    outcomes, assumptions = _outcomes(source, saved, target.job)
-    assumptions += request.not_needed("a reshard of DeepSpeed keeps the tensors' names", "family")
-    is_cut_anew = target.job.layout.tp != saved.layout.tp or request.get(settings.VOCABULARY_PARALLEL) is not None
-    if target.job.layout.tp == 1 or not is_cut_anew or settings.KV_HEADS.key in request.settings:
-        assumptions += request.not_needed(
-            "a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config"
+        job = weights_alone(job, draft)
+    _note_outcomes(source, saved, job, draft)
+    draft.assume(*request.not_needed("a reshard of DeepSpeed keeps the tensors' names", "family"))
+    is_cut_anew = job.layout.tp != saved.layout.tp or draft.given.vocab_parallel_embedding is not None
+    if job.layout.tp == 1 or not is_cut_anew or draft.given.num_key_value_heads:
+        draft.assume(
+            *request.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
         )
-    return replace(planned, outcomes=outcomes, assumptions=[*planned.assumptions, *assumptions])
+    suffix = names.UNIVERSAL_SUFFIX if saved.layout.universal else ""
+    tag = place.folder.name.removesuffix(suffix) if place.run else None
+    return plan_job(job, model.tensors, draft, tag, global_batch(saved), saved.settings.train_micro_batch_size_per_gpu)
 
 
-def _restructured(job: Job, model: Model, request: Request) -> tuple[Job, Model]:
+def _restructured(job: Job, model: Model, draft: ZeroDraft) -> tuple[Job, Model]:
     """Into a `PipelineModule` or out of one, which changes the parameters' names."""
-    has_stages = (request.pp or len(request.pp_layout or ())) > 1
-    wanted = request.get(settings.PIPELINE)
+    has_stages = (draft.request.pp or len(draft.request.pp_layout or ())) > 1
+    wanted = draft.given.pipeline
     if (job.pipeline is not None or has_stages if wanted is None else wanted) == (job.pipeline is not None):
         return job, model
     if job.splits is None or job.experts:
@@ -92,12 +93,12 @@ def _restructured(job: Job, model: Model, request: Request) -> tuple[Job, Model]
     return job, replace(model, assumptions=(PIPELINE_ASSUMED,))
 
 
-def weights_alone(target: Target) -> Target:
+def weights_alone(job: Job, draft: ZeroDraft) -> Job:
     """Stage 3 and the universal layout keep weights only as masters, so they still need their groups."""
-    job = target.job
+    draft.launch["load_checkpoint"] = "load_module_only=True"
     keeps_groups = job.layout.stage == 3 or job.layout.universal
     start = {"global_steps": 0, "skipped_steps": 0, "global_samples": 0, "lr_scheduler": None, "data_sampler": None}
-    job = replace(
+    return replace(
         job,
         engine={**job.engine, **start},
         groups=tuple(replace(group, schedule={}) for group in job.groups if keeps_groups),
@@ -106,16 +107,14 @@ def weights_alone(target: Target) -> Target:
         consumed_samples=0,
         trainer=None,
     )
-    return Target(job, target.assumptions, {**target.arguments, "load_checkpoint": "load_module_only=True"})
 
 
 def plan_job(
-    target: Target, tensors: Mapping[str, Tensor], tag: str | None, total_batch: int | None, micro_batch: Any
+    job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, tag: str | None, total: int | None, micro: int | None
 ) -> Plan:
     """With a `tag`, a run folder with its pointer; without, the step's folder alone."""
-    job, assumptions = target.job, list(target.assumptions)
     layout = job.layout
-    batch = batch_settings(total_batch, micro_batch, layout.dp, assumptions)
+    batch = dict(zip((MICRO, ACCUMULATION), split_batch(draft, total, micro, layout.dp), strict=False))
     if job.config:
         job = replace(job, engine={**job.engine, "ds_config": saved_config(job, batch)})
     files = lay_out(job, tensors)
@@ -126,49 +125,47 @@ def plan_job(
         pointer = names.UNIVERSAL_POINTER if layout.universal else names.POINTER
         files.append(OutputFile.of(pointer, [os.fsencode(tag)], commits=True))
 
-    launch: dict[str, Any] = {"world_size": layout.ranks, **layout_settings(job), **target.arguments, **batch}
+    launch: dict[str, Any] = {"world_size": layout.ranks, **layout_settings(job), **draft.launch, **batch}
     if layout.universal:  # it loads at any layout
-        launch = {"checkpoint.load_universal": True, TOTAL: total_batch}
-        launch |= {key: value for key, value in target.arguments.items() if key == "load_checkpoint"}
+        launch = {"checkpoint.load_universal": True, TOTAL: total}
+        launch |= {key: value for key, value in draft.launch.items() if key == "load_checkpoint"}
     if job.trainer and batch:
         launch["per_device_train_batch_size"] = batch[MICRO]
-        if batch[MICRO] != micro_batch and "trainer_state.json" in job.trainer.files:
-            assumptions.append(
+        if batch[MICRO] != micro and "trainer_state.json" in job.trainer.files:
+            draft.assume(
                 "the Trainer takes the per-device batch from its arguments; where it takes that of "
                 "trainer_state.json (transformers 4, or auto_find_batch_size), change train_batch_size there too"
             )
     home = "" if job.trainer or tag is None else tag
     keystone = next((file.path for file in files if file.path.endswith("_model_states.pt")), None)
-    return Plan(files, job.topology, home=home, assumptions=assumptions, launch=launch, keystone=keystone)
+    draft.launch = launch
+    return draft.plan(files, job.topology, home, keystone)
 
 
-def _outcomes(source: Checkpoint, saved: Job, job: Job) -> tuple[dict[Part, Outcome], list[str]]:
-    outcomes: dict[Part, Outcome] = {}
-    assumptions = []
+def _note_outcomes(source: Checkpoint, saved: Job, job: Job, draft: ZeroDraft) -> None:
     if job.topology != saved.topology or job.layout != saved.layout:
         if (saved.layout.tp, saved.layout.pp) != (job.layout.tp, job.layout.pp) or 3 in (
             saved.layout.stage,
             job.layout.stage,
         ):
-            outcomes[Part.WEIGHTS] = Outcome(Fate.REMAPPED, f"laid out for {job.topology}")
+            draft.remapped(Part.WEIGHTS, f"laid out for {job.topology}")
         if Part.OPTIMIZER in source.parts:
-            outcomes[Part.OPTIMIZER] = Outcome(Fate.REMAPPED, f"laid out for {job.topology}")
+            draft.remapped(Part.OPTIMIZER, f"laid out for {job.topology}")
     if unused := _unused_stage_copies(source, job):
         note = f"fewer stages use the tied module, so the later stages' own state of {some_of(unused)} has no place"
-        outcomes[Part.OPTIMIZER] = Outcome(Fate.DROPPED, note)
+        draft.dropped(note, Part.OPTIMIZER)
 
     writers = (job.layout.tp, job.layout.pp, job.layout.dp if job.layout.stage == 3 else 1)
     same_writers = writers == (saved.layout.tp, saved.layout.pp, len(saved.clients[0]))
     differing = {key for entries in source.state.per_rank.values() for key in entries}
     if source.state.rng is not None and (job.layout.ranks != saved.layout.ranks or not same_writers):
-        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, "the new ranks take the old ranks' generators in turn")
+        draft.remapped(Part.RNG, "the new ranks take the old ranks' generators in turn")
     if not same_writers and (own := sorted(str(key) for key in differing if not is_rng(key))):
         note = f"client state that differs between ranks ({some_of(own)}) goes to the new ranks in turn"
         if any(map(is_data_position, own)):
-            outcomes[Part.DATA] = Outcome(Fate.DROPPED, f"{note}, and no longer gives their place in the data")
+            draft.dropped(f"{note}, and no longer gives their place in the data", Part.DATA)
         else:
-            assumptions.append(note)
-    return outcomes, assumptions
+            draft.assume(note)
 
 
 def _unused_stage_copies(source: Checkpoint, job: Job) -> list[str]:

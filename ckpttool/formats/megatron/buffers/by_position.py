@@ -13,7 +13,7 @@ from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.megatron.buffers.flat import ROLES, Ambiguous, Sampler
+from ckpttool.formats.megatron.buffers.flat import Ambiguous, Sampler, role_of
 from ckpttool.formats.megatron.layout.optimizer import groups_for, inner_state
 from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Slot
@@ -93,7 +93,7 @@ class Positions:
 
 
 def _tensors(state: Mapping[str, Any]) -> dict[str, Array]:
-    return {ROLES[role]: value for role, value in state.items() if isinstance(value, Array) and role in ROLES}
+    return {role: value for name, value in state.items() if isinstance(value, Array) and (role := role_of(name))}
 
 
 def _has_shape(tensor: Local, state: _State) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,19 +21,24 @@ from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import sample
 from ckpttool.formats.megatron.buffers.buckets import ALIGNMENT, aligned
 from ckpttool.formats.megatron.layout.slots import Rank, Slot
+from ckpttool.training.optimizers.registry import tables
+from ckpttool.training.optimizers.table import Geometry
 
 _SAMPLE = 96
 _FP8_PRECISION = 0.15
-MOMENTUM = "momentum_buffer"
-# The optimizer tensors that are understood, by their stored names. Each has one element for each of its weight's.
-ROLES = {
-    "param": Role.MASTER,
-    "fp32_param": Role.MASTER,
-    **{name: name for name in (Role.EXP_AVG, Role.EXP_AVG_SQ, "max_exp_avg_sq", MOMENTUM)},
-}
+_MASTERS = ("param", "fp32_param")
 
 
 ORDER_REMEDY = "list the trained parameters in module order with --param-order FILE"
+
+
+@cache
+def role_of(stored: object) -> str | None:
+    """Returns the role of an optimizer's tensor that is understood. Each has one element for each of its weight's."""
+    if stored in _MASTERS:
+        return Role.MASTER
+    slots = (slot for table in tables() if "megatron" in table.frameworks for slot in table.slots)
+    return next((slot.name for slot in slots if slot.name == stored and slot.geometry is Geometry.ELEMENT), None)
 
 
 class Ambiguous(Exception):
@@ -86,10 +92,11 @@ def coalesced_buffers(state: Any, rank: Rank, file: str) -> Iterator[FlatBuffer]
     try:
         for index in sorted(key for key in state if isinstance(key, int)):
             for key, tensors in state[index].items():
-                if not (isinstance(tensors, dict) and tensors.keys() & ROLES.keys()):
+                stored_as = tensors.items() if isinstance(tensors, dict) else ()
+                parts = {r: own for name, own in stored_as if isinstance(own, Array | list) and (r := role_of(name))}
+                if not parts:
                     continue
                 # Until 2024 a buffer was a list of buckets, under the gradients' dtype alone.
-                parts = {ROLES[name]: own for name, own in tensors.items() if name in ROLES}
                 stored = [array for own in parts.values() for array in (own if isinstance(own, list) else [own])]
                 bucket = {role: concatenate(own) if isinstance(own, list) else own for role, own in parts.items()}
                 if len({array.shape for array in bucket.values()}) != 1 or len(bucket[Role.MASTER].shape) != 1:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, DType
-from ckpttool.formats.megatron.layout.grid import DEGREES, FIRST, LAST, LAYOUT
-from ckpttool.formats.megatron.layout.settings import ARGUMENT_NAMES, Settings
+from ckpttool.formats.megatron.layout.grid import FIRST, LAST, LAYOUT
+from ckpttool.formats.megatron.layout.settings import ARGUMENT_NAMES, DEGREES, Settings
 
 _PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
 _FIELD_NAMES = {argument: field for field, argument in ARGUMENT_NAMES.items()} | {"norm_epsilon": "layernorm_epsilon"}

@@ -13,45 +13,39 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
-from ckpttool.core.state import ParameterState, Part
-from ckpttool.core.tensors import Role
-from ckpttool.formats.common.neutral import Counters, Schedule, require_family, with_masters
+from ckpttool.core.state import Part
+from ckpttool.formats.common.neutral import require_family, with_masters
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import RELEASE, step_folder_name
-from ckpttool.formats.megatron.buffers.flat import MOMENTUM
-from ckpttool.formats.megatron.convert import training as foreign_training
 from ckpttool.formats.megatron.convert.architecture import architecture_of, model_arguments, spelled_out
 from ckpttool.formats.megatron.convert.bridge import bridge_config
 from ckpttool.formats.megatron.convert.command_line import command_line
 from ckpttool.formats.megatron.convert.switches import unmatched
+from ckpttool.formats.megatron.convert.training import training_of
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job, arguments
 from ckpttool.formats.megatron.layout.objects import idle_extra_states
 from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import HEAD, Parameter, describe, stacks_of
-from ckpttool.formats.megatron.layout.settings import MODEL_SETTINGS, merged_settings
+from ckpttool.formats.megatron.layout.settings import MODEL_SETTINGS, BatchSizes, merged_settings
 from ckpttool.formats.megatron.layout.slots import Experts
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS
 from ckpttool.formats.megatron.write import options
-from ckpttool.formats.megatron.write.target import Target, job_like
-from ckpttool.formats.megatron.write.vocabulary import MULTIPLE, keeping_multiple
-from ckpttool.formats.megatron.write.writer import by_role, plan_job
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean, one_of
+from ckpttool.formats.megatron.write.options import ConvertSettings, StartSettings
+from ckpttool.formats.megatron.write.target import Target
+from ckpttool.formats.megatron.write.writer import by_role, job_files
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimensions_of
 from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.hf_config import given_architecture
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.counters import Counters
+from ckpttool.training.optimizers.builtin import ADAM, SGD
+from ckpttool.training.schedules import Schedule
+from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
-PARAMS_DTYPE = Setting("params_dtype", one_of("bf16", "fp16", "fp32"))
-TOKENIZER_TYPE = Setting("tokenizer_type", str)
-ADD_POSITION_EMBEDDING = Setting("add_position_embedding", boolean)
-_OWN_SETTINGS: tuple[Setting[Any], ...] = (
-    PARAMS_DTYPE,
-    TOKENIZER_TYPE,
-    ADD_POSITION_EMBEDDING,
-    *foreign_training.SETTINGS,
-)
 _USUAL_MULTIPLE = 128
 _USUAL_LENGTH = 4096
 _DROPOUTS = {
@@ -105,7 +99,7 @@ def _require_one_optimizer(source: Checkpoint) -> None:
     roles = {tensor.role for tensor in source.tensors.values() if tensor.is_optimizer_state}
     job = source.native if isinstance(source.native, Job) else None
     name = unusual_optimizer(job.optimizer, job.settings) if roles and job and job.optimizer else None
-    if name or {MOMENTUM, Role.EXP_AVG} <= roles:
+    if name or {*SGD.roles, ADAM.roles[0]} <= roles:
         raise UnsupportedError(
             f"the optimizer is {name or 'Muon beside Adam'}, whose state is not converted; "
             "--weights-only takes the weights without it"
@@ -113,8 +107,8 @@ def _require_one_optimizer(source: Checkpoint) -> None:
 
 
 def counters_of(source: Checkpoint) -> Counters:
-    state, settings = source.state, source.native.settings
-    batch, saved = settings.get("global_batch_size"), state.scheduler
+    state, sizes = source.state, BatchSizes.of(source.native.settings)
+    batch, saved = sizes.global_batch_size, state.scheduler
     schedule = None
     if batch and isinstance(saved, dict) and "num_steps" in saved:
         style = saved.get("lr_decay_style")
@@ -126,18 +120,18 @@ def counters_of(source: Checkpoint) -> Counters:
             total_steps=round(saved.get("lr_decay_steps", 0) / batch) or None,
             decay=style if style in ("constant", "linear", "cosine") else None,
         )
-    return Counters(state.step, schedule, state.consumed_samples, batch, settings.get("seq_length"), state.loss_scale)
+    return Counters(state.step, schedule, state.consumed_samples, batch, sizes.seq_length, state.loss_scale)
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
-    request.accept_only("Megatron", options.DEGREES, (*options.ALL, *_OWN_SETTINGS))
+    draft = Draft.of(request, "Megatron", "megatron", options.DEGREES, ConvertSettings)
     architecture = require_family(model, "Megatron")
-    like, size, resumes = job_like(request), dimensions_of(model), model.has_optimizer_state
-    if not resumes:
-        _refuse_training_settings(request)
-    model, dtype = _in_precision(model, request, like)
+    like, size, resumes = draft.like(Job, "Megatron"), dimensions_of(model), model.has_optimizer_state
+    model, dtype = _in_precision(model, draft, like) if resumes else _weights_alone(model, draft.given)
+    draft.assume(*model.assumptions)
     positions = model.weights[_POSITIONS].shape[0] if _POSITIONS in model.weights else None
-    launch: dict[str, Any] = model_arguments(architecture, size, positions) | _dropouts(architecture, like)
+    launch = draft.launch
+    launch |= model_arguments(architecture, size, positions) | _dropouts(architecture, like)
     flags = ["ungated" if "ungated" in size.features else "gated"]
     stored = from_neutral(model, _naming(), flags, with_tied_head=False)
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
@@ -151,18 +145,16 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     common: dict[str, Any] = {"checkpoint_version": 3.0}
     if counters.step is not None or resumes:
         common["iteration"] = counters.step or 0
-    assumptions, outcomes, optimizer, consumed = [*model.assumptions], {}, None, None
+    optimizer, consumed = None, None
     if resumes:
-        training = foreign_training.training_of(_states(stored, parameters), counters, request, like, dtype is FLOAT16)
+        vectors = {name for name, parameter in parameters.items() if parameter.is_vector}
+        training = training_of(draft, stored, vectors, counters, dtype is FLOAT16)
         optimizer, consumed = training.optimizer, training.consumed_samples
         common |= {"opt_param_scheduler": dict(training.scheduler), "num_floating_point_operations_so_far": 0}
-        launch |= training.arguments
-        assumptions += training.assumptions
-        if counters.schedule:
-            outcomes[Part.SCHEDULER] = _schedule_outcome(training, like)
-
-    real = request.get(options.VOCAB_SIZE) or architecture.vocab or size.rows
-    args = _arguments(like, request, dtype, real, size.rows) | launch
+    else:  # padding matters only to a run that goes on
+        draft.request = replace(request, allow_loss=request.allow_loss | {"vocab"})
+    real = draft.settle("vocab_size", source=architecture.vocab or size.rows)
+    args = _arguments(like, draft, dtype, real, size.rows) | launch
     if consumed is not None:
         args["consumed_train_samples"] = consumed
     args.pop("finetune", None)
@@ -173,16 +165,17 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     )
     job = replace(job, run_config=bridge_config(args, dtype), for_both_layers=True)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
-    result, target = plan_job(
-        job, by_role(stored.tensors.values()), _for_writer(request, like, real, size.rows, resumes), folder, {}
-    )
-    outcomes |= {part: outcome for part, outcome in result.outcomes.items() if part is not Part.OPTIMIZER}
-    launch |= result.launch
-    launch["command_line"] = command_line(_for_the_parser(launch, target))
+    if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):
+        # With no padding rule of the job's own, take one that keeps the rows as they are, or else adds fewest.
+        multiple = keeping_multiple(size.rows, request.tp or 1, real, _USUAL_MULTIPLE) or 1
+        draft.given = structs.replace(draft.given, make_vocab_size_divisible_by=multiple)
     if not (like or architecture.hf_config):
-        assumptions.append("the source records no dropout, so the job has none")
-    assumptions.append("to the command line add --load, the data, the tokenizer's files and the length of the run")
-    return replace(result, outcomes=outcomes, assumptions=(*assumptions, *result.assumptions), launch=launch)
+        draft.assume("the source records no dropout, so the job has none")
+    draft.assume("to the command line add --load, the data, the tokenizer's files and the length of the run")
+    files, target = job_files(job, by_role(stored.tensors.values()), draft, folder, {})
+    draft.outcomes.pop(Part.OPTIMIZER, None)
+    launch["command_line"] = command_line(_for_the_parser(launch, target))
+    return draft.plan(files, target.grid.topology, folder)
 
 
 def _dropouts(architecture: Architecture, like: Job | None) -> dict[str, float]:
@@ -214,42 +207,28 @@ def _for_the_parser(launch: Mapping[str, Any], target: Target) -> dict[str, Any]
     return required | dict(launch) | {"max_position_embeddings": max(length, launch.get("max_position_embeddings", 0))}
 
 
-def _refuse_training_settings(request: Request) -> None:
-    for key in sorted(request.settings.keys() & {s.key for s in (PARAMS_DTYPE, *foreign_training.SETTINGS)}):
-        remedy = "--dtype sets the type of the weights" if key == PARAMS_DTYPE.key else "give it to the job instead"
+def _weights_alone(model: Model, given: ConvertSettings) -> tuple[Model, DType]:
+    """They keep their type, since Megatron casts as it loads."""
+    for key in sorted(given.stated().keys() - StartSettings.keys_by_field().values()):
+        remedy = "--dtype sets the type of the weights" if key == "params_dtype" else "give it to the job instead"
         raise UsageError(f"--set {key} does not apply to weights without optimizer state; {remedy}")
+    return model, model.weights[EMBEDDING].dtype
 
 
-def _in_precision(model: Model, request: Request, like: Job | None) -> tuple[Model, DType]:
-    """Weights alone keep their type, since Megatron casts as it loads."""
-    own = model.weights[EMBEDDING].dtype
-    if not model.has_optimizer_state:
-        return model, own
-    roles = {tensor.role for tensor in model.tensors.values()}
-    if foreign := roles - {Role.MODEL, Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ}:
-        raise UnsupportedError(f"only Adam's state is converted to Megatron, not {some_of(sorted(foreign))}")
-    if len(moments := roles & {Role.EXP_AVG, Role.EXP_AVG_SQ}) == 1:
-        raise UnsupportedError(
-            f"only Adam's state is converted to Megatron, and this optimizer has {min(moments)} alone"
+def _in_precision(model: Model, draft: Draft[ConvertSettings], like: Job | None) -> tuple[Model, DType]:
+    draft.adopt_optimizer(model.tensors)
+    own, name, asked = model.weights[EMBEDDING].dtype, draft.given.params_dtype, draft.request.dtype
+    if name and asked not in (None, dtype_named(name)):
+        raise UsageError(f"--dtype {asked} contradicts --set params_dtype={name}")
+    if asked not in (None, BFLOAT16, FLOAT16, FLOAT32):
+        raise UsageError(f"--dtype {asked}: Megatron trains in bfloat16, float16 or float32")
+    asked = dtype_named(name) if name else asked
+    dtype = asked or (next(iter(like.parameters.values())).dtype if like else own if own.itemsize == 2 else BFLOAT16)
+    if dtype is not own and not asked:
+        draft.assume(
+            f"the job trains in {dtype}, with float32 masters that keep the source's values; see --set params_dtype"
         )
-    if asked := _asked_dtype(request):
-        dtype = asked
-    elif like:
-        dtype = next(iter(like.parameters.values())).dtype
-    else:
-        dtype = own if own.itemsize == 2 else BFLOAT16
-    note = f"the job trains in {dtype}, with float32 masters that keep the source's values; see --set params_dtype"
-    noted = replace(model, assumptions=(*model.assumptions, note)) if dtype is not own and not asked else model
-    return with_masters(noted, dtype), dtype
-
-
-def _asked_dtype(request: Request) -> DType | None:
-    name = request.get(PARAMS_DTYPE)
-    if name and request.dtype not in (None, dtype_named(name)):
-        raise UsageError(f"--dtype {request.dtype} contradicts --set params_dtype={name}")
-    if request.dtype not in (None, BFLOAT16, FLOAT16, FLOAT32):
-        raise UsageError(f"--dtype {request.dtype}: Megatron trains in bfloat16, float16 or float32")
-    return dtype_named(name) if name else request.dtype
+    return with_masters(model, dtype), dtype
 
 
 def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
@@ -263,50 +242,21 @@ def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
         raise UsageError(f"--like computes another model, with {spelled_out(names, like.settings)}")
 
 
-def _states(stored: Model, parameters: dict[str, Parameter]) -> dict[Parameter, ParameterState]:
-    return {parameters[name]: state for name, state in stored.parameters.items()}
-
-
-def _schedule_outcome(training: foreign_training.Training, like: Job | None) -> Outcome:
-    or_like = "" if like else ", or use --like"
-    if not training.has_schedule:
-        why = "its shape is unknown or is none of Megatron's, and a job with another schedule stops as it loads"
-        keys = "lr, min_lr, lr_decay_style, lr_warmup_iters and lr_decay_iters"
-        return Outcome(Fate.DROPPED, f"{why}; give the job's own with --set {keys}{or_like}")
-    if batch := training.arguments.get("global_batch_size"):
-        return Outcome(Fate.REMAPPED, f"counted in samples, {batch} to a step")
-    return Outcome(Fate.DROPPED, f"Megatron's scheduler counts samples, so give --set global_batch_size=N{or_like}")
-
-
-def _arguments(like: Job | None, request: Request, dtype: DType, real: int, rows: int) -> dict[str, Any]:
+def _arguments(like: Job | None, draft: Draft[ConvertSettings], dtype: DType, real: int, rows: int) -> dict[str, Any]:
     """Those of a job on one rank, whose padding rule gives the rows that the source has."""
     inherited = arguments(like.common) if like else {}
     args = {name: value for name, value in inherited.items() if name not in (*MODEL_SETTINGS, *_NOT_FROM_LIKE)}
-    if tokenizer := request.get(TOKENIZER_TYPE):
-        args["tokenizer_type"] = tokenizer
-    if (added := request.get(ADD_POSITION_EMBEDDING)) is not None:
-        args[ADD_POSITION_EMBEDDING.key] = added
+    args |= draft.given.stated(["tokenizer_type", "add_position_embedding"])
     if args.get("tokenizer_type") == "NullTokenizer":
         args.setdefault("null_tokenizer_eod_id", None)  # so that `vocab_size` counts the end-of-document token
     return args | {
         # RoPE ignores this, but a job stops if its own value is another.
         "add_position_embedding": args.get("add_position_embedding", True),
         "params_dtype": named("torch", dtype.name),
-        "optimizer": "adam",
+        "optimizer": draft.words.name,
         "transformer_impl": "transformer_engine",
         "tensor_model_parallel_size": 1,
         "ckpt_format": "torch_dist",
         "vocab_size": real,
         MULTIPLE: rows,
     }
-
-
-def _for_writer(request: Request, like: Job | None, real: int, rows: int, trained: bool) -> Request:
-    """Unless the job's padding rule is known, choose one that keeps the rows as they are, or else adds fewest."""
-    own = {setting.key for setting in _OWN_SETTINGS}
-    settings = {key: value for key, value in request.settings.items() if key not in own}
-    if not (like and like.settings.get(MULTIPLE)):
-        tp = request.tp or 1
-        settings.setdefault(MULTIPLE, str(keeping_multiple(rows, tp, real, _USUAL_MULTIPLE) or 1))
-    # Padding matters only to a run that goes on.
-    return replace(request, settings=settings, allow_loss=request.allow_loss | (set() if trained else {"vocab"}))

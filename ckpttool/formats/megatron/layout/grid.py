@@ -11,6 +11,7 @@ from math import prod
 from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
+from ckpttool.containers.typed import typed
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.limits import LAYERS, RANKS
@@ -22,20 +23,11 @@ from ckpttool.formats.megatron.layout.parameters import (
     Section,
     hybrid_pattern,
 )
-from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.formats.megatron.layout.settings import DEGREES, ParallelSizes, Settings
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 LAYOUT = "pipeline_model_parallel_layout"
 COUNT_EMBEDDING, COUNT_LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
-DEGREES = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "dp": "data_parallel_size",
-    "cp": "context_parallel_size",
-    "ep": "expert_model_parallel_size",
-    "etp": "expert_tensor_parallel_size",
-    "vpp": "virtual_pipeline_model_parallel_size",
-}
 _CHARACTERS_A_LAYER = 4  # at most, in a layout: `t*1|`
 _JOB = "the recorded job"
 
@@ -106,11 +98,9 @@ class Grid:
 
 def grid_of(settings: Settings, parameters: Iterable[Parameter], seen: Grid) -> Grid:
     """The recorded degrees, and for any that is not recorded what the files suggest."""
-    degrees = {axis: settings.get(name) or getattr(seen, axis) for axis, name in DEGREES.items()}
-    if not all(type(degree) is int and degree > 0 for degree in degrees.values()):
-        raise damaged(Code.LAYOUT_MISMATCH, f"the recorded parallel sizes are impossible: {degrees}")
-    if not settings.get(DEGREES["etp"]):
-        degrees["etp"] = degrees["tp"]
+    sizes = typed(settings, ParallelSizes, lambda why: damaged(Code.LAYOUT_MISMATCH, f"in the saved arguments, {why}"))
+    degrees = {axis: getattr(sizes, axis) or getattr(seen, axis) for axis in DEGREES}
+    degrees["etp"] = sizes.etp or degrees["tp"]
     dense, sparse = (prod(degrees[axis] for axis in axes) for axes in (("tp", "dp", "cp"), ("etp", "ep")))
     RANKS.check(degrees["pp"] * max(dense, sparse), _JOB)
     LAYERS.check(degrees["pp"] * degrees["vpp"], _JOB)

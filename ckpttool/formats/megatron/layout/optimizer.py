@@ -12,13 +12,14 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState
-from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
-from ckpttool.formats.adam import parameter_state
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Order
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.registry import tables
+from ckpttool.training.optimizers.state import hyperparameter_names, keeps_moments, parameter_state
 
 Group = Mapping[str, Any]
 IS_EXPERT = "is_expert_parallel"
@@ -128,8 +129,9 @@ def optimizer_disagreements(saved: Sequence[Saved]) -> Iterator[Finding]:
 
 
 def unusual_optimizer(optimizer: Optimizer, settings: Settings) -> str | None:
-    """The name of an optimizer that is not plain Adam or SGD."""
-    if (name := settings.get("optimizer", "adam")) not in ("adam", "sgd"):
+    """Returns the name of an optimizer that has no table for Megatron."""
+    known = (words.name for table in tables() if (words := table.frameworks.get("megatron")))
+    if "optimizer" in settings and (name := settings["optimizer"]) not in known:
         return str(name)
     mixed = len({group.get(ALGORITHM) for group in optimizer.groups}) > 1
     return "a chain of different optimizers" if mixed else None
@@ -160,8 +162,9 @@ def groups_for(parameter: Parameter, groups: Iterable[Group], settings: Settings
 
 def state_of(parameter: Parameter, roles: Collection[str], optimizer: Optimizer, settings: Settings) -> ParameterState:
     """With the settings on which all groups agree that a parameter with state in these `roles` may belong to."""
-    groups = [g for g in optimizer.groups if ("betas" in g) == (Role.EXP_AVG in roles)] or optimizer.groups
-    states = [parameter_state(group, None).settings for group in groups_for(parameter, groups, settings)]
+    groups = [g for g in optimizer.groups if keeps_moments(g) == (ADAM.roles[0] in roles)] or optimizer.groups
+    keys = hyperparameter_names(roles)
+    states = [parameter_state(group, None, keys).settings for group in groups_for(parameter, groups, settings)]
     first, *others = states or [{}]
     agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
     return ParameterState(optimizer.step, agreed)

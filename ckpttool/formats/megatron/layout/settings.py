@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Struct
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import as_number
-from ckpttool.formats.job_sizes import padded_rows
+from ckpttool.containers.typed import typed
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.megatron.convert.switches import unmatched
+from ckpttool.training.vocabulary import padded_rows
 
 Settings = Mapping[str, Any]
 
@@ -23,6 +28,15 @@ ARGUMENT_NAMES = {
     "num_buckets": "ddp_num_buckets",
     "pad_buckets_for_high_nccl_busbw": "ddp_pad_buckets_for_high_nccl_busbw",
     "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32",
+}
+DEGREES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "dp": "data_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
 }
 _SECTIONS = ("rng", "train", "optimizer", "ddp", "tokenizer", "checkpoint", "model")
 
@@ -42,6 +56,29 @@ _MODEL_SETTINGS = """
     low_freq_factor high_freq_factor old_context_len
 """
 MODEL_SETTINGS = _MODEL_SETTINGS.split()
+
+
+_Size = Annotated[int, msgspec.Meta(ge=0)] | None
+
+
+class ParallelSizes(Struct, frozen=True, rename=DEGREES):
+    tp: _Size = None
+    pp: _Size = None
+    dp: _Size = None
+    cp: _Size = None
+    ep: _Size = None
+    etp: _Size = None
+    vpp: _Size = None
+
+
+class BatchSizes(Struct, frozen=True):
+    global_batch_size: _Size = None
+    micro_batch_size: _Size = None
+    seq_length: _Size = None
+
+    @staticmethod
+    def of(settings: Settings) -> BatchSizes:
+        return typed(settings, BatchSizes, lambda why: UnsupportedError(f"in Megatron's saved arguments, {why}"), False)
 
 
 def merged_settings(args: Settings, run_config: Settings | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.state import Part
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.megatron.buffers.flat import ROLES
+from ckpttool.formats.megatron.buffers.flat import role_of
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
 from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, held
@@ -39,8 +39,8 @@ def read_fsdp(store: Store, run_config: Settings | None) -> Contents:
         match path:
             case ("model", str(name)) if array is not None and unwrapped(name) not in weights:
                 weights[unwrapped(name)] = Assembled(array)
-            case ("optimizer", "state", str(name), role) if array is not None and role in ROLES:
-                stored[ROLES[role], unwrapped(name)] = key
+            case ("optimizer", "state", str(name), slot) if array is not None and (role := role_of(slot)):
+                stored[role, unwrapped(name)] = key
             case _:
                 _put(rest, path, store.value(key) if array is None else array)
 

@@ -37,6 +37,8 @@ from ckpttool.formats.megatron.read.unknown_state import (
     outside_the_model,
     shared_leftover,
 )
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.registry import complete_table, must_fit_weight
 
 _States = Mapping[str, Mapping[str, Assembled]]
 
@@ -126,14 +128,16 @@ def _state_findings(parameters: Mapping[str, Parameter], states: _States, place:
             if name not in parameters:
                 message = "holds optimizer state for a weight that it lacks"
                 raise damaged(Code.TENSOR_MISSING, message, place.folder.path, tensor_key(Role.MODEL, name))
-            if array.shape != parameters[name].shape and role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ):
+            if array.shape != parameters[name].shape and must_fit_weight(role):
                 message = f"the shape {list(array.shape)} is not the weight's {list(parameters[name].shape)}"
                 raise damaged(Code.LAYOUT_MISMATCH, message, place.folder.path, tensor_key(role, name))
-    masters, means, squares = (states.get(role, {}).keys() for role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ))
-    narrow = {name for name in means if parameters[name].dtype is not FLOAT32} if masters else set()
-    lacking = {Role.MASTER: narrow - masters, Role.EXP_AVG: squares - means, Role.EXP_AVG_SQ: means - squares}
-    if not squares:  # an optimizer with one moment, such as Lion
-        del lacking[Role.EXP_AVG_SQ]
+    # An optimizer such as Lion has only the first of Adam's moments, so the second shows that both are needed.
+    roles = (complete_table(states.keys() - {Role.MASTER}) or ADAM).roles
+    holders = {name for role in roles for name in states.get(role, ())}
+    needed = dict.fromkeys(roles if states.get(roles[-1]) else (), holders)
+    if states.get(Role.MASTER):
+        needed = {Role.MASTER: {n for n in states.get(roles[0], ()) if parameters[n].dtype is not FLOAT32}, **needed}
+    lacking = {role: names - states.get(role, {}).keys() for role, names in needed.items()}
     if keys := tuple(tensor_key(role, name) for role, names in lacking.items() for name in sorted(names)):
         yield Finding(Code.TENSOR_MISSING, "lacks a part of the optimizer's state", place.folder.path, keys)
 

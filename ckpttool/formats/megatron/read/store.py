@@ -21,7 +21,7 @@ from ckpttool.core.state import Part
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.read import Store
 from ckpttool.formats.megatron import BACKEND, COMMON
-from ckpttool.formats.megatron.buffers.flat import ROLES
+from ckpttool.formats.megatron.buffers.flat import role_of
 from ckpttool.formats.megatron.layout.engine_layers import without_twins
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
@@ -72,8 +72,8 @@ def read_store(folder: Folder, run_config: Settings | None) -> Contents:
     states: dict[str, dict[str, Assembled]] = {}
     taken = {*model_keys, *stored.keys}
     for key in store.arrays:
-        if (match := _STATE_KEY.fullmatch(key)) and match[1] in ROLES:
-            by_name = states.setdefault(ROLES[match[1]], {})
+        if (match := _STATE_KEY.fullmatch(key)) and (role := role_of(match[1])):
+            by_name = states.setdefault(role, {})
             layers = {name: Assembled(array) for name, array in _layers(store, key, match[2])}
             # Two optimizers of a chain may each hold state for one weight. The second is then left over.
             if by_name.keys().isdisjoint(layers):

@@ -11,7 +11,7 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.dcp_store.read import Store
-from ckpttool.formats.megatron.buffers.flat import ROLES, FlatBuffer, coalesced_buffers, dtypes_in, without_gaps
+from ckpttool.formats.megatron.buffers.flat import FlatBuffer, coalesced_buffers, dtypes_in, role_of, without_gaps
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.objects import ObjectKey
 from ckpttool.formats.megatron.layout.optimizer import (
@@ -62,10 +62,11 @@ class StoredOptimizer:
             if (match := _RANK.fullmatch(parsed.name)) and match[3] in _OBJECTS and parsed.grid == (1,):
                 self._objects.setdefault(_Owner(int(match[1] or 0), int(match[2])), {})[match[3]] = key
         for key in store.arrays:
-            if (match := _RANK.fullmatch(key)) and (bucket := _BUCKET.fullmatch(match[3])) and bucket[4] in ROLES:
+            match = _RANK.fullmatch(key)
+            if match and (bucket := _BUCKET.fullmatch(match[3])) and (role := role_of(bucket[4])):
                 buffers = self._buckets.setdefault(_Owner(int(match[1] or 0), int(match[2])), {})
                 buffer = buffers.setdefault((int(bucket[1]), bucket[2]), {})
-                buffer.setdefault(int(bucket[3]), {})[ROLES[bucket[4]]] = key
+                buffer.setdefault(int(bucket[3]), {})[role] = key
 
         self._saved = {owner: self._saved_by(owner) for owner in sorted(self._objects.keys() | self._buckets.keys())}
         links = _links(common)

@@ -7,10 +7,9 @@ from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.formats.megatron.layout.grid import DEGREES
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.optimizer import Layout
-from ckpttool.formats.megatron.layout.settings import ARGUMENT_NAMES
+from ckpttool.formats.megatron.layout.settings import ARGUMENT_NAMES, DEGREES
 from ckpttool.formats.megatron.layout.training_state import sample_counters
 from ckpttool.formats.megatron.write.target import Target
 

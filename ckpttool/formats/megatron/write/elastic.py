@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.formats.megatron.layout.optimizer import Layout
+from ckpttool.formats.megatron.write.options import draft_for
 from ckpttool.formats.megatron.write.target import choose_target
-from ckpttool.formats.megatron.write.vocabulary import MULTIPLE
 from ckpttool.formats.plan import Request
+from ckpttool.training.vocabulary import MULTIPLE
 
 
 def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
@@ -16,7 +17,7 @@ def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
     is_by_rank = job.dataloaders or job.settings.get("data_parallel_random_init")
     if checkpoint.dialect != "torch_dist" or not is_whole or is_by_rank:
         return False
-    target = choose_target(job, request)
+    target = choose_target(job, draft_for(request))
     return bool(
         target.vocabulary_rows == job.vocabulary_rows
         and target.settings.get(MULTIPLE) == job.settings.get(MULTIPLE)

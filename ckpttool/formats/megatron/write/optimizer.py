@@ -8,14 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ckpttool.containers.pickle.inert import named
 from ckpttool.containers.torch.write import torch_segments
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
-from ckpttool.core.arrays.lazy import Array, constant, zeros
+from ckpttool.core.arrays.lazy import Array, zeros
 from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.errors import UnsupportedError
@@ -32,6 +30,8 @@ from ckpttool.formats.megatron.layout.settings import keeps_quantized_weights
 from ckpttool.formats.megatron.layout.slots import Modules, Rank, has_known_place, optimizer_ranks
 from ckpttool.formats.megatron.write.target import Target
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank, replica_count
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.state import step_tensor
 
 Arrays = Mapping[str, Mapping[str, Array]]
 """By role and name."""
@@ -77,9 +77,7 @@ class OptimizerWriter:
         if self.target.remainders:
             masters |= {p.name: remainder_of(cast(masters[p.name], FLOAT32)) for p in trained if p.dtype is BFLOAT16}
         if distributed and not states:  # saved before the first step
-            states = {
-                role: {p.name: zeros(FLOAT32, p.shape) for p in trained} for role in (Role.EXP_AVG, Role.EXP_AVG_SQ)
-            }
+            states = {role: {p.name: zeros(FLOAT32, p.shape) for p in trained} for role in ADAM.roles}
         return {Role.MASTER: masters, **states}
 
     def _chain(self) -> list[list[Group]]:
@@ -103,7 +101,7 @@ class OptimizerWriter:
         link = self._saved(groups)
         # Only torch's own Adam has this setting. It counts steps for each parameter, not in the group.
         if self.optimizer.step is not None and any("amsgrad" in group for group in groups):
-            step = constant(np.array(self.optimizer.step, np.float32))
+            step = step_tensor(self.optimizer.step)
             link["optimizer"] = {"state": {"common_step": step}, "param_groups": [dict(group) for group in groups]}
         return dict(link["optimizer"]) if all(p.dtype is FLOAT32 for p in self._trained) else link
 

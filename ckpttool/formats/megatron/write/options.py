@@ -1,43 +1,67 @@
-"""The writer's `--set` keys. All but the first three are Megatron's own arguments."""
+"""The writer's `--set` keys. Most are Megatron's own arguments."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
-from ckpttool.formats.megatron.layout.optimizer import Layout
-from ckpttool.formats.plan import Setting, boolean, count, one_of
+import msgspec
 
-WRITTEN_LAYOUTS = (Layout.FULLY_RESHARDABLE, Layout.DP_RESHARDABLE, Layout.NON_DISTRIBUTED)
-_implementation = one_of("local", "transformer_engine")
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.plan import Request
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.settings import Count, Settings
 
 DEGREES = ("tp", "pp", "dp", "ep", "vpp", "pp_layout")
-OPTIMIZER_FORMAT = Setting("optimizer_format", one_of(*(layout.value for layout in WRITTEN_LAYOUTS)))
-PARAMETER_ORDER = Setting("parameter_order", _implementation)
-CHECKPOINT_VERSION = Setting("checkpoint_version", one_of("3.0", "3.1"))
-ARGUMENTS: tuple[Setting[Any], ...] = (
-    Setting("transformer_impl", _implementation),
-    Setting("moe_grouped_gemm", boolean),
-    Setting("overlap_grad_reduce", boolean),
-    Setting("ddp_bucket_size", count),
-    Setting("accumulate_allreduce_grads_in_fp32", boolean),
-    Setting("make_vocab_size_divisible_by", count),
-    Setting("expert_tensor_parallel_size", count),
-    Setting("context_parallel_size", count),
-    Setting("micro_batch_size", count),
-)
-_moment_dtype = one_of("fp32", "fp16", "bf16", "fp8")
-PRECISION_AWARE = Setting("use_precision_aware_optimizer", boolean)
-PRECISION: tuple[Setting[Any], ...] = (
-    PRECISION_AWARE,
-    Setting("exp_avg_dtype", _moment_dtype),
-    Setting("exp_avg_sq_dtype", _moment_dtype),
-)
-VOCAB_SIZE = Setting("vocab_size", count)
-ALL: tuple[Setting[Any], ...] = (
-    OPTIMIZER_FORMAT,
-    PARAMETER_ORDER,
-    CHECKPOINT_VERSION,
-    VOCAB_SIZE,
-    *ARGUMENTS,
-    *PRECISION,
-)
+_MOMENT_DTYPES = ADAM.frameworks["megatron"].dtype_options
+PRECISION = ("use_precision_aware_optimizer", *_MOMENT_DTYPES)
+_Layers = Literal["local", "transformer_engine"]
+_MomentDtype = Literal["fp32", "fp16", "bf16", "fp8"]
+
+
+class JobArguments(Settings, frozen=True):
+    """These go into the stored arguments as they are."""
+
+    transformer_impl: _Layers | None = None
+    moe_grouped_gemm: bool | None = None
+    overlap_grad_reduce: bool | None = None
+    ddp_bucket_size: Count | None = None
+    accumulate_allreduce_grads_in_fp32: bool | None = None
+    make_vocab_size_divisible_by: Count | None = None
+    expert_tensor_parallel_size: Count | None = None
+    context_parallel_size: Count | None = None
+    micro_batch_size: Count | None = None
+
+
+class ReshardSettings(JobArguments, frozen=True):
+    optimizer_format: Literal["fully_reshardable", "dp_reshardable", "non_distributed"] | None = None
+    parameter_order: _Layers | None = None
+    checkpoint_version: Literal["3.0", "3.1"] | None = None
+    vocab_size: Count | None = None
+    use_precision_aware_optimizer: bool | None = None
+    first_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=_MOMENT_DTYPES[0])
+    second_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=_MOMENT_DTYPES[1])
+
+
+class StartSettings(ReshardSettings, frozen=True):
+    """A model from another framework takes these as well."""
+
+    tokenizer_type: str | None = None
+    add_position_embedding: bool | None = None
+
+
+class ConvertSettings(StartSettings, frozen=True):
+    """A run that goes on with its optimizer state takes these as well."""
+
+    params_dtype: Literal["bf16", "fp16", "fp32"] | None = None
+    global_batch_size: Count | None = None
+    peak_lr: float | None = msgspec.field(default=None, name="lr")
+    min_lr: float | None = None
+    decay: Literal["constant", "linear", "cosine"] | None = msgspec.field(default=None, name="lr_decay_style")
+    warmup_steps: int | None = msgspec.field(default=None, name="lr_warmup_iters")
+    total_steps: Count | None = msgspec.field(default=None, name="lr_decay_iters")
+    weight_decay: float | None = None
+
+
+def draft_for(request: Request) -> Draft[ReshardSettings]:
+    """Starts the plan of a reshard, and refuses the options that Megatron has no use for."""
+    return Draft.of(request, "Megatron", "megatron", DEGREES, ReshardSettings)

@@ -9,20 +9,22 @@ from typing import Any
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.dtypes import BFLOAT16
 from ckpttool.core.errors import UsageError
-from ckpttool.formats.job_sizes import largest_micro_batch
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron.buffers.resolve import likely_order
-from ckpttool.formats.megatron.layout.grid import DEGREES, Grid, hybrid_stage_settings, stage_settings
+from ckpttool.formats.megatron.layout.grid import Grid, hybrid_stage_settings, stage_settings
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.optimizer import Layout
 from ckpttool.formats.megatron.layout.parameters import HYBRID_PATTERN
-from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.formats.megatron.layout.settings import DEGREES, BatchSizes, Settings
 from ckpttool.formats.megatron.layout.slots import Order
-from ckpttool.formats.megatron.write import options
+from ckpttool.formats.megatron.write.options import PRECISION, JobArguments, ReshardSettings
 from ckpttool.formats.megatron.write.target_grid import target_grid
-from ckpttool.formats.megatron.write.vocabulary import MULTIPLE, target_vocabulary
-from ckpttool.formats.plan import Request
+from ckpttool.formats.megatron.write.vocabulary import target_vocabulary
+from ckpttool.training.batch import split_batch
+from ckpttool.training.vocabulary import MULTIPLE
 
-_FROM_LIKE = ("ddp_num_buckets", *(s.key for s in options.ARGUMENTS if not s.key.endswith("_parallel_size")))
+_FROM_LIKE = ("ddp_num_buckets", *(key for key in JobArguments.keys_by_field() if not key.endswith("_parallel_size")))
+_WRITTEN_LAYOUTS = (Layout.FULLY_RESHARDABLE, Layout.DP_RESHARDABLE, Layout.NON_DISTRIBUTED)
 _DTYPE_WORDS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.uint8": "fp8"}
 
 
@@ -35,87 +37,57 @@ class Target:
     order: Order
     version: float
     vocabulary_rows: int | None
-    launch: Mapping[str, Any]
-    """The arguments that the new job must be started with."""
     settings: Settings
-    """All that are known of it."""
-    assumptions: tuple[str, ...]
+    """All that are known of the new job."""
 
 
-def choose_target(job: Job, request: Request) -> Target:
-    request.accept_only("Megatron", options.DEGREES, options.ALL)
-    like = job_like(request)
+def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
+    """Adds the arguments that the new job must be started with to the draft."""
+    like, given = draft.like(Job, "Megatron"), draft.given.stated(JobArguments.keys_by_field())
     chosen = {name: like.settings[name] for name in _FROM_LIKE if name in like.settings} if like else {}
-    chosen |= _set_arguments(request) | _precision_arguments(job, like, request)
-
-    grid = target_grid(job, request, chosen)
-    layout = _layout(job, like, request)
-    vocabulary = target_vocabulary(job, grid.tp, chosen.get(MULTIPLE), request)
+    chosen |= {"overlap_grad_reduce": True, "ddp_num_buckets": None} if "ddp_bucket_size" in given else {}
+    chosen |= given | _precision_arguments(job, like, draft)
+    grid, remainders = target_grid(job, draft.request, chosen), _has_remainders(job, like, draft)
+    layout = _layout(job, like, draft, remainders)
+    rows, multiple = target_vocabulary(job, grid.tp, chosen.get(MULTIPLE), draft)
     launch = _parallel_arguments(job, grid) | {name: value for name, value in chosen.items() if value is not None}
-    if vocabulary and vocabulary.multiple:
-        launch[MULTIPLE] = vocabulary.multiple
-    batch, batch_remark = _batch({**job.settings, **chosen}, grid, "micro_batch_size" in request.settings)
-    launch |= batch | dict(_storage_arguments(job, layout))
+    launch |= {MULTIPLE: multiple} if multiple else {}
+    batch = BatchSizes.of({**job.settings, **chosen})
+    if (total := batch.global_batch_size) and (sizes := split_batch(draft, total, batch.micro_batch_size, grid.dp)):
+        launch |= {"global_batch_size": total, "micro_batch_size": sizes[0]}
+    launch |= _storage_arguments(job, layout)
     settings = {**job.settings, **chosen, **launch}
-    order, order_remark = _order(job, like, request, settings)
-    remarks = [vocabulary.remark if vocabulary else None, batch_remark]
     if layout is Layout.DP_RESHARDABLE:
-        remarks.append(order_remark)
         launch |= {name: settings[name] for name in ("overlap_grad_reduce", "ddp_bucket_size") if settings.get(name)}
-    elif options.PARAMETER_ORDER.key in request.settings:
-        remarks.append("no flat buffers are written, so the output suits every parameter_order")
-    rows = vocabulary.rows if vocabulary else None
-    version = _version(like or job, request, layout)
-    return Target(
-        grid,
-        layout,
-        _has_remainders(job, like, request),
-        order,
-        version,
-        rows,
-        launch,
-        settings,
-        tuple(filter(None, remarks)),
-    )
+    elif draft.given.parameter_order:
+        draft.assume("no flat buffers are written, so the output suits every parameter_order")
+    draft.launch |= launch
+    order = _order(job, like, draft, settings, is_needed=layout is Layout.DP_RESHARDABLE)
+    return Target(grid, layout, remainders, order, _version(like or job, draft, layout), rows, settings)
 
 
-def job_like(request: Request) -> Job | None:
-    if request.like is None:
-        return None
-    if not isinstance(request.like.native, Job):
-        raise UsageError(f"--like must be a Megatron checkpoint, not one of {request.like.format}")
-    return request.like.native
-
-
-def _precision_arguments(job: Job, like: Job | None, request: Request) -> dict[str, Any]:
+def _precision_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
     """The moments keep their stored type whatever these say, since the job narrows them as it loads."""
-    given = {setting.key: request.get(setting) for setting in options.PRECISION if setting.key in request.settings}
+    given = draft.given.stated(PRECISION)
     if given and not job.optimizer:
         raise UsageError(f"--set {min(given)} does not apply to weights without optimizer state")
     theirs = like.settings if job.optimizer and like and like.optimizer else {}
-    own = {setting.key: theirs[setting.key] for setting in options.PRECISION if setting.key in theirs} | given
-    switch = options.PRECISION_AWARE.key
+    own = {key: theirs[key] for key in PRECISION if key in theirs} | given
+    switch = "use_precision_aware_optimizer"
     narrow = [key for key, value in given.items() if key != switch and value != "fp32"]
     if narrow and not own.get(switch, job.settings.get(switch)):
         raise UsageError(f"--set {narrow[0]} needs --set use_precision_aware_optimizer=true")
     if not (own.get(switch) or job.settings.get(switch)):
         return {}
     # Megatron refuses narrow moments in any other optimizer.
-    plain_adam = {setting.key: "fp32" for setting in options.PRECISION} if own.get(switch) is False else {}
+    plain_adam = dict.fromkeys(PRECISION, "fp32") if own.get(switch) is False else {}
     return plain_adam | {name: _DTYPE_WORDS.get(str(plain(value)), value) for name, value in own.items()}
 
 
-def _set_arguments(request: Request) -> dict[str, Any]:
-    given = {setting.key: request.get(setting) for setting in options.ARGUMENTS if setting.key in request.settings}
-    if "ddp_bucket_size" in given:
-        return {"overlap_grad_reduce": True, "ddp_num_buckets": None} | given
-    return given
-
-
-def _has_remainders(job: Job, like: Job | None, request: Request) -> bool:
+def _has_remainders(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> bool:
     """Whether the new job keeps its masters as the 16 bits that its bf16 weights lack."""
     is_bf16 = any(parameter.dtype is BFLOAT16 for parameter in job.parameters.values())
-    if job.optimizer and (asked := request.get(options.PRECISION_AWARE)) is not None:
+    if job.optimizer and (asked := draft.given.use_precision_aware_optimizer) is not None:
         return asked and is_bf16  # Megatron's default, from Transformer Engine 2.1 on
     if not (job.optimizer and like and like.optimizer):
         return bool(job.optimizer and job.optimizer.remainders)
@@ -124,50 +96,51 @@ def _has_remainders(job: Job, like: Job | None, request: Request) -> bool:
     return like.optimizer.remainders
 
 
-def _layout(job: Job, like: Job | None, request: Request) -> Layout | None:
+def _layout(job: Job, like: Job | None, draft: Draft[ReshardSettings], remainders: bool) -> Layout | None:
     """A job cannot switch to or from the distributed optimizer as it loads, so by default that stays as it is."""
-    asked = request.get(options.OPTIMIZER_FORMAT)
+    asked = draft.given.optimizer_format
     if job.optimizer is None:
         if asked:
             raise UsageError("--set optimizer_format does not apply to weights without optimizer state")
         return None
-    if _has_remainders(job, like, request):
+    if remainders:
         if asked not in (None, Layout.DP_RESHARDABLE):
             raise UsageError("the precision-aware optimizer loads its 16-bit remainders from dp_reshardable only")
         return Layout.DP_RESHARDABLE
-    if request.get(options.PRECISION_AWARE):
-        if asked == Layout.NON_DISTRIBUTED:
+    if draft.given.use_precision_aware_optimizer:
+        if asked == Layout.NON_DISTRIBUTED.value:
             raise UsageError("the precision-aware optimizer is always distributed; leave out --set optimizer_format")
         return Layout(asked or Layout.FULLY_RESHARDABLE)
     if asked:
         return Layout(asked)
-    if like and like.optimizer and like.optimizer.layout in options.WRITTEN_LAYOUTS:
+    if like and like.optimizer and like.optimizer.layout in _WRITTEN_LAYOUTS:
         return like.optimizer.layout
     saved = (like and like.optimizer) or job.optimizer
     return Layout.NON_DISTRIBUTED if saved.layout is Layout.NON_DISTRIBUTED else Layout.FULLY_RESHARDABLE
 
 
-def _version(job: Job, request: Request, layout: Layout | None) -> float:
+def _version(job: Job, draft: Draft[ReshardSettings], layout: Layout | None) -> float:
     """Both releases load 3.0. Only the keys of flat buffers differ at 3.1, and those follow the job's own."""
-    if asked := request.get(options.CHECKPOINT_VERSION):
+    if asked := draft.given.checkpoint_version:
         return float(asked)
     return 3.1 if layout is Layout.DP_RESHARDABLE and job.common.get("checkpoint_version") == 3.1 else 3.0
 
 
-def _order(job: Job, like: Job | None, request: Request, settings: Settings) -> tuple[Order, str | None]:
-    """The order of parameters in flat buffers, and a remark if nothing but the settings speaks for it."""
-    likely = likely_order(settings)
+def _order(job: Job, like: Job | None, draft: Draft[ReshardSettings], settings: Settings, is_needed: bool) -> Order:
+    """Returns the order of parameters in flat buffers, and says so if nothing but the settings speaks for it."""
+    given, likely = draft.given, likely_order(settings)
     seen = next((one.optimizer.order for one in (like, job) if one and one.optimizer and one.optimizer.order), None)
     order = seen or likely
-    if request.settings.keys() & {"moe_grouped_gemm", "transformer_impl"}:
+    if given.transformer_impl or given.moe_grouped_gemm is not None:
         order = replace(order, experts=likely.experts)
-    if asked := request.get(options.PARAMETER_ORDER) or request.settings.get("transformer_impl"):
-        return Order(asked.strip().lower() != "local", order.experts, convolution_module=order.convolution_module), None
-    remark = (
-        f"flat buffers are written in {order}, going by the job's arguments. A job with another order loads them "
-        "scrambled, and without an error; see --set parameter_order and moe_grouped_gemm"
-    )
-    return order, None if seen else remark
+    if asked := given.parameter_order or given.transformer_impl:
+        return Order(asked != "local", order.experts, convolution_module=order.convolution_module)
+    if is_needed and not seen:
+        draft.assume(
+            f"flat buffers are written in {order}, going by the job's arguments. A job with another order loads them "
+            "scrambled, and without an error; see --set parameter_order and moe_grouped_gemm"
+        )
+    return order
 
 
 def _parallel_arguments(job: Job, grid: Grid) -> dict[str, Any]:
@@ -197,20 +170,6 @@ def _are_text(settings: Settings, names: Mapping[str, Any]) -> bool:
     """Whether the job's own way to state its stages can be given on a command line."""
     values = [settings.get(name) for name in names]
     return any(values) and all(isinstance(value, str | int | None) for value in values)
-
-
-def _batch(settings: Settings, grid: Grid, insists: bool) -> tuple[dict[str, int], str | None]:
-    """The largest micro batch, up to the job's own, that keeps the global batch."""
-    total, micro = settings.get("global_batch_size"), settings.get("micro_batch_size") or 1
-    if not total:
-        return {}, None
-    if insists and total % (micro * grid.dp):
-        raise UsageError(f"the global batch of {total} does not divide by micro batch {micro} x DP {grid.dp}")
-    if total % grid.dp:
-        remark = f"the global batch of {total} does not divide by DP {grid.dp}, so the new job needs another"
-        return {}, remark
-    micro = largest_micro_batch(total // grid.dp, micro)
-    return {"global_batch_size": total, "micro_batch_size": micro}, None
 
 
 def _storage_arguments(job: Job, layout: Layout | None) -> Iterator[tuple[str, Any]]:

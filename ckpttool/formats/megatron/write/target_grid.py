@@ -6,18 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.formats.megatron.layout.grid import (
-    COUNT_EMBEDDING,
-    COUNT_LOSS,
-    DEGREES,
-    Grid,
-    Stages,
-    layer_count,
-    stages_of,
-)
+from ckpttool.formats.megatron.layout.grid import COUNT_EMBEDDING, COUNT_LOSS, Grid, Stages, layer_count, stages_of
 from ckpttool.formats.megatron.layout.job import Job
-from ckpttool.formats.plan import Request, divisors, nearest, require_divisor
+from ckpttool.formats.megatron.layout.settings import DEGREES
+from ckpttool.formats.plan import Request, require_divisor
 
 # By a tensor that shows the kind of layer, the settings that count what its ranks divide.
 _COUNTED_BY_RANK = {

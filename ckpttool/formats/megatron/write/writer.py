@@ -13,8 +13,6 @@ from ckpttool.core.arrays.boxes import replaced
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import pad
-from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
@@ -22,6 +20,7 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.base import Place
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import (
     BACKEND,
     COMMON,
@@ -43,14 +42,17 @@ from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
 from ckpttool.formats.megatron.layout.training_state import step_of
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
+from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.common import changed_arguments, common_state, run_config_text
 from ckpttool.formats.megatron.write.optimizer import Arrays, Entries, OptimizerWriter
+from ckpttool.formats.megatron.write.options import ReshardSettings
 from ckpttool.formats.megatron.write.target import Target, choose_target
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
 from ckpttool.formats.megatron.write.weights_only import remaining_job
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.training.vocabulary import resized
 
-_BOTH = "both"
+_ENGINE, _BOTH = "transformer_engine", "both"
 _BACKEND = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -60,16 +62,17 @@ _BACKEND = {
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
+    draft = options.draft_for(request)
     arrays = by_role(tensor for tensor in source.tensors.values() if tensor.role != Role.EXTRA)
     copied = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items() if name in source.native.copied}
     job, launch = remaining_job(source)
     name = place.folder.name if place.run else ""
     if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
         name = step_folder_name(str(step_of(job) or RELEASE))
-    result, _ = plan_job(job, arrays, request, name, copied)
-    remarks = (f"copied as it is, and not understood: {state.reason}" for state in source.opaque)
-    result = replace(result, assumptions=(*result.assumptions, *remarks))
-    return replace(result, home="" if place.wrapped else name, launch={**result.launch, **launch})
+    files, target = job_files(job, arrays, draft, name, copied)
+    draft.assume(*(f"copied as it is, and not understood: {state.reason}" for state in source.opaque))
+    draft.launch |= launch
+    return draft.plan(files, target.grid.topology, "" if place.wrapped else name)
 
 
 def by_role(tensors: Iterable[Tensor]) -> Arrays:
@@ -79,18 +82,22 @@ def by_role(tensors: Iterable[Tensor]) -> Arrays:
     return arrays
 
 
-def plan_job(
-    job: Job, arrays: Arrays, request: Request, step_folder: str, copied: Mapping[str, Array]
-) -> tuple[Plan, Target]:
+def job_files(
+    job: Job, arrays: Arrays, draft: Draft[ReshardSettings], step_folder: str, copied: Mapping[str, Array]
+) -> tuple[list[OutputFile], Target]:
     """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
     _require_writable(job)
-    target = choose_target(job, request)
-    parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target)
+    target = choose_target(job, draft)
+    old, new = (
+        "local" if own.get("transformer_impl") == "local" else _ENGINE for own in (job.settings, target.settings)
+    )
+    if job.for_both_layers:
+        old, new = "local", new if "transformer_impl" in draft.launch else _BOTH
+    parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target.vocabulary_rows, old, new)
     grid, folder = target.grid, f"{step_folder}/" if step_folder else ""
 
     whole = WholeTensors(parameters, grid)
     entries: dict[str, TensorEntry | ValueEntry] = dict(whole.entries(arrays[Role.MODEL]))
-    old, new = _implementations(job, target)
     objects = with_engine_states(job.objects, parameters.values()) if old == "local" != new else job.objects
     entries |= {str(key): ValueEntry(torch_segments(load())) for key, load in objects.items()}
     entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
@@ -101,6 +108,7 @@ def plan_job(
         twins = tuple(parameter.key for parameter in moe_norms(parameters.values()))
         entries |= {engine_name(key): entry for key, entry in entries.items() if key.endswith(twins)}
     outcomes = dict(_outcomes(job, target))
+    draft.outcomes |= outcomes
     has_rng = bool(job.rng) and outcomes[Part.RNG].fate is not Fate.DROPPED
     if has_rng:
         entries.update(_rng_entries(job, grid))
@@ -118,7 +126,7 @@ def plan_job(
     files += store_files(entries, grid.world, folder)
     files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
     files += _pointers(job, step_folder)
-    return Plan(files, grid.topology, outcomes, step_folder, target.assumptions, target.launch), target
+    return files, target
 
 
 def _require_writable(job: Job) -> None:
@@ -145,14 +153,12 @@ def _rounded_for(target: Target, job: Job, arrays: Arrays) -> Arrays:
     return {**arrays, Role.MODEL: weights}
 
 
-def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Parameter], Arrays]:
+def _for_target(job: Job, arrays: Arrays, rows: int | None, old: str, new: str) -> tuple[dict[str, Parameter], Arrays]:
     """With the new job's vocabulary rows, and its name for the norm before each MoE layer."""
-    rows, old, new = target.vocabulary_rows, *_implementations(job, target)
     to_rename = set(moe_norms(job.parameters.values()) if new not in (old, _BOTH) else ())
-    resized = rows != job.vocabulary_rows
     changed: dict[str, Parameter] = {}
     for name, parameter in job.parameters.items():
-        if parameter.is_vocabulary and rows and resized:
+        if parameter.is_vocabulary and rows and rows != job.vocabulary_rows:
             parameter = replace(parameter, shape=replaced(parameter.shape, 0, rows))
         elif parameter in to_rename:
             renamed, leaf = (text.replace(MOE_NORMS[old], MOE_NORMS[new]) for text in (name, parameter.leaf))
@@ -160,24 +166,10 @@ def _for_target(job: Job, arrays: Arrays, target: Target) -> tuple[dict[str, Par
         changed[name] = parameter
 
     def fitted(name: str, array: Array) -> Array:
-        if changed[name].shape == job.parameters[name].shape:
-            return array
-        wanted = changed[name].shape[0]
-        return narrow(array, 0, 0, wanted) if wanted < array.shape[0] else pad(array, 0, wanted)
+        return array if changed[name].shape == job.parameters[name].shape else resized(array, changed[name].shape[0])
 
     moved = {role: {changed[n].name: fitted(n, array) for n, array in own.items()} for role, own in arrays.items()}
     return {parameter.name: parameter for parameter in changed.values()}, moved
-
-
-def _implementations(job: Job, target: Target) -> tuple[str, str]:
-    """The layers of the old job, and of the new."""
-    old, new = (
-        "local" if settings.get("transformer_impl") == "local" else "transformer_engine"
-        for settings in (job.settings, target.settings)
-    )
-    if job.for_both_layers:
-        return "local", new if "transformer_impl" in target.launch else _BOTH
-    return old, new
 
 
 def _outcomes(job: Job, target: Target) -> Iterator[tuple[Part, Outcome]]:

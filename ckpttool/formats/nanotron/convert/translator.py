@@ -10,14 +10,8 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
-from ckpttool.formats.common.neutral import (
-    Counters,
-    require_family,
-    target_rows,
-    with_masters,
-    with_rows,
-    without_masters,
-)
+from ckpttool.formats.common.neutral import require_family, target_rows, with_masters, with_rows, without_masters
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron.convert import training
 from ckpttool.formats.nanotron.convert.model_config import naming_for, native_config, needs_qwen2, neutral_architecture
 from ckpttool.formats.nanotron.layout import architecture, versions
@@ -26,15 +20,19 @@ from ckpttool.formats.nanotron.layout.job import Job
 from ckpttool.formats.nanotron.layout.names import Grid, Naming
 from ckpttool.formats.nanotron.layout.versions import NEW, OLD
 from ckpttool.formats.nanotron.read.reader import Saved
+from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write import target
-from ckpttool.formats.nanotron.write.writer import Remarks, planned
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request, Setting, boolean, one_of
+from ckpttool.formats.nanotron.write.target import ConvertSettings
+from ckpttool.formats.nanotron.write.writer import planned
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Model, dimensions_of
 from ckpttool.mapping.translate import from_neutral, to_neutral
+from ckpttool.training.batch import consumed_samples, settled_batch
+from ckpttool.training.counters import Counters
+from ckpttool.training.optimizers.registry import slot_roles
+from ckpttool.training.settings import Settings
+from ckpttool.training.vocabulary import MULTIPLE, padded_rows
 
-MODEL_CLASS = Setting("model_class", one_of("llama", "qwen2"))
-MASTERS = Setting("accumulate_grad_in_fp32", boolean)
-SETTINGS = (*target.SETTINGS, MODEL_CLASS, MASTERS, training.LEARNING_RATE, training.WEIGHT_DECAY)
 # A job that has one of these wrong may load the checkpoint all the same.
 _EASILY_MISSED = ("is_qwen2_config", "vocab_size", "rope_interleaved", "rope_theta", "rms_norm_eps", "no_rope_layer")
 
@@ -50,36 +48,34 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def counters_of(source: Checkpoint) -> Counters:
     saved: Saved = source.native
-    config, stages = saved.documents.run_config, saved.documents.metas.get(STAGES)
-    batch = target.batch_of(config)
+    config, stages = RunConfig.of(saved.documents.run_config), saved.documents.metas.get(STAGES)
     return Counters(
         step=source.state.step,
         schedule=training.schedule_of(saved),
         consumed_samples=source.state.consumed_samples,
-        global_batch=batch.total if batch else None,
-        sequence_length=setting(config, "tokens.sequence_length") or (stages and stages[-1].get("sequence_length")),
+        global_batch=config.batch,
+        sequence_length=config.tokens.sequence_length or (stages and stages[-1].get("sequence_length")),
     )
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
-    request.accept_only("nanotron", target.OPTIONS, SETTINGS)
+    draft = Draft.of(request, "nanotron", "nanotron", target.OPTIONS, ConvertSettings)
     require_family(model, "nanotron")
-    if request.like and request.like.format != "nanotron":
-        raise UsageError(f"--like has to be a checkpoint of the nanotron job, and this one is {request.like.format}'s")
-    like: Saved | None = request.like.native if request.like else None
-    remarks = Remarks()
-    version, grid = _version(like, request, remarks), target.target_grid(request, Grid(1, 1, 1))
-    resumes = any(tensor.is_optimizer_state and tensor.role != Role.MASTER for tensor in model.tensors.values())
+    like, say = draft.like(Saved, "nanotron"), f"the checkpoint version (nanotron 0.4 from PyPI needs {OLD})"
+    version = draft.settle("version", like=like and like.documents.version, default=NEW, say=say)
+    if version not in versions.VERSIONS:
+        raise UsageError(f"--like is of version {version}, which cannot be written; --set version={OLD} or {NEW}")
+    grid, resumes = target.target_grid(request, Grid(1, 1, 1)), bool(slot_roles(model.tensors))
     if resumes:
-        training.require_adam(model)
-        model = _in_precision(model, request, remarks)
+        draft.adopt_optimizer(model.tensors)
+        training.require_all_trained(model, draft.optimizer.roles)
+        model = _in_precision(model, draft)
     else:
-        dropped = Outcome(Fate.DROPPED, "nanotron loads it only together with the optimizer's moments")
-        remarks.outcomes |= dict.fromkeys((Part.OPTIMIZER, Part.SCHEDULER, Part.DATA), dropped)
-    model = _with_vocabulary(model, grid, like, request, remarks)
-    config = _model_config(model, version, like, request, remarks)
-    remarks.notes += model.assumptions
-
+        why = "nanotron loads it only together with the optimizer's moments"
+        draft.dropped(why, Part.OPTIMIZER, Part.SCHEDULER, Part.DATA)
+    model = _with_vocabulary(model, grid, like, draft)
+    config = _model_config(model, version, like, draft)
+    draft.assume(*model.assumptions)
     stored = from_neutral(model, naming_for(config), with_tied_head=False)
     layout = architecture.architecture_of(config)
     assert layout is not None
@@ -91,77 +87,66 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         group_per_parameter=version == NEW,
         arrangement=layout.arranged(grid.tp, grid.pp),
         arrays=_arrays(stored, resumes),
-        trained=training.trained_parameters(stored, counters, version, like, request, remarks.notes) if resumes else {},
+        trained=training.trained_parameters(draft, stored, counters, version, like) if resumes else {},
         scheduler=None,
         metadata=None,
         model_config=config,
         run_config=None,
     )
-    return planned(_with_progress(job, counters, like, request, remarks), layout, remarks, in_run_folder=resumes)
+    return planned(_with_progress(job, counters, like, draft), layout, draft, in_run_folder=resumes)
 
 
-def _version(like: Saved | None, request: Request, remarks: Remarks) -> str:
-    version = request.get(target.VERSION) or (like.documents.version if like else None)
-    if version is None:
-        remarks.notes.append(f"the checkpoint version is {NEW}; nanotron 0.4 from PyPI needs --set version={OLD}")
-    elif version not in versions.VERSIONS:
-        raise UsageError(f"--like is of version {version}, which cannot be written; --set version={OLD} or {NEW}")
-    return version or NEW
-
-
-def _in_precision(model: Model, request: Request, remarks: Remarks) -> Model:
-    like = request.like
-    wanted = request.get(MASTERS)
-    if wanted is None:
-        wanted = not like or not like.state.parameters or bool(like.role(Role.MASTER))
-    if not wanted:
+def _in_precision(model: Model, draft: Draft[ConvertSettings]) -> Model:
+    like = draft.request.like
+    has_masters = bool(like.role(Role.MASTER)) if like and like.state.parameters else None
+    if not draft.settle("accumulate_grad_in_fp32", like=has_masters, default=True):
         if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
-            remarks.notes.append("the job keeps no masters, so they become its weights, in float32")
+            draft.assume("the job keeps no masters, so they become its weights, in float32")
         return without_masters(model)
     own = model.weights[EMBEDDING].dtype
     theirs = like.get(Role.MODEL, architecture.EMBEDDING) if like else None
-    dtype = request.dtype or (theirs.dtype if theirs else own if own.itemsize == 2 else BFLOAT16)
+    dtype = draft.request.dtype or (theirs.dtype if theirs else own if own.itemsize == 2 else BFLOAT16)
     if dtype is not own:
-        remarks.remapped(Part.WEIGHTS, f"{dtype} weights are rounded from float32 masters, which keep every bit")
+        draft.remapped(Part.WEIGHTS, f"{dtype} weights are rounded from float32 masters, which keep every bit")
     return with_masters(model, dtype)
 
 
-def _with_vocabulary(model: Model, grid: Grid, like: Saved | None, request: Request, remarks: Remarks) -> Model:
+def _with_vocabulary(model: Model, grid: Grid, like: Saved | None, draft: Draft[ConvertSettings]) -> Model:
     run_config, model_config = (like.documents.run_config, like.documents.model_config) if like else (None, None)
-    multiple = request.get(target.VOCAB_MULTIPLE)
-    multiple = multiple or setting(run_config, "model.make_vocab_size_divisible_by") or 1
-    size = request.get(target.VOCAB_SIZE) or setting(model_config, "vocab_size")
-    stored, unit = model.weights[EMBEDDING].shape[0], grid.tp * multiple
-    rows = -(-(size or target_rows(model, request)) // unit) * unit
+    multiple = draft.settle(MULTIPLE, like=RunConfig.of(run_config).make_vocab_size_divisible_by) or 1
+    size = draft.settle(
+        "vocab_size", like=setting(model_config, "vocab_size"), source=target_rows(model, draft.request)
+    )
+    stored, rows = model.weights[EMBEDDING].shape[0], padded_rows(size, multiple, grid.tp)
     if rows != stored:
-        remarks.remapped(Part.WEIGHTS, f"{stored} vocabulary rows become {rows}")
-    remarks.launch["model.make_vocab_size_divisible_by"] = multiple
-    return with_rows(model, rows, request, f"keep them with --set {target.VOCAB_SIZE.key}={stored}")
+        draft.remapped(Part.WEIGHTS, f"{stored} vocabulary rows become {rows}")
+    draft.launch["model.make_vocab_size_divisible_by"] = multiple
+    return with_rows(model, rows, draft.request, f"keep them with --set vocab_size={stored}")
 
 
-def _model_config(model: Model, version: str, like: Saved | None, request: Request, remarks: Remarks) -> Document:
+def _model_config(model: Model, version: str, like: Saved | None, draft: Draft[ConvertSettings]) -> Document:
     assert model.architecture is not None
     size, theirs = dimensions_of(model), like.documents.model_config if like else None
-    chosen = request.get(MODEL_CLASS) or (theirs and ("qwen2" if theirs.get("is_qwen2_config") else "llama"))
+    chosen = draft.settle("model_class", like=theirs and ("qwen2" if theirs.get("is_qwen2_config") else "llama"))
     if chosen == "llama" and needs_qwen2(size):
         raise UsageError(
             "nanotron's Llama has no biases, experts, sliding window or layers without RoPE; its Qwen2 has"
         )
-    interleaved = request.get(target.ROPE_INTERLEAVED)
+    interleaved = draft.given.rope_interleaved
     if version == OLD and interleaved is False:
         raise UsageError(f"RoPE is always interleaved in nanotron {OLD}")
     if interleaved is None:
         interleaved = version == OLD or bool(theirs and naming_for(theirs).interleaved_rope)
     qwen2 = chosen == "qwen2" or needs_qwen2(size)
-    config = native_config(model.architecture, size, qwen2, interleaved, remarks.notes)
+    config = native_config(model.architecture, size, qwen2, interleaved, draft.assumptions)
     if not chosen:
-        remarks.notes.append(f"the model is nanotron's {'Qwen2' if qwen2 else 'Llama'}, which sets the parameter order")
+        draft.assume(f"the model is nanotron's {'Qwen2' if qwen2 else 'Llama'}, which sets the parameter order")
     if theirs:
         if not size.intermediate:  # no layer is dense, but the stages are cut by this width all the same
             config["intermediate_size"] = theirs.get("intermediate_size", config["intermediate_size"])
         _require_same_model(config, versions.with_implied_settings(theirs))
     config = versions.old_model_config(config) if version == OLD else config
-    remarks.launch |= {f"model.model_config.{key}": config[key] for key in _EASILY_MISSED if key in config}
+    draft.launch |= {f"model.model_config.{key}": config[key] for key in _EASILY_MISSED if key in config}
     return config
 
 
@@ -183,70 +168,61 @@ def _arrays(stored: Model, resumes: bool) -> dict[str, dict[str, Array]]:
     return arrays
 
 
-def _with_progress(job: Job, counters: Counters, like: Saved | None, request: Request, remarks: Remarks) -> Job:
+def _with_progress(job: Job, counters: Counters, like: Saved | None, draft: Draft[ConvertSettings]) -> Job:
     """Add the counters, the scheduler and a `config.yaml`."""
     theirs = like.documents.run_config if like else None
-    step = counters.step or max((own.step or 0 for own in job.trained.values()), default=0)
-    length = request.get(target.SEQUENCE_LENGTH) or setting(theirs, "tokens.sequence_length")
-    length = length or counters.sequence_length
-    if not length:
-        length = job.model_config["max_position_embeddings"]
-        if job.trained:
-            remarks.notes.append(f"the job's sequences have {length} tokens; --set sequence_length changes that")
-    remarks.launch |= target.grid_settings(job.grid, theirs)
+    their, step = RunConfig.of(theirs), counters.step or max((own.step or 0 for own in job.trained.values()), default=0)
+    length = draft.settle(
+        "sequence_length",
+        like=their.tokens.sequence_length,
+        source=counters.sequence_length or None,
+        default=job.model_config["max_position_embeddings"],
+        say="the length of the job's sequences" * bool(job.trained),
+    )
+    draft.launch |= target.grid_settings(job.grid, their.parallelism)
     samples = 0
     if job.trained:
-        samples = _samples(job, step, counters, theirs, request, remarks)
-        remarks.launch |= {"tokens.sequence_length": length, "optimizer.zero_stage": int(job.grid.zero)}
-        remarks.launch |= training.optimizer_settings(job.trained, job.version, job.has_masters)
-        if not setting(theirs, training.SCHEDULER):
-            peak = remarks.launch[f"{training.SCHEDULER}.learning_rate"]
-            shape = training.schedule_settings(counters.schedule, peak, remarks.notes)
-            remarks.launch |= {f"{training.SCHEDULER}.{key}": value for key, value in shape.items()}
+        samples = _samples(job.grid, replace(counters, step=step), their, draft)
+        draft.launch |= {"tokens.sequence_length": length, "optimizer.zero_stage": int(job.grid.zero)}
+        draft.launch |= training.optimizer_settings(job, draft.words)
+        if their.learning_rate_scheduler is None:
+            shape = training.schedule_settings(
+                counters.schedule, draft.launch[f"{training.SCHEDULER}.learning_rate"], draft
+            )
+            draft.launch |= {f"{training.SCHEDULER}.{key}": value for key, value in shape.items()}
         position = counters.schedule.position if counters.schedule else step
-        remarks.remapped(Part.OPTIMIZER, "one parameter group" + " for each parameter" * job.group_per_parameter)
+        draft.remapped(Part.OPTIMIZER, "one parameter group" + " for each parameter" * job.group_per_parameter)
         if counters.schedule:
-            remarks.remapped(Part.SCHEDULER, f"a LambdaLR at step {position}")
+            draft.remapped(Part.SCHEDULER, f"a LambdaLR at step {position}")
         if counters.loss_scale not in (None, 1):
-            remarks.notes.append(f"nanotron does not scale the loss, so the scale of {counters.loss_scale} is left out")
+            draft.assume(f"nanotron does not scale the loss, so the scale of {counters.loss_scale} is left out")
         job = replace(job, scheduler=training.scheduler_state(job.trained, position, job.version))
 
     metadata = {"version": OLD, "tp": job.grid.tp, "dp": job.grid.dp, "metas": {STEP: step, SAMPLES: samples}}
     if job.version == NEW:
         metadata = versions.new_metadata(metadata, length, versions.dataset_name(theirs))
-    config = _run_config(job, theirs, counters, remarks)
+    config = _run_config(job, theirs, counters, draft)
     config = target.with_settings(config, {"general.step": step, f"general.{SAMPLES}": samples})
     return replace(job, metadata=metadata, run_config=config)
 
 
-def _samples(
-    job: Job, step: int, counters: Counters, theirs: Document | None, request: Request, remarks: Remarks
-) -> int:
+def _samples(grid: Grid, counters: Counters, like: RunConfig, draft: Draft[Settings]) -> int:
     """Also settles the batch."""
-    total = counters.global_batch
-    if not total and step and counters.consumed_samples and counters.consumed_samples % step == 0:
-        total = counters.consumed_samples // step
-    batch = target.batch_of(theirs) or (target.Batch(total, 1) if total else None)
-    if batch and total not in (None, batch.total):
-        remarks.notes.append(f"the global batch is that of --like, {batch.total}; the source's was {total}")
-    engine = setting(theirs, "parallelism.pp_engine")
-    remarks.launch |= target.batch_settings(batch, job.grid, engine, request, remarks.notes)
+    total = settled_batch(draft, counters.batch, like.batch)
+    draft.launch |= target.batch_settings(draft, total, like, grid)
     if counters.consumed_samples is not None:
-        remarks.remapped(Part.DATA, f"{counters.consumed_samples} samples are skipped in the job's own data order")
-        return counters.consumed_samples
-    if size := total or request.get(target.GLOBAL_BATCH) or (batch.total if batch else None):
-        remarks.notes.append(f"{step} steps of {size} have consumed {step * size} samples")
-        return int(step * size)
-    remarks.notes.append("the source counts no samples, so the data starts anew; --set global_batch_size derives them")
-    return 0
+        draft.remapped(Part.DATA, f"{counters.consumed_samples} samples are skipped in the job's own data order")
+    if (samples := consumed_samples(draft, counters, total)) is None:
+        draft.assume("the source counts no samples, so the data starts anew; --set global_batch_size derives them")
+    return samples or 0
 
 
-def _run_config(job: Job, theirs: Document | None, counters: Counters, remarks: Remarks) -> Document:
+def _run_config(job: Job, theirs: Document | None, counters: Counters, draft: Draft[ConvertSettings]) -> Document:
     """That of `--like`, or else the sections that the launch settings fill."""
     if theirs:
         if job.version == NEW:
             return versions.new_run_config(theirs)
-        return versions.old_run_config(theirs, 0, remarks.notes) if STAGES in theirs else theirs
+        return versions.old_run_config(theirs, 0, draft.assume) if STAGES in theirs else theirs
     config: Document = {
         "general": {"project": "converted"},
         "parallelism": {},
@@ -257,10 +233,8 @@ def _run_config(job: Job, theirs: Document | None, counters: Counters, remarks: 
         return config
     adam = {"torch_adam_is_fused": True}
     config["optimizer"] = {"clip_grad": None, "learning_rate_scheduler": {}}
-    config["optimizer"] |= adam if job.version == OLD else {"optimizer_factory": {"name": "adamW", **adam}}
-    if "tokens.micro_batch_size" in remarks.launch:
+    config["optimizer"] |= adam if job.version == OLD else {"optimizer_factory": {"name": draft.words.name, **adam}}
+    if "tokens.micro_batch_size" in draft.launch:
         config["tokens"] = {"train_steps": (counters.schedule and counters.schedule.total_steps) or counters.step or 0}
-    remarks.notes.append(
-        "config.yaml lacks the job's data, clipping and length; --like takes all settings from the job"
-    )
+    draft.assume("config.yaml lacks the job's data, clipping and length; --like takes all settings from the job")
     return config

@@ -10,14 +10,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
 
 from ckpttool.containers.text import as_number, read_json, read_yaml
-from ckpttool.core.errors import DamagedError
+from ckpttool.containers.typed import typed
+from ckpttool.core.errors import DamagedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.layout.names import SHARED_SCHEDULER, Grid, Naming, WeightName, parse_optimizer
+from ckpttool.formats.nanotron.schema import Metadata, OptimizerConfig
 from ckpttool.storage.files import File, Folder
 
 ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
@@ -56,32 +61,37 @@ def setting(config: Mapping[str, Any] | None, path: str) -> Any:
 
 
 def read_documents(folder: Folder, findings: list[Finding]) -> Documents:
-    def read(path: str, parse: Callable[[File], Document], fault: Callable[[Document], str | None]) -> Document | None:
-        if not (file := folder.find(path)):
-            return None
+    def read(path: str, parse: Callable[[File], Document]) -> Document | None:
         try:
-            document = parse(file)
+            return parse(file) if (file := folder.find(path)) else None
         except DamagedError as error:
             findings.extend(error.findings)
             return None
-        if cause := fault(document):
-            findings.append(Finding(Code.FILE_CORRUPT, cause, file.path))
-            return None
-        return document
 
     findings += _absences(folder)
     documents = Documents(
-        read(METADATA, read_json, _metadata_fault),
-        read(MODEL_CONFIG, read_json, lambda config: None if config else "has no settings"),
-        read(RUN_CONFIG, _read_run_config, _run_config_fault),
-        read(OPTIMIZER_CONFIG, read_json, _optimizer_config_fault),
+        read(METADATA, partial(_read_as, Metadata)),
+        read(MODEL_CONFIG, partial(_read_as, Annotated[Document, msgspec.Meta(min_length=1)])),
+        read(RUN_CONFIG, _read_run_config),
+        read(OPTIMIZER_CONFIG, partial(_read_as, OptimizerConfig, strict=False)),
     )
     findings += _counter_faults(documents, folder)
     return documents
 
 
+def _read_as(kind: Any, file: File, strict: bool = True) -> Document:
+    document = read_json(file)
+    typed(document, kind, lambda cause: damaged(Code.FILE_CORRUPT, f"is not valid: {cause}", file.path), strict)
+    return document
+
+
 def _read_run_config(file: File) -> Document:
-    return {key: _with_numbers(key, value) for key, value in read_yaml(file).items()}
+    config = {key: _with_numbers(key, value) for key, value in read_yaml(file).items()}
+    # YAML that was cut short is often still YAML. These come late in the file, and nanotron requires them.
+    for path in ("model.model_config", "parallelism.dp", "parallelism.pp", "parallelism.tp"):
+        if setting(config, path) is None:
+            raise damaged(Code.FILE_CORRUPT, f"has no {path}; was it cut short?", file.path)
+    return config
 
 
 def _with_numbers(key: object, value: Any) -> Any:
@@ -110,43 +120,6 @@ def _absences(folder: Folder) -> Iterator[Finding]:
     elif "lr_scheduler" in folder.folders:
         message = "is missing, although a scheduler was saved: only the weights can be loaded"
         yield Finding(Code.FORMAT_REMARK, message, folder.path_of("optimizer"))
-
-
-def _is_count(value: Any, least: int = 0) -> bool:
-    return type(value) is int and value >= least
-
-
-def _metadata_fault(metadata: Document) -> str | None:
-    metas, version = metadata.get("metas"), metadata.get("version")
-    if not isinstance(version, str) or not all(part.isdecimal() for part in version.split(".")):
-        return "has no valid version"
-    if not (_is_count(metadata.get("tp"), 1) and _is_count(metadata.get("dp"), 1) and isinstance(metas, dict)):
-        return "lacks metas, or tp and dp as whole numbers"
-    if metas and not (_is_count(metas.get(STEP)) and _is_count(metas.get(SAMPLES))):
-        return f"lacks {STEP} or {SAMPLES}"
-    stages = metas.get(STAGES) or []
-    if not isinstance(stages, list) or not all(_is_stage(stage) for stage in stages):
-        return f"has damaged {STAGES}"
-    current = metas.get("last_stage_idx")
-    if stages and current is not None and not (_is_count(current) and current < len(stages)):
-        return f"has {len(stages)} data stages, and last_stage_idx {current}"
-    return None
-
-
-def _is_stage(stage: Any) -> bool:
-    tokens = setting(stage, TOKENS_BY_FOLDER) or {}
-    return _is_count(setting(stage, SAMPLES)) and isinstance(tokens, dict) and all(map(_is_count, tokens.values()))
-
-
-def _run_config_fault(config: Document) -> str | None:
-    # YAML that was cut short is often still YAML. These come late in the file, and nanotron requires them.
-    needed = ["model.model_config", "parallelism.dp", "parallelism.pp", "parallelism.tp"]
-    return next((f"has no {path}; was it cut short?" for path in needed if setting(config, path) is None), None)
-
-
-def _optimizer_config_fault(config: Document) -> str | None:
-    sizes = [str(setting(config, f"parallelism.{axis}_size")) for axis in ("tp", "pp", "dp")]
-    return None if all(size.isdecimal() and int(size) for size in sizes) else "lacks the TP, PP or DP size"
 
 
 def _counter_faults(documents: Documents, folder: Folder) -> Iterator[Finding]:

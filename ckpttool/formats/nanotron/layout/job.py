@@ -9,14 +9,13 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-import numpy as np
 import yaml
 
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.containers.torch.tensors import TorchTensor
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.boxes import even_split
-from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.views import narrow
@@ -29,6 +28,7 @@ from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank, random_pa
 from ckpttool.formats.nanotron.read.optimizer import MASTERS, Trained
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
 from ckpttool.formats.nanotron.read.weights import DATA
+from ckpttool.training.optimizers.state import step_tensor
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _optimizer_state(job: Job, rank: Rank) -> dict[str, Any]:
     states = {}
     for name in mine:
         step = job.trained[name].step
-        state = {} if step is None else {"step": constant(np.array(step, np.float32))}
+        state = {} if step is None else {"step": step_tensor(step)}
         # Each is a tensor of its own: one array written twice would load as one, and be updated twice.
         state |= {r: TorchTensor(part(name, r)) for r in job.arrays[name] if r not in (Role.MODEL, Role.MASTER)}
         if state:

@@ -6,7 +6,7 @@ nanotron parses its configuration strictly, so a key that the target does not kn
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool.core.errors import UsageError
@@ -20,6 +20,8 @@ from ckpttool.formats.nanotron.layout.documents import (
     Document,
     setting,
 )
+from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.state import keeps_moments
 
 OLD, NEW = VERSIONS = "1.2", "1.5"
 
@@ -32,7 +34,8 @@ _IMPLIED = {
     "z_loss_enabled": False,
     "z_loss_coefficient": 0.0001,
 }
-_ADAM = ("adam_beta1", "adam_beta2", "adam_eps", "torch_adam_is_fused")
+_WORDS = ADAM.frameworks["nanotron"]
+_ADAM = (*_WORDS.arguments(ADAM.hyperparameters), "torch_adam_is_fused")
 _OLD_KEYS = {
     "general": "project run seed step consumed_train_samples benchmark_csv_path ignore_sanity_checks",
     "parallelism": "dp pp tp pp_engine tp_mode tp_linear_async_communication expert_parallel_size",
@@ -106,7 +109,7 @@ def dataset_name(run_config: Mapping[str, Any] | None) -> str:
     return name if isinstance(name, str) else "data"
 
 
-def old_run_config(run_config: Mapping[str, Any], stage_index: int, notes: list[str]) -> Document:
+def old_run_config(run_config: Mapping[str, Any], stage_index: int, assume: Callable[[str], None]) -> Document:
     """1.2 has one dataset, so it gets that of the current stage."""
     config: Document = {"profiler": None, "lighteval": None, "data": run_config.get("data")}
     for section, keys in _OLD_KEYS.items():
@@ -125,10 +128,10 @@ def old_run_config(run_config: Mapping[str, Any], stage_index: int, notes: list[
     if stages := run_config.get(STAGES):
         config["data"] = data = dict(stages[min(stage_index, len(stages) - 1)]["data"])
         if data.get("dataset") and "hf_dataset_or_datasets" not in data["dataset"]:
-            notes.append(f"nanotron {OLD} reads only Hugging Face datasets: name one under data.dataset in config.yaml")
+            assume(f"nanotron {OLD} reads only Hugging Face datasets: name one under data.dataset in config.yaml")
             data["dataset"] = None
     if lost := [section for section in ("lighteval", "profiler", "s3_upload") if run_config.get(section)]:
-        notes.append(f"config.yaml loses {', '.join(lost)}, which nanotron {OLD} lacks or spells otherwise")
+        assume(f"config.yaml loses {', '.join(lost)}, which nanotron {OLD} lacks or spells otherwise")
     return config
 
 
@@ -138,7 +141,7 @@ def new_run_config(run_config: Mapping[str, Any]) -> Document:
         if config.get(section):
             config[section] = copy.deepcopy(defaults) | config[section]
     if (optimizer := config.get("optimizer")) and "optimizer_factory" not in optimizer:
-        optimizer["optimizer_factory"] = {"name": "adamW"} | {
+        optimizer["optimizer_factory"] = {"name": _WORDS.name} | {
             key: optimizer.pop(key) for key in _ADAM if key in optimizer
         }
     if "std" in (init := setting(config, "model.init_method") or {}):
@@ -151,14 +154,14 @@ def new_run_config(run_config: Mapping[str, Any]) -> Document:
 
 def group_in(version: str, group: Mapping[str, Any]) -> Document:
     """A parameter group with its keys in the order that the version saves them in."""
-    leading = ("lr", "betas", "eps", "weight_decay") if version == OLD else ("lr", "weight_decay")
+    leading = ADAM.hyperparameters if version == OLD else ("lr", "weight_decay")
     return {**{key: group[key] for key in leading if key in group}, **group}
 
 
 def require_one_group(groups: Mapping[str, Mapping[str, Any]]) -> None:
     """From each parameter's own group."""
     usual: Mapping[str, Any] = next(reversed(list(groups.values())), {})
-    if usual and "betas" not in usual:
+    if usual and not keeps_moments(usual):
         raise UsageError(f"nanotron {OLD} has only AdamW; use --set version={NEW}")
     for key, value in usual.items():
         if odd := [name for name, group in groups.items() if group.get(key) != value]:

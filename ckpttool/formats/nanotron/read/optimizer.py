@@ -25,13 +25,13 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.engine.fetch import number
-from ckpttool.formats.adam import NOT_BY_ELEMENT, UNREAD_ENTRIES
 from ckpttool.formats.common.agreement import disagreements, missing_ranks
-from ckpttool.formats.common.opaque import Unknown, other_entries
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, UNREAD_ENTRIES, Unknown, other_entries
 from ckpttool.formats.nanotron.layout.architecture import Arrangement
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
 from ckpttool.formats.nanotron.read.weights import Weight, assembled
 from ckpttool.storage.files import File, Folder
+from ckpttool.training.optimizers.registry import must_fit_weight
 
 MASTERS = "gradient_accumulator"
 """Despite its name, this entry holds the fp32 master weights."""
@@ -147,7 +147,7 @@ def _read_file(file: File, usual_order: Sequence[str]) -> RankFile:
 def _by_element(state: Mapping[str, Any]) -> dict[str, Array]:
     """The tensors that are laid out like the weight. A master or a moment must be, and is otherwise damaged."""
     arrays = {role: value.data for role, value in state.items() if isinstance(value, TorchTensor)}
-    usual = [role for role in (Role.MASTER, Role.EXP_AVG, Role.EXP_AVG_SQ) if role in arrays]
+    usual = list(filter(must_fit_weight, arrays))
     shapes = {array.shape for array in arrays.values()}
     shapes = {arrays[usual[0]].shape} if usual else shapes - {()} if len(shapes - {()}) == 1 else set()
     return {role: array for role, array in arrays.items() if role in usual or array.shape in shapes}

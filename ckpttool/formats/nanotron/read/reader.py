@@ -12,7 +12,6 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding, merged
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor
-from ckpttool.formats.adam import parameter_state
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
@@ -33,6 +32,7 @@ from ckpttool.formats.nanotron.read.optimizer import Optimizer, misordered, read
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES, RankState, read_random, read_scheduler
 from ckpttool.formats.nanotron.read.weights import Weight, against_config, list_weights, read_weights
 from ckpttool.storage.files import Folder
+from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
 
 
 @dataclass(frozen=True)
@@ -150,9 +150,10 @@ def _training_state(
         schedule = {key: plain(value) for key, value in scheduler.value.items() if key != LAMBDAS}
         schedule |= {key: sorted(schedule[key], key=repr) for key in RATES}
     config = with_implied_settings(documents.model_config or {})
+    keys = hyperparameter_names({tensor.role for tensor in optimizer.tensors})
     return TrainingState(
         step=metas.get(STEP),
-        parameters={name: parameter_state(own.group, own.step) for name, own in optimizer.trained.items()},
+        parameters={name: parameter_state(own.group, own.step, keys) for name, own in optimizer.trained.items()},
         scheduler=schedule,
         consumed_samples=metas.get(SAMPLES),
         rng=random.value,

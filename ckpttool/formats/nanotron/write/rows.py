@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import concatenate, pad
-from ckpttool.core.arrays.views import narrow, split
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.arrays.views import split
 from ckpttool.formats.nanotron.layout.architecture import EMBEDDING, HEAD, Architecture
 from ckpttool.mapping.naming import rope_reordered
+from ckpttool.training.vocabulary import resized
 
 Arrays = Mapping[str, Mapping[str, Array]]
 
 
 def with_vocabulary(arrays: Arrays, rows: int) -> Arrays:
-    def resized(table: Array) -> Array:
-        return pad(narrow(table, 0, 0, min(rows, table.shape[0])), 0, rows)
-
-    return _changed(arrays, lambda name: name in (EMBEDDING, HEAD), resized)
+    return _changed(arrays, lambda name: name in (EMBEDDING, HEAD), lambda table: resized(table, rows))
 
 
 def with_other_rope_order(arrays: Arrays, model: Architecture, interleave: bool) -> Arrays:

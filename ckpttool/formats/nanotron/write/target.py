@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
+
+from ckpttool.core.divisors import nearest
 from ckpttool.core.errors import UsageError
-from ckpttool.formats.job_sizes import degrees_that_divide, largest_micro_batch, padded_rows
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron.layout.architecture import Architecture
 from ckpttool.formats.nanotron.layout.documents import Document, setting
 from ckpttool.formats.nanotron.layout.job import Job
 from ckpttool.formats.nanotron.layout.names import Grid
-from ckpttool.formats.nanotron.layout.versions import NEW, VERSIONS
-from ckpttool.formats.plan import Request, Setting, boolean, count, divisors, nearest, one_of, require_divisor
+from ckpttool.formats.nanotron.layout.versions import NEW
+from ckpttool.formats.nanotron.schema import Parallelism, RunConfig
+from ckpttool.formats.plan import Request, require_divisor
+from ckpttool.training.batch import split_batch
+from ckpttool.training.settings import Count, Settings
 
 OPTIONS = ("tp", "pp", "dp", "zero_stage")
-VERSION = Setting("version", one_of(*VERSIONS))
-ROPE_INTERLEAVED = Setting("rope_interleaved", boolean)
-VOCAB_SIZE = Setting("vocab_size", count)
-VOCAB_MULTIPLE = Setting("make_vocab_size_divisible_by", count)
-GLOBAL_BATCH = Setting("global_batch_size", count)
-MICRO_BATCH = Setting("micro_batch_size", count)
-SEQUENCE_LENGTH = Setting("sequence_length", count)
-SETTINGS: tuple[Setting[Any], ...] = (
-    VERSION,
-    ROPE_INTERLEAVED,
-    VOCAB_SIZE,
-    VOCAB_MULTIPLE,
-    GLOBAL_BATCH,
-    MICRO_BATCH,
-    SEQUENCE_LENGTH,
-)
+
+
+class ReshardSettings(Settings, frozen=True):
+    version: Literal["1.2", "1.5"] | None = None
+    rope_interleaved: bool | None = None
+    vocab_size: Count | None = None
+    make_vocab_size_divisible_by: Count | None = None
+    global_batch_size: Count | None = None
+    micro_batch_size: Count | None = None
+    sequence_length: Count | None = None
+
+
+class ConvertSettings(ReshardSettings, frozen=True):
+    """A run from another framework takes these as well."""
+
+    model_class: Literal["llama", "qwen2"] | None = None
+    accumulate_grad_in_fp32: bool | None = None
+    peak_lr: float | None = msgspec.field(default=None, name="learning_rate")
+    weight_decay: float | None = None
 
 
 def target_grid(request: Request, default: Grid) -> Grid:
@@ -50,62 +58,18 @@ def require_fit(model: Architecture, grid: Grid) -> None:
         raise UsageError(f"{cause}; use {nearest(grid.pp, fitting)}")
 
 
-def padded_vocabulary(stored: int, real: int, multiple: int, tp: int, request: Request, notes: list[str]) -> int:
-    """The rows that a job builds from a vocabulary of `real` tokens."""
-    rows = padded_rows(real, multiple, tp)
-    if rows == stored:
-        return rows
-    keeps = [n for n in divisors(stored // tp) if stored % (tp * n) == 0 and stored - tp * n < real <= stored]
-    remedy = f"no padding keeps them at TP {tp}"
-    if keeps:
-        remedy = f"--set {VOCAB_MULTIPLE.key}={min(keeps, key=lambda n: abs(n - multiple))} keeps them"
-    change = f"the job would have {rows} vocabulary rows, and {stored} were trained"
-    if rows < stored and not request.allows_loss("vocab"):
-        raise UsageError(f"{change}; {remedy}, and --allow-loss vocab cuts them")
-    notes.append(f"{change}: {'the new ones are zero' if rows > stored else 'the last ones are cut'} ({remedy})")
-    return rows
+def batch_settings(draft: Draft[Settings], total: int | None, config: RunConfig, grid: Grid) -> Document:
+    """`config` is that of the job whose micro batch is known to fit in memory."""
+    fewest = grid.pp - 1 if config.parallelism.pp_engine == "1f1b" else 1
+    sizes = split_batch(draft, total, config.batch and config.tokens.micro_batch_size, grid.dp, fewest, must_keep=True)
+    if sizes and sizes[1] < fewest:
+        draft.assume(f"pp_engine 1f1b needs {fewest} micro batches and gets {sizes[1]}: use afab")
+    return dict(zip(("tokens.micro_batch_size", "tokens.batch_accumulation_per_replica"), sizes, strict=False))
 
 
-@dataclass(frozen=True)
-class Batch:
-    """In samples."""
-
-    total: int
-    micro: int
-
-
-def batch_of(run_config: Mapping[str, Any] | None) -> Batch | None:
-    paths = ("tokens.micro_batch_size", "tokens.batch_accumulation_per_replica", "parallelism.dp")
-    micro, accumulation, dp = sizes = [setting(run_config, path) for path in paths]
-    return Batch(micro * accumulation * dp, micro) if all(type(n) is int and n > 0 for n in sizes) else None
-
-
-def batch_settings(old: Batch | None, grid: Grid, engine: Any, request: Request, notes: list[str]) -> Document:
-    """The largest micro batch, up to the old one, that keeps the global batch."""
-    total = request.get(GLOBAL_BATCH) or (old and old.total)
-    if not total:
-        notes.append("the source records no batch size: keep micro_batch_size x batch_accumulation_per_replica x dp")
-        return {}
-    if total % grid.dp:
-        fitting = degrees_that_divide(total, grid.dp)
-        cause = f"the global batch of {total} samples does not divide by DP {grid.dp}"
-        raise UsageError(f"{cause}; use {fitting}, or choose another with --set {GLOBAL_BATCH.key}=N")
-    if old and total != old.total:
-        notes.append(f"the global batch goes from {old.total} to {total} samples; the schedule counts steps")
-    share, fewest = total // grid.dp, grid.pp - 1 if engine == "1f1b" else 1
-    micro = request.get(MICRO_BATCH)
-    if micro and share % micro:
-        raise UsageError(f"--set {MICRO_BATCH.key}={micro} does not divide the {share} samples of each DP rank")
-    micro = micro or largest_micro_batch(share, old.micro if old else 1, fewest)
-    if share // micro < fewest:
-        notes.append(f"pp_engine 1f1b needs {fewest} micro batches and gets {share // micro}: use afab")
-    return {"tokens.micro_batch_size": micro, "tokens.batch_accumulation_per_replica": share // micro}
-
-
-def grid_settings(grid: Grid, run_config: Mapping[str, Any] | None) -> Document:
+def grid_settings(grid: Grid, old: Parallelism) -> Document:
     settings: Document = {f"parallelism.{axis}": getattr(grid, axis) for axis in ("tp", "pp", "dp")}
-    mode = str(setting(run_config, "parallelism.tp_mode")).upper()
-    if grid.tp == 1 and mode == "REDUCE_SCATTER" and setting(run_config, "parallelism.tp") != 1:
+    if grid.tp == 1 and str(old.tp_mode).upper() == "REDUCE_SCATTER" and old.tp != 1:
         # Llama's backward pass fails under sequence parallelism with a single rank.
         settings |= {"parallelism.tp_mode": "ALL_REDUCE", "parallelism.tp_linear_async_communication": False}
     return settings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.arrays.lazy import Array
@@ -14,70 +14,48 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Place
+from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron import POINTER
 from ckpttool.formats.nanotron.layout import versions
 from ckpttool.formats.nanotron.layout.architecture import Architecture, architecture_of
-from ckpttool.formats.nanotron.layout.documents import STAGES, STEP, Document, setting
+from ckpttool.formats.nanotron.layout.documents import STAGES, STEP, setting
 from ckpttool.formats.nanotron.layout.job import Job, job_files
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
 from ckpttool.formats.nanotron.layout.versions import NEW, OLD
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
 from ckpttool.formats.nanotron.read.reader import Saved
+from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write import target
 from ckpttool.formats.nanotron.write.rows import with_other_rope_order, with_vocabulary
+from ckpttool.formats.nanotron.write.target import ReshardSettings
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, one_sided
-
-
-@dataclass
-class Remarks:
-    """What the user is told."""
-
-    outcomes: dict[Part, Outcome] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    launch: Document = field(default_factory=dict)
-    """By dotted path in nanotron's configuration."""
-
-    def remapped(self, part: Part, how: str) -> None:
-        earlier = self.outcomes.get(part)
-        self.outcomes[part] = Outcome(Fate.REMAPPED, f"{earlier.note}; {how}" if earlier else how)
+from ckpttool.training.batch import settled_batch
+from ckpttool.training.vocabulary import MULTIPLE, repadded
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    request.accept_only("nanotron", target.OPTIONS, target.SETTINGS)
+    draft = Draft.of(request, "nanotron", "nanotron", target.OPTIONS, ReshardSettings)
     request.refuse("a reshard of nanotron, which records its own model", "config", "family")
-    saved: Saved = source.native
-    request = _with_settings_of_like(source, request)
-    job, remarks = _as_saved(source, saved), Remarks()
-    model = _known_architecture(job)
-    like = request.like.version if request.like else None
-    version = request.get(target.VERSION) or like or job.version
-
-    job = _in_rope_order(job, model, version, request, remarks)
-    if version != job.version:
-        job = _in_version(job, version, request, remarks)
-    job = _on_grid(job, model, target.target_grid(request, job.grid), request, remarks)
-    if job.metadata and job.metadata["metas"]:
-        remarks.outcomes.setdefault(Part.DATA, Outcome(Fate.KEPT))
-    return planned(job, model, remarks, in_run_folder=place.run is not None)
-
-
-def _with_settings_of_like(source: Checkpoint, request: Request) -> Request:
-    """The job's RoPE order and vocabulary, where they differ from the source's and `--set` does not give them."""
-    if request.like is None:
-        return request
-    if request.like.format != "nanotron":
-        raise UsageError(f"--like has to be a checkpoint of the nanotron job, and this one is {request.like.format}'s")
-    if odd := one_sided(source.role(Role.MODEL), request.like.role(Role.MODEL), "has"):
+    job, like = _as_saved(source, source.native), draft.like(Saved, "nanotron")
+    if request.like and (odd := one_sided(source.role(Role.MODEL), request.like.role(Role.MODEL), "has")):
         raise UsageError(f"--like holds another model: {odd}")
-    ours, theirs = (side.state.model_config or {} for side in (source, request.like))
-    keys = (target.ROPE_INTERLEAVED.key, target.VOCAB_SIZE.key)
-    given = {key: str(theirs[key]) for key in keys if theirs.get(key) not in (None, ours.get(key))}
-    return replace(request, settings={**given, **request.settings})
+    ours, theirs = ((side or source).state.model_config or {} for side in (source, request.like))
+    changes = {key: value for key, value in theirs.items() if value != ours.get(key)}
+    interleaved, tokens = (draft.settle(key, like=changes.get(key)) for key in ("rope_interleaved", "vocab_size"))
+    model = _known_architecture(job)
+    version = draft.settle("version", like=like and like.documents.version, source=job.version)
+    job = _in_rope_order(job, model, version, interleaved, draft)
+    if version != job.version:
+        job = _in_version(job, version, draft)
+    job = _on_grid(job, model, target.target_grid(request, job.grid), tokens, draft)
+    if job.metadata and job.metadata["metas"]:
+        draft.outcomes.setdefault(Part.DATA, Outcome(Fate.KEPT))
+    return planned(job, model, draft, in_run_folder=place.run is not None)
 
 
-def planned(job: Job, model: Architecture | None, remarks: Remarks, in_run_folder: bool) -> Plan:
+def planned(job: Job, model: Architecture | None, draft: Draft[ReshardSettings], in_run_folder: bool) -> Plan:
     """The launch settings also go into `config.yaml`."""
-    launch, grid = dict(remarks.launch), job.grid
+    launch, grid = draft.launch, job.grid
     dtypes = Counter(roles[Role.MODEL].dtype.name for roles in job.arrays.values())
     if setting(job.run_config, "model.dtype") not in (None, dtype := dtypes.most_common(1)[0][0]):
         launch["model.dtype"] = dtype
@@ -92,7 +70,8 @@ def planned(job: Job, model: Architecture | None, remarks: Remarks, in_run_folde
     if not job.has_moments:  # nanotron cannot resume from an optimizer that is absent or has not made a step
         launch["model.init_method.path"] = f"<destination>/{home}".rstrip("/")
     topology = Topology(tp=grid.tp, pp=grid.pp, dp=grid.dp, zero_stage=int(grid.zero) if job.trained else None)
-    return Plan(files, topology, remarks.outcomes, home, [*remarks.notes, *target.known_limits(job, model)], launch)
+    draft.assume(*target.known_limits(job, model))
+    return draft.plan(files, topology, home)
 
 
 def _as_saved(source: Checkpoint, saved: Saved) -> Job:
@@ -141,8 +120,10 @@ def _required(model: Architecture | None, change: str) -> Architecture:
     return model
 
 
-def _in_rope_order(job: Job, model: Architecture | None, version: str, request: Request, remarks: Remarks) -> Job:
-    stored, wanted = bool(job.model_config.get("rope_interleaved", True)), request.get(target.ROPE_INTERLEAVED)
+def _in_rope_order(
+    job: Job, model: Architecture | None, version: str, wanted: bool | None, draft: Draft[ReshardSettings]
+) -> Job:
+    stored = bool(job.model_config.get("rope_interleaved", True))
     if version == OLD and wanted is False:
         raise UsageError(f"RoPE is always interleaved in nanotron {OLD}; add --set version={NEW}")
     if version == OLD:
@@ -151,19 +132,19 @@ def _in_rope_order(job: Job, model: Architecture | None, version: str, request: 
         return job
     arrays = with_other_rope_order(job.arrays, _required(model, "the RoPE order"), wanted)
     for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
-        remarks.remapped(part, f"q and k rows are reordered for RoPE that is {'' if wanted else 'not '}interleaved")
+        draft.remapped(part, f"q and k rows are reordered for RoPE that is {'' if wanted else 'not '}interleaved")
     if version != OLD:
-        remarks.launch["model.model_config.rope_interleaved"] = wanted
+        draft.launch["model.model_config.rope_interleaved"] = wanted
     return replace(job, arrays=arrays, model_config={**job.model_config, "rope_interleaved": wanted})
 
 
-def _in_version(job: Job, version: str, request: Request, remarks: Remarks) -> Job:
+def _in_version(job: Job, version: str, draft: Draft[ReshardSettings]) -> Job:
     if version not in versions.VERSIONS:
         raise UsageError(f"cannot write version {version} from another; --set version={OLD} or {NEW}")
-    job = _as_old(job, remarks) if version == OLD else _as_new(job, request, remarks)
+    job = _as_old(job, draft) if version == OLD else _as_new(job, draft)
     scheduler = job.scheduler and {**job.scheduler, LAMBDAS: [None if version == OLD else {}]}
     if scheduler:
-        remarks.remapped(Part.SCHEDULER, "one file for all ranks" if version == OLD else "a rate for each parameter")
+        draft.remapped(Part.SCHEDULER, "one file for all ranks" if version == OLD else "a rate for each parameter")
     return replace(
         job,
         version=version,
@@ -174,71 +155,71 @@ def _in_version(job: Job, version: str, request: Request, remarks: Remarks) -> J
     )
 
 
-def _as_old(job: Job, remarks: Remarks) -> Job:
+def _as_old(job: Job, draft: Draft[ReshardSettings]) -> Job:
     model_config = versions.old_model_config(job.model_config)
     versions.require_one_group({name: own.group for name, own in job.trained.items()})
     metas: Mapping[str, Any] = (job.metadata or {}).get("metas", {})
     if (job.metadata or {}).get("cp", 1) != 1:
-        remarks.notes.append(f"nanotron {OLD} has no context parallelism")
+        draft.assume(f"nanotron {OLD} has no context parallelism")
     if (stages := len(metas.get(STAGES) or ())) > 1:
         how = (
             f"{OLD} has no data stages: it keeps the total of all {stages}, and skips that many samples of one dataset"
         )
-        remarks.remapped(Part.DATA, how)
+        draft.remapped(Part.DATA, how)
     stage = metas.get("last_stage_idx") or 0
     return replace(
         job,
         model_config=model_config,
         metadata=job.metadata and versions.old_metadata(job.metadata),
-        run_config=job.run_config and versions.old_run_config(job.run_config, stage, remarks.notes),
+        run_config=job.run_config and versions.old_run_config(job.run_config, stage, draft.assume),
     )
 
 
-def _as_new(job: Job, request: Request, remarks: Remarks) -> Job:
+def _as_new(job: Job, draft: Draft[ReshardSettings]) -> Job:
     model_config = versions.with_implied_settings(job.model_config)
     if "rope_interleaved" in model_config:  # the default of 1.5 is the opposite of what 1.2 does
-        remarks.launch["model.model_config.rope_interleaved"] = model_config["rope_interleaved"]
-    length = request.get(target.SEQUENCE_LENGTH) or setting(job.run_config, "tokens.sequence_length")
+        draft.launch["model.model_config.rope_interleaved"] = model_config["rope_interleaved"]
+    length = draft.settle("sequence_length", source=RunConfig.of(job.run_config).tokens.sequence_length)
     metadata = job.metadata and versions.new_metadata(job.metadata, length, versions.dataset_name(job.run_config))
     if job.metadata and job.metadata["metas"] and not job.metadata["metas"].get(STAGES):
-        remarks.remapped(Part.DATA, "one data stage, which starts at step 1")
+        draft.remapped(Part.DATA, "one data stage, which starts at step 1")
     run_config = job.run_config and versions.new_run_config(job.run_config)
     return replace(job, model_config=model_config, metadata=metadata, run_config=run_config)
 
 
-def _on_grid(job: Job, model: Architecture | None, grid: Grid, request: Request, remarks: Remarks) -> Job:
-    old, config = job.grid, job.run_config
+def _on_grid(
+    job: Job, model: Architecture | None, grid: Grid, tokens: int | None, draft: Draft[ReshardSettings]
+) -> Job:
+    old, config = job.grid, RunConfig.of(job.run_config)
     if model or (grid.tp, grid.pp) != (old.tp, old.pp):
-        job = _rearranged(job, _required(model, "TP or PP"), grid, request, remarks)
-    elif request.get(target.VOCAB_SIZE) or request.get(target.VOCAB_MULTIPLE):
+        job = _rearranged(job, _required(model, "TP or PP"), grid, tokens, draft)
+    elif tokens or draft.given.make_vocab_size_divisible_by:
         _required(model, "the vocabulary")
     if job.scheduler and not job.trained and not (model and all(len(job.scheduler[key]) == 1 for key in RATES)):
-        remarks.outcomes[Part.SCHEDULER] = Outcome(Fate.DROPPED, "without the optimizer, its rates have no parameters")
+        draft.dropped("without the optimizer, its rates have no parameters", Part.SCHEDULER)
         job = replace(job, scheduler=None)
 
-    remarks.launch |= target.grid_settings(grid, config)
-    if job.trained or request.zero_stage is not None:
-        remarks.launch["optimizer.zero_stage"] = int(grid.zero)
-    if job.trained or target.batch_of(config):
-        engine = setting(config, "parallelism.pp_engine")
-        remarks.launch |= target.batch_settings(target.batch_of(config), grid, engine, request, remarks.notes)
+    draft.launch |= target.grid_settings(grid, config.parallelism)
+    if job.trained or draft.request.zero_stage is not None:
+        draft.launch["optimizer.zero_stage"] = int(grid.zero)
+    if job.trained or config.batch:
+        draft.launch |= target.batch_settings(draft, settled_batch(draft, config.batch, None), config, grid)
     if job.random and (grid.tp, grid.pp, grid.dp) != (old.tp, old.pp, old.dp):
-        remarks.remapped(Part.RNG, "each rank has a copy of an old rank's state; nanotron's trainer reads none of them")
+        draft.remapped(Part.RNG, "each rank has a copy of an old rank's state; nanotron's trainer reads none of them")
         sources = {r: job.random[Rank(r.pp % old.pp, r.dp % old.dp, r.tp % old.tp)] for r in grid.ranks()}
         job = replace(job, random=sources)
     return replace(job, grid=grid, metadata=job.metadata and {**job.metadata, "tp": grid.tp, "dp": grid.dp})
 
 
-def _rearranged(job: Job, model: Architecture, grid: Grid, request: Request, remarks: Remarks) -> Job:
+def _rearranged(job: Job, model: Architecture, grid: Grid, tokens: int | None, draft: Draft[ReshardSettings]) -> Job:
     """The saved configuration has the padded vocabulary as its size, so a job started from it pads no less."""
-    multiple = request.get(target.VOCAB_MULTIPLE) or setting(job.run_config, "model.make_vocab_size_divisible_by") or 1
-    real = request.get(target.VOCAB_SIZE) or model.vocab
-    rows = target.padded_vocabulary(model.vocab, real, multiple, grid.tp, request, remarks.notes)
+    multiple = draft.settle(MULTIPLE, source=RunConfig.of(job.run_config).make_vocab_size_divisible_by) or 1
+    rows = repadded(draft, model.vocab, tokens or model.vocab, multiple, grid.tp, draft.request.allows_loss("vocab"))
     if rows != model.vocab:
         for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
-            remarks.remapped(part, f"{model.vocab} vocabulary rows become {rows}")
+            draft.remapped(part, f"{model.vocab} vocabulary rows become {rows}")
         model, config = replace(model, vocab=rows), {**job.model_config, "vocab_size": rows}
         job = replace(job, arrays=with_vocabulary(job.arrays, rows), model_config=config)
     target.require_fit(model, grid)
-    remarks.launch |= {"model.model_config.vocab_size": rows, "model.make_vocab_size_divisible_by": multiple}
+    draft.launch |= {"model.model_config.vocab_size": rows, "model.make_vocab_size_divisible_by": multiple}
     return replace(job, arrangement=model.arranged(grid.tp, grid.pp))

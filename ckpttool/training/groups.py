@@ -1,0 +1,120 @@
+"""Makes the target job's parameter groups, and fills them with the source's hyperparameters."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
+from ckpttool.core.tensors import tensor_key
+from ckpttool.mapping.architecture import Model
+from ckpttool.training.counters import Counters
+from ckpttool.training.job import TargetJob
+from ckpttool.training.optimizers.builtin import BOOKKEEPING
+from ckpttool.training.optimizers.state import step_tensor
+from ckpttool.training.schedules import peak_of_group, scheduler_at
+from ckpttool.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Group:
+    settings: Mapping[str, Any]
+    """torch's entries, without `params`."""
+    names: tuple[str, ...]
+
+
+def optimized_names(model: Model) -> set[str]:
+    """The weights that the optimizer holds. Refuses state that belongs to none."""
+    optimized = model.parameters.keys() | {t.name for t in model.tensors.values() if t.is_optimizer_state}
+    if orphans := sorted(optimized - model.weights.keys()):
+        are_numbers = all(name.rpartition(".")[2].isdecimal() for name in orphans)
+        remedy = "--param-order FILE names it" if are_numbers else "--weights-only leaves the optimizer out"
+        raise UsageError(f"the optimizer state of {some_of(orphans)} has no weight; {remedy}")
+    return optimized
+
+
+def steps_taken(model: Model, name: str) -> int:
+    state = model.parameters.get(name)
+    if state is None or state.step is None:
+        raise UnsupportedError(f"the source does not say how many steps the optimizer has taken for {name}")
+    return state.step
+
+
+def hyperparameter(job: TargetJob[Settings], key: str, source: Any, like: Any) -> Any:
+    """An optimizer that has no default for a setting, such as one without weight decay, gets 0."""
+    default = job.words.defaults.get(key, job.optimizer.hyperparameters.get(key, 0.0))
+    say = f"the source does not record the optimizer's {key}, which"
+    return job.settle(key, like=like, source=source, default=default, of_run=True, say=say)
+
+
+def hyperparameters(
+    job: TargetJob[Settings], model: Model, names: Iterable[str], like: Mapping[str, Any], but: Collection[str] = ()
+) -> dict[str, dict[str, Any]]:
+    """Gives each parameter the source's settings, and fills any gap from a group of `--like` or with a default."""
+    recorded = {name: model.parameters[name].settings if name in model.parameters else {} for name in names}
+    # A group of the job's own shows which settings its optimizer has at all.
+    usual = job.optimizer.hyperparameters
+    keys = [key for key in [key for key in usual if key in like] or usual if key not in but]
+    numbers = [
+        key for key, value in like.items() if key not in BOOKKEEPING and type(value) in (int, float, tuple, list)
+    ]
+    lacking = [key for key in (*keys, *numbers) if key not in but and any(key not in own for own in recorded.values())]
+    job = job if model.has_optimizer_state else replace(job, assumptions=[])  # these groups are never loaded
+    filled = {key: hyperparameter(job, key, None, like.get(key)) for key in dict.fromkeys(lacking)}
+    return {name: {key: filled.get(key) for key in keys} | dict(own) for name, own in recorded.items()}
+
+
+def shared_settings(job: TargetJob[Settings], model: Model, own: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Gives the members of one group the settings of the largest. Only their weight decay may differ."""
+    weights = model.weights
+    values = own[max(own, key=lambda name: weights[name].array.size)] if own else {}
+    for key, value in values.items():
+        if differing := [name for name, settings in own.items() if settings.get(key) != value]:
+            if key != "weight_decay":
+                raise UsageError(f"the job has {some_of(list(own), 2)} in one group, but the source's differ in {key}")
+            job.assume(f"{some_of(differing, 2)} take the weight decay {value} of their group in the job")
+    return values
+
+
+def torch_groups(
+    job: TargetJob[Settings],
+    model: Model,
+    counters: Counters,
+    members: Sequence[Sequence[str]] | None = None,
+    like: Mapping[str, Any] | None = None,
+) -> list[Group]:
+    """Fills the job's groups of `members`, or else makes one for each distinct setting. `like` is one of its own."""
+    optimized = optimized_names(model)
+    usual = {key: value for key, value in (like or job.words.group).items() if key != "params"}
+    settings = hyperparameters(job, model, (name for name in model.weights if name in optimized), usual)
+    if members is None:
+        members = list(grouped(settings, lambda name: repr(settings[name])).values())
+        decays = [settings[names[0]].get("weight_decay") for names in members]
+        job.assume(f"the job's parameter groups have the weight decays {decays}")
+    if left := settings.keys() - {name for names in members for name in names}:
+        raise UsageError(f"only the source trains {some_of(sorted(left))}; the optimizer of --like does not")
+    peak = counters.schedule.peak_lr if counters.schedule else None
+    highest, groups = max(own["lr"] for own in settings.values()), []
+    for names in members:
+        known = [name for name in names if name in settings] or list(settings)[:1]
+        values = shared_settings(job, model, {name: settings[name] for name in known})
+        initial = values["lr"] if peak is None else peak_of_group(values["lr"], highest, peak)
+        if "step" in usual:  # fused optimizers count in the group
+            usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
+        groups.append(Group({**usual, **values, "initial_lr": initial}, tuple(names)))
+    return groups
+
+
+def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Array]:
+    """Returns one parameter's entry in the state dict of a torch optimizer. It is empty before the first update."""
+    slots = {role: tensor.array for role in roles if (tensor := model.tensors.get(tensor_key(role, name)))}
+    return {"step": step_tensor(steps_taken(model, name)), **slots} if slots else {}
+
+
+def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], position: int) -> dict[str, Any]:
+    peaks, rates = ([group.settings[key] for group in groups] for key in ("initial_lr", "lr"))
+    return scheduler_at(fields, position, peaks, rates)

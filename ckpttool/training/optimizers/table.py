@@ -1,0 +1,69 @@
+"""The types in which an optimizer is described."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+class Geometry(Enum):
+    """Says which values of a slot belong to which elements of its weight."""
+
+    ELEMENT = "one value for each element"
+    ROW = "one value for each row"
+    COLUMN = "one value for each column"
+    SCALAR = "one value for the whole weight"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor that an optimizer keeps for each parameter. Its name is the key in torch's state, and its role."""
+
+    name: str
+    geometry: Geometry = Geometry.ELEMENT
+    moment: int | None = None
+    """1 for a decaying sum of gradients, and 2 for one of their squares, which is never negative."""
+    limit: float = math.inf
+    """A value beyond this is suspect. It lies far above a healthy run's, and far below what a flipped bit gives."""
+    loose: bool = False
+    """Other optimizers give this name to state of other shapes, so an unexpected shape is no damage."""
+
+
+@dataclass(frozen=True)
+class Words:
+    """How one framework spells an optimizer."""
+
+    name: str = ""
+    """The value of the framework's option that chooses it."""
+    group: Mapping[str, Any] = field(default_factory=dict)
+    """The entries that a parameter group has there besides the hyperparameters."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The hyperparameters that have a default of the framework's own."""
+    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The options that set each hyperparameter, one for each of its numbers."""
+    dtype_options: tuple[str, ...] = ()
+    """The options that set the dtype of each slot."""
+
+    def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Spells hyperparameters as the framework's options."""
+        numbers = {key: settings[key] if len(names) > 1 else [settings[key]] for key, names in self.options.items()}
+        return {name: n for key, names in self.options.items() for name, n in zip(names, numbers[key], strict=True)}
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer's table. With slots alone, its state is checked and resharded, and converted only with `--like`."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    """The entries of a parameter group that follow the run to another framework, with their defaults."""
+    frameworks: Mapping[str, Words] = field(default_factory=dict)
+    """Those that have it, of `torch`, `torchtitan`, `deepspeed`, `megatron` and `nanotron`."""
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots)
