@@ -1,4 +1,4 @@
-"""Sorts items into lists by a key."""
+"""Sorts items into dicts by their keys. Keys and items keep the order in which they first occur."""
 
 from __future__ import annotations
 
@@ -6,12 +6,23 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 K = TypeVar("K")
+L = TypeVar("L")
 V = TypeVar("V")
 
 
-def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
-    """Keys and items keep the order in which they first occur."""
+def collected(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     found: dict[K, list[V]] = {}
-    for item in items:
-        found.setdefault(key(item), []).append(item)
+    for key, value in pairs:
+        found.setdefault(key, []).append(value)
+    return found
+
+
+def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
+    return collected((key(item), item) for item in items)
+
+
+def nested(triples: Iterable[tuple[K, L, V]]) -> dict[K, dict[L, V]]:
+    found: dict[K, dict[L, V]] = {}
+    for outer, inner, value in triples:
+        found.setdefault(outer, {})[inner] = value
     return found

@@ -50,6 +50,11 @@ class OutputFile:
         return OutputFile(path, sum(map(segment_size, segments)), lambda: segments, commits)
 
     @staticmethod
+    def lazy(path: str, segments: Callable[[], Sequence[Segment]]) -> OutputFile:
+        """Lays the file out again when it is written, so that a plan for thousands of ranks stays small."""
+        return OutputFile(path, sum(map(segment_size, segments())), segments)
+
+    @staticmethod
     def text(path: str, text: str, commits: bool = False) -> OutputFile:
         return OutputFile.of(path, [text.encode()], commits)
 

@@ -51,6 +51,12 @@ class Draft(TargetJob[S_co]):
     def dropped(self, why: str, *parts: Part) -> None:
         self.outcomes |= dict.fromkeys(parts, Outcome(Fate.DROPPED, why))
 
+    def generators_in_turn(self, saved: int, caveat: str = "") -> None:
+        self.remapped(Part.RNG, f"rank r takes the state of rank r % {saved}{caveat}")
+
+    def not_needed(self, why: str, *options: str) -> None:
+        self.assume(*self.request.not_needed(why, *options))
+
     def masters_as_weights(self, model: Model, title: str) -> Model:
         """For a job whose optimizer updates float32 weights directly."""
         if model.parameters and not slot_roles(model.tensors):

@@ -115,6 +115,16 @@ def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Arra
     return {"step": step_tensor(steps_taken(model, name)), **slots} if slots else {}
 
 
+def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
+    """Makes a torch optimizer's state dict from each group and its members' states, which may still be empty."""
+    states: list[Mapping[str, Any]] = []
+    listed = []
+    for group, members in zip(groups, by_group, strict=True):
+        listed.append({**group.settings, "params": list(range(len(states), len(states) + len(members)))})
+        states += members
+    return {"state": {index: state for index, state in enumerate(states) if state}, "param_groups": listed}
+
+
 def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], position: int) -> dict[str, Any]:
     peaks, rates = ([group.settings[key] for group in groups] for key in ("initial_lr", "lr"))
     return scheduler_at(fields, position, peaks, rates)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, TypeVar
 
+from ckpttool.core.arrays.dtypes import BFLOAT16, DType
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Tensor
@@ -73,6 +74,12 @@ class TargetJob(Generic[S_co]):
 
     def assume(self, *texts: str) -> None:
         self.assumptions += texts
+
+    def weight_dtype(self, source: DType, like: DType | None) -> DType:
+        """Chooses the type of a mixed-precision job's weights. The source's counts only if it has 16 bits."""
+        own = source if source.itemsize == 2 else None
+        dtype: DType = self.settle("dtype", like=like, source=own, default=BFLOAT16)
+        return dtype
 
     @property
     def words(self) -> Words:

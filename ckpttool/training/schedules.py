@@ -66,6 +66,22 @@ def peak_of_group(rate: float, highest_rate: float, peak: float) -> float:
     return peak * (rate / highest_rate if highest_rate else 1.0)
 
 
+def group_schedules(scheduler: Any, count: int) -> list[dict[str, Any]]:
+    """Returns each group's element of every list that a scheduler keeps by group."""
+    entries = scheduler.items() if isinstance(scheduler, Mapping) else ()
+    lists = {key: own for key, own in entries if key in PER_GROUP and isinstance(own, list) and len(own) == count}
+    return [{key: own[index] for key, own in lists.items()} for index in range(count)]
+
+
+def regrouped(scheduler: Mapping[str, Any], origins: Sequence[int], count: int) -> dict[str, Any]:
+    """Adapts a scheduler of `count` groups to new ones. `origins` has the old index of each."""
+    old = group_schedules(scheduler, count)
+    state = {**scheduler, **{key: [old[at][key] for at in origins] for own in old[:1] for key in own}}
+    if "_schedulers" in state:
+        state["_schedulers"] = [regrouped(inner, origins, count) for inner in state["_schedulers"]]
+    return state
+
+
 def peak_rate(fields: Mapping[str, Any]) -> float | None:
     """A SequentialLR has no rates of its own, only those of the schedulers in it."""
     first = (fields.get("_schedulers") or [{}])[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.grouping import nested
 from ckpttool.storage.files import File
 
 _NODE_SIZES = (8, 4)
@@ -32,6 +33,12 @@ def disagreements(what: str, by_file: Mapping[str, Any]) -> Iterator[Finding]:
     for value, paths in others:
         for path in paths:
             yield Finding(Code.RANKS_DISAGREE, f"its {what} is {value!r:.200}, against {usual!r:.200} in {names}", path)
+
+
+def all_disagreements(by_file: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]:
+    """Compares each fact among the files that state it."""
+    facts = nested((what, path, value) for path, own in by_file.items() for what, value in own.items())
+    return (finding for what, values in facts.items() for finding in disagreements(what, values))
 
 
 def missing_ranks(missing: Sequence[tuple[int, str]], world: int) -> Iterator[Finding]:

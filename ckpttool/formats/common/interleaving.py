@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 _MOST_PARTIAL_MATCHES = 20_000
+C = TypeVar("C")
+W = TypeVar("W")
 
 Order = list[list[str]]
 """The parameters of each group."""
@@ -45,3 +48,16 @@ def interleavings(sizes: Mapping[str, int], ends: Sequence[int], padding: int, a
 
     complete = (found for at, found in ways.items() if all(end - n <= padding for n, end in zip(at, ends, strict=True)))
     return [order_of(way) for found in complete for way in found]
+
+
+def first_and_last_match(wanted: Sequence[W], candidates: Sequence[C], fits: Callable[[C, W], bool]) -> list[list[C]]:
+    """Finds a candidate for each of `wanted`, in order, once from each end. A search that fails is left out.
+
+    If the two results are the same, there is no other.
+    """
+
+    def search(way: int) -> list[C]:
+        left = iter(candidates[::way])
+        return [found for one in wanted[::way] for found in islice((c for c in left if fits(c, one)), 1)][::way]
+
+    return [found for found in map(search, (1, -1)) if len(found) == len(wanted)]

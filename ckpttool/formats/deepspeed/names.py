@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ckpttool.storage.files import File, Folder
+
 POINTER, UNIVERSAL_POINTER = "latest", "latest_universal"
 UNIVERSAL_SUFFIX = "_universal"
 UNIVERSAL_FOLDER, UNIVERSAL_INDEX = "zero", "optimizer_state.pt"
@@ -19,6 +21,10 @@ LAYER = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 EXPERT = re.compile(r"(?:layer_(\d+)_)?expert_(\d+)_mp_rank_(\d+)_model_states\.pt")
 EXPERT_OPTIMIZER = re.compile(r"expp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 ALL = (MODEL, RANK_MODEL, OPTIMIZER, LAYER, EXPERT, EXPERT_OPTIMIZER)
+
+
+def matching(pattern: re.Pattern[str], folder: Folder) -> list[tuple[re.Match[str], File]]:
+    return [(match, file) for name, file in folder.files.items() if (match := pattern.fullmatch(name))]
 
 
 def model_file(mp: int, dp: int | None = None) -> str:

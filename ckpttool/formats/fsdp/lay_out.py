@@ -16,7 +16,7 @@ from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.tiling import concatenate, pad
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.core.output_files import OutputFile, Segment
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.fsdp import FACTS, MODEL, OPTIMIZER, rank_file_name
 from ckpttool.formats.fsdp.model import SavedModel
@@ -58,9 +58,8 @@ class Sliced:
 
 def grid_for(job: SavedModel, draft: Draft[GridSettings], usual_dp: int) -> Grid:
     if job.shards is None:
-        raise UnsupportedError(
-            "these weights are not placed by FSDP alone, as under TP or EP; convert --to dcp instead"
-        )
+        cause = "these weights are not placed by FSDP alone, as under TP or EP"
+        raise UnsupportedError(f"{cause}; convert --to dcp instead")
     had = job.ranks.world // job.shards if any(share.wrapper for share in job.shares.values()) else 1
     world, replicas = draft.request.dp or usual_dp, draft.settle("replicate", source=had)
     if draft.given.replicate is None and world % replicas:
@@ -108,11 +107,8 @@ def model_files(prefix: str, states: Mapping[str, Any], job: SavedModel, grid: G
     pattern = _pattern(job, grid)
     for kind, state in states.items():
         for rank in range(grid.world):
-            segments = partial(
-                _segments, _held_by(state, grid, rank) if kind == OPTIMIZER else state, pattern, grid, rank
-            )
-            size = sum(map(segment_size, segments()))
-            yield OutputFile(prefix + rank_file_name(kind, grid.world, rank), size, segments)
+            segments = partial(_segments, _held_by(state, grid, rank) if kind == OPTIMIZER else state, pattern)
+            yield OutputFile.lazy(prefix + rank_file_name(kind, grid.world, rank), partial(segments, grid, rank))
     facts = {**job.ranks.facts, "FSDP_version": job.version, "world_size": grid.world}
     yield OutputFile.text(prefix + FACTS, json.dumps(facts, indent=4), commits=True)
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import read_json
 from ckpttool.containers.torch.tensors import storage_identity
-from ckpttool.core.checkpoint import Opaque, by_key
-from ckpttool.core.errors import DamagedError
+from ckpttool.core.checkpoint import by_key
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import number, same_bits
-from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import Unknown, entries_of_ranks, other_entries, quantised_moments, set_aside
+from ckpttool.formats.common.opaque import Unknown, entries_of_ranks, other_entries
+from ckpttool.formats.common.reading import Reading, stop_at
 from ckpttool.formats.fsdp import EXTRA, HUGGING_FACE, MODEL, OPTIMIZER
 from ckpttool.formats.fsdp.naming import recorded_units
 from ckpttool.formats.fsdp.optimizer import Candidates, Optimizer, read_optimizer
@@ -24,7 +24,6 @@ from ckpttool.formats.fsdp.rank_files import RankFiles, open_ranks
 from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Share, assembled
 from ckpttool.formats.state_dict.ties import with_stored_head_tied
 from ckpttool.mapping.ties import possible_tie
-from ckpttool.storage.files import Folder
 
 SCHEDULER = "lr_scheduler"
 
@@ -41,18 +40,14 @@ class SavedModel:
     tensors: Mapping[str, Tensor]
     optimizer: Optimizer | None
     config: Mapping[str, Any] | None
-    findings: Sequence[Finding]
-    assumptions: Sequence[str]
-    unresolved: bool
-    opaque: tuple[Opaque, ...] = ()
 
     @property
     def scheduler(self) -> Any:
         return self.ranks.first.get(EXTRA, {}).get(SCHEDULER)
 
 
-def read_model(folder: Folder, options: ReadOptions) -> SavedModel:
-    ranks = open_ranks(folder)
+def read_model(reading: Reading) -> SavedModel:
+    folder, options, ranks = reading.folder, reading.options, open_ranks(reading)
     config_file = folder.find(f"{HUGGING_FACE}/config.json") or folder.find("config.json")
     config = read_json(config_file) if config_file else None
     by_weight = _by_weight(ranks.contents[MODEL])
@@ -81,16 +76,17 @@ def read_model(folder: Folder, options: ReadOptions) -> SavedModel:
     tied = with_stored_head_tied(weights, trained, moments, options.resolve)
 
     schedulers = {path: plain(own.get(SCHEDULER), number) for path, own in ranks.contents.get(EXTRA, {}).items()}
-    findings = [*tied.findings, *disagreements("scheduler", schedulers), *(optimizer.findings if optimizer else ())]
-    assumptions = [*(optimizer.assumptions if optimizer else ()), *([tied.assumed] if tied.assumed else ())]
+    reading.findings += (*tied.findings, *disagreements("scheduler", schedulers))
+    if optimizer:
+        reading.findings += optimizer.findings
+        reading.unknown += optimizer.unknown
+    reading.assume(*(optimizer.assumptions if optimizer else ()), tied.assumed)
     if options.resolve and (unequal := [w.name for w in weights if not w.is_parameter and _copies_differ(w)]):
-        assumptions.append(f"the ranks differ in the buffers {some_of(unequal)}; rank 0's are taken")
-    extras, opaque = set_aside([*(optimizer.unknown if optimizer else ()), *_unknown_entries(ranks, shares)])
-    opaque += quantised_moments(moments.values()) if options.resolve else ()
-    tensors, unresolved = by_key([*tied.weights, *moments.values(), *extras]), tied.assumed is not None
-    return SavedModel(
-        ranks, version, shares, shards, tensors, optimizer, config, findings, assumptions, unresolved, opaque
-    )
+        reading.assume(f"the ranks differ in the buffers {some_of(unequal)}; rank 0's are taken")
+    reading.unknown += _unknown_entries(ranks, shares)
+    reading.find_quantised(moments.values())
+    reading.unresolved = tied.assumed is not None
+    return SavedModel(ranks, version, shares, shards, by_key([*tied.weights, *moments.values()]), optimizer, config)
 
 
 def _unknown_entries(ranks: RankFiles, weights: Collection[str]) -> Iterator[Unknown]:
@@ -101,14 +97,9 @@ def _unknown_entries(ranks: RankFiles, weights: Collection[str]) -> Iterator[Unk
 
 
 def _by_weight(by_file: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Share]]:
-    by_weight: dict[str, dict[str, Share]] = {}
-    for path, own in by_file.items():
-        for name, share in own.items():
-            if isinstance(share, Share):
-                by_weight.setdefault(name, {})[path] = share
+    by_weight = nested((n, path, s) for path, own in by_file.items() for n, s in own.items() if isinstance(s, Share))
     lacking = {path: tuple(f"model/{name}" for name, held in by_weight.items() if path not in held) for path in by_file}
-    if faults := [Finding(Code.TENSOR_MISSING, "lacks what other ranks hold", p, k) for p, k in lacking.items() if k]:
-        raise DamagedError(*faults)
+    stop_at(Finding(Code.TENSOR_MISSING, "lacks what other ranks hold", p, keys) for p, keys in lacking.items() if keys)
     return by_weight
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ckpttool.formats.common.interleaving import first_and_last_match
 from ckpttool.mapping.wrappers import unwrapped
 
 Names = tuple[str, ...]
@@ -48,15 +49,9 @@ def matched(
         return named if all(candidates[named[slot]] == size for slot, size in sizes.items()) else None
     named = {}
     for group in groups:
-        wanted = [(slot, sizes[slot]) for slot in group if slot in sizes]
-        # A subsequence is the only one if matching from either end finds the same.
-        earliest = _greedy(wanted, candidates.items())
-        if earliest != _greedy(wanted[::-1], list(candidates.items())[::-1]):
+        slots = [slot for slot in group if slot in sizes]
+        found = first_and_last_match(slots, list(candidates), lambda names, slot: candidates[names] == sizes[slot])
+        if not found or found[0] != found[-1]:
             return None
-        named |= earliest
-    return named if all(named.values()) and len(set(named.values())) == len(named) else None
-
-
-def _greedy(wanted: Iterable[tuple[Slot, Hashable]], candidates: Iterable[tuple[Names, Hashable]]) -> dict[Slot, Names]:
-    remaining = iter(candidates)
-    return {slot: next((names for names, own in remaining if own == size), ()) for slot, size in wanted}
+        named |= zip(slots, found[0], strict=True)
+    return named if len(set(named.values())) == len(named) else None

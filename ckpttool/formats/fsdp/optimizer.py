@@ -13,7 +13,7 @@ from ckpttool.containers.pickle.walk import holds_tensors
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
-from ckpttool.core.arrays.tiling import Tile, concatenate
+from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.findings import Code, Finding
@@ -29,8 +29,10 @@ from ckpttool.formats.common.opaque import (
     entries_of_ranks,
     other_entries,
 )
+from ckpttool.formats.common.reading import stop_at
+from ckpttool.formats.common.shards import Assembled, as_tiles
 from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
-from ckpttool.formats.fsdp.shares import Share, Whole, assembled
+from ckpttool.formats.fsdp.shares import Share, assembled
 from ckpttool.formats.fsdp.spans import Span, spans_that_fit
 from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, NAMELESS
 from ckpttool.mapping.wrappers import unwrapped
@@ -100,17 +102,16 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
                 tensors += [Tensor(role, n, w.array, replicas=w.replicas) for n, w in zip(own, wholes, strict=True)]
     first = {slot: {name: _any(held) for name, held in own.items()} for slot, own in ranks.state.items()}
     spans = ranks.spans(names) if packing is Packing.SLICED and names else None
-    return Optimizer(
-        packing, names, first, spans, tensors, parameters, findings, assumptions, [*unknown, *ranks.scalars()]
-    )
+    unknown += ranks.scalars()
+    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions, unknown)
 
 
-def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Whole]:
+def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Assembled]:
     """The parameters of a flat tensor, without the padding at its end."""
     wholes, start = [], 0
     for shape in shapes or [copies[0].shape]:
         first, *others = (reshape(narrow(flat, 0, start, start + prod(shape)), shape) for flat in copies)
-        wholes.append(Whole(first, tuple(Tile(other.box.start, other) for other in others)))
+        wholes.append(Assembled(first, as_tiles(*others)))
         start += prod(shape)
     return wholes
 
@@ -141,8 +142,7 @@ class _Ranks:
         rows = [self._paths[start : start + shards] for start in range(0, len(self._paths), shards)]
         slices = [[held[path].tiles[0].array for path in row if path in held] for row in rows]
         lengths = {row[0]: sum(part.size for part in own) for row, own in zip(rows, slices, strict=True)}
-        if unequal := list(disagreements(f"replica's length of {role} {slot}", lengths)):
-            raise DamagedError(*unequal)
+        stop_at(disagreements(f"replica's length of {role} {slot}", lengths))
         return [concatenate(own) for own in slices]
 
     def is_by_element(self) -> bool:

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch.read import read_torch
-from ckpttool.core.checkpoint import Container
 from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError, damaged
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.limits import RANKS
-from ckpttool.formats.common.agreement import missing_ranks
+from ckpttool.formats.common.reading import Reading, missing_rank_files, stop_at
 from ckpttool.formats.fsdp import EXTRA, FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
 from ckpttool.formats.fsdp.shares import Holder
 from ckpttool.storage.files import File, Folder
@@ -28,16 +26,15 @@ class RankFiles:
     """By kind: what rank 0 saved."""
     contents: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By kind and path, in the order of the ranks. Weights and optimizer state are `Share`s."""
-    containers: list[Container] = field(default_factory=list)
 
 
-def open_ranks(folder: Folder) -> RankFiles:
-    ranks = _listed(folder)
+def open_ranks(reading: Reading) -> RankFiles:
+    ranks = _listed(reading.folder)
     faults: list[Finding] = []
     for kind, files in ranks.files.items():
         for rank, file in enumerate(files):
             try:
-                saved = read_torch(file)
+                saved = reading.open(file)
                 if not isinstance(saved.value, Mapping):
                     raise UnsupportedError(f"{file.path} holds no state dict")
                 content = _DISTIL[kind](Holder(file.path, rank, ranks.world), saved.value)
@@ -46,9 +43,8 @@ def open_ranks(folder: Folder) -> RankFiles:
                 continue
             ranks.first.setdefault(kind, saved.value)
             ranks.contents.setdefault(kind, {})[file.path] = content
-            ranks.containers.append(saved.named_records.values)
-    if faults:
-        raise DamagedError(*faults)
+    stop_at(faults)
+    reading.claim(reading.folder.files.get(FACTS))
     return ranks
 
 
@@ -67,9 +63,7 @@ def _listed(folder: Folder) -> RankFiles:
     RANKS.check(world, folder.path)
     saved = {MODEL} | {match[1] for match in found if int(match[2]) == world}
     names = {kind: [rank_file_name(kind, world, rank) for rank in range(world)] for kind in KINDS if kind in saved}
-    missing = [(r, folder.path_of(n)) for own in names.values() for r, n in enumerate(own) if n not in folder.files]
-    if missing:
-        raise DamagedError(*missing_ranks(missing, world))
+    stop_at(missing_rank_files(folder, (pair for own in names.values() for pair in enumerate(own)), world))
     return RankFiles(world, facts, {kind: [folder.files[name] for name in own] for kind, own in names.items()})
 
 

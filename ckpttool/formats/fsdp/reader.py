@@ -9,7 +9,9 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place, ReadOptions
-from ckpttool.formats.fsdp import ACTOR, EXTRA, FACTS, HUGGING_FACE, MODEL, STEP_FOLDER
+from ckpttool.formats.common.opaque import other_entries
+from ckpttool.formats.common.reading import Reading
+from ckpttool.formats.fsdp import ACTOR, EXTRA, HUGGING_FACE, MODEL, STEP_FOLDER
 from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel, read_model
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.remainder import training_state
@@ -25,31 +27,20 @@ class Native:
 
 @collector_paused()
 def read(place: Place, options: ReadOptions) -> Checkpoint:
-    folder = place.folder
-    model = read_model(folder, options)
-    ranks = model.ranks
-    return Checkpoint(
-        "fsdp",
-        model.tensors,
-        _training_state(model, folder),
-        Topology(dp=ranks.world if model.shards else None, ranks=ranks.world),
-        [*(file for files in ranks.files.values() for file in files), *filter(None, [folder.files.get(FACTS)])],
-        ranks.containers,
-        version=str(model.version),
-        findings=tuple(model.findings),
-        assumptions=tuple(model.assumptions),
-        unresolved=model.unresolved,
-        native=Native(model, folder.find(f"{HUGGING_FACE}/config.json"), folder.name == ACTOR),
-        opaque=tuple(model.opaque),
-    )
+    folder, reading = place.folder, Reading(place.folder, options)
+    model = read_model(reading)
+    topology = Topology(dp=model.ranks.world if model.shards else None, ranks=model.ranks.world)
+    state, version = _training_state(model, folder), str(model.version)
+    native = Native(model, folder.find(f"{HUGGING_FACE}/config.json"), folder.name == ACTOR)
+    return reading.checkpoint("fsdp", model.tensors.values(), state, topology, version=version, native=native)
 
 
 def _training_state(model: SavedModel, folder: Folder) -> TrainingState:
     parameters = model.optimizer.parameters if model.optimizer else {}
     scheduler = training_state(flattened({SCHEDULER: model.scheduler or {}})).scheduler
     saved = model.ranks.contents.get(EXTRA, {}).values()
-    other = {key: value for key, value in model.ranks.first.get(EXTRA, {}).items() if key not in (SCHEDULER, "rng")}
-    other |= {key: value for key, value in model.ranks.first[MODEL].items() if key not in model.shares}
+    first = model.ranks.first
+    other = other_entries(first.get(EXTRA), (SCHEDULER, "rng")) | other_entries(first[MODEL], model.shares)
     # Only the folder's name records the trainer's step. PPO updates several times in each, and schedules once.
     named = STEP_FOLDER.fullmatch(folder.name) or STEP_FOLDER.fullmatch(folder.parent.name)
     updates = max((state.step for state in parameters.values() if state.step is not None), default=None)

@@ -13,9 +13,10 @@ from ckpttool.containers.pickle.inert import Inert
 from ckpttool.core.arrays.boxes import Box, Shape, ceil_split
 from ckpttool.core.arrays.dtypes import DType, dtype_named
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import Tile, tiled
+from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
+from ckpttool.formats.common.shards import Assembled
 
 DTENSOR, SHARDED_TENSOR = "DTensor", "ShardedTensor"
 
@@ -37,11 +38,6 @@ class Share:
     """None for a plain tensor."""
     cut: Cut | None = None
     """None for a plain tensor, and for any other placement, as under tensor parallelism."""
-
-
-class Whole(NamedTuple):
-    array: Array
-    replicas: tuple[Tile, ...] = ()
 
 
 def wrapper_of(value: Any) -> str | None:
@@ -134,14 +130,12 @@ class Holder:
         return damaged(Code.LAYOUT_MISMATCH, message, self.path, *tensors)
 
 
-def assembled(name: str, shares: Mapping[str, Share]) -> Whole:
+def assembled(name: str, shares: Mapping[str, Share]) -> Assembled:
     """`shares` go by their file. A box that several ranks hold counts once, and the others are its replicas."""
     first = next(iter(shares.values()))
-    tiles: dict[Box, Tile] = {}
-    replicas = []
+
     for path, share in shares.items():
         if (share.dtype, share.shape, share.wrapper) != (first.dtype, first.shape, first.wrapper):
             own, usual = (f"a {s.dtype} {s.wrapper or 'tensor'} {list(s.shape)}" for s in (share, first))
             raise damaged(Code.LAYOUT_MISMATCH, f"holds {own}, and rank 0 {usual}", path, name)
-        replicas += [tile for tile in share.tiles if tiles.setdefault(tile.box, tile) is not tile]
-    return Whole(tiled(first.dtype, first.shape, tiles.values()), tuple(replicas))
+    return Assembled.of(first.dtype, first.shape, (tile for share in shares.values() for tile in share.tiles))

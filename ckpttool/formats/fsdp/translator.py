@@ -73,9 +73,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         states[OPTIMIZER] = _optimizer(model, groups, job)
         if job.scheduler is None:
             draft.dropped("--like has no scheduler", Part.SCHEDULER)
-        extra = {
-            SCHEDULER: None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters.position or 0)
-        }
+        scheduler = None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters.position or 0)
+        extra = {SCHEDULER: scheduler}
         files += [torch_file(prefix + rank_file_name(EXTRA, grid.world, rank), extra) for rank in range(grid.world)]
     draft.dropped("the job keeps it as its dataloader's own state", Part.DATA)
     if config := like.config_file:

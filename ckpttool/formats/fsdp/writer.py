@@ -47,7 +47,7 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     elif resumes and model.optimizer:
         states[OPTIMIZER] = _optimizer(model, arrays, job)
     if Part.RNG in source.parts and grid.world != saved:
-        draft.remapped(Part.RNG, f"rank r takes the state of rank r % {saved}")
+        draft.generators_in_turn(saved)
     files = [*(_extra_states(root, model, grid.world) if resumes else ()), *model_files(root, states, job, grid)]
     if step_folder_name(source.state.step or 0) == home:
         tracker = place.pointer.name if place.pointer else TRACKER

@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.checkpoint import Opaque, by_key
 from ckpttool.core.findings import Finding, some_of
+from ckpttool.core.grouping import collected
 from ckpttool.core.state import Part, TrainingState
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.base import ReadOptions
@@ -112,14 +113,9 @@ def interpret(
 
 def _declared(extras: Mapping[KeyPath, Tensor], of_optimizers: Mapping[KeyPath, str]) -> tuple[Opaque, ...]:
     """All but a recorded loss or score, which nothing resumes from and which may well be infinite."""
-    keys: dict[str, list[str]] = {}
-    for path, tensor in extras.items():
-        if path in of_optimizers or tensor.array.size != 1 or not _METRIC.search(tensor.name):
-            keys.setdefault(of_optimizers.get(path, _NO_ROLE), []).append(tensor.key)
-    return tuple(
-        Opaque(tuple(own), reason, None if reason == _NO_ROLE else Part.OPTIMIZER, portable=True)
-        for reason, own in keys.items()
-    )
+    kept = (p for p, t in extras.items() if p in of_optimizers or t.array.size != 1 or not _METRIC.search(t.name))
+    keys = collected((of_optimizers.get(path, _NO_ROLE), extras[path].key) for path in kept)
+    return tuple(Opaque((*own,), why, None if why == _NO_ROLE else Part.OPTIMIZER, True) for why, own in keys.items())
 
 
 def _inside_objects(

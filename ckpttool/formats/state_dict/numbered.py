@@ -8,7 +8,7 @@ from typing import Any
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UsageError
-from ckpttool.formats.common.interleaving import interleavings
+from ckpttool.formats.common.interleaving import first_and_last_match, interleavings
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.formats.state_dict.optimizer import Optimizer
 from ckpttool.training.optimizers.registry import weight_shape
@@ -78,11 +78,8 @@ def placings(shapes: Sequence[Shape | None], weights: Mapping[str, Shape]) -> se
     If those two are the same, there is no other. None stands for any shape.
     """
 
-    def greedy(way: int) -> tuple[str, ...]:
-        remaining = iter(list(weights.items())[::way])
-        return tuple(next((n for n, own in remaining if shape in (own, None)), "") for shape in shapes[::way])[::way]
-
-    return set(filter(all, map(greedy, (1, -1))))
+    found = first_and_last_match(shapes, list(weights), lambda name, shape: shape in (weights[name], None))
+    return set(map(tuple, found))
 
 
 def _shapes(optimizer: Optimizer, numbers: Sequence[str], leaves: Mapping[KeyPath, Any]) -> dict[str, Shape]:
@@ -90,8 +87,7 @@ def _shapes(optimizer: Optimizer, numbers: Sequence[str], leaves: Mapping[KeyPat
     found = {}
     for number in numbers:
         fields = {name.rpartition(".")[2]: leaves[path] for name, path in optimizer.state.get(number, {}).items()}
-        if (
-            shape := weight_shape({k: value.shape for k, value in fields.items() if isinstance(value, Array)})
-        ) is not None:
+        shape = weight_shape({name: value.shape for name, value in fields.items() if isinstance(value, Array)})
+        if shape is not None:
             found[number] = shape
     return found

@@ -55,9 +55,7 @@ def find_optimizers(leaves: Mapping[KeyPath, Any]) -> list[Optimizer]:
             else:
                 optimizer.groups.setdefault(owner, {})[name] = value
     # A model may have a module called `state`.
-    optimizers = [
-        o for o in found.values() if o.groups or any(m in fields for fields in o.state.values() for m in STATE_NAMES)
-    ]
+    optimizers = [o for o in found.values() if o.groups or any(own.keys() & STATE_NAMES for own in o.state.values())]
     for optimizer in optimizers:
         if all(label.isdecimal() for label in optimizer.groups):
             optimizer.groups = dict(sorted(optimizer.groups.items(), key=lambda item: int(item[0])))

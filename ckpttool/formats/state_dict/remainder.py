@@ -37,6 +37,11 @@ def is_scheduler(path: KeyPath) -> bool:
     return _under(_SCHEDULER, path[:-1])
 
 
+def scheduler_depth(path: KeyPath) -> int:
+    """Counts the parts of a leaf's path that name its scheduler."""
+    return next(i + 1 for i in range(len(path)) if _under(_SCHEDULER, path[i : i + 1]))
+
+
 def owning_rank(path: KeyPath) -> int | None:
     return next((int(match[1]) for part in path if (match := _OF_ONE_RANK.search(str(part)))), None)
 
@@ -56,8 +61,7 @@ def training_state(leaves: Mapping[KeyPath, Any]) -> TrainingState:
         elif owning_rank(path) is not None or (is_dataloader(path) and path[-1] == "world_size"):
             per_rank[joined(path)] = value
         elif is_scheduler(path):
-            depth = next(i for i in range(len(path)) if _under(_SCHEDULER, path[i : i + 1]))
-            scheduler[joined(path[depth + 1 :])] = value
+            scheduler[joined(path[scheduler_depth(path) :])] = value
         else:
             other[path] = value
     step, samples = _take_counter(other, STEP_NAMES), _take_counter(other, _SAMPLE_NAMES)

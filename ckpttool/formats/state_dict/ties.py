@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.containers.torch.tensors import storage_identity
-from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.engine.fetch import same_bits, sample
+from ckpttool.formats.common.shards import as_tiles
 from ckpttool.mapping.ties import possible_tie
 from ckpttool.training.optimizers.registry import moment_of
 
@@ -46,7 +46,7 @@ def with_stored_head_tied(
     if resolve and not _trained_as_one(owner, head, moment):
         message = "the head has no optimizer state and differs from the embedding; that is right only if it is frozen"
         return Tied(list(weights), (Finding(Code.FORMAT_REMARK, message, None, (head.key,)),))
-    copies = (*owner.replicas, Tile(head.array.box.start, head.array), *head.replicas)
+    copies = owner.replicas + as_tiles(head.array) + head.replicas
     by_name |= {owner.name: replace(owner, replicas=copies), head.name: _alias(head, owner)}
     return Tied(list(by_name.values()), assumed=None if resolve else f"{head.name} is tied to {owner.name}")
 

@@ -15,6 +15,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats import trainer
 from ckpttool.formats.common.dcp_store.sharding import MeshSettings, mesh_of, shard_weights
 from ckpttool.formats.common.lora import CONFIG, ENTRY_FILES
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.dcp.convert import translator as dcp_neutral
 from ckpttool.formats.dcp.convert.template import Template
 from ckpttool.formats.dcp.read.reader import Native
@@ -30,7 +31,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.lora import as_saved, has_lora, in_base
 from ckpttool.mapping.tables import usual_names
 from ckpttool.training.counters import Counters
-from ckpttool.training.groups import Group, torch_state
+from ckpttool.training.groups import Group, numbered_state, torch_state
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 
@@ -68,10 +69,8 @@ def _single(run: Run, request: Request) -> Plan:
 def _weight_files(model: Model, source: TrainerSave, request: Request) -> tuple[list[OutputFile], list[str]]:
     arrays = {name: weight.array for name, weight in model.weights.items() if not weight.alias_of}
     # Of the frozen model, an adapter file holds at most the embeddings.
-    has_base = any(
-        in_base(name) != name and "embed" not in name and not usual_names.BY_TOKEN.fullmatch(in_base(name))
-        for name in arrays
-    )
+    of_base = (in_base(name) for name in arrays if in_base(name) != name and "embed" not in name)
+    has_base = not all(map(usual_names.BY_TOKEN.fullmatch, of_base))
     if has_lora(arrays) and CONFIG in source.files and not has_base:
         segments = safetensors_segments({as_saved(name): array for name, array in arrays.items()}, {"format": "pt"})
         return [OutputFile.of(ENTRY_FILES[0], segments)], []
@@ -86,10 +85,10 @@ def _weight_files(model: Model, source: TrainerSave, request: Request) -> tuple[
 
 def _optimizer_state(model: Model, groups: Sequence[Group], roles: Sequence[str]) -> dict[str, Any]:
     """torch loads by position, and ignores `param_names`. They let a later reader name the state of any model."""
-    numbers = {name: number for number, name in enumerate(name for group in groups for name in group.names)}
-    state = {number: own for name, number in numbers.items() if (own := torch_state(model, name, roles))}
-    listed = [{**g.settings, "params": [numbers[n] for n in g.names], "param_names": list(g.names)} for g in groups]
-    return {"state": state, "param_groups": listed}
+    saved = numbered_state(groups, [[torch_state(model, name, roles) for name in group.names] for group in groups])
+    for listed, group in zip(saved["param_groups"], groups, strict=True):
+        listed["param_names"] = list(group.names)
+    return saved
 
 
 def _fsdp(run: Run, request: Request) -> Plan:
@@ -118,7 +117,7 @@ def _zero(run: Run, request: Request) -> Plan:
         assumptions.append("ds_config names no optimizer, so the Trainer makes its groups; --like PATH gives others")
     request = replace(request, config=request.config or run.source.checkpoint.state.model_config)
     plan = deepspeed_neutral.plan(run.model, run.counters, request, run.groups, run.batch.per_device)
-    launch = {key: value for key, value in plan.launch.items() if key not in (MICRO, ACCUMULATION)}
+    launch = other_entries(plan.launch, (MICRO, ACCUMULATION))
     launch |= {flag: True for flag, dtype in _PRECISIONS.items() if request.dtype is dtype}
     return replace(plan, home="", launch=launch, assumptions=[*plan.assumptions, *assumptions])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,7 @@ from ckpttool.formats.hf.translator import json_file
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
-from ckpttool.formats.trainer.groups import optimizer_for
+from ckpttool.formats.trainer.groups import groups_and_scheduler
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
@@ -39,10 +40,6 @@ _SCALER = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000,
 
 class _Target(Settings, frozen=True):
     trainer: bool | None = None
-
-
-def is_trainers(checkpoint: Checkpoint) -> bool:
-    return bool(TrainerSave.of(checkpoint).files)
 
 
 def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
@@ -62,43 +59,40 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
     degrees = (request.pp or len(request.pp_layout or (1,))) * (request.ep or 1)
     zero = ConvertSettings.decode(request.settings)
     is_beyond = degrees > 1 or zero.pipeline or zero.moe
-    return has_moments and not is_beyond and is_trainers(request.like or source), request
-
-
-def own_model(source: Checkpoint, request: Request) -> Model | None:
-    """None unless a Trainer saved it. All its back ends hold the same model, so no family is needed."""
-    save = TrainerSave.of(source)
-    if not save.files:
-        return None
-    model = with_fused_experts(Model(source.tensors, source.state.parameters), source.state.model_config or {})
-    unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
-    model = in_memory(model, request.config or source.state.model_config or {}, save.json("adapter_config.json"))
-    return replace(model, assumptions=tuple(unused))
+    return has_moments and not is_beyond and bool(TrainerSave.of(request.like or source).files), request
 
 
 def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) -> Plan:
     """Translates a run. A Trainer's own files go along outside the neutral form, so what they hold is not lost."""
-    model = own_model(source, request) or neutral_model(origin.names, source, request)
-    is_own = is_trainers(source)
-    whole = translated(source, model, origin.counts, title, request, partial(plan, source=source), is_own)
+    is_own = bool((save := TrainerSave.of(source)).files)
+    model = _own_model(save, request) if is_own else neutral_model(origin.names, source, request)
+    whole = translated(source, model, origin.counts, title, request, partial(plan, save=save), is_own)
     return with_untranslated(whole, source, carried=("trainer_state",) if is_own else ())
 
 
-def plan(model: Model, counters: Counters, request: Request, source: Checkpoint) -> Plan:
-    back_end, save = BACK_ENDS[request.to or ""], TrainerSave.of(source)
+def _own_model(save: TrainerSave, request: Request) -> Model:
+    """All of a Trainer's back ends hold the same model, so no family is needed."""
+    source, config = save.checkpoint, save.checkpoint.state.model_config or {}
+    model = with_fused_experts(Model(source.tensors, source.state.parameters), config)
+    unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
+    model = in_memory(model, request.config or config, save.json("adapter_config.json"))
+    return replace(model, assumptions=tuple(unused))
+
+
+def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) -> Plan:
+    back_end, config = BACK_ENDS[request.to or ""], request.config
     like = TrainerSave.of(request.like) if request.like else None
-    config = request.config
     if not save.files:
         config = config_of(model, family_of(model, request.catalog)) if model.architecture else config
         model = replace(under_target_names(model, request), architecture=None)
         request = replace(request, config=config)
-    optimizer = optimizer_for(model, counters, save, like, keeps_empty=not back_end.wraps_optimizer)
+    groups, scheduler, assumed = groups_and_scheduler(model, counters, save, like, not back_end.wraps_optimizer)
     step, batch = counters.step or 0, _batch(save, like, counters)
     wanted = ConvertSettings.decode(request.settings).global_batch_size
     if counters.consumed_samples is None and batch.total:
         counters = replace(counters, consumed_samples=step * batch.total)
     counters = replace(counters, global_batch=batch.total)
-    inner = back_end.plan(Run(model, optimizer.groups, counters, batch, save), request)
+    inner = back_end.plan(Run(model, groups, counters, batch, save), request)
 
     dp, ranks = inner.topology.dp or 1, inner.topology.ranks or 1
     launch = replace(batch, total=wanted or batch.total).launch(dp)
@@ -108,7 +102,7 @@ def plan(model: Model, counters: Counters, request: Request, source: Checkpoint)
         *rng_copies(save.generators, ranks),
         *(() if back_end.wraps_optimizer else _scaler(save, counters)),
         # Without this file the Trainer loads no optimizer either, and does not say so.
-        torch_file(SCHEDULER, optimizer.scheduler),
+        torch_file(SCHEDULER, scheduler),
         *inner.files,
         OutputFile.text(STATE, json.dumps(progress, indent=2, sort_keys=True) + "\n", commits=True),
     ]
@@ -116,13 +110,8 @@ def plan(model: Model, counters: Counters, request: Request, source: Checkpoint)
     outcomes |= _generators(len(save.generators), ranks)
     if SCHEDULER in save.files:
         outcomes[Part.SCHEDULER] = Outcome(Fate.KEPT)
-    return replace(
-        inner,
-        files=files,
-        outcomes=outcomes,
-        assumptions=(*model.assumptions, *inner.assumptions, *optimizer.assumptions, *assumptions),
-        launch={**inner.launch, **launch},
-    )
+    told = (*model.assumptions, *inner.assumptions, *assumed, *assumptions)
+    return replace(inner, files=files, outcomes=outcomes, assumptions=told, launch={**inner.launch, **launch})
 
 
 def after_reshard(source: Checkpoint, resharded: Plan) -> Plan:
@@ -169,11 +158,8 @@ def _at_start(callback: Any) -> Any:
 
 def _documents(save: TrainerSave, config: Mapping[str, Any] | None, request: Request) -> Iterator[OutputFile]:
     """Not DeepSpeed's scripts, nor an index of weight files that are not written again."""
-    own = {
-        name: file
-        for name, file in save.files.items()
-        if name == ARGUMENTS or (hf.is_document(name) and not name.startswith("zero_to_") and ".index." not in name)
-    }
+    documents = (name for name in save.files if hf.is_document(name) and not re.search(r"^zero_to_|\.index\.", name))
+    own = {name: save.files[name] for name in (ARGUMENTS, *documents) if name in save.files}
     for name, file in {**request.tokenizer_files, **own}.items():
         if not (config and name == hf.CONFIG):
             yield OutputFile.copy(name, file)

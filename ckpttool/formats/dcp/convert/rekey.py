@@ -7,24 +7,34 @@ flattened. Each of the job's keys is matched with the source's by what it stands
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.dcp.read.reader import StoredKey
-from ckpttool.formats.plan import Fate, Outcome
-from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.formats.draft import Draft
+from ckpttool.formats.state_dict.flatten import joined
 from ckpttool.formats.state_dict.optimizer import Optimizer, find_optimizers, split_path
-from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_dataloader, is_rng, is_scheduler, owning_rank
+from ckpttool.formats.state_dict.remainder import (
+    STEP_NAMES,
+    is_dataloader,
+    is_rng,
+    is_scheduler,
+    owning_rank,
+    scheduler_depth,
+)
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.settings import Settings
 
 _MEMBERS = ("params", "param_names")
-_NO_KEY = Outcome(Fate.DROPPED, "--like has no key for it")
 
 
 class NotOnlyKeysError(Exception):
@@ -38,13 +48,8 @@ class Value:
     value: Any
 
 
-@dataclass
-class Rekeyed:
-    contents: dict[StoredKey, StoredKey | Value] = field(default_factory=dict)
-    """By the job's key."""
-    outcomes: dict[Part, Outcome] = field(default_factory=dict)
-    lost_tensors: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
+Contents = dict[StoredKey, StoredKey | Value]
+"""What is written under each of the job's keys."""
 
 
 class _Side:
@@ -74,7 +79,7 @@ class _Side:
         if path == self._step:
             return (Part.STEP,)
         if is_scheduler(path):
-            return Part.SCHEDULER, path[next(i for i in range(1, len(path)) if is_scheduler(path[: i + 1])) :]
+            return Part.SCHEDULER, path[scheduler_depth(path) :]
         return Part.DATA if is_dataloader(path) else Part.RNG if is_rng(path) else None, unwrapped(joined(path))
 
     def of(self, part: Part) -> set[tuple[Hashable, ...]]:
@@ -89,8 +94,8 @@ class _Side:
         return names
 
 
-def rekeyed(source: Checkpoint, keys: Sequence[StoredKey], like: Checkpoint) -> Rekeyed:
-    """`keys` are those of the source that can follow."""
+def rekeyed(source: Checkpoint, keys: Sequence[StoredKey], like: Checkpoint, draft: Draft[Settings]) -> Contents:
+    """Fills the keys of `--like` from those `keys` of the source that can follow."""
     if source.dialect != like.dialect:
         raise NotOnlyKeysError
     ours, theirs = _Side(keys), _Side(like.native.keys)
@@ -99,21 +104,19 @@ def rekeyed(source: Checkpoint, keys: Sequence[StoredKey], like: Checkpoint) -> 
     if shapes[0] != shapes[1] or (all(states) and states[0] != states[1]):
         raise NotOnlyKeysError
 
-    result = Rekeyed()
-    by_meaning: dict[tuple[Hashable, ...], list[KeyPath]] = {}
-    for path, meaning in ours.meanings.items():
-        by_meaning.setdefault(meaning, []).append(path)
+    contents: Contents = {}
+    by_meaning = grouped(ours.meanings, ours.meanings.__getitem__)
     for path, meaning in theirs.meanings.items():
         found = by_meaning.get(meaning, [])
         if own := path if path in found else found[0] if len(found) == 1 else None:
-            result.contents[theirs.by_path[path]] = ours.by_path[own]
+            contents[theirs.by_path[path]] = ours.by_path[own]
     if ours.optimizers and theirs.optimizers:
-        _fill_groups(ours, theirs, result)
-    _account_for_the_rest(ours, theirs, result)
-    return result
+        _fill_groups(ours, theirs, contents, draft)
+    _account_for_the_rest(ours, theirs, contents, draft)
+    return contents
 
 
-def _fill_groups(ours: _Side, theirs: _Side, result: Rekeyed) -> None:
+def _fill_groups(ours: _Side, theirs: _Side, contents: Contents, draft: Draft[Settings]) -> None:
     """The job gives each group's members, and the source their settings."""
     if len(ours.optimizers) != len(theirs.optimizers):
         raise NotOnlyKeysError
@@ -126,14 +129,14 @@ def _fill_groups(ours: _Side, theirs: _Side, result: Rekeyed) -> None:
     for path, job in theirs.group_paths.items():
         _, _, label, name = split_path(path) or ((), "", "", "")
         group = settings[id(job), label]
-        result.contents[theirs.by_path[path]] = Value(group.get(name, theirs.values[path]))
+        contents[theirs.by_path[path]] = Value(group.get(name, theirs.values[path]))
         if name not in group and name not in _MEMBERS:
             assumed[name] = plain(theirs.values[path], number)
     if assumed:
-        result.assumptions.append(f"the source does not record {assumed}; they are those of --like")
+        draft.assume(f"the source does not record {assumed}; they are those of --like")
     of_job = {name for job in theirs.optimizers for group in job.groups.values() for name in group}
     if unused := sorted({name for group in settings.values() for name in group} - of_job):
-        result.assumptions.append(f"the job's optimizer has no {some_of(unused)}")
+        draft.assume(f"the job's optimizer has no {some_of(unused)}")
 
 
 def _groups_for(ours: _Side, own: Optimizer, theirs: _Side, job: Optimizer) -> dict[str, Mapping[str, Any]]:
@@ -145,7 +148,7 @@ def _groups_for(ours: _Side, own: Optimizer, theirs: _Side, job: Optimizer) -> d
         raise NotOnlyKeysError
     if label_of.keys() != {name for names in members[1].values() for name in names}:
         raise NotOnlyKeysError
-    settings = {at: {k: v for k, v in group.items() if k not in _MEMBERS} for at, group in own.groups.items()}
+    settings = {at: other_entries(group, _MEMBERS) for at, group in own.groups.items()}
     groups: dict[str, Mapping[str, Any]] = {}
     for label, names in members[1].items():
         first, *others = (settings[at] for at in dict.fromkeys(map(label_of.__getitem__, names))) if names else [{}]
@@ -155,29 +158,33 @@ def _groups_for(ours: _Side, own: Optimizer, theirs: _Side, job: Optimizer) -> d
     return groups
 
 
-def _account_for_the_rest(ours: _Side, theirs: _Side, result: Rekeyed) -> None:
+def _account_for_the_rest(ours: _Side, theirs: _Side, contents: Contents, draft: Draft[Settings]) -> None:
     """State of single ranks keeps its keys, since `--like` may have been saved by other ranks than the new job has."""
-    used = {content for content in result.contents.values() if isinstance(content, StoredKey)}
+    used = {content for content in contents.values() if isinstance(content, StoredKey)}
     by_rank = {path[0] for path in theirs.values if owning_rank(path) is not None}
-    left_out = []
+    left_out, lost_tensors = [], []
     for path, meaning in ours.meanings.items():
         key, part = ours.by_path[path], meaning[0]
         if key in used:
             continue
         if owning_rank(path) is not None and path[0] in by_rank:
-            result.contents[key] = key
+            contents[key] = key
         elif isinstance(part, Part) and (part is not Part.SCHEDULER or not str(path[-1]).startswith("_")):
-            result.outcomes[part] = _NO_KEY
+            draft.dropped("--like has no key for it", part)
         elif key.key in key.store.arrays:
-            result.lost_tensors.append(key.key)
+            lost_tensors.append(key.key)
         else:
             left_out.append(key.key)
     if left_out:
-        result.assumptions.append(f"the job does not load {some_of(left_out)}, so that is left out")
-    filled = {key.path[0] for key in result.contents if owning_rank(key.path) is not None}
-    empty = [k for k in theirs.by_path.values() if k not in result.contents]
+        draft.assume(f"the job does not load {some_of(left_out)}, so that is left out")
+    filled = {key.path[0] for key in contents if owning_rank(key.path) is not None}
+    empty = [k for k in theirs.by_path.values() if k not in contents]
     if lacking := [k.key for k in empty if owning_rank(k.path) is None or k.path[0] not in filled]:
-        result.assumptions.append(unfilled(lacking))
+        draft.assume(unfilled(lacking))
+    if lost_tensors:
+        if not draft.request.allows_loss("all"):
+            raise UsageError(f"--like has no key for {some_of(lost_tensors)}; --allow-loss all drops them")
+        draft.assume(f"left out: {some_of(lost_tensors)}")
 
 
 def unfilled(keys: Sequence[str]) -> str:

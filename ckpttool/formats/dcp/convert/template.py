@@ -13,7 +13,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.formats.state_dict.optimizer import find_optimizers
-from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler
+from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler, scheduler_depth
 from ckpttool.mapping.wrappers import unwrapped
 
 
@@ -32,12 +32,7 @@ class Template:
     """By the weight's name. `get_optimizer_state_dict` leaves out wrappers that the model's own state dict has."""
 
 
-TORCHTITAN = Template(
-    model=(),
-    scheduler=("lr_scheduler",),
-    step=("train_state", "step"),
-    flat_optimizer=True,
-)
+TORCHTITAN = Template(model=(), scheduler=("lr_scheduler",), step=("train_state", "step"), flat_optimizer=True)
 
 
 def template_of(like: Checkpoint, usual: Template) -> Template:
@@ -55,10 +50,7 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
         accelerate=like.dialect == "accelerate",
     )
     if scheduler := next((path for path in values if is_scheduler(path)), None):
-        template = replace(
-            template,
-            scheduler=scheduler[: next(i for i in range(1, len(scheduler)) if is_scheduler(scheduler[: i + 1]))],
-        )
+        template = replace(template, scheduler=scheduler[: scheduler_depth(scheduler)])
     for optimizer in find_optimizers(values)[:1]:
         path, groups = min(optimizer.paths, key=joined), list(optimizer.groups.values())
         depth = next(i for i, part in enumerate(path) if re.match(r"(param_groups|state)(\.|$)", str(part)))
@@ -69,13 +61,6 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
         for stored, group in optimizer.members():
             stored_as[name := weights.get(unwrapped(stored), stored)] = stored
             alike.setdefault(repr(sorted(group.items())) if flat else str(id(group)), []).append(name)
-        members = list(alike.values())
-        template = replace(
-            template,
-            optimizer=path[:depth],
-            flat_optimizer=flat,
-            groups=members,
-            group_fields=groups[0],
-            optimizer_names=stored_as,
-        )
+        template = replace(template, optimizer=path[:depth], flat_optimizer=flat, optimizer_names=stored_as)
+        template = replace(template, groups=list(alike.values()), group_fields=groups[0])
     return template

@@ -90,10 +90,8 @@ def _groups(
     """Returns the optimizer's groups and the scheduler's, of which torchtitan has only one."""
     draft.adopt_optimizer(model.tensors, draft.like_tensors)
     if not draft.has_like:
-        keys = ", ".join(
-            map(joined, filter(None, (template.model, template.optimizer, template.scheduler, template.step)))
-        )
-        uses = f"the job uses {draft.optimizer.name}, and the keys {keys}"
+        keys = filter(None, (template.model, template.optimizer, template.scheduler, template.step))
+        uses = f"the job uses {draft.optimizer.name}, and the keys {', '.join(map(joined, keys))}"
         draft.assume(f"{uses}; --like PATH takes them from one of its checkpoints")
     if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
         draft.assume("the job's scheduler is a LambdaLR, whose shape is in the job's code")
@@ -160,10 +158,8 @@ def optimizer_leaves(
             fields = {**group.settings, "params": list(map(stored, group.names))}
             yield from (leaf(path("param_groups", index, key), value) for key, value in fields.items())
         for name in group.names if template.flat_optimizer else ():
-            on_stage = Placement(placements[name].stage)
-            yield from (
-                leaf(path("param_groups", stored(name), key), value, on_stage) for key, value in group.settings.items()
-            )
+            for key, value in group.settings.items():
+                yield leaf(path("param_groups", stored(name), key), value, Placement(placements[name].stage))
 
 
 def _counter_values(

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch.read import read_torch
-from ckpttool.core.checkpoint import Container
 from ckpttool.core.findings import Code, Finding
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.storage.files import File, Folder
 
@@ -25,30 +24,29 @@ _CARRIED = re.compile(r".*\.(json|ya?ml|jinja|model|txt)")
 class Companions:
     dialect: str | None
     files: Mapping[str, File]
-    containers: Sequence[Container]
     leaves: Mapping[KeyPath, Any]
     model_config: Mapping[str, Any] | None
-    findings: Sequence[Finding]
 
 
-def read_companions(folder: Folder, stores: Mapping[str, Store]) -> Companions:
+def read_companions(reading: Reading, stores: Mapping[str, Store]) -> Companions:
+    folder = reading.folder
     keys = {key.partition(".")[0] for store in stores.values() for key in store.keys}
     lightning = _LIGHTNING in folder.files or {"state_dict", "optimizer_0"} <= keys
     dialect = "accelerate" if "" not in stores else "lightning" if lightning else None
-    files, containers = {}, []
+    files = {}
     leaves: dict[KeyPath, Any] = {}
     for name, file in folder.files.items():
         if name == _LIGHTNING or RNG_FILE.fullmatch(name) or _TORCH_FILE.fullmatch(name):
-            saved = read_torch(file)
-            containers.append(saved.records)
-            leaves[() if name == _LIGHTNING else (name.rpartition(".")[0],)] = saved.value
+            leaves[() if name == _LIGHTNING else (name.rpartition(".")[0],)] = reading.open(file).value
         elif not _CARRIED.fullmatch(name) or "ckpttool-seal" in name:
             continue
         files[name] = file
+    reading.claim(*files.values())
+    reading.findings += _absent(folder, dialect, stores)
     if "trainer_state.json" in files:
         leaves["global_step",] = read_json(files["trainer_state.json"]).get("global_step")
     config = read_json(files["config.json"]) if "config.json" in files else None
-    return Companions(dialect, files, containers, leaves, config, list(_absent(folder, dialect, stores)))
+    return Companions(dialect, files, leaves, config)
 
 
 def _absent(folder: Folder, dialect: str | None, stores: Mapping[str, Store]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from ckpttool.containers.nesting import parse_json
 from ckpttool.containers.safetensors import read_safetensors, safetensors_segments
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import Tile, tiled
+from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import DamagedError, damaged
@@ -23,6 +23,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.agreement import missing_ranks
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.dcp import HF_SHARD
 from ckpttool.storage.files import File, Folder
 
@@ -87,10 +88,9 @@ def _absent_parts(
 
 
 def _tensor(name: str, tiles: list[Tile]) -> Tensor:
-    first: dict[Box, Tile] = {}
-    again = tuple(tile for tile in tiles if first.setdefault(tile.box, tile) is not tile)
-    shape = tuple(map(max, zip(*(box.stop for box in first), strict=True)))
-    return Tensor(Role.MODEL, name, tiled(tiles[0].array.dtype, shape, first.values()), replicas=again)
+    shape = tuple(map(max, zip(*(tile.box.stop for tile in tiles), strict=True)))
+    array, replicas = Assembled.of(tiles[0].array.dtype, shape, tiles)
+    return Tensor(Role.MODEL, name, array, replicas=replicas)
 
 
 def shard_layout(entries: Mapping[str, TensorEntry], ranks: int, folder: str) -> list[OutputFile]:

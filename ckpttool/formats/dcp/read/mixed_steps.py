@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ckpttool.core.arrays.lazy import files_of
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import collected
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.agreement import disagreements, much_older
 from ckpttool.formats.common.dcp_store.read import Store
@@ -28,9 +29,7 @@ def mixed_steps(meaning: Meaning, stores: Collection[Store]) -> Iterator[Finding
     if not behind:
         yield from _old_and_behind(_job_counters(stores) if old else {}, old, newest)
         return
-    by_file: dict[str, list[str]] = {}
-    for name, counter in meaning.step_counters.items():
-        by_file.setdefault(files_of(counter)[0], []).append(name)
+    by_file = collected((files_of(counter)[0], name) for name, counter in meaning.step_counters.items())
     step_of = {path: steps[names[0]] for path, names in by_file.items()}
     lagging = [path for path, names in by_file.items() if any(steps[name] != newest for name in names)]
     if all(steps[name] == step_of[path] for path, names in by_file.items() for name in names):

@@ -12,13 +12,14 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import Topology
-from ckpttool.core.tensors import Kind, Tensor
+from ckpttool.core.tensors import Kind
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.dcp_store import is_store
 from ckpttool.formats.common.dcp_store.data_files import UNLISTED
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.dcp import accelerate_stores
 from ckpttool.formats.dcp.read import hf_shards
 from ckpttool.formats.dcp.read.companions import Companions, read_companions
@@ -49,13 +50,14 @@ class Native:
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
-    folder = place.folder
+    folder, reading = place.folder, Reading(place.folder, options)
     if not is_store(folder) and hf_shards.shard_files(folder):
         return hf_shards.read(folder)
     folders = {"": folder} if is_store(folder) else {f"{name}/": f for name, f in accelerate_stores(folder).items()}
-    stores = {prefix: Store(inner) for prefix, inner in folders.items()}
+    stores = {prefix: reading.add_store(Store(inner)) for prefix, inner in folders.items()}
     paths = {prefix: _paths(store) for prefix, store in stores.items()}
-    companions = read_companions(folder, stores)
+    reading.findings += (finding for store in stores.values() for finding in _unequal_copies(store))
+    companions = read_companions(reading, stores)
 
     leaves: dict[KeyPath, Any] = {}
     replicas = {}
@@ -76,25 +78,17 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         state = replace(state, step=max(steps))  # accelerate leaves counting steps to the optimizer
     titan = ("train_state", "step") in leaves or any(path[0] == "tok_embeddings.weight" for path in leaves)
     first = next(iter(stores.values()))
-    findings = [finding for store in stores.values() for finding in (*store.findings, *_unequal_copies(store))]
-    return Checkpoint(
-        "dcp",
-        _if_entries_are_lost(meaning.tensors)
-        if any(UNLISTED in finding.message for finding in findings)
-        else meaning.tensors,
-        state,
-        Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks),
-        [*(file for store in stores.values() for file in store.files), *companions.files.values()],
-        [*(container for store in stores.values() for container in store.containers), *companions.containers],
-        dialect=companions.dialect or ("torchtitan" if titan else None),
-        version=first.attributes.get("version"),
-        findings=(*findings, *companions.findings, *meaning.findings, *mixed_steps(meaning, stores.values())),
-        assumptions=meaning.assumptions,
-        unresolved=meaning.unresolved,
-        opaque=meaning.opaque,
-        native=Native(stores, keys, companions),
-        lazy_pickles=[container for store in stores.values() for container in store.value_containers],
-    )
+    tensors = list(meaning.tensors.values())
+    if any(UNLISTED in finding.message for finding in reading.findings):
+        # With data that the index does not list, a parameter without optimizer state is not taken for frozen.
+        tensors = [replace(t, kind=Kind.TRAINED) if t.kind is Kind.FROZEN else t for t in tensors]
+    reading.findings += (*meaning.findings, *mixed_steps(meaning, stores.values()))
+    reading.assume(*meaning.assumptions)
+    reading.unresolved, reading.opaque = meaning.unresolved, list(meaning.opaque)
+    topology = Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks)
+    dialect, version = companions.dialect or ("torchtitan" if titan else None), first.attributes.get("version")
+    native = Native(stores, keys, companions)
+    return reading.checkpoint("dcp", tensors, state, topology, dialect=dialect, version=version, native=native)
 
 
 def _paths(store: Store) -> dict[str, KeyPath]:
@@ -112,11 +106,6 @@ def _paths(store: Store) -> dict[str, KeyPath]:
     else:
         paths = {key: (key,) for key in store.keys}
     return paths
-
-
-def _if_entries_are_lost(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """With data that the index does not list, a parameter without optimizer state is no longer taken for frozen."""
-    return {key: replace(t, kind=Kind.TRAINED) if t.kind is Kind.FROZEN else t for key, t in tensors.items()}
 
 
 def _unequal_copies(store: Store) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.output_files import OutputFile, Segment
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
-from ckpttool.formats.common.dcp_store.write import TensorEntry, ValueEntry, store_files
+from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
 from ckpttool.formats.state_dict.flatten import KeyPath
 
 
@@ -22,21 +22,20 @@ class Leaf:
     """A tensor, or the bytes of an item that is none."""
     placement: Placement = EVERYWHERE
 
+    @property
+    def placed(self) -> Placed:
+        own = self.content
+        return Placed(self.placement, own.shape, own.nbytes) if isinstance(own, Array) else Placed(self.placement)
+
+    def entry(self, chunks: Sequence[Chunk]) -> TensorEntry | ValueEntry:
+        own = self.content
+        return TensorEntry(own, chunks) if isinstance(own, Array) else ValueEntry(own, chunks[0].rank)
+
 
 def entries_of(leaves: Iterable[Leaf], mesh: Mesh) -> dict[str, TensorEntry | ValueEntry]:
     contents = {leaf.key: leaf for leaf in leaves}
-    placed = {
-        key: Placed(leaf.placement, leaf.content.shape, leaf.content.nbytes)
-        if isinstance(leaf.content, Array)
-        else Placed(leaf.placement)
-        for key, leaf in contents.items()
-    }
-    return {
-        key: TensorEntry(content, chunks)
-        if isinstance(content := contents[key].content, Array)
-        else ValueEntry(content, chunks[0].rank)
-        for key, chunks in assign_chunks(placed, mesh).items()
-    }
+    placed = assign_chunks({key: leaf.placed for key, leaf in contents.items()}, mesh)
+    return {key: contents[key].entry(chunks) for key, chunks in placed.items()}
 
 
 @collector_paused()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import collected
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
@@ -37,48 +38,50 @@ from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
 from ckpttool.mapping.catalog import builtin
 from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.settings import Settings
 
 _STATE_FIELDS = ("step", *ADAM.roles)
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    Draft.of(request, "DCP", "torch", OPTIONS, MeshSettings).like(Native, "DCP")
+    draft = Draft.of(request, "DCP", "torch", OPTIONS, MeshSettings)
+    draft.like(Native, "DCP")
+    mesh = _mesh(source, draft)
     try:
-        return _with_own_values(source, place, request)
+        return _with_own_values(source, place, mesh, replace(draft, assumptions=[*draft.assumptions]))
     except NotOnlyKeysError:
-        return _translated(source, request)
+        return _translated(source, replace(request, dp=mesh.dp), draft.assumptions)
 
 
-def _with_own_values(source: Checkpoint, place: Place, request: Request) -> Plan:
-    mesh, assumed = _mesh(source, request)
-    sharding = shard_weights(source.role(Role.MODEL), mesh, request, request.config or source.state.model_config)
+def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[Settings]) -> Plan:
+    request, weights = draft.request, source.role(Role.MODEL)
+    sharding = shard_weights(weights, mesh, request, request.config or source.state.model_config)
     home = f"{place.folder.name}/" if place.run else ""
     titan = source.dialect == "torchtitan"
-    launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
-    assumptions = (*assumed, *sharding.assumptions, *_not_needed(source, mesh, request))
+    draft.launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
+    draft.assume(*sharding.assumptions)
+    if mesh.tp == 1:
+        draft.not_needed("a reshard of DCP takes only the heads from it, for --tp", "config")
+    if request.families and request.catalog.recognise(weights) == builtin().recognise(weights):
+        draft.not_needed("none of its tables names these tensors", "family")
     if source.dialect == hf_shards.DIALECT:
         if request.like:
             raise NotOnlyKeysError
-        leaves = [
-            Leaf(name, (name,), w.array, sharding.placements[name]) for name, w in source.role(Role.MODEL).items()
-        ]
+        leaves = [Leaf(name, (name,), weight.array, sharding.placements[name]) for name, weight in weights.items()]
         entries = {key: entry for key, entry in entries_of(leaves, mesh).items() if isinstance(entry, TensorEntry)}
-        files = hf_shards.shard_layout(entries, mesh.ranks, home)
-        return Plan(files, mesh.topology, {}, home.rstrip("/"), assumptions, launch)
+        return draft.plan(hf_shards.shard_layout(entries, mesh.ranks, home), mesh.topology, home.rstrip("/"))
 
     native: Native = source.native
     lost = _cannot_follow(source, mesh)
-    files, outcomes = list(_companion_files(native.companions, mesh, home)), _outcomes(source, mesh, lost, request)
+    files = list(_companion_files(native.companions, mesh, home, draft))
+    _note_losses(source, lost, draft)
     keys = _in_state_dict_order([key for key in native.keys if key not in lost], sharding.placements)
     contents: Mapping[StoredKey, StoredKey | Value] = {key: key for key in keys}
     if request.like:
-        found = rekeyed(source, keys, request.like)
-        if found.lost_tensors and not request.allows_loss("all"):
-            raise UsageError(f"--like has no key for {some_of(found.lost_tensors)}; --allow-loss all drops them")
+        found = rekeyed(source, keys, request.like, draft)
         position = {key: index for index, key in enumerate(keys)}
-        ordered = sorted(found.contents, key=lambda key: _position(found.contents[key], position))
-        contents, outcomes = {key: found.contents[key] for key in ordered}, outcomes | found.outcomes
-        assumptions += (*found.assumptions, *(f"left out: {some_of(own)}" for own in [found.lost_tensors] if own))
+        place_of = {key: position[own] if isinstance(own, StoredKey) else len(keys) for key, own in found.items()}
+        contents = {key: found[key] for key in sorted(found, key=place_of.__getitem__)}
     stores: Mapping[str, Store] = (request.like or source).native.stores
     prefixes = {store: prefix for side in (native.stores, stores) for prefix, store in side.items()}
     for prefix, store in stores.items():
@@ -87,42 +90,32 @@ def _with_own_values(source: Checkpoint, place: Place, request: Request) -> Plan
         attributes = {"version": store.attributes["version"]} if "version" in store.attributes else None
         files += files_of_store(leaves, mesh, home + prefix, bool(store.paths), attributes, store.old_names)
     if titan and lost:
-        launch[_titan(source).excluded] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
-    return Plan(files, mesh.topology, outcomes, home.rstrip("/"), assumptions, launch)
+        draft.launch[_titan(source).excluded] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
+    return draft.plan(files, mesh.topology, home.rstrip("/"))
 
 
-def _not_needed(source: Checkpoint, mesh: Mesh, request: Request) -> Iterator[str]:
-    if mesh.tp == 1:
-        yield from request.not_needed("a reshard of DCP takes only the heads from it, for --tp", "config")
-    if request.families and request.catalog.recognise(weights := source.role(Role.MODEL)) == builtin().recognise(
-        weights
-    ):
-        yield from request.not_needed("none of its tables names these tensors", "family")
-
-
-def _translated(source: Checkpoint, request: Request) -> Plan:
+def _translated(source: Checkpoint, request: Request, assumed: Sequence[str]) -> Plan:
     """For a job that fuses or groups its parameters in another way. Only the neutral form's state follows."""
     for state in (state for state in source.opaque if state.part or not request.allows_loss("all")):
         cause = f"--like differs from the source in more than its keys, and {some_of(state.keys, 2)} cannot be remapped"
         raise UnsupportedError(f"{cause}: {state.reason}")
     tensors = {key: tensor for key, tensor in source.tensors.items() if tensor.role != Role.EXTRA}
-    mesh, assumed = _mesh(source, request)
-    counters, request = neutral.counters_of(source), replace(request, dp=mesh.dp)
+    counters = neutral.counters_of(source)
     planned = neutral.plan(neutral.model_of(replace(source, tensors=tensors), request), counters, request)
     lost = [Part.RNG, *[Part.DATA] * (counters.consumed_samples is None), *[Part.SCHEDULER] * (not counters.schedule)]
     outcomes = dict.fromkeys(lost, Outcome(Fate.DROPPED, "--like differs from the source in more than its keys"))
     left_out = [f"left out: {some_of(extras)}"] if (extras := sorted(source.tensors.keys() - tensors.keys())) else []
-    return replace(
-        planned, outcomes={**planned.outcomes, **outcomes}, assumptions=(*assumed, *planned.assumptions, *left_out)
-    )
+    assumptions = (*assumed, *planned.assumptions, *left_out)
+    return replace(planned, outcomes={**planned.outcomes, **outcomes}, assumptions=assumptions)
 
 
-def _mesh(source: Checkpoint, request: Request) -> tuple[Mesh, tuple[str, ...]]:
-    if request.dp or source.topology.dp:
-        return mesh_of(request, source.topology.dp or 1), ()
-    others, ranks = mesh_of(replace(request, settings={})).ranks, source.topology.ranks or 1
-    dp = 1 if ranks % others else ranks // others
-    return mesh_of(request, dp), (f"DP {dp}, as DCP records only that {ranks} ranks saved; --dp sets it",)
+def _mesh(source: Checkpoint, draft: Draft[Settings]) -> Mesh:
+    request, dp, ranks = draft.request, source.topology.dp, source.topology.ranks or 1
+    if not (request.dp or dp):
+        others = mesh_of(replace(request, settings={})).ranks
+        dp = 1 if ranks % others else ranks // others
+        draft.assume(f"DP {dp}, as DCP records only that {ranks} ranks saved; --dp sets it")
+    return mesh_of(request, dp or 1)
 
 
 def _titan(source: Checkpoint) -> TitanOptions:
@@ -140,31 +133,21 @@ def _batch(source: Checkpoint, mesh: Mesh, titan: bool) -> dict[str, Any]:
 def _cannot_follow(source: Checkpoint, mesh: Mesh) -> dict[StoredKey, Part | None]:
     """State of single ranks, where the new job has other ranks; and with it the rest of that dataloader's."""
     keys: list[StoredKey] = source.native.keys
-    owners: dict[str | int, set[int]] = {}
-    for key in keys:
-        if key.tensor is None and (rank := owning_rank(key.path)) is not None:
-            owners.setdefault(key.path[0], set()).add(rank)
+    owners = collected((k.path[0], r) for k in keys if k.tensor is None and (r := owning_rank(k.path)) is not None)
     by_dp = {key.path[0] for key in keys if "dp_rank" in key.key}
-    stale = {top for top, ranks in owners.items() if len(ranks) != (mesh.dp if top in by_dp else mesh.ranks)}
+    stale = {top for top, ranks in owners.items() if len(set(ranks)) != (mesh.dp if top in by_dp else mesh.ranks)}
     lost = [k for k in keys if k.path[0] in stale and (is_dataloader(k.path) or owning_rank(k.path) is not None)]
     # Without collectives each rank has its own copy of every value. One index can keep only one.
     lost += [k for k in keys if (k.tensor or Role.EXTRA).startswith(Role.EXTRA) and k.store.differs_by_rank(k.key)]
     return {key: Part.DATA if is_dataloader(key.path) else Part.RNG if is_rng(key.path) else None for key in lost}
 
 
-def _outcomes(
-    source: Checkpoint, mesh: Mesh, lost: Mapping[StoredKey, Part | None], request: Request
-) -> dict[Part, Outcome]:
-    if (unknown := [key.key for key, part in lost.items() if part is None]) and not request.allows_loss("all"):
+def _note_losses(source: Checkpoint, lost: Mapping[StoredKey, Part | None], draft: Draft[Settings]) -> None:
+    if (unknown := [key.key for key, part in lost.items() if part is None]) and not draft.request.allows_loss("all"):
         raise UsageError(f"{some_of(unknown)} belong to single ranks and cannot follow; --allow-loss all drops them")
-    outcomes = {}
-    saved = sum(1 for name in source.native.companions.files if RNG_FILE.fullmatch(name))
-    if saved and saved != mesh.ranks:
-        outcomes[Part.RNG] = Outcome(Fate.REMAPPED, f"rank r takes the state of rank r % {saved}")
     advice = f"; the job needs {_titan(source).excluded}=dataloader" if source.dialect == "torchtitan" else ""
     for part in set(filter(None, lost.values())):
-        outcomes[part] = Outcome(Fate.DROPPED, "each rank has its own" + advice * (part is Part.DATA))
-    return outcomes
+        draft.dropped("each rank has its own" + advice * (part is Part.DATA), part)
 
 
 def _in_state_dict_order(keys: list[StoredKey], placements: Mapping[str, Placement]) -> list[StoredKey]:
@@ -183,10 +166,6 @@ def _in_state_dict_order(keys: list[StoredKey], placements: Mapping[str, Placeme
 
 def _section(key: StoredKey) -> str | int:
     return Role.MODEL if key.tensor and key.tensor.startswith(f"{Role.MODEL}/") else key.path[0]
-
-
-def _position(content: StoredKey | Value, in_source: Mapping[StoredKey, int]) -> int:
-    return in_source[content] if isinstance(content, StoredKey) else len(in_source)
 
 
 def _leaf_under(
@@ -225,8 +204,10 @@ def _leaf(key: StoredKey, source: Checkpoint, placements: Mapping[str, Placement
     return Leaf(key.key, path, array, placement)
 
 
-def _companion_files(companions: Companions, mesh: Mesh, home: str) -> Iterator[OutputFile]:
+def _companion_files(companions: Companions, mesh: Mesh, home: str, draft: Draft[Settings]) -> Iterator[OutputFile]:
     numbered = {(int(m[2]), name): file for name, file in companions.files.items() if (m := RNG_FILE.fullmatch(name))}
+    if numbered and len(numbered) != mesh.ranks:
+        draft.generators_in_turn(len(numbered))
     yield from rng_copies([numbered[key] for key in sorted(numbered)], mesh.ranks, home)
     for name, file in companions.files.items():
         if name == "rng_state.pth":

@@ -11,12 +11,11 @@ import numpy as np
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
-from ckpttool.core.grouping import grouped
+from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.deepspeed.layout.experts import DEFAULT_MAX_GROUP_SIZE, parse_expert, regroup
 from ckpttool.formats.deepspeed.layout.job import NEWEST_VERSION, Experts, Group, Job, Layout, Pipeline, Wrapper
 from ckpttool.formats.deepspeed.layout.precision import with_precision
-from ckpttool.formats.deepspeed.read.merge import group_schedules
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.plan import one_sided
 from ckpttool.mapping.architecture import Model
@@ -24,7 +23,7 @@ from ckpttool.mapping.lora import factor_named
 from ckpttool.training import groups as training
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameters, optimized_names, shared_settings, steps_taken
-from ckpttool.training.schedules import peak_of_group, scheduler_at
+from ckpttool.training.schedules import group_schedules, peak_of_group, scheduler_at
 
 
 def new_job(
@@ -78,7 +77,7 @@ def new_job(
         groups=tuple(replace(group, schedule=own) for group, own in zip(groups, schedules, strict=True)),
         scalars={name: _step(model, name, like) if name in stateful else {} for name in trained},
         scaling={},
-        wrapper_state={key: value for key, value in job.wrapper_state.items() if key == "clip_grad"},
+        wrapper_state=job.clipping,
         clients=[[{}]] * (job.layout.tp * job.layout.pp),
         module_extras={},
         has_all_frozen=(is_known or draft.request.zero_stage == 3 or bool(like)) and not _is_adapter_alone(model),
@@ -169,10 +168,8 @@ def _groups_like(like: Job, model: Model, trained: Sequence[str], draft: ZeroDra
 
 
 def _experts(model: Model) -> Experts | None:
-    counts: dict[str, int] = {}
-    for expert in filter(None, map(parse_expert, model.weights)):
-        counts[expert.layer] = max(counts.get(expert.layer, 0), expert.number + 1)
-    return Experts(counts) if counts else None
+    numbers = collected((expert.layer, expert.number) for expert in filter(None, map(parse_expert, model.weights)))
+    return Experts({layer: max(own) + 1 for layer, own in numbers.items()}) if numbers else None
 
 
 def _step(model: Model, name: str, like: Job | None) -> dict[str, Any]:
@@ -185,12 +182,8 @@ def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) ->
     """Without `--like`, a state that both DeepSpeed's own schedulers and torch's load."""
     schedule, rates = counters.schedule, [group.settings.get("lr", 0.0) for group in groups]
     position, theirs = counters.position or 0, like.engine.get("lr_scheduler") if like else None
-    state: dict[str, Any] = {
-        "last_epoch": position,
-        "_step_count": position + 1,
-        "_last_lr": rates,
-        "lr_lambdas": [None] * len(rates),
-    }
+    state: dict[str, Any] = {"last_epoch": position, "_step_count": position + 1, "_last_lr": rates}
+    state["lr_lambdas"] = [None] * len(rates)
     if schedule and schedule.peak_lr is not None:
         state["base_lrs"] = [peak_of_group(rate, max(rates), schedule.peak_lr) for rate in rates]
     state["last_batch_iteration"] = position - 1

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.deepspeed.layout.experts import ExpertName, parse_expert
 from ckpttool.formats.deepspeed.layout.job import TIED, Job, Pipeline, owner_of
@@ -36,9 +37,7 @@ _EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)(\..*)")
 
 def llama_names(weights: Mapping[str, Tensor]) -> dict[str, str] | None:
     """For the names of a pipeline. None if they are not, or its layers are not the usual ones."""
-    layers: dict[str, list[str]] = {}
-    for name in weights:
-        layers.setdefault(owner_of(name), []).append(name)
+    layers = grouped(weights, owner_of)
     if len(layers) < 3 or not all(owner.isdecimal() or owner.startswith(TIED) for owner in layers):
         return None
     first, *rest = (layers[owner] for owner in sorted(layers, key=lambda o: int(o) if o.isdecimal() else -1))
@@ -74,9 +73,8 @@ def pipeline_names(weights: Mapping[str, Tensor]) -> tuple[dict[str, str], Pipel
     names = {name: f"{int(match[1]) + 1}.{match[2]}" for name, match in blocks.items()}
     names |= {EMBEDDING: f"{files[0]}.weight", FINAL_NORM: f"{count + 1}.weight", HEAD: f"{count + 2}.weight"}
     if odd := sorted(weights.keys() ^ names.keys()):
-        raise UnsupportedError(
-            f"only a Llama-like model can become a PipelineModule, and this one differs from that in {some_of(odd)}"
-        )
+        cause = "only a Llama-like model can become a PipelineModule"
+        raise UnsupportedError(f"{cause}, and this one differs from that in {some_of(odd)}")
     return names, Pipeline(files, (tuple(files.values()),))
 
 
@@ -90,12 +88,10 @@ def into_pipeline(model: Model, names: Mapping[str, str]) -> Model:
 def job_renamed(job: Job, names: Mapping[str, str], order: Collection[str]) -> Job:
     """`order` is the new module order, which the groups take."""
     position = {name: index for index, name in enumerate(order)}
-    groups = [
-        replace(g, names=tuple(sorted((names[n] for n in g.names), key=position.__getitem__))) for g in job.groups
-    ]
+    members = (sorted((names[name] for name in group.names), key=position.__getitem__) for group in job.groups)
     return replace(
         job,
-        groups=tuple(groups),
+        groups=tuple(replace(group, names=tuple(own)) for group, own in zip(job.groups, members, strict=True)),
         scalars={names[name]: scalars for name, scalars in job.scalars.items()},
         splits=job.splits and {names[name]: how for name, how in job.splits.items()},
         sub_groups=[[[names[name] for name in cut] for cut in cuts] for cuts in job.sub_groups],

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.limits import EXPERTS, LAYERS
+from ckpttool.formats.common.reading import missing_files, stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import Experts, Group
 from ckpttool.formats.deepspeed.read.context import Reading, mismatch
@@ -72,8 +72,7 @@ def read_experts(
     LAYERS.check(len(counts), model.file.path)
     EXPERTS.check(sum(counts), model.file.path)
     wanted = [[names.expert_file(mp, layer, number) for number in range(count)] for layer, count in enumerate(counts)]
-    if missing := [name for layer in wanted for name in layer if name not in reading.folder.files]:
-        raise DamagedError(*(Finding(Code.FILE_MISSING, "is missing", reading.folder.path_of(n)) for n in missing))
+    stop_at(missing_files(reading.folder, (name for layer in wanted for name in layer)))
 
     gates = list(dict.fromkeys(name.partition(_MOE)[0] for name in dense if _MOE in name))
     by_layer: dict[str, dict[str, Array]] = {}
@@ -127,22 +126,19 @@ def regroup(
                 "default; give the job's limit with --set max_group_size=N"
             )
         settings = {**first.settings, "name": f"ep_size_{ep}"} if first.settings else {}
-        regrouped += [
-            replace(first, settings=settings, names=n, ep=ep) for n in _cut(members, experts, sizes, ep, size)
-        ]
+        cuts = _cut(members, experts, sizes, ep, size)
+        regrouped += [replace(first, settings=settings, names=cut, ep=ep) for cut in cuts]
     return tuple(regrouped)
 
 
-def _uncut(groups: Sequence[Group], experts: Experts, position: Mapping[str, int]) -> Iterator[list[Group]]:
-    """Runs of expert groups that were one before they were cut by size."""
-    run: list[Group] = []
+def _uncut(groups: Sequence[Group], experts: Experts, position: Mapping[str, int]) -> list[list[Group]]:
+    """Finds the runs of expert groups that were one before they were cut by size."""
+    runs: list[list[Group]] = []
     for group in groups:
-        if run and not _continues(run[-1], group, experts, position):
-            yield run
-            run = []
-        run.append(group)
-    if run:
-        yield run
+        if not (runs and _continues(runs[-1][-1], group, experts, position)):
+            runs.append([])
+        runs[-1].append(group)
+    return runs
 
 
 def _continues(before: Group, group: Group, experts: Experts, position: Mapping[str, int]) -> bool:

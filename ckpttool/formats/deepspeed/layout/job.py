@@ -112,7 +112,11 @@ class Trainer:
 
     files: Mapping[str, File]
     """Those that do not depend on the topology."""
-    rng_files: Sequence[File] = ()
+    rng_files: Sequence[File]
+    scheduler: Any
+    model_config: Mapping[str, Any] | None
+    progress: Mapping[str, Any] | None
+    """The contents of `trainer_state.json`."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,10 @@ class Job:
     def version(self) -> Any:
         """ZeRO refuses state without one."""
         return self.engine.get("ds_version") or NEWEST_VERSION
+
+    @property
+    def clipping(self) -> dict[str, Any]:
+        return {key: value for key, value in self.wrapper_state.items() if key == "clip_grad"}
 
     @property
     def is_recent(self) -> bool:

@@ -50,13 +50,8 @@ class OptimizerState:
         """From the wrapper's own entries. The parameters are still to be added."""
         stage = saved.get("zero_stage")
         stage = stage.args[0] if isinstance(stage, Inert) and stage.args else stage
-        return OptimizerState(
-            file,
-            wrapper,
-            stage if isinstance(stage, int) else None,
-            scaling=loss_scaling(saved),
-            wrapper_state={key: saved[key] for key in _WRAPPER_KEYS if key in saved},
-        )
+        stage, own = stage if isinstance(stage, int) else None, {k: saved[k] for k in _WRAPPER_KEYS if k in saved}
+        return OptimizerState(file, wrapper, stage, scaling=loss_scaling(saved), wrapper_state=own)
 
     def add(self, name: str, arrays: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
         self.tensors += [Tensor(role, name, array) for role, array in arrays.items()]
@@ -83,7 +78,7 @@ def torch_groups(inner: Any, file: File) -> list[tuple[dict[str, Any], list[Mapp
         members = [states.get(index, {}) for index in entry(group, "params", list, file)]
         if not all(isinstance(state, Mapping) for state in members):
             raise mismatch("holds optimizer state that is no dict", file)
-        groups.append(({key: value for key, value in group.items() if key != "params"}, members))
+        groups.append((other_entries(group, ["params"]), members))
     return groups
 
 
@@ -109,11 +104,9 @@ def is_by_element(state: Mapping[str, Any], settings: Mapping[str, Any], sizes: 
     """Whether each tensor in a state is a scalar, or has one of `sizes`. A moment of another size is damage instead."""
 
     def fits(key: str, value: Any) -> bool:
-        if isinstance(value, Array):
-            return (
-                not value.shape or value.size in sizes or key == "step" or (key != Role.MASTER and must_fit_weight(key))
-            )
-        return not holds_tensors(value)
+        if not isinstance(value, Array):
+            return not holds_tensors(value)
+        return not value.shape or value.size in sizes or key == "step" or (key != Role.MASTER and must_fit_weight(key))
 
     return not settings.get("use_muon") and all(fits(key, value) for key, value in state.items())
 

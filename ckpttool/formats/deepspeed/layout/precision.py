@@ -30,13 +30,9 @@ def with_precision(job: Job, dtype: DType, loss_scale: float | None, draft: Zero
     if static := job.settings.fp16.loss_scale:
         return replace(job, scaling={"cur_scale": static, "dynamic": False})
     window, step = job.settings.fp16.loss_scale_window, job.engine["global_steps"]
-    scaling = {
-        "cur_scale": loss_scale or _FIRST_SCALE,
-        "dynamic": True,
-        "cur_iter": step,
-        "last_overflow_iter": step - 1,
-    }
-    draft.assume(f"the loss scale is dynamic, from {scaling['cur_scale']:g}, with a window of {window} steps")
+    scale = loss_scale or _FIRST_SCALE
+    draft.assume(f"the loss scale is dynamic, from {scale:g}, with a window of {window} steps")
+    scaling = {"cur_scale": scale, "dynamic": True, "cur_iter": step, "last_overflow_iter": step - 1}
     return replace(job, scaling={**scaling, "scale_factor": 2.0, "scale_window": window})
 
 

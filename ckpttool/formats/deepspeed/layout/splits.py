@@ -55,11 +55,9 @@ def placed(shard: Array, how: Split | None, tp_rank: int) -> list[Tile]:
     """The inverse of `cut`: the boxes of the whole that a rank's shard fills."""
     if how is None:
         return [Tile(shard.box.start, shard)]
-    runs = how.runs[tp_rank]
+    runs, origin = how.runs[tp_rank], shard.box.start
     parts = split(shard, [stop - start for start, stop in runs], how.axis)
-    return [
-        Tile(replaced(shard.box.start, how.axis, start), part) for (start, _), part in zip(runs, parts, strict=True)
-    ]
+    return [Tile(replaced(origin, how.axis, start), part) for (start, _), part in zip(runs, parts, strict=True)]
 
 
 def usual_axes(parameters: Mapping[str, Tensor], catalog: Catalog) -> dict[str, int | None]:
@@ -199,9 +197,8 @@ def _fits(how: Split | None, shapes: Sequence[Shape]) -> bool:
 
 def split_record(shapes: Mapping[str, Shape], splits: Mapping[str, Split], tp: int) -> dict[str, Any]:
     """AutoTP's entries of `universal_checkpoint_info`, for parameters of these whole shapes."""
-    vocabulary = [
-        name for name, how in splits.items() if how.axis == 0 and len(shapes[name]) == 2 and is_vocabulary(name)
-    ]
+    vocabulary = [n for n, how in splits.items() if how.axis == 0 and len(shapes[n]) == 2 and is_vocabulary(n)]
+    maps = {exact(name): _as_map(shape, splits.get(name), tp) for name, shape in shapes.items()}
     return {
         _BY_COLUMNS: sorted(exact(name) for name, how in splits.items() if how.axis == 1),
         _REPLICATED: sorted(exact(name) for name in shapes if name not in splits),
@@ -209,10 +206,7 @@ def split_record(shapes: Mapping[str, Shape], splits: Mapping[str, Split], tp: i
         "parameter_with_sub_params": [],
         "autotp_unsupported_parameter_patterns": {},
         **({"original_vocab_size": shapes[vocabulary[0]][0]} if vocabulary else {}),
-        "affine_map": {
-            "version": 1,
-            "params": {exact(n): _as_map(shape, splits.get(n), tp) for n, shape in shapes.items()},
-        },
+        "affine_map": {"version": 1, "params": maps},
     }
 
 

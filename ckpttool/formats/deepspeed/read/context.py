@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,14 +12,11 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.torch.read import TorchFile, checked_bytes, read_torch
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.records import Record
-from ckpttool.core.checkpoint import Container
 from ckpttool.core.errors import DamagedError, damaged
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.findings import Code
 from ckpttool.engine.fetch import fetch, sample
-from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.common.opaque import Unknown
-from ckpttool.storage.files import File, Folder
+from ckpttool.formats.common import reading
+from ckpttool.storage.files import File
 
 T = TypeVar("T")
 
@@ -29,36 +24,18 @@ NOTES = "ckpttool.json"
 """A zip record, which torch ignores, in the model files that ckpttool writes: what the layout would forget."""
 
 
-@dataclass
-class Reading:
-    folder: Folder
-    options: ReadOptions
-    files: dict[str, File] = field(default_factory=dict)
-    containers: dict[str, Container] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    assumptions: dict[str, None] = field(default_factory=dict)
-    unresolved: bool = False
-    unknown: list[Unknown] = field(default_factory=list)
-
-    def claim(self, file: File, is_torch: bool = True) -> None:
-        """Count a file as part of the checkpoint. It is opened again for its records, which are too many to keep."""
-        self.files[file.path] = file
-        if is_torch:
-            self.containers[file.path] = partial(_records, file)
+class Reading(reading.Reading):
+    def add(self, file: File) -> None:
+        """Claims a torch file. It is opened again for its records, which are too many to keep."""
+        self.claim(file)
+        self.containers[file.path] = lambda: read_torch(file).records()
 
     def open(self, file: File) -> TorchFile:
-        self.claim(file)
+        self.add(file)
         return read_torch(file)
 
     def load(self, file: File) -> Mapping[Any, Any]:
         return as_mapping(self.open(file).value, file)
-
-    def assume(self, text: str) -> None:
-        self.assumptions[text] = None
-
-
-def _records(file: File) -> Iterable[Record]:
-    return read_torch(file).records()
 
 
 def notes_in(saved: TorchFile) -> Mapping[str, Any]:

@@ -41,11 +41,7 @@ def find_grid(reading: Reading) -> Grid:
             f"{folder.path} was saved with NVMe offload: its optimizer state is in {names.NVME_FOLDER}/, "
             "as swap files that ckpttool does not read"
         )
-    optimizers = {
-        (bool(match[1]), int(match[3]), int(match[2])): file
-        for name, file in folder.files.items()
-        if (match := names.OPTIMIZER.fullmatch(name))
-    }
+    optimizers = {(bool(m[1]), int(m[3]), int(m[2])): file for m, file in names.matching(names.OPTIMIZER, folder)}
     is_universal = names.UNIVERSAL_FOLDER in folder.folders and not optimizers
     first = _first_model_file(folder, optimizers)
     saved, is_stage3 = as_mapping(read_torch(first).value, first), bool(names.RANK_MODEL.fullmatch(first.name))
@@ -81,8 +77,7 @@ def find_grid(reading: Reading) -> Grid:
 
 
 def _first_model_file(folder: Folder, optimizers: Mapping[tuple[bool, int, int], File]) -> File:
-    shared = [file for name, file in folder.files.items() if names.MODEL.fullmatch(name)]
-    by_rank = [file for name, file in folder.files.items() if names.RANK_MODEL.fullmatch(name)]
+    shared, by_rank = ([file for _, file in names.matching(own, folder)] for own in (names.MODEL, names.RANK_MODEL))
     is_stage3 = bool(by_rank) and not shared
     if optimizers and bool(shared) == bool(by_rank):  # saved over another stage's files, or both kinds are lost
         file = max(optimizers.values(), key=lambda file: file.modified_ns)
@@ -114,7 +109,7 @@ def _tensor_parallel_size(saved: Mapping[str, Any], folder: Folder, file: File) 
     if saved.get("module") is not None:
         return mp
     # Old releases do not record how a pipeline's ranks divide. Its layer files are numbered by tensor-parallel rank.
-    seen = 1 + max((int(match[2] or 0) for match in map(names.LAYER.fullmatch, folder.files) if match), default=0)
+    seen = 1 + max((int(match[2] or 0) for match, _ in names.matching(names.LAYER, folder)), default=0)
     return next((tp for tp in range(seen, mp) if mp % tp == 0), mp)
 
 
@@ -139,8 +134,5 @@ def _stale_model_files(folder: Folder, is_stage3: bool, mp: int) -> list[Finding
     """DeepSpeed finds model files by pattern, and takes their number for the model-parallel size."""
     pattern = names.RANK_MODEL if is_stage3 else names.MODEL
     message = f"is left from another save: this one has {mp} model-parallel ranks, and DeepSpeed counts these files"
-    return [
-        Finding(Code.FILE_STALE, message, file.path)
-        for name, file in folder.files.items()
-        if (match := pattern.fullmatch(name)) and int(match.groups()[-1]) >= mp
-    ]
+    stale = (file for match, file in names.matching(pattern, folder) if int(match.groups()[-1]) >= mp)
+    return [Finding(Code.FILE_STALE, message, file.path) for file in stale]

@@ -8,13 +8,15 @@ from typing import Any
 
 from ckpttool.core.arrays.boxes import Box, replaced
 from ckpttool.core.arrays.tiling import Tile, tiled
+from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.formats.common.shards import as_tiles
 from ckpttool.formats.deepspeed.layout.job import Group, Split, owner_of
 from ckpttool.formats.deepspeed.layout.splits import UnknownSplitError, find_splits, placed, shard_name
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, looks_like, mismatch
 from ckpttool.formats.deepspeed.read.ranks import Rank
 from ckpttool.training.optimizers.registry import moment_of
-from ckpttool.training.schedules import PER_GROUP
+from ckpttool.training.schedules import group_schedules
 
 
 def stage_copy(name: str, use: int) -> str:
@@ -39,7 +41,7 @@ def merge_ranks(reading: Reading, ranks: Sequence[Rank], tp: int) -> tuple[dict[
                 copy = replace(tensor, name=stage_copy(tensor.name, uses[tensor.name]))
                 tensors[copy.key] = copy
             else:
-                copies = (Tile(tensor.array.box.start, tensor.array), *tensor.replicas)
+                copies = as_tiles(tensor.array) + tensor.replicas
                 tensors[key] = replace(held, replicas=held.replicas + copies)
     return tensors, splits
 
@@ -48,9 +50,7 @@ def _splits(reading: Reading, stages: Sequence[Sequence[Rank]]) -> dict[str, Spl
     splits: dict[str, Split] = {}
     try:
         for stage in stages:
-            shards: dict[str, list[Tensor]] = {}
-            for tensor in (tensor for rank in stage for tensor in rank.weights):
-                shards.setdefault(tensor.name, []).append(tensor)
+            shards = collected((tensor.name, tensor) for rank in stage for tensor in rank.weights)
             for name in (name for name, by_rank in shards.items() if len(by_rank) < len(stage)):
                 raise UnknownSplitError(name)
             splits |= find_splits(reading, stage[0].model.saved.get("universal_checkpoint_info"), shards)
@@ -94,9 +94,8 @@ def _join_stage(stage: Sequence[Rank], splits: Mapping[str, Split] | None) -> It
 
 def _untied(reading: Reading, earlier: Mapping[str, Tensor], stage: Mapping[str, Tensor]) -> set[str]:
     """DeepSpeed keeps only the declared attributes of a tied module equal: its main weight, and perhaps more."""
-    pairs = {
-        t.name: (t.array, earlier[key].array) for key, t in stage.items() if key in earlier and moment_of(t.role) == 1
-    }
+    moments = (t for key, t in stage.items() if key in earlier and moment_of(t.role) == 1)
+    pairs = {t.name: (t.array, earlier[t.key].array) for t in moments}
     main = {owner_of(name): name for name in sorted(pairs, key=lambda name: pairs[name][0].size)}
     doubtful = pairs.keys() - main.values()
     if doubtful and not reading.options.resolve:
@@ -125,21 +124,8 @@ def merge_groups(ranks: Sequence[Rank], tp: int) -> tuple[Group, ...]:
 def _keyed_groups(rank: Rank) -> dict[tuple[str, int], Group]:
     groups = rank.optimizer.groups if rank.optimizer else []
     schedules = group_schedules(rank.model.saved.get("lr_scheduler"), len(groups))
-    keyed: dict[tuple[str, int], Group] = {}
-    seen: dict[str, int] = {}
-    for group, schedule in zip(groups, schedules, strict=True):
-        settings = repr(comparable(group.settings))
-        seen[settings] = seen.get(settings, 0) + 1
-        keyed[settings, seen[settings]] = replace(group, schedule=schedule)
-    return keyed
-
-
-def group_schedules(scheduler: Any, count: int) -> list[dict[str, Any]]:
-    entries = scheduler.items() if isinstance(scheduler, Mapping) else ()
-    lists = {
-        key: value for key, value in entries if key in PER_GROUP and isinstance(value, list) and len(value) == count
-    }
-    return [{key: value[index] for key, value in lists.items()} for index in range(count)]
+    keys = [repr(comparable(group.settings)) for group in groups]
+    return {(key, keys[:at].count(key)): replace(groups[at], schedule=schedules[at]) for at, key in enumerate(keys)}
 
 
 def scheduler_of_groups(scheduler: Any, groups: Sequence[Group]) -> Any:

@@ -15,12 +15,13 @@ from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
-from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.findings import Code, some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
-from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import fingerprint
+from ckpttool.formats.common.agreement import all_disagreements, disagreements
+from ckpttool.formats.common.opaque import fingerprint, other_entries
+from ckpttool.formats.common.reading import as_damage
+from ckpttool.formats.common.shards import as_tiles
 from ckpttool.formats.deepspeed.config import SavedLayout, Zero, decoded
 from ckpttool.formats.deepspeed.layout.partitions import Gathered, share_of
 from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, comparable, entry, mismatch, notes_in
@@ -89,23 +90,20 @@ class ModelFile:
 def shapes_by_group(saved: Any, file: File) -> list[dict[str, Shape]] | None:
     if saved is None:
         return None
-    try:
+    with as_damage("its table of parameter shapes is malformed", file.path):
         groups = [saved] if isinstance(saved, Mapping) else saved
         return [{str(name): tuple(map(int, shape)) for name, shape in group.items()} for group in groups]
-    except (AttributeError, TypeError, ValueError):
-        raise mismatch("its table of parameter shapes is malformed", file) from None
 
 
 def read_model_files(reading: Reading, files: Sequence[Sequence[File]]) -> list[ModelFile]:
     """Only the first of a rank's files is kept whole."""
-    counters: dict[str, dict[str, Any]] = {key: {} for key in _MUST_AGREE}
+    counters: dict[str, dict[str, Any]] = {}
     models = [_read_rank(reading, by_dp_rank, counters) for by_dp_rank in files]
-    for key, by_file in counters.items():
-        reading.findings += disagreements(key, by_file)
+    reading.findings += all_disagreements(counters)
     return models
 
 
-def _read_rank(reading: Reading, files: Sequence[File], counters: Mapping[str, dict[str, Any]]) -> ModelFile:
+def _read_rank(reading: Reading, files: Sequence[File], counters: dict[str, dict[str, Any]]) -> ModelFile:
     opened = reading.open(files[0])
     first = as_mapping(opened.value, files[0])
     clients, schedulers = [_client_state(first)], {}
@@ -113,8 +111,7 @@ def _read_rank(reading: Reading, files: Sequence[File], counters: Mapping[str, d
     fragments: dict[str, list[Array]] = {name: [] for name in first.get("frozen_param_fragments") or ()}
     for rank, file in enumerate(files):
         saved = reading.load(file) if rank else first
-        for key, by_file in counters.items():
-            by_file[file.path] = comparable(saved.get(key))
+        counters[file.path] = {key: comparable(saved.get(key)) for key in _MUST_AGREE}
         schedulers[file.path] = comparable(saved.get("lr_scheduler"))
         for name, parts in fragments.items():
             part = (saved.get("frozen_param_fragments") or {}).get(name)
@@ -136,7 +133,7 @@ def _read_rank(reading: Reading, files: Sequence[File], counters: Mapping[str, d
 def _client_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     """DeepSpeed merges the user's entries with its own."""
     own = (*KEPT_KEYS, *_LAYOUT_KEYS, *(("num_experts",) if isinstance(saved.get("num_experts"), list) else ()))
-    return {key: value for key, value in saved.items() if key not in own}
+    return other_entries(saved, own)
 
 
 def aliases_in(weights: Mapping[str, Array], shared: Any) -> dict[str, str]:
@@ -169,12 +166,8 @@ def whole_weights(
         else:
             kind = Kind.FROZEN if frozen is None or owner in frozen or "deepspeed_experts." in name else Kind.UNKNOWN
         others = () if "deepspeed_experts." in name else copies.get(name, ())
-        replicas = tuple(
-            Tile(array.box.start, copy)
-            for copy in others
-            if (copy.dtype, copy.shape) == (array.dtype, array.shape)
-            and storage_identity(copy) != storage_identity(array)
-        )
+        alike = (copy for copy in others if (copy.dtype, copy.shape) == (array.dtype, array.shape))
+        replicas = as_tiles(*(copy for copy in alike if storage_identity(copy) != storage_identity(array)))
         yield Tensor(Role.MODEL, name, weights[owner], kind, replicas, aliases.get(name))
 
 
@@ -228,8 +221,7 @@ def _report_lost(reading: Reading, model: ModelFile, names: Sequence[str]) -> No
         reading.assume(f"frozen parameters were left out on purpose (exclude_frozen_parameters): {some_of(names)}")
     else:
         message = "a parameter is neither trained, frozen nor tied, so DeepSpeed would leave it at its initial value"
-        keys = tuple(f"{Role.MODEL}/{name}" for name in names)
-        reading.findings.append(Finding(Code.TENSOR_MISSING, message, model.file.path, keys))
+        reading.report(Code.TENSOR_MISSING, message, model.file.path, *(f"{Role.MODEL}/{name}" for name in names))
 
 
 def counter(model: ModelFile, key: str) -> int | None:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import nested
 from ckpttool.core.limits import FILES, LAYERS
+from ckpttool.formats.common.reading import stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import TIED, Pipeline, owner_of
 from ckpttool.formats.deepspeed.read.context import Reading, looks_like
@@ -51,11 +53,7 @@ class Layers:
 
 
 def read_layers(reading: Reading, tp: int) -> list[Layers]:
-    found = {
-        (int(match[1]), None if match[2] is None else int(match[2])): file
-        for name, file in reading.folder.files.items()
-        if (match := names.LAYER.fullmatch(name))
-    }
+    found = {(int(m[1]), int(m[2]) if m[2] else None): file for m, file in names.matching(names.LAYER, reading.folder)}
     # A pipeline with a model axis numbers its files even when that axis has one rank.
     numbered = tp > 1 or (bool(found) and all(rank is not None for _, rank in found))
     tp_ranks: list[int | None] = [*range(tp)] if numbered else [None]
@@ -82,12 +80,9 @@ def find_ties(reading: Reading, layers: Layers, trained: Mapping[str, Array]) ->
 
     `trained` has the master of every trained parameter of this tensor-parallel rank.
     """
-    by_owner: dict[str, dict[str, Array]] = {}
-    for name, master in trained.items():
-        by_owner.setdefault(owner_of(name), {})[name.removeprefix(f"{owner_of(name)}.")] = master
-    lost = [int(owner) for owner in by_owner if owner.isdecimal() and int(owner) not in layers.by_number]
-    if lost:
-        raise DamagedError(*(layers.missing(reading, number, "is missing") for number in lost))
+    by_owner = nested((owner_of(name), name.removeprefix(f"{owner_of(name)}."), a) for name, a in trained.items())
+    lost = (int(owner) for owner in by_owner if owner.isdecimal() and int(owner) not in layers.by_number)
+    stop_at(layers.missing(reading, number, "is missing") for number in lost)
     ties: dict[int, str] = {}
     for owner, masters in by_owner.items():
         if owner.isdecimal():
@@ -102,9 +97,8 @@ def find_ties(reading: Reading, layers: Layers, trained: Mapping[str, Array]) ->
             and all(key in layer and layer[key].shape == master.shape for key, master in masters.items())
         ]
         if not fitting:
-            raise DamagedError(
-                layers.missing(reading, layers.first_gap, f"is missing, and no other layer file holds {owner}")
-            )
+            cause = f"is missing, and no other layer file holds {owner}"
+            raise DamagedError(layers.missing(reading, layers.first_gap, cause))
         if len(fitting) > 1 and reading.options.resolve:
             key = max(masters, key=lambda key: masters[key].size)
             fitting = [n for n in fitting if looks_like(masters[key], layers.by_number[n][key])] or fitting[:1]

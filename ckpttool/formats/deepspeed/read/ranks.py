@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import Tile
-from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.errors import UnsupportedError, UsageError, damaged
+from ckpttool.core.findings import Code
+from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.interleaving import Order
+from ckpttool.formats.common.shards import with_copies
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.experts import local_name, read_experts
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Pipeline
@@ -64,10 +65,10 @@ def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], m
     if experts and not grid.optimizer_files[mp]:
         optimizer = _read_expert_optimizers(reading, model, mp, experts, candidates)
     elif saved := _read_saved(reading, grid, model, mp):
-        (optimizer,) = _named_or_aside(reading, [saved], lambda: [named(saved)])
+        (optimizer,) = _named_or_unknown(reading, [saved], lambda: [named(saved)])
     else:
         optimizer = None
-    return _checked_rank(model, weights, aliases, optimizer, experts)
+    return replace(_checked_rank(model, weights, aliases, optimizer), experts=experts)
 
 
 def read_pipeline_ranks(reading: Reading, grid: Grid, models: Sequence[ModelFile]) -> tuple[Pipeline, list[Rank]]:
@@ -76,29 +77,18 @@ def read_pipeline_ranks(reading: Reading, grid: Grid, models: Sequence[ModelFile
     for tp_rank, layers in enumerate(read_layers(reading, grid.tp)):
         mps = range(tp_rank, len(models), grid.tp)
         stages = [models[mp] for mp in mps]
-        optimizers = _pipeline_optimizers(
-            reading, layers, stages, [_read_saved(reading, grid, models[m], m) for m in mps]
-        )
-        held = [
-            [
-                *(optimizer.scalars if optimizer and not _is_anonymous(optimizer) else ()),
-                *(model.saved.get("buffer_names") or ()),
-            ]
-            for model, optimizer in zip(stages, optimizers, strict=True)
-        ]
+        saved = [_read_saved(reading, grid, models[mp], mp) for mp in mps]
+        optimizers = _pipeline_optimizers(reading, layers, stages, saved)
+        buffers = (model.saved.get("buffer_names") or () for model in stages)
+        held = [[*_trained(optimizer), *own] for optimizer, own in zip(optimizers, buffers, strict=True)]
         pipelines.append(describe(layers, held))
-        copies = layers.copies()
+        copies = collected(layers.copies())
         for mp, owners, optimizer in zip(mps, pipelines[-1].stages, optimizers, strict=True):
             weights = layers.weights(owners)
             aliases = aliases_in(weights, models[0].saved.get("shared_params"))
-            rank = _checked_rank(models[mp], weights, aliases, optimizer, None)
-            ranks[mp] = replace(rank, weights=[_with_copies(tensor, copies) for tensor in rank.weights])
+            rank = _checked_rank(models[mp], weights, aliases, optimizer)
+            ranks[mp] = replace(rank, weights=[with_copies(t, *copies.get(t.name, ())) for t in rank.weights])
     return pipelines[0], [ranks[mp] for mp in range(len(models))]
-
-
-def _with_copies(tensor: Tensor, copies: Sequence[tuple[str, Array]]) -> Tensor:
-    tiles = [Tile(array.box.start, array) for name, array in copies if name == tensor.name]
-    return replace(tensor, replicas=(*tensor.replicas, *tiles))
 
 
 def _pipeline_optimizers(
@@ -113,15 +103,12 @@ def _pipeline_optimizers(
     module_order = [f"{number}.{key}" for number, layer in layers.by_number.items() for key in layer]
     listed = [_saved_shapes(model, state) for model, state in present]
     if all(listed):
-        named = [
-            _name(m, state, shapes or [], module_order, None)
-            for (m, state), shapes in zip(present, listed, strict=True)
-        ]
+        named = [_name(*pair, shapes or [], module_order, None) for pair, shapes in zip(present, listed, strict=True)]
         masters = {name: m for optimizer in reversed(named) for name, m in optimizer.masters.items() if m is not None}
         layers.ties = find_ties(reading, layers, masters)
         return named
     states = [state for _, state in present]
-    return _named_or_aside(reading, states, lambda: _name_stages(reading, layers, stages, states, module_order))
+    return _named_or_unknown(reading, states, lambda: _name_stages(reading, layers, stages, states, module_order))
 
 
 def _name_stages(
@@ -133,9 +120,7 @@ def _name_stages(
     else:
         paths = [model.file.path for model in stages]
         matches = find_stage_orders(reading, layers, list(map(_nameless, saved)), paths)
-        orders = (
-            [settle(reading, m, p) for m, p in zip(matches, paths, strict=True)] if matches else [None] * len(paths)
-        )
+        orders = [settle(reading, *pair) for pair in zip(matches or (), paths, strict=False)] or [None] * len(paths)
     weights = layers.weights(map(layers.owner, layers.by_number))
     return [
         _name(model, state, _shapes(reading, state, order, weights), module_order, None)
@@ -143,7 +128,7 @@ def _name_stages(
     ]
 
 
-def _named_or_aside(
+def _named_or_unknown(
     reading: Reading, saved: Sequence[Saved], name: Callable[[], list[OptimizerState]]
 ) -> list[OptimizerState]:
     """State that cannot be named is still checked, and the weights can still be exported."""
@@ -152,10 +137,10 @@ def _named_or_aside(
     except UnknownOrderError as error:
         if reading.options.param_order is not None:
             raise UsageError(f"the parameters in --param-order do not fit the state in {saved[0].file.path}") from error
-        return [_aside(state, str(error)) for state in saved]
+        return [_as_unknown(state, str(error)) for state in saved]
 
 
-def _aside(saved: Saved, reason: str) -> OptimizerState:
+def _as_unknown(saved: Saved, reason: str) -> OptimizerState:
     optimizer = OptimizerState.around(saved.saved, saved.wrapper, saved.file)
     optimizer.groups = [Group(settings, ()) for settings, _ in saved.groups]
     if isinstance(saved, WholeOptimizer):
@@ -207,9 +192,7 @@ def _shapes(
     """Without an order, the state is listed by position, which serves an index and nothing else."""
     if order is not None:
         if lost := [f"{Role.MODEL}/{name}" for group in order for name in group if name not in weights]:
-            raise DamagedError(
-                Finding(Code.TENSOR_MISSING, "a trained weight is in no file", saved.file.path, (*lost,))
-            )
+            raise damaged(Code.TENSOR_MISSING, "a trained weight is in no file", saved.file.path, *lost)
         return [{name: weights[name].shape for name in group} for group in order]
     reading.unresolved = True
     reading.assume("the optimizer state has no names, and only its values can give them")
@@ -221,8 +204,10 @@ def _shapes(
     ]
 
 
-def _is_anonymous(optimizer: OptimizerState) -> bool:
-    return next(iter(optimizer.scalars), "").startswith(_ANONYMOUS)
+def _trained(optimizer: OptimizerState | None) -> dict[str, Array | None]:
+    """Returns the master of each trained parameter, or nothing if the state has no names."""
+    is_named = optimizer and not next(iter(optimizer.scalars), "").startswith(_ANONYMOUS)
+    return optimizer.masters if optimizer and is_named else {}
 
 
 def _name(
@@ -243,7 +228,7 @@ def _read_expert_optimizers(
     if len(sizes) > 1:
         raise UnsupportedError(f"{first.path}: stage 0 with MoE layers of different expert-parallel sizes")
     stated = str(sizes.pop()).removeprefix("ep_size_") if sizes else ""
-    present = [m for m in map(names.EXPERT_OPTIMIZER.fullmatch, reading.folder.files) if m and int(m[2]) == mp]
+    present = [m for m, _ in names.matching(names.EXPERT_OPTIMIZER, reading.folder) if int(m[2]) == mp]
     ep = int(stated) if stated.isdecimal() else 1 + max(int(match[1]) for match in present)
     if not ep or any(count % ep for count in experts.counts.values()):
         raise mismatch(f"is one of {ep} files, among which the experts do not divide", first)
@@ -254,7 +239,7 @@ def _read_expert_optimizers(
         own = {name: weight for name, weight in weights.items() if local_name(experts, name, ep, ep_rank)}
         noted = model.notes.get("order")
         noted = noted and [[name for name in group if local_name(experts, name, ep, ep_rank)] for group in noted]
-        ranks += _named_or_aside(reading, [whole], partial(_name_expert_rank, reading, whole, noted, own, ep))
+        ranks += _named_or_unknown(reading, [whole], partial(_name_expert_rank, reading, whole, noted, own, ep))
         if len(ranks[-1].groups) != len(ranks[0].groups):
             raise mismatch(f"has other parameter groups than {first.name}", file)
         steps[file.path] = adam_steps(ranks[-1])[-1:], comparable([group.settings for group in ranks[-1].groups])
@@ -269,21 +254,15 @@ def _name_expert_rank(
 
 
 def _checked_rank(
-    model: ModelFile,
-    weights: Mapping[str, Array],
-    aliases: Mapping[str, str],
-    optimizer: OptimizerState | None,
-    experts: Experts | None,
+    model: ModelFile, weights: Mapping[str, Array], aliases: Mapping[str, str], optimizer: OptimizerState | None
 ) -> Rank:
     """Every trained parameter needs a weight of its shape."""
-    is_named = optimizer is not None and not _is_anonymous(optimizer)
-    for tensor in optimizer.tensors if optimizer and is_named else ():
+    trained = _trained(optimizer)
+    for tensor in optimizer.tensors if optimizer and trained else ():
         key = f"{Role.MODEL}/{tensor.name}"
         if tensor.name not in weights:
             message = "a trained parameter has optimizer state, but no weight"
-            raise DamagedError(Finding(Code.TENSOR_MISSING, message, model.file.path, (key,)))
-        if weights[tensor.name].shape != tensor.shape:
-            shape = weights[tensor.name].shape
+            raise damaged(Code.TENSOR_MISSING, message, model.file.path, key)
+        if (shape := weights[tensor.name].shape) != tensor.shape:
             raise mismatch(f"a weight of shape {list(shape)} is listed as {list(tensor.shape)}", model.file, key)
-    trained = optimizer.masters if optimizer and is_named else {}
-    return Rank(model, list(whole_weights(model, weights, trained, aliases)), optimizer, experts)
+    return Rank(model, list(whole_weights(model, weights, trained, aliases)), optimizer)

@@ -7,19 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import nested
 from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.base import Place, ReadOptions
-from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import OWN_SCALARS, Unknown, fingerprint, quantised_moments, set_aside
+from ckpttool.formats.common.agreement import all_disagreements
+from ckpttool.formats.common.opaque import (
+    OWN_SCALARS,
+    Unknown,
+    fingerprint,
+    other_entries,
+)
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.client_state import client_state, is_rng, module_state
-from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Wrapper, owner_of
+from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Trainer, Wrapper, owner_of
 from ckpttool.formats.deepspeed.layout.optimizer_state import step_of
 from ckpttool.formats.deepspeed.layout.splits import shard_name
-from ckpttool.formats.deepspeed.layout.trainer import TrainerState, read_trainer, with_second_copy
+from ckpttool.formats.deepspeed.layout.trainer import read_trainer, with_second_copy
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.grid import Grid, find_grid
 from ckpttool.formats.deepspeed.read.merge import merge_groups, merge_ranks, scheduler_of_groups
@@ -45,32 +51,20 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     job = _describe(grid, ranks, tp, splits, pipeline)
     _claim_leftovers(reading, grid)
 
-    around = read_trainer(reading, place.home, grid.dp * grid.tp * grid.pp) if place.wrapped else None
-    if around:
-        job, tensors = replace(job, trainer=around.trainer), with_second_copy(reading, place.home, tensors)
-    state = _training_state(job, models[0], around, slot_roles(tensors))
-    reading.findings += (*_compare_ranks(ranks), *_check_steps(models[0], state, around, place))
+    if place.wrapped:
+        job = replace(job, trainer=read_trainer(reading, place.home, grid.dp * grid.tp * grid.pp))
+        tensors = with_second_copy(reading, place.home, tensors)
+    state = _training_state(job, models[0], slot_roles(tensors))
+    reading.findings += all_disagreements(nested(_shared_facts(ranks))) if len(ranks) > 1 else ()
+    reading.findings += _check_steps(models[0], state, job.trainer, place)
     reading.findings += group_remarks(group.settings for group in job.groups)
-    users = (*client_state(job.clients), *module_state([model.module for model in models]))
-    extras, opaque = set_aside([*users, *reading.unknown, *_unknown_optimizer_state(job, ranks)])
-    opaque += quantised_moments(tensors.values()) if options.resolve else ()
-    every = sorted([*tensors.values(), *extras], key=lambda t: t.role != Role.MODEL)
-    version = job.engine.get("ds_version")
-    return Checkpoint(
-        "deepspeed",
-        by_key(every),
-        state,
-        job.topology,
-        list(reading.files.values()),
-        list(reading.containers.values()),
-        dialect="universal" if grid.is_universal else "trainer" if around else None,
-        version=None if version is None else str(version),
-        findings=tuple(reading.findings),
-        assumptions=tuple(reading.assumptions),
-        unresolved=reading.unresolved,
-        native=job,
-        opaque=opaque,
-    )
+    reading.unknown[:0] = (*client_state(job.clients), *module_state([model.module for model in models]))
+    reading.unknown += _unknown_optimizer_state(job, ranks)
+    reading.find_quantised(tensors.values())
+    ordered, version = sorted(tensors.values(), key=lambda t: t.role != Role.MODEL), job.engine.get("ds_version")
+    dialect = "universal" if grid.is_universal else "trainer" if job.trainer else None
+    version = None if version is None else str(version)
+    return reading.checkpoint("deepspeed", ordered, state, job.topology, dialect=dialect, version=version, native=job)
 
 
 def _unknown_optimizer_state(job: Job, ranks: Sequence[Rank]) -> Iterator[Unknown]:
@@ -88,9 +82,8 @@ def _with_settings(reading: Reading, model: ModelFile, optimizer_files: Sequence
     if "ds_version" in model.saved or not optimizer_files:
         return model
     saved = reading.load(optimizer_files[0])
-    return replace(
-        model, saved={**{key: saved[key] for key in ("ds_config", "ds_version") if key in saved}, **model.saved}
-    )
+    settings = {key: saved[key] for key in ("ds_config", "ds_version") if key in saved}
+    return replace(model, saved={**settings, **model.saved})
 
 
 def _read_ranks(reading: Reading, grid: Grid, models: Sequence[ModelFile]) -> tuple[Pipeline | None, list[Rank]]:
@@ -144,16 +137,9 @@ def _describe(
     )
     if optimizer is None:
         return job
-    scalars = {
-        name: held for rank in reversed(ranks) if rank.optimizer for name, held in rank.optimizer.scalars.items()
-    }
-    return replace(
-        job,
-        scalars=scalars,
-        scaling=optimizer.scaling,
-        wrapper_state=optimizer.wrapper_state,
-        sub_groups=optimizer.sub_groups,
-    )
+    scalars = {name: own for rank in reversed(ranks) if rank.optimizer for name, own in rank.optimizer.scalars.items()}
+    job = replace(job, scaling=optimizer.scaling, wrapper_state=optimizer.wrapper_state)
+    return replace(job, scalars=scalars, sub_groups=optimizer.sub_groups)
 
 
 def _layout(grid: Grid, ranks: Sequence[Rank], tp: int) -> Layout:
@@ -186,13 +172,13 @@ def _claim_leftovers(reading: Reading, grid: Grid) -> None:
     for name, file in reading.folder.files.items():
         is_twin = grid.is_universal and (names.RANK_MODEL.fullmatch(name) or names.LAYER.fullmatch(name))
         if is_twin or (names.EXPERT_OPTIMIZER.fullmatch(name) and grid.optimizer_files[0]):
-            reading.claim(file)
+            reading.add(file)
         elif name in names.SCRIPTS:
-            reading.claim(file, is_torch=False)
+            reading.claim(file)
 
 
-def _training_state(job: Job, model: ModelFile, around: TrainerState | None, roles: set[str]) -> TrainingState:
-    first = job.clients[0][0]
+def _training_state(job: Job, model: ModelFile, roles: set[str]) -> TrainingState:
+    first, trainer = job.clients[0][0], job.trainer
     usual = {key: fingerprint(value) for key, value in first.items()}
     per_rank = {
         f"mp {mp}, dp {dp}": own
@@ -202,27 +188,23 @@ def _training_state(job: Job, model: ModelFile, around: TrainerState | None, rol
         and (own := {key: plain(value) for key, value in client.items() if fingerprint(value) != usual.get(key)})
     }
     rng = {key: plain(value) for key, value in first.items() if is_rng(key)}
-    rng |= {file.name: file.size for file in (around.trainer.rng_files if around else ())}
+    rng |= {file.name: file.size for file in (trainer.rng_files if trainer else ())}
     other = {key: plain(value, lambda array: list(array.shape)) for key, value in first.items() if not is_rng(key)}
-    other |= {
-        key: comparable(job.engine[key])
-        for key in ("skipped_steps", "data_sampler", "random_ltd")
-        if job.engine.get(key)
-    }
-    if around and around.progress:
-        other["trainer_state"] = around.progress
+    other |= {k: comparable(v) for k in ("skipped_steps", "data_sampler", "random_ltd") if (v := job.engine.get(k))}
+    if trainer and trainer.progress:
+        other["trainer_state"] = trainer.progress
     scheduler = comparable(scheduler_of_groups(job.engine.get("lr_scheduler"), job.groups))
     scale = comparable(job.scaling.get("cur_scale"))
     return TrainingState(
         step=counter(model, "global_steps"),
         parameters=dict(_parameters(job, hyperparameter_names(roles))),
-        scheduler=around.scheduler if around and scheduler is None else scheduler,
+        scheduler=trainer.scheduler if trainer and scheduler is None else scheduler,
         loss_scale=float(scale) if scale is not None and (job.scaling["dynamic"] or scale != 1) else None,
         consumed_samples=job.consumed_samples,
         rng=rng or None,
         per_rank=per_rank,
         has_dataloader=job.engine.get("data_sampler") is not None,
-        model_config=around.model_config if around else None,
+        model_config=trainer.model_config if trainer else None,
         other=other,
     )
 
@@ -248,32 +230,25 @@ def _consumed_samples(model: ModelFile) -> int | None:
     return counted // entry(model.saved, "mp_world_size", int, model.file) if is_auto else counted
 
 
-def _compare_ranks(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    """Between model-parallel ranks. Those that share one were compared as they were read."""
-    facts: dict[str, dict[str, Any]] = {"scheduler state": {}, "Adam step": {}, "loss scale": {}, "hyperparameters": {}}
-    for rank in ranks if len(ranks) > 1 else ():
-        scheduler, path = comparable(rank.model.saved.get("lr_scheduler")), rank.model.file.path
-        if isinstance(scheduler, Mapping):
-            facts["scheduler state"][path] = {key: value for key, value in scheduler.items() if key not in PER_GROUP}
-        if rank.optimizer:
-            path = rank.optimizer.file.path
-            facts["Adam step"][path] = adam_steps(rank.optimizer)[-1:]
-            facts["loss scale"][path] = comparable(rank.optimizer.scaling.get("cur_scale"))
+def _shared_facts(ranks: Sequence[Rank]) -> Iterator[tuple[str, str, Any]]:
+    """Yields a file, a name and a value for each fact that model-parallel ranks must agree on."""
+    for rank in ranks:
+        if isinstance(scheduler := comparable(rank.model.saved.get("lr_scheduler")), Mapping):
+            yield rank.model.file.path, "scheduler state", other_entries(scheduler, PER_GROUP)
+        if optimizer := rank.optimizer:
+            yield optimizer.file.path, "Adam step", adam_steps(optimizer)[-1:]
+            yield optimizer.file.path, "loss scale", comparable(optimizer.scaling.get("cur_scale"))
             if rank.model.saved.get("module") is not None:  # a pipeline's stages need not have the same groups
-                facts["hyperparameters"][path] = comparable([group.settings for group in rank.optimizer.groups])
-    for what, by_file in facts.items():
-        yield from disagreements(what, by_file)
+                yield optimizer.file.path, "hyperparameters", comparable([group.settings for group in optimizer.groups])
 
 
-def _check_steps(
-    model: ModelFile, state: TrainingState, around: TrainerState | None, place: Place
-) -> Iterator[Finding]:
+def _check_steps(model: ModelFile, state: TrainingState, trainer: Trainer | None, place: Place) -> Iterator[Finding]:
     newest = max((parameter.step or 0 for parameter in state.parameters.values()), default=0)
     updates = (state.step or 0) - (counter(model, "skipped_steps") or 0)
     # Stage 0 in 16 bits, and old releases, take one step on zero gradients to create the state.
     if newest and state.step is not None and newest not in (updates, updates + 1):
         message = f"the optimizer has counted {newest} updates, and the engine {updates}"
         yield Finding(Code.STEP_UNEXPECTED, message, model.file.path)
-    if around and around.progress and around.progress.get("global_step", state.step) != state.step:
-        message = f"the Trainer is at step {around.progress['global_step']!r}, and DeepSpeed at {state.step}"
+    if trainer and trainer.progress and trainer.progress.get("global_step", state.step) != state.step:
+        message = f"the Trainer is at step {trainer.progress['global_step']!r}, and DeepSpeed at {state.step}"
         yield Finding(Code.STEP_UNEXPECTED, message, place.home.path_of("trainer_state.json"))

@@ -10,11 +10,11 @@ from typing import Any
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import flatten, reshape
-from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.arrays.views import split
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.opaque import NOT_BY_ELEMENT
+from ckpttool.formats.common.shards import with_copies
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import (
     OptimizerState,
@@ -109,6 +109,6 @@ def join_expert_ranks(ranks: Sequence[OptimizerState]) -> OptimizerState:
         scalars = rank.scalars | scalars
         for tensor in rank.tensors:
             if (held := tensors.setdefault(tensor.key, tensor)) is not tensor:
-                tensors[held.key] = replace(held, replicas=(*held.replicas, Tile(held.array.box.start, tensor.array)))
+                tensors[held.key] = with_copies(held, tensor.array)
     unknown = [state for rank in ranks for state in rank.unknown]
     return replace(first, groups=groups, tensors=list(tensors.values()), scalars=scalars, unknown=unknown)

@@ -16,13 +16,14 @@ from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
-from ckpttool.core.errors import DamagedError, UnsupportedError
-from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.opaque import UNREAD_ENTRIES, Unknown, other_entries
+from ckpttool.formats.common.reading import missing_files, stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, torch_groups, unread_entries
@@ -72,18 +73,15 @@ def _read_optimizer(reading: Reading, grid: Grid, stages: Sequence[ModelFile], i
     wrapper = Wrapper.STAGE3 if grid.is_stage3 else Wrapper.ZERO if "loss_scaler" in index else Wrapper.BF16
     optimizer = OptimizerState.around(index, wrapper, index_file)
     reading.unknown += unread_entries(index, index_file)
-    states = (
-        index["optimizer_state_dict"].get("state", {}) if isinstance(index.get("optimizer_state_dict"), dict) else {}
-    )
+    states = inner.get("state", {}) if isinstance(inner := index.get("optimizer_state_dict"), dict) else {}
     groups = torch_groups({"state": states, "param_groups": index.get("param_groups")}, index_file)
     if any(settings.get("use_muon") for settings, _ in groups):
         raise UnsupportedError(f"{index_file.path}: the universal layout of a job with Muon is not supported")
     tables = [stage.param_shapes or [] for stage in stages]
     for stage, listed in zip(stages, tables, strict=True):
         if len(listed) != sum(len(members) for _, members in groups):
-            raise mismatch(
-                f"lists parameters for {len(listed)} groups, which {index_file.name} does not have", stage.file
-            )
+            message = f"lists parameters for {len(listed)} groups, which {index_file.name} does not have"
+            raise mismatch(message, stage.file)
     permuted = wrapper is Wrapper.ZERO and stages[0].asks_for_round_robin
     position, missing = 0, []
     roles = _roles(reading)
@@ -98,22 +96,19 @@ def _read_optimizer(reading: Reading, grid: Grid, stages: Sequence[ModelFile], i
                 optimizer.scalars[name] = {"step": _scalar(state["step"])} if "step" in state else {}
         for name, shape in order.items():
             paths = {file: f"{names.UNIVERSAL_FOLDER}/{name}/{file}" for file in roles}
-            if absent := [path for path in paths.values() if not reading.folder.find(path)]:
-                missing += [Finding(Code.FILE_MISSING, "is missing", reading.folder.path_of(path)) for path in absent]
+            if absent := missing_files(reading.folder, paths.values()):
+                missing += absent
                 continue
             scalars = optimizer.scalars[name]
             if STEP_FILE in paths:
                 file = reading.folder.require(paths.pop(STEP_FILE))
-                scalars = {"step": _scalar(reading.open(file).value)}
-                steps[file.path] = comparable(
-                    scalars["step"].tolist() if hasattr(scalars["step"], "tolist") else scalars["step"]
-                )
+                step = reading.open(file).value
+                scalars, steps[file.path] = {"step": _scalar(step)}, comparable(step)
             arrays = {_role(file): _tensor(reading, path, None if is_split else shape) for file, path in paths.items()}
             optimizer.add(name, arrays, scalars)
         reading.findings += disagreements("Adam step", steps)
         optimizer.groups.append(Group(settings, tuple(order)))
-    if missing:
-        raise DamagedError(*missing)
+    stop_at(missing)
     return replace(optimizer, round_robin=bool(permuted))
 
 

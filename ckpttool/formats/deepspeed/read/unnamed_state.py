@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.casting import cast
@@ -18,6 +17,7 @@ from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import collected
 from ckpttool.engine.fetch import sample
 from ckpttool.formats.common.interleaving import Advance, Order, interleavings
 from ckpttool.formats.deepspeed.read.context import Reading, looks_like
@@ -83,11 +83,7 @@ def find_order(reading: Reading, state: Nameless, weights: Mapping[str, Array]) 
 def settle(reading: Reading, match: Match, path: str) -> Order:
     """Say what was assumed, and refuse a choice that nothing settles."""
     if match.rival is not None:
-        pairs = (
-            pair
-            for ours, theirs in zip(match.order, match.rival, strict=True)
-            for pair in zip(ours, theirs, strict=False)
-        )
+        pairs = (pair for both in zip(match.order, match.rival, strict=True) for pair in zip(*both, strict=False))
         doubtful = some_of(dict.fromkeys(name for pair in pairs if pair[0] != pair[1] for name in pair))
         if reading.options.resolve:
             raise UnknownOrderError(
@@ -124,9 +120,7 @@ def _follow(state: Nameless, weights: Mapping[str, Array], listed: Sequence[str]
 def _recognise(groups: Sequence[Sequence[Slot]], weights: Mapping[str, Array]) -> dict[tuple[int, int], list[str]]:
     """For each master, the weights that a sample of it rounds to exactly. A damaged one is left to its neighbours."""
     masters = {(g, i): slot.master for g, group in enumerate(groups) for i, slot in enumerate(group) if slot.master}
-    by_sample: dict[Any, list[str]] = {}
-    for name, weight in weights.items() if masters else ():
-        by_sample.setdefault((weight.dtype, weight.shape, sample(weight).tobytes()), []).append(name)
+    by_sample = collected(((w.dtype, w.shape, sample(w).tobytes()), name) for name, w in weights.items() if masters)
     dtypes = {dtype for dtype, _, _ in by_sample}
     known = {
         place: [n for d in dtypes for n in by_sample.get((d, master.shape, sample(cast(master, d)).tobytes()), ())]
@@ -165,7 +159,5 @@ def _match_flat(flats: Sequence[Array], padding: int, weights: Mapping[str, Arra
 def _interleave(sizes: Mapping[str, int], ends: Sequence[int], padding: int, advance: Advance) -> Match | None:
     orders = interleavings(sizes, ends, padding, advance)
     if orders is None:
-        raise UnknownOrderError(
-            "the optimizer state has no names and too many groups to match; give --param-order FILE"
-        )
+        raise UnknownOrderError("the optimizer state has no names and too many groups; give --param-order FILE")
     return Match(orders[0], orders[1] if len(orders) > 1 else None) if orders else None

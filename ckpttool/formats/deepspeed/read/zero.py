@@ -14,11 +14,12 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import narrow
-from ckpttool.core.errors import DamagedError, UnsupportedError
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
-from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.agreement import all_disagreements
 from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS, Unknown, other_entries
+from ckpttool.formats.common.reading import stop_at
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, global_name
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import (
@@ -113,10 +114,8 @@ def read_shards(reading: Reading, files: Sequence[File]) -> Shards:
             raise mismatch(f"is one of {counts} partitions, but the model file has {len(files)} ranks", file)
         for by_rank, (partition,) in zip(partitions, shard.partitions, strict=True):
             by_rank.append(partition)
-        for what, value in _shared_facts(shard).items():
-            facts.setdefault(what, {})[file.path] = value
-    for what, by_file in facts.items():
-        reading.findings += disagreements(what, by_file)
+        facts[file.path] = _shared_facts(shard)
+    reading.findings += all_disagreements(facts)
     return Shards(shards[0].first, shards[0].wrapper, shards[0].groups, partitions, files[0])
 
 
@@ -237,18 +236,11 @@ def _join_flat(
     spread = [flat.partition - flat.filled(rank) for rank in range(flat.ranks)]
     if None not in recorded and recorded not in (spread, [0] * (flat.ranks - 1) + [total]):
         message = "records {} elements of padding, where partition {} has {}; is it another rank's file?"
-        raise DamagedError(
-            *(
-                Finding(Code.LAYOUT_MISMATCH, message.format(part.padding, rank, padding), part.file.path)
-                for rank, (part, padding) in enumerate(zip(by_rank, spread, strict=True))
-                if part.padding != padding
-            )
-        )
+        odd = ((part, rank) for rank, part in enumerate(by_rank) if part.padding != spread[rank])
+        stop_at(Finding(Code.LAYOUT_MISMATCH, message.format(p.padding, r, spread[r]), p.file.path) for p, r in odd)
     arrays, scalars = _by_role(optimizer, by_rank, table, lengths)
-    return {
-        role: concatenate([narrow(part, 0, 0, flat.filled(rank)) for rank, part in enumerate(parts)])
-        for role, parts in arrays.items()
-    }, scalars
+    filled = {role: [narrow(part, 0, 0, flat.filled(r)) for r, part in enumerate(own)] for role, own in arrays.items()}
+    return {role: concatenate(parts) for role, parts in filled.items()}, scalars
 
 
 def _by_role(
@@ -279,7 +271,7 @@ def _by_role(
         expected = {role: parts[0].dtype for role, parts in arrays.items() if parts}
         if rank and {role: array.dtype for role, array in held.items()} != expected:
             message = f"its optimizer state is {sorted(held)}, or of other dtypes than {expected} on rank 0"
-            raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, part.file.path))
+            raise mismatch(message, part.file)
         for role, array in held.items():
             arrays[role].append(reshape(array, (array.size,)))
     own = {key for held in scalars for key in held if not _is_shared(key, scalars)}

@@ -36,9 +36,8 @@ def with_tensor_parallelism(
         raise UsageError("AutoTP cuts neither a PipelineModule nor deepspeed.moe layers; use --tp 1")
     parameters = {name: t for name, t in weights.items() if t.alias_of is None and t.kind is not Kind.BUFFER}
     axes = _axes(job, weights, parameters, draft)
-    heads = draft.settle(
-        "num_key_value_heads", source=config.get("num_key_value_heads") or config.get("num_attention_heads")
-    )
+    heads = config.get("num_key_value_heads") or config.get("num_attention_heads")
+    heads = draft.settle("num_key_value_heads", source=heads)
     attention = {
         f"{'rows' if axis == 0 else 'columns'} of {name}": parameters[name].shape[axis]
         for name, axis in axes.items()
@@ -77,9 +76,8 @@ def _axes(
         try:
             axes = usual_axes(parameters, draft.request.catalog)
         except UnknownSplitError as error:
-            raise UnsupportedError(
-                f"it is not known how AutoTP cuts {error}; a family file can say (--family FILE)"
-            ) from None
+            remedy = "a family file can say (--family FILE)"
+            raise UnsupportedError(f"it is not known how AutoTP cuts {error}; {remedy}") from None
     vocabulary = draft.given.vocab_parallel_embedding
     tied = {tensor.alias_of for name, tensor in weights.items() if is_vocabulary(name)}
     for name in filter(is_embedding, parameters):

@@ -6,15 +6,16 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 from ckpttool.containers.pickle.inert import instance, named
-from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.tiling import concatenate, pad
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, local_name
 from ckpttool.formats.deepspeed.layout.job import Group, Job, Wrapper
@@ -28,6 +29,7 @@ from ckpttool.formats.deepspeed.layout.partitions import (
     sub_groups,
 )
 from ckpttool.formats.deepspeed.write.rank_shards import Holding
+from ckpttool.training.groups import numbered_state
 
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 
@@ -42,16 +44,6 @@ def scaler_entries(job: Job) -> dict[str, Any]:
 
 def stage_entry(stage: int) -> Any:
     return named("deepspeed.runtime.zero.config", "ZeroStageEnum")(stage)
-
-
-def torch_state(groups: Sequence[Group], states: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
-    """A torch optimizer's state dict, from the states of each group's tensors. Before the first step they are empty."""
-    numbered: list[Mapping[str, Any]] = []
-    param_groups = []
-    for group, members in zip(groups, states, strict=True):
-        param_groups.append({**group.settings, "params": list(range(len(numbered), len(numbered) + len(members)))})
-        numbered += list(members)
-    return {"state": {index: state for index, state in enumerate(numbered) if state}, "param_groups": param_groups}
 
 
 def _moments(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -74,9 +66,8 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
             tensors.append([(flats, held.scalars(names))])
         else:
             tensors.append([(held.states[name], held.scalars([name])) for name in names])
-    inner = torch_state(
-        held.groups, [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
-    )
+    states = [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
+    inner = numbered_state(held.groups, states)
     if wrapper is Wrapper.PLAIN:
         return inner
     masters = [[arrays[Role.MASTER] for arrays, _ in group] for group in tensors]
@@ -175,12 +166,12 @@ class FlatStates:
                 paddings.append(size - filled)
         is_zero = wrapper is not Wrapper.BF16
         state = scaler_entries(job) if is_zero else {}
-        state |= {key: job.wrapper_state[key] for key in ("clip_grad",) if key in job.wrapper_state}
+        state |= job.clipping
         if wrapper is Wrapper.ELASTIC:
             state["base_optimizer_state"] = states
             state |= {key: value for key, value in job.wrapper_state.items() if key == "base_optimizer_state_step"}
         else:
-            state["base_optimizer_state"] = torch_state(held.groups, [[one] for one in states])
+            state["base_optimizer_state"] = numbered_state(held.groups, [[one] for one in states])
         state["single_partition_of_fp32_groups"] = masters
         if is_zero:
             state["zero_stage"] = stage_entry(job.layout.stage)
@@ -194,38 +185,30 @@ class FlatStates:
 
 
 class Stage3States:
+    """Lays out the optimizer's state at stage 3, where each sub-group is one flat tensor."""
+
     def __init__(self, held: Holding) -> None:
-        self._held, self._cuts = held, stage3_cuts(held)
-        self._flats = [
-            [
-                {
-                    role: Scattered([flatten(held.states[name][role]) for name in names], held.job.layout.dp)
-                    for role in held.roles(names)
-                }
-                for names in cuts
-            ]
-            for cuts in self._cuts
-        ]
+        def dealt(names: list[str]) -> dict[str, Scattered]:
+            dp = held.job.layout.dp
+            return {role: Scattered([flatten(held.states[n][role]) for n in names], dp) for role in held.roles(names)}
+
+        self._held = held
+        self._groups = [[(names, dealt(names)) for names in cuts] for cuts in stage3_cuts(held)]
 
     @property
     def names(self) -> list[Mapping[str, str]]:
-        return [{name: name for name in names} for cuts in self._cuts for names in cuts]
+        return [{name: name for name in names} for group in self._groups for names, _ in group]
 
     def state(self, rank: int) -> dict[str, Any]:
-        held = self._held
-        own = [
-            [{role: flat.partition(rank) for role, flat in roles.items()} for roles in group] for group in self._flats
-        ]
-        states = [
-            [{**held.scalars(names), **_moments(arrays)} for names, arrays in zip(cuts, group, strict=True)]
-            for cuts, group in zip(self._cuts, own, strict=True)
-        ]
+        def own(names: list[str], flats: Mapping[str, Scattered]) -> dict[str, Any]:
+            return {**self._held.scalars(names), **_moments({role: f.partition(rank) for role, f in flats.items()})}
+
         return {
             "zero_stage": stage_entry(3),
-            **scaler_entries(held.job),
-            "partition_count": held.job.layout.dp,
-            "optimizer_state_dict": torch_state(held.groups, states),
-            "fp32_flat_groups": [arrays[Role.MASTER] for group in own for arrays in group],
+            **scaler_entries(self._held.job),
+            "partition_count": self._held.job.layout.dp,
+            "optimizer_state_dict": numbered_state(self._held.groups, [[*starmap(own, g)] for g in self._groups]),
+            "fp32_flat_groups": [flats[Role.MASTER].partition(rank) for group in self._groups for _, flats in group],
         }
 
 
@@ -233,9 +216,7 @@ def stage3_cuts(held: Holding) -> list[list[list[str]]]:
     """Each group's sub-groups. Weights of different dtypes never share one."""
     layout, cuts = held.job.layout, []
     for group in held.groups:
-        by_dtype: dict[DType, dict[str, int]] = {}
-        for name in group.names:
-            by_dtype.setdefault(held.weights[name].dtype, {})[name] = held.weights[name].array.size
+        by_dtype = nested((held.weights[name].dtype, name, held.weights[name].array.size) for name in group.names)
         limit = layout.sub_group_size or DEFAULT_SUB_GROUP_SIZE
         cuts.append([names for sizes in by_dtype.values() for names in sub_groups(sizes, layout.dp, limit)])
     return cuts

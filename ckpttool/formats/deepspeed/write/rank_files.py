@@ -14,7 +14,8 @@ from ckpttool.containers.torch.write import torch_segments
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, zeros
 from ckpttool.core.arrays.reshaping import flatten
-from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.core.grouping import nested
+from ckpttool.core.output_files import OutputFile
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.client_state import map_arrays
@@ -29,10 +30,10 @@ from ckpttool.formats.deepspeed.write.optimizer import (
     Stage3States,
     scaler_entries,
     stage_entry,
-    torch_state,
     whole_state,
 )
 from ckpttool.formats.deepspeed.write.rank_shards import ByName, Holding, by_name, holding
+from ckpttool.training.groups import numbered_state
 
 UNIVERSAL_VERSION = {"universal_checkpoint_version": 0.4}
 
@@ -57,12 +58,8 @@ def _with_checked_extras(job: Job, tensors: Mapping[str, Tensor]) -> Job:
 
 
 def _file(path: str, value: Callable[[], Any], notes: Mapping[str, Any] | None = None) -> OutputFile:
-    """The file is laid out again when it is written, so that a plan for many ranks stays small."""
-
-    def segments() -> list[Segment]:
-        return torch_segments(value(), {NOTES: json.dumps(notes).encode()} if notes else None)
-
-    return OutputFile(path, sum(map(segment_size, segments())), segments)
+    records = {NOTES: json.dumps(notes).encode()} if notes else None
+    return OutputFile.lazy(path, lambda: torch_segments(value(), records))
 
 
 def _sharded_states(held: Holding) -> States:
@@ -95,9 +92,8 @@ def _weight_files(held: Holding, states: States) -> Iterator[OutputFile]:
     job, notes = held.job, _notes(held)
     if job.layout.stage == 3:
         for rank in range(job.layout.dp):
-            yield _file(
-                names.model_file(held.mp, rank), partial(_model_state, held, states, rank), None if rank else notes
-            )
+            state = partial(_model_state, held, states, rank)
+            yield _file(names.model_file(held.mp, rank), state, None if rank else notes)
     else:
         yield _file(names.model_file(held.mp), partial(_model_state, held, states, 0), notes)
     if job.pipeline:
@@ -110,10 +106,7 @@ def _weight_files(held: Holding, states: States) -> Iterator[OutputFile]:
                 path = names.layer_file(number, tp_rank if job.layout.tp > 1 else None)
                 yield _file(path, layers[owner].copy)
     if job.experts:
-        experts: dict[tuple[str, int], dict[str, Array]] = {}
-        for name, tensor in held.weights.items():
-            if expert := parse_expert(name):
-                experts.setdefault(expert[:2], {})[name] = tensor.array
+        experts = nested((e[:2], name, t.array) for name, t in held.weights.items() if (e := parse_expert(name)))
         for index, (layer, count) in enumerate(job.experts.counts.items()):
             for number in range(count):
                 yield _file(names.expert_file(held.mp, index, number), experts.get((layer, number), {}).copy)
@@ -140,14 +133,11 @@ def _model_state(held: Holding, states: States, rank: int) -> dict[str, Any]:
     frozen = {name: t.array for name, t in weights.items() if t.kind is Kind.FROZEN and t.alias_of is None}
     # DeepSpeed would give every rank the first rank's frozen experts. Without the table it keeps each one's own.
     lists_frozen = layout.stage >= 2 and job.has_all_frozen and not any(map(parse_expert, frozen))
+    fragments = frozen
     if layout.stage == 3:
         fragments = {name: Scattered([flatten(array)], layout.dp).partition(rank) for name, array in frozen.items()}
-    else:
-        fragments = frozen
     aliases = {name: tensor.alias_of for name, tensor in weights.items() if tensor.alias_of}
-    shapes = states and [
-        OrderedDict((local, Size(weights[n].shape)) for n, local in own.items()) for own in states.names
-    ]
+    shapes = states and [OrderedDict((own[n], Size(weights[n].shape)) for n in own) for own in states.names]
     state = {
         "module": None if job.pipeline else _module(held),
         "buffer_names": [n for n, t in weights.items() if t.kind is Kind.BUFFER and not n.endswith("_extra_state")],
@@ -184,9 +174,7 @@ def _module(held: Holding) -> OrderedDict[str, Any]:
         if not (job.experts and parse_expert(name)):
             is_cut = is_stage3 and tensor.kind in (Kind.TRAINED, Kind.FROZEN)
             module[name] = _placeholder(tensor.dtype) if is_cut else tensor.array
-    module.update(
-        (name, value) for name, value in job.module_extras.items() if is_stage3 or not isinstance(value, Array)
-    )
+    module.update({name: own for name, own in job.module_extras.items() if is_stage3 or not isinstance(own, Array)})
     if job.module_metadata is not None:
         vars(module)["_metadata"] = job.module_metadata
     return module
@@ -211,10 +199,10 @@ def _universal_files(job: Job, tensors: ByName) -> Iterator[OutputFile]:
             yield _file(f"{folder}/{file}", {"cat_dim": 0, "param": array}.copy)
         if "step" in (scalars := held.scalars([name])):
             yield _file(f"{folder}/{STEP_FILE}", partial(scalars.get, "step"))
-    inner = torch_state(held.groups, [[held.scalars(group.names)] for group in held.groups])
+    inner = numbered_state(held.groups, [[held.scalars(group.names)] for group in held.groups])
     index = {
         **scaler_entries(job),
-        **{key: value for key, value in job.wrapper_state.items() if key == "clip_grad"},
+        **job.clipping,
         "zero_stage": stage_entry(job.layout.stage),
         "ds_version": job.version,
         "optimizer_state_dict": inner,

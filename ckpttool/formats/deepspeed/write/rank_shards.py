@@ -12,6 +12,7 @@ from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.deepspeed.layout.job import Group, Job, owner_of
 from ckpttool.formats.deepspeed.layout.splits import cut, shard_name
@@ -22,11 +23,7 @@ ByName = Mapping[str, Mapping[str, Tensor]]
 
 
 def by_name(tensors: Mapping[str, Tensor]) -> ByName:
-    named: dict[str, dict[str, Tensor]] = {}
-    for tensor in tensors.values():
-        if tensor.role != Role.EXTRA:
-            named.setdefault(tensor.name, {})[tensor.role] = tensor
-    return named
+    return nested((tensor.name, tensor.role, tensor) for tensor in tensors.values() if tensor.role != Role.EXTRA)
 
 
 @dataclass(frozen=True)
@@ -48,9 +45,7 @@ class Holding:
         first = {role: array.dtype for role, array in self.states[names[0]].items()}
         for name in names:
             if {role: array.dtype for role, array in self.states[name].items()} != first:
-                raise UnsupportedError(
-                    f"{name} and {names[0]} have different kinds of optimizer state, and cannot share a partition"
-                )
+                raise _cannot_share(name, names[0], "different kinds of optimizer state")
         return list(first)
 
     def scalars(self, names: Sequence[str]) -> dict[str, Any]:
@@ -58,10 +53,12 @@ class Holding:
         first = self.job.scalars[names[0]]
         for name in names:
             if (own := self.job.scalars[name]) is not first and repr(own) != repr(first):
-                raise UnsupportedError(
-                    f"{name} and {names[0]} have had different numbers of updates, and cannot share a partition"
-                )
+                raise _cannot_share(name, names[0], "had different numbers of updates")
         return {key: constant(value) if isinstance(value, np.ndarray) else value for key, value in first.items()}
+
+
+def _cannot_share(name: str, other: str, why: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} and {other} have {why}, and cannot share a partition")
 
 
 def holding(job: Job, tensors: ByName, mp: int) -> Holding:
@@ -69,9 +66,7 @@ def holding(job: Job, tensors: ByName, mp: int) -> Holding:
     prefix = shard_name("", tp_rank) if job.splits is None else ""
     splits = job.splits or {}
     owners = {owner: index for index, owner in enumerate(job.pipeline.stages[stage])} if job.pipeline else None
-    names = [
-        name.removeprefix(prefix) for name, roles in tensors.items() if name.startswith(prefix) and Role.MODEL in roles
-    ]
+    names = [n.removeprefix(prefix) for n, roles in tensors.items() if n.startswith(prefix) and Role.MODEL in roles]
     if owners is not None:
         names = sorted((name for name in names if owner_of(name) in owners), key=lambda name: owners[owner_of(name)])
 

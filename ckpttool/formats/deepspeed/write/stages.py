@@ -13,6 +13,7 @@ from math import inf
 
 from ckpttool.core.arrays.boxes import even_split
 from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.grouping import grouped
 from ckpttool.formats.deepspeed.layout.job import TIED, Group, Pipeline, owner_of
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 
@@ -42,6 +43,9 @@ class _Layers:
     def training(self, stages: Sequence[Sequence[str]]) -> list[list[str]]:
         return [[owner for owner in owners if owner in self.trained] for owners in stages]
 
+    def trained_on(self, method: str, stages: int) -> list[list[str]]:
+        return self.training(self.stages(self.borders(method, stages)))
+
 
 def balanced_borders(weights: Sequence[int], parts: int) -> Borders:
     """`partition_method="parameters"`: each prefix keeps the cut whose heaviest and lightest parts differ least.
@@ -68,16 +72,12 @@ def repartition(
     """`sizes` has the elements of each trained parameter."""
     if saved.orders != tuple(saved.order_on(stage, groups) for stage in range(len(saved.stages))):
         raise UnsupportedError("the optimizer does not follow the pipeline's order, so its other stages are not known")
-    trained: dict[str, int] = {}
-    for name, size in sizes.items():
-        trained[owner_of(name)] = trained.get(owner_of(name), 0) + size
+    trained = {owner: sum(map(sizes.__getitem__, own)) for owner, own in grouped(sizes, owner_of).items()}
     layers, method, borders = _choose(saved, trained, pp, draft)
     stages = layers.stages(borders)
     if trained and (idle := [stage for stage, owners in enumerate(layers.training(stages)) if not owners]):
-        usable = [
-            n for n in range(1, pp) if all(layers.training(layers.stages(layers.borders(method or "uniform", n))))
-        ]
-        raise UsageError(f"stage {idle[0]} of {pp} would have no parameter to train; use PP {max(usable)} or fewer")
+        most = max(n for n in range(1, pp) if all(layers.trained_on(method or "uniform", n)))
+        raise UsageError(f"stage {idle[0]} of {pp} would have no parameter to train; use PP {most} or fewer")
     pipeline = replace(saved, stages=stages)
     pipeline = replace(pipeline, orders=tuple(pipeline.order_on(stage, groups) for stage in range(pp)))
     counts = ", ".join(str(stop - start) for start, stop in itertools.pairwise(borders))
@@ -97,9 +97,7 @@ def _choose(
     asked, count = draft.given.partition_method, draft.given.pipeline_layers
     count = sum(draft.request.pp_layout) if draft.request.pp_layout else count
     guesses = list(_guesses(saved, trained, count))
-    fitting = [
-        (layers, methods) for layers in guesses if (methods := [m for m in _METHODS if _explains(layers, m, saved)])
-    ]
+    fitting = [(layers, methods) for layers in guesses if (methods := _explaining(layers, saved))]
     layers, methods = fitting[0] if fitting else (guesses[0], [])
     if draft.request.pp_layout:
         return layers, None, tuple(itertools.accumulate(draft.request.pp_layout, initial=0))
@@ -110,7 +108,7 @@ def _choose(
         return layers, asked, layers.borders(asked, pp)
     # A pipeline with functions between its layers may well end in some.
     rivals = fitting if len(saved.files) <= max(saved.files) else fitting[:1]
-    outcomes = {repr(own.training(own.stages(own.borders(method, pp)))) for own, fit in rivals for method in fit}
+    outcomes = {repr(own.trained_on(method, pp)) for own, fit in rivals for method in fit}
     if len(outcomes) != 1:
         found = "neither fits the saved stages"
         if outcomes:
@@ -123,8 +121,8 @@ def _choose(
     return layers, " or ".join(methods), layers.borders(methods[0], pp)
 
 
-def _explains(layers: _Layers, method: str, saved: Pipeline) -> bool:
-    return layers.training(layers.stages(layers.borders(method, len(saved.stages)))) == layers.training(saved.stages)
+def _explaining(layers: _Layers, saved: Pipeline) -> list[str]:
+    return [m for m in _METHODS if layers.trained_on(m, len(saved.stages)) == layers.training(saved.stages)]
 
 
 def _guesses(saved: Pipeline, trained: Mapping[str, int], count: int | None) -> Iterator[_Layers]:

@@ -10,6 +10,7 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.deepspeed.layout.experts import regroup
 from ckpttool.formats.deepspeed.layout.job import Job, Layout, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import step_of
@@ -34,9 +35,8 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
     if layout.stage == 3:
         _check_sub_group_size(job, tensors, layout, draft)
     elif layout.wrapper is Wrapper.ZERO and not job.config and draft.given.round_robin_gradients is None:
-        draft.assume(
-            f"ds_config was saved as a path; round_robin_gradients is taken as {str(layout.round_robin).lower()}"
-        )
+        taken = str(layout.round_robin).lower()
+        draft.assume(f"ds_config was saved as a path; round_robin_gradients is taken as {taken}")
 
     if layout.tp != source.tp or (layout.tp > 1 and draft.given.vocab_parallel_embedding is not None):
         job = with_tensor_parallelism(job, weights, layout.tp, draft, config)
@@ -194,9 +194,8 @@ def _with_expert_parallelism(job: Job, weights: Mapping[str, Tensor], layout: La
         job = replace(job, groups=regroup(job.groups, job.experts, sizes, ep, limit))
     if layout.dp % ep:
         below = layout.dp // ep * ep
-        raise UsageError(
-            f"DP {layout.dp} does not divide by EP {ep}; use DP {f'{below} or ' * bool(below)}{below + ep}, or set --ep"
-        )
+        fitting = f"{below} or " * bool(below) + str(below + ep)
+        raise UsageError(f"DP {layout.dp} does not divide by EP {ep}; use DP {fitting}, or set --ep")
     return job
 
 
@@ -225,11 +224,7 @@ def _for_wrapper(job: Job, draft: ZeroDraft) -> Job:
     if not draft.given.fused_adam:
         return job
     # FusedAdam needs one more setting, and counts in Python numbers. torch's Adam loads either form.
-    kept = ({key: value for key, value in group.settings.items() if key != "maximize"} for group in job.groups)
-    groups = tuple(
-        replace(g, settings={"bias_correction": True, **own}) for g, own in zip(job.groups, kept, strict=True)
-    )
-    scalars = {
-        name: {**own, "step": int(step_of(own, {}))} if "step" in own else own for name, own in job.scalars.items()
-    }
-    return replace(job, groups=groups, scalars=scalars)
+    added = {"bias_correction": True}
+    groups = (replace(group, settings=added | other_entries(group.settings, ["maximize"])) for group in job.groups)
+    scalars = {n: {**own, "step": int(step_of(own, {}))} if "step" in own else own for n, own in job.scalars.items()}
+    return replace(job, groups=tuple(groups), scalars=scalars)

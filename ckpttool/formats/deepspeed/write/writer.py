@@ -14,6 +14,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.base import Place
+from ckpttool.formats.common.trainer_files import rng_copies
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.convert.structure import (
     PIPELINE_ASSUMED,
@@ -26,7 +27,6 @@ from ckpttool.formats.deepspeed.convert.structure import (
 from ckpttool.formats.deepspeed.layout.client_state import is_data_position, is_rng
 from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.deepspeed.layout.precision import with_precision
-from ckpttool.formats.deepspeed.layout.trainer import trainer_files
 from ckpttool.formats.deepspeed.write.launch import (
     ACCUMULATION,
     MICRO,
@@ -60,12 +60,10 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     if Part.OPTIMIZER not in source.parts and saved.groups:  # --weights-only
         job = weights_alone(job, draft)
     _note_outcomes(source, saved, job, draft)
-    draft.assume(*request.not_needed("a reshard of DeepSpeed keeps the tensors' names", "family"))
+    draft.not_needed("a reshard of DeepSpeed keeps the tensors' names", "family")
     is_cut_anew = job.layout.tp != saved.layout.tp or draft.given.vocab_parallel_embedding is not None
     if job.layout.tp == 1 or not is_cut_anew or draft.given.num_key_value_heads:
-        draft.assume(
-            *request.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
-        )
+        draft.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
     suffix = names.UNIVERSAL_SUFFIX if saved.layout.universal else ""
     tag = place.folder.name.removesuffix(suffix) if place.run else None
     return plan_job(job, model.tensors, draft, tag, global_batch(saved), saved.settings.train_micro_batch_size_per_gpu)
@@ -121,7 +119,9 @@ def plan_job(
     if tag is not None:
         tag += names.UNIVERSAL_SUFFIX if layout.universal else ""
         files = [replace(file, path=f"{tag}/{file.path}") for file in files]
-        files += trainer_files(job.trainer, layout.ranks) if job.trainer else []
+        if job.trainer:
+            files += (OutputFile.copy(path, file) for path, file in job.trainer.files.items())
+            files += rng_copies(job.trainer.rng_files, layout.ranks)
         pointer = names.UNIVERSAL_POINTER if layout.universal else names.POINTER
         files.append(OutputFile.of(pointer, [os.fsencode(tag)], commits=True))
 
@@ -143,11 +143,9 @@ def plan_job(
 
 
 def _note_outcomes(source: Checkpoint, saved: Job, job: Job, draft: ZeroDraft) -> None:
-    if job.topology != saved.topology or job.layout != saved.layout:
-        if (saved.layout.tp, saved.layout.pp) != (job.layout.tp, job.layout.pp) or 3 in (
-            saved.layout.stage,
-            job.layout.stage,
-        ):
+    old, new = saved.layout, job.layout
+    if job.topology != saved.topology or new != old:
+        if (old.tp, old.pp) != (new.tp, new.pp) or 3 in (old.stage, new.stage):
             draft.remapped(Part.WEIGHTS, f"laid out for {job.topology}")
         if Part.OPTIMIZER in source.parts:
             draft.remapped(Part.OPTIMIZER, f"laid out for {job.topology}")

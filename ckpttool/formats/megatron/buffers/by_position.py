@@ -13,8 +13,10 @@ from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.interleaving import first_and_last_match
 from ckpttool.formats.megatron.buffers.flat import Ambiguous, Sampler, role_of
 from ckpttool.formats.megatron.layout.optimizer import groups_for, inner_state
+from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Slot
 
@@ -26,6 +28,10 @@ class Local(NamedTuple):
 
     array: Array
     slots: Sequence[Slot]
+
+    @property
+    def parameter(self) -> Parameter:
+        return self.slots[0].parameter
 
     def shares(self, array: Array) -> Iterable[tuple[Slot, Array]]:
         """Of this tensor, or of another of its shape."""
@@ -46,14 +52,12 @@ class Positions:
     def shares(self, state: Any, tensors: Sequence[Local], file: str) -> Iterator[tuple[str, Slot, Array]]:
         """Each role's share of each slot. `tensors` are those that the optimizer may hold, in module order."""
         if self._listed is not None:
-            tensors = [tensor for tensor in tensors if tensor.slots[0].parameter.name in self._listed]
+            tensors = [tensor for tensor in tensors if tensor.parameter.name in self._listed]
         inner = inner_state(state)
         groups, by_id = inner["param_groups"], inner.get("state", {})
         masters = state.get("fp32_from_fp16_params") or [[]] * len(groups)
         for group, own_masters in zip(groups, masters, strict=True):
-            pool = [
-                t for t in tensors if any(g is group for g in groups_for(t.slots[0].parameter, groups, self._settings))
-            ]
+            pool = [t for t in tensors if any(g is group for g in groups_for(t.parameter, groups, self._settings))]
             states = [_tensors(by_id.get(position, {})) for position in group["params"]]
             if not own_masters and not any(states):
                 continue
@@ -70,19 +74,13 @@ class Positions:
             return pool
         # With frozen parameters, the owners are certain only if matching from either end finds the same.
         for candidates in (pool, tensors):
-            forward, backward = self._match(states, candidates), self._match(states[::-1], candidates[::-1])[::-1]
-            if len(forward) < len(states):
+            if not (found := first_and_last_match(states, candidates, self._owns)):
                 continue
             self.assumed |= self._sampler is None
-            if forward == backward or self._sampler is None:
-                return forward
+            if found[0] == found[-1] or self._sampler is None:
+                return found[0]
             raise Ambiguous("the optimizer has state for some parameters only, and does not show for which")
         raise damaged(Code.LAYOUT_MISMATCH, "its optimizer state does not fit its model's parameters", file)
-
-    def _match(self, states: Sequence[_State], candidates: Sequence[Local]) -> list[Local]:
-        remaining = iter(candidates)
-        found = (next((t for t in remaining if self._owns(t, state)), None) for state in states)
-        return [tensor for tensor in found if tensor is not None]
 
     def _owns(self, tensor: Local, state: _State) -> bool:
         if not _has_shape(tensor, state):

@@ -15,10 +15,11 @@ from ckpttool.core.arrays.dtypes import UINT8, Values
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import narrow
-from ckpttool.core.errors import DamagedError, damaged
-from ckpttool.core.findings import Code
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.grouping import grouped
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import sample
+from ckpttool.formats.common.reading import as_damage
 from ckpttool.formats.megatron.buffers.buckets import ALIGNMENT, aligned
 from ckpttool.formats.megatron.layout.slots import Rank, Slot
 from ckpttool.training.optimizers.registry import tables
@@ -89,7 +90,7 @@ def dtypes_in(key: Any) -> list[str]:
 
 def coalesced_buffers(state: Any, rank: Rank, file: str) -> Iterator[FlatBuffer]:
     """From the dict in `distrib_optim.pt`, or in a `param_state` object."""
-    try:
+    with as_damage("is not a distributed optimizer's state", file):
         for index in sorted(key for key in state if isinstance(key, int)):
             for key, tensors in state[index].items():
                 stored_as = tensors.items() if isinstance(tensors, dict) else ()
@@ -103,17 +104,11 @@ def coalesced_buffers(state: Any, rank: Rank, file: str) -> Iterator[FlatBuffer]
                     raise ValueError("its buffers differ in length")
                 dtype = dtypes_in(key)[0] if isinstance(key, str | tuple) else None
                 yield FlatBuffer(rank, dtype, [bucket], file, coalesced=True, stored=stored)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise damaged(Code.LAYOUT_MISMATCH, f"is not a distributed optimizer's state: {error!r}", file) from error
 
 
 def by_buffer(chunk: Iterable[Slot], quantized: bool = False) -> dict[str, list[Slot]]:
     """A model chunk has one buffer for each dtype. A `quantized` job keeps the matrices of its layers in FP8."""
-    buffers: dict[str, list[Slot]] = {}
-    for slot in chunk:
-        dtype = UINT8 if quantized and slot.parameter.is_linear else slot.parameter.dtype
-        buffers.setdefault(dtype.name, []).append(slot)
-    return buffers
+    return grouped(chunk, lambda s: (UINT8 if quantized and s.parameter.is_linear else s.parameter.dtype).name)
 
 
 class Sampler:

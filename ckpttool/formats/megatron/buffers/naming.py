@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UsageError, damaged
 from ckpttool.core.findings import Code, some_of
+from ckpttool.core.grouping import nested
 from ckpttool.core.state import Part
 from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.reading import Reading
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.buffers.flat import ORDER_REMEDY, Ambiguous, FlatBuffer, without_gaps
 from ckpttool.formats.megatron.buffers.resolve import Resolver
 from ckpttool.formats.megatron.layout.job import Contents
-from ckpttool.formats.megatron.layout.slots import Assembled, Order, has_known_place, optimizer_ranks
+from ckpttool.formats.megatron.layout.slots import Order, assemble_roles, has_known_place, optimizer_ranks
 from ckpttool.formats.megatron.read.unknown_state import Leftover
 
 _UNMATCHED_ROWS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
@@ -24,14 +27,14 @@ _UNMATCHED_ROWS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interle
 class Named:
     states: Mapping[str, Mapping[str, Assembled]]
     order: Order | None = None
-    assumptions: Sequence[str] = ()
+
     nameless: bool = False
     """The states are the buffers themselves, which serve only to count bytes."""
     leftover: Leftover | None = None
     """The state that could not be given names."""
 
 
-def name_states(contents: Contents, options: ReadOptions, has_masters: bool) -> Named:
+def name_states(contents: Contents, reading: Reading, has_masters: bool) -> Named:
     """State that cannot be given names is left over, so that it is still checked and the weights can be exported."""
     job = contents.job
     if setting := next(filter(job.settings.get, _UNMATCHED_ROWS), None):
@@ -39,7 +42,7 @@ def name_states(contents: Contents, options: ReadOptions, has_masters: bool) -> 
         reason = f"under {setting} the rows of the optimizer's tensors do not follow those of their weights"
         return Named({}, leftover=Leftover(reason, named | _unnamed(contents.buffers), Part.OPTIMIZER))
     try:
-        return _name_buffers(contents, options, has_masters) if contents.buffers else Named(contents.states)
+        return _name_buffers(contents, reading, has_masters) if contents.buffers else Named(contents.states)
     except Ambiguous as error:
         remedy = "have Megatron save with --dist-ckpt-optim-fully-reshardable"
         if job.grid.stages and not job.unjoined:
@@ -48,8 +51,8 @@ def name_states(contents: Contents, options: ReadOptions, has_masters: bool) -> 
         return Named(contents.states, leftover=leftover)
 
 
-def _name_buffers(contents: Contents, options: ReadOptions, has_masters: bool) -> Named:
-    job, buffers = contents.job, contents.buffers
+def _name_buffers(contents: Contents, reading: Reading, has_masters: bool) -> Named:
+    job, buffers, options = contents.job, contents.buffers, reading.options
     if job.grid.stages is None:
         raise Ambiguous(f"the settings do not say how {job.grid.pp * job.grid.vpp} stages divide the layers")
     separate = any(not buffer.rank.dense for buffer in buffers)
@@ -60,37 +63,32 @@ def _name_buffers(contents: Contents, options: ReadOptions, has_masters: bool) -
     from_names = job.optimizer.order if job.optimizer else None
     naming = resolver.resolve(options, weights if options.resolve and has_masters else None, from_names)
     if naming is None and not options.resolve:
-        return Named(_nameless(buffers), None, ["optimizer state is not matched to parameters"], nameless=True)
+        reading.assume("optimizer state is not matched to parameters")
+        named = ((role, name, Assembled(array)) for name, role, array, _ in _buckets(buffers))
+        return Named(nested(named), nameless=True)
     if naming is None:
         raise _misfit(contents, options, has_masters)
 
-    order, assumptions = naming.order, []
+    order = naming.order
     if options.param_order is None and not (options.resolve and naming.settled):
         reason = "the stored values do not show it" if options.resolve else "no values were read"
-        assumptions.append(f"the optimizer's flat buffers are taken to be in {order}; {reason}")
+        reading.assume(f"the optimizer's flat buffers are taken to be in {order}; {reason}")
     elif options.param_order is None and order.names is not None:
-        assumptions.append("the optimizer's flat buffers are in an order of the job's own, found by their values")
-    flat = resolver.tensors(naming)
+        reading.assume("the optimizer's flat buffers are in an order of the job's own, found by their values")
+    flat = assemble_roles(resolver.shares(naming))
     states = {role: {**contents.states.get(role, {}), **flat.get(role, {})} for role in {**contents.states, **flat}}
-    return Named(states, order, assumptions)
+    return Named(states, order)
 
 
-def _nameless(buffers: Sequence[FlatBuffer]) -> dict[str, dict[str, Assembled]]:
-    states: dict[str, dict[str, Assembled]] = {}
+def _buckets(buffers: Sequence[FlatBuffer]) -> Iterator[tuple[str, str, Array, Iterable[int]]]:
+    """Yields a name for each stored bucket, with its role, its values and the borders of its chunks."""
     for index, buffer in enumerate(buffers):
-        for position, bucket in enumerate(buffer.buckets):
-            for role, array in bucket.items():
-                states.setdefault(role, {})[f"buffer_{index}.bucket_{position}"] = Assembled(array)
-    return states
+        for position, (bucket, borders) in enumerate(itertools.zip_longest(buffer.buckets, buffer.borders)):
+            yield from ((f"buffer_{index}.bucket_{position}", r, a, borders or ()) for r, a in bucket.items())
 
 
 def _unnamed(buffers: Sequence[FlatBuffer]) -> dict[str, Array]:
-    return {
-        f"optimizer.buffer_{index}.bucket_{position}.{role}": without_gaps(array, borders or ())
-        for index, buffer in enumerate(buffers)
-        for position, (bucket, borders) in enumerate(itertools.zip_longest(buffer.buckets, buffer.borders))
-        for role, array in bucket.items()
-    }
+    return {f"optimizer.{name}.{role}": without_gaps(array, cuts) for name, role, array, cuts in _buckets(buffers)}
 
 
 def _misfit(contents: Contents, options: ReadOptions, has_masters: bool) -> Exception:

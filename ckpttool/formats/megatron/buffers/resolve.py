@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.megatron.buffers.buckets import ALIGNMENT, Bucket, bucket_size, coalesced, fill, pack
@@ -23,7 +24,7 @@ from ckpttool.formats.megatron.buffers.search import search
 from ckpttool.formats.megatron.layout.grid import Grid, Stages
 from ckpttool.formats.megatron.layout.parameters import HYBRID_PATTERN, OLD_HYBRID_PATTERN, Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
-from ckpttool.formats.megatron.layout.slots import Assembled, Experts, Modules, Order, Rank, Slot, assemble
+from ckpttool.formats.megatron.layout.slots import Experts, Modules, Order, Rank, Slot
 
 _BUFFERS_SAMPLED = 12
 _RANKS_SEARCHED = 2
@@ -94,14 +95,12 @@ class Resolver:
                 return None
         return best
 
-    def tensors(self, naming: Naming) -> dict[str, dict[str, Assembled]]:
-        """By role and name."""
-        shares: dict[str, list[tuple[Slot, Array]]] = {}
+    def shares(self, naming: Naming) -> Iterator[tuple[str, Slot, Array]]:
+        """Yields each role's shard of each slot."""
         for buffer, buckets in zip(self.buffers, naming.buckets, strict=True):
             for stored, bucket in zip(buffer.buckets, buckets, strict=True):
                 for (role, array), (slot, offset) in itertools.product(stored.items(), bucket.placed):
-                    shares.setdefault(role, []).append((slot, narrow(array, 0, offset, offset + slot.size)))
-        return {role: assemble(parts) for role, parts in shares.items()}
+                    yield role, slot, narrow(array, 0, offset, offset + slot.size)
 
     def _modules(self, order: Order) -> Modules:
         order = replace(order, frozen=order.frozen | self.elsewhere)
@@ -181,12 +180,9 @@ class Resolver:
     def _searched(self, start: Order, sampler: Sampler) -> list[Order]:
         """Orders that a search by value suggests: the known ones without what seems frozen, and the one it saw."""
         modules = self._modules(start)
-        by_stage: dict[tuple[int, bool], dict[Rank, list[FlatBuffer]]] = {}
-        for buffer in self.buffers:
-            by_stage.setdefault((buffer.rank.pp, buffer.rank.dense), {}).setdefault(buffer.rank, []).append(buffer)
         seen: list[Slot] = []
-        for _, ranks in sorted(by_stage.items()):
-            for rank, buffers in itertools.islice(ranks.items(), _RANKS_SEARCHED):
+        for _, stage in sorted(grouped(self.buffers, lambda buffer: (buffer.rank.pp, buffer.rank.dense)).items()):
+            for rank, buffers in list(grouped(stage, lambda buffer: buffer.rank).items())[:_RANKS_SEARCHED]:
                 slots = [slot for chunk in modules.chunks(rank) for slot in chunk]
                 found = [search(buffer, slots, sampler) or [] for buffer in buffers]
                 if all(found):

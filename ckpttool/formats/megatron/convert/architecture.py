@@ -135,9 +135,8 @@ def _activation_arguments(activation: str, gated: bool) -> dict[str, Any]:
         return {"swiglu": False, "bias_gelu_fusion": activation in _TANH_GELU}
     if not gated and activation == "relu2":
         return {"swiglu": False, "squared_relu": True}
-    raise UnsupportedError(
-        f"Megatron's arguments cannot express {'a gated' if gated else 'an ungated'} {activation} MLP"
-    )
+    kind = "a gated" if gated else "an ungated"
+    raise UnsupportedError(f"Megatron's arguments cannot express {kind} {activation} MLP")
 
 
 def _position_arguments(architecture: Architecture, size: Dimensions) -> dict[str, Any]:

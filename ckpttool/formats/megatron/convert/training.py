@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,17 +31,10 @@ _LENGTHS = {"warmup_steps": "lr_warmup_steps", "total_steps": "lr_decay_steps"}
 _USUAL_HYSTERESIS = 2
 
 
-@dataclass(frozen=True)
-class Training:
-    optimizer: Optimizer
-    scheduler: Mapping[str, Any]
-    consumed_samples: int | None
-
-
 def training_of(
     draft: Draft[ConvertSettings], model: Model, vectors: Collection[str], counters: Counters, fp16: bool
-) -> Training:
-    """`model` has Megatron's names. Adds the arguments that the job must be started with to the draft."""
+) -> tuple[Optimizer, dict[str, Any], int | None]:
+    """Returns the optimizer, the scheduler's state and the consumed samples. `model` has Megatron's names."""
     like = draft.like(Job, "Megatron")
     theirs = [group for group in like.optimizer.groups if not group.get(IS_EXPERT)] if like and like.optimizer else []
     settings = _one_for_all(draft, model, vectors, next((group for group in theirs if group.get("wd_mult")), {}))
@@ -62,18 +54,14 @@ def training_of(
     keys = draft.given.keys_by_field()
     draft.launch |= {keys[field]: scheduler[name] for field, name in _RATES.items()}
     if batch:
-        draft.launch |= {"global_batch_size": batch} | {
-            keys[f]: scheduler[name] // batch for f, name in _LENGTHS.items()
-        }
+        draft.launch["global_batch_size"] = batch
+        draft.launch |= {keys[field]: scheduler[name] // batch for field, name in _LENGTHS.items()}
     else:
         draft.launch["override_opt_param_scheduler"] = True
-    draft.launch |= draft.words.arguments(settings) | {
-        "weight_decay": scheduler.get("end_wd", settings["weight_decay"])
-    }
-    groups = _groups(theirs, draft.words, settings, scheduler)
-    return Training(
-        Optimizer(Layout.FULLY_RESHARDABLE, groups, next(iter(steps), counters.step), scaler), scheduler, consumed
-    )
+    draft.launch |= draft.words.arguments(settings)
+    draft.launch["weight_decay"] = scheduler.get("end_wd", settings["weight_decay"])
+    groups, step = _groups(theirs, draft.words, settings, scheduler), next(iter(steps), counters.step)
+    return Optimizer(Layout.FULLY_RESHARDABLE, groups, step, scaler), scheduler, consumed
 
 
 def _one_for_all(draft: Draft[ConvertSettings], model: Model, vectors: Collection[str], like: Group) -> dict[str, Any]:
@@ -91,10 +79,9 @@ def _one_for_all(draft: Draft[ConvertSettings], model: Model, vectors: Collectio
             raise UnsupportedError(f"Megatron has one {key} for all parameters, and this run has {some_of(values)}")
         if values or key != "lr":
             settled[key] = hyperparameter(draft, key, next(iter(values), None), theirs.get(key))
-    if changed := [
-        name for name, decay in decays.items() if decay != (0 if name in vectors else settled["weight_decay"])
-    ]:
-        rule = f"Megatron decays matrices by {settled['weight_decay']} and never norms or biases"
+    usual = settled["weight_decay"]
+    if changed := [name for name, decay in decays.items() if decay != (0 if name in vectors else usual)]:
+        rule = f"Megatron decays matrices by {usual} and never norms or biases"
         draft.assume(f"{rule}, so the weight decay changes for {some_of(changed, 2)}")
     return settled
 
@@ -116,9 +103,8 @@ def _scheduler(
         why = "its shape is unknown or is none of Megatron's, and a job with another schedule stops as it loads"
         draft.dropped(f"{why}; give the job's own with {draft.remedy(*_RATES, *_LENGTHS)}", Part.SCHEDULER)
     elif counters.schedule and not batch:
-        draft.dropped(
-            f"Megatron's scheduler counts samples, so give {draft.remedy('global_batch_size')}", Part.SCHEDULER
-        )
+        remedy = draft.remedy("global_batch_size")
+        draft.dropped(f"Megatron's scheduler counts samples, so give {remedy}", Part.SCHEDULER)
     elif counters.schedule:
         draft.remapped(Part.SCHEDULER, f"counted in samples, {batch} to a step")
     return state | {"num_steps": source.position * (batch or 0)}
@@ -129,11 +115,8 @@ def _groups(
 ) -> list[Group]:
     """A job finds its groups by their multipliers and flags, and from 0.21 on by their largest and least rate."""
     usual = {IS_EXPERT: False, "default_config": True, "lr_mult": 1.0, "is_decoupled_lr": False, **words.group}
-    rates = {
-        "max_lr": scheduler["max_lr"],
-        "min_lr": scheduler["min_lr"],
-        "lr": settings.get("lr", scheduler["max_lr"]),
-    }
+    peak = scheduler["max_lr"]
+    rates = {"max_lr": peak, "min_lr": scheduler["min_lr"], "lr": settings.get("lr", peak)}
     return [
         {
             **group,

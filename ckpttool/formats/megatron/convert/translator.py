@@ -15,6 +15,8 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.formats.common.neutral import require_family, with_masters
+from ckpttool.formats.common.opaque import other_entries
+from ckpttool.formats.common.shards import by_role
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import RELEASE, step_folder_name
 from ckpttool.formats.megatron.convert.architecture import architecture_of, model_arguments, spelled_out
@@ -33,7 +35,7 @@ from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.options import ConvertSettings, StartSettings
 from ckpttool.formats.megatron.write.target import Target
-from ckpttool.formats.megatron.write.writer import by_role, job_files
+from ckpttool.formats.megatron.write.writer import job_files
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimensions_of
 from ckpttool.mapping.catalog import shipped
@@ -53,14 +55,8 @@ _DROPOUTS = {
     "attention_dropout": ("attention_dropout", "attn_pdrop"),
 }
 _POSITIONS = "model.embed_positions.weight"
-# What `--like` saved about its own progress and ranks, which says nothing of this run.
-_NOT_FROM_LIKE = (
-    "iteration",
-    "curr_iteration",
-    "consumed_valid_samples",
-    "skipped_train_samples",
-    "group_query_attention",
-)
+# What `--like` saved about its own progress says nothing of this run.
+_PROGRESS = ("iteration", "curr_iteration", "consumed_valid_samples", "skipped_train_samples")
 
 
 def _naming() -> Naming:
@@ -71,9 +67,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     if request.to:
         _require_one_optimizer(source)
     if source.dialect in FSDP_DIALECTS:
-        raise UnsupportedError(
-            f"Megatron's {source.dialect} format is read and not converted; --to safetensors exports it"
-        )
+        cause = f"Megatron's {source.dialect} format is read and not converted"
+        raise UnsupportedError(f"{cause}; --to safetensors exports it")
     if isinstance(source.native, Job) and source.native.unjoined:
         raise UnsupportedError(f"the model is not whole: {source.native.unjoined}")
     stored = Model(source.tensors, source.state.parameters)
@@ -131,7 +126,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft.assume(*model.assumptions)
     positions = model.weights[_POSITIONS].shape[0] if _POSITIONS in model.weights else None
     launch = draft.launch
-    launch |= model_arguments(architecture, size, positions) | _dropouts(architecture, like)
+    launch |= model_arguments(architecture, size, positions) | _dropouts(draft, architecture, like)
     flags = ["ungated" if "ungated" in size.features else "gated"]
     stored = from_neutral(model, _naming(), flags, with_tied_head=False)
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
@@ -148,9 +143,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     optimizer, consumed = None, None
     if resumes:
         vectors = {name for name, parameter in parameters.items() if parameter.is_vector}
-        training = training_of(draft, stored, vectors, counters, dtype is FLOAT16)
-        optimizer, consumed = training.optimizer, training.consumed_samples
-        common |= {"opt_param_scheduler": dict(training.scheduler), "num_floating_point_operations_so_far": 0}
+        optimizer, scheduler, consumed = training_of(draft, stored, vectors, counters, dtype is FLOAT16)
+        common |= {"opt_param_scheduler": scheduler, "num_floating_point_operations_so_far": 0}
     else:  # padding matters only to a run that goes on
         draft.request = replace(request, allow_loss=request.allow_loss | {"vocab"})
     real = draft.settle("vocab_size", source=architecture.vocab or size.rows)
@@ -160,10 +154,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     args.pop("finetune", None)
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)
-    job = Job(
-        common, merged_settings(args, None), Grid(), parameters, optimizer, idle_extra_states(parameters.values())
-    )
-    job = replace(job, run_config=bridge_config(args, dtype), for_both_layers=True)
+    objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype)
+    job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):
         # With no padding rule of the job's own, take one that keeps the rows as they are, or else adds fewest.
@@ -172,19 +164,17 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     if not (like or architecture.hf_config):
         draft.assume("the source records no dropout, so the job has none")
     draft.assume("to the command line add --load, the data, the tokenizer's files and the length of the run")
-    files, target = job_files(job, by_role(stored.tensors.values()), draft, folder, {})
+    files, target = job_files(replace(job, for_both_layers=True), by_role(stored.tensors.values()), draft, folder, {})
     draft.outcomes.pop(Part.OPTIMIZER, None)
     launch["command_line"] = command_line(_for_the_parser(launch, target))
     return draft.plan(files, target.grid.topology, folder)
 
 
-def _dropouts(architecture: Architecture, like: Job | None) -> dict[str, float]:
+def _dropouts(draft: Draft[ConvertSettings], architecture: Architecture, like: Job | None) -> dict[str, float]:
     """Megatron's default for both is 0.1, which few models were trained with."""
-    config, own = architecture.hf_config or {}, like.settings if like else {}
-    return {
-        name: float(next((v for v in (own.get(name), *map(config.get, words)) if v is not None), 0))
-        for name, words in _DROPOUTS.items()
-    }
+    config, theirs = architecture.hf_config or {}, like.settings if like else {}
+    own = {name: config[key] for name, keys in _DROPOUTS.items() for key in keys[::-1] if config.get(key) is not None}
+    return {n: float(draft.settle(n, like=theirs.get(n), source=own.get(n), default=0)) for n in _DROPOUTS}
 
 
 def _for_the_parser(launch: Mapping[str, Any], target: Target) -> dict[str, Any]:
@@ -201,9 +191,8 @@ def _for_the_parser(launch: Mapping[str, Any], target: Target) -> dict[str, Any]
     }
     if target.layout is Layout.DP_RESHARDABLE:
         required["transformer_impl"] = settings["transformer_impl"]
-        required["moe_grouped_gemm"] = (
-            target.order.experts is not Experts.SEQUENTIAL if "num_experts" in launch else None
-        )
+        is_grouped = target.order.experts is not Experts.SEQUENTIAL
+        required["moe_grouped_gemm"] = is_grouped if "num_experts" in launch else None
     return required | dict(launch) | {"max_position_embeddings": max(length, launch.get("max_position_embeddings", 0))}
 
 
@@ -223,11 +212,10 @@ def _in_precision(model: Model, draft: Draft[ConvertSettings], like: Job | None)
     if asked not in (None, BFLOAT16, FLOAT16, FLOAT32):
         raise UsageError(f"--dtype {asked}: Megatron trains in bfloat16, float16 or float32")
     asked = dtype_named(name) if name else asked
-    dtype = asked or (next(iter(like.parameters.values())).dtype if like else own if own.itemsize == 2 else BFLOAT16)
+    dtype = asked or draft.weight_dtype(own, next(iter(like.parameters.values())).dtype if like else None)
     if dtype is not own and not asked:
-        draft.assume(
-            f"the job trains in {dtype}, with float32 masters that keep the source's values; see --set params_dtype"
-        )
+        masters = "float32 masters that keep the source's values"
+        draft.assume(f"the job trains in {dtype}, with {masters}; see --set params_dtype")
     return with_masters(model, dtype), dtype
 
 
@@ -245,7 +233,7 @@ def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
 def _arguments(like: Job | None, draft: Draft[ConvertSettings], dtype: DType, real: int, rows: int) -> dict[str, Any]:
     """Those of a job on one rank, whose padding rule gives the rows that the source has."""
     inherited = arguments(like.common) if like else {}
-    args = {name: value for name, value in inherited.items() if name not in (*MODEL_SETTINGS, *_NOT_FROM_LIKE)}
+    args = other_entries(inherited, (*MODEL_SETTINGS, *_PROGRESS, "group_query_attention"))
     args |= draft.given.stated(["tokenizer_type", "add_position_embedding"])
     if args.get("tokenizer_type") == "NullTokenizer":
         args.setdefault("null_tokenizer_eod_id", None)  # so that `vocab_size` counts the end-of-document token

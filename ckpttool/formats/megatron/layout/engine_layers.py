@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from ckpttool.core.arrays.lazy import constant
-from ckpttool.core.arrays.tiling import Tile
+from ckpttool.formats.common.shards import Assembled, as_tiles
 from ckpttool.formats.megatron.layout.grid import layer_count
 from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, Loader, ObjectKey, extra_state_key, held
 from ckpttool.formats.megatron.layout.parameters import Parameter
-from ckpttool.formats.megatron.layout.slots import Assembled
 
 # The start of the name of the norm before an MoE layer.
 MOE_NORMS = {"local": "mlp.linear_fc1.layer_norm_", "transformer_engine": "pre_mlp_layernorm."}
@@ -39,7 +38,7 @@ def without_twins(tensors: Mapping[str, Assembled]) -> dict[str, Assembled]:
     for name, (array, replicas) in tensors.items():
         twin = tensors.get(engine_name(name)) if MOE_NORMS["local"] in name else None
         if twin and (twin.array.dtype, twin.array.shape) == (array.dtype, array.shape):
-            joined[name] = Assembled(array, (*replicas, Tile(array.box.start, twin.array)))
+            joined[name] = Assembled(array, replicas + as_tiles(twin.array))
             del joined[engine_name(name)]
     return joined
 

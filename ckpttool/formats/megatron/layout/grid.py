@@ -171,11 +171,8 @@ def stage_settings(stages: Stages, pp: int, mtp_layers: int) -> dict[str, Any]:
     even: dict[str, Any] = {FIRST: None, LAST: None, LAYOUT: None, COUNT_EMBEDDING: False, COUNT_LOSS: False}
     candidates = [even]
     if vpp == 1 and min(layers) > 0:
-        candidates += [
-            even | {FIRST: layers[0]},
-            even | {LAST: layers[-1]},
-            even | {FIRST: layers[0], LAST: layers[-1]},
-        ]
+        first, last = {FIRST: layers[0]}, {LAST: layers[-1]}
+        candidates += [even | first, even | last, even | first | last]
     for settings in candidates:
         if stages_of(settings, sum(layers), pp, vpp) == stages:
             return settings

@@ -8,15 +8,13 @@ from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.core.arrays.records import Source
-from ckpttool.core.checkpoint import Container
-from ckpttool.core.findings import Finding
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.buffers.flat import FlatBuffer
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.objects import Loader, ObjectKey
 from ckpttool.formats.megatron.layout.optimizer import Optimizer
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
-from ckpttool.formats.megatron.layout.slots import Assembled
 from ckpttool.formats.megatron.read.unknown_state import Leftover
 
 
@@ -55,7 +53,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Contents:
-    """What one of the two storage formats holds."""
+    """Each of the storage formats is read into this form."""
 
     dialect: str
     job: Job
@@ -64,12 +62,7 @@ class Contents:
     """Optimizer tensors by role and name."""
     buffers: Sequence[FlatBuffer]
     """Optimizer tensors that have no names yet."""
-    files: Sequence[Source]
-    containers: Sequence[Container]
-    findings: Sequence[Finding]
-    unresolved: bool = False
-    lazy_pickles: Sequence[Container] = ()
-    leftovers: Sequence[Leftover] = ()
+    leftovers: Sequence[Leftover]
 
 
 def arguments(common: Mapping[str, Any]) -> dict[str, Any]:

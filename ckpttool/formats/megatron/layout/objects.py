@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.grouping import collected
 from ckpttool.formats.megatron.layout.grid import layer_count
 from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 
@@ -42,11 +43,8 @@ class ObjectKey(NamedTuple):
 
 def missing_objects(keys: Iterable[ObjectKey]) -> Iterator[ObjectKey]:
     """The first empty cell of each grid that has one."""
-    cells: dict[tuple[str, Shape], set[Shape]] = {}
-    for key in keys:
-        cells.setdefault((key.name, key.grid), set()).add(key.cell)
-    for (name, grid), present in cells.items():
-        if len(present) < prod(grid):
+    for (name, grid), cells in collected(((key.name, key.grid), key.cell) for key in keys).items():
+        if len(present := set(cells)) < prod(grid):
             ranges = (range(min(size, len(present) + 1)) for size in grid)
             yield next(ObjectKey(name, cell, grid) for cell in itertools.product(*ranges) if cell not in present)
 

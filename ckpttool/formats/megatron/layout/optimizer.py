@@ -9,11 +9,13 @@ from enum import Enum
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.state import ParameterState
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.opaque import other_entries
+from ckpttool.formats.common.reading import as_damage
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Order
@@ -84,17 +86,15 @@ def inner_state(state: Any) -> Any:
 
 
 def saved_state(state: Any, file: str) -> Saved:
-    try:
+    with as_damage("has no usable optimizer settings", file):
         inner = inner_state(state)
         groups, by_parameter = inner["param_groups"], inner.get("state", {})
         # Fused kernels count in the group, and leave one without parameters behind. torch counts for each parameter.
         steps = [group.get("step") for group in groups if group.get("params", True)]
         steps += [entry if key == "common_step" else entry.get("step") for key, entry in by_parameter.items()]
-        settings = [{key: value for key, value in group.items() if key not in ("params", "step")} for group in groups]
+        settings = [other_entries(group, ("params", "step")) for group in groups]
         counted = frozenset(int(number(step)) for step in steps if step is not None)
         return Saved(file, settings, counted, state.get("grad_scaler"))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(Code.LAYOUT_MISMATCH, f"has no usable optimizer settings: {error!r}", file) from error
 
 
 def combined(layout: Layout, saved: Sequence[Saved]) -> Optimizer:
@@ -102,29 +102,22 @@ def combined(layout: Layout, saved: Sequence[Saved]) -> Optimizer:
     groups: list[Group] = []
     for experts, algorithm in itertools.product((False, True), sorted({one.algorithm for one in saved})):
         alike = (one for one in saved if one.algorithm == algorithm)
-        lists = [[g for g in one.groups if bool(g.get(IS_EXPERT)) == experts] for one in alike]
-        longest = max(lists, key=len)
+        longest = max(([g for g in one.groups if bool(g.get(IS_EXPERT)) == experts] for one in alike), key=len)
         groups += longest
     step = max((step for one in saved for step in one.steps), default=None)
     return Optimizer(layout, groups, step, next((one.scaler for one in saved if one.scaler is not None), None))
 
 
 def optimizer_disagreements(saved: Sequence[Saved]) -> Iterator[Finding]:
-    steps: dict[str, set[int]] = {}
-    settings: dict[tuple[str, bool, int], dict[str, Any]] = {}
-    for one in saved:
-        if one.steps:
-            steps.setdefault(one.file, set()).add(max(one.steps))
-        kind = one.algorithm, one.holds_experts, len(one.groups)
-        settings.setdefault(kind, {})[one.file] = plain(one.groups, number)
-    mixed = ((file, sorted(own)) for file, own in steps.items() if len(own) > 1)
+    steps = collected((one.file, max(one.steps)) for one in saved if one.steps)
+    mixed = ((file, sorted(set(own))) for file, own in steps.items() if len(set(own)) > 1)
     found = [Finding(Code.RANKS_DISAGREE, f"its optimizers are at steps {own}", file) for file, own in mixed]
     if found := found or list(disagreements("optimizer step", {file: max(own) for file, own in steps.items()})):
         # Another step has another learning rate too, which is no second fault.
         yield from found
         return
-    for by_file in settings.values():
-        yield from disagreements("list of parameter groups", by_file)
+    for alike in grouped(saved, lambda one: (one.algorithm, one.holds_experts, len(one.groups))).values():
+        yield from disagreements("list of parameter groups", {one.file: plain(one.groups, number) for one in alike})
     yield from disagreements("loss scale", {one.file: loss_scale(one.scaler) for one in saved if one.scaler})
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.grouping import nested
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -134,12 +135,9 @@ def stacks_of(tensors: Mapping[str, tuple[DType, Shape]], settings: Mapping[str,
     apart = hybrid_pattern(settings) or settings.get("hetereogenous_dist_checkpoint")  # sic
     if apart or any(pattern != 1 for pattern in patterns) or any(".mixer." in name for name in tensors):
         return frozenset()
-    layers: dict[str, dict[int | None, dict[str, object]]] = {}
-    for name, form in tensors.items():
-        stack, layer, leaf = split_key(name)
-        layers.setdefault(stack, {}).setdefault(layer, {})[leaf] = form
-    alike = (stack for stack, own in layers.items() if all(layer == own.get(0) for layer in own.values()))
-    return frozenset(stack for stack in alike if stack and not stack.endswith("mtp.layers."))
+    layers = nested(((stack, n), leaf, form) for name, form in tensors.items() for stack, n, leaf in [split_key(name)])
+    unlike = {stack for (stack, _), layer in layers.items() if layer != layers.get((stack, 0))}
+    return frozenset(stack for stack, _ in layers if stack and not stack.endswith("mtp.layers.")) - unlike
 
 
 def describe(

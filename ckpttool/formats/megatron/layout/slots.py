@@ -12,8 +12,10 @@ from typing import NamedTuple
 from ckpttool.core.arrays.boxes import Box, Shape, replaced
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
-from ckpttool.core.arrays.tiling import Tile, concatenate, tiled
+from ckpttool.core.arrays.tiling import Tile, concatenate
 from ckpttool.core.arrays.views import crop, permute, split
+from ckpttool.core.grouping import collected, grouped
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.layout.grid import Grid, Stages
 from ckpttool.formats.megatron.layout.parameters import (
     EMBEDDING,
@@ -284,18 +286,13 @@ def optimizer_ranks(grid: Grid, experts: bool, separate: bool) -> list[Rank]:
     return [Rank(tp, pp, None if separate else 0) for pp in range(grid.pp) for tp in range(grid.tp)]
 
 
-class Assembled(NamedTuple):
-    array: Array
-    replicas: tuple[Tile, ...] = ()
-
-
 def assemble(shares: Iterable[tuple[Slot, Array]]) -> dict[str, Assembled]:
-    """Whole tensors by name. The first share of each place fills it, and further ones are its replicas."""
-    found: dict[str, tuple[Parameter, dict[Shape, Tile], list[Tile]]] = {}
-    for slot, local in shares:
-        _, first, again = found.setdefault(slot.parameter.name, (slot.parameter, {}, []))
-        again += (tile for tile in slot.tiles(local) if first.setdefault(tile.start, tile) is not tile)
+    """Joins the ranks' shards into whole tensors, by name."""
     return {
-        name: Assembled(tiled(next(iter(first.values())).array.dtype, parameter.shape, first.values()), tuple(again))
-        for name, (parameter, first, again) in found.items()
+        name: Assembled.of(own[0][1].dtype, own[0][0].parameter.shape, (t for s, a in own for t in s.tiles(a)))
+        for name, own in grouped(shares, lambda share: share[0].parameter.name).items()
     }
+
+
+def assemble_roles(shares: Iterable[tuple[str, Slot, Array]]) -> dict[str, dict[str, Assembled]]:
+    return {role: assemble(own) for role, own in collected((role, (s, a)) for role, s, a in shares).items()}

@@ -19,21 +19,9 @@ from ckpttool.storage.files import Folder
 SAMPLE_COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 _LARGEST_LISTED = 1024
 # Entries of the common dict that have a place of their own, or that describe the storage.
-_ACCOUNTED_FOR = frozenset(
-    [
-        "args",
-        "checkpoint_version",
-        "content_metadata",
-        "iteration",
-        "global_step",
-        "lr_scheduler",
-        "lr_schedulers",
-        "opt_param_scheduler",
-        "optimizer",
-        "optimizer_states",
-        "rerun_state_machine",
-    ]
-)
+SCHEDULERS = ("opt_param_scheduler", "lr_scheduler", "lr_schedulers")
+_OF_STORAGE = ("args", "checkpoint_version", "content_metadata", "rerun_state_machine")
+_ACCOUNTED_FOR = (*_OF_STORAGE, *SCHEDULERS, "iteration", "global_step", "optimizer", "optimizer_states")
 
 
 def step_of(job: Job) -> int | None:
@@ -53,17 +41,15 @@ def sample_counters(job: Job) -> dict[str, int]:
 def training_state(job: Job, trained: Mapping[str, Collection[str]], unknown: Mapping[str, Any]) -> TrainingState:
     """`trained` has the roles of each trained parameter's optimizer state, and `unknown` is left over."""
     common, optimizer, counters = job.common, job.optimizer, sample_counters(job)
-    scheduler = common.get("opt_param_scheduler") or common.get("lr_scheduler") or common.get("lr_schedulers")
+    states = {n: state_of(job.parameters[n], own, optimizer, job.settings) for n, own in trained.items() if optimizer}
     consumed = counters.pop("consumed_train_samples", None)
     other = {name: value for name, value in common.items() if name not in _ACCOUNTED_FOR} | counters | dict(unknown)
     if optimizer and optimizer.scaler:
         other["grad_scaler"] = optimizer.scaler
     return TrainingState(
         step=step_of(job),
-        parameters={name: state_of(job.parameters[name], own, optimizer, job.settings) for name, own in trained.items()}
-        if optimizer
-        else {},
-        scheduler=plain(scheduler or None, _listed),
+        parameters=states,
+        scheduler=plain(next(filter(None, map(common.get, SCHEDULERS)), None), _listed),
         loss_scale=loss_scale(optimizer.scaler) if optimizer else None,
         consumed_samples=consumed,
         rng={f"pp {pp}, tp {tp}": states[0]() for (pp, tp), states in job.rng.items()} or None,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.grouping import nested
 from ckpttool.core.limits import LAYERS
 from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.megatron.layout.parameters import (
@@ -62,9 +63,7 @@ def completeness_findings(parameters: Collection[Parameter], settings: Settings,
     adapters = {p.name for p in parameters if _ADAPTER.search(p.name)}
     if settings.get("peft") or (adapters and not any(p.is_linear and p.name not in adapters for p in parameters)):
         return
-    layers: dict[str, dict[str, Parameter]] = {}
-    for parameter in (parameter for parameter in parameters if parameter.stack):
-        layers.setdefault(f"{parameter.stack}{parameter.layer}.", {})[parameter.leaf] = parameter
+    layers = nested((f"{p.stack}{p.layer}.", p.leaf, p) for p in parameters if p.stack)
     # The arguments describe one decoder. Of a model with further stacks they may describe any.
     is_decoder = all(unwrapped(p.stack) in ("", _DECODER, "mtp.layers.") for p in parameters)
     described = settings if is_decoder and isinstance(settings.get("num_layers"), int) else {}
@@ -77,13 +76,10 @@ def completeness_findings(parameters: Collection[Parameter], settings: Settings,
     yield from _depth_findings(decoder, described, path)
     lacking = [name + leaf for name, layer in decoder.items() for leaf in _lacking_in(layer, described)]
     if lacking := [*lacking, *_lacking_outside(parameters, described)]:
-        yield Finding(
-            Code.TENSOR_MISSING, "lacks a part of the model that its arguments describe", path, _keys(lacking)
-        )
-    hidden = described.get("hidden_size")
-    if other := [
-        p.name for p in parameters if p.leaf == EMBEDDING and hidden and all(p.shape) and hidden not in p.shape
-    ]:
+        message = "lacks a part of the model that its arguments describe"
+        yield Finding(Code.TENSOR_MISSING, message, path, _keys(lacking))
+    hidden, embeddings = described.get("hidden_size"), (p for p in parameters if p.leaf == EMBEDDING and all(p.shape))
+    if other := [p.name for p in embeddings if hidden and hidden not in p.shape]:
         yield Finding(Code.LAYOUT_MISMATCH, f"its arguments give a hidden_size of {hidden}", path, _keys(other))
 
 
@@ -93,10 +89,6 @@ def _keys(names: Collection[str]) -> tuple[str, ...]:
 
 def _has(layer: _Layer, start: str) -> bool:
     return any(leaf.startswith(start) for leaf in layer)
-
-
-def _has_unlike_layers(settings: Settings) -> bool:
-    return bool(hybrid_pattern(settings)) or any(map(settings.get, _UNLIKE_LAYERS))
 
 
 def _depth_findings(decoder: Mapping[str, _Layer], settings: Settings, path: str) -> Iterator[Finding]:
@@ -129,10 +121,9 @@ def _lacking_in(layer: _Layer, settings: Settings) -> Iterator[str]:
         pairs.append((_ROUTER, _ROUTER_BIAS))
     # A job's own layers may name these parts in any way.
     is_stock = all(has_known_place(parameter) or parameter.is_buffer for parameter in layer.values())
-    if is_stock and not _has_unlike_layers(settings):
-        pairs.append(
-            ("", "mlp.router." if _has(layer, "mlp.experts.") or _has(layer, _ROUTER) else "mlp.linear_fc1.weight")
-        )
+    if is_stock and not (hybrid_pattern(settings) or any(map(settings.get, _UNLIKE_LAYERS))):
+        is_moe = _has(layer, "mlp.experts.") or _has(layer, _ROUTER)
+        pairs.append(("", "mlp.router." if is_moe else "mlp.linear_fc1.weight"))
         if not (_has(layer, "self_attention.linear_kv_") or _has(layer, "self_attention.out_proj.")):
             pairs.append(("", "self_attention.linear_qkv.weight"))
     if is_stock:

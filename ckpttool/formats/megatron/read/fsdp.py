@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.state import Part
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.buffers.flat import role_of
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
@@ -22,7 +23,6 @@ from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, held
 from ckpttool.formats.megatron.layout.optimizer import Layout, Optimizer, combined, saved_state
 from ckpttool.formats.megatron.layout.parameters import describe
 from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
-from ckpttool.formats.megatron.layout.slots import Assembled
 from ckpttool.formats.megatron.read.unknown_state import UNKNOWN_OPTIMIZER_STATE, Leftover, optimizer_leftover
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.mapping.wrappers import unwrapped
@@ -60,23 +60,10 @@ def read_fsdp(store: Store, run_config: Settings | None) -> Contents:
     parameters = describe({name: (array.dtype, array.shape) for name, (array, _) in weights.items()}, frozenset(), {})
     grid = grid_of(settings, parameters.values(), Grid(dp=store.ranks or 1))
     job = Job(common, settings, grid, parameters, _optimizer(optimizer, store.folder.path))
-    job = replace(job, rng={(0, 0): [partial(held, generators)]} if generators else {})
-    leftovers = [
-        Leftover(UNKNOWN_OPTIMIZER_STATE, unplaced, Part.OPTIMIZER),
-        optimizer_leftover(optimizer, "optimizer"),
-    ]
-    return Contents(
-        dialect,
-        replace(job, obstacles=[f"it is in the {dialect} format"]),
-        weights,
-        states,
-        (),
-        store.files,
-        store.containers,
-        store.findings,
-        lazy_pickles=store.value_containers,
-        leftovers=leftovers,
-    )
+    rng = {(0, 0): [partial(held, generators)]} if generators else {}
+    job = replace(job, rng=rng, obstacles=[f"it is in the {dialect} format"])
+    unknown = Leftover(UNKNOWN_OPTIMIZER_STATE, unplaced, Part.OPTIMIZER), optimizer_leftover(optimizer, "optimizer")
+    return Contents(dialect, job, weights, states, (), unknown)
 
 
 def _put(nested: dict[Any, Any], path: KeyPath, value: Any) -> None:

@@ -7,18 +7,19 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.boxes import Shape, replaced
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError, damaged
 from ckpttool.core.findings import Code, some_of
+from ckpttool.core.grouping import collected
 from ckpttool.core.limits import EXPERTS
 from ckpttool.core.state import Part
-from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common.opaque import other_entries
+from ckpttool.formats.common.reading import Reading, as_damage
 from ckpttool.formats.megatron.buffers.by_position import Local, Positions
 from ckpttool.formats.megatron.buffers.flat import ORDER_REMEDY, Ambiguous, FlatBuffer, coalesced_buffers
 from ckpttool.formats.megatron.layout.grid import Grid, Stages, layer_count, stages_of
@@ -49,7 +50,7 @@ from ckpttool.formats.megatron.layout.parameters import (
     tensor_parallel_axis,
 )
 from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
-from ckpttool.formats.megatron.layout.slots import Rank, Slot, assemble, wholes
+from ckpttool.formats.megatron.layout.slots import Rank, Slot, assemble, assemble_roles, wholes
 from ckpttool.formats.megatron.read.module_names import Entry, entries, layers_in, order_in
 from ckpttool.formats.megatron.read.rank_files import (
     OPTIMIZER_FILE,
@@ -59,14 +60,13 @@ from ckpttool.formats.megatron.read.rank_files import (
     read_rank_files,
 )
 from ckpttool.formats.megatron.read.unknown_state import Leftover, optimizer_leftover, tensors_in
-from ckpttool.storage.files import Folder
 
 _Held = tuple[RankFile, list[Entry]]
 
 
-def read_legacy(folder: Folder, run_config: Settings | None, options: ReadOptions) -> Contents:
-    common, grid, files = read_rank_files(folder, run_config)
-    settings = merged_settings(arguments(common), run_config)
+def read_legacy(reading: Reading, run_config: Settings | None) -> Contents:
+    common, grid, files = read_rank_files(reading, run_config)
+    settings, options = merged_settings(arguments(common), run_config), reading.options
     findings = list(rank_findings(files, grid, settings))
     if any(finding.code is Code.LAYOUT_MISMATCH for finding in findings):
         raise DamagedError(*findings)
@@ -84,49 +84,38 @@ def read_legacy(folder: Folder, run_config: Settings | None, options: ReadOption
     if saved:
         optimizer = combined(Layout.GATHER_SCATTER if distributed else Layout.NON_DISTRIBUTED, saved)
         optimizer = replace(optimizer, order=order_in([chunk for file in files for chunk in file.chunks]))
-    optimizer_files = [read_torch(file.folder.require(OPTIMIZER_FILE)) for file in files] if distributed else []
+    flat = [(file, reading.open(file.folder.require(OPTIMIZER_FILE))) for file in files if distributed]
     positions = Positions(settings, options, {name: weight.array for name, weight in weights.items()})
     separate = any(one.holds_experts for one in saved)
-    shares: dict[str, list[tuple[Slot, Array]]] = {}
+    shares: list[tuple[str, Slot, Array]] = []
     unnamed = None
     try:
-        for (file, own, link), one in zip(links, saved, strict=True) if not (distributed or unjoined) else ():
-            trained = [t for t in own if _may_hold(t.slots[0].parameter, one.holds_experts, separate)]
-            for role, slot, array in _by_position(positions, link, trained, file):
-                shares.setdefault(role, []).append((slot, array))
+        for (_, own, link), one in zip(links, saved, strict=True) if not (distributed or unjoined) else ():
+            trained = [t for t in own if not separate or t.parameter.is_expert == one.holds_experts]
+            with as_damage("has no usable optimizer state", one.file):
+                shares += positions.shares(link, [t for t in trained if not t.parameter.is_buffer], one.file)
     except Ambiguous as error:
         if options.param_order is not None:
             raise UsageError(f"--param-order lists more than the trained parameters: {error}") from None
-        shares, unnamed = {}, f"{error}; {ORDER_REMEDY}"
-    buffers = [b for pair in zip(files, optimizer_files, strict=False) for b in _buffers(*pair, separate)]
+        shares, unnamed = [], f"{error}; {ORDER_REMEDY}"
+    buffers = [buffer for file, stored in flat for buffer in _buffers(file, stored, separate)]
 
     taken = {array for buffer in buffers for array in buffer.stored} | (set() if unnamed else positions.taken)
     own_entries = entries_of_ranks(files)
-    common = {key: value for key, value in common.items() if key not in own_entries}
+    of_optimizers = (optimizer_leftover(file.optimizer, f"{file.folder.name}.optimizer", taken) for file in files)
     leftovers = [
         *own_entries.values(),
         *(_model_leftover(file, own, grid, unjoined) for file, own in ranks),
-        *(_optimizer_leftover(file, taken, unnamed) for file in files),
-        *(
-            optimizer_leftover(stored.value, f"{file.folder.name}.distrib_optim", taken)
-            for file, stored in zip(files, optimizer_files, strict=False)
-        ),
+        *(replace(leftover, reason=unnamed or leftover.reason) for leftover in of_optimizers),
+        *(optimizer_leftover(stored.value, f"{file.folder.name}.distrib_optim", taken) for file, stored in flat),
     ]
     objects, obstacles = _extra_states(ranks, parameters, grid, settings)
-    return Contents(
-        "torch",
-        Job(
-            common, settings, grid, parameters, optimizer, objects, _rng(files), obstacles=obstacles, unjoined=unjoined
-        ),
-        weights,
-        {role: assemble(parts) for role, parts in shares.items()},
-        buffers,
-        [*(file.file for file in files), *(file.source for file in optimizer_files)],
-        [*(file.container for file in files), *(file.records for file in optimizer_files)],
-        [*findings, *(optimizer_disagreements(saved) if not findings else ())],
-        positions.assumed,
-        leftovers=leftovers,
-    )
+    rng = collected(((file.pp, file.tp), partial(held, file.rng)) for file in files if file.rng is not None)
+    job = Job(other_entries(common, own_entries), settings, grid, parameters, optimizer, objects, rng)
+    reading.findings += findings or optimizer_disagreements(saved)
+    reading.unresolved |= positions.assumed
+    job = replace(job, obstacles=obstacles, unjoined=unjoined)
+    return Contents("torch", job, weights, assemble_roles(shares), buffers, leftovers)
 
 
 def _unjoined(ranks: Iterable[_Held], grid: Grid) -> str | None:
@@ -144,19 +133,12 @@ def _own_name(entry: Entry) -> str:
     return f"{entry.label}.{entry.experts[0]}" if entry.experts else entry.label
 
 
-def _optimizer_leftover(file: RankFile, taken: set[Array], unnamed: str | None) -> Leftover:
-    leftover = optimizer_leftover(file.optimizer, f"{file.folder.name}.optimizer", taken)
-    return replace(leftover, reason=unnamed) if unnamed else leftover
-
-
 def _with_stages(grid: Grid, files: Sequence[RankFile], settings: Settings) -> Grid:
     """The files themselves show how many layers each stage has."""
     leaders = [file for file in files if file.tp == file.ep == 0]
     vpp = len(leaders[0].chunks)
     for file in files:
-        if len(file.chunks) != vpp or list(map(layers_in, file.chunks)) != list(
-            map(layers_in, leaders[file.pp].chunks)
-        ):
+        if [*map(layers_in, file.chunks)] != [*map(layers_in, leaders[file.pp].chunks)] or len(file.chunks) != vpp:
             raise damaged(Code.LAYOUT_MISMATCH, "has other layers than the rest of its stage", file.file.path)
     if not any(key.endswith(EMBEDDING) for key in leaders[0].chunks[0]):
         for file in leaders[1:]:
@@ -170,9 +152,8 @@ def _with_stages(grid: Grid, files: Sequence[RankFile], settings: Settings) -> G
 def _entries(file: RankFile, grid: Grid, settings: Settings) -> list[Entry]:
     firsts = list(itertools.accumulate(grid.stages.layers if grid.stages else (), initial=0))[file.pp :: grid.pp]
     experts = EXPERTS.check(settings.get("num_experts") or 0, file.file.path) // grid.ep
-    return [
-        e for chunk, first in zip(file.chunks, firsts, strict=False) for e in entries(chunk, first, experts, settings)
-    ]
+    chunks = zip(file.chunks, firsts, strict=False)
+    return [entry for chunk, first in chunks for entry in entries(chunk, first, experts, settings)]
 
 
 def _is_tensor(entry: Entry) -> bool:
@@ -231,17 +212,6 @@ def _rejoined(tensors: Sequence[Local]) -> Iterator[Local]:
         yield Local(concatenate([piece.array for piece in pieces]), whole) if pieces[1:] else pieces[0]
 
 
-def _may_hold(parameter: Parameter, experts: bool, separate: bool) -> bool:
-    return not parameter.is_buffer and (not separate or parameter.is_expert == experts)
-
-
-def _by_position(positions: Positions, link: Any, own: list[Local], file: RankFile) -> list[tuple[str, Slot, Array]]:
-    try:
-        return list(positions.shares(link, own, file.file.path))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(Code.LAYOUT_MISMATCH, f"has no usable optimizer state: {error!r}", file.file.path) from error
-
-
 def _buffers(file: RankFile, stored: TorchFile, separate: bool) -> Iterator[FlatBuffer]:
     """In a chain, only the first rank of the experts' group holds the dense optimizers' state."""
     path, links = stored.source.path, chain(file.optimizer)
@@ -277,11 +247,3 @@ def _extra_states(
     if uncut := [name for name in parameters if re.search(r"\.(in_proj|conv1d)\.weight$", name)]:
         obstacles.add(f"the pieces that torch_dist cuts {some_of(uncut, 1)} into are not known")
     return objects, sorted(obstacles)
-
-
-def _rng(files: Iterable[RankFile]) -> dict[tuple[int, int], list[Loader]]:
-    rng: dict[tuple[int, int], list[Loader]] = {}
-    for file in files:
-        if file.rng is not None:
-            rng.setdefault((file.pp, file.tp), []).append(partial(held, file.rng))
-    return rng

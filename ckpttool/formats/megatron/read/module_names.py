@@ -78,12 +78,8 @@ def _pieces(key: str, chunk: Mapping[str, Any]) -> list[tuple[str, int]]:
     match = _FUSED.fullmatch(key)
     if not match:
         return []
-    sought = (
-        "out_proj.weight",
-        "A_log",
-        "in_proj.weight",
-        "conv1d.weight" if f"{match[1]}conv1d.weight" in chunk else "conv1d_weight",
-    )
+    kernel = "conv1d.weight" if f"{match[1]}conv1d.weight" in chunk else "conv1d_weight"
+    sought = ("out_proj.weight", "A_log", "in_proj.weight", kernel)
     arrays = [chunk[key], *(chunk.get(match[1] + leaf) for leaf in sought)]
     shapes = [array.shape for array in arrays if isinstance(array, Array) and array.shape]
     if len(shapes) < len(arrays):

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.containers.torch.read import read_torch
-from ckpttool.core.arrays.records import Record
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.engine.fetch import number
-from ckpttool.formats.common.agreement import disagreements, missing_ranks
+from ckpttool.formats.common.agreement import disagreements
+from ckpttool.formats.common.reading import Reading, missing_rank_files, stop_at
 from ckpttool.formats.megatron import RANK_FOLDER
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import arguments
@@ -37,7 +37,6 @@ class RankFile:
     ep: int
     folder: Folder
     file: File
-    records: Sequence[Record]
     chunks: Sequence[Mapping[str, Any]]
     """One state dict for each virtual stage."""
     optimizer: Any
@@ -49,21 +48,17 @@ class RankFile:
     further: Mapping[str, Any]
     """The entries beside the model, the optimizer, the generators and `args`."""
 
-    def container(self) -> Sequence[Record]:
-        return self.records
-
 
 def rank_folder_name(grid: Grid, tp: int, pp: int, ep: int) -> str:
     return f"mp_rank_{tp:02d}" + f"_{pp:03d}" * (grid.pp > 1) + f"_{ep:03d}" * (grid.ep > 1)
 
 
-def read_rank_files(folder: Folder, run_config: Settings | None) -> tuple[dict[str, Any], Grid, list[RankFile]]:
+def read_rank_files(reading: Reading, run_config: Settings | None) -> tuple[dict[str, Any], Grid, list[RankFile]]:
     """The common dict, the grid without its stages, and the files by stage, expert rank and tensor rank."""
+    folder = reading.folder
     names = [name for name in folder.folders if RANK_FOLDER.fullmatch(name)]
     first = next((file for name in names if (file := folder.find(f"{name}/{MODEL_FILE}"))), None)
-    if first is None:
-        raise damaged(Code.FILE_MISSING, "is missing", folder.path_of(f"{names[0]}/{MODEL_FILE}"))
-    saved, _ = _load(first)
+    saved = _checked(read_torch(first or folder.require(f"{names[0]}/{MODEL_FILE}")))
     common = {key: value for key, value in saved.items() if key not in _PER_RANK and not _MODEL_KEY.fullmatch(key)}
     grid = grid_of(merged_settings(arguments(common), run_config), (), _apparent_grid(names))
     if grid.etp != grid.tp:
@@ -71,9 +66,8 @@ def read_rank_files(folder: Folder, run_config: Settings | None) -> tuple[dict[s
 
     cells = [(tp, pp, ep) for pp, ep, tp in itertools.product(range(grid.pp), range(grid.ep), range(grid.tp))]
     paths = [f"{rank_folder_name(grid, *cell)}/{MODEL_FILE}" for cell in cells]
-    if absent := [(rank, folder.path_of(path)) for rank, path in enumerate(paths) if not folder.find(path)]:
-        raise DamagedError(*missing_ranks(absent, len(paths)))
-    return common, grid, [_rank_file(folder.folders[rank_folder_name(grid, *cell)], *cell) for cell in cells]
+    stop_at(missing_rank_files(folder, enumerate(paths), len(paths)))
+    return common, grid, [_rank_file(reading, folder.folders[rank_folder_name(grid, *cell)], *cell) for cell in cells]
 
 
 def _apparent_grid(names: Sequence[str]) -> Grid:
@@ -82,9 +76,8 @@ def _apparent_grid(names: Sequence[str]) -> Grid:
     return Grid(tp, pp, ep=ep)
 
 
-def _load(file: File) -> tuple[dict[str, Any], list[Record]]:
-    loaded = read_torch(file)
-    saved = loaded.value
+def _checked(loaded: TorchFile) -> dict[str, Any]:
+    saved, file = loaded.value, loaded.source
     if not isinstance(saved, dict) or not all(isinstance(key, str) for key in saved) or not _chunks(saved):
         raise damaged(Code.LAYOUT_MISMATCH, "holds no model", file.path)
     if any("language_model" in chunk for chunk in _chunks(saved)):
@@ -92,7 +85,7 @@ def _load(file: File) -> tuple[dict[str, Any], list[Record]]:
             f"{file.path} holds a model of Megatron-LM from before Megatron Core (--use-legacy-models), which is not "
             "read; Megatron's tools/checkpoint/convert.py brings it up to date"
         )
-    return saved, list(loaded.records())
+    return saved
 
 
 def _chunks(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -100,15 +93,15 @@ def _chunks(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [chunk for _, chunk in sorted(numbered.items()) if isinstance(chunk, dict)]
 
 
-def _rank_file(folder: Folder, tp: int, pp: int, ep: int) -> RankFile:
+def _rank_file(reading: Reading, folder: Folder, tp: int, pp: int, ep: int) -> RankFile:
     file = folder.require(MODEL_FILE)
-    saved, records = _load(file)
+    saved = _checked(reading.open(file))
     args = arguments(saved)
     counters = {"iteration": saved.get("iteration"), "scheduler": plain(saved.get("opt_param_scheduler"), number)}
     counters |= {name: args.get(name) for name in _SHARED_ARGUMENTS}
     optimizer, rng = saved.get("optimizer"), saved.get("rng_state")
     rank, further = args.get("rank"), further_entries(saved)
-    return RankFile(tp, pp, ep, folder, file, records, _chunks(saved), optimizer, rng, rank, counters, further)
+    return RankFile(tp, pp, ep, folder, file, _chunks(saved), optimizer, rng, rank, counters, further)
 
 
 def entries_of_ranks(files: Sequence[RankFile]) -> dict[str, Leftover]:

@@ -6,29 +6,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
-from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.arrays.views import crop, stack
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.grouping import collected
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.dcp_store import INDEX, is_store
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.reading import Reading
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
 from ckpttool.formats.megatron.buffers.naming import Named, name_states
 from ckpttool.formats.megatron.layout.job import Contents, Job
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.remainders import are_remainders, completed
 from ckpttool.formats.megatron.layout.settings import Settings, keeps_quantized_weights, true_vocabulary
-from ckpttool.formats.megatron.layout.slots import Assembled, has_known_place, module_position
+from ckpttool.formats.megatron.layout.slots import has_known_place, module_position
 from ckpttool.formats.megatron.layout.training_state import counter_findings, training_state
 from ckpttool.formats.megatron.read.completeness import completeness_findings
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS, read_fsdp
 from ckpttool.formats.megatron.read.legacy import read_legacy
-from ckpttool.formats.megatron.read.side_files import SideFiles, read_side_files, second_pointer_findings
+from ckpttool.formats.megatron.read.side_files import read_configs, second_pointer_findings, with_side_files
 from ckpttool.formats.megatron.read.store import read_store
 from ckpttool.formats.megatron.read.unknown_state import (
     Leftover,
@@ -44,29 +46,23 @@ _States = Mapping[str, Mapping[str, Assembled]]
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
-    side = read_side_files(place)
-    contents = _contents(place, side, options)
-    job = replace(
-        contents.job,
-        run_config=side.run_config,
-        train_state=side.train_state.value if side.train_state else None,
-        attachments=side.attachments,
-        dataloaders=side.dataloaders,
-    )
+    reading, (run_config, nemo_config) = Reading(place.folder, options), read_configs(place.folder)
+    contents = _contents(reading, run_config or nemo_config)
+    job = with_side_files(replace(contents.job, run_config=run_config), place, reading)
     masters = [bucket[Role.MASTER] for buffer in contents.buffers for bucket in buffer.buckets]
     masters += [master.array for master in contents.states.get(Role.MASTER, {}).values()]
     remainders = are_remainders(masters, job.settings, options.resolve)
-    named = name_states(contents, options, not remainders)
+    named = name_states(contents, reading, not remainders)
     if job.optimizer:
         order = named.order or job.optimizer.order
         job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
 
-    findings = [] if named.nameless else list(_state_findings(job.parameters, named.states, place))
-    findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
-    job, apart = _without_strangers(job, contents, named)
+    reading.findings += () if named.nameless else _state_findings(job.parameters, named.states, place)
+    reading.findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
+    job, apart = _without_foreign_tensors(job, contents, named)
     # Under module names each stage counts its layers from 0.
     if not (job.unjoined or (contents.dialect in FSDP_DIALECTS and job.grid.pp > 1)):
-        findings += completeness_findings(job.parameters.values(), job.settings, place.folder.path)
+        reading.findings += completeness_findings(job.parameters.values(), job.settings, place.folder.path)
     shared = shared_leftover(further_entries(job.common), "common"), shared_leftover(job.train_state or {}, "training")
     leftovers = gathered([*contents.leftovers, *filter(None, [named.leftover]), apart, *shared])
     partly_known = any(leftover.part is Part.OPTIMIZER for leftover in leftovers)
@@ -76,50 +72,35 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     roles = {name: {role for role, own in named.states.items() if name in own} for name in weights}
     trained = {name: own for name, own in roles.items() if own - {Role.MASTER} or not partly_known}
     values = {name: value for leftover in leftovers for name, value in leftover.values.items()}
-    assumptions = [*named.assumptions, *filter(None, [job.unjoined and f"not among the weights: {job.unjoined}"])]
-    if apart:
-        assumptions.append(f"{some_of(apart.tensors)} is taken to be no part of the model")
-    version = job.common.get("checkpoint_version")
-    return Checkpoint(
-        "megatron",
-        tensors,
-        training_state(job, trained, values),
-        job.grid.topology,
-        [*contents.files, *side.files],
-        [*contents.containers, *([side.train_state.records] if side.train_state else [])],
-        dialect=contents.dialect,
-        version=None if version is None else str(version),
-        findings=(*contents.findings, *findings),
-        assumptions=tuple(assumptions),
-        unresolved=contents.unresolved or (bool(contents.buffers) and not options.resolve),
-        native=job,
-        lazy_pickles=contents.lazy_pickles,
-        opaque=tuple(leftover.opaque for leftover in leftovers),
-    )
+    reading.assume(job.unjoined and f"not among the weights: {job.unjoined}")
+    reading.assume(f"{some_of(apart.tensors)} is taken to be no part of the model" if apart else None)
+    reading.unresolved |= bool(contents.buffers) and not options.resolve
+    reading.opaque += (leftover.opaque for leftover in leftovers)
+    state, version = training_state(job, trained, values), job.common.get("checkpoint_version")
+    fields = {"dialect": contents.dialect, "version": None if version is None else str(version), "native": job}
+    return reading.checkpoint("megatron", tensors.values(), state, job.grid.topology, **fields)
 
 
-def _without_strangers(job: Job, contents: Contents, named: Named) -> tuple[Job, Leftover]:
+def _without_foreign_tensors(job: Job, contents: Contents, named: Named) -> tuple[Job, Leftover]:
     """Take out of the model what a job stores beside it, such as an average. Only the optimizer shows what that is."""
     trained = {name for own in named.states.values() for name in own}
     is_shown = contents.dialect == "torch_dist" and trained and not (named.nameless or named.leftover)
-    by_stored_key: dict[str, list[Array]] = {}
-    strangers = outside_the_model(job.parameters, trained) if is_shown else []
-    for parameter in strangers:
-        by_stored_key.setdefault(parameter.key, []).append(contents.weights[parameter.name].array)
+    apart = outside_the_model(job.parameters, trained) if is_shown else []
+    by_stored_key = collected((parameter.key, contents.weights[parameter.name].array) for parameter in apart)
     tensors = {key: own[0] if key in contents.weights else stack(own) for key, own in by_stored_key.items()}
     parameters = {name: parameter for name, parameter in job.parameters.items() if parameter.key not in tensors}
     leftover = Leftover("the store holds tensors beside the model and the optimizer", tensors, portable=True)
     return replace(job, parameters=parameters, copied=tensors.keys()), leftover
 
 
-def _contents(place: Place, side: SideFiles, options: ReadOptions) -> Contents:
-    folder, config = place.folder, side.run_config or side.nemo_config
+def _contents(reading: Reading, config: Settings | None) -> Contents:
+    folder = reading.folder
     # A store can have rank folders too, for the state of its dataloaders.
     if any(map(RANK_FOLDER.fullmatch, folder.folders)) and BACKEND not in folder.files and not is_store(folder):
-        return read_legacy(folder, config, options)
+        return read_legacy(reading, config)
     if BACKEND not in folder.files and INDEX in folder.files and "checkpoint_version" in (store := Store(folder)).keys:
-        return read_fsdp(store, config)
-    return read_store(folder, config)
+        return read_fsdp(reading.add_store(store), config)
+    return read_store(reading, config)
 
 
 def _state_findings(parameters: Mapping[str, Parameter], states: _States, place: Place) -> Iterator[Finding]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.text import read_yaml
@@ -13,55 +13,41 @@ from ckpttool.core.errors import DamagedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.megatron import INTEGRITY, LATEST_TRAIN_STATE, RUN_CONFIG, TRAIN_STATE, step_folder_name
-from ckpttool.storage.files import File
+from ckpttool.formats.megatron.layout.job import Job
+from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.storage.files import File, Folder
 
 _ATTACHED = re.compile(r"(tokenizer|modelopt_state)/.+|modelopt_run_config\.yaml")
 _DATALOADER = re.compile(r"mp_rank_[\d_]+/(train_dataloader_dprank\d+\.pt)")
 
 
-@dataclass(frozen=True)
-class SideFiles:
-    run_config: Mapping[str, Any] | None
-    nemo_config: Mapping[str, Any] | None
-    train_state: TorchFile | None
-    attachments: Mapping[str, File]
-    dataloaders: Mapping[str, File]
-    files: list[File]
+def read_configs(folder: Folder) -> tuple[Settings | None, Settings | None]:
+    """Returns `run_config.yaml` and NeMo's `model.yaml`, where they exist."""
+    own, nemo = folder.find(RUN_CONFIG), folder.parent.find("context/model.yaml") if folder.name == "weights" else None
+    return read_yaml(own) if own else None, read_yaml(nemo) if nemo else None
 
 
-def read_side_files(place: Place) -> SideFiles:
-    folder = place.folder
-    attachments, dataloaders = {}, {}
-    for path, file in folder.walk():
-        if _ATTACHED.fullmatch(path):
-            attachments[path] = file
-        elif match := _DATALOADER.fullmatch(path):
-            dataloaders[match[1]] = file
+def with_side_files(job: Job, place: Place, reading: Reading) -> Job:
+    files = dict(place.folder.walk())
+    attachments = {path: file for path, file in files.items() if _ATTACHED.fullmatch(path)}
+    dataloaders = {match[1]: file for path, file in files.items() if (match := _DATALOADER.fullmatch(path))}
     if place.wrapped and (context := place.home.folders.get("context")):
         attachments |= {f"../context/{path}": file for path, file in context.walk()}
-    nemo = folder.parent.find("context/model.yaml") if folder.name == "weights" else None
-    run_config, train_state = folder.find(RUN_CONFIG), folder.find(TRAIN_STATE)
-    named = [file for file in (run_config, train_state, folder.find(INTEGRITY)) if file]
-    return SideFiles(
-        read_yaml(run_config) if run_config else None,
-        read_yaml(nemo) if nemo else None,
-        _train_state(train_state) if train_state else None,
-        attachments,
-        dataloaders,
-        [*named, *attachments.values(), *dataloaders.values()],
-    )
+    reading.claim(files.get(RUN_CONFIG), files.get(INTEGRITY), *attachments.values(), *dataloaders.values())
+    train_state = _train_state(reading.open(files[TRAIN_STATE])) if TRAIN_STATE in files else None
+    return replace(job, train_state=train_state, attachments=attachments, dataloaders=dataloaders)
 
 
-def _train_state(file: File) -> TorchFile:
-    loaded = read_torch(file)
+def _train_state(loaded: TorchFile) -> dict[str, Any]:
     if not isinstance(loaded.value, dict) or not isinstance(number(loaded.value.get("step")), int):
-        raise damaged(Code.FILE_CORRUPT, "holds no training state", file.path)
-    return loaded
+        raise damaged(Code.FILE_CORRUPT, "holds no training state", loaded.source.path)
+    return loaded.value
 
 
 def folder_named_by(train_state: File) -> str:
-    state = _train_state(train_state).value
+    state = _train_state(read_torch(train_state))
     return step_folder_name("release" if number(state.get("release")) else str(number(state["step"])))
 
 

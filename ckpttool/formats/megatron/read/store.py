@@ -10,16 +10,19 @@ from math import prod
 from typing import Any
 
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import permute, select
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import collected
 from ckpttool.core.limits import LAYERS
 from ckpttool.core.state import Part
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.reading import Reading
+from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, COMMON
 from ckpttool.formats.megatron.buffers.flat import role_of
 from ckpttool.formats.megatron.layout.engine_layers import without_twins
@@ -36,12 +39,12 @@ from ckpttool.formats.megatron.layout.objects import (
 )
 from ckpttool.formats.megatron.layout.parameters import Parameter, describe, split_key
 from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
-from ckpttool.formats.megatron.layout.slots import Assembled
 from ckpttool.formats.megatron.read.store_optimizer import StoredOptimizer, is_optimizer_key, stored_state
 from ckpttool.formats.megatron.read.unknown_state import (
+    OPTIMIZER_ENTRIES,
     UNKNOWN_OPTIMIZER_STATE,
     Leftover,
-    optimizer_leftovers,
+    optimizer_leftover,
     tensors_in,
 )
 from ckpttool.storage.files import Folder
@@ -50,11 +53,11 @@ _TRUE_SHAPE = "nd_reformulated_orig_global_shape"
 _STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 
 
-def read_store(folder: Folder, run_config: Settings | None) -> Contents:
-    _require_backend(folder)
-    store = Store(folder)
+def read_store(reading: Reading, run_config: Settings | None) -> Contents:
+    _require_backend(folder := reading.folder)
+    store = reading.add_store(Store(folder))
     objects = {parsed: key for key in store.value_keys if (parsed := ObjectKey.parse(key))}
-    common_file = read_torch(folder.files[COMMON]) if COMMON in folder.files else None
+    common_file = reading.open(folder.files[COMMON]) if COMMON in folder.files else None
     common = _common(store, common_file)
     settings = merged_settings(arguments(common), run_config)
 
@@ -84,34 +87,18 @@ def read_store(folder: Folder, run_config: Settings | None) -> Contents:
     own = (COMMON_STATE, RNG_STATE, RERUN_STATE)
     taken |= {key for parsed, key in objects.items() if parsed.name in own or parsed.name.endswith(EXTRA_STATE)}
     kept = {key: load for key, load in loaders.items() if key.name not in own and _belongs_to_no_rank(key)}
-    job = Job(
-        common,
-        settings,
-        grid,
-        parameters,
-        stored.optimizer,
-        kept,
-        _rng(loaders),
-        for_both_layers=len(weights) < len(as_stored),
-    )
+    job = Job(common, settings, grid, parameters, stored.optimizer, kept, _rng(loaders))
+    job = replace(job, for_both_layers=len(weights) < len(as_stored))
     buffers = stored.buffers(grid)
     leftovers = [
         *(_leftover(store, key) for key in store.keys if key not in taken),
         *stored.leftovers(buffers),
-        *optimizer_leftovers(common, "common."),
+        *(optimizer_leftover(common.get(entry), f"common.{entry}") for entry in OPTIMIZER_ENTRIES),
     ]
-    return Contents(
-        "torch_dist",
-        job,
-        weights,
-        {role: without_twins(own) for role, own in states.items()},
-        buffers,
-        [*store.files, folder.files[BACKEND], *([common_file.source] if common_file else [])],
-        [*store.containers, *([common_file.records] if common_file else [])],
-        [*store.findings, *stored.findings, *_object_gaps(objects, settings, folder)],
-        lazy_pickles=store.value_containers,
-        leftovers=leftovers,
-    )
+    reading.claim(folder.files[BACKEND])
+    reading.findings += (*stored.findings, *_object_gaps(objects, settings, folder))
+    states = {role: without_twins(own) for role, own in states.items()}
+    return Contents("torch_dist", job, weights, states, buffers, leftovers)
 
 
 def _belongs_to_no_rank(key: ObjectKey) -> bool:
@@ -207,10 +194,7 @@ def _rng(loaders: Mapping[ObjectKey, Loader]) -> dict[tuple[int, int], list[Load
     """Our own output has the state in both releases' forms; the one with a data-parallel axis says more."""
     keys = [key for key in loaders if key.name == RNG_STATE and len(key.cell) >= 2]
     axes = max((len(key.cell) for key in keys), default=0)
-    rng: dict[tuple[int, int], list[Loader]] = {}
-    for key in sorted(key for key in keys if len(key.cell) == axes):
-        rng.setdefault((key.cell[0], key.cell[1]), []).append(loaders[key])
-    return rng
+    return collected(((key.cell[0], key.cell[1]), loaders[key]) for key in sorted(keys) if len(key.cell) == axes)
 
 
 def _object_gaps(keys: Iterable[ObjectKey], settings: Settings, folder: Folder) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.reading import as_damage
 from ckpttool.formats.megatron.buffers.flat import FlatBuffer, coalesced_buffers, dtypes_in, role_of, without_gaps
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.objects import ObjectKey
@@ -135,10 +136,8 @@ class StoredOptimizer:
         file, recorded = self._object(owner, "per_bucket_numel_unpadded")
         store, buffers = self._store, sorted(self._buckets.get(owner, {}).items())
         keyed = [[keys for _, keys in sorted(buckets.items())] for _, buckets in buffers]
-        try:
+        with as_damage("has no usable bucket lengths", file):
             lengths = [list(lengths) for by_dtype in recorded for lengths in by_dtype.values()]
-        except (AttributeError, TypeError) as error:
-            raise damaged(Code.LAYOUT_MISMATCH, f"has no usable bucket lengths: {error}", file) from error
         roles = {role for buckets in keyed for keys in buckets for role in keys} | {Role.MASTER}
         expected = [[dict.fromkeys(roles, (length,)) for length in own] for own in lengths]
         shapes = [[{role: store.arrays[key].shape for role, key in keys.items()} for keys in own] for own in keyed]

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Opaque
+from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.state_dict.flatten import flattened, joined
 
 UNKNOWN_OPTIMIZER_STATE = "the optimizer holds state of a kind that is not known"
-_OPTIMIZER_ENTRIES = ("optimizer", "optimizer_states")
+OPTIMIZER_ENTRIES = ("optimizer", "optimizer_states")
 # The job's settings, the generators, which are read whole, and diagnostics.
 _READ_WHOLE = ("args", "rng_state", "rerun_state_machine")
 _OPTIMIZER_NUMBERS = frozenset(["step", "common_step", "param_groups", "param_to_group_meta", "grad_scaler"])
@@ -27,12 +28,12 @@ _WEIGHT = re.compile(r"weight|bias")
 @dataclass(frozen=True)
 class Leftover:
     reason: str
-    tensors: Mapping[str, Array]
+    tensors: dict[str, Array]
     """By a name that is unique in the checkpoint."""
     part: Part | None = None
     portable: bool = False
     """It belongs to no rank, and the writer copies it."""
-    values: Mapping[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
     """What is no tensor."""
 
     def __bool__(self) -> bool:
@@ -56,37 +57,24 @@ def tensors_in(value: Any, name: str, taken: Container[Array] = ()) -> dict[str,
 
 def gathered(leftovers: Iterable[Leftover]) -> list[Leftover]:
     """One for each reason, and none that is empty."""
-    by_reason: dict[str, list[Leftover]] = {}
-    for leftover in filter(None, leftovers):
-        by_reason.setdefault(leftover.reason, []).append(leftover)
-    return [
-        replace(
-            alike[0],
-            tensors={name: array for one in alike for name, array in one.tensors.items()},
-            values={name: value for one in alike for name, value in one.values.items()},
-        )
-        for alike in by_reason.values()
-    ]
+    found: dict[str, Leftover] = {}
+    for one in filter(None, leftovers):
+        first = found.setdefault(one.reason, replace(one, tensors={}, values={}))
+        first.tensors.update(one.tensors)
+        first.values.update(one.values)
+    return list(found.values())
 
 
 def optimizer_leftover(state: Any, name: str, taken: Container[Array] = ()) -> Leftover:
     """Of an optimizer's state dict, whose steps, group settings and loss scale are read as numbers."""
-    tensors = {
-        path: array
-        for path, array in tensors_in(state, name, taken).items()
-        if array.size > 1 or _OPTIMIZER_NUMBERS.isdisjoint(path.split("."))
-    }
+    found = tensors_in(state, name, taken).items()
+    tensors = {path: a for path, a in found if a.size > 1 or _OPTIMIZER_NUMBERS.isdisjoint(path.split("."))}
     return Leftover(UNKNOWN_OPTIMIZER_STATE, tensors, Part.OPTIMIZER)
-
-
-def optimizer_leftovers(saved: Mapping[str, Any], prefix: str, taken: Container[Array] = ()) -> Iterator[Leftover]:
-    """Of the optimizer in a common dict or a rank's file."""
-    return (optimizer_leftover(saved.get(entry), prefix + entry, taken) for entry in _OPTIMIZER_ENTRIES)
 
 
 def further_entries(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a common dict or a rank's file that are carried over as they are: counters, and a job's own state."""
-    placed = (*_OPTIMIZER_ENTRIES, *_READ_WHOLE)
+    placed = (*OPTIMIZER_ENTRIES, *_READ_WHOLE)
     return {key: value for key, value in saved.items() if key not in placed and not _MODEL_ENTRY.fullmatch(str(key))}
 
 
@@ -105,9 +93,7 @@ def outside_the_model(parameters: Mapping[str, Parameter], trained: Collection[s
 
     Nothing under such a word is trained, and either nothing is named as a weight or all of it repeats the model.
     """
-    by_root: dict[str, list[Parameter]] = {}
-    for parameter in parameters.values():
-        by_root.setdefault(parameter.name.removeprefix("module.").partition(".")[0], []).append(parameter)
+    by_root = grouped(parameters.values(), lambda p: p.name.removeprefix("module.").partition(".")[0])
 
     def is_copy(parameter: Parameter) -> bool:
         tails = (parameter.name[dot.end() :] for dot in re.finditer(r"\.", parameter.name))

@@ -20,6 +20,7 @@ from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry
+from ckpttool.formats.common.shards import Arrays
 from ckpttool.formats.megatron.buffers.buckets import Bucket, aligned, bucket_size, pack
 from ckpttool.formats.megatron.buffers.flat import by_buffer
 from ckpttool.formats.megatron.layout.objects import ObjectKey, held
@@ -33,8 +34,6 @@ from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank, r
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.optimizers.state import step_tensor
 
-Arrays = Mapping[str, Mapping[str, Array]]
-"""By role and name."""
 Entries = Iterator[tuple[str, TensorEntry | ValueEntry]]
 
 
@@ -143,12 +142,8 @@ class OptimizerWriter:
         shards //= instances if shards % instances == 0 else 1
         multiple = math.lcm(shards, 2**16 if settings.get("ddp_pad_buckets_for_high_nccl_busbw") else 128)
         objects = self._saved(groups)
-        objects["per_bucket_numel"] = [
-            {self._dtype_key(dtype): [aligned(bucket.length, multiple) for bucket in own]} for dtype, own in buffers
-        ]
-        objects["per_bucket_numel_unpadded"] = [
-            {self._dtype_key(dtype): [bucket.length for bucket in own]} for dtype, own in buffers
-        ]
+        for name, unit in {"per_bucket_numel": multiple, "per_bucket_numel_unpadded": 1}.items():
+            objects[name] = [{self._dtype_key(dtype): [aligned(b.length, unit) for b in own]} for dtype, own in buffers]
         for name, value in objects.items():
             yield str(ObjectKey(prefix + name)), ValueEntry(torch_segments(held(value)), global_rank(grid, rank, 0))
         for buffer, (dtype, buckets) in enumerate(buffers):

@@ -105,11 +105,8 @@ def _require_expert_parallelism(job: Job, grid: Grid) -> None:
         return
     require_divisor("EP", grid.ep, {"experts": count})
     if grid.stage_ranks % (grid.etp * grid.ep):
-        fitting = [
-            dp
-            for dp in range(1, grid.dp + 2 * grid.etp * grid.ep)
-            if dp * grid.tp * grid.cp % (grid.etp * grid.ep) == 0
-        ]
+        unit = grid.etp * grid.ep
+        fitting = [dp for dp in range(1, grid.dp + 2 * unit) if dp * grid.tp * grid.cp % unit == 0]
         degrees = [ep for ep in divisors(count) if grid.stage_ranks % (grid.etp * ep) == 0]
         other = f", or --ep {nearest(grid.ep, degrees)}" if degrees else ""
         raise UsageError(

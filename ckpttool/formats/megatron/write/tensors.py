@@ -10,6 +10,7 @@ from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import stack
 from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.grouping import grouped
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.parameters import Parameter
@@ -31,9 +32,7 @@ class WholeTensors:
     def __init__(self, parameters: Mapping[str, Parameter], grid: Grid) -> None:
         self._grid = grid
         self._turns: Counter[Rank] = Counter()
-        self._by_key: dict[str, list[Parameter]] = {}
-        for parameter in sorted(parameters.values(), key=lambda p: (p.section, p.layer)):
-            self._by_key.setdefault(parameter.key, []).append(parameter)
+        self._by_key = grouped(sorted(parameters.values(), key=lambda p: (p.section, p.layer)), lambda p: p.key)
 
     def entries(self, arrays: Mapping[str, Array], prefix: str = "") -> Iterator[tuple[str, TensorEntry]]:
         for key, layers in self._by_key.items():

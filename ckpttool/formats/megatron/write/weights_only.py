@@ -1,4 +1,4 @@
-"""The job that is left of a Megatron source after `--weights-only` and `--dtype`."""
+"""Updates Megatron's saved arguments when the optimizer is dropped or the weights are cast."""
 
 from __future__ import annotations
 
@@ -12,20 +12,18 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.megatron.layout.job import Job, arguments
-from ckpttool.formats.megatron.layout.training_state import SAMPLE_COUNTERS
-
-_SCHEDULERS = ("opt_param_scheduler", "lr_scheduler", "lr_schedulers", "optimizer_states")
+from ckpttool.formats.megatron.layout.training_state import SAMPLE_COUNTERS, SCHEDULERS
 
 
-def remaining_job(source: Checkpoint) -> tuple[Job, dict[str, Any]]:
-    """With the arguments that the new job needs on that account."""
+def job_to_write(source: Checkpoint, launch: dict[str, Any]) -> Job:
+    """Applies `--weights-only` and `--dtype` to the job, and adds the arguments that they call for to `launch`."""
     job: Job = source.native
-    launch: dict[str, Any] = {}
     if job.optimizer and Part.OPTIMIZER not in source.parts:
-        common = {key: value for key, value in job.common.items() if key not in _SCHEDULERS}
+        common = other_entries(job.common, (*SCHEDULERS, "optimizer_states"))
         job = replace(job, common=common, optimizer=None, rng={}, train_state=None, dataloaders={})
-        job = _with_arguments(job, {name: v for name, v in arguments(common).items() if name not in SAMPLE_COUNTERS})
+        job = _with_arguments(job, other_entries(arguments(common), SAMPLE_COUNTERS))
     if job.optimizer is None:
         launch["finetune"] = True
 
@@ -33,12 +31,11 @@ def remaining_job(source: Checkpoint) -> tuple[Job, dict[str, Any]]:
     for dtype in {dtype for name, dtype in dtypes.items() if dtype is not job.parameters[name].dtype}:
         if job.optimizer and job.optimizer.remainders:
             raise UsageError("--dtype does not apply to masters that are stored as remainders of bf16 weights")
-        launch |= {"bf16": dtype is BFLOAT16, "fp16": dtype is FLOAT16}
-        precision = {name: launch[name] for name in ("bf16", "fp16")}
+        launch |= (precision := {"bf16": dtype is BFLOAT16, "fp16": dtype is FLOAT16})
         parameters = {name: replace(parameter, dtype=dtypes[name]) for name, parameter in job.parameters.items()}
         job = replace(job, parameters=parameters, settings={**job.settings, **precision})
         job = _with_arguments(job, arguments(job.common) | precision | {"params_dtype": named("torch", dtype.name)})
-    return job, launch
+    return job
 
 
 def _with_arguments(job: Job, args: Mapping[str, Any]) -> Job:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckpttool.containers.torch.write import torch_file, torch_segments
@@ -17,9 +17,10 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Role, Tensor
+from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Place
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
+from ckpttool.formats.common.shards import Arrays, by_role
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import (
     BACKEND,
@@ -44,11 +45,11 @@ from ckpttool.formats.megatron.layout.training_state import step_of
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.common import changed_arguments, common_state, run_config_text
-from ckpttool.formats.megatron.write.optimizer import Arrays, Entries, OptimizerWriter
+from ckpttool.formats.megatron.write.optimizer import Entries, OptimizerWriter
 from ckpttool.formats.megatron.write.options import ReshardSettings
 from ckpttool.formats.megatron.write.target import Target, choose_target
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
-from ckpttool.formats.megatron.write.weights_only import remaining_job
+from ckpttool.formats.megatron.write.weights_only import job_to_write
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.training.vocabulary import resized
 
@@ -63,23 +64,15 @@ _BACKEND = {
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     draft = options.draft_for(request)
-    arrays = by_role(tensor for tensor in source.tensors.values() if tensor.role != Role.EXTRA)
     copied = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items() if name in source.native.copied}
-    job, launch = remaining_job(source)
+    job = job_to_write(source, draft.launch)
     name = place.folder.name if place.run else ""
     if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
         name = step_folder_name(str(step_of(job) or RELEASE))
-    files, target = job_files(job, arrays, draft, name, copied)
+    files, target = job_files(job, by_role(source.tensors.values()), draft, name, copied)
     draft.assume(*(f"copied as it is, and not understood: {state.reason}" for state in source.opaque))
-    draft.launch |= launch
+
     return draft.plan(files, target.grid.topology, "" if place.wrapped else name)
-
-
-def by_role(tensors: Iterable[Tensor]) -> Arrays:
-    arrays: dict[str, dict[str, Array]] = {}
-    for tensor in tensors:
-        arrays.setdefault(tensor.role, {})[tensor.name] = tensor.array
-    return arrays
 
 
 def job_files(
@@ -88,9 +81,7 @@ def job_files(
     """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
     _require_writable(job)
     target = choose_target(job, draft)
-    old, new = (
-        "local" if own.get("transformer_impl") == "local" else _ENGINE for own in (job.settings, target.settings)
-    )
+    old, new = ("local" if own.settings.get("transformer_impl") == "local" else _ENGINE for own in (job, target))
     if job.for_both_layers:
         old, new = "local", new if "transformer_impl" in draft.launch else _BOTH
     parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target.vocabulary_rows, old, new)
@@ -107,16 +98,18 @@ def job_files(
     if new == _BOTH:
         twins = tuple(parameter.key for parameter in moe_norms(parameters.values()))
         entries |= {engine_name(key): entry for key, entry in entries.items() if key.endswith(twins)}
-    outcomes = dict(_outcomes(job, target))
-    draft.outcomes |= outcomes
-    has_rng = bool(job.rng) and outcomes[Part.RNG].fate is not Fate.DROPPED
-    if has_rng:
+    if job.optimizer and target.layout and target.layout is not job.optimizer.layout:
+        draft.outcomes[Part.OPTIMIZER] = Outcome(Fate.KEPT, f"stored as {target.layout.value}")
+    if has_rng := bool(job.rng) and _generators_follow(job, grid, draft):
         entries.update(_rng_entries(job, grid))
 
     changes = changed_arguments(job, target, has_rng)
     files = [torch_file(folder + COMMON, common_state(job, target, changes, optimizer and optimizer.common()))]
     files += (OutputFile.copy(posixpath.normpath(folder + path), file) for path, file in job.attachments.items())
-    if Part.DATA not in outcomes:
+    if job.dataloaders and job.grid.dp != grid.dp:
+        note = "dataloaders saved its own state; the new job must start without --dataloader-save's"
+        draft.dropped(f"each of {job.grid.dp} {note}", Part.DATA)
+    else:
         loaders = folder + rank_folder_name(replace(grid, ep=1), 0, 0, 0)
         files += (OutputFile.copy(f"{loaders}/{name}", file) for name, file in job.dataloaders.items())
     if job.run_config is not None:
@@ -172,23 +165,16 @@ def _for_target(job: Job, arrays: Arrays, rows: int | None, old: str, new: str) 
     return {parameter.name: parameter for parameter in changed.values()}, moved
 
 
-def _outcomes(job: Job, target: Target) -> Iterator[tuple[Part, Outcome]]:
-    old, new = job.grid, target.grid
-    if job.optimizer and target.layout and target.layout is not job.optimizer.layout:
-        yield Part.OPTIMIZER, Outcome(Fate.KEPT, f"stored as {target.layout.value}")
-    if job.dataloaders and old.dp != new.dp:
-        note = f"each of {old.dp} dataloaders saved its own state; the new job must start without --dataloader-save's"
-        yield Part.DATA, Outcome(Fate.DROPPED, note)
-    if not job.rng:
-        return
-    has_experts = any(parameter.is_expert for parameter in job.parameters.values())
+def _generators_follow(job: Job, new: Grid, draft: Draft[ReshardSettings]) -> bool:
+    old, has_experts = job.grid, any(parameter.is_expert for parameter in job.parameters.values())
     same_shards = (old.tp, old.pp) == (new.tp, new.pp) and (not has_experts or (old.ep, old.etp) == (new.ep, new.etp))
-    if same_shards and len(job.rng) == new.tp * new.pp and old.replicas == new.replicas:
-        yield Part.RNG, Outcome(Fate.KEPT)
-    elif same_shards and len(job.rng) == new.tp * new.pp and not job.settings.get("data_parallel_random_init"):
-        yield Part.RNG, Outcome(Fate.REMAPPED, "data-parallel ranks share their generators, so new ranks get copies")
-    else:
-        yield Part.RNG, Outcome(Fate.DROPPED, "each rank's generators belong to its shard; the job seeds new ones")
+    fits = same_shards and len(job.rng) == new.tp * new.pp
+    if not fits or (old.replicas != new.replicas and job.settings.get("data_parallel_random_init")):
+        draft.dropped("each rank's generators belong to its shard; the job seeds new ones", Part.RNG)
+        return False
+    if old.replicas != new.replicas:
+        draft.remapped(Part.RNG, "data-parallel ranks share their generators, so new ranks get copies")
+    return True
 
 
 def _rng_entries(job: Job, grid: Grid) -> Entries:

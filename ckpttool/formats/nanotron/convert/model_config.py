@@ -69,10 +69,9 @@ def native_config(model: Architecture, size: Dimensions, qwen2: bool, interleave
         notes.append(f"the source does not record the norms' epsilon; rms_norm_eps is {_NORM_EPS}")
     # nanotron takes a single number for each, and insists on the first two.
     ids = {key: next(iter(v), None) if isinstance(v, list) else v for key, v in model.token_ids.items()}
+    usual = dict(zip(TOKEN_IDS, (1, 2, None), strict=True))
     config = with_implied_settings({"is_llama_config": True}) | {
-        **{
-            key: usual if ids.get(key) is None else ids[key] for key, usual in zip(TOKEN_IDS, (1, 2, None), strict=True)
-        },
+        **{key: usual[key] if ids.get(key) is None else ids[key] for key in TOKEN_IDS},
         "hidden_act": model.activation,
         "hidden_size": size.hidden,
         "initializer_range": 0.02,

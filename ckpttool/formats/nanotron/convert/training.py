@@ -24,19 +24,16 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameters, steps_taken
 from ckpttool.training.optimizers.table import Words
-from ckpttool.training.schedules import Schedule, peak_of_group
+from ckpttool.training.schedules import Schedule, peak_of_group, peak_rate
 from ckpttool.training.settings import Settings
 
 SCHEDULER = "optimizer.learning_rate_scheduler"
 
 
 def schedule_of(saved: Saved) -> Schedule | None:
-    if not (state := saved.scheduler.value):
+    if not (state := saved.scheduler):
         return None
-    config, peak = (
-        RunConfig.of(saved.documents.run_config).learning_rate_scheduler,
-        max(state["base_lrs"], default=None),
-    )
+    config, peak = RunConfig.of(saved.documents.run_config).learning_rate_scheduler, peak_rate(state)
     torch_state = state if all(len(state[key]) == 1 for key in RATES) else None
     schedule = Schedule(state["last_epoch"], peak, torch_state=torch_state)
     if config is None:
@@ -67,14 +64,10 @@ def trained_parameters(
     theirs = like.optimizer.trained[FINAL_NORM].group if like and FINAL_NORM in like.optimizer.trained else {}
     own = hyperparameters(draft, model, model.weights, theirs, but=["lr"])
     present = max((settings["lr"] for settings in own.values() if "lr" in settings), default=None)
-    recorded, say = counters.schedule and counters.schedule.peak_lr, "the schedule's peak"
-    peak = draft.settle(
-        "peak_lr", like=theirs.get("initial_lr") or None, source=recorded or None, default=present, say=say
-    )
-    if not peak:
-        raise UsageError(
-            f"the source records no learning rate; give the schedule's peak with {draft.remedy('peak_lr')}"
-        )
+    recorded, of_like = (counters.schedule and counters.schedule.peak_lr) or None, theirs.get("initial_lr") or None
+    if not (peak := draft.settle("peak_lr", like=of_like, source=recorded, default=present, say="the schedule's peak")):
+        remedy = draft.remedy("peak_lr")
+        raise UsageError(f"the source records no learning rate; give the schedule's peak with {remedy}")
     decay, trained = _one_decay(draft, {s.get("weight_decay") for s in own.values()}, theirs, version), {}
     for name, settings in own.items():
         rate, state = settings.get("lr", present or peak), model.parameters.get(name)
@@ -82,9 +75,8 @@ def trained_parameters(
         group = {key: tuple(value) if isinstance(value, list) else value for key, value in group.items()}
         step = counters.step if state is None or state.step is None else state.step
         step = steps_taken(model, name) if step is None else step
-        trained[name] = Trained(
-            group_in(version, group | {"initial_lr": peak_of_group(rate, present or 0, peak)}), step
-        )
+        group["initial_lr"] = peak_of_group(rate, present or 0, peak)
+        trained[name] = Trained(group_in(version, group), step)
     if version == OLD:
         require_one_group({name: parameter.group for name, parameter in trained.items()})
     return trained

@@ -11,6 +11,7 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.neutral import require_family, target_rows, with_masters, with_rows, without_masters
+from ckpttool.formats.common.shards import by_name
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron.convert import training
 from ckpttool.formats.nanotron.convert.model_config import naming_for, native_config, needs_qwen2, neutral_architecture
@@ -105,7 +106,7 @@ def _in_precision(model: Model, draft: Draft[ConvertSettings]) -> Model:
         return without_masters(model)
     own = model.weights[EMBEDDING].dtype
     theirs = like.get(Role.MODEL, architecture.EMBEDDING) if like else None
-    dtype = draft.request.dtype or (theirs.dtype if theirs else own if own.itemsize == 2 else BFLOAT16)
+    dtype = draft.request.dtype or draft.weight_dtype(own, theirs.dtype if theirs else None)
     if dtype is not own:
         draft.remapped(Part.WEIGHTS, f"{dtype} weights are rounded from float32 masters, which keep every bit")
     return with_masters(model, dtype)
@@ -114,9 +115,8 @@ def _in_precision(model: Model, draft: Draft[ConvertSettings]) -> Model:
 def _with_vocabulary(model: Model, grid: Grid, like: Saved | None, draft: Draft[ConvertSettings]) -> Model:
     run_config, model_config = (like.documents.run_config, like.documents.model_config) if like else (None, None)
     multiple = draft.settle(MULTIPLE, like=RunConfig.of(run_config).make_vocab_size_divisible_by) or 1
-    size = draft.settle(
-        "vocab_size", like=setting(model_config, "vocab_size"), source=target_rows(model, draft.request)
-    )
+    theirs = setting(model_config, "vocab_size")
+    size = draft.settle("vocab_size", like=theirs, source=target_rows(model, draft.request))
     stored, rows = model.weights[EMBEDDING].shape[0], padded_rows(size, multiple, grid.tp)
     if rows != stored:
         draft.remapped(Part.WEIGHTS, f"{stored} vocabulary rows become {rows}")
@@ -129,14 +129,12 @@ def _model_config(model: Model, version: str, like: Saved | None, draft: Draft[C
     size, theirs = dimensions_of(model), like.documents.model_config if like else None
     chosen = draft.settle("model_class", like=theirs and ("qwen2" if theirs.get("is_qwen2_config") else "llama"))
     if chosen == "llama" and needs_qwen2(size):
-        raise UsageError(
-            "nanotron's Llama has no biases, experts, sliding window or layers without RoPE; its Qwen2 has"
-        )
-    interleaved = draft.given.rope_interleaved
-    if version == OLD and interleaved is False:
+        lacks = "biases, experts, sliding window or layers without RoPE"
+        raise UsageError(f"nanotron's Llama has no {lacks}; its Qwen2 has")
+    if version == OLD and draft.given.rope_interleaved is False:
         raise UsageError(f"RoPE is always interleaved in nanotron {OLD}")
-    if interleaved is None:
-        interleaved = version == OLD or bool(theirs and naming_for(theirs).interleaved_rope)
+    of_like = naming_for(theirs).interleaved_rope if theirs else None
+    interleaved = version == OLD or draft.settle("rope_interleaved", like=of_like, default=False)
     qwen2 = chosen == "qwen2" or needs_qwen2(size)
     config = native_config(model.architecture, size, qwen2, interleaved, draft.assumptions)
     if not chosen:
@@ -158,10 +156,7 @@ def _require_same_model(ours: Document, theirs: Document) -> None:
 
 
 def _arrays(stored: Model, resumes: bool) -> dict[str, dict[str, Array]]:
-    arrays: dict[str, dict[str, Array]] = {name: {} for name in stored.weights}
-    for tensor in stored.tensors.values():
-        if resumes or tensor.role == Role.MODEL:
-            arrays[tensor.name][tensor.role] = tensor.array
+    arrays = by_name(tensor for tensor in stored.tensors.values() if resumes or tensor.role == Role.MODEL)
     for name, roles in arrays.items():
         if name.endswith(".router.weight") and Role.MASTER in roles:  # nanotron routes in float32
             roles[Role.MODEL] = roles[Role.MASTER]
@@ -186,9 +181,8 @@ def _with_progress(job: Job, counters: Counters, like: Saved | None, draft: Draf
         draft.launch |= {"tokens.sequence_length": length, "optimizer.zero_stage": int(job.grid.zero)}
         draft.launch |= training.optimizer_settings(job, draft.words)
         if their.learning_rate_scheduler is None:
-            shape = training.schedule_settings(
-                counters.schedule, draft.launch[f"{training.SCHEDULER}.learning_rate"], draft
-            )
+            peak = draft.launch[f"{training.SCHEDULER}.learning_rate"]
+            shape = training.schedule_settings(counters.schedule, peak, draft)
             draft.launch |= {f"{training.SCHEDULER}.{key}": value for key, value in shape.items()}
         position = counters.schedule.position if counters.schedule else step
         draft.remapped(Part.OPTIMIZER, "one parameter group" + " for each parameter" * job.group_per_parameter)

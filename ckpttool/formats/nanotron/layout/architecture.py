@@ -9,9 +9,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
+from ckpttool.containers.typed import typed
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.limits import LAYERS
 from ckpttool.formats.nanotron.layout.slices import Slices, split_evenly
+from ckpttool.formats.nanotron.schema import Size
 
 EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
 FINAL_NORM = "model.final_layer_norm.pp_block.weight"
@@ -46,26 +51,31 @@ class Arrangement:
     """By (stage, TP rank): the parameters in the optimizer's order. A tied one can be on two stages."""
 
 
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    intermediate: int
-    shared_intermediate: int | None
-    layers: frozenset[int]
+class Experts(Struct, frozen=True):
+    """`moe_config` is decoded into this."""
+
+    count: Size = msgspec.field(name="num_experts")
+    intermediate: Size = msgspec.field(name="moe_intermediate_size")
+    shared_intermediate: Size | None = msgspec.field(name="shared_expert_intermediate_size")
+    layers: tuple[int, ...] = (-1,)
+
+    def are_in(self, layer: int) -> bool:
+        return self.layers == (-1,) or layer in self.layers
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(Struct, frozen=True):
+    """`model_config.json` is decoded into this."""
+
     qwen2: bool
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    intermediate: int
-    vocab: int
+    layers: Size = msgspec.field(name="num_hidden_layers")
+    hidden: Size = msgspec.field(name="hidden_size")
+    heads: Size = msgspec.field(name="num_attention_heads")
+    kv_heads: Size = msgspec.field(name="num_key_value_heads")
+    intermediate: Size = msgspec.field(name="intermediate_size")
+    vocab: Size = msgspec.field(name="vocab_size")
     tied: bool
     qkv_bias: bool
-    experts: Experts | None
+    experts: Experts | None = msgspec.field(name="moe_config")
 
     @property
     def head_size(self) -> int:
@@ -79,7 +89,7 @@ class Architecture:
     def tp_divides(self) -> dict[str, int]:
         """The vocabulary is not among these: nanotron pads it."""
         sizes = {"attention heads": self.heads, "KV heads": self.kv_heads}
-        if not self.experts or not self.experts.layers.issuperset(range(self.layers)):
+        if not self.experts or not all(map(self.experts.are_in, range(self.layers))):
             sizes["intermediate features"] = self.intermediate
         if self.experts and self.experts.layers and self.experts.shared_intermediate:
             sizes["shared expert features"] = self.experts.shared_intermediate
@@ -130,7 +140,7 @@ class Architecture:
             Parameter(f"{at}.attn.o_proj.weight", (hidden, qkv[0]), 1),
         ]
         before, after = (Parameter(f"{at}.{n}_layernorm.weight", (hidden,)) for n in ("input", "post_attention"))
-        if self.experts and index in self.experts.layers:
+        if self.experts and self.experts.are_in(index):
             mlp = self._mixture(f"{at}.mlp", self.experts)
         else:
             mlp = self._dense(f"{at}.mlp", self.intermediate)
@@ -161,36 +171,17 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture | None:
     # Neither class has a `head_dim`, so one that does is a fork's.
     if not (qwen2 or config.get("is_llama_config")) or config.get("head_dim"):
         return None
-    layers, heads = _size(config, "num_hidden_layers"), _size(config, "num_attention_heads")
-    LAYERS.check(layers, "num_hidden_layers")
-    return Architecture(
-        qwen2,
-        layers,
-        _size(config, "hidden_size"),
-        heads,
-        _size(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads,
-        _size(config, "intermediate_size"),
-        _size(config, "vocab_size"),
-        tied=bool(config.get("tie_word_embeddings")),
-        qkv_bias=qwen2 and bool(config.get("attention_bias")),  # Llama stores the flag and ignores it
-        experts=_experts(config["moe_config"], layers) if qwen2 and config.get("moe_config") else None,
-    )
-
-
-def _experts(config: Any, layers: int) -> Experts:
-    chosen = config.get("layers", [-1]) if isinstance(config, dict) else None
-    if not isinstance(chosen, list) or not all(type(index) is int for index in chosen):
-        raise ValueError("moe_config lists no layers")
-    return Experts(
-        _size(config, "num_experts"),
-        _size(config, "moe_intermediate_size"),
-        _size(config, "shared_expert_intermediate_size") if config.get("enable_shared_expert") else None,
-        frozenset(range(layers) if chosen == [-1] else chosen),
-    )
-
-
-def _size(config: Mapping[str, Any], key: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{key} is {value!r}")
-    return value
+    moe = (qwen2 and config.get("moe_config")) or None
+    if isinstance(moe, dict):
+        shared = "shared_expert_intermediate_size"
+        moe = {**moe, shared: moe.get(shared) or 0 if moe.get("enable_shared_expert") else None}
+    implied = {
+        "qwen2": qwen2,
+        "num_key_value_heads": config.get("num_key_value_heads") or config.get("num_attention_heads"),
+        "tied": bool(config.get("tie_word_embeddings")),
+        "qkv_bias": qwen2 and bool(config.get("attention_bias")),  # Llama stores the flag and ignores it
+        "moe_config": moe,
+    }
+    model = typed({**config, **implied}, Architecture, ValueError)
+    LAYERS.check(model.layers, "num_hidden_layers")
+    return model

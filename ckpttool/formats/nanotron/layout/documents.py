@@ -20,6 +20,7 @@ from ckpttool.containers.typed import typed
 from ckpttool.core.errors import DamagedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.layout.names import SHARED_SCHEDULER, Grid, Naming, WeightName, parse_optimizer
 from ckpttool.formats.nanotron.schema import Metadata, OptimizerConfig
@@ -60,7 +61,10 @@ def setting(config: Mapping[str, Any] | None, path: str) -> Any:
     return value
 
 
-def read_documents(folder: Folder, findings: list[Finding]) -> Documents:
+def read_documents(reading: Reading) -> Documents:
+    folder, findings = reading.folder, reading.findings
+    reading.claim(*map(folder.find, (METADATA, MODEL_CONFIG, RUN_CONFIG, OPTIMIZER_CONFIG)))
+
     def read(path: str, parse: Callable[[File], Document]) -> Document | None:
         try:
             return parse(file) if (file := folder.find(path)) else None
@@ -138,11 +142,9 @@ def _counter_faults(documents: Documents, folder: Folder) -> Iterator[Finding]:
         yield Finding(Code.STEP_UNEXPECTED, f"is at step {metas[STEP]}, and {RUN_CONFIG} at step {step}", path)
 
 
-def settle_grid(
-    folder: Folder, documents: Documents, weights: Mapping[File, WeightName], findings: list[Finding]
-) -> tuple[Grid, Naming]:
+def settle_grid(reading: Reading, documents: Documents, weights: Mapping[File, WeightName]) -> tuple[Grid, Naming]:
     """Files of several saves can share a folder. The documents were overwritten, so they tell which is current."""
-    metadata = documents.metadata or {}
+    folder, metadata = reading.folder, documents.metadata or {}
     inner = folder.folders.get("optimizer")
     optimizers = Counter(name for file in (inner.files if inner else ()) if (name := parse_optimizer(file)))
     degrees = Counter(name.degrees for name in weights.values() if name.degrees)
@@ -159,7 +161,7 @@ def settle_grid(
         grid = found[0]
         if stated:
             message = f"describes {_shown(stated)}, and the optimizer's files are those of {_shown(grid)}"
-            findings.append(Finding(Code.LAYOUT_MISMATCH, message, folder.path_of(OPTIMIZER_CONFIG)))
+            reading.report(Code.LAYOUT_MISMATCH, message, folder.path_of(OPTIMIZER_CONFIG))
     else:
         stated_pp = setting(documents.run_config, "parallelism.pp")
         tp, pp = max(degrees, key=lambda d: (d[0] == metadata.get("tp"), d[1] == stated_pp, degrees[d]), default=(1, 1))
@@ -167,7 +169,7 @@ def settle_grid(
     RANKS.check(grid.size, folder.path)
     if metadata and (metadata["tp"], metadata["dp"]) != (grid.tp, grid.dp):
         message = f"says TP {metadata['tp']} and DP {metadata['dp']}, and the files are those of {_shown(grid)}"
-        findings.append(Finding(Code.FORMAT_REMARK, message, folder.path_of(METADATA)))
+        reading.report(Code.FORMAT_REMARK, message, folder.path_of(METADATA))
 
     schedulers = folder.folders["lr_scheduler"].files if "lr_scheduler" in folder.folders else {}
     per_rank = any(name.startswith("lr_scheduler_pp-") for name in schedulers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -19,7 +19,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.views import narrow
-from ckpttool.core.output_files import OutputFile, Segment, segment_size
+from ckpttool.core.output_files import OutputFile, Segment
 from ckpttool.core.tensors import Role
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.layout.architecture import Arrangement
@@ -83,7 +83,8 @@ def job_files(job: Job) -> Iterator[OutputFile]:
     yield from _weight_files(job)
     if job.trained:
         yield OutputFile.text(OPTIMIZER_CONFIG, json.dumps(_optimizer_config(job)))
-        yield from (_optimizer_file(job, rank) for rank in job.grid.ranks(job.grid.optimizer_parts))
+        for rank in job.grid.ranks(job.grid.optimizer_parts):
+            yield OutputFile.lazy(job.naming.optimizer(job.grid, rank), partial(_optimizer_segments, job, rank))
     if job.scheduler:
         for rank, path in job.naming.schedulers(job.grid).items():
             yield torch_file(path, _scheduler_state(job, job.scheduler, rank))
@@ -104,15 +105,7 @@ def _weight_files(job: Job) -> Iterator[OutputFile]:
             yield OutputFile.of(job.naming.weight(name, job.grid, (sharding.stage, rank)), segments)
 
 
-def _optimizer_file(job: Job, rank: Rank) -> OutputFile:
-    def segments() -> list[Segment]:
-        return torch_segments(_optimizer_state(job, rank))
-
-    # Laid out twice, so that a plan for thousands of ranks holds none of them.
-    return OutputFile(job.naming.optimizer(job.grid, rank), sum(map(segment_size, segments())), segments)
-
-
-def _optimizer_state(job: Job, rank: Rank) -> dict[str, Any]:
+def _optimizer_segments(job: Job, rank: Rank) -> list[Segment]:
     def part(name: str, role: str) -> Array:
         shard = job.shard(name, role, rank.tp)
         if job.grid.zero:
@@ -129,14 +122,11 @@ def _optimizer_state(job: Job, rank: Rank) -> dict[str, Any]:
         state |= {r: TorchTensor(part(name, r)) for r in job.arrays[name] if r not in (Role.MODEL, Role.MASTER)}
         if state:
             states[index[name]] = state
-    groups = [
-        {**job.trained[names[0]].group, "params": [index[name] for name in names if name in index]}
-        for names in job.groups(rank)
-    ]
+    groups = [{**job.trained[g[0]].group, "params": [index[n] for n in g if n in index]} for g in job.groups(rank)]
     saved = {"state": states, "param_groups": groups, "names": {position: mine[position] for position in states}}
     if job.has_masters:
         saved[MASTERS] = {name: TorchTensor(part(name, Role.MASTER), requires_grad=True) for name in mine}
-    return saved
+    return torch_segments(saved)
 
 
 def _optimizer_config(job: Job) -> Document:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,8 +49,9 @@ class Grid:
         """In global order; with `dp`, only those of the first `dp` replicas."""
         return itertools.starmap(Rank, itertools.product(range(self.pp), range(dp or self.dp), range(self.tp)))
 
-    def number(self, rank: Rank) -> int:
-        return (rank.pp * self.dp + rank.dp) * self.tp + rank.tp
+    def numbered(self, paths: Mapping[Rank, str]) -> list[tuple[int, str]]:
+        """Pairs each path with the global number of its rank."""
+        return [((rank.pp * self.dp + rank.dp) * self.tp + rank.tp, path) for rank, path in paths.items()]
 
 
 @dataclass(frozen=True)

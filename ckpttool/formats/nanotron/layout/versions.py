@@ -11,6 +11,7 @@ from typing import Any
 
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.nanotron.layout.documents import (
     SAMPLES,
     STAGES,
@@ -60,7 +61,7 @@ STAGE_NAME = "Stable Training Stage"
 
 def with_implied_settings(model_config: Mapping[str, Any]) -> Document:
     implied = _IMPLIED if model_config.get("is_llama_config") else {}
-    return {**model_config, **{key: value for key, value in implied.items() if key not in model_config}}
+    return {**model_config, **other_entries(implied, model_config)}
 
 
 def old_model_config(model_config: Mapping[str, Any]) -> Document:
@@ -71,14 +72,13 @@ def old_model_config(model_config: Mapping[str, Any]) -> Document:
         if model_config.get(key, _IMPLIED[key]) != _IMPLIED[key]:
             needs = f"this model has {key} {model_config[key]}, and nanotron {OLD} always uses {_IMPLIED[key]}"
             raise UsageError(f"{needs}; use --set version={NEW}")
-    return {key: value for key, value in model_config.items() if key not in _IMPLIED}
+    return other_entries(model_config, _IMPLIED)
 
 
 def custom_metas(metadata: Mapping[str, Any]) -> Document:
     """The user's own entries: 1.2 has them among the counters."""
-    among = {key: value for key, value in (metadata.get("metas") or {}).items() if key not in _KNOWN_METAS}
     own = metadata.get("custom_metas")
-    return {**among, **(own if isinstance(own, dict) else {})}
+    return other_entries(metadata.get("metas"), _KNOWN_METAS) | (own if isinstance(own, dict) else {})
 
 
 def old_metadata(metadata: Mapping[str, Any]) -> Document:
@@ -141,9 +141,8 @@ def new_run_config(run_config: Mapping[str, Any]) -> Document:
         if config.get(section):
             config[section] = copy.deepcopy(defaults) | config[section]
     if (optimizer := config.get("optimizer")) and "optimizer_factory" not in optimizer:
-        optimizer["optimizer_factory"] = {"name": _WORDS.name} | {
-            key: optimizer.pop(key) for key in _ADAM if key in optimizer
-        }
+        moved = {key: optimizer.pop(key) for key in _ADAM if key in optimizer}
+        optimizer["optimizer_factory"] = {"name": _WORDS.name, **moved}
     if "std" in (init := setting(config, "model.init_method") or {}):
         init.setdefault("scaling_method", "NUM_LAYERS")
     if data := config.pop("data", None):

@@ -7,30 +7,31 @@ flattens that shard and cuts it into DP runs, and a rank whose run is empty leav
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.pickle.walk import holds_tensors
-from ckpttool.containers.torch.read import read_torch
 from ckpttool.containers.torch.tensors import TorchTensor
 from ckpttool.core.arrays.boxes import Shape, even_split
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
-from ckpttool.core.arrays.tiling import Tile, concatenate
-from ckpttool.core.checkpoint import Container
-from ckpttool.core.errors import DamagedError, damaged
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import nested
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.engine.fetch import number
-from ckpttool.formats.common.agreement import disagreements, missing_ranks
+from ckpttool.formats.common.agreement import all_disagreements, disagreements
 from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, UNREAD_ENTRIES, Unknown, other_entries
+from ckpttool.formats.common.reading import Reading, as_damage, missing_rank_files, stop_at
+from ckpttool.formats.common.shards import as_tiles
 from ckpttool.formats.nanotron.layout.architecture import Arrangement
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
 from ckpttool.formats.nanotron.read.weights import Weight, assembled
-from ckpttool.storage.files import File, Folder
+from ckpttool.storage.files import File
 from ckpttool.training.optimizers.registry import must_fit_weight
 
 MASTERS = "gradient_accumulator"
@@ -50,13 +51,11 @@ class Trained:
 @dataclass(frozen=True)
 class RankFile:
     file: File
-    container: Container
     trained: Mapping[str, Trained]
     """In the order of their indices."""
     arrays: Mapping[str, Mapping[str, Array]]
     """By parameter, then by role."""
     group_sizes: tuple[int, ...]
-    unknown: Sequence[Unknown] = ()
 
     @property
     def has_nameless(self) -> bool:
@@ -77,34 +76,25 @@ class Optimizer:
 
 
 def read_optimizer(
-    folder: Folder,
-    grid: Grid,
-    naming: Naming,
-    weights: Mapping[str, Weight],
-    expected: Arrangement | None,
-    findings: list[Finding],
+    reading: Reading, grid: Grid, naming: Naming, weights: Mapping[str, Weight], expected: Arrangement | None
 ) -> Optimizer:
     """`expected` gives names to a file that was saved before the first step, which may have none."""
-    paths = {rank: naming.optimizer(grid, rank) for rank in grid.ranks(grid.optimizer_parts)}
-    if missing := [(grid.number(r), folder.path_of(path)) for r, path in paths.items() if not folder.find(path)]:
-        raise DamagedError(*missing_ranks(missing, grid.size), *findings)
+    folder, paths = reading.folder, {rank: naming.optimizer(grid, rank) for rank in grid.ranks(grid.optimizer_parts)}
+    stop_at(missing_rank_files(folder, grid.numbered(paths), grid.size), *reading.findings)
     optimizer = Optimizer()
-    holders: dict[str, dict[Rank, RankFile]] = {}
     for rank, path in paths.items():
         order = expected.held[rank.pp, rank.tp] if expected else ()
         order = tuple(name for name in order if prod(_shard_shape(weights[name], rank.tp)) > rank.dp)
-        optimizer.ranks[rank] = file = _read_file(folder.require(path), order)
-        for name in file.trained:
-            holders.setdefault(name, {})[rank] = file
+        optimizer.ranks[rank] = _read_file(reading, folder.require(path), order)
+    holders = nested((name, rank, file) for rank, file in optimizer.ranks.items() for name in file.trained)
 
-    if lost := [name for name in holders if name not in weights]:
-        message = "has no file of a weight that the optimizer trains"
-        places = {name: folder.path_of(naming.weight(name, grid, None).rpartition("/")[0]) for name in lost}
-        faults = (Finding(Code.TENSOR_MISSING, message, at, (tensor_key(Role.MODEL, n),)) for n, at in places.items())
-        raise DamagedError(*faults, *findings)
-    findings += _disagreements(optimizer.ranks, holders)
+    message = "has no file of a weight that the optimizer trains"
+    lost = {n: folder.path_of(naming.weight(n, grid, None).rpartition("/")[0]) for n in holders if n not in weights}
+    faults = (Finding(Code.TENSOR_MISSING, message, at, (tensor_key(Role.MODEL, name),)) for name, at in lost.items())
+    stop_at(faults, *reading.findings)
+    reading.findings += _disagreements(optimizer.ranks, holders)
     roles = dict.fromkeys(role for file in optimizer.ranks.values() for held in file.arrays.values() for role in held)
-    is_foreign = any(file.unknown for file in optimizer.ranks.values())
+    is_foreign = any(state.part is Part.OPTIMIZER for state in reading.unknown)
     for name in (name for name in weights if name in holders):
         optimizer.trained[name] = next(iter(holders[name].values())).trained[name]
         # An optimizer that is not known may keep other state for one parameter than for another.
@@ -113,9 +103,9 @@ def read_optimizer(
     return optimizer
 
 
-def _read_file(file: File, usual_order: Sequence[str]) -> RankFile:
-    stored = read_torch(file)
-    try:
+def _read_file(reading: Reading, file: File, usual_order: Sequence[str]) -> RankFile:
+    stored = reading.open(file)
+    with as_damage("is not a nanotron optimizer's state", file.path):
         groups, states, masters = stored.value["param_groups"], stored.value["state"], stored.value.get(MASTERS) or {}
         settings = [{key: number(value) for key, value in group.items() if key != "params"} for group in groups]
         by_index = {index: own for group, own in zip(groups, settings, strict=True) for index in group["params"]}
@@ -125,7 +115,7 @@ def _read_file(file: File, usual_order: Sequence[str]) -> RankFile:
         if len(set(names.values())) < len(names) or states.keys() - names.keys() or masters.keys() - names.values():
             raise ValueError("its names, state and masters do not list the same parameters")
         trained, arrays, stem = {}, {}, file.name.removesuffix(".pt")
-        unknown = [
+        reading.unknown += [
             Unknown(f"{stem}.{key}", value, UNREAD_ENTRIES, Part.OPTIMIZER)
             for key, value in other_entries(stored.value, ("param_groups", "state", "names", MASTERS)).items()
             if holds_tensors(value)
@@ -136,12 +126,8 @@ def _read_file(file: File, usual_order: Sequence[str]) -> RankFile:
             trained[str(name)] = Trained(by_index[index], None if step is None else int(number(step)))
             arrays[str(name)] = _by_element(state)
             rest = other_entries(state, arrays[str(name)])
-            unknown += [Unknown(f"{stem}.{name}.{key}", rest[key], NOT_BY_ELEMENT, Part.OPTIMIZER) for key in rest]
-        sizes = tuple(len(group["params"]) for group in groups)
-    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
-        cause = f"no entry {error}" if isinstance(error, KeyError) else error
-        raise damaged(Code.LAYOUT_MISMATCH, f"is not a nanotron optimizer's state: {cause}", file.path) from error
-    return RankFile(file, stored.named_records.values, trained, arrays, sizes, unknown)
+            reading.unknown += [Unknown(f"{stem}.{name}.{k}", rest[k], NOT_BY_ELEMENT, Part.OPTIMIZER) for k in rest]
+        return RankFile(file, trained, arrays, tuple(len(group["params"]) for group in groups))
 
 
 def _by_element(state: Mapping[str, Any]) -> dict[str, Array]:
@@ -187,7 +173,7 @@ def _tensor(
         if sharding.stage >= grid.pp:
             raise damaged(Code.LAYOUT_MISMATCH, "names a stage that does not exist", weight.files[0].path, key)
         first, *copies = (assembled([shard(stage, rank) for rank in range(grid.tp)], sharding) for stage in stages)
-    return Tensor(role, name, first, replicas=tuple(Tile(copy.box.start, copy) for copy in copies))
+    return Tensor(role, name, first, replicas=as_tiles(*copies))
 
 
 def _disagreements(files: Mapping[Rank, RankFile], holders: Mapping[str, Mapping[Rank, RankFile]]) -> Iterator[Finding]:
@@ -199,9 +185,9 @@ def _disagreements(files: Mapping[Rank, RankFile], holders: Mapping[str, Mapping
         first, *others = (file.trained[name] for file in held.values())
         if any(other != first for other in others):
             values = {f.file.path: {"step": (t := f.trained[name]).step, **t.group} for f in held.values()}
-            for key in dict.fromkeys(key for value in values.values() for key in value):
-                for finding in disagreements(key, {path: plain(value.get(key)) for path, value in values.items()}):
-                    yield Finding(finding.code, finding.message, finding.file, (tensor_key(Role.MODEL, name),))
+            keys = [key for value in values.values() for key in value]
+            found = all_disagreements({path: {k: plain(own.get(k)) for k in keys} for path, own in values.items()})
+            yield from (replace(finding, tensors=(tensor_key(Role.MODEL, name),)) for finding in found)
 
 
 def misordered(optimizer: Optimizer, expected: Arrangement, code: Code) -> Iterator[Finding]:

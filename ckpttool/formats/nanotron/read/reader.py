@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.arrays.records import Source
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding, merged
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.base import Place, ReadOptions
-from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
-from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, OPTIMIZER_CONFIG, RUN_CONFIG
+from ckpttool.formats.common.reading import Reading, stop_at
+from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.layout.architecture import Architecture, Arrangement, architecture_of
 from ckpttool.formats.nanotron.layout.documents import (
     SAMPLES,
@@ -26,10 +27,10 @@ from ckpttool.formats.nanotron.layout.documents import (
     setting,
     settle_grid,
 )
-from ckpttool.formats.nanotron.layout.names import Grid, Naming
+from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
 from ckpttool.formats.nanotron.layout.versions import VERSIONS, custom_metas, with_implied_settings
 from ckpttool.formats.nanotron.read.optimizer import Optimizer, misordered, read_optimizer
-from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES, RankState, read_random, read_scheduler
+from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES, read_random, read_scheduler
 from ckpttool.formats.nanotron.read.weights import Weight, against_config, list_weights, read_weights
 from ckpttool.storage.files import Folder
 from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
@@ -45,78 +46,55 @@ class Saved:
     arrangement: Arrangement
     """As it is stored. Without an optimizer, nothing is `held`."""
     optimizer: Optimizer
-    scheduler: RankState
-    random: RankState
+    scheduler: Mapping[str, Any] | None
+    random: Mapping[Rank, Source]
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
-    folder = place.folder
-    findings: list[Finding] = []
-    documents = read_documents(folder, findings)
-    listed = list_weights(folder)
+    folder, reading = place.folder, Reading(place.folder, options)
+    documents, listed = read_documents(reading), list_weights(folder)
     if not listed:
-        raise DamagedError(Finding(Code.FILE_MISSING, "holds no weights", folder.path_of("model")), *findings)
-    grid, naming = settle_grid(folder, documents, listed, findings)
-    weights = read_weights(folder, listed, grid, naming, findings)
+        stop_at([Finding(Code.FILE_MISSING, "holds no weights", folder.path_of("model"))], *reading.findings)
+    reading.claim(*listed)
+    grid, naming = settle_grid(reading, documents, listed)
+    weights = read_weights(reading, listed, grid, naming)
 
     expected = None
-    if model := _architecture(folder, documents, findings):
-        findings += (faults := list(against_config(folder, weights, model, grid, naming)))
+    if model := _architecture(reading, documents):
+        reading.findings += (faults := list(against_config(folder, weights, model, grid, naming)))
         if any(fault.code is Code.FILE_MISSING for fault in faults):
-            raise DamagedError(*findings)
+            raise DamagedError(*reading.findings)
         expected = model.arranged(grid.tp, grid.pp)
         weights = {name: weights[name] for name in expected.weights if name in weights} | weights
     shardings = {name: weight.sharding for name, weight in weights.items()}
     if expected and expected.weights != shardings:
         expected = None
 
-    optimizer, scheduler, random = Optimizer(), RankState(), RankState()
-    if "optimizer" in folder.folders:
-        optimizer = read_optimizer(folder, grid, naming, weights, expected, findings)
+    saved = folder.folders.keys()
+    optimizer = read_optimizer(reading, grid, naming, weights, expected) if "optimizer" in saved else Optimizer()
     if expected:
         # The order of the versions in between was not examined.
         code = Code.LAYOUT_MISMATCH if documents.version in VERSIONS else Code.FORMAT_REMARK
-        findings += misordered(optimizer, expected, code)
-    if optimizer.ranks or "lr_scheduler" in folder.folders:
-        scheduler = read_scheduler(folder, grid, naming, optimizer, findings)
-    if "random" in folder.folders:
-        random = read_random(folder, grid, findings)
+        reading.findings += misordered(optimizer, expected, code)
+    scheduler = read_scheduler(reading, grid, naming, optimizer) if saved & {"optimizer", "lr_scheduler"} else None
+    random, rng = read_random(reading, grid) if "random" in saved else ({}, None)
 
-    state = _training_state(documents, optimizer, scheduler, random)
-    findings += _unexpected_steps(folder, state)
-    extras, opaque = set_aside(_unknown(weights, optimizer))
-    opaque += quantised_moments(optimizer.tensors) if options.resolve else ()
-    return Checkpoint(
-        format="nanotron",
-        version=documents.version,
-        tensors=by_key([*_weight_tensors(weights, optimizer), *optimizer.tensors, *extras]),
-        state=state,
-        topology=Topology(
-            tp=grid.tp,
-            pp=grid.pp,
-            dp=grid.dp if documents.metadata or optimizer.ranks else None,
-            zero_stage=int(grid.zero) if optimizer.ranks else None,
-        ),
-        files=[
-            *filter(None, map(folder.find, (METADATA, MODEL_CONFIG, RUN_CONFIG, OPTIMIZER_CONFIG))),
-            *listed,
-            *(rank.file for rank in optimizer.ranks.values()),
-            *scheduler.files.values(),
-            *random.files.values(),
-        ],
-        containers=[*(rank.container for rank in optimizer.ranks.values()), *scheduler.containers, *random.containers],
-        findings=merged(findings),
-        native=Saved(documents, grid, naming, Arrangement(shardings, optimizer.held), optimizer, scheduler, random),
-        opaque=opaque,
-    )
+    state = _training_state(documents, optimizer, scheduler, rng)
+    reading.findings = list(merged([*reading.findings, *_unexpected_steps(folder, state)]))
+    reading.find_quantised(optimizer.tensors)
+    dp, stage = grid.dp if documents.metadata or optimizer.ranks else None, int(grid.zero) if optimizer.ranks else None
+    topology = Topology(tp=grid.tp, pp=grid.pp, dp=dp, zero_stage=stage)
+    native = Saved(documents, grid, naming, Arrangement(shardings, optimizer.held), optimizer, scheduler, random)
+    tensors = [*_weight_tensors(weights, optimizer), *optimizer.tensors]
+    return reading.checkpoint("nanotron", tensors, state, topology, version=documents.version, native=native)
 
 
-def _architecture(folder: Folder, documents: Documents, findings: list[Finding]) -> Architecture | None:
+def _architecture(reading: Reading, documents: Documents) -> Architecture | None:
     try:
         return architecture_of(documents.model_config or setting(documents.run_config, "model.model_config") or {})
     except (ValueError, AttributeError) as error:
-        path = folder.path_of(MODEL_CONFIG if documents.model_config else RUN_CONFIG)
-        findings.append(Finding(Code.FILE_CORRUPT, f"does not describe a model: {error}", path))
+        path = reading.folder.path_of(MODEL_CONFIG if documents.model_config else RUN_CONFIG)
+        reading.report(Code.FILE_CORRUPT, f"does not describe a model: {error}", path)
         return None
 
 
@@ -127,17 +105,7 @@ def _weight_tensors(weights: Mapping[str, Weight], optimizer: Optimizer) -> Iter
         yield Tensor(Role.MODEL, name, weight.array, Kind.FROZEN if frozen else Kind.TRAINED)
 
 
-def _unknown(weights: Mapping[str, Weight], optimizer: Optimizer) -> Iterator[Unknown]:
-    for name, weight in weights.items():
-        for key, array in weight.extras.items():
-            yield Unknown(f"{name}.{key}", array, "weight files hold further tensors")
-    for file in optimizer.ranks.values():
-        yield from file.unknown
-
-
-def _training_state(
-    documents: Documents, optimizer: Optimizer, scheduler: RankState, random: RankState
-) -> TrainingState:
+def _training_state(documents: Documents, optimizer: Optimizer, scheduler: Any, rng: Any) -> TrainingState:
     """The same for both versions, as far as both can hold it."""
     metas, other = documents.metas, {}
     stages = metas.get(STAGES) or []
@@ -146,8 +114,8 @@ def _training_state(
     if custom := custom_metas(documents.metadata or {}):
         other["custom_metas"] = custom
     schedule: dict[str, Any] | None = None
-    if scheduler.value:
-        schedule = {key: plain(value) for key, value in scheduler.value.items() if key != LAMBDAS}
+    if scheduler:
+        schedule = {key: plain(value) for key, value in scheduler.items() if key != LAMBDAS}
         schedule |= {key: sorted(schedule[key], key=repr) for key in RATES}
     config = with_implied_settings(documents.model_config or {})
     keys = hyperparameter_names({tensor.role for tensor in optimizer.tensors})
@@ -156,7 +124,7 @@ def _training_state(
         parameters={name: parameter_state(own.group, own.step, keys) for name, own in optimizer.trained.items()},
         scheduler=schedule,
         consumed_samples=metas.get(SAMPLES),
-        rng=random.value,
+        rng=rng,
         # Names that begin with an underscore choose kernels, not the model.
         model_config={key: value for key, value in config.items() if not key.startswith("_")} or None,
         other=other,

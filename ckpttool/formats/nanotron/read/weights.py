@@ -12,8 +12,11 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import tiled
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import nested
 from ckpttool.core.limits import FILES
 from ckpttool.core.tensors import Role, tensor_key
+from ckpttool.formats.common.opaque import Unknown
+from ckpttool.formats.common.reading import Reading, stop_at
 from ckpttool.formats.nanotron import MODEL_CONFIG
 from ckpttool.formats.nanotron.layout.architecture import Architecture, Sharding
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, WeightName, parse_weight
@@ -28,8 +31,6 @@ class Weight:
     array: Array
     sharding: Sharding | None
     files: Sequence[File]
-    extras: Mapping[str, Array]
-    """Other tensors in its first file, such as Mamba's `_no_weight_decay`."""
 
 
 def list_weights(folder: Folder) -> dict[File, WeightName]:
@@ -37,13 +38,9 @@ def list_weights(folder: Folder) -> dict[File, WeightName]:
     return {file: name for relative, file in (model.walk() if model else ()) if (name := parse_weight(relative))}
 
 
-def read_weights(
-    folder: Folder, listed: Mapping[File, WeightName], grid: Grid, naming: Naming, findings: list[Finding]
-) -> dict[str, Weight]:
+def read_weights(reading: Reading, listed: Mapping[File, WeightName], grid: Grid, naming: Naming) -> dict[str, Weight]:
     """Raises one `DamagedError` for all the files that are missing or broken."""
-    by_parameter: dict[str, dict[File, WeightName]] = {}
-    for file, name in listed.items():
-        by_parameter.setdefault(name.parameter, {})[file] = name
+    folder, by_parameter = reading.folder, nested((name.parameter, file, name) for file, name in listed.items())
     FILES.check(len(by_parameter) * grid.tp, folder.path)
     weights: dict[str, Weight] = {}
     faults: list[Finding] = []
@@ -54,7 +51,7 @@ def read_weights(
         paths = [naming.weight(parameter, grid, shard) for shard in shards]
         own = {folder.find(path) for path in paths}
         message = "is left from a save at another topology, and nanotron merges it in when TP or PP changes"
-        findings += [Finding(Code.FILE_STALE, message, file.path, key) for file in files if file not in own]
+        reading.findings += [Finding(Code.FILE_STALE, message, file.path, key) for file in files if file not in own]
         parts = []
         for path in paths:
             try:
@@ -65,8 +62,10 @@ def read_weights(
             faults += (found := [replace(finding, tensors=key) for finding in _misfits(parts)])
             if not found:
                 weights[parameter] = _joined(parts, stage)
-    if faults:
-        raise DamagedError(*faults, *findings)
+                for n, part in enumerate(parts):
+                    extras = {f"{key}.tp{n}" if n else key: array for key, array in part.extras.items()}
+                    reading.unknown.append(Unknown(parameter, extras, "weight files hold further tensors"))
+    stop_at(faults, *reading.findings)
     return weights
 
 
@@ -84,6 +83,7 @@ class _Part:
     array: Array
     slices: Slices | None
     extras: Mapping[str, Array]
+    """Other tensors in the file, such as Mamba's `_no_weight_decay`."""
 
 
 def _read_part(file: File, sharded: bool) -> _Part:
@@ -115,11 +115,10 @@ def _misfits(parts: Sequence[_Part]) -> Iterator[Finding]:
 
 def _joined(parts: Sequence[_Part], stage: int | None) -> Weight:
     first, files = parts[0], [part.file for part in parts]
-    extras = {f"{key}.tp{n}" if n else key: array for n, part in enumerate(parts) for key, array in part.extras.items()}
     if stage is None:
-        return Weight(first.array, None, files, extras)
+        return Weight(first.array, None, files)
     sharding = Sharding(stage, tuple(part.slices for part in parts if part.slices))
-    return Weight(assembled([part.array for part in parts], sharding), sharding, files, extras)
+    return Weight(assembled([part.array for part in parts], sharding), sharding, files)
 
 
 def assembled(shards: Sequence[Array], sharding: Sharding) -> Array:

@@ -43,6 +43,9 @@ class ConvertSettings(ReshardSettings, frozen=True):
     weight_decay: float | None = None
 
 
+NanotronDraft = Draft[ReshardSettings]
+
+
 def target_grid(request: Request, default: Grid) -> Grid:
     if request.zero_stage not in (None, 0, 1):
         raise UsageError(f"nanotron has no ZeRO stage {request.zero_stage}; use 0 or 1")

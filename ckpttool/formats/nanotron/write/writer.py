@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.tiling import concatenate
+from ckpttool.core.arrays.views import split
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Place
+from ckpttool.formats.common.shards import Arrays, by_name
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron import POINTER
 from ckpttool.formats.nanotron.layout import versions
-from ckpttool.formats.nanotron.layout.architecture import Architecture, architecture_of
+from ckpttool.formats.nanotron.layout.architecture import EMBEDDING, HEAD, Architecture, architecture_of
 from ckpttool.formats.nanotron.layout.documents import STAGES, STEP, setting
 from ckpttool.formats.nanotron.layout.job import Job, job_files
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
@@ -26,11 +32,11 @@ from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
 from ckpttool.formats.nanotron.read.reader import Saved
 from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write import target
-from ckpttool.formats.nanotron.write.rows import with_other_rope_order, with_vocabulary
-from ckpttool.formats.nanotron.write.target import ReshardSettings
+from ckpttool.formats.nanotron.write.target import NanotronDraft, ReshardSettings
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, one_sided
+from ckpttool.mapping.naming import rope_reordered
 from ckpttool.training.batch import settled_batch
-from ckpttool.training.vocabulary import MULTIPLE, repadded
+from ckpttool.training.vocabulary import MULTIPLE, repadded, resized
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
@@ -53,7 +59,7 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     return planned(job, model, draft, in_run_folder=place.run is not None)
 
 
-def planned(job: Job, model: Architecture | None, draft: Draft[ReshardSettings], in_run_folder: bool) -> Plan:
+def planned(job: Job, model: Architecture | None, draft: NanotronDraft, in_run_folder: bool) -> Plan:
     """The launch settings also go into `config.yaml`."""
     launch, grid = draft.launch, job.grid
     dtypes = Counter(roles[Role.MODEL].dtype.name for roles in job.arrays.values())
@@ -82,9 +88,7 @@ def _as_saved(source: Checkpoint, saved: Saved) -> Job:
             raise UnsupportedError(f"{file.file.path} has parameters that were never updated, and so have no name")
         if len(file.group_sizes) > 1 and max(file.group_sizes) > 1:
             raise UnsupportedError(f"{file.file.path} has neither one parameter group nor one for each parameter")
-    arrays: dict[str, dict[str, Array]] = {}
-    for tensor in source.tensors.values():
-        arrays.setdefault(tensor.name, {})[tensor.role] = tensor.array
+
     documents = saved.documents
     # nanotron's own converter writes no metadata, and only 1.5 has `rope_interleaved`.
     version = documents.version or (NEW if "rope_interleaved" in (documents.model_config or {}) else OLD)
@@ -94,13 +98,13 @@ def _as_saved(source: Checkpoint, saved: Saved) -> Job:
         naming=saved.naming,
         group_per_parameter=any(len(file.group_sizes) > 1 for file in files) if files else version != OLD,
         arrangement=saved.arrangement,
-        arrays=arrays,
+        arrays=by_name(source.tensors.values()),
         trained=saved.optimizer.trained if files else {},
-        scheduler=saved.scheduler.value if Part.SCHEDULER in parts else None,
+        scheduler=saved.scheduler if Part.SCHEDULER in parts else None,
         metadata=documents.metadata,
         model_config=documents.model_config or {},
         run_config=documents.run_config,
-        random=saved.random.files if Part.RNG in parts else {},
+        random=saved.random if Part.RNG in parts else {},
     )
 
 
@@ -120,8 +124,19 @@ def _required(model: Architecture | None, change: str) -> Architecture:
     return model
 
 
+def _changed(arrays: Arrays, names: Collection[str], change: Callable[[Array], Array]) -> Arrays:
+    """Changes each parameter whose name has one of `names` in it. Masters and moments follow their weight."""
+    chosen = (name for name in arrays if any(part in name for part in names))
+    return {**arrays, **{name: {role: change(array) for role, array in arrays[name].items()} for name in chosen}}
+
+
+def _reordered(model: Architecture, interleave: bool, qkv: Array) -> Array:
+    turned, values = split(qkv, [n * model.head_size for n in (model.heads + model.kv_heads, model.kv_heads)])
+    return concatenate([rope_reordered(turned, model.head_size, interleave), values])
+
+
 def _in_rope_order(
-    job: Job, model: Architecture | None, version: str, wanted: bool | None, draft: Draft[ReshardSettings]
+    job: Job, model: Architecture | None, version: str, wanted: bool | None, draft: NanotronDraft
 ) -> Job:
     stored = bool(job.model_config.get("rope_interleaved", True))
     if version == OLD and wanted is False:
@@ -130,7 +145,7 @@ def _in_rope_order(
         wanted = True
     if wanted is None or wanted == stored:
         return job
-    arrays = with_other_rope_order(job.arrays, _required(model, "the RoPE order"), wanted)
+    arrays = _changed(job.arrays, (".attn.qkv_proj.",), partial(_reordered, _required(model, "the RoPE order"), wanted))
     for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
         draft.remapped(part, f"q and k rows are reordered for RoPE that is {'' if wanted else 'not '}interleaved")
     if version != OLD:
@@ -138,7 +153,7 @@ def _in_rope_order(
     return replace(job, arrays=arrays, model_config={**job.model_config, "rope_interleaved": wanted})
 
 
-def _in_version(job: Job, version: str, draft: Draft[ReshardSettings]) -> Job:
+def _in_version(job: Job, version: str, draft: NanotronDraft) -> Job:
     if version not in versions.VERSIONS:
         raise UsageError(f"cannot write version {version} from another; --set version={OLD} or {NEW}")
     job = _as_old(job, draft) if version == OLD else _as_new(job, draft)
@@ -155,17 +170,15 @@ def _in_version(job: Job, version: str, draft: Draft[ReshardSettings]) -> Job:
     )
 
 
-def _as_old(job: Job, draft: Draft[ReshardSettings]) -> Job:
+def _as_old(job: Job, draft: NanotronDraft) -> Job:
     model_config = versions.old_model_config(job.model_config)
     versions.require_one_group({name: own.group for name, own in job.trained.items()})
     metas: Mapping[str, Any] = (job.metadata or {}).get("metas", {})
     if (job.metadata or {}).get("cp", 1) != 1:
         draft.assume(f"nanotron {OLD} has no context parallelism")
     if (stages := len(metas.get(STAGES) or ())) > 1:
-        how = (
-            f"{OLD} has no data stages: it keeps the total of all {stages}, and skips that many samples of one dataset"
-        )
-        draft.remapped(Part.DATA, how)
+        how = f"it keeps the total of all {stages}, and skips that many samples of one dataset"
+        draft.remapped(Part.DATA, f"{OLD} has no data stages: {how}")
     stage = metas.get("last_stage_idx") or 0
     return replace(
         job,
@@ -175,7 +188,7 @@ def _as_old(job: Job, draft: Draft[ReshardSettings]) -> Job:
     )
 
 
-def _as_new(job: Job, draft: Draft[ReshardSettings]) -> Job:
+def _as_new(job: Job, draft: NanotronDraft) -> Job:
     model_config = versions.with_implied_settings(job.model_config)
     if "rope_interleaved" in model_config:  # the default of 1.5 is the opposite of what 1.2 does
         draft.launch["model.model_config.rope_interleaved"] = model_config["rope_interleaved"]
@@ -187,9 +200,7 @@ def _as_new(job: Job, draft: Draft[ReshardSettings]) -> Job:
     return replace(job, model_config=model_config, metadata=metadata, run_config=run_config)
 
 
-def _on_grid(
-    job: Job, model: Architecture | None, grid: Grid, tokens: int | None, draft: Draft[ReshardSettings]
-) -> Job:
+def _on_grid(job: Job, model: Architecture | None, grid: Grid, tokens: int | None, draft: NanotronDraft) -> Job:
     old, config = job.grid, RunConfig.of(job.run_config)
     if model or (grid.tp, grid.pp) != (old.tp, old.pp):
         job = _rearranged(job, _required(model, "TP or PP"), grid, tokens, draft)
@@ -211,15 +222,17 @@ def _on_grid(
     return replace(job, grid=grid, metadata=job.metadata and {**job.metadata, "tp": grid.tp, "dp": grid.dp})
 
 
-def _rearranged(job: Job, model: Architecture, grid: Grid, tokens: int | None, draft: Draft[ReshardSettings]) -> Job:
+def _rearranged(job: Job, model: Architecture, grid: Grid, tokens: int | None, draft: NanotronDraft) -> Job:
     """The saved configuration has the padded vocabulary as its size, so a job started from it pads no less."""
     multiple = draft.settle(MULTIPLE, source=RunConfig.of(job.run_config).make_vocab_size_divisible_by) or 1
     rows = repadded(draft, model.vocab, tokens or model.vocab, multiple, grid.tp, draft.request.allows_loss("vocab"))
     if rows != model.vocab:
         for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
             draft.remapped(part, f"{model.vocab} vocabulary rows become {rows}")
-        model, config = replace(model, vocab=rows), {**job.model_config, "vocab_size": rows}
-        job = replace(job, arrays=with_vocabulary(job.arrays, rows), model_config=config)
+        model, config = structs.replace(model, vocab=rows), {**job.model_config, "vocab_size": rows}
+        job = replace(
+            job, arrays=_changed(job.arrays, (EMBEDDING, HEAD), lambda table: resized(table, rows)), model_config=config
+        )
     target.require_fit(model, grid)
     draft.launch |= {"model.model_config.vocab_size": rows, "model.make_vocab_size_divisible_by": multiple}
     return replace(job, arrangement=model.arranged(grid.tp, grid.pp))
