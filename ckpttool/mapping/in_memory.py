@@ -46,17 +46,28 @@ def module_orders(names: Collection[str], config: Mapping[str, Any]) -> Iterator
     is_any = config.get("peft_type") == "LORA" and not is_exception
     for order in _table()["orders"] if is_any else _orders_of(config):
         ranks = {word: rank for rank, word in enumerate(f"{_table()['in_every_model']} {order['words']}".split())}
-        places = {name: [int(p) if p.isdecimal() else ranks.get(p, -1) for p in name.split(".")] for name in names}
+        places = {name: _place(name.split("."), ranks) for name in names}
         if not any(-1 in place for place in places.values()):
             yield sorted(names, key=places.__getitem__)
 
 
-def with_fused_experts(model: Model, config: Mapping[str, Any]) -> Model:
-    """Fuses each layer's experts into the two tensors that transformers 5 trains. It saves each expert apart."""
+def _place(parts: list[str], ranks: Mapping[str, int]) -> list[int]:
+    scoped = {part: ranks[key] for scope in parts for part in parts if (key := f"{scope}/{part}") in ranks}
+    return [int(part) if part.isdecimal() else scoped.get(part, ranks.get(part, -1)) for part in parts]
+
+
+def as_trained(model: Model, config: Mapping[str, Any]) -> Model:
+    """Undoes what transformers 5 changes as it saves: it gives some modules their old names, and splits the experts."""
+    if str(config.get("transformers_version") or "4.").startswith("4.") or not _orders_of(config):
+        return model
+    for old, new in _orders_of(config)[0].get("saved_as", {}).items():
+        model = renamed(model, {name: re.sub(old, new, name) for name in model.weights})
+    return _with_fused_experts(model)
+
+
+def _with_fused_experts(model: Model) -> Model:
     found = [(match, weight) for name, weight in model.weights.items() if (match := _EXPERT.fullmatch(name))]
-    is_trained_apart = any(weight.name in model.parameters for _, weight in found)
-    is_before_5 = str(config.get("transformers_version") or "4.").startswith("4.")
-    if not found or is_trained_apart or is_before_5 or not _orders_of(config):
+    if not found or any(weight.name in model.parameters for _, weight in found):
         return model
     blocks: dict[str, dict[tuple[int, str], Tensor]] = {}
     for match, weight in found:
@@ -88,7 +99,11 @@ def in_memory(model: Model, config: Mapping[str, Any], adapter_config: Mapping[s
 
 def _with_tied_head(model: Model, config: Mapping[str, Any]) -> Model:
     """`save_pretrained` leaves a tied head out, and DeepSpeed and FSDP want every key of the state dict."""
-    if not (config.get("architectures") and (tie := tied_head({"tie_word_embeddings": True, **config}, model.weights))):
+    classes = config.get("architectures") or ()
+    if _orders_of(config):  # those that also see have their head where a language model has it
+        classes = [name.replace("ConditionalGeneration", "CausalLM") for name in classes]
+    tie = tied_head({"tie_word_embeddings": True, **config, "architectures": classes}, model.weights)
+    if not (classes and tie):
         return model
     head = replace(model.weights[tie.owner], name=tie.alias, alias_of=tie.owner, replicas=())
     return replace(model, tensors={**model.tensors, head.key: head})

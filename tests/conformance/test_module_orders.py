@@ -14,8 +14,8 @@ pytestmark = pytest.mark.conformance
 ORDERS = yaml.safe_load(next((ROOT / "ckpttool").rglob("module_orders.yaml")).read_text())["orders"]
 TYPES = sorted({model_type for order in ORDERS for model_type in order["model_types"].split()})
 KINDS = {
-    "torch": [*TYPES, "llama+dora", "gemma3_text+head", "llama+embedding", "llama+bias"],
-    "transformers-4": [model_type for model_type in TYPES if model_type != "qwen3_5_text"],
+    "torch": [*TYPES, "llama+dora", "gemma3+dora", "gemma3_text+head", "llama+embedding", "llama+bias"],
+    "transformers-4": [model_type for model_type in TYPES if model_type not in ("qwen3_5_text", "gemma3")],
 }
 
 

@@ -1,48 +1,97 @@
-"""Everyday saves and accidents, and a real Trainer that resumes from what `latest`, `prune` and `reshard` leave."""
+"""A real Trainer goes on with the uninterrupted run's losses: under another back end, and after a crash."""
 
 import json
 import os
-import sys
-from pathlib import Path
+import shutil
+from itertools import permutations
 
 import pytest
 
 import ckpttool
-from tests.discovery.layouts import cut
+from tests.discovery.layouts import cut, edit
 from tests.judges import judge
 
-pytestmark = pytest.mark.conformance
-
-JOBS = {"single": "", "lora": "lora=1", "full": "mode=fsdp dp=2 state_dict=FULL_STATE_DICT"}
-RESUMED = {
-    "single": "mode=ddp dp=2",
-    "lora": "lora=1 mode=ddp dp=2",
-    "full": "mode=fsdp dp=3 state_dict=FULL_STATE_DICT",
+BACK_ENDS = {"trainer": ("single", 1), "dcp": ("fsdp", 2), "deepspeed": ("z2", 2)}
+MODELS = {
+    "full": "tied=1",
+    "lora": "lora=1",
+    # transformers saves these two otherwise than it trains them.
+    "experts": "model_type=qwen3_moe state_dict=FULL_STATE_DICT",
+    "vision": "model_type=gemma3 tied=1",
 }
+MOVES = [(model, source, target) for model in ("full", "lora") for source, target in permutations(BACK_ENDS, 2)]
+MOVES += [("experts", "dcp", "trainer"), ("vision", "trainer", "dcp"), ("vision", "trainer", "deepspeed")]
+CRASHES = {"full-trainer": ("ddp", 2), "lora-trainer": ("ddp", 2), "experts-dcp": ("fsdp", 3)}
+"""The runs that lose their newest saves, and how each goes on."""
+CONTROLS = ("full", "lora")
+TOLERANCE = 1e-4
 
 
-def test_ordinary_saves_and_accidents(tmp_path):
-    said = judge("torch", "field/ordinary.py", tmp_path, "--check", Path(sys.executable).with_name("ckpttool"))
-    assert said.splitlines()[-1] == "32 of 32"
+def job(out, model, mode, dp):
+    return f"out={out} mode={mode} dp={dp} {MODELS[model]}"
 
 
-def test_a_trainer_goes_on_from_the_last_good_save_on_other_ranks(tmp_path, run):
-    judge("torch", "field/trainer_job.py", *(f"out={tmp_path / name} save=2 {job}" for name, job in JOBS.items()))
-    resumes = []
-    for name, job in RESUMED.items():
-        folder, ranks = tmp_path / name, job.partition("dp=")[2][0]
-        assert [save.findings for save in ckpttool.verify_all(folder, resumable=True).saves] == [()] * 4
-        cut(next(folder.glob("checkpoint-8/optimizer.*")))
-        (folder / "checkpoint-6/scheduler.pt").write_bytes((folder / "checkpoint-2/scheduler.pt").read_bytes())
-        found = run("latest", folder, "--resumable").stdout.strip()
-        assert found == str(folder / "checkpoint-4")
-        assert run("prune", folder, "--keep", 1, "--yes").exit_code == 0
-        assert sorted(os.listdir(folder)) == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]
-        assert run("reshard", found, tmp_path / f"{name}-new/checkpoint-4", "--dp", ranks).exit_code == 0
-        resumes.append(f"out={tmp_path / name}-resumed resume={tmp_path / name}-new/checkpoint-4 {job}")
+def losses(out):
+    return json.loads(out.with_name(f"{out.name}.losses.json").read_text())
 
-    judge("torch", "field/trainer_job.py", *resumes)
-    for name in JOBS:
-        whole, resumed = (json.loads((tmp_path / f"{name}{end}.losses.json").read_text()) for end in ("", "-resumed"))
-        assert list(resumed) == list(map(str, range(1, 9)))
-        assert resumed == pytest.approx(whole, abs=1e-4)
+
+def recover(run, out, dp):
+    """Damages the two newest saves of a run, and does what a launch script would."""
+    assert [save.findings for save in ckpttool.verify_all(run, resumable=True).saves] == [()] * 4
+    cut(next(run.glob("checkpoint-8/optimizer.*")))
+    shutil.copyfile(run / "checkpoint-2/scheduler.pt", run / "checkpoint-6/scheduler.pt")
+    found = ckpttool.latest(run, resumable=True).path
+    ckpttool.prune(run, 1, yes=True)
+    assert sorted(os.listdir(run)) == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]
+    assert found == str(run / "checkpoint-4")
+    ckpttool.reshard(found, out / "checkpoint-4", dp=dp)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root, resumes = tmp_path_factory.mktemp("trainer"), {}
+    sources = dict.fromkeys((model, source) for model, source, _ in MOVES)
+    judge(
+        "deepspeed", "field/trainer_job.py", *(job(root / f"{m}-{b}", m, *BACK_ENDS[b]) + " save=2" for m, b in sources)
+    )
+    for model, source, target in MOVES:
+        out = root / f"{model}-{source}-{target}"
+        ckpttool.convert(root / f"{model}-{source}/checkpoint-4", out / "checkpoint-4", target, dp=BACK_ENDS[target][1])
+        resumes[out] = (model, *BACK_ENDS[target])
+    for model in CONTROLS:  # all is as it should be, but Adam starts anew
+        out = shutil.copytree(root / f"{model}-deepspeed-trainer", root / f"{model}-control")
+        edit(out / "checkpoint-4/optimizer.pt", lambda saved: saved["state"].clear())
+        resumes[out] = (model, *BACK_ENDS["trainer"])
+    for name, (mode, dp) in CRASHES.items():
+        recover(root / name, out := root / f"{name}-recovered", dp)
+        resumes[out] = (name.partition("-")[0], mode, dp)
+    jobs = (f"{job(out, *how)} resume={out}/checkpoint-4" for out, how in resumes.items())
+    judge("deepspeed", "field/trainer_job.py", *jobs)
+    return root
+
+
+def assert_goes_on(out, whole):
+    assert list(losses(out)) == list(map(str, range(1, 9)))
+    assert losses(out) == pytest.approx(losses(whole), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(("model", "source", "target"), MOVES)
+def test_the_run_goes_on_under_another_back_end_and_saves_again(runs, model, source, target):
+    assert_goes_on(out := runs / f"{model}-{source}-{target}", runs / f"{model}-{source}")
+    for step in (4, 8):
+        findings = ckpttool.verify(out / f"checkpoint-{step}", resumable=True).findings
+        # Under FSDP2 the idle vision tower takes no further steps.
+        lags = (model, target, step) == ("vision", "dcp", 8)
+        assert [finding.code.value for finding in findings] == ["step-unexpected"] * lags
+
+
+@pytest.mark.parametrize("name", CRASHES)
+def test_a_crashed_run_goes_on_from_the_last_good_save_on_other_ranks(runs, name):
+    assert_goes_on(runs / f"{name}-recovered", runs / name)
+
+
+@pytest.mark.parametrize("model", CONTROLS)
+def test_a_restart_of_adam_would_be_caught(runs, model):
+    whole, restarted = losses(runs / f"{model}-deepspeed"), losses(runs / f"{model}-control")
+    assert restarted["5"] == pytest.approx(whole["5"], abs=TOLERANCE)
+    assert max(abs(restarted[step] - whole[step]) for step in whole) > 10 * TOLERANCE

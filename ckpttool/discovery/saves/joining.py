@@ -44,10 +44,15 @@ def join(components: Sequence[Component]) -> list[JoinedModel]:
     for component, own in readable.items():
         if Part.WEIGHTS in own.parts or component.is_root:
             first = next(iter(joined.values()), None)
-            if first and component.name == _SECOND_COPY and (both := _with_copy(first.checkpoint, own)):
-                joined[first.head] = JoinedModel(first.head, [*first.components, component], both)
-            else:
+            if not first or component.name != _SECOND_COPY:
                 joined[component] = JoinedModel(component, [component], own)
+            elif both := _with_copy(first.checkpoint, own):
+                joined[first.head] = JoinedModel(first.head, [*first.components, component], both)
+            else:  # `save_pretrained` has renamed or split some weights. The job's are the copy's, and those an export.
+                files = [*first.checkpoint.files, *own.files]
+                trained = replace(first.checkpoint, tensors=own.tensors, files=files, containers=own.containers)
+                joined[first.head] = JoinedModel(first.head, [*first.components, component], trained)
+                joined[component] = JoinedModel(component, first.components, first.checkpoint)
     placed = {component for model in joined.values() for component in model.components}
     rest = [component for component in readable if component not in placed]
     for component in sorted(rest, key=lambda component: Part.OPTIMIZER not in component.parts):

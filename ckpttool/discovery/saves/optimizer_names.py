@@ -54,7 +54,7 @@ def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
 
     adapters = (read_json(file) for file in model.files if os.path.basename(file.path) == lora.CONFIG)
     config, fitting = model.state.model_config or next(adapters, {}), set()
-    held = in_memory.with_fused_experts(Model(model.tensors, {}), config).weights
+    held = in_memory.as_trained(Model(model.tensors, {}), config).weights
     for order in in_memory.module_orders([name for name, weight in held.items() if not weight.alias_of], config):
         for names in (order, sorted(order, key=is_undecayed)):  # one group, or the Trainer's two
             fitting |= placings([shapes.get(number) for number in numbers], {name: held[name].shape for name in names})

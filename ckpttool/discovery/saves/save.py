@@ -28,7 +28,7 @@ from ckpttool.storage.files import File
 _FOREIGN = (FileKind.NO_STATE, FileKind.UNKNOWN)
 _OF_A_MODEL = (".txt", ".md", ".py")
 _MAIN = re.compile(r"_?(actor|policy|model|pytorch_model)(/.*|\.\w+)?")
-_FOR_INFERENCE = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+_FOR_INFERENCE = re.compile(r"(adapter_|pytorch_)?model(_fsdp|-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ckpttool.formats.plan import Request, one_sided
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
 from ckpttool.mapping.catalog import Catalog
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
-from ckpttool.mapping.in_memory import with_fused_experts
+from ckpttool.mapping.in_memory import as_trained
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 
@@ -28,7 +28,7 @@ def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: R
 
     Names alone are not enough: Gemma has Llama's names and computes something else.
     """
-    stored = with_fused_experts(stored, config) if config and stored.has_optimizer_state else stored
+    stored = as_trained(stored, config) if config and stored.has_optimizer_state else stored
     config, catalog = request.config or config, request.catalog
     names = {tensor.name for tensor in stored.tensors.values()} | stored.parameters.keys()
     found = catalog.recognise(stored.weights)

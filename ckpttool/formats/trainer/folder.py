@@ -26,10 +26,11 @@ from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
 from ckpttool.formats.trainer.groups import groups_and_scheduler
+from ckpttool.formats.trainer.idle import with_idle_state
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
-from ckpttool.mapping.in_memory import in_memory, with_fused_experts
+from ckpttool.mapping.in_memory import as_trained, in_memory
 from ckpttool.training.counters import Counters
 from ckpttool.training.settings import Settings
 
@@ -73,7 +74,7 @@ def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) ->
 def _own_model(save: TrainerSave, request: Request) -> Model:
     """All of a Trainer's back ends hold the same model, so no family is needed."""
     source, config = save.checkpoint, save.checkpoint.state.model_config or {}
-    model = with_fused_experts(Model(source.tensors, source.state.parameters), config)
+    model = as_trained(Model(source.tensors, source.state.parameters), config)
     unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
     model = in_memory(model, request.config or config, save.json("adapter_config.json"))
     return replace(model, assumptions=tuple(unused))
@@ -87,6 +88,7 @@ def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) 
         model = replace(under_target_names(model, request), architecture=None)
         request = replace(request, config=config)
     groups, scheduler, assumed = groups_and_scheduler(model, counters, save, like, not back_end.wraps_optimizer)
+    model = model if request.to == trainer.NAME else with_idle_state(model)
     step, batch = counters.step or 0, _batch(save, like, counters)
     wanted = ConvertSettings.decode(request.settings).global_batch_size
     if counters.consumed_samples is None and batch.total:

@@ -34,3 +34,18 @@ orders:
       dt_bias A_log conv1d norm out_proj in_proj_qkv in_proj_z in_proj_b in_proj_a lm_head score
   - model_types: gpt2
     words: wte wpe h ln_f lm_head score ln_1 attn ln_2 mlp c_attn c_fc c_proj
+  # `saved_as` has a pattern for each name that transformers 5 changes as it saves, and the name in memory.
+  # A word such as `vision_tower/k_proj` holds only inside that module.
+  - model_types: gemma3
+    saved_as:
+      '^language_model\.lm_head': lm_head
+      '^language_model\.model': model.language_model
+      '^vision_tower(\.vision_model)?': model.vision_tower
+      '^multi_modal_projector': model.multi_modal_projector
+    words: >-
+      vision_tower multi_modal_projector language_model lm_head mm_input_projection_weight mm_soft_emb_norm
+      embeddings encoder post_layernorm patch_embedding position_embedding embed_tokens layers norm
+      layer_norm1 self_attn layer_norm2 mlp input_layernorm post_attention_layernorm pre_feedforward_layernorm
+      post_feedforward_layernorm
+      vision_tower/k_proj vision_tower/v_proj q_proj k_proj v_proj o_proj out_proj q_norm k_norm
+      gate_proj up_proj down_proj fc1 fc2

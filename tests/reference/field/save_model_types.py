@@ -20,7 +20,10 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES |= {"attention_bias": True, "mlp_bias": True, "use_qk_norm": True, "q_lora_rank": 16, "kv_lora_rank": 16}
 SIZES |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 11)  # 10 sorts before 2 as text
 SIZES |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "first_k_dense_replace": 1}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
 OWN = {
+    "gemma3": {"text_config": SIZES, "vision_config": VISION, "mm_tokens_per_image": 4},
     "gpt2": {"n_inner": 16},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},

@@ -23,10 +23,18 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 64}
+VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+VISION |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
+CONFIGS = {
+    "llama": SIZES,
+    "qwen3_moe": SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    # No batch has an image, so the vision tower never gets a gradient.
+    "gemma3": {"text_config": SIZES, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 95},
+}
 GLOBAL_BATCH, ACCUMULATION = 12, 2
 TIMEOUT = datetime.timedelta(minutes=5)
 
@@ -38,6 +46,7 @@ class Job:
     """`single`, `ddp`, `z1`, `z2`, `z3` or `fsdp`."""
     dp: str = "1"
     resume: str = ""
+    model_type: str = "llama"
     lora: str = ""
     tied: str = ""
     state_dict: str = "SHARDED_STATE_DICT"
@@ -47,7 +56,10 @@ class Job:
 def model_for(job):
     """A resumed job starts from other weights, so that a checkpoint which is not loaded shows. LoRA needs its base."""
     torch.manual_seed(int(bool(job.resume and not job.lora)))
-    model = LlamaForCausalLM(LlamaConfig(**SIZES, tie_word_embeddings=bool(job.tied), attn_implementation="eager"))
+    config = AutoConfig.for_model(job.model_type, **CONFIGS[job.model_type], tie_word_embeddings=bool(job.tied))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    if job.model_type == "gemma3":
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)  # it starts as zeros
     adapter = peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(model, adapter) if job.lora else model
 
@@ -101,7 +113,8 @@ def train(job):
     )
     generator = torch.Generator().manual_seed(0)
     starts, strides = (torch.randint(*span, (240, 1), generator=generator) for span in ((0, 90), (1, 3)))
-    data = [{"input_ids": row, "labels": row} for row in (starts + torch.arange(12) * strides) % 90]
+    text_only = {"token_type_ids": torch.zeros(12, dtype=torch.long)} if job.model_type == "gemma3" else {}
+    data = [{"input_ids": row, "labels": row, **text_only} for row in (starts + torch.arange(12) * strides) % 90]
     trainer = Trainer(model=model, args=settings, train_dataset=data)
     trainer.train(resume_from_checkpoint=job.resume or None)
     if trainer.is_world_process_zero():
@@ -146,6 +159,7 @@ def run(job):
 if __name__ == "__main__":
     os.environ.update(HF_HUB_OFFLINE="1", TORCHDYNAMO_DISABLE="1")
     jobs = [Job(**dict(word.split("=", 1) for word in text.split())) for text in sys.argv[1:]]
-    if any(job.mode[0] == "z" for job in jobs):
-        importlib.import_module("deepspeed")  # once, and not in every rank
+    if any(job.mode[0] == "z" for job in jobs):  # once, and not in every rank
+        for module in ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "setuptools", "distutils.ccompiler"):
+            importlib.import_module(module)
     sys.exit(not all(map(run, jobs)))
