@@ -3,13 +3,9 @@
 import itertools
 import json
 
-import pytest
-
 import ckpttool
 from tests.corpus import differing, raw_tensors
 from tests.judges import REFERENCE, judge
-
-pytestmark = pytest.mark.conformance
 
 LOSS_TOLERANCE = 0.01
 LAUNCHERS = {"dcp": "torch", "megatron": "megatron-0.21", "deepspeed": "deepspeed", "nanotron": "nanotron-0.4"}

@@ -8,8 +8,6 @@ from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, config_file
 from tests.formats.dcp.test_dcp import chunk_table
 
-pytestmark = pytest.mark.conformance
-
 FSDP = {
     "dp3-to-dp2-tp2": ("fsdp2-dp3", {"dp": 2, "tp": 2}),
     "dp2-tp2-to-dp3": ("fsdp2-dp2-tp2", {"dp": 3}),

@@ -14,8 +14,6 @@ from tests.corpus import config_file
 from tests.formats.deepspeed.files import saved
 from tests.judges import judge
 
-pytestmark = pytest.mark.conformance
-
 UNIFORM, UNIVERSAL = {"partition_method": "uniform"}, {"universal": True}
 ROUND_ROBIN = {"round_robin_gradients": True}
 

@@ -7,8 +7,6 @@ import ckpttool
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import Case, case, differing, exported
 
-pytestmark = pytest.mark.conformance
-
 FSDP2, HSDP, FSDP1, NO_MESH = (
     case(f"fsdp_ranks/{name}") for name in ("fsdp2-dp3", "hsdp-2x2-tied", "fsdp1-dp3-tied", "fsdp1-sharded-tensor-dp3")
 )

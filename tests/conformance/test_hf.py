@@ -8,8 +8,6 @@ import ckpttool
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import DAMAGED, case, config_file, each, healthy_cases, raw_tensors
 
-pytestmark = pytest.mark.conformance
-
 # transformers has no class for these, so the export is refused by name.
 REFUSED = {
     "megatron/v021-moe-dp2-ep2": "the shared expert has no gate",

@@ -9,7 +9,7 @@ from tests.discovery.layouts import edit
 from tests.judges import judge
 from tests.transforms.test_lora import CONFIG, WEIGHTS, as_dcp, truth
 
-pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 CASES = healthy_cases("peft")
 CHECK_LORA = "../field/check_lora.py"

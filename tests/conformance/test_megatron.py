@@ -11,8 +11,6 @@ from tests.corpus import Case, case, differing, exported, writable_copy
 from tests.formats.megatron.files import chunk_grid, frontier_case, rewrite_common
 from tests.judges import judge
 
-pytestmark = pytest.mark.conformance
-
 FLAT = {"optimizer_format": "dp_reshardable"}
 NON_DISTRIBUTED = {"optimizer_format": "non_distributed"}
 AWARE = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16"}

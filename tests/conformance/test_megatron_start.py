@@ -8,8 +8,6 @@ import ckpttool
 from tests.corpus import case
 from tests.judges import judge
 
-pytestmark = pytest.mark.conformance
-
 JOBS = [
     ("hf/qwen3-moe", "local"),
     ("hf/qwen3-moe", "engine"),

@@ -9,8 +9,6 @@ import ckpttool
 from tests.corpus import ROOT
 from tests.judges import judge
 
-pytestmark = pytest.mark.conformance
-
 ORDERS = yaml.safe_load(next((ROOT / "ckpttool").rglob("module_orders.yaml")).read_text())["orders"]
 TYPES = sorted({model_type for order in ORDERS for model_type in order["model_types"].split()})
 KINDS = {

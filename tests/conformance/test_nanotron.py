@@ -3,14 +3,10 @@
 import json
 import shutil
 
-import pytest
-
 import ckpttool
 from tests.corpus import case, differing
 from tests.formats.nanotron.files import described, edit
 from tests.judges import judge
-
-pytestmark = pytest.mark.conformance
 
 TO_OLD = {"version": "1.2"}
 # Each is started from the `config.yaml` that we wrote.

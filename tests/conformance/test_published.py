@@ -9,8 +9,6 @@ import ckpttool
 from tests.corpus import raw_tensors
 from tests.judges import judge, run_reference
 
-pytestmark = [pytest.mark.conformance, pytest.mark.slow]
-
 SCRIPT = "megatron/published.py"
 ROUTES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": [

@@ -2,13 +2,9 @@
 
 import json
 
-import pytest
-
 from tests.corpus import writable_copy
 from tests.judges import judge
 from tests.operations.runs.folders import tear
-
-pytestmark = pytest.mark.conformance
 
 
 def test_deepspeed(tmp_path, run):

@@ -4,13 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import pytest
-
 import ckpttool
 from tests.corpus import case, hf_config
 from tests.judges import judge
-
-pytestmark = pytest.mark.conformance
 
 SCALED = "dcp/torchtitan-0.2-pp2-dp2"
 CASES = (SCALED, "hf/qwen3", "hf/mixtral", "hf/qwen3-moe-fused", "megatron/v021-llama-tp2-pp2")

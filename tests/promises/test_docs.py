@@ -20,7 +20,7 @@ from tests.manual import PAGES, blocks, calls, section, spans, table_rows
 
 NEEDS_A_STORE = "docs/object-stores.md"
 OF_OTHER_PROGRAMS = {"--fast", "--finetune", "--vocab-file", "--resume_from_checkpoint", "--async-save"}
-OF_OTHER_PROGRAMS |= {"--allow-overwrite"}
+OF_OTHER_PROGRAMS |= {"--allow-overwrite", "--fixtures", "--judges"}
 OF_OTHER_PROGRAMS |= {"--load", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"}
 JSON_SECTIONS = {
     ("docs/commands.md", "inspect"): ["inspect"],

@@ -53,7 +53,6 @@ def restart(folder, run, train, tasks, tp=1, pp=1):
     return submit(folder, SCRIPT, tasks, RUN=run, WORK=folder / "work", TP=tp, PP=pp)
 
 
-@pytest.mark.conformance
 @pytest.mark.parametrize(
     ("name", "tasks", "layout", "said"),
     [

@@ -294,4 +294,4 @@ if __name__ == "__main__":
     cpu_shim.use_group_step_adam()
     for shim in options.shim:
         getattr(modern_shims, shim, lambda: None)()
-    sys.exit(launch(work, options.ranks, options.verbose, 45))
+    sys.exit(launch(work, options.ranks, options.verbose))
