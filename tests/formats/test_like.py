@@ -152,7 +152,7 @@ def test_deepspeed_takes_the_jobs_stage_and_order(tmp_path):
         ("dcp/fsdp2-dp3", None, {"like": "hf/qwen3"}, "--like must be a DCP"),
         ("deepspeed/zero2_bf16_dp2", None, {"like": "hf/qwen3"}, "--like must be a DeepSpeed"),
         ("deepspeed/zero2_bf16_dp2", None, {"like": "deepspeed/zero0_bf16_tied_frozen"}, "only the source trains"),
-        ("nanotron/v12-tp1", None, {"like": "hf/qwen3"}, "--like has to be"),
+        ("nanotron/v12-tp1", None, {"like": "hf/qwen3"}, "--like must be a nanotron"),
         ("nanotron/v12-tp1", None, {"config": "hf/qwen3"}, "--config does not apply"),
         ("nanotron/v12-tp1", "torch", {"config": "hf/qwen3"}, "--config does not apply"),
         ("hf/qwen3", "hf", {"like": "hf/qwen3"}, "--like does not apply"),

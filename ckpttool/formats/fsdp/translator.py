@@ -59,8 +59,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
-    like = job_of(request.like)
     draft = Draft.of(request, "per-rank FSDP", "torch", ["dp"], GridSettings)
+    like = job_of(request.like)
     job, grid = like.main, grid_for(like.main, draft, 1)
     model = under_target_names(draft.masters_as_weights(model, "FSDP"), request)
     draft.assume(*model.assumptions)

@@ -1,60 +1,31 @@
-"""The tables of the optimizers that ckpttool knows by itself."""
+"""Loads the tables of the optimizers that ckpttool knows by itself.
+
+They are JSON because every command reads them, and a YAML parser would lengthen its start. A group for DeepSpeed has
+the entries that torch's AdamW, FusedAdam and CPUAdam read between them, since the job may use any of the three.
+"""
 
 from __future__ import annotations
 
+import json
+from importlib import resources
+from typing import Any
+
 from ckpttool.training.optimizers.table import Geometry, Optimizer, Slot, Words
 
-_TORCH_ADAMW = {
-    "amsgrad": False,
-    "maximize": False,
-    "foreach": None,
-    "capturable": False,
-    "differentiable": False,
-    "fused": None,
-    "decoupled_weight_decay": True,
-}
-_ADAM_OPTIONS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_eps",)}
 
-ADAM = Optimizer(
-    "AdamW",
-    (Slot("exp_avg", moment=1, limit=1e6), Slot("exp_avg_sq", moment=2, limit=1e12)),
-    {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
-    {
-        "torch": Words(group=_TORCH_ADAMW),
-        "torchtitan": Words(group=_TORCH_ADAMW | {"foreach": False, "fused": True}),
-        # With these, torch's AdamW, FusedAdam and CPUAdam all find what they read.
-        "deepspeed": Words(group={"bias_correction": True, "amsgrad": False, "maximize": False}),
-        "megatron": Words(
-            "adam",
-            group={"bias_correction": True},
-            defaults={"weight_decay": 0.01},
-            options=_ADAM_OPTIONS,
-            dtype_options=("exp_avg_dtype", "exp_avg_sq_dtype"),
-        ),
-        "nanotron": Words("adamW", _TORCH_ADAMW | {"fused": True}, {"betas": (0.9, 0.95)}, _ADAM_OPTIONS),
-    },
-)
-AMSGRAD = Optimizer(
-    "AMSGrad", (*ADAM.slots, Slot("max_exp_avg_sq", moment=2, loose=True)), frameworks={"megatron": Words("adam")}
-)
-SGD = Optimizer("SGD", (Slot("momentum_buffer", moment=1, loose=True),), frameworks={"megatron": Words("sgd")})
+def _table(name: str, entry: dict[str, Any]) -> Optimizer:
+    slots = (Slot(role, Geometry[own.pop("geometry", "ELEMENT")], **own) for role, own in entry["slots"].items())
+    frameworks = {framework: Words(**words) for framework, words in entry.get("frameworks", {}).items()}
+    return Optimizer(name, tuple(slots), entry.get("hyperparameters", {}), frameworks)
 
-BUILTIN = (
-    ADAM,
-    AMSGRAD,
-    SGD,
-    Optimizer("RMSprop", (Slot("square_avg", moment=2, loose=True),)),
-    Optimizer("Adagrad", (Slot("sum", loose=True),)),
-    Optimizer("bitsandbytes", (Slot("state1", loose=True),)),
-    Optimizer(
-        "torch's Adafactor",
-        (Slot("row_var", Geometry.ROW), Slot("col_var", Geometry.COLUMN), Slot("variance", loose=True)),
-    ),
-    Optimizer(
-        "transformers' Adafactor",
-        (Slot("exp_avg_sq_row", Geometry.ROW), Slot("exp_avg_sq_col", Geometry.COLUMN), Slot("RMS", Geometry.SCALAR)),
-    ),
-)
+
+def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in entries.items()}
+
+
+_ENTRIES = json.loads(resources.files(__package__).joinpath("builtin.json").read_bytes(), object_hook=_with_tuples)
+BUILTIN = tuple(_table(name, entry) for name, entry in _ENTRIES.items())
+ADAM, SGD = BUILTIN[:2]
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttool
+from ckpttool.containers.seal import SEAL
 from tests.corpus import FIXTURES, case, config_file, exported, writable_copy
 
 RUNS = FIXTURES / "trainers"
@@ -99,6 +100,7 @@ def test_experts_that_were_saved_apart_meet_their_fused_moments(to, tmp_path):
     ckpttool.convert(run.checkpoint, named, "trainer", **options)
     ckpttool.convert(named, exports, "hf")
     source = with_json(named, "config.json", tmp_path, transformers_version="5.0.0")
+    (source / SEAL).unlink()  # the Trainer, whose save this is to become, writes none
     (apart,) = exports.glob("*.safetensors")
     assert "model.layers.0.mlp.experts.0.up_proj.weight" in load_file(apart.replace(source / "model.safetensors"))
     saved = loaded(source / "optimizer.pt")
@@ -106,7 +108,8 @@ def test_experts_that_were_saved_apart_meet_their_fused_moments(to, tmp_path):
         del group["param_names"]
     torch.save(saved, source / "optimizer.pt")
 
-    assert ckpttool.verify(source).findings == ckpttool.verify(named).findings
+    found = [str(ckpttool.verify(folder).findings).replace(str(folder), "") for folder in (source, named)]
+    assert found[0] == found[1]
     for folder in (named, source):
         settings = {"global_batch_size": 6} if to == "megatron" else {}
         ckpttool.convert(folder, tmp_path / f"from-{folder.name}", to, allow_loss="all", settings=settings)

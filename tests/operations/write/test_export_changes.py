@@ -83,7 +83,7 @@ def test_betas_that_the_source_never_had_are_printed(to, with_like, tmp_path):
         del group["betas"]
         group["maximize"] = True
     said = " ".join(ckpttool.convert(saved(state, tmp_path / "source.pt"), tmp_path / "out", to, **options).assumptions)
-    assert "'betas': (0.9, 0.999)" in said
+    assert "does not record the optimizer's betas, which is taken to be (0.9, 0.999)" in said
     assert "'maximize': True" in said
 
 
