@@ -13,6 +13,7 @@ from ckpttool.core.arrays.lazy import Array, Computed, Piece, files_of
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
+from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Tensor
 
 
@@ -57,11 +58,8 @@ class ByteMap:
 
     @cached_property
     def _extents(self) -> dict[str, list[tuple[int, int, str]]]:
-        by_file: dict[str, list[tuple[int, int, str]]] = {}
-        for tensor, _, piece, _ in self._placements:
-            for path, start, stop in _extents(piece, tensor.array):
-                by_file.setdefault(path, []).append((start, stop, tensor.key))
-        return by_file
+        extents = ((extent, p.tensor) for p in self._placements for extent in _extents(p.piece, p.tensor.array))
+        return collected((path, (start, stop, tensor.key)) for (path, start, stop), tensor in extents)
 
     def tensors_in(self, path: str, start: int = 0, stop: float = float("inf")) -> tuple[str, ...]:
         extents = sorted(self._extents.get(path, ()))

@@ -17,6 +17,7 @@ from ckpttool.core.arrays.boxes import Box, bands, is_row_major
 from ckpttool.core.arrays.dtypes import UINT8, Values
 from ckpttool.core.arrays.lazy import Computed
 from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.grouping import grouped
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.distributed.nodes import holders_of
 from ckpttool.engine.distributed.team import Team
@@ -92,9 +93,7 @@ def _share(
     files: Mapping[Source, _Contents], scattered: Sequence[Placement], team: Team
 ) -> tuple[dict[Source, _Contents], list[Placement]]:
     """Returns this rank's share. It goes by path, which the compressed streams within a file have too."""
-    by_path: dict[str, list[Source]] = {}
-    for source in files:
-        by_path.setdefault(source.path, []).append(source)
+    by_path = grouped(files, lambda source: source.path)
     paths = team.share(
         sorted(by_path), lambda path: sum(s.size for s in by_path[path]), lambda path: holders_of(by_path[path][0])
     )

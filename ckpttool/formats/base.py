@@ -185,6 +185,7 @@ class Format:
 
     def counters_of(self, source: Checkpoint) -> Counters:
         """Says how far the run has come."""
+        from ckpttool.training.counters import Counters
 
         return Counters(step=source.state.step, consumed_samples=source.state.consumed_samples)
 

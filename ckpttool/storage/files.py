@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from ckpttool.core.grouping import grouped
 from ckpttool.storage.backends.base import LITTER, FileSystem
 from ckpttool.storage.backends.base import DeniedError as DeniedError
 from ckpttool.storage.backends.base import File as File
@@ -37,10 +38,7 @@ def folder_of(file: File) -> Folder:
 
 
 def ensure_all_unchanged(files: Iterable[File]) -> None:
-    by_system: dict[FileSystem, list[File]] = {}
-    for file in files:
-        by_system.setdefault(file_system(file.path), []).append(file)
-    for system, own in by_system.items():
+    for system, own in grouped(files, lambda file: file_system(file.path)).items():
         system.ensure_unchanged(own)
 
 

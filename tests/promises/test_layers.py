@@ -2,6 +2,10 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
+
+import grimp
+import pytest
 
 from ckpttool.formats.registry import FORMATS, TARGETS
 from tests.corpus import ROOT
@@ -45,3 +49,20 @@ def test_operations_test_no_flag_of_a_format():
 def test_only_mapping_knows_a_models_names():
     layers = {*ABOVE_AND_BELOW, "formats"} - {"mapping"}
     assert [at for at, text in strings(*layers) if MODEL_NAMES.search(text)] == []
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """What each module imports, also inside functions."""
+    graph = grimp.build_graph("ckpttool", cache_dir=None, exclude_type_checking_imports=True)
+    return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+
+
+def test_no_format_is_imported_outside_formats(imports):
+    packages = tuple(f"{package}." for package in FORMAT_PACKAGES)
+    outside = {module: found for module, found in imports.items() if not module.startswith("ckpttool.formats.")}
+    assert [(module, name) for module in outside for name in outside[module] if f"{name}.".startswith(packages)] == []
+
+
+def test_there_is_no_import_cycle(imports):
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

@@ -13,6 +13,7 @@ from ckpttool.containers.seal import SEAL, Manifest, SealedFile, read_manifest, 
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Check, Code, Finding, Status
+from ckpttool.core.grouping import collected
 from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
@@ -67,10 +68,7 @@ class SealCheck:
 
     @property
     def hashings(self) -> dict[Source, list[Hashing]]:
-        wanted: dict[Source, list[Hashing]] = {}
-        for expectation in self.expectations:
-            wanted.setdefault(expectation.file, []).append(expectation.hashing)
-        return wanted
+        return collected((expectation.file, expectation.hashing) for expectation in self.expectations)
 
     def is_new(self, file: File) -> bool:
         path = os.path.abspath(file.path)

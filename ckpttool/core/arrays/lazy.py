@@ -74,6 +74,20 @@ class Array(ABC):
         return f"<{type(self).__name__} {self.dtype} {list(self.shape)}>"
 
 
+class View(Array):
+    """A view has elements of one other array, in another arrangement."""
+
+    __slots__ = ("parent",)
+
+    def __init__(self, parent: Array, shape: Shape) -> None:
+        super().__init__(parent.dtype, shape)
+        self.parent = parent
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return (self.parent,)
+
+
 class Stored(Array):
     """This array is a strided window on one record."""
 

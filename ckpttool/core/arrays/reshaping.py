@@ -13,7 +13,7 @@ from operator import mul
 from typing import NamedTuple
 
 from ckpttool.core.arrays.boxes import Box, Shape, flat_boxes, row_major_strides, span
-from ckpttool.core.arrays.lazy import Array, Piece, zeros
+from ckpttool.core.arrays.lazy import Array, Piece, View, zeros
 
 
 class _Group(NamedTuple):
@@ -29,17 +29,12 @@ class _Window(NamedTuple):
     strides: Shape
 
 
-class Reshaped(Array):
-    __slots__ = ("_groups", "parent")
+class Reshaped(View):
+    __slots__ = ("_groups",)
 
     def __init__(self, parent: Array, shape: Shape) -> None:
-        super().__init__(parent.dtype, shape)
-        self.parent = parent
+        super().__init__(parent, shape)
         self._groups = list(_axis_groups(parent.shape, shape))
-
-    @property
-    def parents(self) -> Iterable[Array]:
-        return (self.parent,)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
         return self.parent.runs(start, stop)

@@ -7,21 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import mul
 
 from ckpttool.core.arrays.boxes import Box, Shape, row_major_strides, span
-from ckpttool.core.arrays.lazy import Array, Piece
+from ckpttool.core.arrays.lazy import Array, Piece, View
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.tiling import concatenate
 
 
-class Cropped(Array):
-    __slots__ = ("parent", "start")
+class Cropped(View):
+    __slots__ = ("start",)
 
     def __init__(self, parent: Array, box: Box) -> None:
-        super().__init__(parent.dtype, box.shape)
-        self.parent, self.start = parent, box.start
-
-    @property
-    def parents(self) -> Iterable[Array]:
-        return (self.parent,)
+        super().__init__(parent, box.shape)
+        self.start = box.start
 
     def pieces(self, box: Box) -> Iterator[Piece]:
         for piece in self.parent.pieces(box.shifted(self.start)):
@@ -35,16 +31,12 @@ class Cropped(Array):
         return self.parent.runs(first + start, first + stop)
 
 
-class Permuted(Array):
-    __slots__ = ("axes", "parent")
+class Permuted(View):
+    __slots__ = ("axes",)
 
     def __init__(self, parent: Array, axes: Shape) -> None:
-        super().__init__(parent.dtype, _ordered(parent.shape, axes))
-        self.parent, self.axes = parent, axes
-
-    @property
-    def parents(self) -> Iterable[Array]:
-        return (self.parent,)
+        super().__init__(parent, _ordered(parent.shape, axes))
+        self.axes = axes
 
     def pieces(self, box: Box) -> Iterator[Piece]:
         axes, inverse = self.axes, tuple(map(self.axes.index, range(len(self.axes))))

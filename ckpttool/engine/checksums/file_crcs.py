@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.records import read_windows
+from ckpttool.core.grouping import collected
 from ckpttool.core.output_files import Segment, Summed
 from ckpttool.engine.checksums.ledger import Ledger, Sum
 from ckpttool.engine.gather import WINDOW
@@ -34,10 +35,7 @@ def record_sums(ledger: Ledger) -> list[tuple[str, Sum]]:
 
 
 def by_path(sums: Iterable[tuple[str, Sum]]) -> SumsByPath:
-    grouped: dict[str, list[Sum]] = {}
-    for path, part in sorted(set(sums)):
-        grouped.setdefault(path, []).append(part)
-    return grouped
+    return collected(sorted(set(sums)))
 
 
 def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict[str, int]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from ckpttool.containers.compressed import stored_record
 from ckpttool.core.arrays.records import Record
-from ckpttool.engine.checksums.ledger import Ledger, Sum
+from ckpttool.core.grouping import nested
+from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.distributed.team import Team
 
 _Key = tuple[str, int, int, int]
@@ -23,10 +24,7 @@ def records_to_settle(ledger: Ledger, also: Iterable[Record], team: Team) -> lis
     mine = {_key(record): ledger.sums(record) for record in begun}
     told = team.exchange("checksums", ({_key(record) for record in ledger.verdicts}, mine))
     finished = {key for keys, _ in told for key in keys}
-    readers: dict[_Key, dict[int, list[Sum]]] = {}
-    for rank, (_, partial) in enumerate(told):
-        for key, sums in partial.items():
-            readers.setdefault(key, {})[rank] = sums
+    readers = nested((key, rank, sums) for rank, (_, partial) in enumerate(told) for key, sums in partial.items())
 
     share = []
     for record in (record for record in begun if _key(record) not in finished):

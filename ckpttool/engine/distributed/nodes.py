@@ -13,6 +13,7 @@ from typing import TypeVar
 from ckpttool.containers.compressed import stored_record
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.grouping import collected
 from ckpttool.engine.distributed.team import Holders, Team
 from ckpttool.storage.backends.local import LocalFile, LocalFolder
 from ckpttool.storage.files import File, Folder, ancestry, storage_errors
@@ -86,13 +87,10 @@ def on_all_nodes(folder: Folder | None, team: Team) -> Sequence[Folder]:
     """Returns the different folders that the ranks found under one argument: a single one if the storage is shared."""
     if team.size == 1:
         return [folder] if folder else []
-    views: dict[object, tuple[str, list[int]]] = {}
-    for rank, seen in enumerate(team.exchange("folders", folder and (folder.path, _identity(folder.path)))):
-        if seen:
-            views.setdefault(seen, (seen[0], []))[1].append(rank)
+    seen = team.exchange("folders", folder and (folder.path, _identity(folder.path)))
     return [
         folder if folder and len(ranks) == team.size else NodeFolder(path, Node(tuple(ranks), team))
-        for path, ranks in views.values()
+        for (path, _), ranks in collected((view, rank) for rank, view in enumerate(seen) if view).items()
     ]
 
 

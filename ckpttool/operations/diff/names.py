@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.common.neutral import without_masters
 from ckpttool.formats.common.translation import neutral_model
@@ -132,8 +133,7 @@ def _like(own: Checkpoint, other: Checkpoint) -> Checkpoint:
 
 
 def likely_causes(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[str, ...]:
-    causes: dict[str, list[str]] = {}
     with suppress(UnsupportedError, UsageError):
-        for cause, name in layout_mistakes(*neutral_pair(first, second, request)):
-            causes.setdefault(cause, []).append(name)
-    return tuple(f"{some_of(names, 2)}: equal after {cause}" for cause, names in causes.items())
+        causes = collected(layout_mistakes(*neutral_pair(first, second, request)))
+        return tuple(f"{some_of(names, 2)}: equal after {cause}" for cause, names in causes.items())
+    return ()

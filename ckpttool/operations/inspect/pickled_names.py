@@ -39,7 +39,8 @@ class Witness:
         self._depth = 0
 
     def __call__(self, path: str, names: set[Name], value: Any) -> None:
-        self._read.add(path)
+        if value is not None:  # a broken one is tried again, and then noted as unreadable
+            self._read.add(path)
         for name in names:
             self._note(name, path)
         for leaf in leaves(value, (bytes, bytearray, Builder)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.grouping import grouped
 from ckpttool.storage.backends.base import DeniedError, File, FileSystem, Folder, UnreachableError, changed
 from ckpttool.storage.backends.clouds import CloudStore
 from ckpttool.storage.backends.object_store import Listing, Store
@@ -82,10 +83,7 @@ class ObjectStores(FileSystem):
 
     def ensure_unchanged(self, files: Sequence[File]) -> None:
         """Lists their folders, which takes a thousandth of the requests that asking for each file would."""
-        by_bucket: dict[tuple[str, ...], list[File]] = {}
-        for file in files:
-            by_bucket.setdefault(tuple(file.path.split("/")[:3]), []).append(file)
-        for together in by_bucket.values():
+        for together in grouped(files, lambda file: tuple(file.path.split("/")[:3])).values():
             urls = [file.path for file in together]
             top = ObjectFolder(posixpath.commonprefix(urls).rpartition("/")[0])
             try:

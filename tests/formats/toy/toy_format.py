@@ -13,6 +13,7 @@ from ckpttool.core.state import ParameterState, Topology, TrainingState
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.base import Format
 from ckpttool.formats.plan import Plan
+from ckpttool.training.settings import Settings
 
 INDEX = "toy.json"
 
@@ -37,7 +38,7 @@ class Toy(Format):
         return Checkpoint(self.name, by_key(tensors), TrainingState(index["step"], parameters), Topology(), files)
 
     def from_neutral(self, model, counters, request):
-        request.accept_only("a toy", options=())
+        request.accept_only("a toy", (), Settings)
         index = {
             "step": counters.step,
             "tensors": [[t.role, t.name, t.dtype.name, t.shape] for t in model.tensors.values()],
