@@ -30,7 +30,7 @@ def possible_tie(names: Collection[str]) -> Tie | None:
 
 def tied_head(config: Mapping[str, Any], names: Collection[str]) -> Tie | None:
     """Returns the head that a Hugging Face model has in memory and leaves out of its safetensors files."""
-    tied = config.get("tie_word_embeddings", config.get("model_type") in traits.TIED_UNLESS_SAID)
+    tied = config.get("tie_word_embeddings", str(config.get("model_type")) in traits.TIED_UNLESS_SAID)
     has_head = any(
         re.search("ForCausalLM$|LMHeadModel$", name) for name in config.get("architectures") or ["ForCausalLM"]
     )

@@ -17,7 +17,7 @@ def test_in_a_model_s_config(key, value, tmp_path):
     root = case("hf/qwen2-tied-bf16").copy(tmp_path)
     config = json.loads((root / "config.json").read_text())
     (root / "config.json").write_text(json.dumps(config | {key: value}))
-    with pytest.raises(ckpttool.UsageError, match=f"config has {key} = .* must be"):
+    with pytest.raises(ckpttool.UsageError, match=f"config has {key} = .*: expected "):
         ckpttool.convert(root, tmp_path / "out", "megatron")
     assert not (tmp_path / "out").exists()
 
