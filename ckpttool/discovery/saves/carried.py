@@ -12,7 +12,7 @@ from ckpttool.core.state import Topology, TrainingState
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
 from ckpttool.formats.base import Format
 from ckpttool.formats.common.dcp_store import INDEX
-from ckpttool.formats.common.opaque import Unknown, set_aside
+from ckpttool.formats.common.opaque import Unknown, as_extras
 from ckpttool.formats.registry import format_of_state_file
 from ckpttool.storage.files import File, Folder, folder_of
 
@@ -47,5 +47,5 @@ def _with_store(bare: Checkpoint, folder: Folder) -> Checkpoint:
     from ckpttool.formats.common.dcp_store.read import Store
 
     store = Store(folder)
-    tensors, opaque = set_aside([Unknown(folder.name, store.arrays, "it is only carried along")])
+    tensors, opaque = as_extras([Unknown(folder.name, store.arrays, "it is only carried along")])
     return replace(bare, tensors=by_key(tensors), files=store.files, containers=store.containers, opaque=opaque)

@@ -42,7 +42,7 @@ class Unknown:
     portable: bool = False
 
 
-def set_aside(unknown: Iterable[Unknown], taken: Collection[str] = ()) -> tuple[list[Tensor], tuple[Opaque, ...]]:
+def as_extras(unknown: Iterable[Unknown], taken: Collection[str] = ()) -> tuple[list[Tensor], tuple[Opaque, ...]]:
     """Returns every tensor in these values as an extra, and their declaration. A `taken` name gets a suffix."""
     tensors, uses = [], Counter(taken)
     keys: dict[tuple[str, Part | None, bool], list[str]] = {}

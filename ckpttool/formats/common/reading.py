@@ -16,7 +16,7 @@ from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.agreement import missing_ranks
-from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
+from ckpttool.formats.common.opaque import Unknown, quantised_moments, as_extras
 from ckpttool.storage.files import File, Folder
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Reading:
         self, format: str, tensors: Iterable[Tensor], state: TrainingState, topology: Topology, **fields: Any
     ) -> Checkpoint:
         """Adds the tensors of all unknown state as extras. `fields` are the other fields of `Checkpoint`."""
-        extras, opaque = set_aside(self.unknown)
+        extras, opaque = as_extras(self.unknown)
         return Checkpoint(
             format,
             by_key([*tensors, *extras]),

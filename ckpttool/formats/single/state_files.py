@@ -26,7 +26,7 @@ from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.agreement import disagreements, missing_ranks
 from ckpttool.formats.common.given_order import minding_order
-from ckpttool.formats.common.opaque import Unknown, set_aside
+from ckpttool.formats.common.opaque import Unknown, as_extras
 from ckpttool.formats.common.trainer_files import NUMPY_FILES, PROGRESS, rank_of, with_rank
 from ckpttool.formats.single.reader import from_safetensors, from_torch
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened, joined
@@ -107,7 +107,7 @@ def read_as_state(name: str, file: File) -> Checkpoint:
 def as_container(name: str, file: File, saved: TorchFile | None = None) -> Checkpoint:
     """Puts every tensor of a file under `extra/`, for its checksums and NaN alone."""
     saved = saved or _load(file)
-    tensors, opaque = set_aside([Unknown(name, saved.value, f"{name} is no known part of a run", portable=True)])
+    tensors, opaque = as_extras([Unknown(name, saved.value, f"{name} is no known part of a run", portable=True)])
     return Checkpoint(
         single.TORCH, by_key(tensors), TrainingState(), Topology(), [file], [saved.records], opaque=opaque
     )

@@ -19,7 +19,7 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.state import Part, TrainingState
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.common.opaque import Unknown, quantised_moments, set_aside
+from ckpttool.formats.common.opaque import Unknown, quantised_moments, as_extras
 from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
 from ckpttool.formats.state_dict.moments import Moments
 from ckpttool.formats.state_dict.numbered import names_by_shape, stated_names
@@ -93,7 +93,7 @@ def interpret(
     remainder = {path: value for path, value in rest.items() if path not in extras}
     containers = {path[:-1] for path in weight_paths.values()}
     inside = _inside_objects(remainder, moments.unknown, containers)
-    nested, opaque = set_aside([*inside.values(), *_in_groups(moments.other)], [t.name for t in extras.values()])
+    nested, opaque = as_extras([*inside.values(), *_in_groups(moments.other)], [t.name for t in extras.values()])
     opaque += _declared(extras, moments.unknown)
     opaque += quantised_moments(moments.tensors.values()) if options.resolve else ()
     state = training_state({path: _outline(v) if path in inside else v for path, v in remainder.items()})
