@@ -1,4 +1,4 @@
-"""A writer's plan in the making: the target job, and all that the user will be told about it."""
+"""Collects a writer's plan: the target job, and all that the user will be told about it."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Draft(TargetJob[S_co]):
         self.assume(*self.request.not_needed(why, *options))
 
     def masters_as_weights(self, model: Model, title: str) -> Model:
-        """For a job whose optimizer updates float32 weights directly."""
+        """Serves a job whose optimizer updates float32 weights directly."""
         if model.parameters and not slot_roles(model.tensors):
             why = "the optimizer has settings but no moments, so only the weights are written"
             self.dropped(why, Part.OPTIMIZER, Part.SCHEDULER)

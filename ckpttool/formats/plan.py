@@ -1,4 +1,4 @@
-"""What a writer is asked for, and what it answers. Planning reads no tensor data and writes nothing."""
+"""Defines what a writer is asked for, and what it answers. Planning reads no tensor data and writes nothing."""
 
 from __future__ import annotations
 
@@ -75,12 +75,12 @@ class Request:
         return settings.decode(self.settings)
 
     def refuse(self, target: str, *options: str) -> None:
-        """Of `like`, `config` and `family`: those that this writer has no use for."""
+        """Refuses those of `like`, `config` and `family` that this writer has no use for."""
         for option in self._given(options):
             raise UsageError(f"--{option} does not apply to {target}")
 
     def not_needed(self, why: str, *options: str) -> list[str]:
-        """As `refuse`, for options that are harmless here. The answer belongs among the plan's assumptions."""
+        """Returns a remark for the plan's assumptions on each given option that is harmless here, and of no use."""
         return [f"--{option} was not needed: {why}" for option in self._given(options)]
 
     def _given(self, options: Iterable[str]) -> list[str]:
@@ -89,14 +89,14 @@ class Request:
 
 
 def one_sided(of_source: Iterable[str], of_like: Iterable[str], verb: str) -> str:
-    """Such as "only the source trains lm_head.weight". Empty if both have the same names."""
+    """Returns a text such as "only the source trains lm_head.weight", or none if both have the same names."""
     ours, theirs = set(of_source), set(of_like)
     sides = {"the source": ours - theirs, "--like": theirs - ours}
     return ", and ".join(f"only {side} {verb} {some_of(sorted(names))}" for side, names in sides.items() if names)
 
 
 def require_divisor(axis: str, degree: int, sizes: Mapping[str, int]) -> None:
-    """Refuse a degree that does not divide each of `sizes`, such as {"KV heads": 4}, and name the nearest that do."""
+    """Refuses a degree that does not divide each of `sizes`, such as {"KV heads": 4}, and names those that do."""
     for what, size in sizes.items():
         if size % degree:
             fitting = divisors(gcd(*sizes.values()))

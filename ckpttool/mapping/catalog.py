@@ -23,7 +23,7 @@ _DEEPEST_PREFIX = 3
 
 
 class Family(Struct, frozen=True, forbid_unknown_fields=True):
-    """One `model_type` of transformers."""
+    """A family is one `model_type` of transformers."""
 
     name: str
     model_class: str = field(name="class")
@@ -66,7 +66,7 @@ def _rules(entry: Any) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Recognised:
-    """Stored names that follow one table, below a prefix of the user's own such as `net.`."""
+    """These stored names follow one table, below a prefix of the user's own such as `net.`."""
 
     naming: Naming
     prefix: str
@@ -76,6 +76,9 @@ class Recognised:
 
     def match(self, name: str) -> tuple[Rule, Fields] | None:
         return self.naming.match(self.bare(name))
+
+    def holds(self, name: str, neutral_name: str) -> bool:
+        return bool((match := self.match(name)) and match[0].parts == (neutral_name,))
 
 
 @dataclass(frozen=True)
@@ -108,15 +111,14 @@ class Catalog:
         prefixes = {
             p for p in prefixes if 2 * sum(count for n, count in shapes.items() if n.startswith(p)) > len(names)
         }
-        best, most = None, len(names) // 2
-        for prefix in sorted(prefixes, key=len):
-            for naming in self.namings.values():
-                bare = ((name.removeprefix(prefix), count) for name, count in shapes.items())
-                if (
-                    known := sum(count for name, count in bare if naming.match(name) or naming.is_rebuilt(name))
-                ) > most:
-                    best, most = Recognised(naming, prefix), known
-        return best
+
+        def known(found: Recognised) -> int:
+            bare = ((name.removeprefix(found.prefix), count) for name, count in shapes.items())
+            return sum(count for name, count in bare if found.naming.match(name) or found.naming.is_rebuilt(name))
+
+        candidates = (Recognised(naming, p) for p in sorted(prefixes, key=len) for naming in self.namings.values())
+        best = max(candidates, key=known, default=None)
+        return best if best and 2 * known(best) > len(names) else None
 
 
 @cache

@@ -13,7 +13,7 @@ from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import stack
 from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.core.tensors import Tensor
+from ckpttool.core.grouping import nested
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.lora import as_in_memory, as_saved, has_lora
 from ckpttool.mapping.tables import table
@@ -69,9 +69,7 @@ def _with_fused_experts(model: Model) -> Model:
     found = [(match, weight) for name, weight in model.weights.items() if (match := _EXPERT.fullmatch(name))]
     if not found or any(weight.name in model.parameters for _, weight in found):
         return model
-    blocks: dict[str, dict[tuple[int, str], Tensor]] = {}
-    for match, weight in found:
-        blocks.setdefault(match[1], {})[int(match[2]), match[3]] = weight
+    blocks = nested((match[1], (int(match[2]), match[3]), weight) for match, weight in found)
     tensors = dict(model.tensors)
     for block, apart in blocks.items():
         for name, parts in _FUSED.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckpttool.core.arrays.lazy import Array
@@ -19,12 +19,9 @@ from ckpttool.mapping.naming import Fields, Naming, Rule, pattern_of, rope_reord
 _ROTATED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 
 
-def renamed(model: Model, names: Mapping[str, str]) -> Model:
-    """Renames tensors. One that `names` lacks keeps its own name, and a collision is an error."""
-
-    def new(name: str) -> str:
-        return names.get(name, name)
-
+def renamed(model: Model, names: Mapping[str, str] | Callable[[str], str]) -> Model:
+    """Renames tensors. One that a table of `names` lacks keeps its own name, and a collision is an error."""
+    new = names if callable(names) else lambda name: names.get(name, name)
     tensors = (
         t if t.role == Role.EXTRA else replace(t, name=new(t.name), alias_of=t.alias_of and new(t.alias_of))
         for t in model.tensors.values()

@@ -41,9 +41,8 @@ class CastWeights(Transform):
         arrays: dict[Array, Tensor] = {}
 
         def converted(weight: Tensor) -> Tensor:
-            if not weight.dtype.is_float or weight.dtype is dtype or (goes_on and not weight.is_parameter):
-                return weight
-            if weight.name in exact:
+            is_kept = weight.name in exact or (goes_on and not weight.is_parameter)
+            if is_kept or not weight.dtype.is_float or weight.dtype is dtype:
                 return weight
             if weight.dtype.itemsize == 1:
                 raise UnsupportedError(f"{weight.key} is {weight.dtype}; a cast without its scales would be wrong")
@@ -51,9 +50,7 @@ class CastWeights(Transform):
                 owner = converted(weights[weight.alias_of])
                 return replace(weight, array=owner.array, recast=owner.recast, replicas=())
             if weight.array not in arrays:
-                master = checkpoint.get(Role.MASTER, weight.name)
-                wanted = goes_on or dtype.itemsize > weight.dtype.itemsize
-                source = master if master and wanted and master.shape == weight.shape else weight
+                source = master_of(weight, checkpoint) if goes_on or dtype.itemsize > weight.dtype.itemsize else weight
                 array = checked_cast(source.array, dtype, weight)
                 arrays[weight.array] = replace(weight, array=array, recast=source is weight, replicas=())
             return replace(arrays[weight.array], name=weight.name)
@@ -64,6 +61,12 @@ class CastWeights(Transform):
             for reason in dict.fromkeys(exact.values())
         )
         return replace(checkpoint, tensors=tensors, assumptions=(*checkpoint.assumptions, *notes))
+
+
+def master_of(weight: Tensor, checkpoint: Checkpoint) -> Tensor:
+    """Returns the weight itself if it has no master of its shape."""
+    master = checkpoint.get(Role.MASTER, weight.name)
+    return master if master and master.shape == weight.shape else weight
 
 
 def checked_cast(array: Array, dtype: DType, weight: Tensor) -> Array:

@@ -10,7 +10,7 @@ from ckpttool.formats.base import Place
 from ckpttool.formats.common.lora.extract import LoraSettings, lora_in
 from ckpttool.formats.plan import Request
 from ckpttool.transforms.base import Transform
-from ckpttool.transforms.cast import checked_cast
+from ckpttool.transforms.cast import checked_cast, master_of
 from ckpttool.transforms.dequantise import Dequantise
 from ckpttool.transforms.lora_sums import merged
 from ckpttool.transforms.weights_only import WeightsOnly
@@ -44,18 +44,12 @@ class MergeLora(Transform):
 
 def _from_masters(source: Checkpoint, itemsize: int) -> Checkpoint:
     """As in any export, a wider type than the stored one is taken from the masters."""
-
-    def widest(weight: Tensor) -> Tensor:
-        master = source.get(Role.MASTER, weight.name)
-        wanted = itemsize > weight.dtype.itemsize
-        return replace(weight, array=master.array) if master and wanted and master.shape == weight.shape else weight
-
-    return replace(source, tensors=by_key(map(widest, source.role(Role.MODEL).values())))
+    weights = source.role(Role.MODEL).values()
+    widest = (replace(w, array=master_of(w, source).array) if itemsize > w.dtype.itemsize else w for w in weights)
+    return replace(source, tensors=by_key(widest))
 
 
 def _in_type_of(before: Tensor, weight: Tensor) -> Tensor:
-    return (
-        weight
-        if weight.dtype is before.dtype
-        else replace(weight, array=checked_cast(weight.array, before.dtype, weight))
-    )
+    if weight.dtype is before.dtype:
+        return weight
+    return replace(weight, array=checked_cast(weight.array, before.dtype, weight))

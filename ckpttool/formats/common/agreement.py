@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.findings import Code, Finding, some_of
-from ckpttool.core.grouping import nested
+from ckpttool.core.grouping import collected, nested
 from ckpttool.storage.files import File
 
 _NODE_SIZES = (8, 4)
@@ -60,10 +60,7 @@ def much_older(files: Iterable[Source]) -> dict[str, float]:
     A copy gives each file a new time, one after the other. So the gap must be far longer than the others took together,
     and than one of them takes to copy.
     """
-    alike: dict[str, list[File]] = {}
-    for file in files:
-        if isinstance(file, File) and file.size:
-            alike.setdefault(_NUMBER.sub("", file.path), []).append(file)
+    alike = collected((_NUMBER.sub("", file.path), file) for file in files if isinstance(file, File) and file.size)
     older: dict[str, float] = {}
     for group in alike.values():
         group.sort(key=lambda file: file.modified_ns)

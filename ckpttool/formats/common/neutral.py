@@ -1,4 +1,4 @@
-"""How a run passes from one framework to another: each format translates to and from one neutral form."""
+"""Adapts the masters and the vocabulary of a model in the neutral form, through which all formats translate."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ STARTS_ANEW = Outcome(Fate.DROPPED, "without optimizer state, the job loads the 
 
 
 class Translator(Protocol):
-    """The part of a `Format` that translates to the neutral form."""
+    """This is the part of a `Format` that translates to the neutral form."""
 
     def model_of(self, source: Checkpoint, request: Request) -> Model: ...
 
@@ -42,7 +42,7 @@ def require_family(model: Model, target: str) -> Architecture:
 
 
 def with_masters(model: Model, dtype: DType | None = None) -> Model:
-    """For a mixed-precision optimizer: float32 masters and moments, and weights of `dtype` that they round to."""
+    """Gives a mixed-precision optimizer float32 masters and moments, and weights of `dtype` that they round to."""
     tensors = {key: _as(t, FLOAT32) if t.is_optimizer_state else t for key, t in model.tensors.items()}
     trained = {tensor.name for tensor in tensors.values() if tensor.is_optimizer_state} | model.parameters.keys()
     exact = left_as_they_are(model.weights, dtype).keys() - trained if dtype else ()
@@ -57,7 +57,7 @@ def with_masters(model: Model, dtype: DType | None = None) -> Model:
 
 
 def without_masters(model: Model) -> Model:
-    """For an optimizer that updates its weights directly: the masters become the weights."""
+    """Makes the masters the weights, for an optimizer that updates its weights directly."""
     masters = {tensor.name: tensor for tensor in model.tensors.values() if tensor.role == Role.MASTER}
     if not masters:
         return model
@@ -67,7 +67,7 @@ def without_masters(model: Model) -> Model:
 
 
 def target_rows(model: Model, request: Request) -> int:
-    """Rows of the embedding for a target that does not pad. Trained padding stays unless it may go."""
+    """Counts the embedding's rows for a target that does not pad. Trained padding stays unless it may go."""
     assert model.architecture is not None
     stored, real = model.weights[EMBEDDING].shape[0], model.architecture.vocab
     asked_for = request.config is not None or request.allows_loss("vocab") or not model.has_optimizer_state
@@ -75,7 +75,7 @@ def target_rows(model: Model, request: Request) -> int:
 
 
 def with_rows(model: Model, rows: int, request: Request, remedy: str = "") -> Model:
-    """Pad a neutral model's vocabulary with zeros, or cut its padding. `remedy` says how to keep trained rows."""
+    """Pads a neutral model's vocabulary with zeros, or cuts its padding. `remedy` says how to keep trained rows."""
     assert model.architecture is not None
     stored, real = model.weights[EMBEDDING].shape[0], model.architecture.vocab
     if rows < (real or 0):

@@ -1,4 +1,4 @@
-"""What a reader does not understand becomes tensors under `extra/`, which `Checkpoint.opaque` declares."""
+"""Turns what a reader does not understand into tensors under `extra/`, which `Checkpoint.opaque` declares."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.checkpoint import Opaque
 from ckpttool.core.errors import DamagedError
+from ckpttool.core.grouping import grouped
 from ckpttool.core.limits import NAME_LENGTH
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
@@ -32,7 +33,7 @@ UNREAD_ENTRIES = "the optimizer's file has entries that are not known"
 
 @dataclass(frozen=True)
 class Unknown:
-    """A stored value that has no role. The last three fields are those of `Opaque`."""
+    """This is a stored value that has no role. The last three fields are those of `Opaque`."""
 
     name: str
     """It must tell the rank, if the value belongs to one."""
@@ -77,14 +78,11 @@ def entries_of_ranks(
 
 
 def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
-    """They have their roles, since their values are known. But no writer can turn those into codes again.
+    """Declares torchao's moments. Their values are known, but no writer can turn those into codes again.
 
     An optimizer goes by a tensor's size, so one of each shape is opened.
     """
-    alike: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        if tensor.role in ADAM.roles:
-            alike.setdefault(tensor.shape, []).append(tensor)
+    alike = grouped((tensor for tensor in tensors if tensor.role in ADAM.roles), lambda tensor: tensor.shape)
     keys: list[str] = []
     for same in alike.values():
         with suppress(DamagedError, StopIteration):  # a broken or absent chunk is for the checks to report

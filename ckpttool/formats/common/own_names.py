@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import NO_MODEL, target_rows, with_rows
 from ckpttool.formats.plan import Request, one_sided
@@ -30,18 +31,16 @@ def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: R
     """
     stored = as_trained(stored, config) if config and stored.has_optimizer_state else stored
     config, catalog = request.config or config, request.catalog
-    names = {tensor.name for tensor in stored.tensors.values()} | stored.parameters.keys()
     found = catalog.recognise(stored.weights)
     family = family_named(config, catalog) if config else None
     if config is None or family is None or found is None:
         why = NO_MODEL
         if config:
             why = "the tensors' names follow no known table" if family else f"{config['model_type']} is no known family"
-        kept = renamed(stored, {name: unwrapped(name) for name in names})
+        kept = renamed(stored, unwrapped)
         return replace(kept, assumptions=(*kept.assumptions, f"{why}, so tensors keep their names"))
-    bare = renamed(stored, {name: found.bare(name) for name in names})
-    model = to_neutral(bare, found.naming, architecture_from(config, family))
-    head_is_stored = any((match := found.match(name)) and match[0].parts == (HEAD,) for name in stored.weights)
+    model = to_neutral(renamed(stored, found.bare), found.naming, architecture_from(config, family))
+    head_is_stored = any(found.holds(name, HEAD) for name in stored.weights)
     return _tied_as_configured(model, bool(setting(config, family, "tie_word_embeddings")), head_is_stored)
 
 
@@ -61,11 +60,11 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
 
 def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
     """Returns the target job's state dict: that of `--like`, or else of transformers' class for the family."""
-    if model.architecture is not None:
-        model = with_rows(model, _rows_of_like(request) or target_rows(model, request), request)
-    like = request.like.role("model") if request.like else {}
+    like = request.like.role(Role.MODEL) if request.like else {}
     found = request.catalog.recognise(like) if model.architecture and like else None
     if model.architecture is not None:
+        rows = (like[name].shape[0] for name in like if found and found.holds(name, EMBEDDING))
+        model = with_rows(model, next(rows, 0) or target_rows(model, request), request)
         table = found.naming if found else request.catalog.namings[naming or _in_memory(model, request.catalog)]
         model = from_neutral(model, table)
     if not like:
@@ -84,13 +83,6 @@ def under_target_names(model: Model, request: Request, naming: str | None = None
         if owner.array is not weight.array and not same_bits(owner.array, weight.array):
             raise UsageError(f"--like ties {name} to {owner.name}, and in the source they differ")
     return replace(model, tensors={weights[name].key: weights[name] for name in like} | dict(model.tensors))
-
-
-def _rows_of_like(request: Request) -> int | None:
-    like = request.like.role("model") if request.like else {}
-    found = request.catalog.recognise(like)
-    matches = ((weight, found.match(name)) for name, weight in like.items()) if found else ()
-    return next((weight.shape[0] for weight, match in matches if match and match[0].parts == (EMBEDDING,)), None)
 
 
 def _in_memory(model: Model, catalog: Catalog) -> str:

@@ -16,7 +16,7 @@ from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.agreement import missing_ranks
-from ckpttool.formats.common.opaque import Unknown, quantised_moments, as_extras
+from ckpttool.formats.common.opaque import Unknown, as_extras, quantised_moments
 from ckpttool.storage.files import File, Folder
 
 if TYPE_CHECKING:

@@ -47,13 +47,13 @@ def rng_copies(saved: Sequence[File], ranks: int, home: str = "") -> Iterator[Ou
 
 
 def rank_of(file_name: str) -> int | None:
-    """The rank that wrote a file such as `rng_state_3.pth` or `extra_state_rank_3.pt`."""
+    """Returns the rank that wrote a file such as `rng_state_3.pth` or `extra_state_rank_3.pt`."""
     match = _RANK.search(file_name)
     return RANKS.check(int(match[1]) + 1, file_name) - 1 if match else None
 
 
 def with_rank(file_name: str, rank: object) -> str:
-    """The name that another rank gives its file. A name without a rank stays as it is."""
+    """Returns the name that another rank gives its file. A name without a rank stays as it is."""
     match = _RANK.search(file_name)
     return f"{file_name[: match.start(1)]}{rank}{file_name[match.end(1) :]}" if match else file_name
 

@@ -102,7 +102,7 @@ def with_untranslated(plan: Plan, source: Checkpoint, carried: tuple[str, ...] =
 
 
 def _own_settings(source: Checkpoint) -> list[str]:
-    """Hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
+    """Names the hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
     groups = ((key, value) for key, value in source.state.other.items() if key.startswith("param_groups."))
     settings = ((key.rpartition(".")[2], number(value)) for key, value in groups)
     own = {key: value for key, value in settings if key not in BOOKKEEPING and bool(value) != (key in ON_IN_ADAMW)}

@@ -1,4 +1,4 @@
-"""PyTorch Distributed Checkpoint, as plain FSDP jobs, torchtitan, accelerate and Lightning write it."""
+"""Reads and writes PyTorch Distributed Checkpoint, as FSDP jobs, torchtitan, accelerate and Lightning use it."""
 
 from __future__ import annotations
 

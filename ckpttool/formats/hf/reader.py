@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.safetensors import read_safetensors
 from ckpttool.containers.text import read_json
-from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.checkpoint import Checkpoint, Container, by_key
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.findings import Code
+from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.fp8 import scale_faults, scales_of
+from ckpttool.formats.common.reading import Reading, missing_files, stop_at
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, SHARD, is_document
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied
 from ckpttool.mapping.ties import tied_head
@@ -25,96 +26,70 @@ from ckpttool.storage.files import File, Folder
 _READ_WITH_THE_MODEL = {"generation_config.json", "tokenizer_config.json"}
 
 
-@dataclass(frozen=True)
-class Shard:
-    file: File
-    arrays: Mapping[str, Array]
-    container: Container | None = None
-
-
 def read(place: Place, options: ReadOptions) -> Checkpoint:
-    folder = place.folder
-    entry = next((folder.files[name] for name in ENTRY_FILES if name in folder.files), None)
-    if entry is None:
-        sharded = any(map(SHARD.fullmatch, folder.files))
-        raise damaged(Code.FILE_MISSING, "is missing", folder.path_of(ENTRY_FILES[sharded]))
-    findings: list[Finding] = []
-    if entry.name.endswith(".json"):
-        index = read_json(entry)
-        shards = _indexed_shards(folder, entry, index)
-        findings += _index_faults(entry, index, shards)
-    else:
-        shards = [read_shard(entry)]
-    if CONFIG not in folder.files:
-        findings.append(Finding(Code.FILE_MISSING, "is missing", folder.path_of(CONFIG)))
-    config = read_json(folder.files[CONFIG]) if CONFIG in folder.files else None
-
+    folder, reading = place.folder, Reading(place.folder, options)
+    entry = entry_file(folder, ENTRY_FILES, missing=ENTRY_FILES[any(map(SHARD.fullmatch, folder.files))])
+    shards = _indexed_shards(reading, entry) if entry.name.endswith(".json") else [read_shard(reading, entry)]
+    config = read_config(reading, CONFIG, entry)
     for name in folder.files.keys() & _READ_WITH_THE_MODEL:
         read_json(folder.files[name])
 
-    arrays = {name: array for shard in shards for name, array in shard.arrays.items()}
+    arrays = {name: array for shard in shards for name, array in shard.items()}
     tensors = with_shared_storage_tied([Tensor(Role.MODEL, name, array) for name, array in arrays.items()])
     if config and (tie := tied_head(config, arrays.keys())):
         tensors.append(replace(next(t for t in tensors if t.name == tie.owner), name=tie.alias, alias_of=tie.owner))
     weights = {tensor.name: tensor for tensor in tensors}
-    findings += scale_faults(weights, config)
+    reading.findings += scale_faults(weights, config)
     # A scale is judged as a weight is, though its name would pass for a buffer's.
     weights |= {scale.name: replace(scale, kind=Kind.FROZEN) for scale in scales_of(weights).values() if scale}
-    described = [file for name, file in folder.files.items() if is_document(name) or file is entry]
-    return Checkpoint(
-        "hf",
-        by_key(weights.values()),
-        TrainingState(model_config=config),
-        Topology(),
-        list(dict.fromkeys([*(shard.file for shard in shards), *described])),
-        [shard.container for shard in shards if shard.container],
-        version=config.get("transformers_version") if config else None,
-        findings=tuple(findings),
-    )
+    version = config.get("transformers_version") if config else None
+    return reading.checkpoint("hf", weights.values(), TrainingState(model_config=config), Topology(), version=version)
 
 
-def read_shard(file: File) -> Shard:
-    if file.name.endswith(".safetensors"):
-        return Shard(file, read_safetensors(file).arrays)
-    saved = read_torch(file)
-    if not isinstance(saved.value, Mapping) or not all(isinstance(value, Array) for value in saved.value.values()):
+def entry_file(folder: Folder, names: Sequence[str], missing: str) -> File:
+    for name in filter(folder.files.__contains__, names):
+        return folder.files[name]
+    raise damaged(Code.FILE_MISSING, "is missing", folder.path_of(missing))
+
+
+def read_config(reading: Reading, name: str, entry: File) -> dict[str, Any] | None:
+    """Also claims the folder's other documents."""
+    files = reading.folder.files
+    reading.claim(*(file for file in files.values() if is_document(file.name) or file is entry))
+    reading.findings += missing_files(reading.folder, [name])
+    return read_json(files[name]) if name in files else None
+
+
+def read_shard(reading: Reading, file: File) -> Mapping[str, Array]:
+    reading.claim(file)
+    saved = read_safetensors(file).arrays if file.name.endswith(".safetensors") else reading.open(file).value
+    if not isinstance(saved, Mapping) or not all(isinstance(value, Array) for value in saved.values()):
         raise UnsupportedError(f"{file.path} holds more than plain tensors by name")
-    return Shard(file, saved.value, saved.records)
+    return saved
 
 
-def _indexed_shards(folder: Folder, index_file: File, index: Mapping[str, Any]) -> list[Shard]:
-    weight_map = index.get("weight_map")
+def _indexed_shards(reading: Reading, index: File) -> list[Mapping[str, Array]]:
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise damaged(Code.FILE_CORRUPT, "has no valid weight_map", index_file.path)
+        raise damaged(Code.FILE_CORRUPT, "has no valid weight_map", index.path)
     shards, faults = [], []
-    for name in sorted(set(weight_map.values())):
+    for name, held in sorted(grouped(weight_map, weight_map.__getitem__).items()):
         try:
-            shards.append(read_shard(folder.require(name)))
+            shards.append((file := reading.folder.require(name), read_shard(reading, file)))
         except DamagedError as error:
-            held = tuple(tensor for tensor, file in weight_map.items() if file == name)
-            faults += [replace(finding, tensors=finding.tensors or held) for finding in error.findings]
-    if faults:
-        raise DamagedError(*faults)
-    return shards
-
-
-def _index_faults(index_file: File, index: Mapping[str, Any], shards: list[Shard]) -> Iterator[Finding]:
-    holders: dict[str, list[File]] = {}
-    for shard in shards:
-        for name in shard.arrays:
-            holders.setdefault(name, []).append(shard.file)
-    for name, file_name in index["weight_map"].items():
-        if not any(file.path.endswith(file_name.removeprefix("./")) for file in holders.get(name, ())):
-            yield Finding(
-                Code.TENSOR_MISSING, f"lists a tensor that {file_name} does not hold", index_file.path, (name,)
-            )
+            faults += [replace(finding, tensors=finding.tensors or tuple(held)) for finding in error.findings]
+    stop_at(faults)
+    holders = collected((name, file) for file, arrays in shards for name in arrays)
+    report = reading.report
+    for name, listed in weight_map.items():
+        if not any(file.path.endswith(listed.removeprefix("./")) for file in holders.get(name, ())):
+            report(Code.TENSOR_MISSING, f"lists a tensor that {listed} does not hold", index.path, name)
     for name, files in holders.items():
         if len(files) > 1:
-            yield Finding(
-                Code.COVERAGE_OVERLAP, f"holds a tensor that {files[0].name} holds too", files[1].path, (name,)
-            )
-        elif name not in index["weight_map"]:
-            yield Finding(Code.FORMAT_REMARK, "holds a tensor that the index does not list", files[0].path, (name,))
-    counts = {int(match[2]) for shard in shards if (match := SHARD.fullmatch(shard.file.name))}
+            report(Code.COVERAGE_OVERLAP, f"holds a tensor that {files[0].name} holds too", files[1].path, name)
+        elif name not in weight_map:
+            report(Code.FORMAT_REMARK, "holds a tensor that the index does not list", files[0].path, name)
+    counts = {int(match[2]) for file, _ in shards if (match := SHARD.fullmatch(file.name))}
     if len(counts) == 1 and (count := counts.pop()) > len(shards):
-        yield Finding(Code.FORMAT_REMARK, f"names {len(shards)} files out of {count}", index_file.path)
+        report(Code.FORMAT_REMARK, f"names {len(shards)} files out of {count}", index.path)
+    return [arrays for _, arrays in shards]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.safetensors import safetensors_segments
@@ -11,6 +12,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
+from ckpttool.core.tensors import Tensor
 from ckpttool.core.units import byte_count
 from ckpttool.formats.common.neutral import require_family, with_rows
 from ckpttool.formats.hf import CONFIG
@@ -44,21 +46,19 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     model = with_rows(model, rows, request)
     family = family_of(model, request.catalog)
     stored = from_neutral(model, request.catalog.namings[family.saved], with_tied_head=False)
-    arrays = {name: weight.array for name, weight in stored.weights.items()}
-    files = [*weight_files(arrays, request), *_tokenizer_files(request)]
-    cut = (
-        {Part.WEIGHTS: Outcome(Fate.REMAPPED, f"{stored_rows - rows} padding rows left out")}
-        if rows < stored_rows
-        else {}
-    )
     config, assumptions = config_of(model, family), [*model.assumptions, f"the model is a {family.model_class}"]
     if "eos_token_id" not in config:
         assumptions.append("no eos_token_id is recorded, so that of the class or of generation_config.json applies")
-    return Plan(
-        [*files, json_file(CONFIG, config)],
-        outcomes={Part.STEP: Outcome(Fate.DROPPED), **cut},
-        assumptions=assumptions,
-    )
+    whole = folder_plan(stored.weights.values(), config, request, assumptions)
+    cut = Outcome(Fate.REMAPPED, f"{stored_rows - rows} padding rows left out")
+    return replace(whole, outcomes={**whole.outcomes, Part.WEIGHTS: cut}) if rows < stored_rows else whole
+
+
+def folder_plan(weights: Iterable[Tensor], config: Mapping[str, Any], request: Request, notes: Sequence[str]) -> Plan:
+    """Plans the files for weights that have their final names."""
+    copies = (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
+    files = [*weight_files({w.name: w.array for w in weights}, request), *copies, json_file(CONFIG, config)]
+    return Plan(files, outcomes={Part.STEP: Outcome(Fate.DROPPED)}, assumptions=notes)
 
 
 def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[OutputFile]:
@@ -81,10 +81,6 @@ def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[Outp
     }
     weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
     yield json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
-
-
-def _tokenizer_files(request: Request) -> Iterator[OutputFile]:
-    return (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
 
 
 def json_file(path: str, content: Mapping[str, Any]) -> OutputFile:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.output_files import OutputFile
-from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
-from ckpttool.formats.hf import CONFIG
-from ckpttool.formats.hf.translator import ShardSettings, json_file, weight_files
-from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.formats.hf.translator import ShardSettings, folder_plan
+from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import HEAD
 from ckpttool.mapping.hf_config import for_both_versions
 
@@ -28,10 +26,7 @@ def plan(source: Checkpoint, request: Request) -> Plan:
         config |= dict.fromkeys([key for key in keys if key in config] or keys, request.dtype.name)
     weights = source.role(Role.MODEL).values()
     is_tied = config.get("tie_word_embeddings", True)
-    arrays = {w.name: w.array for w in weights if not (is_tied and w.alias_of and w.name.endswith(HEAD))}
+    kept = [w for w in weights if not (is_tied and w.alias_of and w.name.endswith(HEAD))]
     beside = {os.path.basename(file.path): file for file in source.files}
     copied = {name: file for name, file in beside.items() if _NEEDED.fullmatch(name)} | dict(request.tokenizer_files)
-    files = [*weight_files(arrays, request), *(OutputFile.copy(name, file) for name, file in copied.items())]
-    return Plan(
-        [*files, json_file(CONFIG, config)], outcomes={Part.STEP: Outcome(Fate.DROPPED)}, assumptions=source.assumptions
-    )
+    return folder_plan(kept, config, replace(request, tokenizer_files=copied), source.assumptions)

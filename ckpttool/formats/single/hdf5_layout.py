@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -13,6 +13,16 @@ VERSION = 1
 VERSION_ATTRIBUTE = "ckpttool_version"
 DTYPE_ATTRIBUTE, ENCODING_ATTRIBUTE, CHECKSUM_ATTRIBUTE = "dtype", "encoding", "checksum_index"
 CHECKSUMS = ".crc32"
+
+
+class Seekable(io.RawIOBase):
+    """h5py reads and writes through such an object, and never opens a file itself."""
+
+    position = size = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
 
 
 def carrier(dtype: DType) -> np.dtype[Any]:
@@ -25,7 +35,3 @@ def dataset_path(key: str) -> str:
     role, _, name = key.partition("/")
     escaped = name.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")
     return f"{role}/{'%2E' if escaped == '.' else escaped}"
-
-
-def key_of(path: str) -> str:
-    return unquote(path)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from math import prod
 from typing import Any
+from urllib.parse import unquote
 
 import h5py
 import numpy as np
@@ -20,42 +20,23 @@ from ckpttool.core.arrays.lazy import Stored
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import DamagedError, NotACheckpointError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
-from ckpttool.core.limits import (
-    CHUNK_BYTES,
-    INFLATED_BYTES,
-    NESTING,
-    REPEATED_BYTES,
-    TENSORS,
-    Allowance,
-    check_shape,
-)
+from ckpttool.core.limits import CHUNK_BYTES, INFLATED_BYTES, NESTING, REPEATED_BYTES, TENSORS, Allowance, check_shape
 from ckpttool.formats.single import NOTES
 from ckpttool.formats.single import hdf5_layout as layout
 
-
-@dataclass(frozen=True)
-class Hdf5:
-    arrays: dict[str, Stored]
-    notes: bytes | None
-
-    @property
-    def records(self) -> list[Record]:
-        return [array.record for array in self.arrays.values()]
+Contents = tuple[dict[str, Stored], bytes | None]
+"""The arrays by key, and the notes."""
 
 
-class _FileObject(io.RawIOBase):
+class _FileObject(layout.Seekable):
     def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.size)[whence]
-        return self._position
+        self._source, self.size = source, source.size
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer)[: max(0, self._source.size - self._position)]
+        view = memoryview(buffer)[: max(0, self._source.size - self.position)]
         if len(view):
-            self._source.read_into(self._position, view)
-        self._position += len(view)
+            self._source.read_into(self.position, view)
+        self.position += len(view)
         return len(view)
 
 
@@ -83,7 +64,7 @@ class _Repacked:
         buffer[:] = b"".join(part.tobytes() for part in parts)[skip : skip + len(buffer)]
 
 
-def read_hdf5(source: Source) -> Hdf5:
+def read_hdf5(source: Source) -> Contents:
     try:
         with ExitStack() as closing:
             found = _read(closing.enter_context(h5py.File(_FileObject(source), "r")), source, user := _User())
@@ -97,7 +78,7 @@ def read_hdf5(source: Source) -> Hdf5:
         raise damaged(code, f"is not a valid HDF5 file: {error}", source.path) from error
 
 
-def _read(file: Any, source: Source, user: _User) -> Hdf5:
+def _read(file: Any, source: Source, user: _User) -> Contents:
     version = file.attrs.get(layout.VERSION_ATTRIBUTE)
     if version is not None and version > layout.VERSION:
         raise UnsupportedError(f"{source.path} was written by a newer ckpttool (layout {version}); upgrade")
@@ -112,8 +93,8 @@ def _read(file: Any, source: Source, user: _User) -> Hdf5:
         checksums = table[()].tolist()
     if not datasets and version is None:
         raise NotACheckpointError(f"{source.path} is an HDF5 file with no datasets")
-    arrays = {layout.key_of(path): _array(dataset, source, checksums, user) for path, dataset in datasets.items()}
-    return Hdf5(arrays, file.attrs.get(NOTES))
+    arrays = {unquote(path): _array(dataset, source, checksums, user) for path, dataset in datasets.items()}
+    return arrays, file.attrs.get(NOTES)
 
 
 def _check_links(file: Any, path: str) -> None:

@@ -6,7 +6,6 @@ streams the tensors into that room, as it does for any other format.
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,25 +20,20 @@ from ckpttool.formats.single import hdf5_layout as layout
 _PAGE, _ALIGNMENT = 1024, 64
 
 
-class _SparseFile(io.RawIOBase):
+class _SparseFile(layout.Seekable):
     """Keeps what is written to it, and spends nothing on the gaps."""
 
     def __init__(self) -> None:
         self._pages: dict[int, bytearray] = {}
-        self._position = self.size = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
 
     def truncate(self, size: int | None = None) -> int:
-        self.size = self._position if size is None else size
+        self.size = self.position if size is None else size
         return self.size
 
     def write(self, data: Any) -> int:
         for page, in_page, in_data in self._spread(len(data)):
             self._pages.setdefault(page, bytearray(_PAGE))[in_page] = data[in_data]
-        self.size = max(self.size, self._position)
+        self.size = max(self.size, self.position)
         return len(data)
 
     def readinto(self, buffer: Any) -> int:
@@ -52,8 +46,8 @@ class _SparseFile(io.RawIOBase):
         return self.read(stop - start) or b""
 
     def _spread(self, length: int) -> list[tuple[int, slice, slice]]:
-        start, stop = self._position, self._position + length
-        self._position = stop
+        start, stop = self.position, self.position + length
+        self.position = stop
         pages = range(start // _PAGE, -(-stop // _PAGE))
         parts = [(page, max(start, page * _PAGE), min(stop, (page + 1) * _PAGE)) for page in pages]
         return [(n, slice(a - n * _PAGE, b - n * _PAGE), slice(a - start, b - start)) for n, a, b in parts]

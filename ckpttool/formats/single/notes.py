@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.nesting import parse_json
@@ -20,14 +20,6 @@ from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.common.json_state import from_json
 
 VERSION = 1
-
-
-@dataclass(frozen=True)
-class Noted:
-    tensors: dict[str, Tensor]
-    state: TrainingState
-    names_from: str | None
-    opaque: tuple[Opaque, ...]
 
 
 def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
@@ -62,7 +54,9 @@ def _marks(tensor: Tensor) -> dict[str, Any]:
     return {name: mark for name, mark in marks.items() if mark is not None}
 
 
-def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Noted:
+def with_notes(bare: Checkpoint, arrays: Mapping[str, Array], text: str | bytes) -> Checkpoint:
+    """Fills a checkpoint that has only its file."""
+    path = bare.files[0].path
     try:
         notes = parse_json(text, path)
         if notes["version"] > VERSION:
@@ -89,7 +83,9 @@ def with_notes(arrays: Mapping[str, Array], text: str | bytes, path: str) -> Not
             for own in notes.get("opaque", ())
             if (kept := tuple(key for key in own["keys"] if key in tensors))
         )
-        return Noted(_with_tied_replicas(tensors), state, notes["names_from"], opaque)
+        return replace(
+            bare, tensors=_with_tied_replicas(tensors), state=state, names_from=notes["names_from"], opaque=opaque
+        )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(Code.FILE_CORRUPT, f"its ckpttool notes are damaged: {error}", path) from error
 

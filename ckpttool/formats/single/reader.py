@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.safetensors import Safetensors, read_safetensors
@@ -32,13 +33,13 @@ def read(format: str, place: Place, options: ReadOptions) -> Checkpoint:
     if format == HDF5:
         from ckpttool.formats.single.hdf5_read import read_hdf5
 
-        found = read_hdf5(file)
-        return _from_keys(format, file, found.arrays, found.notes, [lambda: found.records])
+        arrays, notes = read_hdf5(file)
+        return _from_keys(format, file, arrays, notes, [lambda: [array.record for array in arrays.values()]])
     return from_torch(file, read_torch(file), options)
 
 
 def from_safetensors(file: File, image: Safetensors) -> Checkpoint:
-    return _from_keys(SAFETENSORS, file, image.arrays, image.metadata.get(NOTES))
+    return _from_keys(SAFETENSORS, file, image.arrays, image.metadata.get(NOTES), ())
 
 
 def from_torch(file: File, saved: TorchFile, options: ReadOptions) -> Checkpoint:
@@ -46,21 +47,10 @@ def from_torch(file: File, saved: TorchFile, options: ReadOptions) -> Checkpoint
     if NOTES in saved.named_records or _has_role_keys(saved.value):
         notes = checked_bytes(saved.named_records[NOTES]) if NOTES in saved.named_records else None
         return _from_keys(TORCH, file, saved.value, notes, [saved.records])
-    meaning = interpret(flattened(saved.value), options, in_module_order=True)
-    if not meaning.tensors:
+    found = interpret(flattened(saved.value), options, in_module_order=True).checkpoint
+    if not found.tensors:
         raise NotACheckpointError(f"{file.path} is a torch file, but holds no tensor that ckpttool can find")
-    return Checkpoint(
-        TORCH,
-        meaning.tensors,
-        meaning.state,
-        Topology(),
-        [file],
-        [saved.records],
-        findings=meaning.findings,
-        assumptions=meaning.assumptions,
-        unresolved=meaning.unresolved,
-        opaque=meaning.opaque,
-    )
+    return replace(found, format=TORCH, files=[file], containers=[saved.records])
 
 
 def _has_role_keys(value: Any) -> bool:
@@ -71,27 +61,11 @@ def _has_role_keys(value: Any) -> bool:
 
 
 def _from_keys(
-    format: str,
-    file: File,
-    arrays: Mapping[str, Array],
-    notes: str | bytes | None,
-    containers: Sequence[Container] = (),
+    format: str, file: File, arrays: Mapping[str, Array], notes: str | bytes | None, containers: Sequence[Container]
 ) -> Checkpoint:
+    bare = Checkpoint(format, {}, TrainingState(), Topology(), [file], containers)
     if notes is not None:
-        noted = with_notes(arrays, notes, file.path)
-        return Checkpoint(
-            format,
-            noted.tensors,
-            noted.state,
-            Topology(),
-            [file],
-            containers,
-            names_from=noted.names_from,
-            opaque=noted.opaque,
-        )
+        return with_notes(bare, arrays, notes)
     keyed = _has_role_keys(arrays)
-    tensors = []
-    for key, array in arrays.items():
-        role, _, name = key.partition("/") if keyed else (Role.MODEL, "", key)
-        tensors.append(Tensor(role, name, array))
-    return Checkpoint(format, by_key(tensors), TrainingState(), Topology(), [file], containers)
+    names = (key.partition("/") if keyed else (Role.MODEL, "", key) for key in arrays)
+    return replace(bare, tensors=by_key(Tensor(r, n, a) for (r, _, n), a in zip(names, arrays.values(), strict=True)))

@@ -27,6 +27,7 @@ from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.agreement import disagreements, missing_ranks
 from ckpttool.formats.common.given_order import minding_order
 from ckpttool.formats.common.opaque import Unknown, as_extras
+from ckpttool.formats.common.reading import stop_at
 from ckpttool.formats.common.trainer_files import NUMPY_FILES, PROGRESS, rank_of, with_rank
 from ckpttool.formats.single.reader import from_safetensors, from_torch
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened, joined
@@ -57,7 +58,7 @@ def read_state_file(name: str, file: File, options: ReadOptions) -> Checkpoint:
     if is_torch_file(file) and any(isinstance(leaf, Array) for leaf in leaves.values()):
         return minding_order(partial(from_torch, file, saved), options)
     # An optimizer that has no tensors, as before its first step.
-    return replace(as_container(name, file, saved), state=interpret(leaves, options).state)
+    return replace(as_container(name, file, saved), state=interpret(leaves, options).checkpoint.state)
 
 
 def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpoint:
@@ -69,22 +70,19 @@ def read_rank_files(name: str, files: Sequence[File], folder: Folder) -> Checkpo
             by_rank[rank_of(file.name) or 0] = read_as_state(name.replace("*", str(rank_of(file.name))), file)
         except DamagedError as error:
             faults += error.findings
-    if faults:
-        raise DamagedError(*faults)
-    each = [by_rank[rank] for rank in sorted(by_rank)]
+    stop_at(faults)
+    by_rank = dict(sorted(by_rank.items()))
+    each = list(by_rank.values())
     steps = {own.files[0].path: own.state.step for own in each}
     tensors = by_key(tensor for own in each for tensor in own.tensors.values())
     has_optimizer = any(".state." in f".{tensor.name}" and tensor.dtype.is_float for tensor in tensors.values())
     shards = tuple(key for key, tensor in tensors.items() if tensor.dtype.is_float and tensor.array.size > 1)
     why = f"each rank has tensors of its own in {name}"
+    per_rank = {f"{name} {rank}": {**own.state.per_rank, **own.state.other} for rank, own in by_rank.items()}
     state = replace(
         each[0].state,
-        rng={f"rank_{rank}": own.state.rng for rank, own in sorted(by_rank.items()) if own.state.rng} or None,
-        per_rank={
-            f"{name} {rank}": theirs
-            for rank, own in sorted(by_rank.items())
-            if (theirs := {**own.state.per_rank, **own.state.other})
-        },
+        rng={f"rank_{rank}": own.state.rng for rank, own in by_rank.items() if own.state.rng} or None,
+        per_rank={key: own for key, own in per_rank.items() if own},
         other={},
     )
     return Checkpoint(

@@ -1,1 +1,1 @@
-"""Meaning for a nested state dict, as DCP and `torch.save` store one: its keys are the user's own."""
+"""Interprets a nested state dict, as DCP and `torch.save` store one. Its keys are the user's own."""

@@ -1,4 +1,4 @@
-"""A nested state dict as leaves under their paths, opened exactly as far as DCP opens one."""
+"""Lists the leaves of a nested state dict under their paths. It is opened exactly as far as DCP opens one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class Renamed(str):
-    """The last part of a path whose dotted name an earlier leaf has, as the keys 1 and "1" give."""
+    """This is the last part of a path whose dotted name an earlier leaf has, as the keys 1 and "1" give."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Give each leaf of a state dict its role. A tensor that has none goes under `extra/`, and is declared opaque."""
+"""Gives each leaf of a state dict its role. A tensor that has none goes under `extra/`, and is declared opaque."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.pickle.walk import holds_tensors, is_tensor_object, subclass_name, tensors_in
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tile
-from ckpttool.core.checkpoint import Opaque, by_key
-from ckpttool.core.findings import Finding, some_of
+from ckpttool.core.checkpoint import Checkpoint, Opaque, by_key
+from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
-from ckpttool.core.state import Part, TrainingState
+from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.base import ReadOptions
-from ckpttool.formats.common.opaque import Unknown, quantised_moments, as_extras
+from ckpttool.formats.common.opaque import Unknown, as_extras, quantised_moments
 from ckpttool.formats.state_dict.flatten import KeyPath, Renamed, joined
 from ckpttool.formats.state_dict.moments import Moments
 from ckpttool.formats.state_dict.numbered import names_by_shape, stated_names
@@ -39,17 +39,13 @@ _NO_ROLE = "the state dict holds tensors that are neither the model's nor an opt
 
 @dataclass(frozen=True)
 class Meaning:
-    tensors: dict[str, Tensor]
+    checkpoint: Checkpoint
+    """It has no format and no files yet."""
     keys: Mapping[KeyPath, str]
     """The key of the tensor at each path."""
     owners: Mapping[KeyPath, str]
     """The parameter that each leaf of an optimizer's state belongs to."""
-    state: TrainingState
     step_counters: Mapping[str, Array]
-    findings: tuple[Finding, ...]
-    assumptions: tuple[str, ...]
-    unresolved: bool
-    opaque: tuple[Opaque, ...] = ()
 
 
 def interpret(
@@ -97,22 +93,24 @@ def interpret(
     opaque += _declared(extras, moments.unknown)
     opaque += quantised_moments(moments.tensors.values()) if options.resolve else ()
     state = training_state({path: _outline(v) if path in inside else v for path, v in remainder.items()})
-    remarks = (*_other_models(weight_paths, extras), *_renamed(leaves), *_several(optimizers))
-    return Meaning(
+    remarks = _remarks(leaves, weight_paths, extras, optimizers)
+    checkpoint = Checkpoint(
+        "",
         by_key([*tied.weights, *moments.tensors.values(), *extras.values(), *nested]),
-        keys | {path: tensor.key for path, tensor in extras.items()},
-        moments.owners,
         replace(state, parameters=moments.parameters, other={**state.other, **moments.other}),
-        moments.step_counters,
-        (*tied.findings, *moments.faults(), *group_remarks(g for o in optimizers for g in o.groups.values())),
-        (*remarks, *dict.fromkeys(moments.assumptions), *([tied.assumed] if tied.assumed else [])),
+        Topology(),
+        files=(),
+        findings=(*tied.findings, *moments.faults(), *group_remarks(g for o in optimizers for g in o.groups.values())),
+        assumptions=(*remarks, *dict.fromkeys(moments.assumptions), *filter(None, [tied.assumed])),
         unresolved=tied.assumed is not None,
         opaque=opaque,
     )
+    keys |= {path: tensor.key for path, tensor in extras.items()}
+    return Meaning(checkpoint, keys, moments.owners, moments.step_counters)
 
 
 def _declared(extras: Mapping[KeyPath, Tensor], of_optimizers: Mapping[KeyPath, str]) -> tuple[Opaque, ...]:
-    """All but a recorded loss or score, which nothing resumes from and which may well be infinite."""
+    """Declares all extras but a recorded loss or score, which nothing resumes from and which may be infinite."""
     kept = (p for p, t in extras.items() if p in of_optimizers or t.array.size != 1 or not _METRIC.search(t.name))
     keys = collected((of_optimizers.get(path, _NO_ROLE), extras[path].key) for path in kept)
     return tuple(Opaque((*own,), why, None if why == _NO_ROLE else Part.OPTIMIZER, True) for why, own in keys.items())
@@ -121,7 +119,7 @@ def _declared(extras: Mapping[KeyPath, Tensor], of_optimizers: Mapping[KeyPath, 
 def _inside_objects(
     leaves: Mapping[KeyPath, Any], of_optimizers: Mapping[KeyPath, str], models: Collection[KeyPath]
 ) -> dict[KeyPath, Unknown]:
-    """Leaves that are no tensors and hold some, as a tuple or a pickled module does; and an optimizer's own numbers."""
+    """Finds the leaves that hold tensors, as a tuple or a pickled module does, and an optimizer's own numbers."""
     found = {}
     for path, value in leaves.items():
         if path in of_optimizers:
@@ -143,14 +141,8 @@ def _in_groups(settings: Mapping[str, Any]) -> Iterator[Unknown]:
 
 
 def _outline(value: Any) -> Any:
-    """A value without its tensors, which are compared as extras."""
+    """Returns a value without its tensors, which are compared as extras."""
     return plain(value, lambda array: list(array.shape))
-
-
-def _several(optimizers: Sequence[Optimizer]) -> Iterator[str]:
-    if len(optimizers) > 1:
-        places = some_of([joined(optimizer.container) for optimizer in optimizers])
-        yield f"there are {len(optimizers)} optimizers ({places}); in another format they become groups of one"
 
 
 def _weight_paths(arrays: Mapping[KeyPath, Array], optimized: Collection[str]) -> dict[str, KeyPath]:
@@ -180,15 +172,17 @@ def _is_copy(container: KeyPath) -> bool:
     return any(_COPY_OF_MODEL.search(str(part)) for part in container)
 
 
-def _other_models(weights: Mapping[str, KeyPath], extras: Mapping[KeyPath, Tensor]) -> Iterator[str]:
-    """Only one state dict can be the model, and the choice decides what is judged and exported."""
+def _remarks(
+    paths: Iterable[KeyPath], weights: Mapping[str, KeyPath], extras: Iterable[KeyPath], optimizers: Sequence[Optimizer]
+) -> Iterator[str]:
+    # Only one state dict can be the model, and the choice decides what is judged and exported.
     others = dict.fromkeys(joined(path[:-1]) for path in extras if _PARAMETER.search(str(path[-1])) and path[:-1])
     if others and weights:
         own = joined(min(weights.values(), key=len)[:-1]) or "the top level"
         fate = "which an export of the weights leaves out"
-        yield f"the model is under {own}; the weights under {some_of(list(others))} are extras, {fate}"
-
-
-def _renamed(paths: Iterable[KeyPath]) -> Iterator[str]:
+        yield f"the model is under {own}; the weights under {some_of(others)} are extras, {fate}"
     if names := [joined(path) for path in paths if path and isinstance(path[-1], Renamed)]:
         yield f"entries of the state dict would have the same name, so the later ones are {some_of(names)}"
+    if len(optimizers) > 1:
+        places = some_of(joined(optimizer.container) for optimizer in optimizers)
+        yield f"there are {len(optimizers)} optimizers ({places}); in another format they become groups of one"

@@ -1,4 +1,4 @@
-"""Collect the optimizers' tensors under the names of their weights, and note the fields that are not understood."""
+"""Collects the optimizers' tensors under the names of their weights, and notes the fields that are not understood."""
 
 from __future__ import annotations
 

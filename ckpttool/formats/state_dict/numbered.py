@@ -1,4 +1,4 @@
-"""Names for the numbered parameters of raw `optimizer.state_dict()`s. They are given only where one choice fits."""
+"""Names the numbered parameters of a raw `optimizer.state_dict()`, but only where one choice fits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_GROUPS = 16
 
 
 def stated_names(optimizers: Sequence[Optimizer], order: Sequence[str] | None) -> list[Names]:
-    """From `param_names`, or else from `order`, which lists one optimizer's parameters after another's."""
+    """Reads `param_names`, or else `order`, which lists one optimizer's parameters after another's."""
     names = [_recorded(optimizer) for optimizer in optimizers]
     unnamed = {at: o.numbers for at, o in enumerate(optimizers) if o.numbers and not names[at]}
     if not (order and unnamed):
@@ -73,7 +73,7 @@ def _only_order(groups: Sequence[Sequence[Shape]], weights: Mapping[str, Shape])
 
 
 def placings(shapes: Sequence[Shape | None], weights: Mapping[str, Shape]) -> set[tuple[str, ...]]:
-    """The first and the last way to find `shapes` in order among `weights`, of which some may be frozen.
+    """Returns the first and the last way to find `shapes` in order among `weights`, of which some may be frozen.
 
     If those two are the same, there is no other. None stands for any shape.
     """
@@ -83,7 +83,7 @@ def placings(shapes: Sequence[Shape | None], weights: Mapping[str, Shape]) -> se
 
 
 def _shapes(optimizer: Optimizer, numbers: Sequence[str], leaves: Mapping[KeyPath, Any]) -> dict[str, Shape]:
-    """Of the parameters whose state shows one."""
+    """Returns the shape of each parameter whose state shows one."""
     found = {}
     for number in numbers:
         fields = {name.rpartition(".")[2]: leaves[path] for name, path in optimizer.state.get(number, {}).items()}

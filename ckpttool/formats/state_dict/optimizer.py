@@ -1,4 +1,4 @@
-"""Find torch optimizers in a state dict: `<container>/state/<parameter>/<field>` and `<container>/param_groups`.
+"""Finds torch optimizers in a state dict: `<container>/state/<parameter>/<field>` and `<container>/param_groups`.
 
 With a flattened optimizer the same parts are joined by dots, and each parameter has a group of its own.
 """
@@ -27,14 +27,14 @@ class Optimizer:
     paths: set[KeyPath] = field(default_factory=set)
 
     def members(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        """Each parameter that the optimizer holds, in its order, with its group."""
+        """Yields each parameter that the optimizer holds, in its order, with its group."""
         for label, group in self.groups.items():
             for name in group.get("params", [label]):
                 yield str(name), group
 
     @cached_property
     def numbers(self) -> list[str]:
-        """The members, if they are all numbers."""
+        """Returns the members, if they are all numbers."""
         names = [name for name, _ in self.members()]
         return names if all(name.isdecimal() for name in names) else []
 
@@ -77,7 +77,7 @@ def _with_nested_fields(optimizer: Optimizer) -> dict[str, dict[str, KeyPath]]:
 
 
 def split_path(path: KeyPath) -> tuple[KeyPath, str, str, str] | None:
-    """The optimizer's container, the section, the parameter or group, and the field."""
+    """Returns the optimizer's container, the section, the parameter or group, and the field."""
     for depth in reversed(range(len(path) - 2)):
         if path[depth] == "param_groups":
             return path[:depth], "param_groups", str(path[depth + 1]), joined(path[depth + 2 :])

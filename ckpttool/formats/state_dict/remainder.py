@@ -1,4 +1,4 @@
-"""The leaves of a state dict that are neither weights nor optimizer state, told apart by their usual names."""
+"""Sorts the leaves of a state dict that are neither weights nor optimizer state, by their usual names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.state import TrainingState
+from ckpttool.core.state import Part, TrainingState
 from ckpttool.engine.fetch import number
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 
@@ -32,8 +32,12 @@ def is_dataloader(path: KeyPath) -> bool:
     return _under(_DATALOADER, path)
 
 
+def part_of(path: KeyPath) -> Part | None:
+    return Part.DATA if is_dataloader(path) else Part.RNG if is_rng(path) else None
+
+
 def is_scheduler(path: KeyPath) -> bool:
-    """Whether a leaf lies inside a scheduler's state."""
+    """Says whether a leaf lies inside a scheduler's state."""
     return _under(_SCHEDULER, path[:-1])
 
 
@@ -47,7 +51,7 @@ def owning_rank(path: KeyPath) -> int | None:
 
 
 def is_training_state(path: KeyPath, array: Array) -> bool:
-    """Whether a tensor is a counter, or part of the RNG's, the scheduler's or a dataloader's state."""
+    """Says whether a tensor is a counter, or part of the RNG's, the scheduler's or a dataloader's state."""
     is_counter = array.size == 1 and path[-1] in (*STEP_NAMES, *_SAMPLE_NAMES)
     is_generator = is_rng(path) and not array.dtype.is_float
     return is_counter or is_generator or is_dataloader(path[:-1]) or is_scheduler(path)
@@ -77,7 +81,7 @@ def training_state(leaves: Mapping[KeyPath, Any]) -> TrainingState:
 
 
 def _take_counter(leaves: dict[KeyPath, Any], names: tuple[str, ...]) -> int | None:
-    """Remove and return the counter nearest the top."""
+    """Removes and returns the counter nearest the top."""
     found = [path for path in leaves if path and path[-1] in names and not is_dataloader(path)]
     for path in sorted(found, key=lambda path: (len(path), names.index(path[-1]))):
         value = number(leaves[path])

@@ -1,4 +1,4 @@
-"""Recognise tied weights, which a state dict lists under each of their names."""
+"""Recognises tied weights, which a state dict lists under each of their names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`--like` from DCP to DCP: the source's values under the keys of another job.
+"""Puts the source's values under the keys of another job, for `--like` from DCP to DCP.
 
 Two jobs may differ in wrappers such as `_orig_mod.`, in their containers' names, and in whether the optimizer is
 flattened. Each of the job's keys is matched with the source's by what it stands for.
@@ -26,9 +26,9 @@ from ckpttool.formats.state_dict.optimizer import Optimizer, find_optimizers, sp
 from ckpttool.formats.state_dict.remainder import (
     STEP_NAMES,
     is_dataloader,
-    is_rng,
     is_scheduler,
     owning_rank,
+    part_of,
     scheduler_depth,
 )
 from ckpttool.mapping.wrappers import unwrapped
@@ -43,7 +43,7 @@ class NotOnlyKeysError(Exception):
 
 @dataclass(frozen=True)
 class Value:
-    """Content that is written anew, and not copied."""
+    """This content is written anew, and not copied."""
 
     value: Any
 
@@ -53,11 +53,11 @@ Contents = dict[StoredKey, StoredKey | Value]
 
 
 class _Side:
-    """The keys of one checkpoint, by what they stand for."""
+    """Sorts the keys of one checkpoint by what they stand for."""
 
     def __init__(self, keys: Sequence[StoredKey]) -> None:
         self.by_path = {key.path: key for key in keys}
-        self.values = {k.path: k.store.arrays[k.key] if k.key in k.store.arrays else k.store.value(k.key) for k in keys}
+        self.values = {key.path: key.content for key in keys}
         if any(path[-1] == "param_groups" for path in self.values):
             raise NotOnlyKeysError  # older torch saves all groups as one value
         self.optimizers = sorted(find_optimizers(self.values), key=lambda optimizer: joined(optimizer.container))
@@ -72,21 +72,21 @@ class _Side:
     def _meaning(self, key: StoredKey) -> tuple[Hashable, ...]:
         """It starts with the part of a resume that the key belongs to, if that is known."""
         path = key.path
-        if key.tensor and key.tensor.startswith(f"{Role.MODEL}/"):
-            return Part.WEIGHTS, unwrapped(key.tensor.partition("/")[2])
+        if key.weight is not None:
+            return Part.WEIGHTS, unwrapped(key.weight)
         if key.parameter is not None:
             return Part.OPTIMIZER, unwrapped(key.parameter), self._fields.get(path, path[-1])
         if path == self._step:
             return (Part.STEP,)
         if is_scheduler(path):
             return Part.SCHEDULER, path[scheduler_depth(path) :]
-        return Part.DATA if is_dataloader(path) else Part.RNG if is_rng(path) else None, unwrapped(joined(path))
+        return part_of(path), unwrapped(joined(path))
 
     def of(self, part: Part) -> set[tuple[Hashable, ...]]:
         return {meaning for meaning in self.meanings.values() if meaning[0] is part}
 
     def members(self, optimizer: Optimizer, label: str) -> list[str]:
-        """A group's parameters, by the bare names of their weights."""
+        """Returns a group's parameters, by the bare names of their weights."""
         names = []
         for stored in map(str, optimizer.groups[label].get("params", [label])):
             path = next(iter(optimizer.state.get(stored, {}).values()), None)
@@ -171,7 +171,7 @@ def _account_for_the_rest(ours: _Side, theirs: _Side, contents: Contents, draft:
             contents[key] = key
         elif isinstance(part, Part) and (part is not Part.SCHEDULER or not str(path[-1]).startswith("_")):
             draft.dropped("--like has no key for it", part)
-        elif key.key in key.store.arrays:
+        elif key.is_tensor:
             lost_tensors.append(key.key)
         else:
             left_out.append(key.key)

@@ -1,4 +1,4 @@
-"""The shape of a target job's state dict: from a checkpoint that the job saved, or the usual one."""
+"""Describes how a target job nests its state dict: as in a checkpoint that it saved, or in the usual way."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
     native: Native = like.native
     if like.dialect == "lightning":
         raise UnsupportedError("a Lightning folder cannot be made from another format: its loop state is its own")
-    weight = next((key for key in native.keys if key.tensor and key.tensor.startswith("model/")), None)
-    values = opened({key.path: key.store.value(key.key) for key in native.keys if key.key not in key.store.arrays})
+    weight = next((key for key in native.keys if key.weight is not None), None)
+    values = opened({key.path: key.content for key in native.keys if not key.is_tensor})
     steps = [key.path for key in native.keys if key.path[-1] in STEP_NAMES and key.parameter is None]
     template = replace(
         usual,

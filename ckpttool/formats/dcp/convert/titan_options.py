@@ -1,4 +1,4 @@
-"""What each release of torchtitan calls the options that a resumed job needs."""
+"""Lists what each release of torchtitan calls the options that a resumed job needs."""
 
 from __future__ import annotations
 

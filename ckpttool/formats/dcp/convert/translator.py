@@ -1,4 +1,4 @@
-"""A DCP run to and from the neutral form. The target is a plain FSDP job, torchtitan, or the job of `--like`."""
+"""Translates a DCP run to and from the neutral form, for a plain FSDP job, torchtitan, or the job of `--like`."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def _data_position(draft: Draft[Settings], counters: Counters, template: Templat
 
 
 def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
-    """What the job's model must be set to, since its checkpoint records none of it."""
+    """Says what the job's model must be set to, since its checkpoint records none of it."""
     architecture, size = require_family(model, "torchtitan"), dimensions_of(model)
     unusual = sorted(size.features) + [architecture.activation] * (architecture.activation != "silu")
     if architecture.heads * architecture.head_dim != size.hidden:

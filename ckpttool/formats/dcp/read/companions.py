@@ -1,4 +1,4 @@
-"""The files that accelerate, Lightning and a transformers Trainer save beside their DCP stores."""
+"""Reads the files that accelerate, Lightning and a transformers Trainer save beside their DCP stores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DCP's unconsolidated safetensors shards: weights only, with each chunk's offsets in its file's header.
+"""Reads and writes DCP's unconsolidated safetensors shards. They hold weights, with offsets in each file's header.
 
 Nothing records a global shape. It is taken to be the furthest corner of any chunk.
 """
@@ -35,7 +35,7 @@ _OFFSETS = "DCP_SHARDING_INFO"
 
 
 def shard_files(folder: Folder) -> dict[tuple[int, int, int], File]:
-    """By rank, part and number of parts."""
+    """Returns the files by rank, part and number of parts."""
     matches = ((HF_SHARD.fullmatch(name), file) for name, file in folder.files.items())
     return {(int(match[1]) - 1, int(match[2]), int(match[3])): file for match, file in matches if match}
 

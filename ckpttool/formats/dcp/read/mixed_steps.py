@@ -1,4 +1,4 @@
-"""Data files from different saves, as far as the step counters tell.
+"""Finds data files from different saves, as far as the step counters tell.
 
 DCP stores each counter once, in whichever rank's file had least to write. So a stale file holds a few counters that lag
 and no other. A parameter that went unused lags too, but has no reason to share its file with the others that did.
@@ -22,7 +22,7 @@ _JOB_COUNTER = re.compile(r"(\w+\.)?(global_)?step|.*sched\w*\.(\d+\.)?last_epoc
 
 
 def mixed_steps(meaning: Meaning, stores: Collection[Store]) -> Iterator[Finding]:
-    steps = {name: meaning.state.parameters[name].step or 0 for name in meaning.step_counters}
+    steps = {name: meaning.checkpoint.state.parameters[name].step or 0 for name in meaning.step_counters}
     newest = max(steps.values(), default=0)
     behind = tuple(name for name, step in steps.items() if step != newest)
     old = much_older(file for store in stores for file in store.files)
@@ -35,7 +35,7 @@ def mixed_steps(meaning: Meaning, stores: Collection[Store]) -> Iterator[Finding
     if all(steps[name] == step_of[path] for path, names in by_file.items() for name in names):
         # Under expert parallelism, an expert that got no tokens does have a file to itself.
         if _is_no_accident(by_file, lagging) and not all(map(_EXPERT.search, behind)):
-            current_first = sorted(step_of.items(), key=lambda item: item[1] != meaning.state.step)
+            current_first = sorted(step_of.items(), key=lambda item: item[1] != meaning.checkpoint.state.step)
             yield from disagreements("optimizer step", dict(current_first))
             return
         if old.keys() >= set(lagging):
@@ -54,7 +54,7 @@ def _is_no_accident(by_file: Mapping[str, list[str]], lagging: list[str]) -> boo
 
 
 def _job_counters(stores: Collection[Store]) -> dict[str, int]:
-    """The trainer's or the scheduler's step, by the file that holds it."""
+    """Returns the trainer's or the scheduler's step, by the file that holds it."""
     counters: dict[str, int] = {}
     for store in stores:
         for key in filter(_JOB_COUNTER.fullmatch, store.value_keys):

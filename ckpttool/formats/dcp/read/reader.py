@@ -1,4 +1,4 @@
-"""Read a DCP checkpoint, with the files that accelerate and Lightning keep beside it."""
+"""Reads a DCP checkpoint, with the files that accelerate and Lightning keep beside it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import Topology
-from ckpttool.core.tensors import Kind
+from ckpttool.core.tensors import Kind, Role
 from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import disagreements
@@ -32,13 +32,27 @@ _USUAL_CONTAINER = re.compile(r"(optim(?:izer)?)\.((?:state|param_groups)\..+)|(
 
 @dataclass(frozen=True)
 class StoredKey:
-    """One key of one store, and what it is to the run."""
+    """This is one key of one store, with what it is to the run."""
 
     store: Store
     key: str
     path: KeyPath
     tensor: str | None
     parameter: str | None
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.key in self.store.arrays
+
+    @property
+    def content(self) -> Any:
+        return self.store.arrays[self.key] if self.is_tensor else self.store.value(self.key)
+
+    @property
+    def weight(self) -> str | None:
+        """Names the weight that is stored under this key, if one is."""
+        role, _, name = (self.tensor or "").partition("/")
+        return name if role == Role.MODEL else None
 
 
 @dataclass(frozen=True)
@@ -72,19 +86,19 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         for key, path in paths[prefix].items()
     ]
 
-    state = replace(meaning.state, model_config=companions.model_config)
-    steps = {parameter.step for parameter in state.parameters.values() if parameter.step is not None}
-    if state.step is None and companions.dialect == "accelerate" and steps:
-        state = replace(state, step=max(steps))  # accelerate leaves counting steps to the optimizer
+    found = meaning.checkpoint
+    state = replace(found.state, model_config=companions.model_config)
+    if state.step is None and companions.dialect == "accelerate":
+        state = replace(state, step=state.updates)  # accelerate leaves counting steps to the optimizer
     titan = ("train_state", "step") in leaves or any(path[0] == "tok_embeddings.weight" for path in leaves)
     first = next(iter(stores.values()))
-    tensors = list(meaning.tensors.values())
+    tensors = list(found.tensors.values())
     if any(UNLISTED in finding.message for finding in reading.findings):
         # With data that the index does not list, a parameter without optimizer state is not taken for frozen.
         tensors = [replace(t, kind=Kind.TRAINED) if t.kind is Kind.FROZEN else t for t in tensors]
-    reading.findings += (*meaning.findings, *mixed_steps(meaning, stores.values()))
-    reading.assume(*meaning.assumptions)
-    reading.unresolved, reading.opaque = meaning.unresolved, list(meaning.opaque)
+    reading.findings += (*found.findings, *mixed_steps(meaning, stores.values()))
+    reading.assume(*found.assumptions)
+    reading.unresolved, reading.opaque = found.unresolved, list(found.opaque)
     topology = Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks)
     dialect, version = companions.dialect or ("torchtitan" if titan else None), first.attributes.get("version")
     native = Native(stores, keys, companions)
@@ -92,20 +106,18 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
 
 
 def _paths(store: Store) -> dict[str, KeyPath]:
-    """Each key's path in the state dict."""
+    """Returns each key's path in the state dict."""
     if store.paths:
         paths = {key: store.paths.get(key, (key,)) for key in store.keys}
-        if wrong := [key for key, path in paths.items() if joined(path) != key and joined(path) not in paths]:
-            # A planner may rename keys wholesale. A few that disagree with their own path are damage.
-            if len(wrong) * 2 < len(paths):
-                raise damaged(Code.FILE_CORRUPT, "a key does not match its recorded path", store.files[0].path, *wrong)
-            paths = {key: (key,) for key in paths}
+        if not (wrong := [key for key, path in paths.items() if joined(path) != key and joined(path) not in paths]):
+            return paths
+        # A planner may rename keys wholesale. A few that disagree with their own path are damage.
+        if len(wrong) * 2 < len(paths):
+            raise damaged(Code.FILE_CORRUPT, "a key does not match its recorded path", store.files[0].path, *wrong)
     elif any(re.match(r"optim(izer)?\.state\.", key) for key in store.keys):
         matches = {key: _USUAL_CONTAINER.fullmatch(key) for key in store.keys}
-        paths = {key: tuple(filter(None, match.groups())) if match else (key,) for key, match in matches.items()}
-    else:
-        paths = {key: (key,) for key in store.keys}
-    return paths
+        return {key: tuple(filter(None, match.groups())) if match else (key,) for key, match in matches.items()}
+    return {key: (key,) for key in store.keys}
 
 
 def _unequal_copies(store: Store) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""From placed items to the files of their stores."""
+"""Turns placed items into the files of their stores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reshard DCP: the same keys and values, in the chunks and files of another mesh."""
+"""Reshards DCP: it puts the same keys and values in the chunks and files of another mesh."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.dcp.write.assemble import Leaf, entries_of, files_of_store, launch_settings
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.formats.state_dict.remainder import is_dataloader, is_rng, owning_rank
+from ckpttool.formats.state_dict.remainder import is_dataloader, owning_rank, part_of
 from ckpttool.mapping.catalog import builtin
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.settings import Settings
@@ -95,7 +95,7 @@ def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[
 
 
 def _translated(source: Checkpoint, request: Request, assumed: Sequence[str]) -> Plan:
-    """For a job that fuses or groups its parameters in another way. Only the neutral form's state follows."""
+    """Serves a job that fuses or groups its parameters in another way. Only the neutral form's state follows."""
     for state in (state for state in source.opaque if state.part or not request.allows_loss("all")):
         cause = f"--like differs from the source in more than its keys, and {some_of(state.keys, 2)} cannot be remapped"
         raise UnsupportedError(f"{cause}: {state.reason}")
@@ -131,7 +131,7 @@ def _batch(source: Checkpoint, mesh: Mesh, titan: bool) -> dict[str, Any]:
 
 
 def _cannot_follow(source: Checkpoint, mesh: Mesh) -> dict[StoredKey, Part | None]:
-    """State of single ranks, where the new job has other ranks; and with it the rest of that dataloader's."""
+    """Finds state of single ranks where the new job has other ranks, and with it the rest of that dataloader's."""
     keys: list[StoredKey] = source.native.keys
     owners = collected((k.path[0], r) for k in keys if k.tensor is None and (r := owning_rank(k.path)) is not None)
     by_dp = {key.path[0] for key in keys if "dp_rank" in key.key}
@@ -139,7 +139,7 @@ def _cannot_follow(source: Checkpoint, mesh: Mesh) -> dict[StoredKey, Part | Non
     lost = [k for k in keys if k.path[0] in stale and (is_dataloader(k.path) or owning_rank(k.path) is not None)]
     # Without collectives each rank has its own copy of every value. One index can keep only one.
     lost += [k for k in keys if (k.tensor or Role.EXTRA).startswith(Role.EXTRA) and k.store.differs_by_rank(k.key)]
-    return {key: Part.DATA if is_dataloader(key.path) else Part.RNG if is_rng(key.path) else None for key in lost}
+    return {key: part_of(key.path) for key in lost}
 
 
 def _note_losses(source: Checkpoint, lost: Mapping[StoredKey, Part | None], draft: Draft[Settings]) -> None:
@@ -165,21 +165,18 @@ def _in_state_dict_order(keys: list[StoredKey], placements: Mapping[str, Placeme
 
 
 def _section(key: StoredKey) -> str | int:
-    return Role.MODEL if key.tensor and key.tensor.startswith(f"{Role.MODEL}/") else key.path[0]
+    return key.path[0] if key.weight is None else Role.MODEL
 
 
 def _leaf_under(
     key: StoredKey, content: StoredKey | Value, source: Checkpoint, placements: Mapping[str, Placement]
 ) -> Leaf:
     """The job loads a key as a tensor or as a pickle, whichever it saves itself."""
-    path, is_tensor = key.store.paths.get(key.key, key.path), key.key in key.store.arrays
-    if isinstance(content, Value):
-        value = content.value
-    elif is_tensor == (content.key in content.store.arrays):
+    path = key.store.paths.get(key.key, key.path)
+    if isinstance(content, StoredKey) and key.is_tensor == content.is_tensor:
         return replace(_leaf(content, source, placements), key=key.key, path=path)
-    else:
-        value = content.store.value(content.key) if is_tensor else content.store.arrays[content.key]
-    if not is_tensor:
+    value = content.value if isinstance(content, Value) else content.content
+    if not key.is_tensor:
         return Leaf(key.key, path, torch_segments(number(value)))
     wanted = key.store.arrays[key.key]
     if not isinstance(value, Array):
@@ -194,7 +191,7 @@ def _leaf(key: StoredKey, source: Checkpoint, placements: Mapping[str, Placement
     name = key.parameter or (tensor.name if tensor and tensor.role == Role.MODEL else group_of and group_of[1])
     of_weight, weight = placements.get(name or "", Placement()), source.get(Role.MODEL, name or "")
     placement = Placement(of_weight.stage, dp_rank=owning_rank(key.path) if "dp_rank" in key.key else None)
-    if key.key not in store.arrays:
+    if not key.is_tensor:
         return Leaf(key.key, path, [store.raw(key.key)], placement)
     array: Array = tensor.array if tensor else store.arrays[key.key]
     if tensor and weight and weight.shape == tensor.shape:
