@@ -95,6 +95,10 @@ def missing_rank_files(folder: Folder, paths: Iterable[tuple[int, str]], world: 
     return list(missing_ranks([(rank, folder.path_of(path)) for rank, path in paths if not folder.find(path)], world))
 
 
+def mismatch(message: str, file: File, *tensors: str) -> DamagedError:
+    return damaged(Code.LAYOUT_MISMATCH, message, file.path, *tensors)
+
+
 def stop_at(faults: Iterable[Finding], *earlier: Finding) -> None:
     """Stops the reader if there are faults, and reports its `earlier` findings with them."""
     if faults := list(faults):

@@ -1,15 +1,15 @@
-"""The model and optimizer files of every rank, from whole tensors."""
+"""Cuts whole tensors into the model and optimizer files of every rank."""
 
 from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from ckpttool.containers.pickle.inert import Inert
+from ckpttool.containers.pickle.walk import subclass_name
 from ckpttool.containers.torch.write import torch_segments
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import flatten
@@ -17,43 +17,21 @@ from ckpttool.core.arrays.tiling import concatenate, pad
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.output_files import OutputFile, Segment
+from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.fsdp import FACTS, MODEL, OPTIMIZER, rank_file_name
-from ckpttool.formats.fsdp.model import SavedModel
-from ckpttool.formats.fsdp.naming import Slot
 from ckpttool.formats.fsdp.optimizer import Packing
-from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, wrapper_of
-from ckpttool.formats.fsdp.spans import Span
+from ckpttool.formats.fsdp.reader import SavedModel
+from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Cut
 from ckpttool.formats.fsdp.wrapping import Grid, Wrapper
 from ckpttool.formats.plan import require_divisor
 from ckpttool.training.settings import Count, Settings
 
+_Place = Callable[[Array, Cut | None], Any]
+
 
 class GridSettings(Settings, frozen=True):
     replicate: Count | None = None
-
-
-@dataclass(frozen=True)
-class Sharded:
-    """Stands in a state dict for a DTensor or a ShardedTensor."""
-
-    array: Array
-    axis: int
-
-
-@dataclass(frozen=True)
-class Flat:
-    """Stands in a state dict for a rank's even slice of these arrays, joined."""
-
-    arrays: Sequence[Array]
-
-
-@dataclass(frozen=True)
-class Sliced:
-    """Stands in a state dict for what falls to a rank of one parameter within a flat one."""
-
-    array: Array
-    span: Span
 
 
 def grid_for(job: SavedModel, draft: Draft[GridSettings], usual_dp: int) -> Grid:
@@ -65,103 +43,73 @@ def grid_for(job: SavedModel, draft: Draft[GridSettings], usual_dp: int) -> Grid
     if draft.given.replicate is None and world % replicas:
         raise UsageError(f"the job keeps {had} replicas, which --dp {world} cannot; choose with --set replicate=N")
     require_divisor("replicate", replicas, {"ranks": world})
+    strategy, size = "fsdp" if job.version == 1 else "fsdp2", world // replicas if replicas > 1 else -1
+    draft.launch = {"strategy": strategy, "world size": world, "fsdp_size": size}
     return Grid(replicas, world // replicas)
 
 
-def launch_settings(job: SavedModel, grid: Grid) -> dict[str, Any]:
-    strategy = "fsdp" if job.version == 1 else "fsdp2"
-    return {"strategy": strategy, "world size": grid.world, "fsdp_size": grid.shards if grid.replicas > 1 else -1}
+@dataclass(frozen=True)
+class Target:
+    saved: SavedModel
+    """It gives the state dicts their order, and the moments their packing."""
+    job: SavedModel
+    """It gives the placements, and their pickled form."""
+    grid: Grid
+    tensors: Mapping[str, Tensor]
+    optimizer: Mapping[str, Any] | None
+    """A state dict. Each field that is a role in `tensors` is taken from there."""
 
+    def files(self, prefix: str) -> Iterator[OutputFile]:
+        for kind in (MODEL, OPTIMIZER) if self.optimizer else (MODEL,):
+            for rank in range(self.grid.world):
+                path = prefix + rank_file_name(kind, self.grid.world, rank)
+                yield OutputFile.lazy(path, partial(self._segments, kind, rank))
+        facts = {**self.job.ranks.facts, "FSDP_version": self.job.version, "world_size": self.grid.world}
+        yield OutputFile.text(prefix + FACTS, json.dumps(facts, indent=4), commits=True)
 
-def weights_as(job: SavedModel, arrays: Mapping[str, Array], placed_as: SavedModel) -> Any:
-    """The job's state dict, with its order and its record of modules, over these values."""
-    state = copy.copy(job.ranks.first[MODEL])
-    for name in job.shares:
-        cut = placed_as.shares[name].cut
-        state[name] = Sharded(arrays[name], cut.axis) if cut else arrays[name]
-    return state
+    def _wrapper(self, rank: int) -> Wrapper | None:
+        if self.job.version == 1 and self.grid.shards == 1:
+            return None  # FSDP1 then shards nothing, and saves and loads plain tensors
+        pattern = next(filter(subclass_name, self.job.ranks.first[MODEL].values()), None)
+        if pattern is None and self.grid.shards > 1:
+            cause = "the weights are not sharded, so the job's mesh is unknown"
+            raise UsageError(f"{cause}; --like PATH names a sharded save")
+        if self.grid.replicas > 1 and subclass_name(pattern) == SHARDED_TENSOR:
+            cause = "HSDP is written for a job with a device mesh only"
+            raise UnsupportedError(f"{cause}; use --set replicate=1, or --like")
+        return Wrapper(pattern, self.grid, rank) if pattern else None
 
+    def _segments(self, kind: str, rank: int) -> list[Segment]:
+        wrapper = self._wrapper(rank)
 
-def moment_as(job: SavedModel, slot: Slot, role: str, arrays: Sequence[Array], placed_as: SavedModel) -> Any:
-    assert job.optimizer is not None
-    names, packing = job.optimizer.names.get(slot), job.optimizer.packing
-    if packing is Packing.FLAT:
-        return Flat(arrays)
-    if names and job.optimizer.spans:
-        return Sliced(arrays[0], job.optimizer.spans[names[0]])
-    cut = (placed_as.shares[names[0]] if names else job.optimizer.fields[slot][role]).cut
-    return Sharded(arrays[0], cut.axis) if cut else arrays[0]
+        @cache  # tied weights share their storage
+        def place(array: Array, cut: Cut | None) -> Any:
+            return wrapper.wrap(array, cut.axis) if wrapper and cut else array
 
+        if kind == OPTIMIZER and self.optimizer:
+            return torch_segments({**self.optimizer, "state": dict(self._states(place, rank % self.grid.shards))})
+        state = copy.copy(self.saved.ranks.first[MODEL])  # with its record of modules
+        for name in self.saved.shares:
+            state[name] = place(self.tensors[tensor_key(Role.MODEL, name)].array, self.job.shares[name].cut)
+        return torch_segments(state)
 
-def why_not_cut(job: SavedModel) -> str | None:
-    """Why this job's optimizer state cannot be laid out anew, if it cannot."""
-    if job.optimizer and job.version == 1 and job.optimizer.packing is not Packing.FLAT and not job.optimizer.spans:
-        return "the files do not settle how use_orig_params aligns the parameters, though convert --to dcp keeps it"
-    if job.optimizer and job.version == 1 and not job.optimizer.names:
-        return "its flat parameters fit no wrapping of the model, so their padding is not known"
-    return None
-
-
-def model_files(prefix: str, states: Mapping[str, Any], job: SavedModel, grid: Grid) -> Iterator[OutputFile]:
-    """`states` go by kind of file. `job` gives the pickled form."""
-    pattern = _pattern(job, grid)
-    for kind, state in states.items():
-        for rank in range(grid.world):
-            segments = partial(_segments, _held_by(state, grid, rank) if kind == OPTIMIZER else state, pattern)
-            yield OutputFile.lazy(prefix + rank_file_name(kind, grid.world, rank), partial(segments, grid, rank))
-    facts = {**job.ranks.facts, "FSDP_version": job.version, "world_size": grid.world}
-    yield OutputFile.text(prefix + FACTS, json.dumps(facts, indent=4), commits=True)
-
-
-def _pattern(job: SavedModel, grid: Grid) -> Inert | None:
-    if job.version == 1 and grid.shards == 1:
-        return None  # FSDP1 then shards nothing, and saves and loads plain tensors
-    pattern: Inert | None = next(filter(wrapper_of, job.ranks.first[MODEL].values()), None)
-    if pattern is None and grid.shards > 1:
-        raise UsageError("the weights are not sharded, so the job's mesh is unknown; --like PATH names a sharded save")
-    if grid.replicas > 1 and wrapper_of(pattern) == SHARDED_TENSOR:
-        raise UnsupportedError("HSDP is written for a job with a device mesh only; use --set replicate=1, or --like")
-    return pattern
-
-
-def _held_by(optimizer: Mapping[str, Any], grid: Grid, rank: int) -> dict[str, Any]:
-    """A rank keeps no state for a parameter of which it has no element."""
-
-    def is_empty(value: Any) -> bool:
-        return isinstance(value, Sliced) and not range(*value.span.slice_of(grid.shards, rank % grid.shards))
-
-    state = {slot: fields for slot, fields in optimizer["state"].items() if not any(map(is_empty, fields.values()))}
-    return {**optimizer, "state": state}
-
-
-def _segments(state: Any, pattern: Inert | None, grid: Grid, rank: int) -> list[Segment]:
-    wrapper = Wrapper(pattern, grid, rank) if pattern else None
-    wrapped: dict[Sharded, Any] = {}  # tied weights share their storage
-
-    def local(value: Any) -> Any:
-        if isinstance(value, Flat):
-            return _slice(value.arrays, grid.shards, rank % grid.shards)
-        if isinstance(value, Sliced):
-            part = value.span.slice_of(grid.shards, rank % grid.shards)
-            return narrow(flatten(value.array), 0, *part) if grid.shards > 1 else value.array
-        if not isinstance(value, Sharded):
-            return value
-        if value not in wrapped:
-            wrapped[value] = wrapper.wrap(value.array, value.axis) if wrapper else value.array
-        return wrapped[value]
-
-    return torch_segments(_mapped(state, local))
-
-
-def _slice(arrays: Sequence[Array], shards: int, index: int) -> Array:
-    flat = concatenate([flatten(array) for array in arrays])
-    length = -(-flat.size // shards)
-    return narrow(pad(flat, 0, length * shards), 0, index * length, (index + 1) * length)
-
-
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    if not isinstance(value, dict):
-        return change(value)
-    changed = copy.copy(value)
-    changed.update({key: _mapped(inner, change) for key, inner in value.items()})
-    return changed
+    def _states(self, place: _Place, index: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yields each slot's state on one shard."""
+        assert self.optimizer and self.saved.optimizer
+        saved, shards = self.saved.optimizer, self.grid.shards
+        for slot, fields in self.optimizer["state"].items():
+            names, state = saved.names.get(slot, (str(slot),)), dict(fields)
+            roles = [role for role in fields if tensor_key(role, names[0]) in self.tensors]
+            part = saved.spans[names[0]].slice_of(shards, index) if saved.spans and roles else None
+            for role in roles:
+                arrays = [self.tensors[tensor_key(role, name)].array for name in names]
+                if saved.packing is Packing.FLAT:
+                    length = -(-(flat := concatenate(list(map(flatten, arrays)))).size // shards)
+                    state[role] = narrow(pad(flat, 0, length * shards), 0, index * length, (index + 1) * length)
+                elif part:
+                    state[role] = narrow(flatten(arrays[0]), 0, *part) if shards > 1 else arrays[0]
+                else:
+                    share = self.job.shares[names[0]] if slot in saved.names else saved.fields[slot][role]
+                    state[role] = place(arrays[0], share.cut)
+            if part is None or range(*part):  # a rank keeps no state for a parameter of which it has no element
+                yield slot, state

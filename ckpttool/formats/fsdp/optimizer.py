@@ -17,28 +17,25 @@ from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import nested
 from ckpttool.core.state import ParameterState, Part
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.agreement import disagreements
-from ckpttool.formats.common.opaque import (
-    NOT_BY_ELEMENT,
-    OWN_SCALARS,
-    UNREAD_ENTRIES,
-    Unknown,
-    entries_of_ranks,
-    other_entries,
-)
+from ckpttool.formats.common.interleaving import first_and_last_match
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS, Unknown, other_entries
 from ckpttool.formats.common.reading import stop_at
 from ckpttool.formats.common.shards import Assembled, as_tiles
-from ckpttool.formats.fsdp.naming import Names, Slot, matched, possible_units
+from ckpttool.formats.fsdp.flat_parameters import Names, Span, possible_units, spans_that_fit
 from ckpttool.formats.fsdp.shares import Share, assembled
-from ckpttool.formats.fsdp.spans import Span, spans_that_fit
 from ckpttool.formats.state_dict.optimizer import IN_MODULE_ORDER, NAMELESS
 from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
 from ckpttool.training.optimizers.registry import must_fit_weight
 from ckpttool.training.optimizers.state import group_remarks, hyperparameter_names, parameter_state
+
+Slot = Any
+"""A key of the optimizer's `state`: usually a number."""
 
 _NAMELESS_FLAT = "the optimizer's flat parameters fit no wrapping of the model, so they keep their numbers for names"
 
@@ -80,9 +77,9 @@ class Optimizer:
 def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[str] | None) -> Optimizer:
     """`saved` goes by file, in the order of the ranks."""
     ranks = _Ranks(saved, model)
-    findings, unknown = [*ranks.disagreements(), *group_remarks(ranks.groups)], list(ranks.unread_entries())
+    findings = [*ranks.disagreements(), *group_remarks(ranks.groups)]
     if not ranks.is_by_element():
-        return Optimizer(Packing.LIKE_WEIGHTS, {}, {}, None, (), {}, findings, (), [*unknown, *ranks.set_aside()])
+        return Optimizer(Packing.LIKE_WEIGHTS, {}, {}, None, (), {}, findings, (), list(ranks.set_aside()))
     packing, names, assumptions = ranks.named(order)
     if packing is not Packing.SLICED and (unequal := list(ranks.unequal_layouts(packing))):
         raise DamagedError(*findings, *unequal)
@@ -93,7 +90,8 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
         for slot in group["params"]:
             fields = ranks.state.get(slot, {})
             own = names.get(slot, (str(slot),) if fields else ())
-            parameters |= dict.fromkeys(own, parameter_state(group, ranks.step(slot, group), keys))
+            step = _any(fields["step"]) if "step" in fields else group.get("step")
+            parameters |= dict.fromkeys(own, parameter_state(group, step, keys))
             for role in ranks.roles(slot):
                 if packing is Packing.LIKE_WEIGHTS:
                     wholes = [assembled(f"{role}/{own[0]}", fields[role])]
@@ -102,8 +100,7 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
                 tensors += [Tensor(role, n, w.array, replicas=w.replicas) for n, w in zip(own, wholes, strict=True)]
     first = {slot: {name: _any(held) for name, held in own.items()} for slot, own in ranks.state.items()}
     spans = ranks.spans(names) if packing is Packing.SLICED and names else None
-    unknown += ranks.scalars()
-    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions, unknown)
+    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions, list(ranks.scalars()))
 
 
 def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Assembled]:
@@ -116,25 +113,41 @@ def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Assemble
     return wholes
 
 
+def matched(
+    groups: Sequence[Sequence[Slot]], sizes: Mapping[Slot, Hashable], candidates: Mapping[Names, Hashable]
+) -> dict[Slot, Names] | None:
+    """Each group takes candidates in their order. None unless exactly one choice gives the slots their `sizes`."""
+    if len(groups) == 1 and len(groups[0]) == len(candidates):
+        named = dict(zip(groups[0], candidates, strict=True))
+        return named if all(candidates[named[slot]] == size for slot, size in sizes.items()) else None
+    named = {}
+    for group in groups:
+        slots = [slot for slot in group if slot in sizes]
+        found = first_and_last_match(slots, list(candidates), lambda names, slot: candidates[names] == sizes[slot])
+        if not found or found[0] != found[-1]:
+            return None
+        named |= zip(slots, found[0], strict=True)
+    return named if len(set(named.values())) == len(named) else None
+
+
 class _Ranks:
     def __init__(self, saved: Mapping[str, Any], model: Candidates) -> None:
         self._saved, self._model, self._paths = saved, model, list(saved)
         self.groups: list[dict[str, Any]] = saved[self._paths[0]]["param_groups"]
         self._members = [group["params"] for group in self.groups]
-        self.state: dict[Slot, dict[str, dict[str, Any]]] = {}
+        states = ((slot, path, fields) for path, own in saved.items() for slot, fields in own["state"].items())
+        self.state: dict[Slot, dict[str, dict[str, Any]]] = {
+            slot: nested((name, path, value) for path, fields in held.items() for name, value in fields.items())
+            for slot, held in nested(states).items()
+        }
         """By slot, field and file."""
-        for path, own in saved.items():
-            for slot, fields in own["state"].items():
-                for name, value in fields.items():
-                    self.state.setdefault(slot, {}).setdefault(name, {})[path] = value
+        self._sizes = {name: prod(shape) for name, shape in model.shapes.items()}
+        self._row = self._paths[: model.shards]
         self._shares = {slot: self.state[slot][roles[0]] for slot in self.state if (roles := self.roles(slot))}
+        self._moments: list[Share] = [_any(own[role]) for slot, own in self.state.items() for role in self.roles(slot)]
 
     def roles(self, slot: Slot) -> list[str]:
         return [name for name, held in self.state.get(slot, {}).items() if isinstance(_any(held), Share)]
-
-    def step(self, slot: Slot, group: Mapping[str, Any]) -> Any:
-        held = self.state.get(slot, {}).get("step")
-        return _any(held) if held else group.get("step")
 
     def joined(self, slot: Slot, role: str) -> list[Array]:
         """FSDP1's slices in the order of the ranks: once for each replica."""
@@ -158,14 +171,11 @@ class _Ranks:
                 return False
         if self._is_flat():
             return self._model.shards is not None
-        return self._model.shards == 1 or all(share.wrapper for share in self._moments())
-
-    def _moments(self) -> list[Share]:
-        return [_any(self.state[slot][role]) for slot in self.state for role in self.roles(slot)]
+        return self._model.shards == 1 or all(share.wrapper for share in self._moments)
 
     def _is_flat(self) -> bool:
         """On one shard, use_orig_params leaves parameters their shapes."""
-        return self._model.is_fsdp1 and not any(share.wrapper or len(share.shape) != 1 for share in self._moments())
+        return self._model.is_fsdp1 and not any(share.wrapper or len(share.shape) != 1 for share in self._moments)
 
     def set_aside(self) -> Iterator[Unknown]:
         """Each rank's own part of all state but the steps."""
@@ -187,19 +197,13 @@ class _Ranks:
                 for rank, path in enumerate(self._paths):
                     yield Unknown(f"rank_{rank}.optimizer.{slot}.{name}", held.get(path), OWN_SCALARS, Part.OPTIMIZER)
 
-    def unread_entries(self) -> Iterator[Unknown]:
-        ranks = [other_entries(own, ("state", "param_groups")) for own in self._saved.values()]
-        return entries_of_ranks("optimizer.", ranks, UNREAD_ENTRIES, Part.OPTIMIZER)
-
     def named(self, order: Sequence[str] | None) -> tuple[Packing, dict[Slot, Names], list[str]]:
-        model = self._model
+        model, sizes, row = self._model, self._sizes, self._row
         if not self._is_flat():
             shapes = {slot: _any(held).shape for slot, held in self._shares.items()}
             return Packing.LIKE_WEIGHTS, *self._one_each(shapes, model.shapes, order)
-        sizes = {name: prod(shape) for name, shape in model.shapes.items()}
-        row = self._paths[: model.shards]
         totals = {slot: sum(held[p].shape[0] for p in row if p in held) for slot, held in self._shares.items()}
-        for units in (units for names in model.orders for units in possible_units(model.units, names)):
+        for units in possible_units(model.units, model.orders):
             padded = {unit: -(-sum(map(sizes.__getitem__, unit)) // len(row)) * len(row) for unit in units}
             if len(units) == sum(map(len, self._members)) and (names := matched(self._members, totals, padded)):
                 return Packing.FLAT, names, [] if model.units else ["FSDP wrapped each layer, or only the whole model"]
@@ -208,13 +212,11 @@ class _Ranks:
         return Packing.FLAT, {}, [_NAMELESS_FLAT]
 
     def spans(self, names: Mapping[Slot, Names]) -> dict[str, Span] | None:
-        model, row = self._model, self._paths[: self._model.shards]
         lengths = {
-            names[slot][0]: [held[path].shape[0] if path in held else 0 for path in row]
+            names[slot][0]: [held[path].shape[0] if path in held else 0 for path in self._row]
             for slot, held in self._shares.items()
         }
-        wrappings = (units for order in model.orders for units in possible_units(model.units, order))
-        return spans_that_fit(wrappings, {name: prod(shape) for name, shape in model.shapes.items()}, lengths)
+        return spans_that_fit(possible_units(self._model.units, self._model.orders), self._sizes, lengths)
 
     def _one_each(
         self, sizes: Mapping[Slot, Hashable], weights: Mapping[str, Hashable], order: Sequence[str] | None

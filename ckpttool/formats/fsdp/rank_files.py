@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError, dam
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.common.reading import Reading, missing_rank_files, stop_at
-from ckpttool.formats.fsdp import EXTRA, FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
+from ckpttool.formats.fsdp import FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
 from ckpttool.formats.fsdp.shares import Holder
 from ckpttool.storage.files import File, Folder
 
@@ -37,7 +37,7 @@ def open_ranks(reading: Reading) -> RankFiles:
                 saved = reading.open(file)
                 if not isinstance(saved.value, Mapping):
                     raise UnsupportedError(f"{file.path} holds no state dict")
-                content = _DISTIL[kind](Holder(file.path, rank, ranks.world), saved.value)
+                content = _with_shares(kind, Holder(file, rank, ranks.world), saved.value)
             except DamagedError as error:
                 faults += error.findings
                 continue
@@ -67,13 +67,11 @@ def _listed(folder: Folder) -> RankFiles:
     return RankFiles(world, facts, {kind: [folder.files[name] for name in own] for kind, own in names.items()})
 
 
-def _weights(holder: Holder, saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: holder.share(name, value) for name, value in saved.items()}
-
-
-def _optimizer(holder: Holder, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _with_shares(kind: str, holder: Holder, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    if kind != OPTIMIZER:
+        return {name: holder.share(name, value) for name, value in saved.items()} if kind == MODEL else saved
     if not {"state", "param_groups"} <= saved.keys():
-        raise UnsupportedError(f"{holder.path} does not hold the state dict of one torch optimizer")
+        raise UnsupportedError(f"{holder.file.path} does not hold the state dict of one torch optimizer")
 
     def opened(index: object, name: str, value: Any) -> Any:
         is_counter = name == "step" or getattr(value, "shape", None) == ()
@@ -84,10 +82,3 @@ def _optimizer(holder: Holder, saved: Mapping[str, Any]) -> dict[str, Any]:
 
     state = {i: {name: opened(i, name, value) for name, value in own.items()} for i, own in saved["state"].items()}
     return {**saved, "state": state}
-
-
-_DISTIL: dict[str, Callable[[Holder, Mapping[str, Any]], Any]] = {
-    MODEL: _weights,
-    OPTIMIZER: _optimizer,
-    EXTRA: lambda holder, saved: saved,
-}

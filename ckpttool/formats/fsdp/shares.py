@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpttool.containers.pickle.inert import Inert
+from ckpttool.containers.pickle.walk import subclass_name
 from ckpttool.core.arrays.boxes import Box, Shape, ceil_split
 from ckpttool.core.arrays.dtypes import DType, dtype_named
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tile
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code
+from ckpttool.formats.common.reading import mismatch
 from ckpttool.formats.common.shards import Assembled
+from ckpttool.storage.files import File
 
 DTENSOR, SHARDED_TENSOR = "DTensor", "ShardedTensor"
 
@@ -38,13 +41,6 @@ class Share:
     """None for a plain tensor."""
     cut: Cut | None = None
     """None for a plain tensor, and for any other placement, as under tensor parallelism."""
-
-
-def wrapper_of(value: Any) -> str | None:
-    """The name of a pickled tensor subclass."""
-    if isinstance(value, Inert) and value.origin.name == "_rebuild_from_type_v2":
-        return str(value.args[1].name)
-    return None
 
 
 def attributes(state: Any) -> dict[str, Any]:
@@ -69,7 +65,7 @@ def mesh_shape(mesh: Inert) -> Shape:
 class Holder:
     """The rank that a file's name gives."""
 
-    path: str
+    file: File
     rank: int
     world: int
 
@@ -77,18 +73,17 @@ class Holder:
         """A `Share` for a tensor of any kind. Other values stay as they are."""
         if isinstance(value, Array):
             return Share(value.dtype, value.shape, (Tile(value.box.start, value),))
-        wrapper = wrapper_of(value)
-        if wrapper is None:
+        if (wrapper := subclass_name(value)) is None:
             return value
         if wrapper not in (DTENSOR, SHARDED_TENSOR):
-            raise UnsupportedError(f"{self.path} holds {name} as a {wrapper}, which is not read")
+            raise UnsupportedError(f"{self.file.path} holds {name} as a {wrapper}, which is not read")
         _, _, (_, dtype, shape, *_), state = value.args
         parts, cut = self._dtensor(name, tuple(shape), state) if wrapper == DTENSOR else self._sharded(state)
         for box, local in parts:
             if not isinstance(local, Array):
-                raise UnsupportedError(f"{self.path} holds {name} as a {wrapper_of(local)}, which is not read")
+                raise UnsupportedError(f"{self.file.path} holds {name} as a {subclass_name(local)}, which is not read")
             if local.shape != box.shape and (local.size or box.size):
-                raise self._misfit(f"holds {list(local.shape)} elements where its part is {box}", name)
+                raise mismatch(f"holds {list(local.shape)} elements where its part is {box}", self.file, name)
         tiles = tuple(Tile(box.start, local) for box, local in parts if box.size)
         return Share(dtype_named(dtype.name), tuple(shape), tiles, wrapper, cut)
 
@@ -103,7 +98,7 @@ class Holder:
         for placement, size, at in zip(placements, sizes, position, strict=True):
             kind = placement.origin.name
             if kind not in ("Shard", "Replicate"):
-                raise UnsupportedError(f"{self.path} places {name} as {kind}, which is not read; save it with DCP")
+                raise UnsupportedError(f"{self.file.path} places {name} as {kind}, which is not read; save it with DCP")
             axes.append(axis := placement.fields["dim"] % len(shape) if kind == "Shard" else None)
             if axis is not None:
                 start, stop = ceil_split(box.shape[axis], size, at)
@@ -124,16 +119,12 @@ class Holder:
 
     def _require_own(self, recorded: int) -> None:
         if recorded != self.rank:
-            raise self._misfit(f"was written by rank {recorded}")
-
-    def _misfit(self, message: str, *tensors: str) -> DamagedError:
-        return damaged(Code.LAYOUT_MISMATCH, message, self.path, *tensors)
+            raise mismatch(f"was written by rank {recorded}", self.file)
 
 
 def assembled(name: str, shares: Mapping[str, Share]) -> Assembled:
     """`shares` go by their file. A box that several ranks hold counts once, and the others are its replicas."""
     first = next(iter(shares.values()))
-
     for path, share in shares.items():
         if (share.dtype, share.shape, share.wrapper) != (first.dtype, first.shape, first.wrapper):
             own, usual = (f"a {s.dtype} {s.wrapper or 'tensor'} {list(s.shape)}" for s in (share, first))

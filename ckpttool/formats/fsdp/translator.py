@@ -1,4 +1,4 @@
-"""Per-rank FSDP files to and from the neutral form. The target is always the job of `--like`."""
+"""Translates per-rank FSDP files to and from the neutral form. The target is always the job of `--like`."""
 
 from __future__ import annotations
 
@@ -13,26 +13,9 @@ from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import tensor_key
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
 from ckpttool.formats.draft import Draft
-from ckpttool.formats.fsdp import (
-    ACTOR,
-    EXTRA,
-    HUGGING_FACE,
-    MODEL,
-    OPTIMIZER,
-    TRACKER,
-    rank_file_name,
-    step_folder_name,
-)
-from ckpttool.formats.fsdp.lay_out import (
-    GridSettings,
-    grid_for,
-    launch_settings,
-    model_files,
-    moment_as,
-    weights_as,
-    why_not_cut,
-)
-from ckpttool.formats.fsdp.model import SCHEDULER, SavedModel
+from ckpttool.formats.fsdp import ACTOR, EXTRA, OPTIMIZER, TRACKER, rank_file_name, step_folder_name
+from ckpttool.formats.fsdp.lay_out import GridSettings, Target, grid_for
+from ckpttool.formats.fsdp.reader import CONFIG, SCHEDULER, SavedModel
 from ckpttool.formats.fsdp.writer import job_of
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import Model
@@ -60,35 +43,34 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft = Draft.of(request, "per-rank FSDP", "torch", ["dp"], GridSettings)
-    like = job_of(request.like)
-    job, grid = like.main, grid_for(like.main, draft, 1)
+    job = job_of(request.like)
+    grid, optimizer = grid_for(job, draft, 1), None
     model = under_target_names(draft.masters_as_weights(model, "FSDP"), request)
     draft.assume(*model.assumptions)
     home = step_folder_name(counters.step or 0)
-    prefix = f"{home}/{ACTOR}/" if like.is_actor else f"{home}/"
-    states = {MODEL: weights_as(job, {name: weight.array for name, weight in model.weights.items()}, job)}
+    prefix = f"{home}/{ACTOR}/" if job.folder.name == ACTOR else f"{home}/"
     files: list[OutputFile] = []
     if model.has_optimizer_state:
         groups = _groups(draft, model, counters, job)
-        states[OPTIMIZER] = _optimizer(model, groups, job)
+        optimizer = _optimizer(model, groups, job)
         if job.scheduler is None:
             draft.dropped("--like has no scheduler", Part.SCHEDULER)
         scheduler = None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters.position or 0)
         extra = {SCHEDULER: scheduler}
         files += [torch_file(prefix + rank_file_name(EXTRA, grid.world, rank), extra) for rank in range(grid.world)]
     draft.dropped("the job keeps it as its dataloader's own state", Part.DATA)
-    if config := like.config_file:
-        files.append(OutputFile.copy(f"{prefix}{HUGGING_FACE}/config.json", config))
-    files += [*model_files(prefix, states, job, grid), OutputFile.text(TRACKER, str(counters.step or 0), commits=True)]
-    draft.launch = launch_settings(job, grid)
+    if config := job.folder.find(CONFIG):
+        files.append(OutputFile.copy(prefix + CONFIG, config))
+    files += Target(job, job, grid, model.tensors, optimizer).files(prefix)
+    files.append(OutputFile.text(TRACKER, str(counters.step or 0), commits=True))
     return draft.plan(files, Topology(dp=grid.world, ranks=grid.world), home)
 
 
 def _groups(draft: Draft[Settings], model: Model, counters: Counters, job: SavedModel) -> list[Group]:
-    if job.optimizer is None or not job.optimizer.names or why_not_cut(job):
-        why = why_not_cut(job) or "it has none whose parameters are known"
+    if job.optimizer is None or not job.optimizer.names or job.why_not_cut:
+        why = job.why_not_cut or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
-    draft.adopt_optimizer(model.tensors, job.tensors)
+    draft.adopt_optimizer(model.tensors, draft.like_tensors)
     draft.assume(*job.optimizer.assumptions)
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]
@@ -109,9 +91,7 @@ def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, 
         steps = {steps_taken(model, name) for name in names}
         if len(steps) > 1:
             raise UnsupportedError(f"the job keeps one step count for {some_of(names)}, and the source has {steps}")
-        state[slot] = {"step": step_tensor(steps.pop())}
-        for role in roles:
-            state[slot][role] = moment_as(job, slot, role, [model.tensors[f"{role}/{n}"].array for n in names], job)
+        state[slot] = {"step": step_tensor(steps.pop()), **dict.fromkeys(roles)}
     written = [
         {**group.settings, **{key: own[key] for key in ("params", "param_names") if key in own}}
         for group, own in zip(groups, saved["param_groups"], strict=True)

@@ -1,4 +1,4 @@
-"""Pickle a rank's part of a tensor as the target job's torch does, after the pattern of one that it saved.
+"""Pickles a rank's part of a tensor as the target job's torch does, after the pattern of one that it saved.
 
 Loading does not reshard, and compares the pickled mesh with the live one, so the pattern's form is kept.
 """
@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from ckpttool.containers.pickle.inert import Inert, Size, instance, named
+from ckpttool.containers.pickle.walk import subclass_name
 from ckpttool.core.arrays.boxes import Box, Shape, ceil_split, row_major_strides
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.fsdp.shares import DTENSOR, attributes, field, mesh_shape, wrapper_of
+from ckpttool.formats.fsdp.shares import DTENSOR, attributes, field, mesh_shape
 
 # Every storage is written for the CPU, as with `offload_to_cpu`. Loading moves it; the mesh keeps its device type.
 _CPU = named("torch", "device")("cpu")
@@ -32,14 +33,9 @@ class Grid:
         return self.replicas * self.shards
 
 
-def _mesh_of(pattern: Inert) -> Inert:
-    mesh: Inert = attributes(pattern.args[3])["_spec"].fields["mesh"]
-    return mesh
-
-
 @dataclass(frozen=True)
 class Wrapper:
-    """For one rank of the target."""
+    """Wraps the parts of one rank of the target."""
 
     pattern: Inert
     grid: Grid
@@ -48,7 +44,7 @@ class Wrapper:
     def wrap(self, array: Array, axis: int) -> Any:
         dtype, strides = named("torch", array.dtype.name), row_major_strides(array.shape)
         rebuild, kind, (_, _, _, _, _, layout, _, *rest), _ = self.pattern.args
-        if wrapper_of(self.pattern) == DTENSOR:
+        if subclass_name(self.pattern) == DTENSOR:
             state: Any = self._dtensor(array, axis, (Size(array.shape), strides, dtype))
         else:
             state = self._sharded_tensor(array)
@@ -59,10 +55,10 @@ class Wrapper:
         return array.box.along(axis, *ceil_split(array.shape[axis], self.grid.shards, rank % self.grid.shards))
 
     def _dtensor(self, array: Array, axis: int, meta: tuple[Any, ...]) -> Any:
-        spec = attributes(self.pattern.args[3])["_spec"]
-        shard, outer = spec.fields["placements"][-1], len(self._sizes) - 1
+        spec, mesh = attributes(self.pattern.args[3])["_spec"], self._mesh
+        shard, outer = spec.fields["placements"][-1], len(field(mesh, "coordinate_on_dim")) - 1
         changes = {
-            "mesh": self._mesh,
+            "mesh": mesh,
             "placements": (*[instance(shard.origin.module, "Replicate", {})] * outer, shard.with_fields(dim=axis)),
             "tensor_meta": _like(spec.fields["tensor_meta"], *meta),
             "_hash": None,
@@ -73,14 +69,11 @@ class Wrapper:
         return None, {"_local_tensor": local, "_spec": spec.with_fields(**changes)}
 
     @cached_property
-    def _sizes(self) -> Shape:
-        old = mesh_shape(_mesh_of(self.pattern))
-        two_axes = self.grid.replicas > 1 or old[:-1] == (1,)
-        return (self.grid.replicas, self.grid.shards) if two_axes else (self.grid.shards,)
-
-    @cached_property
     def _mesh(self) -> Inert:
-        old, sizes, (replica, shard) = _mesh_of(self.pattern), self._sizes, divmod(self.rank, self.grid.shards)
+        old: Inert = attributes(self.pattern.args[3])["_spec"].fields["mesh"]
+        two_axes = self.grid.replicas > 1 or mesh_shape(old)[:-1] == (1,)
+        sizes = (self.grid.replicas, self.grid.shards) if two_axes else (self.grid.shards,)
+        replica, shard = divmod(self.rank, self.grid.shards)
         ranks = np.arange(self.grid.world, dtype=np.int32)
         table = ranks.reshape(sizes)
         names = field(old, "mesh_dim_names")

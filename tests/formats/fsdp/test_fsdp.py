@@ -14,7 +14,7 @@ from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.arrays.lazy import constant
 from ckpttool.core.arrays.views import narrow
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.fsdp.naming import matched
+from ckpttool.formats.fsdp.optimizer import matched
 from ckpttool.storage.files import entry_at
 from tests import damage
 from tests.checks import test_faults
