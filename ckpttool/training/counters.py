@@ -37,5 +37,4 @@ def torch_counters(source: Checkpoint) -> Counters:
     state = source.state
     saved = {key.removeprefix("0."): value for key, value in (state.scheduler or {}).items()}
     schedule = schedule_in(saved, is_whole=not any("." in key for key in saved))
-    steps = [parameter.step for parameter in state.parameters.values() if parameter.step is not None]
-    return Counters(max(steps, default=None) if state.step is None else state.step, schedule, state.consumed_samples)
+    return Counters(state.updates if state.step is None else state.step, schedule, state.consumed_samples)

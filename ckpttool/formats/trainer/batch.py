@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.formats.deepspeed.layout.job import Job
-from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, global_batch
+from ckpttool.formats.deepspeed.write.launch import ACCUMULATION
 from ckpttool.formats.plan import Fate, Outcome
 from ckpttool.formats.trainer.saved import TrainerSave
 from ckpttool.training.batch import degrees_that_divide, largest_micro_batch
@@ -29,7 +29,7 @@ class Batch:
         """Not from `trainer_state.json`, whose batch size outlives a resume with another."""
         job, arguments = save.checkpoint.native, save.arguments
         if isinstance(job, Job):
-            return Batch(global_batch(job), job.settings.train_micro_batch_size_per_gpu, job.layout.dp)
+            return Batch(job.global_batch, job.settings.train_micro_batch_size_per_gpu, job.layout.dp)
         state = arguments.get("distributed_state")
         ranks = state.fields.get("num_processes") if isinstance(state, Inert) else None
         if not ranks or arguments.get("auto_find_batch_size") or arguments.get("parallelism_config"):

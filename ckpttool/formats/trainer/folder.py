@@ -1,4 +1,4 @@
-"""Plan a Trainer's folder: one back end's files, and around them those that every back end needs."""
+"""Plans a Trainer's folder: one back end's files, and around them those that every back end needs."""
 
 from __future__ import annotations
 
@@ -25,8 +25,7 @@ from ckpttool.formats.hf.translator import json_file
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
-from ckpttool.formats.trainer.groups import groups_and_scheduler
-from ckpttool.formats.trainer.idle import with_idle_state
+from ckpttool.formats.trainer.optimizer import groups_and_scheduler, with_idle_state
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
@@ -117,7 +116,7 @@ def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) 
 
 
 def after_reshard(source: Checkpoint, resharded: Plan) -> Plan:
-    """Say what becomes of a Trainer's place in the data, if the new ranks cannot share its global batch."""
+    """Says what becomes of a Trainer's place in the data, if the new ranks cannot share its global batch."""
     save, dp = TrainerSave.of(source), resharded.topology.dp
     if not (save.files and dp and source.state.step and (batch := Batch.of(save)).changes_at(dp)):
         return resharded

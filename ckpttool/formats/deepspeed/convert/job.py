@@ -1,4 +1,4 @@
-"""Describe the DeepSpeed job that goes on with a run from another framework."""
+"""Describes the DeepSpeed job that goes on with a run from another framework."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.deepspeed.layout.experts import DEFAULT_MAX_GROUP_SIZE, parse_expert, regroup
 from ckpttool.formats.deepspeed.layout.job import NEWEST_VERSION, Experts, Group, Job, Layout, Pipeline, Wrapper
-from ckpttool.formats.deepspeed.layout.precision import with_precision
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
+from ckpttool.formats.deepspeed.write.target import with_precision
 from ckpttool.formats.plan import one_sided
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.lora import factor_named

@@ -1,4 +1,4 @@
-"""A DeepSpeed run to and from the neutral form."""
+"""Translates a DeepSpeed run to and from the neutral form."""
 
 from __future__ import annotations
 
@@ -8,65 +8,42 @@ from typing import Any
 
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
-from ckpttool.formats.common.neutral import STARTS_ANEW, require_family, with_masters
-from ckpttool.formats.common.own_names import model_from_names, under_target_names
+from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
+from ckpttool.formats.common.own_names import model_from_names
 from ckpttool.formats.deepspeed.config import Config
 from ckpttool.formats.deepspeed.convert.job import new_job
-from ckpttool.formats.deepspeed.convert.structure import (
-    PIPELINE_ASSUMED,
-    deepspeed_expert_names,
-    into_pipeline,
-    llama_names,
-    out_of_pipeline,
-    pipeline_names,
-    plain_expert_names,
-    require_same_routing,
-)
-from ckpttool.formats.deepspeed.layout.job import Job, Pipeline
-from ckpttool.formats.deepspeed.write.launch import global_batch
+from ckpttool.formats.deepspeed.convert.structure import as_the_job_names_it, plain_model
+from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.formats.deepspeed.write.settings import OPTIONS, ConvertSettings
 from ckpttool.formats.deepspeed.write.target import retarget
 from ckpttool.formats.deepspeed.write.writer import plan_job, weights_alone
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Plan, Request
-from ckpttool.mapping.architecture import HEAD, Model
+from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import family_named
-from ckpttool.mapping.translate import renamed
 from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group
 from ckpttool.training.schedules import Schedule, peak_rate, schedule_in
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_EXPERT_COUNTS = ("num_local_experts", "num_experts")
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
     stored, config = Model(source.tensors, source.state.parameters), request.config or source.state.model_config
     if not config or family_named(config, request.catalog) is None:
         return model_from_names(stored, config, request)
-    if names := llama_names(stored.weights):
-        stored = replace(out_of_pipeline(stored, names), assumptions=(PIPELINE_ASSUMED,))
-    if not (experts := plain_expert_names(stored.weights)):
-        return model_from_names(stored, config, request)
-    if not any(map(config.get, _EXPERT_COUNTS)):
-        raise UnsupportedError(
-            "the model has deepspeed.moe layers, and its config describes a dense model; with k of 2 or more and no "
-            f"dropped tokens it is a Mixtral, whose config --config {'must then be' if request.config else 'can give'}"
-        )
-    model = model_from_names(renamed(stored, experts), config, request)
-    architecture = require_family(model, "a model with deepspeed.moe layers")
-    return replace(model, assumptions=(*model.assumptions, require_same_routing(model, architecture)))
+    return plain_model(stored, config, request)
 
 
 def counters_of(source: Checkpoint) -> Counters:
     job: Job = source.native
     state = source.state
     schedule = _schedule(state.scheduler, job.settings) if isinstance(state.scheduler, Mapping) else None
-    return Counters(state.step, schedule, state.consumed_samples, global_batch(job), loss_scale=state.loss_scale)
+    return Counters(state.step, schedule, state.consumed_samples, job.global_batch, loss_scale=state.loss_scale)
 
 
 def _schedule(saved: Mapping[str, Any], config: Config) -> Schedule | None:
@@ -97,12 +74,12 @@ def plan(
     request = replace(request, dp=request.dp or 1, tp=request.tp or 1, pp=request.pp or stages, ep=request.ep or 1)
     draft.request = request
     is_known = model.architecture is not None
-    model, pipeline = _as_the_job_names_it(model, request, draft.given, like)
+    model, pipeline = as_the_job_names_it(model, request, draft.given, like)
     draft.assume(*model.assumptions)
     resumes, dtype = model.has_optimizer_state, _dtype(model, request)
     if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):
         draft.remapped(Part.WEIGHTS, f"{dtype}, rounded from masters that keep every bit")
-    batch = settled_batch(draft, counters.batch, global_batch(like) if like else None, of_run=True)
+    batch = settled_batch(draft, counters.batch, like.global_batch if like else None, of_run=True)
     if resumes:
         model = with_masters(model, dtype)
         counters = replace(counters, consumed_samples=consumed_samples(draft, counters, batch))
@@ -112,34 +89,6 @@ def plan(
     if not resumes:
         job, draft.outcomes[Part.STEP] = weights_alone(job, draft), STARTS_ANEW
     return plan_job(job, model.tensors, draft, f"global_step{job.engine['global_steps']}", batch, micro_batch)
-
-
-def _as_the_job_names_it(
-    model: Model, request: Request, given: ConvertSettings, like: Job | None
-) -> tuple[Model, Pipeline | None]:
-    weights = request.like.role("model") if request.like else {}
-    if model.architecture is None and weights.keys() == model.weights.keys():
-        return under_target_names(model, request), like.pipeline if like else None
-    plain = (llama_names(weights) if like and like.pipeline else plain_expert_names(weights)) or {}
-    if request.like and plain:
-        ours = Model(request.like.tensors, {})
-        ours = out_of_pipeline(ours, plain) if like and like.pipeline else renamed(ours, plain)
-        request = replace(request, like=replace(request.like, tensors=ours.tensors))
-    has_moe = like.experts is not None if like else request.ep != 1 or bool(given.moe)
-    if has_moe and model.architecture is not None and model.architecture.experts_per_token:
-        model = replace(model, assumptions=(*model.assumptions, require_same_routing(model, model.architecture)))
-    model = under_target_names(model, request, "hf" if has_moe else None)
-    inverse = {name: stored for stored, name in plain.items()}
-    if like and like.pipeline:
-        if (model.weights[HEAD].alias_of is None) != (HEAD in inverse):
-            raise UsageError("--like holds another model: the head is tied in only one of the two")
-        return into_pipeline(model, inverse), like.pipeline
-    if has_moe:
-        return renamed(model, deepspeed_expert_names(model.weights)), None
-    if request.pp != 1 or given.pipeline:
-        names, pipeline = pipeline_names(model.weights)
-        return replace(into_pipeline(model, names), assumptions=(*model.assumptions, PIPELINE_ASSUMED)), pipeline
-    return model, None
 
 
 def _dtype(model: Model, request: Request) -> DType:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.limits import EXPERTS, LAYERS
-from ckpttool.formats.common.reading import missing_files, stop_at
+from ckpttool.formats.common.reading import mismatch, missing_files, stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import Experts, Group
-from ckpttool.formats.deepspeed.read.context import Reading, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading
 from ckpttool.formats.deepspeed.read.model_file import ModelFile
 
 DEFAULT_MAX_GROUP_SIZE = 178956971

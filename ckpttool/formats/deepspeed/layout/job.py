@@ -1,4 +1,4 @@
-"""A DeepSpeed job without its tensors: all that is needed to lay them out again."""
+"""Describes a DeepSpeed job without its tensors: all that is needed to lay them out again."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from ckpttool.core.state import Topology
+from ckpttool.engine.fetch import number
 from ckpttool.formats.deepspeed.config import Config, decoded
 from ckpttool.storage.files import File
 from ckpttool.training import groups as training
+from ckpttool.training.counters import Counters
 
 NEWEST_VERSION = "0.20.3"
 TIED = "tied_modules."
+DEFAULT_SUB_GROUP_SIZE = 10**9
+
+Runs = tuple[tuple[int, int], ...]
 
 
 class Wrapper(Enum):
@@ -68,8 +73,12 @@ class Split:
     """How tensor parallelism cuts a parameter. One that is not cut has none."""
 
     axis: int
-    runs: tuple[tuple[tuple[int, int], ...], ...]
+    runs: tuple[Runs, ...]
     """For each rank, the ranges of the axis that its shard holds, in order: one, or several for a fused parameter."""
+
+    @property
+    def widths(self) -> list[int]:
+        return [sum(stop - start for start, stop in runs) for runs in self.runs]
 
     @property
     def length(self) -> int:
@@ -159,6 +168,16 @@ class Job:
     @cached_property
     def settings(self) -> Config:
         return decoded(self.config, Config)
+
+    @property
+    def global_batch(self) -> int | None:
+        config = self.settings
+        micro, accumulation = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
+        if micro is not None and (accumulation or not config.train_batch_size):
+            return micro * (accumulation or 1) * self.layout.dp
+        if config.train_batch_size is not None:
+            return config.train_batch_size // (self.layout.tp if config.tensor_parallel.autotp_size else 1)
+        return Counters(number(self.engine.get("global_steps")), consumed_samples=self.consumed_samples).batch
 
     @property
     def version(self) -> Any:

@@ -1,20 +1,26 @@
-"""One model-parallel rank's optimizer, by parameter name, whichever wrapper saved it."""
+"""Describes one model-parallel rank's optimizer, by parameter name, whichever wrapper saved it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
+from math import prod
 from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.containers.pickle.walk import holds_tensors
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.reshaping import flatten, reshape
+from ckpttool.core.arrays.views import narrow
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import fetch
-from ckpttool.formats.common.opaque import UNREAD_ENTRIES, Unknown, other_entries
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, UNREAD_ENTRIES, Unknown, other_entries
+from ckpttool.formats.common.reading import mismatch
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
-from ckpttool.formats.deepspeed.read.context import entry, mismatch
+from ckpttool.formats.deepspeed.read.context import comparable, entry
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
 from ckpttool.training.optimizers.registry import must_fit_weight
@@ -27,6 +33,30 @@ _READ_KEYS = (
     *("fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat", "fp32_groups"),
     *("loss_scaler", "param_slice_mappings", *STAGE0_SCALER_KEYS, *_WRAPPER_KEYS),
 )
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """This is what one file holds for one of the optimizer's tensors, which may be a flat one."""
+
+    file: File
+    label: object
+    settings: Mapping[str, Any]
+    state: Mapping[str, Any]
+
+    def is_by_element(self, sizes: Sequence[int]) -> bool:
+        """Says whether each tensor is a scalar, or has one of `sizes`. A moment of another size is damage instead."""
+
+        def fits(key: str, value: Any) -> bool:
+            if not isinstance(value, Array):
+                return not holds_tensors(value)
+            is_required = key == "step" or (key != Role.MASTER and must_fit_weight(key))
+            return not value.shape or value.size in sizes or is_required
+
+        return not self.settings.get("use_muon") and all(starmap(fits, self.state.items()))
+
+    def set_aside(self, entries: Mapping[str, Any], reason: str) -> list[Unknown]:
+        return [of_file(self.file, f"{self.label}.{key}", value, reason) for key, value in entries.items()]
 
 
 @dataclass
@@ -56,6 +86,36 @@ class OptimizerState:
     def add(self, name: str, arrays: Mapping[str, Array], scalars: Mapping[str, Any]) -> None:
         self.tensors += [Tensor(role, name, array) for role, array in arrays.items()]
         self.scalars[name] = scalars
+
+    def add_flat(
+        self, table: Mapping[str, Shape], starts: Iterable[int], flats: Mapping[str, Array], scalars: Mapping[str, Any]
+    ) -> None:
+        for (name, shape), start in zip(table.items(), starts, strict=False):
+            parts = {role: reshape(narrow(flat, 0, start, start + prod(shape)), shape) for role, flat in flats.items()}
+            self.add(name, parts, scalars)
+
+    def understood(
+        self, stored: StoredState, sizes: Sequence[int], by_element: bool, scalar_parameter: bool = False
+    ) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Returns flat tensors and scalars. Unless `by_element`, all but the master and the step is set aside."""
+        arrays, scalars = {}, {}
+        for key, value in stored.state.items():
+            if not by_element and key not in (Role.MASTER, "step"):
+                self.unknown += stored.set_aside({key: value}, NOT_BY_ELEMENT)
+            elif not isinstance(value, Array):
+                scalars[key] = value
+            elif key == "step" or not (value.shape or (scalar_parameter and key not in FOLLOW_THE_STEP)):
+                scalars[key] = fetch(value)
+            elif value.size in sizes:
+                arrays[key] = flatten(value)
+            else:
+                raise mismatch(f"has {value.size} elements of {key} where its parameters need {sizes[0]}", stored.file)
+        return arrays, scalars
+
+    @property
+    def adam_steps(self) -> list[Any]:
+        steps = {step_of(self.scalars[name], group.settings) for group in self.groups for name in group.names}
+        return sorted(comparable(step) for step in steps if step is not None)
 
     @property
     def masters(self) -> dict[str, Array | None]:
@@ -98,40 +158,6 @@ def unread_entries(saved: Mapping[str, Any], file: File) -> Iterator[Unknown]:
     for key, value in others.items():
         if holds_tensors(value):
             yield of_file(file, key, value, UNREAD_ENTRIES)
-
-
-def is_by_element(state: Mapping[str, Any], settings: Mapping[str, Any], sizes: Sequence[int]) -> bool:
-    """Whether each tensor in a state is a scalar, or has one of `sizes`. A moment of another size is damage instead."""
-
-    def fits(key: str, value: Any) -> bool:
-        if not isinstance(value, Array):
-            return not holds_tensors(value)
-        return not value.shape or value.size in sizes or key == "step" or (key != Role.MASTER and must_fit_weight(key))
-
-    return not settings.get("use_muon") and all(fits(key, value) for key, value in state.items())
-
-
-def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of a state that is not by element: the step and the master, which are still understood, and the rest."""
-    known = {key: state[key] for key in (Role.MASTER, "step") if key in state}
-    return known, other_entries(state, known)
-
-
-def sort_state(
-    state: Mapping[str, Any], sizes: Sequence[int], file: File, scalar_parameter: bool = False
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    """A state that `is_by_element`, as its tensors (each of one of `sizes`) and its scalars."""
-    arrays, scalars = {}, {}
-    for key, value in state.items():
-        if not isinstance(value, Array):
-            scalars[key] = value
-        elif key == "step" or not (value.shape or (scalar_parameter and key not in FOLLOW_THE_STEP)):
-            scalars[key] = fetch(value)
-        elif value.size in sizes:
-            arrays[key] = value
-        else:
-            raise mismatch(f"has {value.size} elements of {key} where its parameters need {sizes[0]}", file)
-    return arrays, scalars
 
 
 def step_of(scalars: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:

@@ -17,7 +17,6 @@ from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Piece, zeros
 
-DEFAULT_SUB_GROUP_SIZE = 10**9
 _PARAMETER_ALIGNMENT = 16
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from ckpttool.core.arrays.tiling import Tile, concatenate
 from ckpttool.core.arrays.views import narrow, split
 from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.engine.fetch import sample
-from ckpttool.formats.deepspeed.layout.job import Split
+from ckpttool.formats.common.opaque import other_entries
+from ckpttool.formats.deepspeed.layout.job import Runs, Split
 from ckpttool.formats.deepspeed.read.context import Reading
-from ckpttool.mapping.tables import usual_names
+from ckpttool.mapping.tables.usual_names import PLAIN_BY_TOKEN, PLAIN_EMBEDDING
 
 if TYPE_CHECKING:
     from ckpttool.mapping.catalog import Catalog
@@ -67,16 +68,8 @@ def usual_axes(parameters: Mapping[str, Tensor], catalog: Catalog) -> dict[str, 
         rule, _ = (found and found.match(name)) or (None, None)
         if rule is None or len(rule.parts) > 1 or rule.transpose or "expert" in name:
             raise UnknownSplitError(name)
-        axes[name] = None if is_embedding(name) else rule.tp_axis(len(tensor.shape))
+        axes[name] = None if PLAIN_EMBEDDING.fullmatch(name) else rule.tp_axis(len(tensor.shape))
     return axes
-
-
-def is_embedding(name: str) -> bool:
-    return bool(usual_names.PLAIN_EMBEDDING.fullmatch(name))
-
-
-def is_vocabulary(name: str) -> bool:
-    return bool(usual_names.PLAIN_BY_TOKEN.fullmatch(name))
 
 
 def find_splits(reading: Reading, record: Any, shards: Mapping[str, Sequence[Tensor]]) -> dict[str, Split]:
@@ -105,7 +98,8 @@ def find_splits(reading: Reading, record: Any, shards: Mapping[str, Sequence[Ten
         elif is_recorded:
             how = _along(name, int(by_columns(name)), shapes)
         else:
-            how = _along(name, _vocabulary_axis(reading, shards[name]) if is_vocabulary(name) else usual[name], shapes)
+            axis = _vocabulary_axis(reading, shards[name]) if PLAIN_BY_TOKEN.fullmatch(name) else usual[name]
+            how = _along(name, axis, shapes)
         if not _fits(how, shapes):
             raise UnknownSplitError(name)
         if how is not None:
@@ -144,7 +138,7 @@ def _vocabulary_axis(reading: Reading, by_rank: Sequence[Tensor]) -> int | None:
         first, second = (sample(tensor.array) for tensor in by_rank[:2])
         if 2 * np.count_nonzero(first == second) > first.size:
             return None
-    if is_embedding(by_rank[0].name):  # by rows in some releases, and by columns in others
+    if PLAIN_EMBEDDING.fullmatch(by_rank[0].name):  # by rows in some releases, and by columns in others
         raise UnknownSplitError(by_rank[0].name)
     return 0
 
@@ -166,38 +160,33 @@ def _from_map(name: str, described: Mapping[str, Any]) -> Split | None:
     raise UnknownSplitError(name)
 
 
-def _runs(shape: Shape, axis: int, rank: Mapping[str, Any]) -> tuple[tuple[int, int], ...]:
-    runs, filled = [], 0
-    for piece in sorted(rank["pieces"], key=lambda piece: piece["dest"][0]):
-        width = piece["shape"][axis]
-        start = piece["source"][0] // row_major_strides(shape)[axis]
-        expected = _piece(shape, tuple(rank["shard_shape"]), axis, start, filled, width)
-        if width and {key: value for key, value in piece.items() if key != "locations"} != expected:
-            raise ValueError("not a range of the axis")
-        runs += [(start, start + width)] if width else []
-        filled += width
-    return tuple(runs)
+def _runs(shape: Shape, axis: int, rank: Mapping[str, Any]) -> Runs:
+    filled = (piece for piece in rank["pieces"] if piece["shape"][axis])
+    pieces = [other_entries(piece, ["locations"]) for piece in sorted(filled, key=lambda piece: piece["dest"][0])]
+    starts = (piece["source"][0] // row_major_strides(shape)[axis] for piece in pieces)
+    runs = tuple((start, start + piece["shape"][axis]) for start, piece in zip(starts, pieces, strict=True))
+    if pieces != list(_pieces(shape, tuple(rank["shard_shape"]), axis, runs)):
+        raise ValueError("not a range of the axis")
+    return runs
 
 
-def _piece(shape: Shape, shard: Shape, axis: int, start: int, at: int, width: int) -> dict[str, Any]:
-    whole_strides, shard_strides = row_major_strides(shape), row_major_strides(shard)
-    return {
-        "shape": list(replaced(shape, axis, width)),
-        "source": [start * whole_strides[axis], list(whole_strides)],
-        "dest": [at * shard_strides[axis], list(shard_strides)],
-    }
+def _pieces(shape: Shape, shard: Shape, axis: int, runs: Runs) -> Iterator[dict[str, Any]]:
+    outer, inner, at = row_major_strides(shape), row_major_strides(shard), 0
+    for start, stop in runs:
+        source, dest = [start * outer[axis], list(outer)], [at * inner[axis], list(inner)]
+        yield {"shape": list(replaced(shape, axis, stop - start)), "source": source, "dest": dest}
+        at += stop - start
 
 
 def _fits(how: Split | None, shapes: Sequence[Shape]) -> bool:
     if how is None:
         return len(set(shapes)) == 1
-    widths = [sum(stop - start for start, stop in runs) for runs in how.runs]
-    return how.axis < len(shapes[0]) and list(shapes) == [replaced(shapes[0], how.axis, width) for width in widths]
+    return how.axis < len(shapes[0]) and list(shapes) == [replaced(shapes[0], how.axis, width) for width in how.widths]
 
 
 def split_record(shapes: Mapping[str, Shape], splits: Mapping[str, Split], tp: int) -> dict[str, Any]:
     """AutoTP's entries of `universal_checkpoint_info`, for parameters of these whole shapes."""
-    vocabulary = [n for n, how in splits.items() if how.axis == 0 and len(shapes[n]) == 2 and is_vocabulary(n)]
+    vocabulary = [n for n in filter(PLAIN_BY_TOKEN.fullmatch, splits) if splits[n].axis == 0 and len(shapes[n]) == 2]
     maps = {exact(name): _as_map(shape, splits.get(name), tp) for name, shape in shapes.items()}
     return {
         _BY_COLUMNS: sorted(exact(name) for name, how in splits.items() if how.axis == 1),
@@ -218,9 +207,7 @@ def _as_map(shape: Shape, how: Split | None, tp: int) -> dict[str, Any]:
             shard, locations = shape, list(range(tp))
             pieces = [{"shape": list(shape), "source": [0, strides], "dest": [0, list(strides)]}]
         else:
-            widths = [stop - start for start, stop in how.runs[rank]]
-            shard, locations = replaced(shape, how.axis, sum(widths)), [rank]
-            places = zip(how.runs[rank], itertools.accumulate(widths, initial=0), widths, strict=False)
-            pieces = [_piece(shape, shard, how.axis, start, at, width) for (start, _), at, width in places]
+            shard, locations = replaced(shape, how.axis, how.widths[rank]), [rank]
+            pieces = list(_pieces(shape, shard, how.axis, how.runs[rank]))
         ranks[rank] = {"shard_shape": list(shard), "pieces": [{**piece, "locations": locations} for piece in pieces]}
     return {"logical_shape": list(shape), "ranks": ranks}

@@ -12,10 +12,11 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.torch.read import TorchFile, checked_bytes, read_torch
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.errors import DamagedError, damaged
+from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code
 from ckpttool.engine.fetch import fetch, sample
 from ckpttool.formats.common import reading
+from ckpttool.formats.common.reading import mismatch
 from ckpttool.storage.files import File
 
 T = TypeVar("T")
@@ -58,10 +59,6 @@ def entry(saved: Any, key: str, kind: type[T], file: File) -> T:
     if not isinstance(value, kind):
         raise mismatch(f"has no {kind.__name__} under {key!r}", file)
     return value
-
-
-def mismatch(message: str, file: File, *tensors: str) -> DamagedError:
-    return damaged(Code.LAYOUT_MISMATCH, message, file.path, *tensors)
 
 
 def comparable(value: Any) -> Any:

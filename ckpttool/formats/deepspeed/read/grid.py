@@ -1,8 +1,7 @@
-"""Which ranks wrote a checkpoint, and whether the files of all of them are there."""
+"""Finds which ranks wrote a checkpoint, and whether the files of all of them are there."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.arrays.dtypes import BFLOAT16
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import RANKS
-from ckpttool.formats.common.agreement import missing_ranks
+from ckpttool.formats.common.reading import mismatch, missing_rank_files, stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.config import SavedLayout, decoded
-from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, entry, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, entry
 from ckpttool.storage.files import File, Folder
 
 
@@ -55,23 +54,13 @@ def find_grid(reading: Reading) -> Grid:
 
     is_sharded = not is_universal and (saved.get("param_shapes") is not None or _has_shards(saved, optimizers))
     bf16 = _prefix(saved, settings, optimizers)
-    models: list[list[File]] = [[] for _ in range(mp)]
-    shards: list[list[File]] = [[] for _ in range(mp)]
-    missing = []
-    for m, d in itertools.product(range(mp), range(dp)):
-        wanted = []
-        if is_stage3 or d == 0:
-            name = names.model_file(m, d if is_stage3 else None)
-            wanted.append((models[m], name, folder.files.get(name)))
-        if is_sharded:
-            wanted.append((shards[m], names.optimizer_file(m, d, bf16), optimizers.get((bf16, m, d))))
-        for found, name, file in wanted:
-            if file:
-                found.append(file)
-            else:
-                missing.append(((m // tp * dp + d) * tp + m % tp, folder.path_of(name)))
-    if missing:
-        raise DamagedError(*missing_ranks(missing, dp * mp))
+    stored = {place: file.name for place, file in optimizers.items()}  # old releases spell them otherwise
+    model_names = [[names.model_file(m, d) for d in (range(dp) if is_stage3 else [None])] for m in range(mp)]
+    holders = range(dp if is_sharded else 0)
+    shard_names = [[stored.get((bf16, m, d)) or names.optimizer_file(m, d, bf16) for d in holders] for m in range(mp)]
+    wanted = ((m, d, name) for own in (model_names, shard_names) for m in range(mp) for d, name in enumerate(own[m]))
+    stop_at(missing_rank_files(folder, (((m // tp * dp + d) * tp + m % tp, n) for m, d, n in sorted(wanted)), dp * mp))
+    models, shards = ([list(map(folder.require, row)) for row in own] for own in (model_names, shard_names))
     reading.findings += _stale_model_files(folder, is_stage3, mp)
     return Grid(dp, tp, mp // tp, saved.get("module") is None, is_stage3, is_universal, models, shards)
 

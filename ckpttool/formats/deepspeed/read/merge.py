@@ -1,4 +1,4 @@
-"""Join the model-parallel ranks into one model."""
+"""Joins the model-parallel ranks into one model."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.core.arrays.boxes import Box, replaced
-from ckpttool.core.arrays.tiling import Tile, tiled
+from ckpttool.core.arrays.boxes import replaced
+from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Kind, Role, Tensor
-from ckpttool.formats.common.shards import as_tiles
+from ckpttool.formats.common.reading import mismatch
+from ckpttool.formats.common.shards import Assembled, as_tiles
 from ckpttool.formats.deepspeed.layout.job import Group, Split, owner_of
 from ckpttool.formats.deepspeed.layout.splits import UnknownSplitError, find_splits, placed, shard_name
-from ckpttool.formats.deepspeed.read.context import Reading, comparable, looks_like, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading, comparable, looks_like
 from ckpttool.formats.deepspeed.read.ranks import Rank
 from ckpttool.training.optimizers.registry import moment_of
 from ckpttool.training.schedules import group_schedules
@@ -75,21 +76,20 @@ def _join_stage(stage: Sequence[Rank], splits: Mapping[str, Split] | None) -> It
         return
     for key, first in {key: tensor for own in reversed(held) for key, tensor in own.items()}.items():
         how = splits.get(first.alias_of or first.name)
-        tiles: dict[Box, Tile] = {}
+        tiles: list[Tile] = []
         replicas: list[Tile] = []
         for tp_rank, own in enumerate(held):
             if how is not None and not how.runs[tp_rank]:
                 continue
             if key not in own or own[key].dtype is not first.dtype:
                 raise mismatch("lacks a tensor that other tensor-parallel ranks have", stage[tp_rank].model.file, key)
-            for tile in placed(own[key].array, how, tp_rank):
-                if tiles.setdefault(tile.box, tile) is not tile:
-                    replicas.append(tile)
+            tiles += placed(own[key].array, how, tp_rank)
             replicas += (tile for copy in own[key].replicas for tile in placed(copy.array, how, tp_rank))
         shape = first.shape if how is None else replaced(first.shape, how.axis, how.length)
+        whole = Assembled.of(first.dtype, shape, tiles)
         # Buffers may rightly differ between ranks, and copies of a computed weight would only repeat its master's.
-        kept = () if first.kind is Kind.BUFFER or not first.is_stored else tuple(replicas)
-        yield replace(first, array=tiled(first.dtype, shape, tiles.values()), replicas=kept)
+        kept = () if first.kind is Kind.BUFFER or not first.is_stored else (*whole.replicas, *replicas)
+        yield replace(first, array=whole.array, replicas=kept)
 
 
 def _untied(reading: Reading, earlier: Mapping[str, Tensor], stage: Mapping[str, Tensor]) -> set[str]:

@@ -20,11 +20,11 @@ from ckpttool.core.findings import Code, some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.common.agreement import all_disagreements, disagreements
 from ckpttool.formats.common.opaque import fingerprint, other_entries
-from ckpttool.formats.common.reading import as_damage
+from ckpttool.formats.common.reading import as_damage, mismatch
 from ckpttool.formats.common.shards import as_tiles
 from ckpttool.formats.deepspeed.config import SavedLayout, Zero, decoded
 from ckpttool.formats.deepspeed.layout.partitions import Gathered, share_of
-from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, comparable, entry, mismatch, notes_in
+from ckpttool.formats.deepspeed.read.context import Reading, as_mapping, comparable, entry, notes_in
 from ckpttool.storage.files import File
 
 COUNTERS = ("global_steps", "skipped_steps", "global_samples")

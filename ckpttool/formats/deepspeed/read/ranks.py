@@ -1,10 +1,9 @@
-"""Read what each model-parallel rank holds. To DeepSpeed each is a checkpoint of its own, of that rank's shards."""
+"""Reads what each model-parallel rank holds. To DeepSpeed each is a checkpoint of its own, of that rank's shards."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UnsupportedError, UsageError, damaged
@@ -13,19 +12,20 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.interleaving import Order
+from ckpttool.formats.common.reading import mismatch
 from ckpttool.formats.common.shards import with_copies
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.experts import local_name, read_experts
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Pipeline
 from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, of_file
-from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.grid import Grid
 from ckpttool.formats.deepspeed.read.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
 from ckpttool.formats.deepspeed.read.pipeline import Layers, describe, find_stage_orders, find_ties, read_layers
 from ckpttool.formats.deepspeed.read.slice_order import order_from_slices
 from ckpttool.formats.deepspeed.read.stage0 import WholeOptimizer, join_expert_ranks, name_whole, read_whole
 from ckpttool.formats.deepspeed.read.unnamed_state import Nameless, UnknownOrderError, find_order, settle
-from ckpttool.formats.deepspeed.read.zero import Shapes, Shards, adam_steps, name_flat, name_stage3, read_shards
+from ckpttool.formats.deepspeed.read.zero import Shapes, Shards, name_flat, name_stage3, read_shards
 
 Saved = Shards | WholeOptimizer
 _ANONYMOUS = "(unnamed) "
@@ -53,21 +53,18 @@ def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], m
     experts, weights = read_experts(reading, model, mp, dense)
     aliases, buffers = aliases_in(weights, shared), set(model.saved.get("buffer_names") or ())
     candidates = {n: w for n, w in weights.items() if n not in aliases and n not in buffers and w.dtype.is_float}
-
-    def named(saved: Saved) -> OptimizerState:
-        if not (shapes := _saved_shapes(model, saved)):
-            order = model.notes.get("order")
-            if isinstance(saved, Shards):
-                order = order_from_slices(saved, candidates, experts, model.asks_for_round_robin)
-            shapes = _find_shapes(reading, saved, order, candidates, experts)
-        return _name(model, saved, shapes, list(weights), experts)
-
+    optimizer = None
     if experts and not grid.optimizer_files[mp]:
         optimizer = _read_expert_optimizers(reading, model, mp, experts, candidates)
     elif saved := _read_saved(reading, grid, model, mp):
-        (optimizer,) = _named_or_unknown(reading, [saved], lambda: [named(saved)])
-    else:
-        optimizer = None
+        shapes, order = _saved_shapes(model, saved), model.notes.get("order")
+        if isinstance(saved, Shards) and not shapes:
+            order = order_from_slices(saved, candidates, experts, model.asks_for_round_robin)
+        try:
+            shapes = shapes or _find_shapes(reading, saved, order, candidates, experts)
+            optimizer = _name(model, saved, shapes, list(weights), experts)
+        except UnknownOrderError as error:
+            optimizer = _as_unknown(reading, saved, error)
     return replace(_checked_rank(model, weights, aliases, optimizer), experts=experts)
 
 
@@ -108,40 +105,24 @@ def _pipeline_optimizers(
         layers.ties = find_ties(reading, layers, masters)
         return named
     states = [state for _, state in present]
-    return _named_or_unknown(reading, states, lambda: _name_stages(reading, layers, stages, states, module_order))
-
-
-def _name_stages(
-    reading: Reading, layers: Layers, stages: Sequence[ModelFile], saved: Sequence[Saved], module_order: Sequence[str]
-) -> list[OptimizerState]:
-    orders: Sequence[Order | None]
-    if all("order" in model.notes for model in stages):
-        orders = [model.notes["order"] for model in stages]
-    else:
-        paths = [model.file.path for model in stages]
-        matches = find_stage_orders(reading, layers, list(map(_nameless, saved)), paths)
-        orders = [settle(reading, *pair) for pair in zip(matches or (), paths, strict=False)] or [None] * len(paths)
-    weights = layers.weights(map(layers.owner, layers.by_number))
-    return [
-        _name(model, state, _shapes(reading, state, order, weights), module_order, None)
-        for model, state, order in zip(stages, saved, orders, strict=True)
-    ]
-
-
-def _named_or_unknown(
-    reading: Reading, saved: Sequence[Saved], name: Callable[[], list[OptimizerState]]
-) -> list[OptimizerState]:
-    """State that cannot be named is still checked, and the weights can still be exported."""
+    orders: Sequence[Order | None] = [model.notes.get("order") for model in stages]
     try:
-        return name()
+        if None in orders:
+            paths = [model.file.path for model in stages]
+            matches = find_stage_orders(reading, layers, list(map(_nameless, states)), paths)
+            orders = [settle(reading, *pair) for pair in zip(matches or (), paths, strict=False)] or [None] * len(paths)
     except UnknownOrderError as error:
-        if reading.options.param_order is not None:
-            raise UsageError(f"the parameters in --param-order do not fit the state in {saved[0].file.path}") from error
-        return [_as_unknown(state, str(error)) for state in saved]
+        return [_as_unknown(reading, state, error) for state in states]
+    weights = layers.weights(map(layers.owner, layers.by_number))
+    found = (_shapes(reading, state, order, weights) for state, order in zip(states, orders, strict=True))
+    return [_name(*pair, shapes, module_order, None) for pair, shapes in zip(present, found, strict=True)]
 
 
-def _as_unknown(saved: Saved, reason: str) -> OptimizerState:
-    optimizer = OptimizerState.around(saved.saved, saved.wrapper, saved.file)
+def _as_unknown(reading: Reading, saved: Saved, error: UnknownOrderError) -> OptimizerState:
+    """State that cannot be named is still checked, and the weights can still be exported."""
+    if reading.options.param_order is not None:
+        raise UsageError(f"the parameters in --param-order do not fit the state in {saved.file.path}") from error
+    optimizer, reason = OptimizerState.around(saved.saved, saved.wrapper, saved.file), str(error)
     optimizer.groups = [Group(settings, ()) for settings, _ in saved.groups]
     if isinstance(saved, WholeOptimizer):
         states = [state for _, members in saved.groups for state in members]
@@ -239,18 +220,15 @@ def _read_expert_optimizers(
         own = {name: weight for name, weight in weights.items() if local_name(experts, name, ep, ep_rank)}
         noted = model.notes.get("order")
         noted = noted and [[name for name in group if local_name(experts, name, ep, ep_rank)] for group in noted]
-        ranks += _named_or_unknown(reading, [whole], partial(_name_expert_rank, reading, whole, noted, own, ep))
+        try:
+            ranks.append(name_whole(whole, _find_shapes(reading, whole, noted, own), ep))
+        except UnknownOrderError as error:
+            ranks.append(_as_unknown(reading, whole, error))
         if len(ranks[-1].groups) != len(ranks[0].groups):
             raise mismatch(f"has other parameter groups than {first.name}", file)
-        steps[file.path] = adam_steps(ranks[-1])[-1:], comparable([group.settings for group in ranks[-1].groups])
+        steps[file.path] = ranks[-1].adam_steps[-1:], comparable([group.settings for group in ranks[-1].groups])
     reading.findings += disagreements("Adam step and hyperparameters", steps)
     return join_expert_ranks(ranks)
-
-
-def _name_expert_rank(
-    reading: Reading, whole: WholeOptimizer, noted: Order | None, weights: Mapping[str, Array], ep: int
-) -> list[OptimizerState]:
-    return [name_whole(whole, _find_shapes(reading, whole, noted, weights), ep)]
 
 
 def _checked_rank(

@@ -1,4 +1,4 @@
-"""Read a DeepSpeed checkpoint."""
+"""Reads a DeepSpeed checkpoint."""
 
 from __future__ import annotations
 
@@ -14,12 +14,7 @@ from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import all_disagreements
-from ckpttool.formats.common.opaque import (
-    OWN_SCALARS,
-    Unknown,
-    fingerprint,
-    other_entries,
-)
+from ckpttool.formats.common.opaque import OWN_SCALARS, Unknown, fingerprint, other_entries
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.client_state import client_state, is_rng, module_state
 from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Trainer, Wrapper, owner_of
@@ -32,7 +27,6 @@ from ckpttool.formats.deepspeed.read.merge import merge_groups, merge_ranks, sch
 from ckpttool.formats.deepspeed.read.model_file import KEPT_KEYS, ModelFile, counter, read_model_files
 from ckpttool.formats.deepspeed.read.ranks import Rank, read_pipeline_ranks, read_plain_rank
 from ckpttool.formats.deepspeed.read.universal import read_universal
-from ckpttool.formats.deepspeed.read.zero import adam_steps
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
 from ckpttool.training.optimizers.registry import slot_roles
@@ -236,7 +230,7 @@ def _shared_facts(ranks: Sequence[Rank]) -> Iterator[tuple[str, str, Any]]:
         if isinstance(scheduler := comparable(rank.model.saved.get("lr_scheduler")), Mapping):
             yield rank.model.file.path, "scheduler state", other_entries(scheduler, PER_GROUP)
         if optimizer := rank.optimizer:
-            yield optimizer.file.path, "Adam step", adam_steps(optimizer)[-1:]
+            yield optimizer.file.path, "Adam step", optimizer.adam_steps[-1:]
             yield optimizer.file.path, "loss scale", comparable(optimizer.scaling.get("cur_scale"))
             if rank.model.saved.get("module") is not None:  # a pipeline's stages need not have the same groups
                 yield optimizer.file.path, "hyperparameters", comparable([group.settings for group in optimizer.groups])

@@ -1,31 +1,22 @@
-"""An optimizer that is not sharded. It is saved whole and without names, in the model file or, with MoE, by EP rank."""
+"""Reads an optimizer that is not sharded. It is saved without names, in the model file or, with MoE, by EP rank."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
 from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.reshaping import flatten, reshape
-from ckpttool.core.arrays.views import split
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role
-from ckpttool.formats.common.opaque import NOT_BY_ELEMENT
+from ckpttool.formats.common.reading import mismatch
 from ckpttool.formats.common.shards import with_copies
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
-from ckpttool.formats.deepspeed.layout.optimizer_state import (
-    OptimizerState,
-    is_by_element,
-    of_file,
-    sort_state,
-    split_state,
-    torch_groups,
-    unread_entries,
-)
-from ckpttool.formats.deepspeed.read.context import entry, mismatch
+from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, StoredState, torch_groups, unread_entries
+from ckpttool.formats.deepspeed.read.context import entry
 from ckpttool.formats.deepspeed.read.unnamed_state import Nameless, Slot
 from ckpttool.storage.files import File
 
@@ -72,31 +63,18 @@ def read_whole(saved: Mapping[str, Any], file: File) -> WholeOptimizer:
 def name_whole(whole: WholeOptimizer, shapes: Sequence[Mapping[str, Shape]], ep: int = 1) -> OptimizerState:
     optimizer = OptimizerState.around(whole.saved, whole.wrapper, whole.file)
     optimizer.unknown += unread_entries(whole.saved, whole.file)
+    is_flat = whole.wrapper is Wrapper.FUSED
     for number, ((settings, states), table) in enumerate(zip(whole.groups, shapes, strict=True)):
-        sizes = [prod(shape) for shape in table.values()]
-        if whole.wrapper is Wrapper.FUSED:
-            known = _understood(optimizer, number, states[0], settings, sum(sizes))
-            flats, scalars = sort_state(known, [sum(sizes)], whole.file)
-            parts = {role: split(flatten(flat), sizes) for role, flat in flats.items()}
-            for index, (name, shape) in enumerate(table.items()):
-                optimizer.add(name, {role: reshape(cut[index], shape) for role, cut in parts.items()}, scalars)
-        else:
-            for (name, shape), size, state in zip(table.items(), sizes, states, strict=True):
-                known = _understood(optimizer, name, state, settings, size)
-                arrays, scalars = sort_state(known, [size], whole.file, scalar_parameter=not shape)
-                optimizer.add(name, {role: reshape(array, shape) for role, array in arrays.items()}, scalars)
+        tables = [table] if is_flat else [{name: shape} for name, shape in table.items()]
+        for members, state in zip(tables, states, strict=True):
+            *starts, size = accumulate(map(prod, members.values()), initial=0)
+            stored = StoredState(whole.file, number if is_flat else next(iter(members)), settings, state)
+            is_scalar = not is_flat and not any(members.values())
+            flats, scalars = optimizer.understood(stored, [size], stored.is_by_element([size]), is_scalar)
+            optimizer.add_flat(members, starts, flats, scalars)
         is_expert = settings.get("moe") or any("deepspeed_experts." in name for name in table)
         optimizer.groups.append(Group(settings, tuple(table), ep if is_expert else None))
     return optimizer
-
-
-def _understood(
-    optimizer: OptimizerState, owner: object, state: Mapping[str, Any], settings: Mapping[str, Any], size: int
-) -> Mapping[str, Any]:
-    """Sets the rest of the state aside."""
-    known, rest = (state, {}) if is_by_element(state, settings, [size]) else split_state(state)
-    optimizer.unknown += [of_file(optimizer.file, f"{owner}.{key}", rest[key], NOT_BY_ELEMENT) for key in rest]
-    return known
 
 
 def join_expert_ranks(ranks: Sequence[OptimizerState]) -> OptimizerState:

@@ -23,12 +23,12 @@ from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.engine.fetch import fetch
 from ckpttool.formats.common.agreement import disagreements
 from ckpttool.formats.common.opaque import UNREAD_ENTRIES, Unknown, other_entries
-from ckpttool.formats.common.reading import missing_files, stop_at
+from ckpttool.formats.common.reading import mismatch, missing_files, stop_at
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, torch_groups, unread_entries
 from ckpttool.formats.deepspeed.layout.partitions import undo_round_robin
-from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.grid import Grid
 from ckpttool.formats.deepspeed.read.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
 from ckpttool.formats.deepspeed.read.ranks import Rank

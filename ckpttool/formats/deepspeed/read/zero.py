@@ -1,4 +1,4 @@
-"""The optimizer files of one model-parallel rank: stages 1 to 3 and BF16_Optimizer."""
+"""Reads the optimizer files of one model-parallel rank: stages 1 to 3 and BF16_Optimizer."""
 
 from __future__ import annotations
 
@@ -18,23 +18,13 @@ from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.agreement import all_disagreements
-from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS, Unknown, other_entries
-from ckpttool.formats.common.reading import stop_at
+from ckpttool.formats.common.opaque import OWN_SCALARS, other_entries
+from ckpttool.formats.common.reading import mismatch, stop_at
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, global_name
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Wrapper
-from ckpttool.formats.deepspeed.layout.optimizer_state import (
-    OptimizerState,
-    is_by_element,
-    loss_scaling,
-    of_file,
-    sort_state,
-    split_state,
-    step_of,
-    torch_groups,
-    unread_entries,
-)
+from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, StoredState, torch_groups, unread_entries
 from ckpttool.formats.deepspeed.layout.partitions import FlatGroup, Gathered, share_of, undo_round_robin
-from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry, mismatch
+from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.model_file import shapes_by_group
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
@@ -43,20 +33,13 @@ Shapes = Sequence[Mapping[str, Shape]]
 
 
 @dataclass(frozen=True)
-class _Partition:
+class _Partition(StoredState):
     """One rank's flat tensors of one group, or at stage 3 of one sub-group."""
 
-    file: File
-    number: int
-    settings: Mapping[str, Any]
     master: Array
-    state: Mapping[str, Any]
     padding: int | None
     listed: Sequence[str] | None
     """The parameters that its slice mapping names, in the optimizer's order."""
-
-    def set_aside(self, entries: Mapping[str, Any], reason: str) -> list[Unknown]:
-        return [of_file(self.file, f"{self.number}.{key}", value, reason) for key, value in entries.items()]
 
 
 @dataclass(frozen=True)
@@ -88,6 +71,9 @@ class Shards:
         if len(counts) != len(self.partitions) or not all(type(n) is int and n > 0 and dp % n == 0 for n in counts):
             raise mismatch(f"is one of {counts} partitions, but the model file has {dp} ranks", self.file)
         return counts
+
+    def around(self) -> OptimizerState:
+        return OptimizerState.around(self.saved, self.wrapper, self.file)
 
     def joined_masters(self, experts: Experts | None) -> list[Array]:
         """Of a group of experts, the first ranks' own."""
@@ -141,7 +127,7 @@ def _read_shard(whole: Mapping[str, Any], file: File) -> Shards:
     mappings = saved.get("param_slice_mappings") or [None] * len(masters)
     listed = [None if mapping is None else list(mapping) for mapping in mappings]
     own = [settings for settings, members in groups for _ in members]
-    columns = zip(own, masters, states, paddings, listed, strict=True)
+    columns = zip(own, states, masters, paddings, listed, strict=True)
     partitions = [[_Partition(file, number, *parts)] for number, parts in enumerate(columns)]
     return Shards(whole, wrapper, [(settings, len(members)) for settings, members in groups], partitions, file)
 
@@ -149,7 +135,7 @@ def _read_shard(whole: Mapping[str, Any], file: File) -> Shards:
 def _shared_facts(shard: Shards) -> dict[str, Any]:
     facts = {
         "Adam step": [comparable(part.state.get("step")) for (part,) in shard.partitions],
-        "loss scale": comparable(loss_scaling(shard.saved).get("cur_scale")),
+        "loss scale": comparable(shard.around().scaling.get("cur_scale")),
         "ds_version": comparable(shard.first.get("ds_version")),
         "partition_count": comparable(shard.saved.get("partition_count")),
     }
@@ -160,7 +146,7 @@ def _shared_facts(shard: Shards) -> dict[str, Any]:
 
 def name_stage3(shards: Shards, shapes: Shapes) -> OptimizerState:
     _require_one_table_each(shards, shapes)
-    optimizer = OptimizerState.around(shards.saved, Wrapper.STAGE3, shards.file)
+    optimizer = shards.around()
     flats = iter(zip(shards.partitions, shapes, strict=True))
     for settings, count in shards.groups:
         cut = []
@@ -184,8 +170,7 @@ def name_flat(
     """`asked` says that the job's configuration, if it was saved, asks for round robin."""
     _require_one_table_each(shards, shapes)
     saved, dp = shards.saved, len(shards.partitions[0]) if shapes else 1
-    optimizer = OptimizerState.around(saved, shards.wrapper, shards.file)
-    counts = shards.counts
+    optimizer, counts = shards.around(), shards.counts
     gaps = saved.get("param_alignment_paddings") or []
     optimizer.has_gaps = any(map(any, gaps))
     gaps = gaps if optimizer.has_gaps else [[0] * len(table) for table in shapes]
@@ -208,9 +193,7 @@ def name_flat(
             holders = [by_rank[rank] for rank in expert_ranks(experts, dp, ep, ep_rank)]
             renamed = {name: global_name(experts, name, ep, ep_rank) for name in table}
             arrays, scalars = _join_flat(optimizer, holders, table, flat)
-            for (name, shape), start in zip(table.items(), flat.starts, strict=True):
-                parts = {role: reshape(narrow(a, 0, start, start + prod(shape)), shape) for role, a in arrays.items()}
-                optimizer.add(renamed[name], parts, scalars)
+            optimizer.add_flat({renamed[name]: shape for name, shape in table.items()}, flat.starts, arrays, scalars)
             names += [renamed[name] for name in order]
         optimizer.groups.append(Group(settings, tuple(names), ep if is_expert else None))
     return optimizer
@@ -253,7 +236,7 @@ def _by_role(
 
     `lengths` gives those that a rank may have.
     """
-    by_element = all(is_by_element(part.state, part.settings, lengths(rank)) for rank, part in enumerate(by_rank))
+    by_element = all(part.is_by_element(lengths(rank)) for rank, part in enumerate(by_rank))
     arrays: dict[str, list[Array]] = {}
     scalars: list[dict[str, Any]] = []
     for rank, part in enumerate(by_rank):
@@ -261,19 +244,15 @@ def _by_role(
         if part.master.size not in allowed:
             message = f"has a master of {part.master.size} elements where its parameters need {allowed[0]}"
             raise mismatch(message, part.file, *(f"{Role.MASTER}/{name}" for name in table))
-        known, rest = (part.state, {}) if by_element else split_state(part.state)
-        optimizer.unknown += part.set_aside(rest, NOT_BY_ELEMENT)
-        state, own_scalars = sort_state(known, allowed, part.file)
+        state, own_scalars = optimizer.understood(part, allowed, by_element)
         scalars.append(own_scalars)
         held = {Role.MASTER: part.master, **state}
-        if not rank:
-            arrays = {role: [] for role in held}
-        expected = {role: parts[0].dtype for role, parts in arrays.items() if parts}
+        expected = {role: parts[0].dtype for role, parts in arrays.items()}
         if rank and {role: array.dtype for role, array in held.items()} != expected:
             message = f"its optimizer state is {sorted(held)}, or of other dtypes than {expected} on rank 0"
             raise mismatch(message, part.file)
         for role, array in held.items():
-            arrays[role].append(reshape(array, (array.size,)))
+            arrays.setdefault(role, []).append(array)
     own = {key for held in scalars for key in held if not _is_shared(key, scalars)}
     for part in by_rank:
         optimizer.unknown += part.set_aside({k: v for k, v in part.state.items() if k in own}, OWN_SCALARS)
@@ -304,8 +283,3 @@ def _shows_round_robin(
     # The slice mappings list rank 0's parameters in the optimizer's own order.
     mappings = zip(saved.get("param_slice_mappings") or (), shapes, strict=False)
     return any(list(mapping) != list(table)[: len(mapping)] for mapping, table in mappings) or None
-
-
-def adam_steps(optimizer: OptimizerState) -> list[Any]:
-    steps = {step_of(optimizer.scalars[name], group.settings) for group in optimizer.groups for name in group.names}
-    return sorted(comparable(step) for step in steps if step is not None)

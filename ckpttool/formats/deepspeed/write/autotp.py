@@ -11,18 +11,11 @@ from ckpttool.core.divisors import nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Kind, Tensor
 from ckpttool.formats.deepspeed.layout.job import Job, Split
-from ckpttool.formats.deepspeed.layout.splits import (
-    UnknownSplitError,
-    consecutive,
-    is_embedding,
-    is_vocabulary,
-    split_record,
-    usual_axes,
-)
+from ckpttool.formats.deepspeed.layout.splits import UnknownSplitError, consecutive, split_record, usual_axes
 from ckpttool.formats.deepspeed.write.rank_files import UNIVERSAL_VERSION
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.plan import require_divisor
-from ckpttool.mapping.tables import usual_names
+from ckpttool.mapping.tables.usual_names import MLP, PLAIN_BY_TOKEN, PLAIN_EMBEDDING
 
 
 def with_tensor_parallelism(
@@ -53,14 +46,14 @@ def with_tensor_parallelism(
         name: _split(axis, parameters[name].shape[axis], tp, heads if _is_attention(name) else None, grain)
         for name, axis in axes.items()
     }
-    if thin := [name for name, how in splits.items() if any(start == stop for ((start, stop),) in how.runs)]:
+    if thin := [name for name, how in splits.items() if 0 in how.widths]:
         raise UsageError(f"{thin[0]} of shape {list(parameters[thin[0]].shape)} is too small for TP {tp}")
     record = split_record({name: tensor.shape for name, tensor in parameters.items()}, splits, tp)
     return replace(job, splits=splits, split_record={**UNIVERSAL_VERSION, **record})
 
 
 def _is_attention(name: str) -> bool:
-    return not is_vocabulary(name) and "embed_out" not in name and not usual_names.MLP.search(name)
+    return not PLAIN_BY_TOKEN.fullmatch(name) and "embed_out" not in name and not MLP.search(name)
 
 
 def _axes(
@@ -79,8 +72,8 @@ def _axes(
             remedy = "a family file can say (--family FILE)"
             raise UnsupportedError(f"it is not known how AutoTP cuts {error}; {remedy}") from None
     vocabulary = draft.given.vocab_parallel_embedding
-    tied = {tensor.alias_of for name, tensor in weights.items() if is_vocabulary(name)}
-    for name in filter(is_embedding, parameters):
+    tied = {tensor.alias_of for name, tensor in weights.items() if PLAIN_BY_TOKEN.fullmatch(name)}
+    for name in filter(PLAIN_EMBEDDING.fullmatch, parameters):
         if vocabulary is not None:
             axes[name] = 0 if vocabulary else None
         elif name in tied and not job.splits:

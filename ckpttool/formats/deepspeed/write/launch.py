@@ -5,22 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.engine.fetch import number
-from ckpttool.formats.deepspeed.layout.job import Job, Wrapper
-from ckpttool.formats.deepspeed.layout.partitions import DEFAULT_SUB_GROUP_SIZE
-from ckpttool.training.counters import Counters
+from ckpttool.formats.deepspeed.layout.job import DEFAULT_SUB_GROUP_SIZE, Job, Wrapper
 
 MICRO, ACCUMULATION, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
-
-
-def global_batch(job: Job) -> int | None:
-    config = job.settings
-    micro, accumulation = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
-    if micro is not None and (accumulation or not config.train_batch_size):
-        return micro * (accumulation or 1) * job.layout.dp
-    if config.train_batch_size is not None:
-        return config.train_batch_size // (job.layout.tp if config.tensor_parallel.autotp_size else 1)
-    return Counters(number(job.engine.get("global_steps")), consumed_samples=job.consumed_samples).batch
 
 
 def layout_settings(job: Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The optimizer's state in the form that each of DeepSpeed's wrappers saves."""
+"""Puts the optimizer's state in the form that each of DeepSpeed's wrappers saves."""
 
 from __future__ import annotations
 
@@ -18,23 +18,16 @@ from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, local_name
-from ckpttool.formats.deepspeed.layout.job import Group, Job, Wrapper
+from ckpttool.formats.deepspeed.layout.job import DEFAULT_SUB_GROUP_SIZE, Group, Job, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import STAGE0_SCALER_KEYS
-from ckpttool.formats.deepspeed.layout.partitions import (
-    DEFAULT_SUB_GROUP_SIZE,
-    FlatGroup,
-    Scattered,
-    alignment_gaps,
-    round_robin,
-    sub_groups,
-)
+from ckpttool.formats.deepspeed.layout.partitions import FlatGroup, Scattered, alignment_gaps, round_robin, sub_groups
 from ckpttool.formats.deepspeed.write.rank_shards import Holding
 from ckpttool.training.groups import numbered_state
 
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 
 
-def scaler_entries(job: Job) -> dict[str, Any]:
+def _scaler_entries(job: Job) -> dict[str, Any]:
     """The loader installs the pickled scaler as it is, so it has to be of DeepSpeed's own class."""
     dynamic = bool(job.scaling.get("dynamic"))
     scaler = instance(_SCALERS, "DynamicLossScaler" if dynamic else "LossScaler", {"cur_scale": 1.0, **job.scaling})
@@ -42,7 +35,7 @@ def scaler_entries(job: Job) -> dict[str, Any]:
     return {"loss_scaler": scaler, "dynamic_loss_scale": dynamic, "overflow": job.wrapper_state.get("overflow", False)}
 
 
-def stage_entry(stage: int) -> Any:
+def _stage_entry(stage: int) -> Any:
     return named("deepspeed.runtime.zero.config", "ZeroStageEnum")(stage)
 
 
@@ -59,13 +52,14 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
     """Stage 0."""
     job, wrapper = held.job, held.job.layout.wrapper
     members = [list(_of_ep_rank(held, group, job.ep, ep_rank)) for group in held.groups]
-    tensors: list[list[tuple[Mapping[str, Array], Mapping[str, Any]]]] = []
-    for names in members:
-        if wrapper is Wrapper.FUSED:
-            flats = {r: concatenate([flatten(held.states[name][r]) for name in names]) for r in held.roles(names)}
-            tensors.append([(flats, held.scalars(names))])
-        else:
-            tensors.append([(held.states[name], held.scalars([name])) for name in names])
+
+    def joined(names: list[str]) -> Mapping[str, Array]:
+        return {role: concatenate([flatten(held.states[name][role]) for name in names]) for role in held.roles(names)}
+
+    if wrapper is Wrapper.FUSED:
+        tensors = [[(joined(names), held.scalars(names))] for names in members]
+    else:
+        tensors = [[(held.states[name], held.scalars([name])) for name in names] for names in members]
     states = [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
     inner = numbered_state(held.groups, states)
     if wrapper is Wrapper.PLAIN:
@@ -80,6 +74,12 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
     if wrapper is Wrapper.UNFUSED:
         return {**state, "fp32_groups": masters}
     return {**state, "fp32_groups_flat": [flat for (flat,) in masters], "clip_grad": job.wrapper_state["clip_grad"]}
+
+
+def universal_index(held: Holding) -> dict[str, Any]:
+    job, inner = held.job, numbered_state(held.groups, [[held.scalars(group.names)] for group in held.groups])
+    state = {**_scaler_entries(job), **job.clipping, "zero_stage": _stage_entry(job.layout.stage)}
+    return {**state, "ds_version": job.version, "optimizer_state_dict": inner, "param_groups": inner["param_groups"]}
 
 
 @dataclass(frozen=True)
@@ -151,21 +151,17 @@ class FlatStates:
 
     def state(self, rank: int) -> dict[str, Any]:
         held, job, wrapper = self._held, self._held.job, self._held.job.layout.wrapper
-        flats = [places[rank] for places in self._places]
+        flats, is_zero = [places[rank] for places in self._places], wrapper is not Wrapper.BF16
         states, masters, paddings = [], [], []
         for flat, partition in flats:
             size, filled = flat.layout.partition, flat.layout.filled(partition)
             lean = {role: narrow(a, 0, partition * size, partition * size + filled) for role, a in flat.arrays.items()}
             padded = {role: narrow(a, 0, partition * size, (partition + 1) * size) for role, a in flat.arrays.items()}
             states.append({**held.scalars(flat.order), **_moments(lean if wrapper is Wrapper.ELASTIC else padded)})
-            masters.append((padded if wrapper is Wrapper.BF16 else lean)[Role.MASTER])
-            if wrapper is Wrapper.BF16:
-                is_last = partition == flat.layout.ranks - 1
-                paddings.append(size * flat.layout.ranks - flat.layout.length if is_last else 0)
-            else:
-                paddings.append(size - filled)
-        is_zero = wrapper is not Wrapper.BF16
-        state = scaler_entries(job) if is_zero else {}
+            masters.append((lean if is_zero else padded)[Role.MASTER])
+            at_the_end = size * flat.layout.ranks - flat.layout.length if partition == flat.layout.ranks - 1 else 0
+            paddings.append(size - filled if is_zero else at_the_end)
+        state = _scaler_entries(job) if is_zero else {}
         state |= job.clipping
         if wrapper is Wrapper.ELASTIC:
             state["base_optimizer_state"] = states
@@ -174,7 +170,7 @@ class FlatStates:
             state["base_optimizer_state"] = numbered_state(held.groups, [[one] for one in states])
         state["single_partition_of_fp32_groups"] = masters
         if is_zero:
-            state["zero_stage"] = stage_entry(job.layout.stage)
+            state["zero_stage"] = _stage_entry(job.layout.stage)
         state["group_paddings"] = paddings
         if is_zero and (job.is_recent or job.layout.aligned):
             state["param_alignment_paddings"] = [flat.gaps for flat, _ in flats]
@@ -204,8 +200,8 @@ class Stage3States:
             return {**self._held.scalars(names), **_moments({role: f.partition(rank) for role, f in flats.items()})}
 
         return {
-            "zero_stage": stage_entry(3),
-            **scaler_entries(self._held.job),
+            "zero_stage": _stage_entry(3),
+            **_scaler_entries(self._held.job),
             "partition_count": self._held.job.layout.dp,
             "optimizer_state_dict": numbered_state(self._held.groups, [[*starmap(own, g)] for g in self._groups]),
             "fp32_flat_groups": [flats[Role.MASTER].partition(rank) for group in self._groups for _, flats in group],

@@ -25,15 +25,8 @@ from ckpttool.formats.deepspeed.layout.partitions import Scattered
 from ckpttool.formats.deepspeed.read.context import NOTES
 from ckpttool.formats.deepspeed.read.merge import scheduler_of_groups
 from ckpttool.formats.deepspeed.read.universal import MASTER_FILE, STEP_FILE
-from ckpttool.formats.deepspeed.write.optimizer import (
-    FlatStates,
-    Stage3States,
-    scaler_entries,
-    stage_entry,
-    whole_state,
-)
+from ckpttool.formats.deepspeed.write.optimizer import FlatStates, Stage3States, universal_index, whole_state
 from ckpttool.formats.deepspeed.write.rank_shards import ByName, Holding, by_name, holding
-from ckpttool.training.groups import numbered_state
 
 UNIVERSAL_VERSION = {"universal_checkpoint_version": 0.4}
 
@@ -62,14 +55,9 @@ def _file(path: str, value: Callable[[], Any], notes: Mapping[str, Any] | None =
     return OutputFile.lazy(path, lambda: torch_segments(value(), records))
 
 
-def _sharded_states(held: Holding) -> States:
-    if not held.groups or not held.job.layout.wrapper.is_sharded:
-        return None
-    return Stage3States(held) if held.job.layout.stage == 3 else FlatStates(held)
-
-
 def _rank_files(held: Holding) -> Iterator[OutputFile]:
-    job, states = held.job, _sharded_states(held)
+    job, kind = held.job, Stage3States if held.job.layout.stage == 3 else FlatStates
+    states = kind(held) if held.groups and job.layout.wrapper.is_sharded else None
     yield from _weight_files(held, states)
     if states:
         settings = {key: job.engine[key] for key in ("ds_config", "ds_version") if key in job.engine}
@@ -90,12 +78,9 @@ def _rank_files(held: Holding) -> Iterator[OutputFile]:
 
 def _weight_files(held: Holding, states: States) -> Iterator[OutputFile]:
     job, notes = held.job, _notes(held)
-    if job.layout.stage == 3:
-        for rank in range(job.layout.dp):
-            state = partial(_model_state, held, states, rank)
-            yield _file(names.model_file(held.mp, rank), state, None if rank else notes)
-    else:
-        yield _file(names.model_file(held.mp), partial(_model_state, held, states, 0), notes)
+    for rank in range(job.layout.dp) if job.layout.stage == 3 else [None]:
+        state = partial(_model_state, held, states, rank or 0)
+        yield _file(names.model_file(held.mp, rank), state, None if rank else notes)
     if job.pipeline:
         stage, tp_rank = divmod(held.mp, job.layout.tp)
         layers: dict[str, OrderedDict[str, Array]] = {owner: OrderedDict() for owner in job.pipeline.stages[stage]}
@@ -199,13 +184,4 @@ def _universal_files(job: Job, tensors: ByName) -> Iterator[OutputFile]:
             yield _file(f"{folder}/{file}", {"cat_dim": 0, "param": array}.copy)
         if "step" in (scalars := held.scalars([name])):
             yield _file(f"{folder}/{STEP_FILE}", partial(scalars.get, "step"))
-    inner = numbered_state(held.groups, [[held.scalars(group.names)] for group in held.groups])
-    index = {
-        **scaler_entries(job),
-        **job.clipping,
-        "zero_stage": stage_entry(job.layout.stage),
-        "ds_version": job.version,
-        "optimizer_state_dict": inner,
-        "param_groups": inner["param_groups"],
-    }
-    yield _file(f"{names.UNIVERSAL_FOLDER}/{names.UNIVERSAL_INDEX}", index.copy)
+    yield _file(f"{names.UNIVERSAL_FOLDER}/{names.UNIVERSAL_INDEX}", partial(universal_index, held))

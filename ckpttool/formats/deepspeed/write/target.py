@@ -1,4 +1,4 @@
-"""From the job that saved a checkpoint, and a request, to the job that will resume it."""
+"""Derives the job that will resume a checkpoint from the job that saved it, and a request."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckpttool.containers.pickle.inert import named
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
@@ -14,7 +15,6 @@ from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.deepspeed.layout.experts import regroup
 from ckpttool.formats.deepspeed.layout.job import Job, Layout, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import step_of
-from ckpttool.formats.deepspeed.layout.precision import scaler_defaults
 from ckpttool.formats.deepspeed.layout.splits import shard_name
 from ckpttool.formats.deepspeed.write.autotp import with_tensor_parallelism
 from ckpttool.formats.deepspeed.write.optimizer import stage3_cuts
@@ -22,6 +22,9 @@ from ckpttool.formats.deepspeed.write.rank_shards import by_name, holding
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.deepspeed.write.stages import repartition
 from ckpttool.formats.plan import require_divisor
+
+_SECTIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
+_FIRST_SCALE = 2.0**16
 
 
 def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: Mapping[str, Any]) -> Job:
@@ -70,11 +73,32 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
     return job
 
 
+def with_precision(job: Job, dtype: DType, loss_scale: float | None, draft: ZeroDraft) -> Job:
+    """Gives the job this dtype and its loss scaler. The loader installs a saved scaler, settings and all."""
+    if dtype not in (*_SECTIONS.values(), FLOAT32):
+        raise UnsupportedError(f"DeepSpeed does not train {dtype} weights")
+    if job.config:
+        config = {key: value for key, value in job.config.items() if _SECTIONS.get(key, dtype) is dtype}
+        config |= {key: {**config.get(key, {}), "enabled": True} for key, of in _SECTIONS.items() if of is dtype}
+        job = replace(job, engine={**job.engine, "ds_config": config})
+    if dtype is not FLOAT16:
+        return replace(job, scaling={})
+    if job.scaling and loss_scale is not None:
+        return job
+    if static := job.settings.fp16.loss_scale:
+        return replace(job, scaling={"cur_scale": static, "dynamic": False})
+    window, step = job.settings.fp16.loss_scale_window, job.engine["global_steps"]
+    scale = loss_scale or _FIRST_SCALE
+    draft.assume(f"the loss scale is dynamic, from {scale:g}, with a window of {window} steps")
+    scaling = {"cur_scale": scale, "dynamic": True, "cur_iter": step, "last_overflow_iter": step - 1}
+    return replace(job, scaling={**scaling, "scale_factor": 2.0, "scale_window": window})
+
+
 def _shard_size(job: Job, weights: Mapping[str, Tensor], name: str) -> int:
     if job.splits is None:
         return weights[shard_name(name, 0)].array.size
     how, size = job.splits.get(name), weights[name].array.size
-    return size // how.length * sum(stop - start for start, stop in how.runs[0]) if how else size
+    return size // how.length * how.widths[0] if how else size
 
 
 def _layout(job: Job, draft: ZeroDraft, dtypes: set[DType]) -> Layout:
@@ -217,7 +241,16 @@ def _for_wrapper(job: Job, draft: ZeroDraft) -> Job:
     elif job.layout.wrapper is Wrapper.FUSED:
         raise UsageError("FP16_Optimizer takes its clipping from the checkpoint; use --set gradient_clipping=X")
     if scaling.get("dynamic") and job.layout.wrapper.is_sharded:
-        scaling = {**scaler_defaults(job.settings.fp16), **scaling}
+        fp16 = job.settings.fp16
+        unsaved_at_stage0 = {
+            "min_scale": fp16.min_loss_scale,
+            "delayed_shift": fp16.hysteresis,
+            "cur_hysteresis": fp16.hysteresis,
+            "consecutive_hysteresis": fp16.consecutive_hysteresis,
+            "raise_error_at_min_scale": True,
+            "dtype": named("torch", "float16"),
+        }
+        scaling = unsaved_at_stage0 | scaling
     elif job.layout.wrapper.is_sharded:
         scaling.pop("cur_iter", None)
     job = replace(job, wrapper_state=state, scaling=scaling)

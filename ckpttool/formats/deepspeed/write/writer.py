@@ -1,4 +1,4 @@
-"""Plan a DeepSpeed checkpoint."""
+"""Plans a DeepSpeed checkpoint."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
@@ -16,31 +16,16 @@ from ckpttool.core.tensors import Tensor
 from ckpttool.formats.base import Place
 from ckpttool.formats.common.trainer_files import rng_copies
 from ckpttool.formats.deepspeed import names
-from ckpttool.formats.deepspeed.convert.structure import (
-    PIPELINE_ASSUMED,
-    into_pipeline,
-    job_renamed,
-    llama_names,
-    out_of_pipeline,
-    pipeline_names,
-)
+from ckpttool.formats.deepspeed.convert.structure import restructured
 from ckpttool.formats.deepspeed.layout.client_state import is_data_position, is_rng
-from ckpttool.formats.deepspeed.layout.job import Job
-from ckpttool.formats.deepspeed.layout.precision import with_precision
-from ckpttool.formats.deepspeed.write.launch import (
-    ACCUMULATION,
-    MICRO,
-    TOTAL,
-    global_batch,
-    layout_settings,
-    saved_config,
-)
-from ckpttool.formats.deepspeed.write.like import as_like
+from ckpttool.formats.deepspeed.layout.job import Group, Job
+from ckpttool.formats.deepspeed.read.context import comparable
+from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO, TOTAL, layout_settings, saved_config
 from ckpttool.formats.deepspeed.write.rank_files import lay_out
 from ckpttool.formats.deepspeed.write.settings import OPTIONS, ZeroDraft, ZeroSettings
-from ckpttool.formats.deepspeed.write.target import retarget
+from ckpttool.formats.deepspeed.write.target import retarget, with_precision
 from ckpttool.formats.draft import Draft
-from ckpttool.formats.plan import Plan, Request
+from ckpttool.formats.plan import Plan, Request, one_sided
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.batch import split_batch
 
@@ -48,10 +33,10 @@ from ckpttool.training.batch import split_batch
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     draft = Draft.of(request, "DeepSpeed", "deepspeed", OPTIONS, ZeroSettings)
     saved: Job = source.native
-    job, model = _restructured(saved, Model(source.tensors, {}), draft)
+    job, model = restructured(saved, Model(source.tensors, {}), draft)
     draft.assume(*source.assumptions, *model.assumptions)
     if like := draft.like(Job, "DeepSpeed"):
-        job = as_like(job, like)
+        job = _as_like(job, like)
         if request.zero_stage is None and not like.layout.universal:
             draft.request = replace(request, zero_stage=like.layout.stage)
     if request.dtype is not None:
@@ -66,29 +51,40 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
         draft.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
     suffix = names.UNIVERSAL_SUFFIX if saved.layout.universal else ""
     tag = place.folder.name.removesuffix(suffix) if place.run else None
-    return plan_job(job, model.tensors, draft, tag, global_batch(saved), saved.settings.train_micro_batch_size_per_gpu)
+    return plan_job(job, model.tensors, draft, tag, saved.global_batch, saved.settings.train_micro_batch_size_per_gpu)
 
 
-def _restructured(job: Job, model: Model, draft: ZeroDraft) -> tuple[Job, Model]:
-    """Into a `PipelineModule` or out of one, which changes the parameters' names."""
-    has_stages = (draft.request.pp or len(draft.request.pp_layout or ())) > 1
-    wanted = draft.given.pipeline
-    if (job.pipeline is not None or has_stages if wanted is None else wanted) == (job.pipeline is not None):
-        return job, model
-    if job.splits is None or job.experts:
-        raise UnsupportedError("only a dense, Llama-like model can enter or leave a PipelineModule")
-    pipeline = None
-    if job.pipeline is None:
-        names, pipeline = pipeline_names(model.weights)
-        model = into_pipeline(model, names)
-    elif found := llama_names(model.weights):
-        names, model = found, out_of_pipeline(model, found)
-    else:
-        raise UnsupportedError(f"the pipeline cannot become a plain module unless {PIPELINE_ASSUMED}")
-    job = job_renamed(job, names, model.weights)
-    pipeline = pipeline and replace(pipeline, orders=(pipeline.order_on(0, job.groups),))
-    job = replace(job, pipeline=pipeline, layout=replace(job.layout, pp=1))
-    return job, replace(model, assumptions=(PIPELINE_ASSUMED,))
+def _as_like(job: Job, like: Job) -> Job:
+    """Gives the job the groups of `--like`. The loader goes by position, so they must be met, in order."""
+    if not (job.scalars and like.scalars):
+        return job
+    if odd := one_sided(job.scalars, like.scalars, "trains"):
+        raise UsageError(f"--like holds another model, or names it otherwise: {odd}")
+    if _dense_groups(job) == _dense_groups(like):
+        return job
+    if job.pipeline or job.experts:
+        raise UnsupportedError(
+            "--like has other parameter groups than the source, and those of a pipeline or an MoE model are only "
+            "rebuilt from another format: convert --to dcp, and that --to deepspeed"
+        )
+    group_of = {name: group for group in job.groups for name in group.names}
+    groups = tuple(_filled(group, group_of) for group in like.groups)
+    return replace(job, groups=groups, sub_groups=())
+
+
+def _dense_groups(job: Job) -> list[object]:
+    """Expert groups follow from the expert-parallel size, and a pipeline's order from its stages."""
+    return [set(group.names) if job.pipeline else group.names for group in job.groups if group.ep is None]
+
+
+def _filled(theirs: Group, group_of: dict[str, Group]) -> Group:
+    first, *others = {id(group_of[name]): group_of[name] for name in theirs.names}.values() or [theirs]
+    settings = comparable(first.settings)
+    for other in (comparable(group.settings) for group in others):
+        if differing := [key for key in settings | other if key != "name" and settings.get(key) != other.get(key)]:
+            names = some_of(theirs.names, 2)
+            raise UsageError(f"--like has {names} in one group, but the source's differ in {some_of(differing)}")
+    return replace(first, names=theirs.names)
 
 
 def weights_alone(job: Job, draft: ZeroDraft) -> Job:

@@ -1,4 +1,4 @@
-"""`model_config.json` to and from the neutral architecture."""
+"""Translates `model_config.json` to and from the neutral architecture."""
 
 from __future__ import annotations
 
@@ -9,23 +9,13 @@ from msgspec import structs
 
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.nanotron.layout.documents import Document, setting
-from ckpttool.formats.nanotron.layout.versions import with_implied_settings
+from ckpttool.formats.nanotron.layout.versions import SETTINGS, with_implied_settings
 from ckpttool.mapping.architecture import Architecture, Dimensions, layers_at_interval
 from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.hf_config import TOKEN_IDS
 from ckpttool.mapping.naming import Naming
 
 _QWEN2_ONLY = {"qkv_bias", "experts", "no_rope", "sliding_window"}
-_QWEN2_DEFAULTS = {
-    "rope_seq_len_interpolation_factor": None,
-    "flex_attention_mask": None,
-    "_fused_rotary_emb": True,
-    "_fused_rms_norm": True,
-    "_use_qkv_packed": True,
-    "_use_doc_masking": False,
-    "log_attn_probs": True,
-    "ring_attn_heads_k_stride": None,
-}
 _NORM_EPS = 1e-6
 
 
@@ -94,7 +84,7 @@ def native_config(model: Architecture, size: Dimensions, qwen2: bool, interleave
     del config["is_llama_config"]
     return {
         **config,
-        **_QWEN2_DEFAULTS,
+        **SETTINGS["qwen2_defaults"],
         "is_qwen2_config": True,
         "attention_bias": "qkv_bias" in size.features,
         "sliding_window_size": model.sliding_window,

@@ -1,4 +1,4 @@
-"""The optimizer's settings and the learning rate schedule, to and from the neutral form."""
+"""Translates the optimizer's settings and the learning rate schedule, to and from the neutral form."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from ckpttool.formats.nanotron.layout.job import Job
 from ckpttool.formats.nanotron.layout.versions import OLD, group_in, require_one_group
 from ckpttool.formats.nanotron.read.optimizer import Trained
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
-from ckpttool.formats.nanotron.read.reader import Saved
-from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write.target import ConvertSettings
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
@@ -30,10 +28,10 @@ from ckpttool.training.settings import Settings
 SCHEDULER = "optimizer.learning_rate_scheduler"
 
 
-def schedule_of(saved: Saved) -> Schedule | None:
+def schedule_of(saved: Job) -> Schedule | None:
     if not (state := saved.scheduler):
         return None
-    config, peak = RunConfig.of(saved.documents.run_config).learning_rate_scheduler, peak_rate(state)
+    config, peak = saved.settings.learning_rate_scheduler, peak_rate(state)
     torch_state = state if all(len(state[key]) == 1 for key in RATES) else None
     schedule = Schedule(state["last_epoch"], peak, torch_state=torch_state)
     if config is None:
@@ -58,10 +56,10 @@ def require_all_trained(model: Model, roles: Sequence[str]) -> None:
 
 
 def trained_parameters(
-    draft: Draft[ConvertSettings], model: Model, counters: Counters, version: str, like: Saved | None
+    draft: Draft[ConvertSettings], model: Model, counters: Counters, version: str, like: Job | None
 ) -> dict[str, Trained]:
     """Of a model under nanotron's names. The job takes all of these settings from the checkpoint."""
-    theirs = like.optimizer.trained[FINAL_NORM].group if like and FINAL_NORM in like.optimizer.trained else {}
+    theirs = like.trained[FINAL_NORM].group if like and FINAL_NORM in like.trained else {}
     own = hyperparameters(draft, model, model.weights, theirs, but=["lr"])
     present = max((settings["lr"] for settings in own.values() if "lr" in settings), default=None)
     recorded, of_like = (counters.schedule and counters.schedule.peak_lr) or None, theirs.get("initial_lr") or None

@@ -1,4 +1,4 @@
-"""nanotron to and from other frameworks."""
+"""Translates nanotron to and from other frameworks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from ckpttool.formats.nanotron.layout.documents import SAMPLES, STAGES, STEP, Do
 from ckpttool.formats.nanotron.layout.job import Job
 from ckpttool.formats.nanotron.layout.names import Grid, Naming
 from ckpttool.formats.nanotron.layout.versions import NEW, OLD
-from ckpttool.formats.nanotron.read.reader import Saved
 from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write import target
 from ckpttool.formats.nanotron.write.target import ConvertSettings
@@ -48,8 +47,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 
 def counters_of(source: Checkpoint) -> Counters:
-    saved: Saved = source.native
-    config, stages = RunConfig.of(saved.documents.run_config), saved.documents.metas.get(STAGES)
+    saved: Job = source.native
+    config, stages = saved.settings, saved.metas.get(STAGES)
     return Counters(
         step=source.state.step,
         schedule=training.schedule_of(saved),
@@ -62,8 +61,8 @@ def counters_of(source: Checkpoint) -> Counters:
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft = Draft.of(request, "nanotron", "nanotron", target.OPTIONS, ConvertSettings)
     require_family(model, "nanotron")
-    like, say = draft.like(Saved, "nanotron"), f"the checkpoint version (nanotron 0.4 from PyPI needs {OLD})"
-    version = draft.settle("version", like=like and like.documents.version, default=NEW, say=say)
+    like, say = draft.like(Job, "nanotron"), f"the checkpoint version (nanotron 0.4 from PyPI needs {OLD})"
+    version = draft.settle("version", like=like and setting(like.metadata, "version"), default=NEW, say=say)
     if version not in versions.VERSIONS:
         raise UsageError(f"--like is of version {version}, which cannot be written; --set version={OLD} or {NEW}")
     grid, resumes = target.target_grid(request, Grid(1, 1, 1)), bool(slot_roles(model.tensors))
@@ -89,10 +88,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         arrangement=layout.arranged(grid.tp, grid.pp),
         arrays=_arrays(stored, resumes),
         trained=training.trained_parameters(draft, stored, counters, version, like) if resumes else {},
-        scheduler=None,
-        metadata=None,
         model_config=config,
-        run_config=None,
     )
     return planned(_with_progress(job, counters, like, draft), layout, draft, in_run_folder=resumes)
 
@@ -112,10 +108,9 @@ def _in_precision(model: Model, draft: Draft[ConvertSettings]) -> Model:
     return with_masters(model, dtype)
 
 
-def _with_vocabulary(model: Model, grid: Grid, like: Saved | None, draft: Draft[ConvertSettings]) -> Model:
-    run_config, model_config = (like.documents.run_config, like.documents.model_config) if like else (None, None)
-    multiple = draft.settle(MULTIPLE, like=RunConfig.of(run_config).make_vocab_size_divisible_by) or 1
-    theirs = setting(model_config, "vocab_size")
+def _with_vocabulary(model: Model, grid: Grid, like: Job | None, draft: Draft[ConvertSettings]) -> Model:
+    multiple = draft.settle(MULTIPLE, like=like and like.settings.make_vocab_size_divisible_by) or 1
+    theirs = like and like.model_config.get("vocab_size")
     size = draft.settle("vocab_size", like=theirs, source=target_rows(model, draft.request))
     stored, rows = model.weights[EMBEDDING].shape[0], padded_rows(size, multiple, grid.tp)
     if rows != stored:
@@ -124,9 +119,9 @@ def _with_vocabulary(model: Model, grid: Grid, like: Saved | None, draft: Draft[
     return with_rows(model, rows, draft.request, f"keep them with --set vocab_size={stored}")
 
 
-def _model_config(model: Model, version: str, like: Saved | None, draft: Draft[ConvertSettings]) -> Document:
+def _model_config(model: Model, version: str, like: Job | None, draft: Draft[ConvertSettings]) -> Document:
     assert model.architecture is not None
-    size, theirs = dimensions_of(model), like.documents.model_config if like else None
+    size, theirs = dimensions_of(model), (like and like.model_config) or None
     chosen = draft.settle("model_class", like=theirs and ("qwen2" if theirs.get("is_qwen2_config") else "llama"))
     if chosen == "llama" and needs_qwen2(size):
         lacks = "biases, experts, sliding window or layers without RoPE"
@@ -163,9 +158,9 @@ def _arrays(stored: Model, resumes: bool) -> dict[str, dict[str, Array]]:
     return arrays
 
 
-def _with_progress(job: Job, counters: Counters, like: Saved | None, draft: Draft[ConvertSettings]) -> Job:
+def _with_progress(job: Job, counters: Counters, like: Job | None, draft: Draft[ConvertSettings]) -> Job:
     """Add the counters, the scheduler and a `config.yaml`."""
-    theirs = like.documents.run_config if like else None
+    theirs = like.run_config if like else None
     their, step = RunConfig.of(theirs), counters.step or max((own.step or 0 for own in job.trained.values()), default=0)
     length = draft.settle(
         "sequence_length",

@@ -15,7 +15,7 @@ from msgspec import Struct
 from ckpttool.containers.typed import typed
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.limits import LAYERS
-from ckpttool.formats.nanotron.layout.slices import Slices, split_evenly
+from ckpttool.formats.nanotron.layout.slices import Sharding, split_evenly
 from ckpttool.formats.nanotron.schema import Size
 
 EMBEDDING = "model.token_position_embeddings.pp_block.token_embedding.weight"
@@ -30,15 +30,6 @@ class Parameter:
     axis: int | None = None
     """The axis that TP cuts, if any."""
     fused: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Sharding:
-    """How TP cuts one parameter, and the stage that writes its files."""
-
-    stage: int
-    slices: tuple[Slices, ...]
-    """By TP rank."""
 
 
 @dataclass(frozen=True)
@@ -113,11 +104,8 @@ class Architecture(Struct, frozen=True):
         held = {}
         for stage, parameters in enumerate(self.stages(pp)):
             for p in parameters:
-                if p.axis is None:
-                    weights[p.name] = None
-                else:
-                    slices = tuple(split_evenly(p.shape, p.axis, p.fused, tp, rank) for rank in range(tp))
-                    weights.setdefault(p.name, Sharding(stage, slices))
+                slices = () if p.axis is None else [split_evenly(p.shape, p.axis, p.fused, tp, r) for r in range(tp)]
+                weights.setdefault(p.name, Sharding(stage, tuple(slices)) if slices else None)
             held.update({(stage, rank): tuple(p.name for p in parameters) for rank in range(tp)})
         return Arrangement(weights, held)
 

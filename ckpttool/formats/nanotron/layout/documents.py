@@ -1,4 +1,4 @@
-"""Read the JSON and YAML files of a save, and settle its rank grid.
+"""Reads the JSON and YAML files of a save, and settles its rank grid.
 
 nanotron writes `config.yaml`, the weights, the optimizer, the scheduler, `checkpoint_metadata.json`, the random
 states and `model_config.json`, in that order. So a save without the last of these never finished.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -28,7 +28,7 @@ from ckpttool.storage.files import File, Folder
 
 ZERO_OPTIMIZER = "ZeroDistributedOptimizer"
 STEP, SAMPLES, TOKENS, STAGES = "last_train_step", "consumed_train_samples", "consumed_tokens_total", "data_stages"
-TOKENS_BY_FOLDER = "consumed_tokens_per_dataset_folder"
+BY_FOLDER = "consumed_tokens_per_dataset_folder"
 
 _HOLDS_TEXT = re.compile(r"^(run|project|dataset|lighteval|profiler|s3_upload)$|(^|_)(name|path|dir|revision)(_|$)")
 
@@ -133,7 +133,7 @@ def _counter_faults(documents: Documents, folder: Folder) -> Iterator[Finding]:
             message = f"counts {metas[SAMPLES]} samples and its data stages {samples}, which nanotron refuses"
             yield Finding(Code.LAYOUT_MISMATCH, message, path)
         # Healthy runs break this rule: those on dummy data, and fine-tuning.
-        tokens = sum(sum((stage.get(TOKENS_BY_FOLDER) or {}).values()) for stage in stages)
+        tokens = sum(sum((stage.get(BY_FOLDER) or {}).values()) for stage in stages)
         if metas.get(TOKENS) not in (None, tokens) and "optimizer" in folder.folders:
             message = f"counts {metas[TOKENS]} tokens and its data stages {tokens}; nanotron refuses to resume that"
             yield Finding(Code.FORMAT_REMARK, message, path)
@@ -145,8 +145,7 @@ def _counter_faults(documents: Documents, folder: Folder) -> Iterator[Finding]:
 def settle_grid(reading: Reading, documents: Documents, weights: Mapping[File, WeightName]) -> tuple[Grid, Naming]:
     """Files of several saves can share a folder. The documents were overwritten, so they tell which is current."""
     folder, metadata = reading.folder, documents.metadata or {}
-    inner = folder.folders.get("optimizer")
-    optimizers = Counter(name for file in (inner.files if inner else ()) if (name := parse_optimizer(file)))
+    optimizers = Counter(name for file in _names_in(folder, "optimizer") if (name := parse_optimizer(file)))
     degrees = Counter(name.degrees for name in weights.values() if name.degrees)
     stated = None
     if config := documents.optimizer_config:
@@ -154,13 +153,13 @@ def settle_grid(reading: Reading, documents: Documents, weights: Mapping[File, W
         stated = Grid(tp, pp, dp, config.get("type") == ZERO_OPTIMIZER)
 
     dp = stated.dp if stated else metadata.get("dp", 1)
-    found = [Grid(name.tp, name.pp, name.dp or dp, name.dp is not None) for name, _ in optimizers.most_common()]
+    found = [named if named.zero else replace(named, dp=dp) for (named, _), _ in optimizers.most_common()]
     if stated and (stated in found or not found):
         grid = stated
     elif found:
         grid = found[0]
         if stated:
-            message = f"describes {_shown(stated)}, and the optimizer's files are those of {_shown(grid)}"
+            message = f"describes {stated}, and the optimizer's files are those of {grid}"
             reading.report(Code.LAYOUT_MISMATCH, message, folder.path_of(OPTIMIZER_CONFIG))
     else:
         stated_pp = setting(documents.run_config, "parallelism.pp")
@@ -168,18 +167,17 @@ def settle_grid(reading: Reading, documents: Documents, weights: Mapping[File, W
         grid = Grid(tp, pp, dp)
     RANKS.check(grid.size, folder.path)
     if metadata and (metadata["tp"], metadata["dp"]) != (grid.tp, grid.dp):
-        message = f"says TP {metadata['tp']} and DP {metadata['dp']}, and the files are those of {_shown(grid)}"
+        message = f"says TP {metadata['tp']} and DP {metadata['dp']}, and the files are those of {grid}"
         reading.report(Code.FORMAT_REMARK, message, folder.path_of(METADATA))
 
-    schedulers = folder.folders["lr_scheduler"].files if "lr_scheduler" in folder.folders else {}
-    per_rank = any(name.startswith("lr_scheduler_pp-") for name in schedulers)
+    per_rank = any(name.startswith("lr_scheduler_pp-") for name in _names_in(folder, "lr_scheduler"))
     naming = Naming(
         doubled_prefix={name.doubled_prefix for name in weights.values() if name.shard} == {True},
-        expert_suffix=not optimizers or any(name.expert_suffix for name in optimizers),
+        expert_suffix=not optimizers or any(has_suffix for _, has_suffix in optimizers),
         shared_scheduler=not per_rank and (bool(folder.find(SHARED_SCHEDULER)) or documents.version != "1.5"),
     )
     return grid, naming
 
 
-def _shown(grid: Grid) -> str:
-    return f"TP {grid.tp} x PP {grid.pp} x DP {grid.dp}{' with ZeRO-1' * grid.zero}"
+def _names_in(folder: Folder, inner: str) -> Iterable[str]:
+    return folder.folders[inner].files if inner in folder.folders else ()

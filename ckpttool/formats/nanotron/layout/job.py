@@ -1,4 +1,4 @@
-"""Everything that one save holds, and the files that nanotron would write for it."""
+"""Describes all that one save holds, and lays out the files that nanotron would write for it."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank, random_pa
 from ckpttool.formats.nanotron.read.optimizer import MASTERS, Trained
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
 from ckpttool.formats.nanotron.read.weights import DATA
+from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.training.optimizers.state import step_tensor
 
 
 @dataclass(frozen=True)
 class Job:
-    """A part that is None or empty is not written."""
+    """This is also `Checkpoint.native`, without arrays. A part that is None or empty is not written."""
 
     version: str
     grid: Grid
@@ -44,12 +45,22 @@ class Job:
     arrays: Mapping[str, Mapping[str, Array]]
     """Whole tensors, by parameter and then by role."""
     trained: Mapping[str, Trained]
-    scheduler: Mapping[str, Any] | None
-    """A `LambdaLR` state with the distinct entries of each list. Where rates differ, the groups have their own."""
-    metadata: Document | None
     model_config: Document
-    run_config: Document | None
+    scheduler: Mapping[str, Any] | None = None
+    """A `LambdaLR` state with the distinct entries of each list. Where rates differ, the groups have their own."""
+    metadata: Document | None = None
+    run_config: Document | None = None
     random: Mapping[Rank, Source] = field(default_factory=dict)
+    obstacle: str | None = None
+    """Why the saved optimizer cannot be written again, if it cannot."""
+
+    @property
+    def metas(self) -> Document:
+        return dict(self.metadata["metas"]) if self.metadata else {}
+
+    @cached_property
+    def settings(self) -> RunConfig:
+        return RunConfig.of(self.run_config)
 
     @cached_property
     def has_masters(self) -> bool:
@@ -96,21 +107,16 @@ def job_files(job: Job) -> Iterator[OutputFile]:
 
 def _weight_files(job: Job) -> Iterator[OutputFile]:
     for name, sharding in job.arrangement.weights.items():
-        if sharding is None:
-            segments = safetensors_segments({DATA: job.arrays[name][Role.MODEL]})
-            yield OutputFile.of(job.naming.weight(name, job.grid, None), segments)
-            continue
-        for rank, slices in enumerate(sharding.slices):
-            segments = safetensors_segments({DATA: job.shard(name, Role.MODEL, rank)}, slices.header(job.version))
-            yield OutputFile.of(job.naming.weight(name, job.grid, (sharding.stage, rank)), segments)
+        for rank in range(job.grid.tp if sharding else 1):
+            header = sharding.slices[rank].header(job.version) if sharding else None
+            path = job.naming.weight(name, job.grid, (sharding.stage, rank) if sharding else None)
+            yield OutputFile.of(path, safetensors_segments({DATA: job.shard(name, Role.MODEL, rank)}, header))
 
 
 def _optimizer_segments(job: Job, rank: Rank) -> list[Segment]:
     def part(name: str, role: str) -> Array:
         shard = job.shard(name, role, rank.tp)
-        if job.grid.zero:
-            return narrow(flatten(shard), 0, *even_split(shard.size, job.grid.dp, rank.dp))
-        return shard
+        return narrow(flatten(shard), 0, *even_split(shard.size, job.grid.dp, rank.dp)) if job.grid.zero else shard
 
     mine = [name for name in job.held(rank) if prod(job.shard_shape(name, rank.tp)) > rank.dp]
     index = {name: position for position, name in enumerate(mine)}

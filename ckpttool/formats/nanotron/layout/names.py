@@ -1,4 +1,4 @@
-"""File names, in both directions. They are the only index that a nanotron checkpoint has."""
+"""Makes and parses file names, which are the only index that a nanotron checkpoint has."""
 
 from __future__ import annotations
 
@@ -35,6 +35,9 @@ class Grid:
     pp: int
     dp: int
     zero: bool = False
+
+    def __str__(self) -> str:
+        return f"TP {self.tp} x PP {self.pp} x DP {self.dp}{' with ZeRO-1' * self.zero}"
 
     @property
     def size(self) -> int:
@@ -113,18 +116,11 @@ def parse_weight(relative: str) -> WeightName | None:
     return WeightName(name, shard, degrees, bool(match["doubled"]))
 
 
-class OptimizerName(NamedTuple):
-    tp: int
-    pp: int
-    dp: int | None
-    """Named only under ZeRO-1."""
-    expert_suffix: bool
-
-
-def parse_optimizer(file: str) -> OptimizerName | None:
+def parse_optimizer(file: str) -> tuple[Grid, bool] | None:
+    """Returns the grid, whose DP is named only under ZeRO-1, and whether the name has the experts' suffix."""
     match = _OPTIMIZER.fullmatch(file)
     if not match:
         return None
     if match["ep"] not in (None, "1"):
         raise UnsupportedError(f"optimizer/{file}: nanotron's expert parallelism is not supported")
-    return OptimizerName(int(match["tp"]), int(match["pp"]), int(match["dp"] or 0) or None, bool(match["ep"]))
+    return Grid(int(match["tp"]), int(match["pp"]), int(match["dp"] or 1), bool(match["dp"])), bool(match["ep"])

@@ -29,14 +29,26 @@ class Slices:
     """(in the shard, in the full tensor)"""
     text: str = field(compare=False)
 
-    def tiles(self, shard: Array) -> list[Tile]:
-        return [Tile(whole.start, crop(shard, local)) for local, whole in self.pairs]
-
     def shard_of(self, full: Array) -> Array:
         return tiled(full.dtype, self.shape, (Tile(local.start, crop(full, whole)) for local, whole in self.pairs))
 
     def header(self, version: str) -> dict[str, str]:
         return {"version": version, _PAIRS: self.text, _SHAPE: str(self.full_shape)}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How TP cuts one parameter, and the stage that writes its files."""
+
+    stage: int
+    slices: tuple[Slices, ...]
+    """By TP rank."""
+
+    def assembled(self, shards: Sequence[Array]) -> Array:
+        """Joins a shard of each TP rank."""
+        pairs = ((shard, pair) for shard, own in zip(shards, self.slices, strict=True) for pair in own.pairs)
+        tiles = (Tile(whole.start, crop(shard, local)) for shard, (local, whole) in pairs)
+        return tiled(shards[0].dtype, self.slices[0].full_shape, tiles)
 
 
 def parse_slices(header: Mapping[str, str], shape: Shape) -> Slices:

@@ -1,59 +1,27 @@
-"""The documents of version 1.2 (nanotron 0.4 on PyPI) in the words of 1.5, and the other way round.
-
-nanotron parses its configuration strictly, so a key that the target does not know has to go.
-"""
+"""Puts the documents of version 1.2 (nanotron 0.4 on PyPI) in the words of 1.5, and the other way round."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from importlib import resources
 from typing import Any
+
+import yaml
 
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.formats.common.opaque import other_entries
-from ckpttool.formats.nanotron.layout.documents import (
-    SAMPLES,
-    STAGES,
-    STEP,
-    TOKENS,
-    TOKENS_BY_FOLDER,
-    Document,
-    setting,
-)
+from ckpttool.formats.nanotron.layout.documents import BY_FOLDER, SAMPLES, STAGES, STEP, TOKENS, Document, setting
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.optimizers.state import keeps_moments
 
 OLD, NEW = VERSIONS = "1.2", "1.5"
 
-# What the Llama of 1.2 does, having no such settings. Note that 1.5 defaults to RoPE that is not interleaved.
-_IMPLIED = {
-    "attention_bias": False,
-    "rope_theta": 10000.0,
-    "rope_interleaved": True,
-    "_attn_implementation": "flash_attention_2",
-    "z_loss_enabled": False,
-    "z_loss_coefficient": 0.0001,
-}
+SETTINGS = yaml.safe_load(resources.files(__package__).joinpath("settings.yaml").read_bytes())
+_IMPLIED = SETTINGS["implied_by_old_llama"]
 _WORDS = ADAM.frameworks["nanotron"]
 _ADAM = (*_WORDS.arguments(ADAM.hyperparameters), "torch_adam_is_fused")
-_OLD_KEYS = {
-    "general": "project run seed step consumed_train_samples benchmark_csv_path ignore_sanity_checks",
-    "parallelism": "dp pp tp pp_engine tp_mode tp_linear_async_communication expert_parallel_size",
-    "model": "model_config init_method dtype make_vocab_size_divisible_by ddp_bucket_cap_mb",
-    "tokenizer": "tokenizer_name_or_path tokenizer_revision tokenizer_max_length",
-    "checkpoints": "checkpoints_path checkpoint_interval save_initial_state resume_checkpoint_path "
-    "checkpoints_path_is_shared_file_system",
-    "logging": "log_level log_level_replica iteration_step_info_interval",
-    "tokens": "sequence_length train_steps micro_batch_size batch_accumulation_per_replica val_check_interval "
-    "limit_val_batches limit_test_batches",
-    "optimizer": "zero_stage weight_decay clip_grad accumulate_grad_in_fp32 learning_rate_scheduler",
-}
-_NEW_DEFAULTS: dict[str, Document] = {
-    "checkpoints": {"load_lr_scheduler": True, "load_optimizer": True, "save_final_state": True},
-    "parallelism": {"context_parallel_size": 1, "recompute_layer": False, "tp_recompute_allgather": True},
-    "optimizer": {"weight_decay_exclude_named_params": []},
-}
 _KNOWN_METAS = (STEP, SAMPLES, TOKENS, STAGES, "last_stage_idx")
 STAGE_NAME = "Stable Training Stage"
 """What nanotron's examples call their first data stage."""
@@ -81,6 +49,15 @@ def custom_metas(metadata: Mapping[str, Any]) -> Document:
     return other_entries(metadata.get("metas"), _KNOWN_METAS) | (own if isinstance(own, dict) else {})
 
 
+def neutral_progress(metadata: Mapping[str, Any]) -> tuple[int | None, int | None, Document]:
+    """Returns the step, the samples, and whatever those two do not imply."""
+    metas = metadata.get("metas", {})
+    stages = metas.get(STAGES) or []
+    is_mixed = len(stages) > 1 or any(len(stage.get(BY_FOLDER) or ()) > 1 for stage in stages)
+    other = {STAGES: is_mixed and stages, "custom_metas": custom_metas(metadata)}
+    return metas.get(STEP), metas.get(SAMPLES), {key: value for key, value in other.items() if value}
+
+
 def old_metadata(metadata: Mapping[str, Any]) -> Document:
     counters = {key: value for key, value in metadata["metas"].items() if key in (STEP, SAMPLES)}
     return {"version": OLD, "tp": metadata["tp"], "dp": metadata["dp"], "metas": custom_metas(metadata) | counters}
@@ -96,10 +73,10 @@ def new_metadata(metadata: Mapping[str, Any], sequence_length: int | None, datas
         if sequence_length is None:
             raise UsageError(f"nanotron {NEW} counts tokens, and the source does not; give --set sequence_length=N")
         metas[STAGES] = [
-            {TOKENS_BY_FOLDER: {dataset: stage[SAMPLES] * sequence_length}, **stage, "sequence_length": sequence_length}
+            {BY_FOLDER: {dataset: stage[SAMPLES] * sequence_length}, **stage, "sequence_length": sequence_length}
             for stage in metas[STAGES]
         ]
-        metas[TOKENS] = sum(sum(stage[TOKENS_BY_FOLDER].values()) for stage in metas[STAGES])
+        metas[TOKENS] = sum(sum(stage[BY_FOLDER].values()) for stage in metas[STAGES])
     degrees = {"tp": metadata["tp"], "dp": metadata["dp"], "cp": metadata.get("cp", 1)}
     return {"version": NEW, **degrees, "metas": metas, "custom_metas": custom_metas(metadata) or None}
 
@@ -112,9 +89,9 @@ def dataset_name(run_config: Mapping[str, Any] | None) -> str:
 def old_run_config(run_config: Mapping[str, Any], stage_index: int, assume: Callable[[str], None]) -> Document:
     """1.2 has one dataset, so it gets that of the current stage."""
     config: Document = {"profiler": None, "lighteval": None, "data": run_config.get("data")}
-    for section, keys in _OLD_KEYS.items():
+    for section, keys in SETTINGS["old_keys"].items():
         stored = run_config.get(section)
-        config[section] = stored and {key: value for key, value in stored.items() if key in keys.split()}
+        config[section] = stored and {key: value for key, value in stored.items() if key in keys}
     config["tokenizer"] = config["tokenizer"] or {}
     init = config["model"].get("init_method") or {}
     config["model"]["init_method"] = {"path": init["path"]} if "path" in init else {"std": init.get("std", 0.02)}
@@ -137,7 +114,7 @@ def old_run_config(run_config: Mapping[str, Any], stage_index: int, assume: Call
 
 def new_run_config(run_config: Mapping[str, Any]) -> Document:
     config: Document = {"metrics_logging": None, "s3_upload": None, **copy.deepcopy(dict(run_config))}
-    for section, defaults in _NEW_DEFAULTS.items():
+    for section, defaults in SETTINGS["new_defaults"].items():
         if config.get(section):
             config[section] = copy.deepcopy(defaults) | config[section]
     if (optimizer := config.get("optimizer")) and "optimizer_factory" not in optimizer:

@@ -1,4 +1,4 @@
-"""Read `optimizer/`.
+"""Reads `optimizer/`.
 
 The files say nothing of slices: each tensor is laid out like the weight shard of the same name and TP rank. ZeRO-1
 flattens that shard and cuts it into DP runs, and a rank whose run is empty leaves the parameter out.
@@ -26,11 +26,11 @@ from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.agreement import all_disagreements, disagreements
 from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, UNREAD_ENTRIES, Unknown, other_entries
-from ckpttool.formats.common.reading import Reading, as_damage, missing_rank_files, stop_at
+from ckpttool.formats.common.reading import Reading, as_damage, mismatch, missing_rank_files, stop_at
 from ckpttool.formats.common.shards import as_tiles
 from ckpttool.formats.nanotron.layout.architecture import Arrangement
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
-from ckpttool.formats.nanotron.read.weights import Weight, assembled
+from ckpttool.formats.nanotron.read.weights import Weight
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.registry import must_fit_weight
 
@@ -58,9 +58,12 @@ class RankFile:
     group_sizes: tuple[int, ...]
 
     @property
-    def has_nameless(self) -> bool:
-        """Some position holds a parameter that never had a gradient, and so has no name in the file."""
-        return sum(self.group_sizes) > len(self.trained)
+    def obstacle(self) -> str | None:
+        """Says why the file cannot be laid out anew. A parameter that never had a gradient has no name in it."""
+        if sum(self.group_sizes) > len(self.trained):
+            return f"{self.file.path} has parameters that were never updated, and so have no name"
+        is_mixed = len(self.group_sizes) > 1 and max(self.group_sizes) > 1
+        return f"{self.file.path} has neither one parameter group nor one for each parameter" if is_mixed else None
 
 
 @dataclass
@@ -68,11 +71,6 @@ class Optimizer:
     ranks: dict[Rank, RankFile] = field(default_factory=dict)
     trained: dict[str, Trained] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
-
-    @property
-    def held(self) -> dict[tuple[int, int], tuple[str, ...]]:
-        """As `Arrangement.held`. The first DP rank has a run of everything."""
-        return {(rank.pp, rank.tp): tuple(file.trained) for rank, file in self.ranks.items() if rank.dp == 0}
 
 
 def read_optimizer(
@@ -84,7 +82,7 @@ def read_optimizer(
     optimizer = Optimizer()
     for rank, path in paths.items():
         order = expected.held[rank.pp, rank.tp] if expected else ()
-        order = tuple(name for name in order if prod(_shard_shape(weights[name], rank.tp)) > rank.dp)
+        order = tuple(name for name in order if prod(weights[name].shard_shape(rank.tp)) > rank.dp)
         optimizer.ranks[rank] = _read_file(reading, folder.require(path), order)
     holders = nested((name, rank, file) for rank, file in optimizer.ranks.items() for name in file.trained)
 
@@ -139,27 +137,22 @@ def _by_element(state: Mapping[str, Any]) -> dict[str, Array]:
     return {role: array for role, array in arrays.items() if role in usual or array.shape in shapes}
 
 
-def _shard_shape(weight: Weight, tp_rank: int) -> Shape:
-    return weight.sharding.slices[tp_rank].shape if weight.sharding else weight.array.shape
-
-
 def _tensor(
     role: str, name: str, weight: Weight, holders: Sequence[Rank], files: Mapping[Rank, RankFile], grid: Grid
 ) -> Tensor:
     key, sharding = tensor_key(role, name), weight.sharding
 
     def run(rank: Rank, shape: Shape) -> Array:
-        array, path = files[rank].arrays.get(name, {}).get(role), files[rank].file.path
+        array, file = files[rank].arrays.get(name, {}).get(role), files[rank].file
         if array is None:
-            raise damaged(Code.TENSOR_MISSING, "lacks its part of a tensor", path, key)
+            raise damaged(Code.TENSOR_MISSING, "lacks its part of a tensor", file.path, key)
         dtype = files[holders[0]].arrays[name].get(role, array).dtype
         if array.shape != shape or array.dtype is not dtype:
-            message = f"has {array.dtype} {list(array.shape)} where {dtype} {list(shape)} belongs"
-            raise damaged(Code.LAYOUT_MISMATCH, message, path, key)
+            raise mismatch(f"has {array.dtype} {list(array.shape)} where {dtype} {list(shape)} belongs", file, key)
         return array
 
     def shard(stage: int, tp_rank: int) -> Array:
-        shape = _shard_shape(weight, tp_rank)
+        shape = weight.shard_shape(tp_rank)
         if not grid.zero:
             return run(Rank(stage, 0, tp_rank), shape)
         bounds = [even_split(prod(shape), grid.dp, dp_rank) for dp_rank in range(min(grid.dp, prod(shape)))]
@@ -171,8 +164,8 @@ def _tensor(
     else:
         stages = dict.fromkeys((sharding.stage, *(rank.pp for rank in holders)))
         if sharding.stage >= grid.pp:
-            raise damaged(Code.LAYOUT_MISMATCH, "names a stage that does not exist", weight.files[0].path, key)
-        first, *copies = (assembled([shard(stage, rank) for rank in range(grid.tp)], sharding) for stage in stages)
+            raise mismatch("names a stage that does not exist", weight.file, key)
+        first, *copies = (sharding.assembled([shard(stage, rank) for rank in range(grid.tp)]) for stage in stages)
     return Tensor(role, name, first, replicas=as_tiles(*copies))
 
 

@@ -1,4 +1,4 @@
-"""Read the small files of each rank: `lr_scheduler/` and `random/`."""
+"""Reads the small files of each rank: `lr_scheduler/` and `random/`."""
 
 from __future__ import annotations
 

@@ -1,13 +1,11 @@
-"""Index a nanotron checkpoint. Features are taken from the files, since the version did not change with all of them."""
+"""Indexes a nanotron checkpoint. Features are taken from the files, as the version did not change with all of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
-from ckpttool.core.arrays.records import Source
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding, merged
@@ -17,37 +15,14 @@ from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.reading import Reading, stop_at
 from ckpttool.formats.nanotron import METADATA, MODEL_CONFIG, RUN_CONFIG
 from ckpttool.formats.nanotron.layout.architecture import Architecture, Arrangement, architecture_of
-from ckpttool.formats.nanotron.layout.documents import (
-    SAMPLES,
-    STAGES,
-    STEP,
-    TOKENS_BY_FOLDER,
-    Documents,
-    read_documents,
-    setting,
-    settle_grid,
-)
-from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
-from ckpttool.formats.nanotron.layout.versions import VERSIONS, custom_metas, with_implied_settings
+from ckpttool.formats.nanotron.layout.documents import Documents, read_documents, setting, settle_grid
+from ckpttool.formats.nanotron.layout.job import Job
+from ckpttool.formats.nanotron.layout.versions import NEW, OLD, VERSIONS, neutral_progress, with_implied_settings
 from ckpttool.formats.nanotron.read.optimizer import Optimizer, misordered, read_optimizer
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES, read_random, read_scheduler
-from ckpttool.formats.nanotron.read.weights import Weight, against_config, list_weights, read_weights
+from ckpttool.formats.nanotron.read.weights import against_config, list_weights, read_weights
 from ckpttool.storage.files import Folder
 from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
-
-
-@dataclass(frozen=True)
-class Saved:
-    """`Checkpoint.native`: what a writer carries over."""
-
-    documents: Documents
-    grid: Grid
-    naming: Naming
-    arrangement: Arrangement
-    """As it is stored. Without an optimizer, nothing is `held`."""
-    optimizer: Optimizer
-    scheduler: Mapping[str, Any] | None
-    random: Mapping[Rank, Source]
 
 
 def read(place: Place, options: ReadOptions) -> Checkpoint:
@@ -84,8 +59,29 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     reading.find_quantised(optimizer.tensors)
     dp, stage = grid.dp if documents.metadata or optimizer.ranks else None, int(grid.zero) if optimizer.ranks else None
     topology = Topology(tp=grid.tp, pp=grid.pp, dp=dp, zero_stage=stage)
-    native = Saved(documents, grid, naming, Arrangement(shardings, optimizer.held), optimizer, scheduler, random)
-    tensors = [*_weight_tensors(weights, optimizer), *optimizer.tensors]
+    # nanotron's own converter writes no metadata, and only 1.5 has `rope_interleaved`.
+    config, files = documents.model_config or {}, optimizer.ranks.values()
+    version = documents.version or (NEW if "rope_interleaved" in config else OLD)
+    # The first DP rank has a run of everything.
+    held = {(rank.pp, rank.tp): tuple(file.trained) for rank, file in optimizer.ranks.items() if rank.dp == 0}
+    native = Job(
+        version,
+        grid,
+        naming,
+        group_per_parameter=any(len(file.group_sizes) > 1 for file in files) if files else version != OLD,
+        arrangement=Arrangement(shardings, held),
+        arrays={},
+        trained=optimizer.trained,
+        model_config=config,
+        scheduler=scheduler,
+        metadata=documents.metadata,
+        run_config=documents.run_config,
+        random=random,
+        obstacle=next(filter(None, (file.obstacle for file in files)), None),
+    )
+    # nanotron refuses to save a buffer, so every weight is a parameter.
+    kinds = {name: Kind.TRAINED if name in (optimizer.trained or weights) else Kind.FROZEN for name in weights}
+    tensors = [*(Tensor(Role.MODEL, name, own.array, kinds[name]) for name, own in weights.items()), *optimizer.tensors]
     return reading.checkpoint("nanotron", tensors, state, topology, version=documents.version, native=native)
 
 
@@ -98,21 +94,9 @@ def _architecture(reading: Reading, documents: Documents) -> Architecture | None
         return None
 
 
-def _weight_tensors(weights: Mapping[str, Weight], optimizer: Optimizer) -> Iterator[Tensor]:
-    """nanotron refuses to save a buffer, so every weight is a parameter."""
-    for name, weight in weights.items():
-        frozen = optimizer.trained and name not in optimizer.trained
-        yield Tensor(Role.MODEL, name, weight.array, Kind.FROZEN if frozen else Kind.TRAINED)
-
-
 def _training_state(documents: Documents, optimizer: Optimizer, scheduler: Any, rng: Any) -> TrainingState:
     """The same for both versions, as far as both can hold it."""
-    metas, other = documents.metas, {}
-    stages = metas.get(STAGES) or []
-    if len(stages) > 1 or any(len(stage.get(TOKENS_BY_FOLDER) or ()) > 1 for stage in stages):
-        other[STAGES] = stages
-    if custom := custom_metas(documents.metadata or {}):
-        other["custom_metas"] = custom
+    step, samples, other = neutral_progress(documents.metadata or {})
     schedule: dict[str, Any] | None = None
     if scheduler:
         schedule = {key: plain(value) for key, value in scheduler.items() if key != LAMBDAS}
@@ -120,10 +104,10 @@ def _training_state(documents: Documents, optimizer: Optimizer, scheduler: Any, 
     config = with_implied_settings(documents.model_config or {})
     keys = hyperparameter_names({tensor.role for tensor in optimizer.tensors})
     return TrainingState(
-        step=metas.get(STEP),
+        step=step,
         parameters={name: parameter_state(own.group, own.step, keys) for name, own in optimizer.trained.items()},
         scheduler=schedule,
-        consumed_samples=metas.get(SAMPLES),
+        consumed_samples=samples,
         rng=rng,
         # Names that begin with an underscore choose kernels, not the model.
         model_config={key: value for key, value in config.items() if not key.startswith("_")} or None,

@@ -1,4 +1,4 @@
-"""Read `model/`. It has no index and no checksum, so the model's config says what has to be there."""
+"""Reads `model/`. It has no index and no checksum, so the model's config says what has to be there."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.containers.safetensors import read_safetensors
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.arrays.tiling import tiled
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import nested
@@ -18,9 +18,9 @@ from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.common.opaque import Unknown
 from ckpttool.formats.common.reading import Reading, stop_at
 from ckpttool.formats.nanotron import MODEL_CONFIG
-from ckpttool.formats.nanotron.layout.architecture import Architecture, Sharding
+from ckpttool.formats.nanotron.layout.architecture import Architecture
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, WeightName, parse_weight
-from ckpttool.formats.nanotron.layout.slices import Slices, parse_slices
+from ckpttool.formats.nanotron.layout.slices import Sharding, Slices, parse_slices
 from ckpttool.storage.files import File, Folder
 
 DATA = "data"
@@ -30,7 +30,10 @@ DATA = "data"
 class Weight:
     array: Array
     sharding: Sharding | None
-    files: Sequence[File]
+    file: File
+
+    def shard_shape(self, tp_rank: int) -> Shape:
+        return self.sharding.slices[tp_rank].shape if self.sharding else self.array.shape
 
 
 def list_weights(folder: Folder) -> dict[File, WeightName]:
@@ -52,19 +55,22 @@ def read_weights(reading: Reading, listed: Mapping[File, WeightName], grid: Grid
         own = {folder.find(path) for path in paths}
         message = "is left from a save at another topology, and nanotron merges it in when TP or PP changes"
         reading.findings += [Finding(Code.FILE_STALE, message, file.path, key) for file in files if file not in own]
-        parts = []
+        parts: list[_Part] = []
+        found: list[Finding] = []
         for path in paths:
             try:
                 parts.append(_read_part(folder.require(path), sharded=stage is not None))
             except DamagedError as error:
-                faults += [replace(finding, tensors=key) for finding in error.findings]
-        if len(parts) == len(paths):
-            faults += (found := [replace(finding, tensors=key) for finding in _misfits(parts)])
-            if not found:
-                weights[parameter] = _joined(parts, stage)
-                for n, part in enumerate(parts):
-                    extras = {f"{key}.tp{n}" if n else key: array for key, array in part.extras.items()}
-                    reading.unknown.append(Unknown(parameter, extras, "weight files hold further tensors"))
+                found += error.findings
+        if found := found or list(_misfits(parts)):
+            faults += (replace(finding, tensors=key) for finding in found)
+            continue
+        sharding = None if stage is None else Sharding(stage, tuple(part.slices for part in parts if part.slices))
+        whole = sharding.assembled([part.array for part in parts]) if sharding else parts[0].array
+        weights[parameter] = Weight(whole, sharding, parts[0].file)
+        for n, part in enumerate(parts):
+            extras = {f"{key}.tp{n}" if n else key: array for key, array in part.extras.items()}
+            reading.unknown.append(Unknown(parameter, extras, "weight files hold further tensors"))
     stop_at(faults, *reading.findings)
     return weights
 
@@ -113,20 +119,6 @@ def _misfits(parts: Sequence[_Part]) -> Iterator[Finding]:
             yield Finding(Code.LAYOUT_MISMATCH, message, part.file.path)
 
 
-def _joined(parts: Sequence[_Part], stage: int | None) -> Weight:
-    first, files = parts[0], [part.file for part in parts]
-    if stage is None:
-        return Weight(first.array, None, files)
-    sharding = Sharding(stage, tuple(part.slices for part in parts if part.slices))
-    return Weight(assembled([part.array for part in parts], sharding), sharding, files)
-
-
-def assembled(shards: Sequence[Array], sharding: Sharding) -> Array:
-    """The full tensor, from a shard for each TP rank."""
-    tiles = (tile for shard, slices in zip(shards, sharding.slices, strict=True) for tile in slices.tiles(shard))
-    return tiled(shards[0].dtype, sharding.slices[0].full_shape, tiles)
-
-
 def against_config(
     folder: Folder, weights: Mapping[str, Weight], model: Architecture, grid: Grid, naming: Naming
 ) -> Iterator[Finding]:
@@ -145,4 +137,4 @@ def against_config(
                 yield Finding(Code.FILE_MISSING, "is missing", folder.path_of(naming.weight(name, grid, shard)), key)
         elif (shape := weights[name].array.shape) != parameter.shape:
             message = f"belongs to a tensor of shape {list(shape)}, where {MODEL_CONFIG} gives {list(parameter.shape)}"
-            yield Finding(Code.LAYOUT_MISMATCH, message, weights[name].files[0].path, key)
+            yield Finding(Code.LAYOUT_MISMATCH, message, weights[name].file.path, key)

@@ -1,12 +1,12 @@
-"""Plan a nanotron checkpoint at another topology or version."""
+"""Plans a nanotron checkpoint at another topology or version."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 from msgspec import structs
 
@@ -19,7 +19,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Place
-from ckpttool.formats.common.shards import Arrays, by_name
+from ckpttool.formats.common.shards import by_name
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.nanotron import POINTER
 from ckpttool.formats.nanotron.layout import versions
@@ -29,8 +29,6 @@ from ckpttool.formats.nanotron.layout.job import Job, job_files
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, Rank
 from ckpttool.formats.nanotron.layout.versions import NEW, OLD
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES
-from ckpttool.formats.nanotron.read.reader import Saved
-from ckpttool.formats.nanotron.schema import RunConfig
 from ckpttool.formats.nanotron.write import target
 from ckpttool.formats.nanotron.write.target import NanotronDraft, ReshardSettings
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request, one_sided
@@ -42,19 +40,19 @@ from ckpttool.training.vocabulary import MULTIPLE, repadded, resized
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     draft = Draft.of(request, "nanotron", "nanotron", target.OPTIONS, ReshardSettings)
     request.refuse("a reshard of nanotron, which records its own model", "config", "family")
-    job, like = _as_saved(source, source.native), draft.like(Saved, "nanotron")
+    job, like = _as_saved(source), draft.like(Job, "nanotron")
     if request.like and (odd := one_sided(source.role(Role.MODEL), request.like.role(Role.MODEL), "has")):
         raise UsageError(f"--like holds another model: {odd}")
     ours, theirs = ((side or source).state.model_config or {} for side in (source, request.like))
     changes = {key: value for key, value in theirs.items() if value != ours.get(key)}
     interleaved, tokens = (draft.settle(key, like=changes.get(key)) for key in ("rope_interleaved", "vocab_size"))
     model = _known_architecture(job)
-    version = draft.settle("version", like=like and like.documents.version, source=job.version)
+    version = draft.settle("version", like=like and setting(like.metadata, "version"), source=job.version)
     job = _in_rope_order(job, model, version, interleaved, draft)
     if version != job.version:
         job = _in_version(job, version, draft)
     job = _on_grid(job, model, target.target_grid(request, job.grid), tokens, draft)
-    if job.metadata and job.metadata["metas"]:
+    if job.metas:
         draft.outcomes.setdefault(Part.DATA, Outcome(Fate.KEPT))
     return planned(job, model, draft, in_run_folder=place.run is not None)
 
@@ -70,7 +68,7 @@ def planned(job: Job, model: Architecture | None, draft: NanotronDraft, in_run_f
         job = replace(job, run_config=target.with_settings(config, launch))
     files, home = list(job_files(job)), ""
     if in_run_folder:
-        home = str(setting(job.metadata, f"metas.{STEP}") or 0)
+        home = str(job.metas.get(STEP) or 0)
         files = [replace(file, path=f"{home}/{file.path}") for file in files]
         files.append(OutputFile.text(POINTER, home, commits=True))
     if not job.has_moments:  # nanotron cannot resume from an optimizer that is absent or has not made a step
@@ -80,30 +78,16 @@ def planned(job: Job, model: Architecture | None, draft: NanotronDraft, in_run_f
     return draft.plan(files, topology, home)
 
 
-def _as_saved(source: Checkpoint, saved: Saved) -> Job:
-    parts = source.parts  # `--weights-only` has taken the others away
-    files = saved.optimizer.ranks.values() if Part.OPTIMIZER in parts else ()
-    for file in files:
-        if file.has_nameless:
-            raise UnsupportedError(f"{file.file.path} has parameters that were never updated, and so have no name")
-        if len(file.group_sizes) > 1 and max(file.group_sizes) > 1:
-            raise UnsupportedError(f"{file.file.path} has neither one parameter group nor one for each parameter")
-
-    documents = saved.documents
-    # nanotron's own converter writes no metadata, and only 1.5 has `rope_interleaved`.
-    version = documents.version or (NEW if "rope_interleaved" in (documents.model_config or {}) else OLD)
-    return Job(
-        version=version,
-        grid=saved.grid,
-        naming=saved.naming,
-        group_per_parameter=any(len(file.group_sizes) > 1 for file in files) if files else version != OLD,
-        arrangement=saved.arrangement,
+def _as_saved(source: Checkpoint) -> Job:
+    """Returns the saved job with the source's values, less the parts that `--weights-only` has taken away."""
+    parts, saved = source.parts, cast(Job, source.native)
+    if Part.OPTIMIZER in parts and saved.obstacle:
+        raise UnsupportedError(saved.obstacle)
+    return replace(
+        saved,
         arrays=by_name(source.tensors.values()),
-        trained=saved.optimizer.trained if files else {},
+        trained=saved.trained if Part.OPTIMIZER in parts else {},
         scheduler=saved.scheduler if Part.SCHEDULER in parts else None,
-        metadata=documents.metadata,
-        model_config=documents.model_config or {},
-        run_config=documents.run_config,
         random=saved.random if Part.RNG in parts else {},
     )
 
@@ -124,10 +108,13 @@ def _required(model: Architecture | None, change: str) -> Architecture:
     return model
 
 
-def _changed(arrays: Arrays, names: Collection[str], change: Callable[[Array], Array]) -> Arrays:
+def _changed(job: Job, names: Collection[str], change: Callable[[Array], Array], draft: NanotronDraft, how: str) -> Job:
     """Changes each parameter whose name has one of `names` in it. Masters and moments follow their weight."""
-    chosen = (name for name in arrays if any(part in name for part in names))
-    return {**arrays, **{name: {role: change(array) for role, array in arrays[name].items()} for name in chosen}}
+    for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
+        draft.remapped(part, how)
+    chosen = (name for name in job.arrays if any(part in name for part in names))
+    changed = {name: {role: change(array) for role, array in job.arrays[name].items()} for name in chosen}
+    return replace(job, arrays={**job.arrays, **changed})
 
 
 def _reordered(model: Architecture, interleave: bool, qkv: Array) -> Array:
@@ -141,16 +128,14 @@ def _in_rope_order(
     stored = bool(job.model_config.get("rope_interleaved", True))
     if version == OLD and wanted is False:
         raise UsageError(f"RoPE is always interleaved in nanotron {OLD}; add --set version={NEW}")
-    if version == OLD:
-        wanted = True
-    if wanted is None or wanted == stored:
+    if (wanted := version == OLD or wanted) is None or wanted == stored:
         return job
-    arrays = _changed(job.arrays, (".attn.qkv_proj.",), partial(_reordered, _required(model, "the RoPE order"), wanted))
-    for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
-        draft.remapped(part, f"q and k rows are reordered for RoPE that is {'' if wanted else 'not '}interleaved")
+    model = _required(model, "the RoPE order")
+    how = f"q and k rows are reordered for RoPE that is {'' if wanted else 'not '}interleaved"
+    job = _changed(job, [".attn.qkv_proj."], partial(_reordered, model, wanted), draft, how)
     if version != OLD:
         draft.launch["model.model_config.rope_interleaved"] = wanted
-    return replace(job, arrays=arrays, model_config={**job.model_config, "rope_interleaved": wanted})
+    return replace(job, model_config={**job.model_config, "rope_interleaved": wanted})
 
 
 def _in_version(job: Job, version: str, draft: NanotronDraft) -> Job:
@@ -173,35 +158,30 @@ def _in_version(job: Job, version: str, draft: NanotronDraft) -> Job:
 def _as_old(job: Job, draft: NanotronDraft) -> Job:
     model_config = versions.old_model_config(job.model_config)
     versions.require_one_group({name: own.group for name, own in job.trained.items()})
-    metas: Mapping[str, Any] = (job.metadata or {}).get("metas", {})
     if (job.metadata or {}).get("cp", 1) != 1:
         draft.assume(f"nanotron {OLD} has no context parallelism")
-    if (stages := len(metas.get(STAGES) or ())) > 1:
+    if (stages := len(job.metas.get(STAGES) or ())) > 1:
         how = f"it keeps the total of all {stages}, and skips that many samples of one dataset"
         draft.remapped(Part.DATA, f"{OLD} has no data stages: {how}")
-    stage = metas.get("last_stage_idx") or 0
-    return replace(
-        job,
-        model_config=model_config,
-        metadata=job.metadata and versions.old_metadata(job.metadata),
-        run_config=job.run_config and versions.old_run_config(job.run_config, stage, draft.assume),
-    )
+    metadata, stage = job.metadata and versions.old_metadata(job.metadata), job.metas.get("last_stage_idx") or 0
+    run_config = job.run_config and versions.old_run_config(job.run_config, stage, draft.assume)
+    return replace(job, model_config=model_config, metadata=metadata, run_config=run_config)
 
 
 def _as_new(job: Job, draft: NanotronDraft) -> Job:
     model_config = versions.with_implied_settings(job.model_config)
     if "rope_interleaved" in model_config:  # the default of 1.5 is the opposite of what 1.2 does
         draft.launch["model.model_config.rope_interleaved"] = model_config["rope_interleaved"]
-    length = draft.settle("sequence_length", source=RunConfig.of(job.run_config).tokens.sequence_length)
+    length = draft.settle("sequence_length", source=job.settings.tokens.sequence_length)
     metadata = job.metadata and versions.new_metadata(job.metadata, length, versions.dataset_name(job.run_config))
-    if job.metadata and job.metadata["metas"] and not job.metadata["metas"].get(STAGES):
+    if job.metas and not job.metas.get(STAGES):
         draft.remapped(Part.DATA, "one data stage, which starts at step 1")
     run_config = job.run_config and versions.new_run_config(job.run_config)
     return replace(job, model_config=model_config, metadata=metadata, run_config=run_config)
 
 
 def _on_grid(job: Job, model: Architecture | None, grid: Grid, tokens: int | None, draft: NanotronDraft) -> Job:
-    old, config = job.grid, RunConfig.of(job.run_config)
+    old, config = job.grid, job.settings
     if model or (grid.tp, grid.pp) != (old.tp, old.pp):
         job = _rearranged(job, _required(model, "TP or PP"), grid, tokens, draft)
     elif tokens or draft.given.make_vocab_size_divisible_by:
@@ -224,15 +204,13 @@ def _on_grid(job: Job, model: Architecture | None, grid: Grid, tokens: int | Non
 
 def _rearranged(job: Job, model: Architecture, grid: Grid, tokens: int | None, draft: NanotronDraft) -> Job:
     """The saved configuration has the padded vocabulary as its size, so a job started from it pads no less."""
-    multiple = draft.settle(MULTIPLE, source=RunConfig.of(job.run_config).make_vocab_size_divisible_by) or 1
+    multiple = draft.settle(MULTIPLE, source=job.settings.make_vocab_size_divisible_by) or 1
     rows = repadded(draft, model.vocab, tokens or model.vocab, multiple, grid.tp, draft.request.allows_loss("vocab"))
     if rows != model.vocab:
-        for part in (Part.WEIGHTS, Part.OPTIMIZER) if job.trained else (Part.WEIGHTS,):
-            draft.remapped(part, f"{model.vocab} vocabulary rows become {rows}")
-        model, config = structs.replace(model, vocab=rows), {**job.model_config, "vocab_size": rows}
-        job = replace(
-            job, arrays=_changed(job.arrays, (EMBEDDING, HEAD), lambda table: resized(table, rows)), model_config=config
-        )
+        how = f"{model.vocab} vocabulary rows become {rows}"
+        job = _changed(job, (EMBEDDING, HEAD), lambda table: resized(table, rows), draft, how)
+        model = structs.replace(model, vocab=rows)
+        job = replace(job, model_config={**job.model_config, "vocab_size": rows})
     target.require_fit(model, grid)
     draft.launch |= {"model.model_config.vocab_size": rows, "model.make_vocab_size_divisible_by": multiple}
     return replace(job, arrangement=model.arranged(grid.tp, grid.pp))
