@@ -90,7 +90,7 @@ class Megatron(Format):
         return recorded
 
     def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
-        from ckpttool.formats.megatron.write.elastic import loads_at
+        from ckpttool.formats.megatron.write.target import loads_at
 
         return loads_at(checkpoint, request)
 

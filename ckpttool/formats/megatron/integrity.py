@@ -1,4 +1,4 @@
-"""Megatron's `integrity.json`: one digest for each whole file."""
+"""Reads Megatron's `integrity.json`, which has one digest for each whole file."""
 
 from __future__ import annotations
 

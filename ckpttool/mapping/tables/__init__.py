@@ -2,6 +2,7 @@
 
     families.yaml        the families that convert, and their names in transformers and torchtitan
     megatron.yaml        their names in Megatron, and nanotron.yaml those in nanotron
+    megatron_*.yaml      Megatron's own modules and arguments, whatever the family
     module_orders.yaml   the order of parameters, for an optimizer that stores no names
     usual_names.py       what a name means in almost any model
     traits.py            what is true of particular model types

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckpttool
-from ckpttool.formats.megatron.convert.switches import unmatched
+from ckpttool.formats.megatron.layout.switches import unmatched
 from tests.corpus import case, each, healthy_cases
 from tests.damage import read
 from tests.formats.megatron.files import (

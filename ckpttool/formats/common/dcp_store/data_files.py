@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import add, attrgetter, itemgetter
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from ckpttool.containers.signatures import wrong_content
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.common.agreement import missing_ranks
 from ckpttool.formats.common.dcp_store import INDEX, RANK_INDEX
@@ -51,9 +51,7 @@ class DataFiles(NamedTuple):
 
 
 def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) -> DataFiles:
-    by_file: dict[str, list[tuple[str, Item]]] = defaultdict(list)
-    for pair in keyed_items:
-        by_file[pair[1].file].append(pair)
+    by_file = grouped(keyed_items, lambda pair: pair[1].file)
     files = {name: file for name in by_file if (file := folder.find(name))}
     filled = {name for name, file in files.items() if _fill_exactly(list(map(itemgetter(1), by_file[name])), file.size)}
     findings = [

@@ -17,6 +17,7 @@ from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_sa
 from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.boxes import Box
+from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.arrays.tiling import Tile, Tiled
@@ -69,14 +70,8 @@ class Store:
         self._opened: dict[Item, TorchFile] = {}
         self._templates = ChunkTemplates()
         self._images: dict[str, Safetensors] = {}
-
-    @property
-    def keys(self) -> list[str]:
-        return list(self._entries)
-
-    @property
-    def value_keys(self) -> list[str]:
-        return [key for key in self._entries if key not in self.arrays]
+        self.keys = list(self._entries)
+        self.value_keys = [key for key in self.keys if key not in self.arrays]
 
     def value(self, key: str) -> Any:
         """Unpickles an item that is not a tensor."""
@@ -132,7 +127,7 @@ class Store:
             first: dict[Box, Item] = {}
             chunks = [(part.box(i), item) for part in parts for i, item in enumerate(part.items)]
             again = [(box, item) for box, item in chunks if first.setdefault(box, item) is not item]
-            self.replicas[key] = tuple(Tile(box.start, self._chunk(key, box, item)) for box, item in again)
+            self.replicas[key] = tuple(Tile(b.start, self._chunk(key, tensor.dtype, b, item)) for b, item in again)
             table = (len(first), len(tensor.shape))
             starts = np.array([box.start for box in first], np.int64).reshape(table)
             stops = np.array([box.stop for box in first], np.int64).reshape(table)
@@ -141,10 +136,10 @@ class Store:
         self.arrays[key] = Tiled(tensor.dtype, tensor.shape, tensor.starts, tensor.stops, partial(self._tile, key))
 
     def _tile(self, key: str, chunk: int) -> Array:
-        return self._chunk(key, self.tensors[key].box(chunk), self.tensors[key].items[chunk])
+        tensor = self.tensors[key]
+        return self._chunk(key, tensor.dtype, tensor.box(chunk), tensor.items[chunk])
 
-    def _chunk(self, key: str, box: Box, item: Item) -> Array:
-        dtype = self._entries[key][0].dtype  # type: ignore[union-attr]
+    def _chunk(self, key: str, dtype: DType, box: Box, item: Item) -> Array:
         return Deferred(dtype, box.shape, partial(self._locate, key, box, item))
 
     def _locate(self, key: str, box: Box, item: Item) -> Array:

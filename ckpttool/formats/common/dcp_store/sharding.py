@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool.core.arrays.boxes import even_split
+from ckpttool.core.arrays.boxes import Shape, even_split
 from ckpttool.core.divisors import nearest
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
@@ -16,6 +16,7 @@ from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, require_divisor
 from ckpttool.mapping.architecture import EMBEDDING, FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
+from ckpttool.mapping.naming import Fields, Rule
 from ckpttool.training.settings import Count, Settings
 
 OPTIONS = ("dp", "tp", "pp", "pp_layout")
@@ -56,7 +57,7 @@ def shard_weights(
 
     names = sorted(weights, key=lambda name: found.naming.position(found.bare(name)))
     matches = {name: found.match(name) for name in names}
-    stages = _stages(found, names, mesh.pp, request.pp_layout)
+    stages = _stages(matches, mesh.pp, request.pp_layout)
     splits_attention, remark = _attention_splits(found, weights, mesh.tp, config)
     placements = {}
     for name, match in matches.items():
@@ -98,8 +99,7 @@ def _attention_splits(
     return True, f"the KV heads divide by TP {tp}; --config FILE tells. The job loads these chunks either way"
 
 
-def _stages(found: Recognised, names: list[str], pp: int, layout: tuple[int, ...] | None) -> dict[str, int]:
-    matches = {name: found.match(name) for name in names}
+def _stages(matches: Mapping[str, tuple[Rule, Fields] | None], pp: int, layout: Shape | None) -> dict[str, int]:
     layer_of = {name: int(match[1]["layer"]) for name, match in matches.items() if match and "layer" in match[1]}
     layers = max(layer_of.values(), default=-1) + 1
     counts = layout or _usual_layout(layers, pp)
@@ -113,7 +113,7 @@ def _stages(found: Recognised, names: list[str], pp: int, layout: tuple[int, ...
         part = match[0].parts[0] if (match := matches[name]) else EMBEDDING
         return pp - 1 if part == HEAD or part.startswith(FINAL_NORM.removesuffix("weight")) else 0
 
-    return {name: stage(name) for name in names}
+    return {name: stage(name) for name in matches}
 
 
 def _usual_layout(layers: int, pp: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Where parameters lie in the distributed optimizer's flat buffers: last parameter first, each one aligned."""
+"""Lays parameters out in the distributed optimizer's flat buffers: the last one first, and each aligned."""
 
 from __future__ import annotations
 
@@ -79,13 +79,10 @@ def fill(slots: Sequence[Slot], lengths: Iterable[int], alignment: int) -> list[
     return None if waiting else buckets
 
 
-def coalesced(buckets: Iterable[Bucket]) -> Bucket:
-    placed: list[Placed] = []
-    length = 0
-    for bucket in buckets:
-        placed += (Placed(slot, length + offset) for slot, offset in bucket.placed)
-        length += bucket.length
-    return Bucket(length, placed)
+def coalesced(buckets: Sequence[Bucket]) -> Bucket:
+    *starts, length = itertools.accumulate((bucket.length for bucket in buckets), initial=0)
+    pairs = zip(starts, buckets, strict=True)
+    return Bucket(length, [Placed(slot, start + offset) for start, bucket in pairs for slot, offset in bucket.placed])
 
 
 def bucket_size(settings: Settings, grid: Grid, modules: Modules) -> int | None:

@@ -1,4 +1,4 @@
-"""The non-distributed optimizer in a legacy file, which stores state by position within each parameter group."""
+"""Names the state of a legacy file's non-distributed optimizer, which is stored by position within each group."""
 
 from __future__ import annotations
 

@@ -1,9 +1,10 @@
-"""Flat optimizer buffers as they are stored, and the test that ties a stretch of one to a parameter."""
+"""Describes flat optimizer buffers as they are stored, and ties a stretch of one to a parameter by its values."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -28,8 +29,6 @@ from ckpttool.training.optimizers.table import Geometry
 _SAMPLE = 96
 _FP8_PRECISION = 0.15
 _MASTERS = ("param", "fp32_param")
-
-
 ORDER_REMEDY = "list the trained parameters in module order with --param-order FILE"
 
 
@@ -116,7 +115,7 @@ class Sampler:
 
     def __init__(self, weights: Mapping[str, Array]) -> None:
         self._weights = weights
-        self._samples: dict[object, Values | None] = {}
+        self._samples: dict[object, Values] = {}
 
     def matches(self, slot: Slot, masters: Array, offset: int = 0, inexact: bool = False) -> bool:
         """Whether the masters from `offset` on round to the slot's weights, but for a flipped bit or so."""
@@ -135,8 +134,6 @@ class Sampler:
 
     def _sample(self, key: object, array: Array) -> Values | None:
         if key not in self._samples:
-            try:
+            with suppress(DamagedError):
                 self._samples[key] = sample(array, _SAMPLE)
-            except DamagedError:
-                self._samples[key] = None
-        return self._samples[key]
+        return self._samples.get(key)

@@ -1,10 +1,9 @@
-"""Find parameters in a flat buffer by their values, for models with frozen parameters or layers of their own."""
+"""Finds parameters in a flat buffer by their values, for models with frozen parameters or layers of their own."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ckpttool.core.arrays.dtypes import UINT8
 from ckpttool.core.arrays.lazy import Array
@@ -15,18 +14,14 @@ from ckpttool.formats.megatron.layout.slots import Slot, wholes
 
 _Whole = Sequence[Slot]
 """The slots of one of a module's parameters."""
-
-
-class _Find(NamedTuple):
-    candidate: int
-    masters: Array
-    offset: int
+_Finds = dict[int, tuple[Array, int]]
+"""For each candidate that was found, the masters that it lies in and its offset."""
 
 
 def search(buffer: FlatBuffer, slots: Sequence[Slot], sampler: Sampler) -> list[Slot] | None:
     """Those of a rank's `slots` that fill the buffer, in module order; None if some stretch matches none."""
     candidates, inexact = wholes(slots)[::-1], buffer.dtype == UINT8.name
-    finds: dict[int, _Find] = {}
+    finds: _Finds = {}
     latest = -1
     for bucket in buffer.buckets:
         masters, base, end = bucket[Role.MASTER], 0, 0
@@ -38,9 +33,9 @@ def search(buffer: FlatBuffer, slots: Sequence[Slot], sampler: Sampler) -> list[
             if hit is None:
                 return None
             latest, offset = hit
-            finds[latest] = _Find(latest, masters, offset)
+            finds[latest] = masters, offset
             base, end = base if offset == start else offset, offset + _size(candidates[latest])
-    _refuse_ambiguity(candidates, list(finds.values()), sampler)
+    _refuse_ambiguity(candidates, finds, sampler)
     return [slot for index in reversed(finds) for slot in candidates[index]]
 
 
@@ -65,14 +60,13 @@ def _likeliest_first(candidates: Sequence[_Whole], latest: int) -> Iterator[int]
     yield from itertools.chain(after, before)
 
 
-def _refuse_ambiguity(candidates: Sequence[_Whole], finds: Sequence[_Find], sampler: Sampler) -> None:
+def _refuse_ambiguity(candidates: Sequence[_Whole], finds: _Finds, sampler: Sampler) -> None:
     """Two norms that both still hold their initial ones cannot be told apart, if only one of them is trained."""
-    taken = {find.candidate for find in finds}
-    neighbours = [-1, *(find.candidate for find in finds), len(candidates)]
-    for previous, (index, masters, offset), following in zip(neighbours, finds, neighbours[2:], strict=False):
+    neighbours = [-1, *finds, len(candidates)]
+    for previous, (index, (masters, offset)), following in zip(neighbours, finds.items(), neighbours[2:], strict=False):
         whole = candidates[index]
-        alone = all(_unit(candidates[i]) != _unit(whole) for i in (previous, following) if i in taken)
-        for rival in (candidates[i] for i in range(previous + 1, following) if i not in taken):
+        alone = all(_unit(candidates[i]) != _unit(whole) for i in (previous, following) if i in finds)
+        for rival in (candidates[i] for i in range(previous + 1, following) if i not in finds):
             plausible = _size(rival) == _size(whole) and (alone or _unit(rival) == _unit(whole))
             if plausible and rival[0].parameter is not whole[0].parameter and _matches(rival, masters, offset, sampler):
                 either = f"for {whole[0].label} or for {rival[0].label}"

@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
-from ckpttool.formats.megatron.convert.switches import unmatched
 from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.formats.megatron.layout.switches import unmatched
 from ckpttool.mapping.architecture import Architecture, Dimensions, layers_at_interval
 
 _NICKNAMES = {"multi_latent_attention": " (MLA)", "mtp_num_layers": " (MTP)"}

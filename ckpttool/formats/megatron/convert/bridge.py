@@ -1,4 +1,4 @@
-"""The `run_config.yaml` from which Megatron Bridge builds a converted model."""
+"""Makes the `run_config.yaml` from which Megatron Bridge builds a converted model."""
 
 from __future__ import annotations
 
@@ -6,22 +6,16 @@ from typing import Any
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, DType
 from ckpttool.formats.megatron.layout.grid import FIRST, LAST, LAYOUT
-from ckpttool.formats.megatron.layout.settings import ARGUMENT_NAMES, DEGREES, Settings
+from ckpttool.formats.megatron.layout.settings import DEGREES, Settings
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS
 
 _PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
-_FIELD_NAMES = {argument: field for field, argument in ARGUMENT_NAMES.items()} | {"norm_epsilon": "layernorm_epsilon"}
-_ARGUMENTS = """
-    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization norm_epsilon
-    add_bias_linear add_qkv_bias qk_layernorm window_size position_embedding_type rotary_base no_rope_freq
-    use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor hidden_dropout attention_dropout
-    num_experts moe_ffn_hidden_size moe_router_topk moe_router_pre_softmax moe_layer_freq
-    moe_shared_expert_intermediate_size moe_shared_expert_gate make_vocab_size_divisible_by vocab_size
-"""
+_FIELD_NAMES = {name: field for field, name in ARGUMENTS["of_fields"].items()} | {"norm_epsilon": "layernorm_epsilon"}
 
 
 def bridge_config(args: Settings, dtype: DType) -> dict[str, Any]:
     """For a job on one rank. The writer sets the topology and the vocabulary's rows, as it does in any such file."""
-    arguments = {name: args[name] for name in _ARGUMENTS.split() if args.get(name) is not None}
+    arguments = {name: args[name] for name in ARGUMENTS["of_bridge"] if args.get(name) is not None}
     arguments |= {name: 1 for axis, name in DEGREES.items() if axis != "dp"} | dict.fromkeys((FIRST, LAST, LAYOUT))
     # The provider has no setting for the number of learned positions but this.
     is_learned = args["position_embedding_type"] == "learned_absolute"

@@ -1,41 +1,50 @@
-"""A job's arguments as Megatron-LM's parser takes them."""
+"""Spells a job's arguments as Megatron-LM's parser takes them."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-# Switches that are on unless a flag turns them off.
-_OFF_FLAGS = {
-    "add_bias_linear": "--disable-bias-linear",
-    "add_position_embedding": "--no-position-embedding",
-    "bias_gelu_fusion": "--no-bias-gelu-fusion",
-    "moe_grouped_gemm": "--no-moe-grouped-gemm",
-    "accumulate_allreduce_grads_in_fp32": "--grad-reduce-in-bf16",
-}
-_WITHOUT_ON_FLAG = ("add_bias_linear", "add_position_embedding", "bias_gelu_fusion")
-# The launcher sets this.
-_NO_FLAG = ("world_size",)
+from ckpttool.formats.megatron.layout.optimizer import Layout
+from ckpttool.formats.megatron.layout.slots import Experts
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS
+from ckpttool.formats.megatron.write.target import Target
+
+_USUAL_LENGTH = 4096
 
 
-def command_line(arguments: Mapping[str, Any]) -> str:
+def command_line(launch: Mapping[str, Any], target: Target) -> str:
+    """Adds what the parser insists on, and what must agree with the stored arguments."""
+    settings = target.settings
+    length = launch.get("seq_length") or launch.get("max_position_embeddings") or _USUAL_LENGTH
+    arguments = {
+        "seq_length": length,
+        "micro_batch_size": 1,
+        "tokenizer_type": settings.get("tokenizer_type") or "NullTokenizer",
+        "vocab_size": settings["vocab_size"],
+        "padded_vocab_size": target.vocabulary_rows,
+        "add_position_embedding": settings["add_position_embedding"],
+    }
+    if target.layout is Layout.DP_RESHARDABLE:
+        arguments["transformer_impl"] = settings["transformer_impl"]
+        is_grouped = target.order.experts is not Experts.SEQUENTIAL
+        arguments["moe_grouped_gemm"] = is_grouped if "num_experts" in launch else None
+    arguments |= {**launch, "max_position_embeddings": max(length, launch.get("max_position_embeddings", 0))}
+    del arguments["world_size"]  # the launcher sets it
     return shlex.join(word for name, value in arguments.items() for word in _words(name, value))
 
 
-def _words(name: str, value: Any) -> Iterator[str]:
+def _words(name: str, value: Any) -> list[str]:
     flag = "--" + name.replace("_", "-")
-    if value is None or name in _NO_FLAG:
-        return
-    if isinstance(value, bool):
-        if value and name not in _WITHOUT_ON_FLAG:
-            yield flag
-        elif not value and name in _OFF_FLAGS:
-            yield _OFF_FLAGS[name]
-        return
-    yield flag
-    if isinstance(value, list | tuple):
-        numbers = ",".join(map(str, value))
-        yield numbers if isinstance(value, tuple) else f"[{numbers}]"
-    else:
-        yield str(value)
+    match value:
+        case True if name not in ARGUMENTS["without_on_flag"]:
+            return [flag]
+        case False if name in ARGUMENTS["off_flags"]:
+            return [ARGUMENTS["off_flags"][name]]
+        case None | bool():
+            return []
+        case tuple() | list():
+            numbers = ",".join(map(str, value))
+            return [flag, numbers if isinstance(value, tuple) else f"[{numbers}]"]
+    return [flag, str(value)]

@@ -1,4 +1,4 @@
-"""Megatron's optimizer groups, scheduler and sample counters for a run that another framework began."""
+"""Makes Megatron's optimizer groups, scheduler and sample counters for a run that another framework began."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Megatron runs to and from the neutral form."""
+"""Translates Megatron runs to and from the neutral form."""
 
 from __future__ import annotations
 
@@ -22,19 +22,17 @@ from ckpttool.formats.megatron import RELEASE, step_folder_name
 from ckpttool.formats.megatron.convert.architecture import architecture_of, model_arguments, spelled_out
 from ckpttool.formats.megatron.convert.bridge import bridge_config
 from ckpttool.formats.megatron.convert.command_line import command_line
-from ckpttool.formats.megatron.convert.switches import unmatched
 from ckpttool.formats.megatron.convert.training import training_of
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job, arguments
 from ckpttool.formats.megatron.layout.objects import idle_extra_states
-from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer
+from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import HEAD, Parameter, describe, stacks_of
-from ckpttool.formats.megatron.layout.settings import MODEL_SETTINGS, BatchSizes, merged_settings
-from ckpttool.formats.megatron.layout.slots import Experts
+from ckpttool.formats.megatron.layout.settings import BatchSizes, merged_settings
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, unmatched
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.options import ConvertSettings, StartSettings
-from ckpttool.formats.megatron.write.target import Target
 from ckpttool.formats.megatron.write.writer import job_files
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimensions_of
@@ -49,7 +47,6 @@ from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
 _USUAL_MULTIPLE = 128
-_USUAL_LENGTH = 4096
 _DROPOUTS = {
     "hidden_dropout": ("hidden_dropout", "resid_pdrop"),
     "attention_dropout": ("attention_dropout", "attn_pdrop"),
@@ -166,7 +163,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft.assume("to the command line add --load, the data, the tokenizer's files and the length of the run")
     files, target = job_files(replace(job, for_both_layers=True), by_role(stored.tensors.values()), draft, folder, {})
     draft.outcomes.pop(Part.OPTIMIZER, None)
-    launch["command_line"] = command_line(_for_the_parser(launch, target))
+    launch["command_line"] = command_line(launch, target)
     return draft.plan(files, target.grid.topology, folder)
 
 
@@ -175,25 +172,6 @@ def _dropouts(draft: Draft[ConvertSettings], architecture: Architecture, like: J
     config, theirs = architecture.hf_config or {}, like.settings if like else {}
     own = {name: config[key] for name, keys in _DROPOUTS.items() for key in keys[::-1] if config.get(key) is not None}
     return {n: float(draft.settle(n, like=theirs.get(n), source=own.get(n), default=0)) for n in _DROPOUTS}
-
-
-def _for_the_parser(launch: Mapping[str, Any], target: Target) -> dict[str, Any]:
-    """With what the parser insists on, and with what must agree with the stored arguments."""
-    settings = target.settings
-    length = launch.get("seq_length") or launch.get("max_position_embeddings") or _USUAL_LENGTH
-    required = {
-        "seq_length": length,
-        "micro_batch_size": 1,
-        "tokenizer_type": settings.get("tokenizer_type") or "NullTokenizer",
-        "vocab_size": settings["vocab_size"],
-        "padded_vocab_size": target.vocabulary_rows,
-        "add_position_embedding": settings["add_position_embedding"],
-    }
-    if target.layout is Layout.DP_RESHARDABLE:
-        required["transformer_impl"] = settings["transformer_impl"]
-        is_grouped = target.order.experts is not Experts.SEQUENTIAL
-        required["moe_grouped_gemm"] = is_grouped if "num_experts" in launch else None
-    return required | dict(launch) | {"max_position_embeddings": max(length, launch.get("max_position_embeddings", 0))}
 
 
 def _weights_alone(model: Model, given: ConvertSettings) -> tuple[Model, DType]:
@@ -233,7 +211,7 @@ def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
 def _arguments(like: Job | None, draft: Draft[ConvertSettings], dtype: DType, real: int, rows: int) -> dict[str, Any]:
     """Those of a job on one rank, whose padding rule gives the rows that the source has."""
     inherited = arguments(like.common) if like else {}
-    args = other_entries(inherited, (*MODEL_SETTINGS, *_PROGRESS, "group_query_attention"))
+    args = other_entries(inherited, (*ARGUMENTS["model"], *_PROGRESS, "group_query_attention"))
     args |= draft.given.stated(["tokenizer_type", "add_position_embedding"])
     if args.get("tokenizer_type") == "NullTokenizer":
         args.setdefault("null_tokenizer_eod_id", None)  # so that `vocab_size` counts the end-of-document token

@@ -1,4 +1,4 @@
-"""What a job with Transformer Engine's layers asks of a checkpoint beyond what one with local layers does."""
+"""Adds what a job with Transformer Engine's layers asks of a checkpoint, and one with local layers does not."""
 
 from __future__ import annotations
 

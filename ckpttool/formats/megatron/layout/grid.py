@@ -1,4 +1,4 @@
-"""The ranks of a job, and which layers each pipeline stage holds."""
+"""Describes the ranks of a job, and which layers each pipeline stage holds."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import Any
+
+from msgspec import structs
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.containers.typed import typed
@@ -48,16 +50,14 @@ class Stages:
         return len(self.layers) - 1
 
     def chunk_of(self, parameter: Parameter, has_mtp: bool = False) -> int:
-        section = parameter.section
-        if section is Section.FINAL_NORM and has_mtp and self._chunk_of_layer:
-            return self._chunk_of_layer[-1]
-        if section is Section.EMBEDDING:
-            return 0
-        if section is Section.LAYERS and parameter.layer < len(self._chunk_of_layer):
-            return self._chunk_of_layer[parameter.layer]
-        if section is Section.MTP and self.mtp is not None:
-            return self.mtp
-        return self.last
+        match parameter.section:
+            case Section.EMBEDDING:
+                return 0
+            case Section.LAYERS if parameter.layer < len(self._chunk_of_layer):
+                return self._chunk_of_layer[parameter.layer]
+            case Section.FINAL_NORM if has_mtp and self._chunk_of_layer:
+                return self._chunk_of_layer[-1]
+        return self.mtp if parameter.section is Section.MTP and self.mtp is not None else self.last
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,8 @@ class Grid:
 def grid_of(settings: Settings, parameters: Iterable[Parameter], seen: Grid) -> Grid:
     """The recorded degrees, and for any that is not recorded what the files suggest."""
     sizes = typed(settings, ParallelSizes, lambda why: damaged(Code.LAYOUT_MISMATCH, f"in the saved arguments, {why}"))
-    degrees = {axis: getattr(sizes, axis) or getattr(seen, axis) for axis in DEGREES}
-    degrees["etp"] = sizes.etp or degrees["tp"]
+    recorded = {axis: size for axis, size in structs.asdict(sizes).items() if size}
+    degrees = {axis: getattr(seen, axis) for axis in DEGREES} | {"etp": recorded.get("tp", seen.tp)} | recorded
     dense, sparse = (prod(degrees[axis] for axis in axes) for axes in (("tp", "dp", "cp"), ("etp", "ep")))
     RANKS.check(degrees["pp"] * max(dense, sparse), _JOB)
     LAYERS.check(degrees["pp"] * degrees["vpp"], _JOB)

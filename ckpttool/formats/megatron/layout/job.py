@@ -1,4 +1,4 @@
-"""A Megatron checkpoint apart from the values of its tensors: what the readers find, and the writer lays out."""
+"""Describes a checkpoint apart from the values of its tensors: what the readers find, and the writer lays out."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.containers.pickle.inert import Inert
 from ckpttool.core.arrays.records import Source
+from ckpttool.engine.fetch import number
 from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.buffers.flat import FlatBuffer
 from ckpttool.formats.megatron.layout.grid import Grid
@@ -15,7 +16,9 @@ from ckpttool.formats.megatron.layout.objects import Loader, ObjectKey
 from ckpttool.formats.megatron.layout.optimizer import Optimizer
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
-from ckpttool.formats.megatron.read.unknown_state import Leftover
+
+SAMPLE_COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+SCHEDULERS = ("opt_param_scheduler", "lr_scheduler", "lr_schedulers")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,24 @@ class Job:
         """Padding included."""
         return max((p.shape[0] for p in self.parameters.values() if p.is_vocabulary and p.shape), default=None)
 
+    @property
+    def has_experts(self) -> bool:
+        return any(parameter.is_expert for parameter in self.parameters.values())
+
+    @property
+    def iteration(self) -> Any:
+        return number(self.common.get("iteration", self.common.get("global_step")))
+
+    @property
+    def step(self) -> int | None:
+        step = number(self.train_state["step"]) if self.train_state else self.iteration
+        return step if isinstance(step, int) else None
+
+    @property
+    def sample_counters(self) -> dict[str, int]:
+        counters = {**arguments(self.common), **(self.train_state or {})}
+        return {name: int(number(counters[name])) for name in SAMPLE_COUNTERS if counters.get(name) is not None}
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -60,9 +81,10 @@ class Contents:
     weights: Mapping[str, Assembled]
     states: Mapping[str, Mapping[str, Assembled]]
     """Optimizer tensors by role and name."""
-    buffers: Sequence[FlatBuffer]
+    buffers: Sequence[FlatBuffer] = ()
     """Optimizer tensors that have no names yet."""
-    leftovers: Sequence[Leftover]
+    other: Mapping[str, Any] = field(default_factory=dict)
+    """Values of the job's own that lie outside the common dict."""
 
 
 def arguments(common: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sharded objects: values that are not tensors, stored one for each cell of a grid."""
+"""Names sharded objects, which are values other than tensors that are stored one for each cell of a grid."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The optimizer apart from its tensors: parameter groups, Adam's step and the loss scaler."""
+"""Describes the optimizer apart from its tensors: parameter groups, Adam's step and the loss scaler."""
 
 from __future__ import annotations
 

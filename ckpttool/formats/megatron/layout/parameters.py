@@ -1,4 +1,4 @@
-"""What a tensor's name says: its layer, and how tensor parallelism cuts it.
+"""Reads from a tensor's name its layer, and how tensor parallelism cuts it.
 
 A name is the `torch_dist` key with the layer's number in place of the layer axis. Experts keep their leading axis.
 """
@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+from ckpttool.containers.text import read_yaml
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.grouping import nested
+from ckpttool.mapping.tables import table
 
+MODULES = read_yaml(table("megatron_modules"))
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 EXPERTS = "mlp.experts.experts."
@@ -24,18 +27,7 @@ HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pa
 _STACK = re.compile(r"((?:.*?\.)?layers\.)(?:(\d+)\.)?(.+)")
 _PIECE = re.compile(r"(.+\.(?:in_proj|conv1d)\.(?:weight|bias))\.(\w+)")
 _WRAPPERS = re.compile(r"(?:module\.)*")
-_BUFFER = re.compile(r"router\.(?!(weight|bias)$)|_extra_state$|inv_freq$")
-_COLUMN_PARALLEL = re.compile(
-    r"(?:^|\.)(linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj)|word_embeddings|output_layer|eh_proj)\.(weight|bias)$"
-    r"|softmax_offset$|\.(in_proj|conv1d)\.(weight|bias)\.\w+$|(mixer|self_attention)\.(A_log|D|dt_bias)$"
-    r"|mixer\.norm\.weight$"
-)
-_LINEAR = re.compile(r"(\.linear_\w+|eh_proj|\.in_proj|\.out_proj)\.weight$")
-_ROW_PARALLEL = re.compile(r"\.(linear_proj|linear_fc2|out_proj)\.weight$")
-_REPLICATED = re.compile(
-    r"(norm|router|position_embeddings|tokentype_embeddings)[._](weight|bias)$|gate_weight$"
-    r"|\.(linear_proj|linear_fc2|out_proj)\.bias$"
-)
+_KINDS = {kind: re.compile("|".join(patterns)).search for kind, patterns in MODULES["kinds"].items()}
 
 
 class Section(IntEnum):
@@ -90,7 +82,7 @@ class Parameter:
     @property
     def is_linear(self) -> bool:
         """The matrix of a linear module within a layer."""
-        return bool(self.stack and _LINEAR.search(self.whole))
+        return bool(self.stack and _KINDS["linear"](self.whole))
 
     @property
     def is_vocabulary(self) -> bool:
@@ -98,7 +90,7 @@ class Parameter:
 
     @property
     def is_buffer(self) -> bool:
-        return not self.dtype.is_float or bool(_BUFFER.search(self.name))
+        return not self.dtype.is_float or bool(_KINDS["buffer"](self.name))
 
     @property
     def section(self) -> Section:
@@ -159,11 +151,11 @@ def describe(
 
 def tensor_parallel_axis(name: str) -> tuple[int | None, bool]:
     """The axis, and whether the name settles it."""
-    if _COLUMN_PARALLEL.search(name):
+    if _KINDS["column_parallel"](name):
         return int(_is_expert(name)), True
-    if _ROW_PARALLEL.search(name):
+    if _KINDS["row_parallel"](name):
         return int(_is_expert(name)) + 1, True
-    return None, bool(_REPLICATED.search(name) or _BUFFER.search(name))
+    return None, bool(_KINDS["replicated"](name) or _KINDS["buffer"](name))
 
 
 def _is_expert(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Masters of the precision-aware optimizer: a bf16 weight, rounded half up, plus a signed 16-bit remainder."""
+"""Joins and splits the precision-aware optimizer's masters: a bf16 weight, rounded half up, and 16 signed bits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A job's settings under the names of Megatron-LM's `args`, wherever the checkpoint keeps them."""
+"""Gives a job's settings under the names of Megatron-LM's `args`, wherever the checkpoint keeps them."""
 
 from __future__ import annotations
 
@@ -12,23 +12,11 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import as_number
 from ckpttool.containers.typed import typed
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.megatron.convert.switches import unmatched
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, unmatched
 from ckpttool.training.vocabulary import padded_rows
 
 Settings = Mapping[str, Any]
 
-# Megatron Core's configuration classes, which the YAML files spell out, against `args`.
-ARGUMENT_NAMES = {
-    "num_moe_experts": "num_experts",
-    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
-    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
-    "rope_scaling": "use_rope_scaling",
-    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
-    "bucket_size": "ddp_bucket_size",
-    "num_buckets": "ddp_num_buckets",
-    "pad_buckets_for_high_nccl_busbw": "ddp_pad_buckets_for_high_nccl_busbw",
-    "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32",
-}
 DEGREES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -39,36 +27,8 @@ DEGREES = {
     "vpp": "virtual_pipeline_model_parallel_size",
 }
 _SECTIONS = ("rng", "train", "optimizer", "ddp", "tokenizer", "checkpoint", "model")
-
-# What the model computes. Nothing here depends on the topology or on the layer implementation.
-_MODEL_SETTINGS = """
-    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size seq_length
-    max_position_embeddings position_embedding_type rotary_base rotary_percent rotary_interleaved no_rope_freq
-    rotary_seq_len_interpolation_factor use_rope_scaling rope_scaling_factor normalization norm_epsilon swiglu
-    squared_relu quick_geglu openai_gelu gated_linear_unit activation_func add_bias_linear add_qkv_bias qk_layernorm
-    qk_l2_norm layernorm_zero_centered_gamma apply_layernorm_1p apply_residual_connection_post_layernorm
-    attention_output_gate attn_logit_softcapping softmax_type softmax_scale window_size window_attn_skip_freq use_mup
-    untie_embeddings_and_output_weights multi_latent_attention mtp_num_layers num_experts moe_layer_freq
-    moe_ffn_hidden_size moe_router_topk moe_router_pre_softmax moe_router_score_function moe_router_num_groups
-    moe_router_topk_scaling_factor moe_router_enable_expert_bias moe_shared_expert_intermediate_size
-    moe_shared_expert_gate moe_apply_probs_on_input moe_shortcut_connection activation_func_clamp_value
-    activation_func_tanh_clamp_scale glu_linear_offset bias_gelu_fusion bias_activation_fusion
-    low_freq_factor high_freq_factor old_context_len
-"""
-MODEL_SETTINGS = _MODEL_SETTINGS.split()
-
-
 _Size = Annotated[int, msgspec.Meta(ge=0)] | None
-
-
-class ParallelSizes(Struct, frozen=True, rename=DEGREES):
-    tp: _Size = None
-    pp: _Size = None
-    dp: _Size = None
-    cp: _Size = None
-    ep: _Size = None
-    etp: _Size = None
-    vpp: _Size = None
+ParallelSizes = msgspec.defstruct("ParallelSizes", [(axis, _Size, None) for axis in DEGREES], rename=DEGREES)
 
 
 class BatchSizes(Struct, frozen=True):
@@ -99,12 +59,12 @@ def _from_config(config: Settings) -> dict[str, Any]:
         sections.append({name: value for name, value in nemo.items() if not name.endswith("_parallel_size")})
     sections += [section.get("transformer") for section in sections if isinstance(section, dict)]
     settings = {
-        ARGUMENT_NAMES.get(name, str(name)): value.get("_target_", value) if isinstance(value, dict) else value
+        ARGUMENTS["of_fields"].get(name, str(name)): value.get("_target_", value) if isinstance(value, dict) else value
         for section in sections
         if isinstance(section, dict)
         for name, value in section.items()
     }
-    settings |= {name: as_number(settings[name]) for name in (*MODEL_SETTINGS, "layernorm_epsilon") if name in settings}
+    settings |= {n: as_number(settings[n]) for n in (*ARGUMENTS["model"], "layernorm_epsilon") if n in settings}
     if isinstance(tokenizer := config.get("tokenizer"), dict) and tokenizer.get("vocab_size"):
         settings["vocab_size"] = tokenizer["vocab_size"]  # the model's may include its padding
     if config.get("peft"):
@@ -127,7 +87,7 @@ def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
     It has every setting that no model family matches, so that an export is refused where its source would be.
     """
     settings = {**settings, "vocab_size": rows and true_vocabulary(settings, rows)}
-    names = dict.fromkeys((*MODEL_SETTINGS, *unmatched(settings)))
+    names = dict.fromkeys((*ARGUMENTS["model"], *unmatched(settings)))
     return {name: plain(settings[name]) for name in names if settings.get(name) is not None} or None
 
 

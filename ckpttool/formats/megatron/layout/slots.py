@@ -1,4 +1,4 @@
-"""The parameters of one rank as its modules hold them: local shapes, in module order."""
+"""Lists the parameters of one rank as its modules hold them: in local shapes, and in module order."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpttool.core.arrays.boxes import Box, Shape, replaced
 from ckpttool.core.arrays.lazy import Array
@@ -19,69 +19,16 @@ from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.layout.grid import Grid, Stages
 from ckpttool.formats.megatron.layout.parameters import (
     EMBEDDING,
-    EXPERTS,
     HEAD,
+    MODULES,
     MTP_LAYER,
     Parameter,
     Section,
     split_piece,
 )
 
-_INPUT_NORM = "self_attention.linear_qkv.layer_norm_"
-# The start of each name, in module order. Transformer Engine moves the input norm into `linear_qkv`.
-_LOCAL_ORDER = (
-    "embedding.word_embeddings.",
-    "embedding.position_embeddings.",
-    "embedding.tokentype_embeddings.",
-    "enorm.",
-    "hnorm.",
-    "eh_proj.",
-    "input_layernorm.",
-    _INPUT_NORM,
-    "mixer.conv1d.",
-    "mixer.dt_bias",
-    "mixer.A_log",
-    "mixer.D",
-    "mixer.in_proj.layer_norm_",
-    "mixer.in_proj.",
-    "mixer.norm.",
-    "mixer.out_proj.",
-    "norm.",
-    "self_attention.dt_bias",
-    "self_attention.A_log",
-    "self_attention.in_proj.layer_norm_",
-    "self_attention.in_proj.",
-    "self_attention.conv1d.",
-    "self_attention.out_norm.",
-    "self_attention.out_proj.",
-    "self_attention.core_attention.softmax_offset",
-    "self_attention.linear_proj.",
-    "self_attention.linear_qkv.",
-    "self_attention.linear_q_proj.",
-    "self_attention.linear_q_down_proj.",
-    "self_attention.linear_q_up_proj.layer_norm_",
-    "self_attention.linear_q_up_proj.",
-    "self_attention.linear_kv_down_proj.",
-    "self_attention.linear_kv_up_proj.layer_norm_",
-    "self_attention.linear_kv_up_proj.",
-    "self_attention.q_layernorm.",
-    "self_attention.k_layernorm.",
-    "self_attention.kv_layernorm.",
-    "pre_mlp_layernorm.",
-    "mlp.linear_fc1.layer_norm_",
-    "mlp.linear_fc1.",
-    "mlp.linear_fc2.",
-    "mlp.router.",
-    f"{EXPERTS}linear_fc1.",
-    f"{EXPERTS}linear_fc2.",
-    "mlp.shared_experts.gate_weight",
-    "mlp.shared_experts.linear_fc1.",
-    "mlp.shared_experts.linear_fc2.",
-    "final_layernorm.",
-    "decoder.final_layernorm.",
-    "decoder.final_norm.",
-    "output_layer.",
-)
+_INPUT_NORM = "self_attention.linear_qkv.layer_norm_"  # Transformer Engine moves it into `linear_qkv`
+_LOCAL_ORDER = [module + start for entry in MODULES["order"] for module, starts in entry.items() for start in starts]
 _PLACES = {
     start + end: (float(place), end == "bias")
     for place, start in enumerate(_LOCAL_ORDER)
@@ -89,11 +36,6 @@ _PLACES = {
 }
 _FUSED_INPUT_NORM = _LOCAL_ORDER.index("self_attention.linear_qkv.") - 0.5
 _CONVOLUTION_MODULE = _LOCAL_ORDER.index("mixer.in_proj.") + 0.5
-# The pieces of a parameter, from its first rows to its last: of Mamba and the gated delta product, and of delta nets.
-_PIECES = {
-    "mixer": ("z", "x", "B", "C", "dt", "V", "K", "Q", "b", "a"),
-    "self_attention": ("query", "key", "value", "z", "beta", "alpha", "f", "b", "w", "g", "gate"),
-}
 _Position = tuple[int, str, int, float, bool, tuple[int, int]]
 
 
@@ -214,7 +156,7 @@ def module_position(parameter: Parameter, order: Order | None = None) -> _Positi
 
 def _piece_position(leaf: str, piece: str) -> tuple[int, int] | None:
     """Some pieces are numbered, as `V0` and `V1` are."""
-    known, word = ("", *_PIECES.get(leaf.partition(".")[0], ())), piece.rstrip("0123456789")
+    known, word = ("", *MODULES["pieces"].get(leaf.partition(".")[0], ())), piece.rstrip("0123456789")
     return (known.index(word), int(piece[len(word) :] or 0)) if word in known else None
 
 
@@ -232,15 +174,12 @@ class Modules:
         for chunk, slot in own + copies:
             if slot.parameter.name not in order.frozen and (order.names is None or slot.label in order.names):
                 self._chunks[chunk].append(slot)
-        for slots in self._chunks:
-            slots.sort(key=self._position)
+        self._chunks = [sorted(slots, key=self._position) for slots in self._chunks]
 
-    def _position(self, slot: Slot) -> _Position:
+    def _position(self, slot: Slot) -> tuple[Any, ...]:
         if self._order.names is not None:
-            return 0, "", self._order.names[slot.label], 0, False, (0, 0)
-        if slot.label != slot.parameter.name:
-            return Section.HEAD, "", 0, 0, False, (0, 0)
-        return module_position(slot.parameter, self._order)
+            return (self._order.names[slot.label],)
+        return module_position(slot.parameter, self._order) if slot.label == slot.parameter.name else (Section.HEAD,)
 
     def chunks(self, rank: Rank) -> list[list[Slot]]:
         """The rank's trained parameters, for each of its virtual stages."""

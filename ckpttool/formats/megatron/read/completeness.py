@@ -1,4 +1,4 @@
-"""Whether the stored weights are the model that the saved arguments describe."""
+"""Checks that the stored weights are the model that the saved arguments describe."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ckpttool.core.limits import LAYERS
 from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.megatron.layout.parameters import (
     EMBEDDING,
-    EXPERTS,
     HEAD,
+    MODULES,
     Parameter,
     Section,
     hybrid_pattern,
@@ -25,30 +25,6 @@ from ckpttool.mapping.wrappers import unwrapped
 _DECODER = "decoder.layers."
 _ADAPTER = re.compile(r"(^|[._])(adapters?|lora)[._]")
 _ROUTER, _ROUTER_BIAS = "mlp.router.weight", "mlp.router.expert_bias"
-# A layer with a tensor whose name starts with the first of a pair has one that starts with the second.
-_COMPANIONS = (
-    ("self_attention.linear_qkv.", "self_attention.linear_proj.weight"),
-    ("self_attention.linear_qkv.", "self_attention.linear_qkv.weight"),
-    ("self_attention.linear_q_down_proj.", "self_attention.linear_q_up_proj.weight"),
-    ("self_attention.linear_q_up_proj.", "self_attention.linear_q_down_proj.weight"),
-    ("self_attention.linear_kv_up_proj.", "self_attention.linear_kv_down_proj.weight"),
-    ("self_attention.in_proj.", "self_attention.out_proj.weight"),
-    ("self_attention.A_log", "self_attention.in_proj.weight"),
-    *(("mixer.in_proj.", f"mixer.{leaf}") for leaf in ("out_proj.weight", "conv1d", "A_log", "dt_bias")),
-    ("mixer.A_log", "mixer.in_proj.weight"),
-    *(
-        (f"{module}linear_fc{one}.weight", f"{module}linear_fc{other}.weight")
-        for module in ("mlp.", "mlp.shared_experts.", EXPERTS)
-        for one, other in ((1, 2), (2, 1))
-    ),
-    (_ROUTER, "mlp.experts."),
-    (EXPERTS, "mlp.router."),
-)
-# The same, under a setting.
-_COMPANIONS_IF = {
-    "qk_layernorm": [("self_attention.linear_qkv.", f"self_attention.{side}_layernorm.weight") for side in "qk"],
-    "moe_shared_expert_intermediate_size": [(_ROUTER, "mlp.shared_experts.linear_fc1.weight")],
-}
 # Settings under which the layers of a model need not all have attention and an MLP.
 _UNLIKE_LAYERS = ("heterogeneous_block_specs", "heterogeneous_layers_config_path", "is_hybrid_model")
 
@@ -115,7 +91,8 @@ def _expert_findings(name: str, layer: _Layer, recorded: int | None, path: str) 
 
 
 def _lacking_in(layer: _Layer, settings: Settings) -> Iterator[str]:
-    pairs = [*_COMPANIONS, *(pair for name, own in _COMPANIONS_IF.items() if settings.get(name) for pair in own)]
+    rules = [MODULES["companions"], *(own for name, own in MODULES["companions_if"].items() if settings.get(name))]
+    pairs = [(present, wanted) for own in rules for present, others in own.items() for wanted in others]
     # A layer that routes by a table of tokens has no bias.
     if settings.get("moe_router_enable_expert_bias") and not _has(layer, "mlp.router.tid2eid"):
         pairs.append((_ROUTER, _ROUTER_BIAS))

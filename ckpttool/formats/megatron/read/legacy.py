@@ -1,4 +1,4 @@
-"""The legacy `torch` format: one file for each model-parallel rank, with local tensors under module names."""
+"""Reads the legacy `torch` format: one file for each model-parallel rank, with local tensors under module names."""
 
 from __future__ import annotations
 
@@ -59,7 +59,12 @@ from ckpttool.formats.megatron.read.rank_files import (
     rank_findings,
     read_rank_files,
 )
-from ckpttool.formats.megatron.read.unknown_state import Leftover, optimizer_leftover, tensors_in
+from ckpttool.formats.megatron.read.unknown_state import (
+    leave_optimizer_state,
+    leave_over,
+    optimizer_tensors,
+    tensors_in,
+)
 
 _Held = tuple[RankFile, list[Entry]]
 
@@ -72,7 +77,8 @@ def read_legacy(reading: Reading, run_config: Settings | None) -> Contents:
         raise DamagedError(*findings)
     grid = _with_stages(grid, files, settings)
     ranks = [(file, _entries(file, grid, settings)) for file in files]
-    unjoined = _unjoined(ranks, grid)
+    apart = {e.name: None for _, own in ranks for e in own if _is_tensor(e) and not _can_be_joined(e, grid)}
+    unjoined = f"the files do not record how tensor parallelism divides {some_of(apart)}" if apart else None
     parameters = _parameters(ranks, grid, settings)
     tensors = [list(_rejoined(list(_locals(file, own, parameters, grid)))) for file, own in ranks]
     weights = assemble(share for own in tensors for tensor in own for share in tensor.shares(tensor.array))
@@ -101,36 +107,25 @@ def read_legacy(reading: Reading, run_config: Settings | None) -> Contents:
     buffers = [buffer for file, stored in flat for buffer in _buffers(file, stored, separate)]
 
     taken = {array for buffer in buffers for array in buffer.stored} | (set() if unnamed else positions.taken)
-    own_entries = entries_of_ranks(files)
-    of_optimizers = (optimizer_leftover(file.optimizer, f"{file.folder.name}.optimizer", taken) for file in files)
-    leftovers = [
-        *own_entries.values(),
-        *(_model_leftover(file, own, grid, unjoined) for file, own in ranks),
-        *(replace(leftover, reason=unnamed or leftover.reason) for leftover in of_optimizers),
-        *(optimizer_leftover(stored.value, f"{file.folder.name}.distrib_optim", taken) for file, stored in flat),
-    ]
+    own_entries = entries_of_ranks(files, reading)
+    for file, listed in ranks:
+        reason = unjoined or "the model's state dict has entries that are no weights"
+        for entry in (e for e in listed if not (_can_be_joined(e, grid) or e.name.endswith(EXTRA_STATE))):
+            name = ".".join(map(str, (file.folder.name, "model", entry.label, *entry.experts[:1])))
+            leave_over(reading, reason, tensors_in(entry.value, name), Part.WEIGHTS)
+        leave_optimizer_state(
+            reading, optimizer_tensors(file.optimizer, f"{file.folder.name}.optimizer", taken), unnamed
+        )
+    for file, stored in flat:
+        leave_optimizer_state(reading, optimizer_tensors(stored.value, f"{file.folder.name}.distrib_optim", taken))
     objects, obstacles = _extra_states(ranks, parameters, grid, settings)
     rng = collected(((file.pp, file.tp), partial(held, file.rng)) for file in files if file.rng is not None)
     job = Job(other_entries(common, own_entries), settings, grid, parameters, optimizer, objects, rng)
     reading.findings += findings or optimizer_disagreements(saved)
     reading.unresolved |= positions.assumed
     job = replace(job, obstacles=obstacles, unjoined=unjoined)
-    return Contents("torch", job, weights, assemble_roles(shares), buffers, leftovers)
-
-
-def _unjoined(ranks: Iterable[_Held], grid: Grid) -> str | None:
-    names = {e.name: None for _, own in ranks for e in own if _is_tensor(e) and not _can_be_joined(e, grid)}
-    return f"the files do not record how tensor parallelism divides {some_of(names)}" if names else None
-
-
-def _model_leftover(file: RankFile, own: Iterable[Entry], grid: Grid, unjoined: str | None) -> Leftover:
-    left = (e for e in own if not (_can_be_joined(e, grid) or e.name.endswith(EXTRA_STATE)))
-    tensors = {k: v for e in left for k, v in tensors_in(e.value, f"{file.folder.name}.model.{_own_name(e)}").items()}
-    return Leftover(unjoined or "the model's state dict has entries that are no weights", tensors, Part.WEIGHTS)
-
-
-def _own_name(entry: Entry) -> str:
-    return f"{entry.label}.{entry.experts[0]}" if entry.experts else entry.label
+    other = {name: value for values in own_entries.values() for name, value in values.items()}
+    return Contents("torch", job, weights, assemble_roles(shares), buffers, other)
 
 
 def _with_stages(grid: Grid, files: Sequence[RankFile], settings: Settings) -> Grid:
@@ -140,10 +135,9 @@ def _with_stages(grid: Grid, files: Sequence[RankFile], settings: Settings) -> G
     for file in files:
         if [*map(layers_in, file.chunks)] != [*map(layers_in, leaders[file.pp].chunks)] or len(file.chunks) != vpp:
             raise damaged(Code.LAYOUT_MISMATCH, "has other layers than the rest of its stage", file.file.path)
-    if not any(key.endswith(EMBEDDING) for key in leaders[0].chunks[0]):
-        for file in leaders[1:]:
-            if any(key.endswith(EMBEDDING) for chunk in file.chunks for key in chunk):
-                raise damaged(Code.LAYOUT_MISMATCH, "holds the embedding of the first stage", file.file.path)
+    holders = [file for file in leaders if any(key.endswith(EMBEDDING) for chunk in file.chunks for key in chunk)]
+    if holders and holders[0].pp:
+        raise damaged(Code.LAYOUT_MISMATCH, "holds the embedding of the first stage", holders[0].file.path)
     counts = tuple(layers_in(leader.chunks[index]) for index in range(vpp) for leader in leaders)
     recorded = stages_of(settings, sum(counts), grid.pp, vpp)
     return replace(grid, vpp=vpp, stages=recorded if recorded and recorded.layers == counts else Stages(counts))

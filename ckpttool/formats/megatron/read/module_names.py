@@ -1,4 +1,4 @@
-"""From the names in a rank's state dict, as legacy files have them, to those of `torch_dist`."""
+"""Translates the names in a rank's state dict, as legacy files have them, to those of `torch_dist`."""
 
 from __future__ import annotations
 
@@ -41,10 +41,9 @@ def layers_in(chunk: Mapping[str, Any]) -> int:
 
 def order_in(chunks: Sequence[Mapping[str, Any]]) -> Order:
     keys = [key for chunk in chunks for key in chunk]
+    styles = {Experts.TRANSPOSED: _TRANSPOSED, Experts.GROUPED: _GROUPED}
+    experts = next((style for style, key in styles.items() if any(map(key.fullmatch, keys))), Experts.SEQUENTIAL)
     fused = any(".linear_qkv.layer_norm_" in key for key in keys)
-    experts = Experts.GROUPED if any(map(_GROUPED.fullmatch, keys)) else Experts.SEQUENTIAL
-    if any(map(_TRANSPOSED.fullmatch, keys)):
-        experts = Experts.TRANSPOSED
     return Order(fused, experts, convolution_module=any(".mixer.conv1d." in key for key in keys))
 
 

@@ -1,4 +1,4 @@
-"""The legacy format's `mp_rank_*` folders: which there must be, and whether their files belong together."""
+"""Opens the legacy format's `mp_rank_*` folders, and checks that all are there and belong together."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.torch.read import TorchFile, read_torch
+from ckpttool.core.checkpoint import Opaque
 from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.engine.fetch import number
@@ -19,7 +20,7 @@ from ckpttool.formats.megatron import RANK_FOLDER
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import arguments
 from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
-from ckpttool.formats.megatron.read.unknown_state import Leftover, further_entries, larger_tensors
+from ckpttool.formats.megatron.read.unknown_state import further_entries, larger_tensors, leave_over
 from ckpttool.storage.files import File, Folder
 
 MODEL_FILE = "model_optim_rng.pt"
@@ -104,14 +105,16 @@ def _rank_file(reading: Reading, folder: Folder, tp: int, pp: int, ep: int) -> R
     return RankFile(tp, pp, ep, folder, file, _chunks(saved), optimizer, rng, rank, counters, further)
 
 
-def entries_of_ranks(files: Sequence[RankFile]) -> dict[str, Leftover]:
-    """By key, the further entries that may be each rank's own, so that the first rank's cannot stand for them."""
+def entries_of_ranks(files: Sequence[RankFile], reading: Reading) -> dict[str, dict[str, Any]]:
+    """Declares the further entries that may be each rank's own, and returns their values by key and name."""
     found = {}
     for key in dict.fromkeys(key for file in files for key in file.further if len(files) > 1 and key not in _COUNTERS):
         values = {f"{file.folder.name}.{key}": file.further[key] for file in files if key in file.further}
         tensors = {path: array for name, own in values.items() for path, array in larger_tensors(own, name).items()}
         if tensors or len(values) < len(files) or len({repr(plain(own, number)) for own in values.values()}) > 1:
-            found[key] = Leftover(f"each rank saves its own {key}", tensors, values=values)
+            found[key], reason = values, f"each rank saves its own {key}"
+            reading.opaque.append(Opaque((), reason))
+            leave_over(reading, reason, tensors)
     return found
 
 

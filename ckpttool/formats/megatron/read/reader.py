@@ -1,4 +1,4 @@
-"""Read a Megatron checkpoint in either storage format, with any optimizer layout."""
+"""Reads a Megatron checkpoint in either storage format, with any optimizer layout."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.arrays.views import crop, stack
-from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.grouping import collected
@@ -20,25 +20,19 @@ from ckpttool.formats.common.dcp_store.read import Store
 from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
-from ckpttool.formats.megatron.buffers.naming import Named, name_states
+from ckpttool.formats.megatron.buffers.resolve import Named, name_states
 from ckpttool.formats.megatron.layout.job import Contents, Job
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.remainders import are_remainders, completed
 from ckpttool.formats.megatron.layout.settings import Settings, keeps_quantized_weights, true_vocabulary
 from ckpttool.formats.megatron.layout.slots import has_known_place, module_position
-from ckpttool.formats.megatron.layout.training_state import counter_findings, training_state
 from ckpttool.formats.megatron.read.completeness import completeness_findings
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS, read_fsdp
 from ckpttool.formats.megatron.read.legacy import read_legacy
 from ckpttool.formats.megatron.read.side_files import read_configs, second_pointer_findings, with_side_files
 from ckpttool.formats.megatron.read.store import read_store
-from ckpttool.formats.megatron.read.unknown_state import (
-    Leftover,
-    further_entries,
-    gathered,
-    outside_the_model,
-    shared_leftover,
-)
+from ckpttool.formats.megatron.read.training_state import counter_findings, training_state
+from ckpttool.formats.megatron.read.unknown_state import further_entries, larger_tensors, leave_over, outside_the_model
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.optimizers.registry import complete_table, must_fit_weight
 
@@ -57,40 +51,41 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         order = named.order or job.optimizer.order
         job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
 
-    reading.findings += () if named.nameless else _state_findings(job.parameters, named.states, place)
+    reading.findings += _state_findings(job.parameters, named.states, place)
     reading.findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
-    job, apart = _without_foreign_tensors(job, contents, named)
+    job = _without_foreign_tensors(job, contents, named, reading)
     # Under module names each stage counts its layers from 0.
     if not (job.unjoined or (contents.dialect in FSDP_DIALECTS and job.grid.pp > 1)):
         reading.findings += completeness_findings(job.parameters.values(), job.settings, place.folder.path)
-    shared = shared_leftover(further_entries(job.common), "common"), shared_leftover(job.train_state or {}, "training")
-    leftovers = gathered([*contents.leftovers, *filter(None, [named.leftover]), apart, *shared])
-    partly_known = any(leftover.part is Part.OPTIMIZER for leftover in leftovers)
-    extras = (tensor for leftover in leftovers for tensor in leftover.extras)
-    tensors = by_key([*_tensors(job, contents.weights, named, remainders, partly_known), *extras])
-    weights = (t.name for t in tensors.values() if t.role == Role.MODEL and t.kind is Kind.TRAINED)
+    for name, entries in {"common": further_entries(job.common), "training": job.train_state or {}}.items():
+        reason = f"the {name} state holds tensors of the job's own"
+        leave_over(reading, reason, larger_tensors(entries, name), portable=True)
+    # Values that hold no tensor are declared once for each reason.
+    reasons = {unknown.reason for unknown in reading.unknown}
+    reading.opaque = [opaque for opaque in dict.fromkeys(reading.opaque) if opaque.reason not in reasons]
+    partly_known = Part.OPTIMIZER in [one.part for one in reading.unknown] + [one.part for one in reading.opaque]
+    tensors = [*_tensors(job, contents.weights, named, remainders, partly_known), *named.nameless]
+    weights = (t.name for t in tensors if t.role == Role.MODEL and t.kind is Kind.TRAINED)
     roles = {name: {role for role, own in named.states.items() if name in own} for name in weights}
     trained = {name: own for name, own in roles.items() if own - {Role.MASTER} or not partly_known}
-    values = {name: value for leftover in leftovers for name, value in leftover.values.items()}
     reading.assume(job.unjoined and f"not among the weights: {job.unjoined}")
-    reading.assume(f"{some_of(apart.tensors)} is taken to be no part of the model" if apart else None)
+    reading.assume(f"{some_of(job.copied)} is taken to be no part of the model" if job.copied else None)
     reading.unresolved |= bool(contents.buffers) and not options.resolve
-    reading.opaque += (leftover.opaque for leftover in leftovers)
-    state, version = training_state(job, trained, values), job.common.get("checkpoint_version")
+    state, version = training_state(job, trained, contents.other), job.common.get("checkpoint_version")
     fields = {"dialect": contents.dialect, "version": None if version is None else str(version), "native": job}
-    return reading.checkpoint("megatron", tensors.values(), state, job.grid.topology, **fields)
+    return reading.checkpoint("megatron", tensors, state, job.grid.topology, **fields)
 
 
-def _without_foreign_tensors(job: Job, contents: Contents, named: Named) -> tuple[Job, Leftover]:
-    """Take out of the model what a job stores beside it, such as an average. Only the optimizer shows what that is."""
+def _without_foreign_tensors(job: Job, contents: Contents, named: Named, reading: Reading) -> Job:
+    """Takes out of the model what a job stores beside it, such as an average. Only the optimizer shows that."""
     trained = {name for own in named.states.values() for name in own}
-    is_shown = contents.dialect == "torch_dist" and trained and not (named.nameless or named.leftover)
+    is_shown = contents.dialect == "torch_dist" and trained and (named.order or not contents.buffers)
     apart = outside_the_model(job.parameters, trained) if is_shown else []
     by_stored_key = collected((parameter.key, contents.weights[parameter.name].array) for parameter in apart)
     tensors = {key: own[0] if key in contents.weights else stack(own) for key, own in by_stored_key.items()}
     parameters = {name: parameter for name, parameter in job.parameters.items() if parameter.key not in tensors}
-    leftover = Leftover("the store holds tensors beside the model and the optimizer", tensors, portable=True)
-    return replace(job, parameters=parameters, copied=tensors.keys()), leftover
+    leave_over(reading, "the store holds tensors beside the model and the optimizer", tensors, portable=True)
+    return replace(job, parameters=parameters, copied=tensors.keys())
 
 
 def _contents(reading: Reading, config: Settings | None) -> Contents:
@@ -99,7 +94,7 @@ def _contents(reading: Reading, config: Settings | None) -> Contents:
     if any(map(RANK_FOLDER.fullmatch, folder.folders)) and BACKEND not in folder.files and not is_store(folder):
         return read_legacy(reading, config)
     if BACKEND not in folder.files and INDEX in folder.files and "checkpoint_version" in (store := Store(folder)).keys:
-        return read_fsdp(reading.add_store(store), config)
+        return read_fsdp(reading, reading.add_store(store), config)
     return read_store(reading, config)
 
 
@@ -126,21 +121,18 @@ def _state_findings(parameters: Mapping[str, Parameter], states: _States, place:
 def _tensors(
     job: Job, weights: Mapping[str, Assembled], named: Named, remainders: bool, partly_known: bool
 ) -> Iterator[Tensor]:
-    states = {} if named.nameless else named.states
     ordered = sorted(job.parameters.values(), key=module_position)
     rows = {p.name: true_vocabulary(job.settings, p.shape[0]) for p in ordered if p.is_vocabulary and p.shape}
     for parameter in ordered:
         name, (array, replicas) = parameter.name, weights[parameter.name]
         kind, recast = _kind(parameter, named, partly_known), remainders or _is_recast(parameter, job.settings)
         yield Tensor(Role.MODEL, name, array, kind, replicas, recast=recast, true_rows=rows.get(name))
-    for role, tensors in states.items():
+    for role, tensors in named.states.items():
         for parameter in (parameter for parameter in ordered if parameter.name in tensors):
             name, state = parameter.name, tensors[parameter.name]
             is_remainder = remainders and role == Role.MASTER and parameter.dtype is BFLOAT16
             array, replicas = _completed(weights[name], state) if is_remainder else state
             yield Tensor(role, name, array, replicas=replicas, true_rows=rows.get(name))
-    if named.nameless:
-        yield from (Tensor(role, name, array) for role, own in named.states.items() for name, (array, _) in own.items())
 
 
 def _is_recast(parameter: Parameter, settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""The small files around a checkpoint's tensors."""
+"""Reads the small files around a checkpoint's tensors."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
-"""The `torch_dist` format: a DCP store of whole tensors and sharded objects, and a common dict."""
+"""Reads the `torch_dist` format: a DCP store of whole tensors and sharded objects, and a common dict."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -14,7 +14,8 @@ from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import permute, select
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.checkpoint import Opaque
+from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import collected
 from ckpttool.core.limits import LAYERS
@@ -43,8 +44,9 @@ from ckpttool.formats.megatron.read.store_optimizer import StoredOptimizer, is_o
 from ckpttool.formats.megatron.read.unknown_state import (
     OPTIMIZER_ENTRIES,
     UNKNOWN_OPTIMIZER_STATE,
-    Leftover,
-    optimizer_leftover,
+    leave_optimizer_state,
+    leave_over,
+    optimizer_tensors,
     tensors_in,
 )
 from ckpttool.storage.files import Folder
@@ -64,6 +66,7 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
     model_keys = [key for key in store.arrays if not is_optimizer_key(key)]
     as_stored = {name: Assembled(array) for key in model_keys for name, array in _layers(store, key, key)}
     weights = without_twins(as_stored)
+    has_twins = len(weights) < len(as_stored)
     stacked = frozenset(stack for stack, layer, _ in map(split_key, model_keys) if stack and layer is None)
     parameters = describe({name: (a.dtype, a.shape) for name, (a, _) in weights.items()}, stacked, {})
     rng_grid = next((key.grid for key in objects if key.name == RNG_STATE and len(key.grid) >= 2), None)
@@ -87,18 +90,16 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
     own = (COMMON_STATE, RNG_STATE, RERUN_STATE)
     taken |= {key for parsed, key in objects.items() if parsed.name in own or parsed.name.endswith(EXTRA_STATE)}
     kept = {key: load for key, load in loaders.items() if key.name not in own and _belongs_to_no_rank(key)}
-    job = Job(common, settings, grid, parameters, stored.optimizer, kept, _rng(loaders))
-    job = replace(job, for_both_layers=len(weights) < len(as_stored))
+    job = Job(common, settings, grid, parameters, stored.optimizer, kept, _rng(loaders), for_both_layers=has_twins)
     buffers = stored.buffers(grid)
-    leftovers = [
-        *(_leftover(store, key) for key in store.keys if key not in taken),
-        *stored.leftovers(buffers),
-        *(optimizer_leftover(common.get(entry), f"common.{entry}") for entry in OPTIMIZER_ENTRIES),
-    ]
+    other = _leave_over(reading, store, [key for key in store.keys if key not in taken])
+    leave_optimizer_state(reading, stored.tensors_beside(buffers))
+    for entry in OPTIMIZER_ENTRIES:
+        leave_optimizer_state(reading, optimizer_tensors(common.get(entry), f"common.{entry}"))
     reading.claim(folder.files[BACKEND])
     reading.findings += (*stored.findings, *_object_gaps(objects, settings, folder))
     states = {role: without_twins(own) for role, own in states.items()}
-    return Contents("torch_dist", job, weights, states, buffers, leftovers)
+    return Contents("torch_dist", job, weights, states, buffers, other)
 
 
 def _belongs_to_no_rank(key: ObjectKey) -> bool:
@@ -107,15 +108,18 @@ def _belongs_to_no_rank(key: ObjectKey) -> bool:
     return is_whole and not is_optimizer_key(key.name)
 
 
-def _leftover(store: Store, key: str) -> Leftover:
-    if key in store.arrays:
-        return Leftover(UNKNOWN_OPTIMIZER_STATE, {key: stored_state(store, key)}, Part.OPTIMIZER)
-    value, parsed = store.value(key), ObjectKey.parse(key)
-    tensors, values = tensors_in(value, key), {key: value}
-    if is_optimizer_key(key):
-        return Leftover(UNKNOWN_OPTIMIZER_STATE, tensors, Part.OPTIMIZER, values=values)
-    portable = parsed is not None and _belongs_to_no_rank(parsed)
-    return Leftover(f"the object {parsed.name if parsed else key} is the job's own", tensors, None, portable, values)
+def _leave_over(reading: Reading, store: Store, keys: Sequence[str]) -> dict[str, Any]:
+    """Declares what lies under these keys, and returns the values that are no tensors."""
+    leave_optimizer_state(reading, {key: stored_state(store, key) for key in keys if key in store.arrays})
+    values = {key: store.value(key) for key in keys if key not in store.arrays}
+    for key, value in values.items():
+        parsed = ObjectKey.parse(key)
+        reason = f"the object {parsed.name if parsed else key} is the job's own"
+        what = Opaque((), reason, None, parsed is not None and _belongs_to_no_rank(parsed))
+        what = Opaque((), UNKNOWN_OPTIMIZER_STATE, Part.OPTIMIZER) if is_optimizer_key(key) else what
+        reading.opaque.append(what)
+        leave_over(reading, what.reason, tensors_in(value, key), what.part, what.portable)
+    return values
 
 
 def _require_backend(folder: Folder) -> None:
@@ -166,7 +170,7 @@ def _unflattened(store: Store, key: str) -> Array:
         return reshape(permute(reshape(array, (*cells, *chunk)), interleaved), shape)
     except (TypeError, ValueError, ZeroDivisionError) as error:
         message = f"gives a flattened tensor of shape {list(array.shape)} the true shape {note[_TRUE_SHAPE]}"
-        raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, store.files[0].path, (key,))) from error
+        raise damaged(Code.LAYOUT_MISMATCH, message, store.files[0].path, key) from error
 
 
 def _with_seen_axes(store: Store, described: dict[str, Parameter], stacked: frozenset[str]) -> dict[str, Parameter]:

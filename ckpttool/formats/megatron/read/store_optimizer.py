@@ -1,4 +1,4 @@
-"""The optimizer in a `torch_dist` store: its settings, and its flat buffers if it has any."""
+"""Reads the optimizer in a `torch_dist` store: its settings, and its flat buffers if it has any."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.errors import UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.dcp_store.read import Store
@@ -27,24 +27,13 @@ from ckpttool.formats.megatron.layout.optimizer import (
     saved_state,
 )
 from ckpttool.formats.megatron.layout.slots import Rank, optimizer_ranks
-from ckpttool.formats.megatron.read.unknown_state import Leftover, optimizer_leftover
+from ckpttool.formats.megatron.read.unknown_state import optimizer_tensors
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.|chained_\d+\.")
-_RANK = re.compile(r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.(.+)")
-_BUCKET = re.compile(r"gbuf_idx_(\d+)\.dtype_(.+)\.bucket_idx_(\d+)\.(\w+)")
+_OWNER = r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\."
+_OBJECT = re.compile(_OWNER + r"(optimizer|grad_scaler|per_bucket_numel|per_bucket_numel_unpadded|param_state)")
+_BUCKET = re.compile(_OWNER + r"gbuf_idx_(\d+)\.dtype_(.+)\.bucket_idx_(\d+)\.(\w+)")
 _OLD_NAMES = {"fully_sharded_bucket_space": Layout.DP_RESHARDABLE}
-_OBJECTS = ("optimizer", "grad_scaler", "per_bucket_numel", "per_bucket_numel_unpadded", "param_state")
-
-
-def is_optimizer_key(key: str) -> bool:
-    return bool(_OPTIMIZER.match(key))
-
-
-def stored_state(store: Store, key: str) -> Array:
-    """An optimizer's tensor that is not understood. One that lies beside a bucket has that bucket's gaps."""
-    if _BUCKET.search(key) and len(store.arrays[key].shape) == 1:
-        return without_gaps(store.arrays[key], store.tensors[key].starts[:, 0].tolist())
-    return store.arrays[key]
 
 
 class _Owner(NamedTuple):
@@ -54,20 +43,33 @@ class _Owner(NamedTuple):
     rank: int
 
 
+def is_optimizer_key(key: str) -> bool:
+    return bool(_OPTIMIZER.match(key))
+
+
+def stored_state(store: Store, key: str) -> Array:
+    """An optimizer's tensor that is not understood. One that lies beside a bucket has that bucket's gaps."""
+    if _BUCKET.fullmatch(key) and len(store.arrays[key].shape) == 1:
+        return without_gaps(store.arrays[key], store.tensors[key].starts[:, 0].tolist())
+    return store.arrays[key]
+
+
 class StoredOptimizer:
     def __init__(self, store: Store, objects: Mapping[ObjectKey, str], common: Mapping[str, Any], file: str) -> None:
         self._store = store
         self._objects: dict[_Owner, dict[str, str]] = {}
         self._buckets: dict[_Owner, dict[tuple[int, str], dict[int, dict[str, str]]]] = {}
+        self.keys: set[str] = set()
+        """Those of the store that it has taken."""
         for parsed, key in objects.items():
-            if (match := _RANK.fullmatch(parsed.name)) and match[3] in _OBJECTS and parsed.grid == (1,):
+            if (match := _OBJECT.fullmatch(parsed.name)) and parsed.grid == (1,):
                 self._objects.setdefault(_Owner(int(match[1] or 0), int(match[2])), {})[match[3]] = key
+                self.keys.add(key)
         for key in store.arrays:
-            match = _RANK.fullmatch(key)
-            if match and (bucket := _BUCKET.fullmatch(match[3])) and (role := role_of(bucket[4])):
+            if (match := _BUCKET.fullmatch(key)) and (role := role_of(match[6])):
                 buffers = self._buckets.setdefault(_Owner(int(match[1] or 0), int(match[2])), {})
-                buffer = buffers.setdefault((int(bucket[1]), bucket[2]), {})
-                buffer.setdefault(int(bucket[3]), {})[role] = key
+                buffers.setdefault((int(match[3]), match[4]), {}).setdefault(int(match[5]), {})[role] = key
+                self.keys.add(key)
 
         self._saved = {owner: self._saved_by(owner) for owner in sorted(self._objects.keys() | self._buckets.keys())}
         links = _links(common)
@@ -77,22 +79,17 @@ class StoredOptimizer:
         if links and not saved:
             raise damaged(Code.TENSOR_MISSING, "lists none of the optimizer's state", store.files[0].path)
 
-    @property
-    def keys(self) -> set[str]:
-        """Those of the store that it has taken."""
-        buckets = (keys for buffers in self._buckets.values() for own in buffers.values() for keys in own.values())
-        return {key for keys in (*self._objects.values(), *buckets) for key in keys.values()}
-
-    def leftovers(self, buffers: Iterable[FlatBuffer]) -> Iterator[Leftover]:
-        """The tensors inside its objects that are no part of these buffers."""
+    def tensors_beside(self, buffers: Iterable[FlatBuffer]) -> dict[str, Array]:
+        """Returns the tensors inside its objects that are no part of these buffers."""
         taken = {array for buffer in buffers for array in buffer.stored}
+        found: dict[str, Array] = {}
         for owner, objects in self._objects.items():
             for name, key in objects.items():
-                yield optimizer_leftover({name: self._object(owner, name)[1]}, key, taken)
+                found |= optimizer_tensors({name: self._object(owner, name)[1]}, key, taken)
+        return found
 
     def rank_count(self, experts: bool) -> int:
-        owners = (owner for owner, saved in self._saved.items() if saved.holds_experts == experts)
-        return max((owner.rank + 1 for owner in owners), default=0)
+        return max((rank + 1 for (_, rank), saved in self._saved.items() if saved.holds_experts == experts), default=0)
 
     @property
     def chunk_count(self) -> int:
@@ -143,7 +140,7 @@ class StoredOptimizer:
         shapes = [[{role: store.arrays[key].shape for role, key in keys.items()} for keys in own] for own in keyed]
         if shapes != expected:
             message = f"records buckets of {lengths} elements for rank {owner.rank}, and the index lists others"
-            raise DamagedError(Finding(Code.LAYOUT_MISMATCH, message, file))
+            raise damaged(Code.LAYOUT_MISMATCH, message, file)
         for ((_, dtype), _), buckets in zip(buffers, keyed, strict=True):
             arrays = [{role: store.arrays[key] for role, key in keys.items()} for keys in buckets]
             borders = [frozenset(store.tensors[keys[Role.MASTER]].starts[:, 0].tolist()) for keys in buckets]

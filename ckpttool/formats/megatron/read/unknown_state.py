@@ -1,18 +1,17 @@
-"""Whatever is stored and that no part of the reader took. It is checked and compared, and never called kept."""
+"""Declares what is stored and no part of the reader took. It is checked and compared, and never called kept."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.checkpoint import Opaque
 from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.common.opaque import Unknown
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.state_dict.flatten import flattened, joined
 
@@ -25,27 +24,15 @@ _MODEL_ENTRY = re.compile(r"model\d*")
 _WEIGHT = re.compile(r"weight|bias")
 
 
-@dataclass(frozen=True)
-class Leftover:
-    reason: str
-    tensors: dict[str, Array]
-    """By a name that is unique in the checkpoint."""
-    part: Part | None = None
-    portable: bool = False
-    """It belongs to no rank, and the writer copies it."""
-    values: dict[str, Any] = field(default_factory=dict)
-    """What is no tensor."""
+def leave_over(
+    reading: Reading, reason: str, tensors: Mapping[str, Array], part: Part | None = None, portable: bool = False
+) -> None:
+    """Their names must be unique in the checkpoint. A `portable` one belongs to no rank, and the writer copies it."""
+    reading.unknown += (Unknown(name, array, reason, part, portable) for name, array in tensors.items())
 
-    def __bool__(self) -> bool:
-        return bool(self.tensors or self.values)
 
-    @property
-    def extras(self) -> list[Tensor]:
-        return [Tensor(Role.EXTRA, name, array) for name, array in self.tensors.items()]
-
-    @property
-    def opaque(self) -> Opaque:
-        return Opaque(tuple(tensor.key for tensor in self.extras), self.reason, self.part, self.portable)
+def leave_optimizer_state(reading: Reading, tensors: Mapping[str, Array], reason: str | None = None) -> None:
+    leave_over(reading, reason or UNKNOWN_OPTIMIZER_STATE, tensors, Part.OPTIMIZER)
 
 
 def tensors_in(value: Any, name: str, taken: Container[Array] = ()) -> dict[str, Array]:
@@ -55,21 +42,10 @@ def tensors_in(value: Any, name: str, taken: Container[Array] = ()) -> dict[str,
     return {path: array for path, array in arrays.items() if array.size and array not in taken}
 
 
-def gathered(leftovers: Iterable[Leftover]) -> list[Leftover]:
-    """One for each reason, and none that is empty."""
-    found: dict[str, Leftover] = {}
-    for one in filter(None, leftovers):
-        first = found.setdefault(one.reason, replace(one, tensors={}, values={}))
-        first.tensors.update(one.tensors)
-        first.values.update(one.values)
-    return list(found.values())
-
-
-def optimizer_leftover(state: Any, name: str, taken: Container[Array] = ()) -> Leftover:
-    """Of an optimizer's state dict, whose steps, group settings and loss scale are read as numbers."""
+def optimizer_tensors(state: Any, name: str, taken: Container[Array] = ()) -> dict[str, Array]:
+    """Returns those of an optimizer's state dict, but for its steps, group settings and loss scale."""
     found = tensors_in(state, name, taken).items()
-    tensors = {path: a for path, a in found if a.size > 1 or _OPTIMIZER_NUMBERS.isdisjoint(path.split("."))}
-    return Leftover(UNKNOWN_OPTIMIZER_STATE, tensors, Part.OPTIMIZER)
+    return {path: a for path, a in found if a.size > 1 or _OPTIMIZER_NUMBERS.isdisjoint(path.split("."))}
 
 
 def further_entries(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,11 +57,6 @@ def further_entries(saved: Mapping[str, Any]) -> dict[str, Any]:
 def larger_tensors(value: Any, name: str) -> dict[str, Array]:
     """A tensor of one element is a number, which is compared with the rest of the state and may well be infinite."""
     return {path: array for path, array in tensors_in(value, name).items() if array.size > 1}
-
-
-def shared_leftover(entries: Mapping[str, Any], name: str) -> Leftover:
-    """Of a dict that all ranks share, and that the writer saves again whole."""
-    return Leftover(f"the {name} state holds tensors of the job's own", larger_tensors(entries, name), portable=True)
 
 
 def outside_the_model(parameters: Mapping[str, Parameter], trained: Collection[str]) -> list[Parameter]:

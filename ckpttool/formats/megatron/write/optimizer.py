@@ -1,4 +1,4 @@
-"""The optimizer's part of the output: its entries in the store, and its entry in the common dict."""
+"""Lays out the optimizer's part of the output: its entries in the store, and its entry in the common dict."""
 
 from __future__ import annotations
 

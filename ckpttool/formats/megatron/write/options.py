@@ -1,4 +1,4 @@
-"""The writer's `--set` keys. Most are Megatron's own arguments."""
+"""Declares the writer's `--set` keys. Most are Megatron's own arguments."""
 
 from __future__ import annotations
 

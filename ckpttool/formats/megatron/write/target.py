@@ -1,13 +1,14 @@
-"""The job that will load the output: what the user set, then what `--like` shows, then what the source was."""
+"""Settles the job that will load the output: what the user set, then what `--like` shows, then what the source was."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.dtypes import BFLOAT16
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron.buffers.resolve import likely_order
@@ -17,9 +18,10 @@ from ckpttool.formats.megatron.layout.optimizer import Layout
 from ckpttool.formats.megatron.layout.parameters import HYBRID_PATTERN
 from ckpttool.formats.megatron.layout.settings import DEGREES, BatchSizes, Settings
 from ckpttool.formats.megatron.layout.slots import Order
-from ckpttool.formats.megatron.write.options import PRECISION, JobArguments, ReshardSettings
+from ckpttool.formats.megatron.write.options import PRECISION, JobArguments, ReshardSettings, draft_for
 from ckpttool.formats.megatron.write.target_grid import target_grid
 from ckpttool.formats.megatron.write.vocabulary import target_vocabulary
+from ckpttool.formats.plan import Request
 from ckpttool.training.batch import split_batch
 from ckpttool.training.vocabulary import MULTIPLE
 
@@ -55,7 +57,12 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
     batch = BatchSizes.of({**job.settings, **chosen})
     if (total := batch.global_batch_size) and (sizes := split_batch(draft, total, batch.micro_batch_size, grid.dp)):
         launch |= {"global_batch_size": total, "micro_batch_size": sizes[0]}
-    launch |= _storage_arguments(job, layout)
+    if job.settings.get("ckpt_format", "torch_dist") != "torch_dist":
+        launch["ckpt_format"] = "torch_dist"
+    if job.settings.get("overlap_param_gather_with_optimizer_step"):
+        launch["overlap_param_gather_with_optimizer_step"] = False
+    if layout is not None:
+        launch["use_distributed_optimizer"] = layout is not Layout.NON_DISTRIBUTED
     settings = {**job.settings, **chosen, **launch}
     if layout is Layout.DP_RESHARDABLE:
         launch |= {name: settings[name] for name in ("overlap_grad_reduce", "ddp_bucket_size") if settings.get(name)}
@@ -64,6 +71,24 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
     draft.launch |= launch
     order = _order(job, like, draft, settings, is_needed=layout is Layout.DP_RESHARDABLE)
     return Target(grid, layout, remainders, order, _version(like or job, draft, layout), rows, settings)
+
+
+def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
+    """Says whether Megatron loads a checkpoint at another topology by itself.
+
+    Only whole tensors suit any topology. Flat buffers depend on the buckets, whose default size goes with DP.
+    """
+    job = checkpoint.native
+    is_whole = job.optimizer and job.optimizer.layout in (Layout.NON_DISTRIBUTED, Layout.FULLY_RESHARDABLE)
+    is_by_rank = job.dataloaders or job.settings.get("data_parallel_random_init")
+    if checkpoint.dialect != "torch_dist" or not is_whole or is_by_rank:
+        return False
+    target = choose_target(job, draft_for(request))
+    return bool(
+        target.vocabulary_rows == job.vocabulary_rows
+        and target.settings.get(MULTIPLE) == job.settings.get(MULTIPLE)
+        and (target.grid.ep > 1) == (job.grid.ep > 1)  # expert parallelism chains a second optimizer
+    )
 
 
 def _precision_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
@@ -107,16 +132,13 @@ def _layout(job: Job, like: Job | None, draft: Draft[ReshardSettings], remainder
         if asked not in (None, Layout.DP_RESHARDABLE):
             raise UsageError("the precision-aware optimizer loads its 16-bit remainders from dp_reshardable only")
         return Layout.DP_RESHARDABLE
-    if draft.given.use_precision_aware_optimizer:
-        if asked == Layout.NON_DISTRIBUTED.value:
-            raise UsageError("the precision-aware optimizer is always distributed; leave out --set optimizer_format")
+    if draft.given.use_precision_aware_optimizer and asked == Layout.NON_DISTRIBUTED.value:
+        raise UsageError("the precision-aware optimizer is always distributed; leave out --set optimizer_format")
+    if asked or draft.given.use_precision_aware_optimizer:
         return Layout(asked or Layout.FULLY_RESHARDABLE)
-    if asked:
-        return Layout(asked)
-    if like and like.optimizer and like.optimizer.layout in _WRITTEN_LAYOUTS:
-        return like.optimizer.layout
-    saved = (like and like.optimizer) or job.optimizer
-    return Layout.NON_DISTRIBUTED if saved.layout is Layout.NON_DISTRIBUTED else Layout.FULLY_RESHARDABLE
+    theirs = like.optimizer if like else None
+    kept = _WRITTEN_LAYOUTS if theirs else (Layout.NON_DISTRIBUTED,)
+    return saved if (saved := (theirs or job.optimizer).layout) in kept else Layout.FULLY_RESHARDABLE
 
 
 def _version(job: Job, draft: Draft[ReshardSettings], layout: Layout | None) -> float:
@@ -145,10 +167,9 @@ def _order(job: Job, like: Job | None, draft: Draft[ReshardSettings], settings: 
 
 def _parallel_arguments(job: Job, grid: Grid) -> dict[str, Any]:
     axes = ["tp", "pp", *(["cp"] if grid.cp > 1 else [])]
-    has_experts = any(parameter.is_expert for parameter in job.parameters.values())
-    arguments: dict[str, Any] = {DEGREES[axis]: getattr(grid, axis) for axis in axes + ["ep", "etp"] * has_experts}
+    arguments: dict[str, Any] = {DEGREES[axis]: getattr(grid, axis) for axis in axes + ["ep", "etp"] * job.has_experts}
     arguments["world_size"] = grid.world
-    if has_experts and grid.tp > 1:
+    if job.has_experts and grid.tp > 1:
         arguments["sequence_parallel"] = True
     if grid.stages and job.settings.get(HYBRID_PATTERN):
         return arguments | hybrid_stage_settings(grid.stages, job.settings)
@@ -170,12 +191,3 @@ def _are_text(settings: Settings, names: Mapping[str, Any]) -> bool:
     """Whether the job's own way to state its stages can be given on a command line."""
     values = [settings.get(name) for name in names]
     return any(values) and all(isinstance(value, str | int | None) for value in values)
-
-
-def _storage_arguments(job: Job, layout: Layout | None) -> Iterator[tuple[str, Any]]:
-    if job.settings.get("ckpt_format", "torch_dist") != "torch_dist":
-        yield "ckpt_format", "torch_dist"
-    if job.settings.get("overlap_param_gather_with_optimizer_step"):
-        yield "overlap_param_gather_with_optimizer_step", False
-    if layout is not None:
-        yield "use_distributed_optimizer", layout is not Layout.NON_DISTRIBUTED

@@ -1,4 +1,4 @@
-"""The ranks of the new job. A topology that Megatron would refuse is refused here, with the nearest that work."""
+"""Chooses the ranks of the new job. A topology that Megatron would refuse is refused, with the nearest that work."""
 
 from __future__ import annotations
 
@@ -10,14 +10,9 @@ from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.formats.megatron.layout.grid import COUNT_EMBEDDING, COUNT_LOSS, Grid, Stages, layer_count, stages_of
 from ckpttool.formats.megatron.layout.job import Job
+from ckpttool.formats.megatron.layout.parameters import MODULES
 from ckpttool.formats.megatron.layout.settings import DEGREES
 from ckpttool.formats.plan import Request, require_divisor
-
-# By a tensor that shows the kind of layer, the settings that count what its ranks divide.
-_COUNTED_BY_RANK = {
-    "mixer.A_log": ("mamba_num_groups",),
-    "self_attention.A_log": ("linear_num_key_heads", "linear_num_value_heads"),
-}
 
 
 def target_grid(job: Job, request: Request, chosen: Mapping[str, int]) -> Grid:
@@ -81,7 +76,7 @@ def _require_tensor_parallelism(job: Job, grid: Grid) -> None:
         dense["KV heads"] = groups
     if heads:
         dense["attention heads"] = heads
-    for block, counts in _COUNTED_BY_RANK.items():
+    for block, counts in MODULES["counted_by_rank"].items():
         if any(block in name for name in job.parameters):
             dense |= {name: job.settings[name] for name in counts if job.settings.get(name)}
     # Unlike its weight, this bias is stored rank after rank, so its order depends on TP.

@@ -1,4 +1,4 @@
-"""Tensors under their `torch_dist` keys, in the chunks that Megatron's ranks would save."""
+"""Lays tensors out under their `torch_dist` keys, in the chunks that Megatron's ranks would save."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How many rows the embedding has in the new job. Padding rows are trained, so their number matters."""
+"""Decides how many rows the embedding has in the new job. Padding rows are trained, so their number matters."""
 
 from __future__ import annotations
 

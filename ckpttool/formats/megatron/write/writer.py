@@ -1,4 +1,4 @@
-"""Lay out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load."""
+"""Lays out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load."""
 
 from __future__ import annotations
 
@@ -41,15 +41,13 @@ from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
-from ckpttool.formats.megatron.layout.training_state import step_of
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
 from ckpttool.formats.megatron.write import options
-from ckpttool.formats.megatron.write.common import changed_arguments, common_state, run_config_text
+from ckpttool.formats.megatron.write.arguments import changed_arguments, common_state, job_to_write, run_config_text
 from ckpttool.formats.megatron.write.optimizer import Entries, OptimizerWriter
 from ckpttool.formats.megatron.write.options import ReshardSettings
 from ckpttool.formats.megatron.write.target import Target, choose_target
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
-from ckpttool.formats.megatron.write.weights_only import job_to_write
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.training.vocabulary import resized
 
@@ -68,10 +66,9 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     job = job_to_write(source, draft.launch)
     name = place.folder.name if place.run else ""
     if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
-        name = step_folder_name(str(step_of(job) or RELEASE))
+        name = step_folder_name(str(job.step or RELEASE))
     files, target = job_files(job, by_role(source.tensors.values()), draft, name, copied)
     draft.assume(*(f"copied as it is, and not understood: {state.reason}" for state in source.opaque))
-
     return draft.plan(files, target.grid.topology, "" if place.wrapped else name)
 
 
@@ -166,7 +163,7 @@ def _for_target(job: Job, arrays: Arrays, rows: int | None, old: str, new: str) 
 
 
 def _generators_follow(job: Job, new: Grid, draft: Draft[ReshardSettings]) -> bool:
-    old, has_experts = job.grid, any(parameter.is_expert for parameter in job.parameters.values())
+    old, has_experts = job.grid, job.has_experts
     same_shards = (old.tp, old.pp) == (new.tp, new.pp) and (not has_experts or (old.ep, old.etp) == (new.ep, new.etp))
     fits = same_shards and len(job.rng) == new.tp * new.pp
     if not fits or (old.replicas != new.replicas and job.settings.get("data_parallel_random_init")):
@@ -190,7 +187,7 @@ def _rng_entries(job: Job, grid: Grid) -> Entries:
 
 def _pointers(job: Job, step_folder: str) -> Iterator[OutputFile]:
     match = STEP_FOLDER.fullmatch(step_folder)
-    if match and job.train_state is not None and int(match[1]) == step_of(job):
+    if match and job.train_state is not None and int(match[1]) == job.step:
         yield replace(torch_file(LATEST_TRAIN_STATE, dict(job.train_state)), commits=True)
     if match or step_folder == RELEASE:
         yield OutputFile.text(TRACKER, str(int(match[1])) if match else RELEASE, commits=True)

@@ -1,4 +1,4 @@
-"""Counters and settings in the neutral form, and whether the files that repeat them agree."""
+"""Gives counters and settings in the neutral form, and checks that the files that repeat them agree."""
 
 from __future__ import annotations
 
@@ -9,45 +9,29 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import TrainingState
-from ckpttool.engine.fetch import fetch, number
+from ckpttool.engine.fetch import fetch
 from ckpttool.formats.megatron import RUN_CONFIG, STEP_FOLDER, TRAIN_STATE
-from ckpttool.formats.megatron.layout.job import Job, arguments
+from ckpttool.formats.megatron.layout.job import SCHEDULERS, Job, arguments
 from ckpttool.formats.megatron.layout.optimizer import loss_scale, state_of
 from ckpttool.formats.megatron.layout.settings import model_config
 from ckpttool.storage.files import Folder
 
-SAMPLE_COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 _LARGEST_LISTED = 1024
 # Entries of the common dict that have a place of their own, or that describe the storage.
-SCHEDULERS = ("opt_param_scheduler", "lr_scheduler", "lr_schedulers")
 _OF_STORAGE = ("args", "checkpoint_version", "content_metadata", "rerun_state_machine")
 _ACCOUNTED_FOR = (*_OF_STORAGE, *SCHEDULERS, "iteration", "global_step", "optimizer", "optimizer_states")
 
 
-def step_of(job: Job) -> int | None:
-    step = number(job.train_state["step"]) if job.train_state else _iteration(job)
-    return step if isinstance(step, int) else None
-
-
-def _iteration(job: Job) -> Any:
-    return number(job.common.get("iteration", job.common.get("global_step")))
-
-
-def sample_counters(job: Job) -> dict[str, int]:
-    counters = {**arguments(job.common), **(job.train_state or {})}
-    return {name: int(number(counters[name])) for name in SAMPLE_COUNTERS if counters.get(name) is not None}
-
-
 def training_state(job: Job, trained: Mapping[str, Collection[str]], unknown: Mapping[str, Any]) -> TrainingState:
     """`trained` has the roles of each trained parameter's optimizer state, and `unknown` is left over."""
-    common, optimizer, counters = job.common, job.optimizer, sample_counters(job)
+    common, optimizer, counters = job.common, job.optimizer, job.sample_counters
     states = {n: state_of(job.parameters[n], own, optimizer, job.settings) for n, own in trained.items() if optimizer}
     consumed = counters.pop("consumed_train_samples", None)
     other = {name: value for name, value in common.items() if name not in _ACCOUNTED_FOR} | counters | dict(unknown)
     if optimizer and optimizer.scaler:
         other["grad_scaler"] = optimizer.scaler
     return TrainingState(
-        step=step_of(job),
+        step=job.step,
         parameters=states,
         scheduler=plain(next(filter(None, map(common.get, SCHEDULERS)), None), _listed),
         loss_scale=loss_scale(optimizer.scaler) if optimizer else None,
@@ -65,7 +49,7 @@ def _listed(array: Array) -> Any:
 
 
 def counter_findings(job: Job, folder: Folder) -> Iterator[Finding]:
-    step, iteration, args = step_of(job), _iteration(job), arguments(job.common)
+    step, iteration, args = job.step, job.iteration, arguments(job.common)
     if job.train_state and isinstance(iteration, int) and iteration != step:
         message = f"its step is {step}, against {iteration} in the rest of the checkpoint"
         yield Finding(Code.RANKS_DISAGREE, message, folder.path_of(TRAIN_STATE))
