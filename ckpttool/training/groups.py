@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UnsupportedError, UsageError
@@ -18,6 +18,9 @@ from ckpttool.training.optimizers.builtin import BOOKKEEPING
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.schedules import peak_of_group, scheduler_at
 from ckpttool.training.settings import Settings
+
+Grouping = Literal["one", "decay-first", "no-decay-first"]
+"""The values of `--set param_groups`: one group, or one of matrices with weight decay and one of vectors without."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,27 @@ def shared_settings(job: TargetJob[Settings], model: Model, own: Mapping[str, Ma
     return values
 
 
+def chosen_members(job: TargetJob[Settings], model: Model, own: dict[str, dict[str, Any]]) -> list[list[str]] | None:
+    """Returns the groups that `--set param_groups` asks for, and gives each parameter in `own` its group's decay."""
+    if (grouping := job.settle("param_groups")) is None or not own:
+        return None
+    weights = model.weights
+    spared = {name for name in own if grouping != "one" and len(weights[name].shape) < 2}
+    usual = own[max(own, key=lambda name: weights[name].array.size)].get("weight_decay", 0.0)
+    decays = {name: 0.0 if name in spared else usual for name in own}
+    changed = grouped((name for name in own if own[name].get("weight_decay", 0.0) != decays[name]), decays.__getitem__)
+    for decay, names in changed.items():
+        job.assume(f"{some_of(names, 2)} take the weight decay {decay} of their group in the job")
+        own |= {name: own[name] | {"weight_decay": decay} for name in names}
+    order = (True, False) if grouping == "no-decay-first" else (False, True)
+    return [names for kind in order if (names := [name for name in own if (name in spared) == kind])]
+
+
+def refuse_chosen_groups(job: TargetJob[Settings], giver: str) -> None:
+    if job.settle("param_groups"):
+        raise UsageError(f"--set param_groups does not apply, since {giver} gives the job's groups")
+
+
 def torch_groups(
     job: TargetJob[Settings],
     model: Model,
@@ -91,18 +115,24 @@ def torch_groups(
     optimized = optimized_names(model)
     usual = {key: value for key, value in (like or job.words.group).items() if key != "params"}
     settings = hyperparameters(job, model, (name for name in model.weights if name in optimized), usual)
-    if members is None:
+    if members is not None:
+        refuse_chosen_groups(job, "--like")
+    elif (members := chosen_members(job, model, settings)) is None:
         members = list(grouped(settings, lambda name: repr(settings[name])).values())
         decays = [settings[names[0]].get("weight_decay") for names in members]
-        job.assume(f"the job's parameter groups have the weight decays {decays}")
+        remedy = job.remedy("param_groups")
+        job.assume(f"the job's parameter groups have the weight decays {decays}{remedy and f'; {remedy} gives others'}")
     if left := settings.keys() - {name for names in members for name in names}:
         raise UsageError(f"only the source trains {some_of(sorted(left))}; the optimizer of --like does not")
-    peak = counters.schedule.peak_lr if counters.schedule else None
     highest, groups = max(own["lr"] for own in settings.values()), []
+    # A torch scheduler loads its peak from the checkpoint. Without a scheduler, the present rate is the peak.
+    recorded = counters.schedule.peak_lr if counters.schedule else highest
+    say = "the source does not record its schedule's peak, which"
+    peak = job.settle("peak_lr", like=usual.get("initial_lr"), source=recorded, default=highest, of_run=True, say=say)
     for names in members:
         known = [name for name in names if name in settings] or list(settings)[:1]
         values = shared_settings(job, model, {name: settings[name] for name in known})
-        initial = values["lr"] if peak is None else peak_of_group(values["lr"], highest, peak)
+        initial = values["lr"] if peak == highest else peak_of_group(values["lr"], highest, peak)
         if "step" in usual:  # fused optimizers count in the group
             usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
         groups.append(Group({**usual, **values, "initial_lr": initial}, tuple(names)))

@@ -46,6 +46,8 @@ class Rates(Struct, frozen=True):
     warmup_min_lr: Number | list[Number] = 0.0
     warmup_max_lr: Number | list[Number] | None = None
     warmup_num_steps: int = 1000
+    warmup_min_ratio: Number = 0.0
+    warmup_type: str = "log"
     total_num_steps: int | None = None
     cos_min_ratio: Number = 1e-4
 

@@ -158,12 +158,12 @@ def test_another_global_batch_on_request_keeps_the_counters(tmp_path):
     [
         ({"tp": 4}, "2 KV heads do not divide by TP 4; use 1 or 2"),
         ({"pp": 5}, "PP 5 without parameters; use 1, 2, 3 or 4"),
-        ({"dp": 5}, "24 samples does not divide by DP 5; use 2, 3, 4 or 6"),
+        ({"dp": 5}, "batch of 24 does not divide by DP 5; use 2, 3, 4 or 6"),
         ({"zero_stage": 2}, "use 0 or 1"),
         ({"ep": 2}, "--ep does not apply"),
         ({"settings": {"micro_batch_size": "5"}}, "does not divide the 24 samples"),
         ({"settings": {"rope_interleaved": "false"}}, "always interleaved"),
-        ({"tp": 1, "settings": {"vocab_size": "39"}}, "make_vocab_size_divisible_by=2 keeps them, and --allow-loss"),
+        ({"tp": 1, "settings": {"vocab_size": "39"}}, "make_vocab_size_divisible_by=2 keeps them, or --allow-loss"),
     ],
 )
 def test_impossible_requests(tmp_path, options, message):

@@ -1,8 +1,9 @@
-"""One Llama, one data stream and one optimizer for all four frameworks, and the loop that runs a list of jobs."""
+"""A Llama, a Mixtral, their data and their optimizer for all four frameworks, and the loop that runs the jobs."""
 
 from __future__ import annotations
 
 import json
+import math
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -16,17 +17,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 MODEL: dict[str, Any] = json.loads(Path(__file__).with_name("config.json").read_text())
+MOE: dict[str, Any] = json.loads(Path(__file__).with_name("moe_config.json").read_text())
+EXPERTS = MOE["num_local_experts"]
 LAYERS, HIDDEN, FFN = MODEL["num_hidden_layers"], MODEL["hidden_size"], MODEL["intermediate_size"]
 HEADS, KV_HEADS, HEAD_SIZE = MODEL["num_attention_heads"], MODEL["num_key_value_heads"], MODEL["head_dim"]
 VOCAB, SEQUENCE, GLOBAL_BATCH = MODEL["vocab_size"], MODEL["max_position_embeddings"], 12
 LR, BETAS, EPS, CLIP = 0.01, (0.9, 0.95), 1e-8, 1.0
-# The only decay that all four apply alike: Megatron spares the norms, and nanotron 0.4 cannot.
-WEIGHT_DECAY = 0.0
-STEPS, NEXT_STEPS = 3, 4
+WEIGHT_DECAY, MIN_LR, WARMUP_STEPS, TOTAL_STEPS = 0.1, 0.001, 2, 16
+STEPS, NEXT_STEPS = 5, 4
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Tensors = dict[str, Tensor]
-Rows = Mapping[str, Tensor | slice]
+Rows = Mapping[str, Any]
 """The transformers tensors in one of a framework's own, each with the rows that it takes from there, in order."""
 ALL = slice(None)
 
@@ -34,6 +36,14 @@ ALL = slice(None)
 def use_reference(framework: str) -> None:
     """The folders have modules of the same names, so one process can import from only one."""
     sys.path.append(str(Path(__file__).resolve().parent.parent / framework))
+
+
+def schedule(step: int) -> float:
+    """The share of `LR` after `step` finished steps: a linear warm-up, and a cosine down to `MIN_LR`."""
+    if step < WARMUP_STEPS:
+        return step / WARMUP_STEPS
+    least = MIN_LR / LR
+    return least + (1 - least) * (1 + math.cos(math.pi * (step - WARMUP_STEPS) / (TOTAL_STEPS - WARMUP_STEPS))) / 2
 
 
 def sample(index: int) -> Tensor:
@@ -76,10 +86,11 @@ def as_transformers(state: Tensors, rows_of: Callable[[str], Rows]) -> Tensors:
     return renamed
 
 
-def adam_settings(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The distinct settings of some parameter groups."""
-    found = [{"betas": list(g["betas"])} | {key: g[key] for key in ("lr", "eps", "weight_decay")} for g in groups]
-    return [settings for i, settings in enumerate(found) if settings not in found[:i]]
+def adam_settings(groups: Iterable[tuple[bool, Mapping[str, Any]]]) -> dict[str, list[list[float]]]:
+    """The distinct betas, epsilon and weight decay of matrices and of vectors. Each group says if it is of vectors."""
+    found = {(is_vector, *g["betas"], g["eps"], g["weight_decay"]) for is_vector, g in groups}
+    kinds = {"matrices": False, "vectors": True}
+    return {name: sorted(own for kind, *own in found if kind == is_vector) for name, is_vector in kinds.items()}
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,8 @@ class Job:
     topology: dict[str, int] = field(default_factory=dict)
     resume: str | None = None
     reset_moments: bool = False
+    moe: bool = False
+    no_decay_first: bool = False
 
     @property
     def seed(self) -> int:
@@ -104,6 +117,9 @@ class Job:
 
 class Side(Protocol):
     """One rank of one framework. It has loaded `job.resume`, if there is one."""
+
+    rates: list[list[float]]
+    """For each step so far, the learning rate of each group."""
 
     def train(self, steps: int) -> list[float]:
         """On the batches that the framework's own counters point at."""
@@ -128,6 +144,7 @@ def run(job: Job, start: Callable[[Job], Side]) -> bool:
         for moment in side.moments():
             moment.zero_()
     result = {"counters": counters, "losses": first_losses, "next_losses": side.train(NEXT_STEPS)}
+    result["next_rates"] = side.rates[-NEXT_STEPS:]
     if dist.get_rank() == 0:
         save_file(tensors, out / "state.safetensors")
         (out / "result.json").write_text(json.dumps(result, indent=1) + "\n")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import hf_llama
+import hf_model
 import recipe
 import torch
 import torch.distributed as dist
@@ -19,14 +19,18 @@ recipe.use_reference("dcp")
 import harness  # noqa: E402
 
 
+def _unnamed(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "name"}
+
+
 class Fsdp:
     def __init__(self, job: recipe.Job) -> None:
-        self.model, self.step = hf_llama.build(job.seed), 0
+        self.model, self.step, self.rates = hf_model.seeded(hf_model.build(job.moe), job.seed), 0, []
         mesh = init_device_mesh("cpu", (job.world,))
         for module in [*self.model.model.layers, self.model]:
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        self.optimizer = hf_llama.adamw(self.model)
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1.0)
+        self.optimizer = hf_model.adamw([_unnamed(group) for group in hf_model.groups_of(self.model, job)])
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, recipe.schedule)
         if job.resume:
             dcp.load(state := self._state(), checkpoint_id=job.resume)
             set_state_dict(
@@ -45,6 +49,7 @@ class Fsdp:
             rows = recipe.batch(self.step).chunk(dist.get_world_size())[dist.get_rank()]
             (loss := recipe.next_token_loss(self.model, rows)).backward()
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.CLIP)
+            self.rates.append([group["lr"] for group in self.optimizer.param_groups])
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.scheduler.step()
@@ -60,13 +65,13 @@ class Fsdp:
         state = harness.live_state(self.model, self.optimizer)
         for key in [key for key in state if key.startswith("model/")]:
             state[key.replace("model/", "master/", 1)], state[key] = state[key], state[key].bfloat16()
-        return state
+        return recipe.as_transformers(state, hf_model.rows_of)
 
     def counters(self) -> dict[str, Any]:
         return {
             "step": self.step,
             "adam_steps": sorted({int(state["step"]) for state in self.optimizer.state.values()}),
-            "adam": recipe.adam_settings(self.optimizer.param_groups),
+            "adam": recipe.adam_settings((p.ndim < 2, g) for g in self.optimizer.param_groups for p in g["params"]),
             "scheduler_step": self.scheduler.last_epoch,
         }
 

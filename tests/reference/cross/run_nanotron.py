@@ -61,8 +61,17 @@ class Nanotron:
         self.trainer = _Trainer(settings_of(job), "run.yaml")
         if job.resume and self.trainer.init_checkpoint_path is None:
             raise RuntimeError(f"nanotron found no checkpoint in {job.resume}")
-        if not job.resume:
+        if job.resume:
+            # 0.4 takes its first step at the rate of step 0, from its own checkpoints too. This is the usual patch.
+            rates = self.trainer.lr_scheduler.get_last_lr()
+            for group, rate in zip(self.trainer.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+        else:
             self.trainer.on_save = lambda path: None  # lets the trainer save at its last step
+
+    @property
+    def rates(self) -> list[list[float]]:
+        return [[rate] for rate in self.trainer.rates]
 
     def train(self, steps: int) -> list[float]:
         trainer = self.trainer
@@ -82,11 +91,11 @@ class Nanotron:
 
     def counters(self) -> dict[str, Any]:
         trainer = self.trainer
-        ranks = harness.everyone(recipe.adam_settings(trainer.optimizer.param_groups))
+        held = [(name, own) for name, ranks in trainer.hyperparameters().items() for own in ranks]
         return {
             "step": trainer.progress()["step"],
-            "adam_steps": sorted({int(own["step"]) for held in trainer.hyperparameters().values() for own in held}),
-            "adam": recipe.adam_settings(group for rank in ranks for group in rank),
+            "adam_steps": sorted({int(own["step"]) for _, own in held}),
+            "adam": recipe.adam_settings(("norm" in name, own) for name, own in held),
             "scheduler_step": trainer.lr_scheduler.last_epoch,
             "consumed_samples": trainer.progress()["consumed_train_samples"],
         }
@@ -102,7 +111,14 @@ def launch(job: recipe.Job) -> bool:
     path = out / harness.write_config(out, settings_of(job), topology, job.resume and Path(job.resume))
     config = yaml.safe_load(path.read_text())
     config["optimizer"] |= {"weight_decay": recipe.WEIGHT_DECAY, "clip_grad": recipe.CLIP}
-    config["optimizer"]["learning_rate_scheduler"] |= {"learning_rate": recipe.LR, "min_decay_lr": recipe.LR}
+    config["optimizer"]["learning_rate_scheduler"] = {
+        "learning_rate": recipe.LR,
+        "min_decay_lr": recipe.MIN_LR,
+        "lr_warmup_style": "linear",
+        "lr_warmup_steps": recipe.WARMUP_STEPS,
+        "lr_decay_style": "cosine",
+        "lr_decay_steps": recipe.TOTAL_STEPS - recipe.WARMUP_STEPS,
+    }
     path.write_text(yaml.safe_dump(config))
     return harness.launch(topology, job.out, lambda: recipe.run(job, Nanotron)) == 0
 

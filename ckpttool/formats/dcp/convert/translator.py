@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import msgspec
+
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
@@ -26,7 +28,7 @@ from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.mapping.architecture import Model, dimensions_of
 from ckpttool.training.counters import Counters, torch_counters
-from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups, torch_state
+from ckpttool.training.groups import Group, Grouping, optimized_names, scheduler_for, torch_groups, torch_state
 from ckpttool.training.settings import Count, Settings
 
 _FIRST_OF_GROUP = (
@@ -34,7 +36,15 @@ _FIRST_OF_GROUP = (
 )
 
 
-class TitanSettings(MeshSettings, frozen=True):
+class _ScheduleSettings(MeshSettings, frozen=True):
+    peak_lr: float | None = msgspec.field(default=None, name="lr")
+
+
+class JobSettings(_ScheduleSettings, frozen=True):
+    param_groups: Grouping | None = None
+
+
+class TitanSettings(_ScheduleSettings, frozen=True):
     version: Literal["0.2", "0.4"] | None = None
     sequence_length: Count | None = None
 
@@ -48,7 +58,7 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     titan = request.to == "torchtitan" or bool(request.like and request.like.dialect == "torchtitan")
-    framework, settings = ("torchtitan", TitanSettings) if titan else ("torch", MeshSettings)
+    framework, settings = ("torchtitan", TitanSettings) if titan else ("torch", JobSettings)
     draft = Draft.of(request, request.to or "DCP", framework, OPTIONS, settings)
     mesh, template, like = mesh_of(request), TORCHTITAN if titan else Template(), draft.like(Native, "DCP")
     template = template_of(request.like, template) if request.like else template

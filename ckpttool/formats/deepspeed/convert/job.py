@@ -41,6 +41,8 @@ def new_job(
     model = _classified(model, draft, is_known)
     trained = [name for name, weight in model.weights.items() if weight.kind is Kind.TRAINED and not weight.alias_of]
     job = Job(Layout(1, 1, Wrapper.ZERO), {"checkpoint_parallel_dimensions": {}, "ds_version": NEWEST_VERSION})
+    if given or (like and like.groups):
+        training.refuse_chosen_groups(draft, "--like" if like else "the Trainer")
     if like and like.groups:
         job, groups = like, _groups_like(like, model, trained, draft)
     elif given:
@@ -140,15 +142,19 @@ def _order(model: Model, trained: Sequence[str], draft: ZeroDraft) -> list[str]:
 def _usual_groups(model: Model, trained: Sequence[str], draft: ZeroDraft) -> tuple[Group, ...]:
     """Matrices, and then vectors without decay, if the settings allow that; otherwise one for each distinct setting."""
     own, weights = hyperparameters(draft, model, trained, {}), model.weights
-    by_shape = all(not own[name].get("weight_decay") for name in trained if len(weights[name].shape) < 2)
-    alike = grouped(trained, lambda n: (bool(parse_expert(n)), by_shape and len(weights[n].shape) < 2, repr(own[n])))
+    vectors = [name for name in trained if len(weights[name].shape) < 2]
+    usual = [] if any(own[name].get("weight_decay") for name in vectors) else [[], vectors]
+    chosen = training.chosen_members(draft, model, own) or usual
+    position = {name: index for index, names in enumerate(chosen) for name in names}
+    alike = grouped(trained, lambda name: (bool(parse_expert(name)), position.get(name, 0), repr(own[name])))
     groups = tuple(
         Group({**draft.words.group, **own[names[0]], **({"moe": True} if moe else {})}, (*names,), 1 if moe else None)
         for (moe, _, _), names in sorted(alike.items(), key=lambda item: item[0][:2])
     )
     if _is_positional(model, draft) or draft.given.universal:
         listed = "; ".join(f"{some_of(g.names, 2)} (weight decay {g.settings.get('weight_decay')})" for g in groups)
-        draft.assume(f"the job's optimizer has these groups, each in module order: {listed}. --like PATH gives others")
+        remedy = draft.remedy("param_groups") or "--like PATH"
+        draft.assume(f"the job's optimizer has these groups, each in module order: {listed}. {remedy} gives others")
     return groups
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,10 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
+from ckpttool.engine.fetch import number
 from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
 from ckpttool.formats.common.own_names import model_from_names
-from ckpttool.formats.deepspeed.config import Config
+from ckpttool.formats.deepspeed.config import Rates
 from ckpttool.formats.deepspeed.convert.job import new_job
 from ckpttool.formats.deepspeed.convert.structure import as_the_job_names_it, plain_model
 from ckpttool.formats.deepspeed.layout.job import Job
@@ -42,22 +44,45 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 def counters_of(source: Checkpoint) -> Counters:
     job: Job = source.native
     state = source.state
-    schedule = _schedule(state.scheduler, job.settings) if isinstance(state.scheduler, Mapping) else None
+    schedule = _schedule(state.scheduler, job) if isinstance(state.scheduler, Mapping) else None
     return Counters(state.step, schedule, state.consumed_samples, job.global_batch, loss_scale=state.loss_scale)
 
 
-def _schedule(saved: Mapping[str, Any], config: Config) -> Schedule | None:
+def _schedule(saved: Mapping[str, Any], job: Job) -> Schedule | None:
     if not isinstance(saved.get("last_batch_iteration"), int):
         return schedule_in(saved)
     position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
+    config = job.settings
     decay, given, peak = _DECAYS.get(config.scheduler.type), config.scheduler.params, config.optimizer.params.lr
     if decay is None:
         return Schedule(position, peak_rate(saved))
-    floor = peak and peak * given.cos_min_ratio
-    if decay != "cosine":
+    if decay == "cosine":
+        present = max((number(group.settings.get("lr")) or 0 for group in job.groups), default=0)
+        # An optimizer that the job's code made has its peak in no file, and only the present rate tells it.
+        if peak is None and present and (ratio := _cosine_ratio(given, position - 1)):
+            peak = _as_typed(present / ratio)
+        floor = peak and _as_typed(peak * given.cos_min_ratio)
+    else:
         rates = (peak if given.warmup_max_lr is None else given.warmup_max_lr, given.warmup_min_lr)
         peak, floor = (max(rate) if isinstance(rate, list) else rate for rate in rates)
     return Schedule(position, peak, floor, given.warmup_num_steps, given.total_num_steps, decay)
+
+
+def _cosine_ratio(given: Rates, iteration: int) -> float:
+    """Returns the share of its peak that WarmupCosineLR gives after this iteration, which counts from 0."""
+    warmup = max(given.warmup_num_steps, 2)
+    if iteration < 0 or given.total_num_steps is None:
+        return 0
+    if iteration < warmup:
+        done = iteration / warmup if given.warmup_type == "linear" else math.log(iteration + 1, warmup)
+        return given.warmup_min_ratio + (1 - given.warmup_min_ratio) * done
+    done = min(1, (iteration - warmup + 1) / max(1, given.total_num_steps - warmup))
+    return given.cos_min_ratio + (1 - given.cos_min_ratio) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _as_typed(rate: float) -> float:
+    """Drops the rounding error of a computed rate, since Megatron compares it with the number on its command line."""
+    return float(f"{rate:.12g}")
 
 
 def plan(

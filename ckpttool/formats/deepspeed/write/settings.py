@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from ckpttool.formats.draft import Draft
+from ckpttool.training.groups import Grouping
 from ckpttool.training.settings import Count, Settings
 
 OPTIONS = ("tp", "pp", "dp", "ep", "pp_layout", "zero_stage")
@@ -33,6 +34,7 @@ class ConvertSettings(ZeroSettings, frozen=True):
 
     global_batch_size: Count | None = msgspec.field(default=None, name="train_batch_size")
     moe: bool | None = None
+    param_groups: Grouping | None = None
 
 
 ZeroDraft = Draft[ZeroSettings]
