@@ -218,6 +218,8 @@ class Format:
 
     def settle(self, request: Request) -> Request:
         """Adds to a request what naming this format as the target implies."""
+        if request.quantise_like:
+            raise UsageError(f"--quantise-like does not apply to {self.title}; add it to a conversion --to hf")
         return request
 
     def room_for(self, further: Sequence[T]) -> Sequence[T]:
@@ -260,7 +262,7 @@ class Format:
 
     def require_unquantised(self, source: Checkpoint) -> None:
         if self.is_quantised(source):
-            raise UsageError("the weights are FP8 with scales; add --dtype bfloat16 to dequantise them")
+            raise UsageError("the weights are FP8 or MXFP4 with scales; add --dtype bfloat16 to dequantise them")
 
     def from_neutral(self, model: Model, counters: Counters, request: Request) -> Plan:
         """Lays out the folder that the framework is pointed at to resume, or to start from weights alone."""
@@ -274,11 +276,13 @@ class Export(Format):
 
     def is_quantised(self, checkpoint: Checkpoint) -> bool:
         from ckpttool.formats.common.fp8 import scales_of
+        from ckpttool.formats.common.mxfp4 import packed_in
 
-        return any(scales_of(checkpoint.role(Role.MODEL)).values())
+        weights = checkpoint.role(Role.MODEL)
+        return any(scales_of(weights).values()) or bool(packed_in(weights))
 
     def settle(self, request: Request) -> Request:
-        return replace(request, leaves_out=frozenset(Part))
+        return replace(super().settle(request), leaves_out=frozenset(Part))
 
     def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
         return False

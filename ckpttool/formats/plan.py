@@ -49,6 +49,9 @@ class Request:
     """The parts of a resume that may be lost without `--allow-loss`, since the target is an export."""
     base: str | None = None
     """The model that `--merge-lora` folds the source's adapter into."""
+    quantise_like: str | None = None
+    scheme: Checkpoint | None = None
+    """The model at `quantise_like`, once it is open."""
     has_new_values: bool = False
     """A transform has computed new weights under the source's names."""
     families: Sequence[Source] = ()

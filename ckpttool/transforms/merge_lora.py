@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ckpttool.core.arrays.dtypes import FLOAT32
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.base import Place
@@ -18,7 +19,7 @@ from ckpttool.transforms.weights_only import WeightsOnly
 
 @dataclass(frozen=True)
 class MergeLora(Transform):
-    """Leaves each weight in the base's type. With `--dtype` it stays wide, so that the cast rounds it only once."""
+    """Leaves each weight in the base's type. If it is to be cast or quantised it stays wide, and is rounded once."""
 
     base: Checkpoint
     place: Place
@@ -28,7 +29,7 @@ class MergeLora(Transform):
     loses = WeightsOnly.loses
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
-        base, dtype = WeightsOnly()(self.base), self.request.dtype
+        base, dtype = WeightsOnly()(self.base), FLOAT32 if self.request.quantise_like else self.request.dtype
         if dtype:
             base, checkpoint = Dequantise()(base), _from_masters(checkpoint, dtype.itemsize)
         whole = merged(base, lora_in(checkpoint, self.place, self.request))

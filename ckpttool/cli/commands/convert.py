@@ -74,6 +74,7 @@ def reshard_command(**options: Any) -> None:
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
 @click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
 @click.option("--base", metavar="PATH", help="The model that the adapter was trained on.")
+@click.option("--quantise-like", metavar="PATH", help="Store the weights as this FP8 or MXFP4 model does.")
 @write_options
 def convert_command(**options: Any) -> None:
     """Write a checkpoint in another format.

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
 from ckpttool.core.arrays.generated import grid_of
-from ckpttool.core.arrays.lazy import files_of
+from ckpttool.core.arrays.lazy import Array, Computed, files_of
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Tensor
 
 QUANTIZATION = "quantization_config"
 _BY_BLOCK = "_scale_inv"
 METHODS = (None, "fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+OF_ACTIVATIONS = re.compile(r"[._](input_scale|input_scale_ub|activation_scale)$|\.(k|v|kv|q|prob)_scale$")
 
 Config = Mapping[str, Any] | None
 
@@ -40,7 +46,7 @@ def scale_faults(weights: Mapping[str, Tensor], config: Config) -> Iterator[Find
         weight = weights[name]
         if scale is None:
             yield fault(Code.TENSOR_MISSING, "an FP8 weight has no scale", weight)
-        elif (stated := _stated_block(config)) and not block_of(weight, scale, config):
+        elif (stated := _stated_block(config)) and not _block_of(weight, scale, config):
             message = f"scales of shape {list(scale.shape)} do not fit {list(weight.shape)} in blocks of {list(stated)}"
             yield fault(Code.LAYOUT_MISMATCH, message, scale)
     for scale in (tensor for name, tensor in weights.items() if name.endswith(_BY_BLOCK)):
@@ -68,7 +74,7 @@ def _stated_block(config: Config) -> Shape | None:
     return None
 
 
-def block_of(weight: Tensor, scale: Tensor, config: Config) -> Shape | None:
+def _block_of(weight: Tensor, scale: Tensor, config: Config) -> Shape | None:
     """Returns the block that shares a scale. Shapes alone never give it: 300 rows are three of 100, and of 128."""
     shape, stated = weight.shape, _stated_block(config)
     if stated and len(shape) >= 2:
@@ -82,3 +88,27 @@ def block_of(weight: Tensor, scale: Tensor, config: Config) -> Shape | None:
     if len(scale.shape) == len(shape) and all(n in (1, size) for n, size in zip(scale.shape, shape, strict=True)):
         return tuple(max(size, 1) if n == 1 else 1 for n, size in zip(scale.shape, shape, strict=True))
     return None
+
+
+def factors_of(weight: Tensor, scale: Tensor, config: Config) -> tuple[Shape, Array]:
+    """Returns the block that shares a scale, and the scales in float32 with an axis for each of the weight's."""
+    block = _block_of(weight, scale, config)
+    if block is None:
+        remedy = "correct it in the model's config" if config else "give the model's config with --config FILE"
+        raise UsageError(
+            f"{weight.key} is {list(weight.shape)} with scales of {list(scale.shape)}, and no weight_block_size fits "
+            f"them; {remedy}"
+        )
+    if not scale.dtype.is_float and scale.dtype is not UINT8:
+        raise UnsupportedError(f"{scale.key} is {scale.dtype}, which is no known type for a scale")
+    grid = Computed(FLOAT32, _power_of_two, scale.array) if scale.dtype is UINT8 else cast(scale.array, FLOAT32)
+    return block, reshape(grid, grid_of(weight.shape, block))
+
+
+def has_powers_of_two(scale: Tensor, config: Config) -> bool:
+    return scale.dtype.itemsize == 1 or _quantization(config).get("scale_fmt") == "ue8m0"
+
+
+def _power_of_two(out: Values, exponents: Values) -> None:
+    """MXFP8 stores float8_e8m0fnu as plain bytes."""
+    out[:] = exponents.view("float8_e8m0fnu")

@@ -17,6 +17,7 @@ from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.fp8 import scale_faults, scales_of
+from ckpttool.formats.common.mxfp4 import packing_faults
 from ckpttool.formats.common.reading import Reading, missing_files, stop_at
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, SHARD, is_document
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied
@@ -39,7 +40,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     if config and (tie := tied_head(config, arrays.keys())):
         tensors.append(replace(next(t for t in tensors if t.name == tie.owner), name=tie.alias, alias_of=tie.owner))
     weights = {tensor.name: tensor for tensor in tensors}
-    reading.findings += scale_faults(weights, config)
+    reading.findings += (*scale_faults(weights, config), *packing_faults(weights))
     # A scale is judged as a weight is, though its name would pass for a buffer's.
     weights |= {scale.name: replace(scale, kind=Kind.FROZEN) for scale in scales_of(weights).values() if scale}
     version = config.get("transformers_version") if config else None

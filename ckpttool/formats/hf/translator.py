@@ -12,7 +12,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Tensor
+from ckpttool.core.tensors import Role, Tensor
 from ckpttool.core.units import byte_count
 from ckpttool.formats.common.neutral import require_family, with_rows
 from ckpttool.formats.hf import CONFIG
@@ -56,8 +56,16 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
 
 def folder_plan(weights: Iterable[Tensor], config: Mapping[str, Any], request: Request, notes: Sequence[str]) -> Plan:
     """Plans the files for weights that have their final names."""
+    arrays = {weight.name: weight.array for weight in weights}
+    if request.scheme:
+        from ckpttool.formats.hf.quantise import config_like, quantised_like
+
+        arrays, remarks = quantised_like(
+            {name: Tensor(Role.MODEL, name, a) for name, a in arrays.items()}, request.scheme
+        )
+        config, notes = config_like(config, request.scheme), (*notes, *remarks)
     copies = (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
-    files = [*weight_files({w.name: w.array for w in weights}, request), *copies, json_file(CONFIG, config)]
+    files = [*weight_files(arrays, request), *copies, json_file(CONFIG, config)]
     return Plan(files, outcomes={Part.STEP: Outcome(Fate.DROPPED)}, assumptions=notes)
 
 

@@ -56,11 +56,13 @@ class Conversion:
     dtype: object
     weights_only: bool
     base: str | None
+    quantise_like: str | None
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
         weights_only = self.weights_only or self.base is not None
-        return TARGETS[to].settle(replace(request, to=to, dtype=dtype, weights_only=weights_only, base=self.base))
+        request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
+        return TARGETS[to].settle(replace(request, weights_only=weights_only))
 
 
 def workers_for(options: WriteOptions, team: Team, paths: Sequence[PathLike]) -> Workers:

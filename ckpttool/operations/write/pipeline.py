@@ -44,16 +44,20 @@ def convert(
     weights_only: bool = False,
     merge_lora: bool = False,
     base: PathLike | None = None,
+    quantise_like: PathLike | None = None,
     component: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteReport:
     """Writes a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only.
 
-    `merge_lora` folds the source's adapter into the model at `base`.
+    `merge_lora` folds the source's adapter into the model at `base`. `quantise_like` names an FP8 or MXFP4 model, in
+    whose scheme the weights are stored.
     """
     if merge_lora != (base is not None):
         raise UsageError("--merge-lora and --base PATH go together: PATH is the model that the adapter was trained on")
-    conversion = Conversion(to, dtype, weights_only, None if base is None else os.fspath(base))
+    conversion = Conversion(
+        to, dtype, weights_only, *(None if p is None else os.fspath(p) for p in (base, quantise_like))
+    )
     return _write(source, plain_path(destination), component, conversion, options)
 
 
@@ -64,7 +68,7 @@ def _write(
     with (team := CURRENT.get()).together():
         # Find and read.
         request = request_of(options, conversion)
-        workers = workers_for(options, team, [path, out, *filter(None, [request.base])])
+        workers = workers_for(options, team, [path, out, *filter(None, [request.base, request.quantise_like])])
         source = open_source(path, component, request, options, workers)
         destination = Destination(out, source, options, workers)
 
@@ -78,7 +82,7 @@ def _write(
             if source.is_reshard:
                 plan = plan_save(source, checkpoint, request, options.get("like"))
             else:
-                request = replace(request, tokenizer_files=source.tokenizer_files(options.get("config")))
+                request = source.completed(request, options.get("config"), checkpoint)
                 plan = source.target.lay_out(checkpoint, source.origin(checkpoint), request)
         outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan)
         require_consent(outcomes, source.whole, request, excused)
@@ -94,7 +98,7 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
         yield WeightsOnly()  # first, so that no value is taken from a master
     if source.base:
         yield MergeLora(source.base.checkpoint, source.save.main.head.located.place, request)
-    elif request.dtype and not source.is_reshard and format_of(stored).is_quantised(stored):
+    elif (request.dtype or request.quantise_like) and not source.is_reshard and format_of(stored).is_quantised(stored):
         yield Dequantise(request.config)
     if request.dtype:
         yield CastWeights(request.dtype, goes_on=not (request.weights_only or request.leaves_out))

@@ -28,6 +28,7 @@ from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.options import WriteOptions
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
+from ckpttool.transforms.dequantise import unquantised
 
 
 class Input(NamedTuple):
@@ -50,20 +51,26 @@ class Source:
     components: Mapping[Component, Checkpoint]
     """The other components that a reshard takes along."""
     base: Input | None = None
+    scheme: Input | None = None
+    """The model of `--quantise-like`."""
 
     @property
     def inputs(self) -> list[Input]:
-        return [Input(self.save, self.whole), *filter(None, [self.base])]
+        return [Input(self.save, self.whole), *filter(None, [self.base, self.scheme])]
 
     def origin(self, checkpoint: Checkpoint) -> Origin:
         """Says where the transformed checkpoint's names and settings come from. After a merge that is the base."""
-        return origin_of(checkpoint, self.inputs[-1].save.main.head.located.place)
+        return origin_of(checkpoint, (self.base.save if self.base else self.save).main.head.located.place)
 
-    def tokenizer_files(self, config: PathLike | None) -> dict[str, File]:
-        """Looks beside the source, then beside `--config`, and then beside the base."""
+    def completed(self, request: Request, config: PathLike | None, checkpoint: Checkpoint) -> Request:
+        """Adds the scheme and the tokenizer, which lies beside the source, or `--config`, or a further input."""
         entry = entry_at(os.fspath(config)) if config is not None else None
         folders = [*_folders_of(self.save), folder_of(entry) if isinstance(entry, File) else entry]
-        return tokenizer_files(filter(None, [*folders, *(_folders_of(self.base.save) if self.base else ())]))
+        folders += (folder for further in self.inputs[1:] for folder in _folders_of(further.save))
+        scheme = self.scheme.checkpoint if self.scheme else None
+        if scheme and not (request.config or checkpoint.state.model_config):  # the job's model is the scheme's
+            request = replace(request, config=unquantised(scheme.state.model_config))
+        return replace(request, tokenizer_files=tokenizer_files(filter(None, folders)), scheme=scheme)
 
 
 def open_source(
@@ -91,8 +98,11 @@ def open_source(
     own_files = set(save.files.values()) - {file for component in others for file in component.files}
     guard = Guard(seals.only(own_files), own, workers, not request.weights_only, heeds_masters(request))
     guarded = {c: guard.also(seals.only(c.files), c.checkpoint, whole=True) for c in others if c.checkpoint}
-    source = Source(save, target, is_reshard, takes_all, whole, guard, guarded)
-    return _with_base(source, request.base, workers) if request.base else source
+    base = _further("--base", request.base, guard, workers)
+    if base and has_lora(base.checkpoint.role(Role.MODEL)):
+        raise UsageError(f"--base {base.save.located.path} holds an adapter itself; give the plain model")
+    scheme = _further("--quantise-like", request.quantise_like, guard, workers)
+    return Source(save, target, is_reshard, takes_all, whole, guard, guarded, base, scheme)
 
 
 def heeds_masters(request: Request) -> bool:
@@ -116,17 +126,17 @@ def _models_for(target: Format, save: Save, request: Request) -> Checkpoint:
     return replace(whole, assumptions=(*whole.assumptions, f"the model is {save.main.name}; left out: {names}"))
 
 
-def _with_base(source: Source, path: str, workers: Workers) -> Source:
+def _further(option: str, path: str | None, guard: Guard, workers: Workers) -> Input | None:
+    """Opens another model from which the output takes values, so that the guard watches it too."""
+    if path is None:
+        return None
     try:
-        base = open_save(locate(path, (), workers.team), ReadOptions(), weights_only=True)
+        save = open_save(locate(path, (), workers.team), ReadOptions(), weights_only=True)
     except NotACheckpointError as error:
-        raise UsageError(f"--base {error}; it must be a folder or a file, as nothing is downloaded") from error
-    base.require_one_model()
-    weights = base.as_one(())
-    if has_lora(weights.role(Role.MODEL)):
-        raise UsageError(f"--base {base.located.path} holds an adapter itself; give the plain model")
-    source.guard.also(SealCheck(base), weights, whole=False)
-    return replace(source, base=Input(base, weights))
+        raise UsageError(f"{option} {error}; it must be a folder or a file, as nothing is downloaded") from error
+    save.require_one_model()
+    guard.also(SealCheck(save), weights := save.as_one(()), whole=False)
+    return Input(save, weights)
 
 
 def _folders_of(save: Save) -> list[Folder | None]:
