@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.limits import EXPERTS, LAYERS
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
@@ -64,6 +65,10 @@ class Model:
     parameters: Mapping[str, ParameterState]
     architecture: Architecture | None = None
     assumptions: tuple[str, ...] = ()
+    config: Mapping[str, Any] | None = None
+    """The Hugging Face config of a model that keeps its own names."""
+    no_family: str | UnsupportedError | None = None
+    """Why such a model is of no family: a clause, or the error with which the family of its type turned it down."""
 
     @property
     def weights(self) -> dict[str, Tensor]:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool.mapping.architecture import HEAD
-from ckpttool.mapping.tables import traits, usual_names
+from ckpttool.mapping.classes.table import class_name, class_of
+from ckpttool.mapping.tables import usual_names
 from ckpttool.mapping.wrappers import unwrapped
 
 _HEAD = re.compile(rf"{usual_names.HEAD.pattern}|output\.weight")
@@ -30,11 +31,11 @@ def possible_tie(names: Collection[str]) -> Tie | None:
 
 def tied_head(config: Mapping[str, Any], names: Collection[str]) -> Tie | None:
     """Returns the head that a Hugging Face model has in memory and leaves out of its safetensors files."""
-    tied = config.get("tie_word_embeddings", str(config.get("model_type")) in traits.TIED_UNLESS_SAID)
-    has_head = any(
-        re.search("ForCausalLM$|LMHeadModel$", name) for name in config.get("architectures") or ["ForCausalLM"]
-    )
     embedding = _only(usual_names.EMBEDDING, names)
-    if tied and has_head and embedding and not any(_HEAD.fullmatch(name) for name in names):
-        return Tie(HEAD, embedding)
-    return None
+    if not embedding or any(_HEAD.fullmatch(name) for name in names):
+        return None
+    kind, name = class_of(config, names), class_name(config)
+    is_tied = config.get("tie_word_embeddings", kind and kind.is_tied_by_default)
+    has_another = kind and name in ("", kind.name) and not (kind.has(HEAD, saved=True) or config.get("auto_map"))
+    is_causal = not name or name.endswith(("ForCausalLM", "LMHeadModel"))
+    return Tie(HEAD, embedding) if is_tied and is_causal and not has_another else None

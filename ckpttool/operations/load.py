@@ -64,7 +64,9 @@ def load_shards(
     guard = Guard(SealCheck(save), save.as_one(save.further_models), pool, whole=False, heed_masters=False)
     head = save.main.head.located
     model = head.format.state_dict_of(guard.checkpoint, origin_of(guard.checkpoint, head.place), request)
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config
+    heads = (
+        {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else model.config or request.config
+    )
     weights = model.weights
     placements = shard_weights(weights, mesh, request, heads).placements
 

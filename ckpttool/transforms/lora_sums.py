@@ -19,8 +19,11 @@ from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.lora.config import Config, require_unchanged_base, scale_of
 from ckpttool.formats.common.lora.extract import Lora
 from ckpttool.mapping.catalog import builtin
+from ckpttool.mapping.classes.braces import expanded
+from ckpttool.mapping.classes.rules import template_of
+from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.mapping.lora import Factor, factor_named, in_base
-from ckpttool.mapping.tables import traits, usual_names
+from ckpttool.mapping.tables import usual_names
 from ckpttool.mapping.ties import possible_tie
 
 
@@ -91,8 +94,8 @@ def _update(factor: Factor, a: Array, b: Array, adapter: Config, base: Config) -
 
 def _is_conv1d(module: str, adapter: Config, base: Config) -> bool:
     """peft overrules `fan_in_fan_out` by the layer's class, and a square weight would not show the mistake."""
-    if base.get("model_type") in traits.CONV1D_MODELS:
-        return module.rpartition(".")[2] in traits.CONV1D_MODULES
+    if (kind := native_class_of(base, [weight := f"{module}.weight"])) and kind.knows(weight):
+        return template_of(weight) in expanded(kind.conv1d)
     return bool(adapter.get("fan_in_fan_out")) and base.get("model_type") not in builtin().families
 
 

@@ -1,16 +1,15 @@
-"""The numbered state of a single-process Trainer goes to the right weight, in every model whose order we claim."""
+"""The numbered state of a single-process Trainer goes to the right weight, by the order in the table of classes."""
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 
 import ckpttool
-from tests.corpus import ROOT
 from tests.judges import judge
 
-ORDERS = yaml.safe_load(next((ROOT / "ckpttool").rglob("module_orders.yaml")).read_text())["orders"]
-TYPES = sorted({model_type for order in ORDERS for model_type in order["model_types"].split()})
+DENSE = "llama mistral qwen2 qwen3 smollm3 gemma gemma2 gemma3_text olmo2 olmo3 granite cohere cohere2 phi3 glm4 gpt2"
+OTHERS = "mixtral qwen2_moe qwen3_moe olmoe gpt_oss deepseek_v3 glm4_moe qwen3_5_text gemma3 opt xglm gpt_neox"
+TYPES = f"{DENSE} {OTHERS}".split()
 KINDS = {
     "torch": [*TYPES, "llama+dora", "gemma3+dora", "gemma3_text+head", "llama+embedding", "llama+bias"],
     "transformers-4": [model_type for model_type in TYPES if model_type not in ("qwen3_5_text", "gemma3")],

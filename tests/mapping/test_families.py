@@ -94,9 +94,7 @@ def test_a_bad_family_file_is_refused(text, cause, tmp_path):
         ({}, ["lm_head.weight"], {}, "does not tie"),
         ({"lm_head.weight": torch.ones(37, 24).to(torch.float8_e4m3fn)}, [], {}, "scale"),
         ({}, [], {"num_key_value_heads": 4}, r"k_proj.weight has the shape \[12, 24\]"),
-        ({}, [], {"model_type": "gemma"}, "gemma is no known family"),
         ({}, [], {"model_type": "qwen2"}, "qwen2 class of transformers cannot"),
-        ({}, [], {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({}, [], {"num_hidden_layers": 3}, "3 layers"),
     ],
 )
@@ -106,6 +104,19 @@ def test_what_cannot_be_expressed_is_refused_by_name(added, removed, config, cau
     with pytest.raises(ckpttool.CkpttoolError, match=cause):
         ckpttool.convert(source, tmp_path / "out", "hf")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "gemma"}, "gemma is no known family"), ({"partial_rotary_factor": 0.5}, "partial_rotary_factor")],
+)
+def test_what_no_family_computes_goes_only_where_it_keeps_its_names(config, cause, tmp_path):
+    weights, usual = llama()
+    source = folder(tmp_path / "in", weights, usual | config)
+    with pytest.raises(ckpttool.CkpttoolError, match=cause):
+        ckpttool.convert(source, tmp_path / "out", "megatron")
+    ckpttool.convert(source, tmp_path / "out", "hf")
+    assert ckpttool.diff(source, tmp_path / "out", only="model").equal
 
 
 @pytest.mark.parametrize("equal", [True, False])

@@ -1,7 +1,7 @@
 """Compares a model's tensors with its Hugging Face config. This needs only the index.
 
 Each file holds the tensors to one thing that a config says, and serves any architecture that uses the usual words.
-`mapping/tables/traits.py` has what is true of particular ones. The line's note says what could not be checked.
+The table of classes has what is true of particular ones. The line's note says what could not be checked.
 """
 
 from __future__ import annotations

@@ -11,6 +11,8 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.registry import format_of
+from ckpttool.mapping.classes.expectations import Expected
+from ckpttool.mapping.classes.table import ModelClass, class_of
 from ckpttool.mapping.lora import bare, belongs_to_lora, in_base
 from ckpttool.mapping.wrappers import unwrapped
 
@@ -70,23 +72,18 @@ class Described:
         found = [name for name in self.stacks if sense_of(name) == TEXT and not _BESIDE_THE_LANGUAGE_MODEL.search(name)]
         return (found[0], self.stacks[found[0]]) if len(found) == 1 else None
 
-    @property
-    def model_type(self) -> str:
-        return str(self.text.get("model_type") or self.config.get("model_type"))
+    @cached_property
+    def kind(self) -> ModelClass | None:
+        """Returns the model's class in the table, or another of its type."""
+        return class_of(self.config, self.tensors)
 
-    @property
-    def model_class(self) -> str:
-        classes = self.config.get("architectures")
-        return str(classes[0]) if isinstance(classes, list) and classes else ""
+    @cached_property
+    def expected(self) -> Expected | None:
+        return Expected(self.kind, self.config, self.tensors) if self.kind and self.kind.expects else None
 
     @property
     def has_own_code(self) -> bool:
         return "auto_map" in self.config
-
-    def beside_layers(self, neutral_name: str) -> str:
-        """Returns what this model would call a tensor that lies in the same module as its layers."""
-        assert self.text_stack is not None
-        return f"{self.text_stack[0].rpartition('.')[0]}.{neutral_name.partition('.')[2]}".lstrip(".")
 
     def missing(self, message: str, names: Iterable[str], certain: bool = True) -> Finding:
         keys = tuple(tensor_key(Role.MODEL, name) for name in names)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckpttool.checks.config.described import TEXT, Described, absent_numbers, count, sense_of
 from ckpttool.core.findings import Code, Finding
-from ckpttool.mapping.tables import traits, usual_names
+from ckpttool.mapping.tables import usual_names
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _NUMBERED = re.compile(r"(.+)(\.experts\.(?:expert_)?)(\d{1,6})\.(.+)")
@@ -33,10 +33,6 @@ def expert_faults(model: Described) -> Iterator[Finding]:
         lost = [f"{block}{infix}{n}.{rest}" for n, has in experts.items() if has < fullest for rest in fullest - has]
         if lost := sorted(name for name in lost if not usual_names.IN_SOME_LAYERS.search(name)):
             yield model.missing("an expert lacks what the others have", lost)
-    if not own and model.model_type in traits.LLAMA_LIKE and count(model.text, *_EXPERTS):
-        routers = (name.rsplit(".", 2)[0] for name in model.tensors if name.endswith(usual_names.ROUTERS))
-        if absent := [f"{block}.experts" for block in routers]:
-            yield model.missing("a router has no experts", absent)
 
 
 def _wanted(model: Described, block: str) -> tuple[int, str]:

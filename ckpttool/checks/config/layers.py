@@ -16,8 +16,7 @@ from ckpttool.checks.config.described import (
     sense_of,
 )
 from ckpttool.core.findings import Code, Finding, some_of
-from ckpttool.mapping.architecture import LAYERS_PREFIX
-from ckpttool.mapping.tables import traits, usual_names
+from ckpttool.mapping.tables import usual_names
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers", "mtp_num_hidden_layers")
@@ -26,13 +25,15 @@ _NESTED = re.compile(r"\.\d+\.((blocks?|layers)\.)?\d+\.")
 _MOST_KINDS = 64
 
 
-def layer_faults(model: Described) -> Iterator[Finding]:
-    if model.model_type not in traits.OTHER_LAYER_COUNTS:
-        for layers, section, stacks in _counts(model):
-            model.checked.add("layer count")
-            yield from _against_count(model, layers, section, stacks)
-    if not model.stacks and model.model_type in traits.LLAMA_LIKE:
-        yield model.missing("no layer is stored", [f"{LAYERS_PREFIX}0"])
+def layer_count_faults(model: Described) -> Iterator[Finding]:
+    for layers, section, stacks in _counts(model):
+        model.checked.add("layer count")
+        yield from _against_count(model, layers, section, stacks)
+    for stack, stored, _ in model.expected.layer_counts() if model.expected and not model.stacks else ():
+        yield from [] if stored else [model.missing("no layer is stored", [f"{stack}.0"])]
+
+
+def unlike_layers(model: Described) -> Iterator[Finding]:
     for name, stack in model.stacks.items():
         # The stages of a vision model, and the blocks within them, differ in many ways.
         if not any(_NESTED.search(f"{name}.0.{rest}") for rest in stack[min(stack)]):
@@ -92,8 +93,7 @@ def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[F
             # In a first or last layer, or a whole block of one, an unknown architecture may do without.
             is_lone_inner = len(numbers) == 1 and min(stack) < numbers[0] < max(stack) and len(lacking) == 1
             is_usual = len(lacking) <= 2 and all(map(usual_names.IN_EVERY_LAYER.search, lacking))
-            is_uniform = model.model_type in traits.LLAMA_LIKE and model.text_stack == (name, stack)
-            certain = is_lone_inner or is_usual or is_uniform
+            certain = is_lone_inner or is_usual
             if certain or len(numbers) == 1 < len(kinds[like]):
                 names = (f"{name}.{number}.{rest}" for number in numbers for rest in lacking)
                 yield model.missing(f"a layer lacks what layer {kinds[like][0]} has", names, certain)
@@ -101,7 +101,7 @@ def _against_each_other(model: Described, name: str, stack: Stack) -> Iterator[F
 
 def _compared(model: Described, tensors: Mapping[str, object]) -> Iterator[str]:
     """Yields a layer's names without any trace of quantisation, since only some layers may be quantised."""
-    shares_kv = count(model.text, "num_kv_shared_layers") or model.model_type in traits.SHARES_KV
+    shares_kv = count(model.text, "num_kv_shared_layers")
     for rest in {of_first_expert(rest) for rest in tensors}:
         if not usual_names.IN_SOME_LAYERS.search(rest) and not (shares_kv and usual_names.KEYS_AND_VALUES.search(rest)):
             yield _OF_QUANTISED.sub(".weight", rest)

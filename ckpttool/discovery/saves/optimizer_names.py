@@ -9,6 +9,7 @@ from collections import Counter
 from ckpttool.containers.text import read_json
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common import lora
 from ckpttool.formats.common.trainer_files import is_undecayed
@@ -50,13 +51,19 @@ def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
     numbers, shapes = list(optimizer.state.parameters), state_shapes(optimizer)
     if not shapes or not all(number.isdecimal() for number in numbers):
         return {}
-    from ckpttool.mapping import in_memory  # slow to load, and most saves have no such optimizer
+    from ckpttool.mapping.classes.order import layer_norms, module_orders  # most saves have no such optimizer
+    from ckpttool.mapping.in_memory import as_trained
 
     adapters = (read_json(file) for file in model.files if os.path.basename(file.path) == lora.CONFIG)
     config, fitting = model.state.model_config or next(adapters, {}), set()
-    held = in_memory.as_trained(Model(model.tensors, {}), config).weights
-    for order in in_memory.module_orders([name for name, weight in held.items() if not weight.alias_of], config):
-        for names in (order, sorted(order, key=is_undecayed)):  # one group, or the Trainer's two
+    try:
+        held = as_trained(Model(model.tensors, {}), config).weights
+    except (UnsupportedError, UsageError):  # the checks report a model that has lost a part
+        return {}
+    for order in module_orders([name for name, weight in held.items() if not weight.alias_of], config):
+        norms = layer_norms(order, config)
+        # The optimizer has one group, or the Trainer's two.
+        for names in (order, sorted(order, key=lambda name: is_undecayed(name) or name in norms)):
             fitting |= placings([shapes.get(number) for number in numbers], {name: held[name].shape for name in names})
     return dict(zip(numbers, fitting.pop(), strict=True)) if len(fitting) == 1 else {}
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import FLOAT32, DType
 from ckpttool.core.checkpoint import Checkpoint, by_key
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.formats.common.narrowing import left_as_they_are
 from ckpttool.formats.plan import Fate, Outcome, Request
@@ -29,15 +29,15 @@ class Translator(Protocol):
 
 
 def require_family(model: Model, target: str) -> Architecture:
-    """The last assumption of a model without an architecture says why it has none."""
     if model.architecture is not None:
         return model.architecture
-    why = "".join(model.assumptions[-1:]).partition(", so ")[0] or NO_MODEL
+    if isinstance(why := model.no_family or NO_MODEL, UnsupportedError):
+        raise why
     if why == NO_MODEL:
         raise UsageError(f"{target} needs to know the model ({why}); give its Hugging Face config with --config FILE")
     raise UsageError(
         f"{target} needs a model of a known family, and {why}. docs/families.md says how to add a family; "
-        "--to dcp, deepspeed and safetensors take any model under its own names"
+        "--to hf, dcp, deepspeed and safetensors take any model under its own names"
     )
 
 

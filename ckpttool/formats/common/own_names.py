@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
@@ -13,32 +11,73 @@ from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import NO_MODEL, target_rows, with_rows
 from ckpttool.formats.plan import Request, one_sided
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
-from ckpttool.mapping.catalog import Catalog
+from ckpttool.mapping.catalog import Catalog, Family, Recognised
+from ckpttool.mapping.classes.expectations import missing_prefix
+from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form
+from ckpttool.mapping.classes.rules import Config
+from ckpttool.mapping.classes.table import class_name, class_of, native_class_of
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 
 
-def stored_model(source: Checkpoint, request: Request) -> Model:
-    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
+def stored_model(source: Checkpoint, request: Request, is_saved: bool = False) -> Model:
+    stored = Model(source.tensors, source.state.parameters)
+    return model_from_names(stored, source.state.model_config, request, is_saved)
 
 
-def model_from_names(stored: Model, config: Mapping[str, Any] | None, request: Request) -> Model:
-    """Returns neutral names if the config names a known family. Otherwise the last assumption says why not.
+def model_from_names(stored: Model, config: Config | None, request: Request, is_saved: bool = False) -> Model:
+    """Returns the model under the neutral names if it is of a known family, and else as transformers holds it.
 
-    Names alone are not enough: Gemma has Llama's names and computes something else.
+    Names alone tell no family: Gemma has Llama's names and computes something else. `is_saved` says that they are
+    those of `save_pretrained`.
     """
-    stored = as_trained(stored, config) if config and stored.has_optimizer_state else stored
-    config, catalog = request.config or config, request.catalog
-    found = catalog.recognise(stored.weights)
-    family = family_named(config, catalog) if config else None
-    if config is None or family is None or found is None:
-        why = NO_MODEL
-        if config:
-            why = "the tensors' names follow no known table" if family else f"{config['model_type']} is no known family"
+    if config and stored.has_optimizer_state:
+        stored, is_saved = as_trained(stored, config), False
+    if not (config := request.config or config):
         kept = renamed(stored, unwrapped)
-        return replace(kept, assumptions=(*kept.assumptions, f"{why}, so tensors keep their names"))
+        return replace(kept, assumptions=(*kept.assumptions, f"{NO_MODEL}, so tensors keep their names"))
+    why: str | UnsupportedError = "the tensors' names follow no known table"
+    if (family := family_named(config, request.catalog)) is None:
+        why = f"{config['model_type']} is no known family"
+    elif found := request.catalog.recognise(stored.weights):
+        try:
+            return _of_family(stored, config, family, found)
+        except UnsupportedError as error:
+            if _is_plain(config, family):
+                raise
+            why = error
+    return replace(_as_held(renamed(stored, unwrapped), config, is_saved), config=config, no_family=why)
+
+
+def _as_held(model: Model, config: Config, is_saved: bool) -> Model:
+    kind = native_class_of(config, model.weights)
+    if kind and not is_saved:
+        return model
+    if kind and (kind.fits(model.weights) or missing_prefix(kind, model.weights)):
+        model = in_memory_form(model, kind, config)
+        note = f"the tensors are named as transformers holds a {class_name(config) or kind.name} in memory"
+    else:
+        note = f"the names are not those of a {kind.name}, so tensors keep them" if kind else beyond_the_table(config)
+    return replace(model, assumptions=(*model.assumptions, note))
+
+
+def beyond_the_table(config: Config) -> str:
+    lacked = f"ckpttool's table of classes lacks this {class_name(config) or config.get('model_type')}"
+    return f"{'the model has code of its own' if config.get('auto_map') else lacked}, so tensors keep their names"
+
+
+def _is_plain(config: Config, family: Family) -> bool:
+    """Says whether a config describes the family's own class, so that tensors which do not fit it are a fault."""
+    try:
+        architecture_from(config, family)
+    except UnsupportedError:
+        return False
+    return not config.get("auto_map") and class_name(config) in ("", family.model_class)
+
+
+def _of_family(stored: Model, config: Config, family: Family, found: Recognised) -> Model:
     model = to_neutral(renamed(stored, found.bare), found.naming, architecture_from(config, family))
     head_is_stored = any(found.holds(name, HEAD) for name in stored.weights)
     return _tied_as_configured(model, bool(setting(config, family, "tie_word_embeddings")), head_is_stored)
@@ -70,6 +109,10 @@ def under_target_names(model: Model, request: Request, naming: str | None = None
     if not like:
         return model
     names = {found.bare(name) if found else unwrapped(name): name for name in like}
+    if model.config and model.weights.keys() != names.keys() and (kind := class_of(model.config, names)):
+        # A job on transformers 4 may hold a model as its files do, and one with `auto_map` may use transformers' code.
+        is_held = all(kind.has(name, saved=False) for name in names)
+        model = in_memory_form(model, kind, model.config) if is_held else in_saved_form(model, kind, model.config, True)
     if unmatched := one_sided(model.weights, names, "has"):
         is_unknown = model.architecture is None and NO_MODEL in "".join(model.assumptions)
         advice = ". If only the names differ, --config FILE lets them be translated" if is_unknown else ""

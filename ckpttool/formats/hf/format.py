@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UsageError
 from ckpttool.formats.base import ModelFolder, Origin, Place, ReadOptions
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, OWN_FILES, SHARD, WEIGHT_SUFFIXES
 from ckpttool.storage.files import Folder
@@ -32,14 +34,26 @@ class HuggingFace(ModelFolder):
         bare = not folder.folders and not any(name.endswith(WEIGHT_SUFFIXES) for name in folder.files)
         return bool(bare and config and b'"model_type"' in read_bytes(config, 0, min(config.size, 1 << 20)))
 
-    def lay_out(self, source: Checkpoint, origin: Origin, request: Request) -> Plan:
-        """A folder whose values were merged or dequantised keeps its names, and so needs no family."""
-        from ckpttool.formats.hf.writer import plan
+    def settle(self, request: Request) -> Request:
+        if request.quantise_like and request.dtype:
+            raise UsageError("--quantise-like gives each weight its type, so --dtype does not apply")
+        return replace(super().settle(replace(request, quantise_like=None)), quantise_like=request.quantise_like)
 
-        if origin.format is not self or not request.has_new_values:
+    def lay_out(self, source: Checkpoint, origin: Origin, request: Request) -> Plan:
+        """A folder keeps its names if it is of no known family, or if its values were merged or dequantised."""
+        from ckpttool.formats.hf.writer import as_it_is, needs_no_family
+
+        if origin.names is not self or not (
+            request.has_new_values or request.scheme or needs_no_family(source, request)
+        ):
             return super().lay_out(source, origin, request)
-        self.require_unquantised(source)
-        return plan(source, request)
+        self.admit(source, origin, request)
+        return as_it_is(source, request)
+
+    def model_of(self, source: Checkpoint, request: Request) -> Model:
+        from ckpttool.formats.common.own_names import stored_model
+
+        return stored_model(source, request, is_saved=True)
 
     def read(self, place: Place, options: ReadOptions) -> Checkpoint:
         from ckpttool.formats.hf.reader import read
@@ -47,6 +61,6 @@ class HuggingFace(ModelFolder):
         return read(place, options)
 
     def from_neutral(self, model: Model, counters: Counters, request: Request) -> Plan:
-        from ckpttool.formats.hf.translator import plan
+        from ckpttool.formats.hf import translator, writer
 
-        return plan(model, counters, request)
+        return writer.of_own_class(model, request) if model.config else translator.plan(model, counters, request)

@@ -76,7 +76,7 @@ def _own_model(save: TrainerSave, request: Request) -> Model:
     model = as_trained(Model(source.tensors, source.state.parameters), config)
     unused = request.not_needed("a Trainer's tensors keep their names", "family") if (request.tp or 1) == 1 else []
     model = in_memory(model, request.config or config, save.json("adapter_config.json"))
-    return replace(model, assumptions=tuple(unused))
+    return replace(model, assumptions=(*model.assumptions, *unused))
 
 
 def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) -> Plan:

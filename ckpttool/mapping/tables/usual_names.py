@@ -13,13 +13,24 @@ BY_TOKEN = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|embed_out|lm_head)\.(wei
 PLAIN_EMBEDDING = re.compile(r"(.+\.)?embed_tokens\.weight")
 PLAIN_BY_TOKEN = re.compile(rf"{PLAIN_EMBEDDING.pattern}|(.+\.)?lm_head\.(weight|bias)")
 
-QKVO = re.compile(r"\b(qkv|[qkvo])_proj\b")
 KEYS_AND_VALUES = re.compile(r"\b[kv]_(proj|norm)\.")
 MLP = re.compile(r"mlp|(gate|up|down)_proj|w[123]")
 STACKED_EXPERTS = re.compile(
     r"(.+)\.(?:experts\.(?:gate_up|gate|up|down)_proj(?:_blocks|\.weight)?|(?:in|out)put_linear\.weight)"
 )
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "router.classifier.weight")
+
+ROUTER_BIAS = re.compile(r"(correction|expert|router|gate)[._]bias")
+WITH_ROUTER_BIAS = {"topk_method": "noaux_tc", "use_expert_bias": True, "moe_router_enable_expert_bias": True}
+"""Each of these settings calls for one."""
+COMPUTED = re.compile(r"\.(inv_freq|attn\.(masked_)?bias|position_ids)$")
+"""Buffers that older releases of transformers saved."""
+OLDER_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
 
 SHAPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("any", "hidden")),

@@ -1,4 +1,4 @@
-"""Spreads parameters over a mesh. DP needs no knowledge of the model; TP and PP go by its family's table."""
+"""Spreads parameters over a mesh. DP needs no knowledge of the model; TP and PP go by its family or class."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, require_divisor
 from ckpttool.mapping.architecture import EMBEDDING, FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
+from ckpttool.mapping.classes.braces import expanded
+from ckpttool.mapping.classes.rules import template_of
+from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.mapping.naming import Fields, Rule
+from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.settings import Count, Settings
 
 OPTIONS = ("dp", "tp", "pp", "pp_layout")
@@ -44,26 +48,29 @@ def shard_weights(
     weights: Mapping[str, Tensor], mesh: Mesh, request: Request, config: Mapping[str, Any] | None
 ) -> Sharding:
     found = request.catalog.recognise(weights)
+    planned = _plan_of_class(weights, config or {}, request) if mesh.tp > 1 else {}
     if found is None:
-        if mesh.tp * mesh.pp > 1:
+        if mesh.pp > 1 or (mesh.tp > 1 and not planned):
             remedy = (
                 "add their names to the table of --family" if request.families else "describe it with --family FILE"
             )
             raise UsageError(
-                f"--tp and --pp need a known model family, and {some_of(weights, 2)} are of none; "
+                "--tp and --pp need a known model family, or for --tp a --config whose class has a plan, "
+                f"and {some_of(weights, 2)} are of none; "
                 f"{remedy}, or use --dp alone: DCP loads any chunks at any topology"
             )
-        return Sharding({name: Placement(0, None, _shard_axis(weight, 0)) for name, weight in weights.items()}, ())
+        return Sharding({name: Placement(0, planned.get(name), _shard_axis(w, 0)) for name, w in weights.items()}, ())
 
     names = sorted(weights, key=lambda name: found.naming.position(found.bare(name)))
     matches = {name: found.match(name) for name in names}
     stages = _stages(matches, mesh.pp, request.pp_layout)
-    splits_attention, remark = _attention_splits(found, weights, mesh.tp, config)
+    splits_attention, remark = _attention_splits(found, weights, 1 if planned else mesh.tp, config)
     placements = {}
     for name, match in matches.items():
         rule, weight = match and match[0], weights[name]
         is_split = rule and mesh.tp > 1 and (splits_attention or not rule.is_attention)
         tp_axis = rule.tp_axis(len(weight.shape)) if rule and is_split else None
+        tp_axis = planned.get(name) if planned else tp_axis
         placements[name] = Placement(stages[name], tp_axis, _shard_axis(weight, rule.fsdp if rule else 0))
     unknown = [name for name, match in matches.items() if match is None and weights[name].is_parameter]
     remarks = [remark] if remark else []
@@ -72,9 +79,18 @@ def shard_weights(
         name for name, p in placements.items() if p.shard_axis and weights[name].shape[p.shard_axis] % shards
     ]:
         remarks.append(f"the job can cut {uneven[0]} into {shards} uneven shards; FSDP2 in torch 2.13 refuses to")
-    if unknown and mesh.tp > 1:
+    if unknown and mesh.tp > 1 and not planned:
         remarks.append(f"TP does not split {some_of(unknown)}, which the family's table does not know")
     return Sharding(placements, tuple(remarks))
+
+
+def _plan_of_class(weights: Mapping[str, Tensor], config: Mapping[str, Any], request: Request) -> dict[str, int]:
+    """Returns the axis of each weight that transformers' own plan cuts, for a model of no family."""
+    if str(config.get("model_type")) in request.catalog.families or not (kind := native_class_of(config, weights)):
+        return {}
+    axes = {template: axis for axis, names in kind.tp.items() for template in expanded(names)}
+    found = {name: axes.get(template_of(unwrapped(name))) for name in weights}
+    return {name: axis for name, axis in found.items() if axis is not None and axis < len(weights[name].shape)}
 
 
 def _shard_axis(weight: Tensor, axis: int) -> int | None:

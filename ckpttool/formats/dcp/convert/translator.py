@@ -68,7 +68,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         say = "" if like else "torchtitan's version, which decides the names,"
         naming = f"torchtitan-{draft.settle('version', default='0.2', say=say)}"
         draft.launch |= _titan_model(model, naming, request)
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else model.config
     model = under_target_names(model, request, naming)
     draft.assumptions[:0] = model.assumptions
     sharding = shard_weights(model.weights, mesh, request, heads)

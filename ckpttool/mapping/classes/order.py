@@ -1,0 +1,85 @@
+"""Gives the order of `model.parameters()`, which a model's files do not keep and a numbered optimizer needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate
+
+from ckpttool.core.grouping import collected
+from ckpttool.mapping.classes.braces import expanded
+from ckpttool.mapping.classes.rules import Config, template_of
+from ckpttool.mapping.classes.table import ModelClass, classes_with, native_class_of, one_of_each
+from ckpttool.mapping.lora import PREFIX
+from ckpttool.mapping.tables import usual_names
+
+_OF_PEFT = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
+_IN_ADAPTER = re.compile(rf"\.({'|'.join(_OF_PEFT)})\b.*")
+_LEAVES = ("weight", "bias")
+_FEW = 0.1
+
+
+def is_from_version_4(config: Config) -> bool:
+    return str(config.get("transformers_version") or "4.").startswith("4.")
+
+
+def module_orders(names: Collection[str], config: Config) -> Iterator[list[str]]:
+    """Yields the parameters among `names` in each order that the model may have.
+
+    `config` is the model's or an adapter's, which may be for any model.
+    """
+    if config.get("peft_type") == "LORA":
+        yield from _of_adapter(names, str(config.get("base_model_name_or_path")))
+    elif kind := native_class_of(config, names):
+        # A config that was written by hand may not say which version the job had.
+        versions = (4, 5) if "transformers_version" not in config else (4,) if is_from_version_4(config) else (5,)
+        yield from filter(None, (in_module_order(names, kind, version) for version in versions))
+
+
+def layer_norms(names: Collection[str], config: Config) -> set[str]:
+    kind = native_class_of(config, names)
+    templates = set(expanded(kind.layer_norms if kind else ""))
+    return {name for name in names if template_of(name) in templates}
+
+
+def _of_adapter(names: Collection[str], base: str) -> list[list[str]]:
+    """An adapter does not record its model's type. The usual orders hold, unless `base` names a type with another."""
+    few = one_of_each(sorted(names))
+    words = {word for name in few for word in template_of(_in_base(name)).split(".")}
+    found = collected((tuple(in_module_order(few, kind, 5)), kind) for kind in classes_with(words))
+    found.pop((), None)
+    total, spelt = sum(map(len, found.values())), re.sub(r"[\W_]", "", base.lower())
+    usual = [order for order, kinds in found.items() if len(kinds) > _FEW * total]
+    rare = (kind for order, kinds in found.items() if order not in usual for kind in kinds)
+    if any(kind.model_type.replace("_", "") in spelt for kind in rare):
+        return []
+    return [in_module_order(names, found[order][0], 5) for order in usual]
+
+
+def in_module_order(names: Iterable[str], kind: ModelClass, version: int) -> list[str]:
+    """Leaves buffers out. Returns nothing if a name is unknown, since its place would be a guess."""
+    if not kind.is_ordered or (version == 4 and kind.in_version_4 is None):
+        return []
+    templates = expanded((version == 4 and kind.in_version_4) or kind.tensors)
+    ranks = {module: rank for rank, module in enumerate(dict.fromkeys(m for own in templates for m in _modules(own)))}
+    buffers, places = set(expanded(kind.buffers)), {}
+    for name in names:
+        own = _in_base(name)
+        if (template := template_of(own)) in buffers or (template not in ranks and usual_names.COMPUTED.search(name)):
+            continue
+        module, _, leaf = template.rpartition(".")
+        if template not in ranks and not (leaf == "bias" and f"{module}.weight" in ranks):
+            return []
+        steps = zip(own.split("."), _modules(template), strict=True)
+        places[name] = [int(word) if word.isdecimal() else ranks.get(step, len(ranks)) for word, step in steps]
+        places[name] += [words.index(w) for w in name.split(".") for words in (_OF_PEFT, _LEAVES) if w in words]
+    return sorted(places, key=places.__getitem__)
+
+
+def _in_base(name: str) -> str:
+    """Returns the module that an adapter's tensor lies in, or else the tensor's own name in the base model."""
+    return _IN_ADAPTER.sub("", name.removeprefix(PREFIX))
+
+
+def _modules(name: str) -> Iterator[str]:
+    return accumulate(name.split("."), "{}.{}".format)

@@ -1,0 +1,154 @@
+"""Models of no family: those in the table of classes, those that it lacks, and those with code of their own."""
+
+import json
+import random
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+import ckpttool
+from ckpttool.mapping.classes.braces import braced, expanded
+from ckpttool.mapping.classes.table import classes_with
+from tests.corpus import case
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+# Qwen3-MoE's tensors are also those of a Mellum, which is of no family.
+SOURCE = case("hf/qwen3-moe").checkpoint
+CONFIG = json.loads((SOURCE / "config.json").read_text()) | {"model_type": "mellum", "architectures": None}
+FUSED = "model.layers.0.mlp.experts.gate_up_proj"
+
+
+def weights_of(folder):
+    return {name: weight for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
+
+
+SAVED, HELD = weights_of(SOURCE), weights_of(case("hf/qwen3-moe-fused").checkpoint)
+
+
+def folder(path, weights=None, **settings):
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(CONFIG | settings))
+    if weights:
+        save_file(weights, path / "model.safetensors")
+    return path
+
+
+def export(tmp_path, weights=HELD, **settings):
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "job", no_dist=True)
+    described = tmp_path / "config" if (tmp_path / "config").exists() else folder(tmp_path / "config", **settings)
+    report = ckpttool.convert(tmp_path / "job", tmp_path / "out", "hf", config=described / "config.json")
+    return weights_of(tmp_path / "out"), " ".join(report.assumptions)
+
+
+def test_braces_give_back_any_names():
+    draw = random.Random(0)
+    for _ in range(200):
+        names = sorted({".".join(draw.choices("ab#", k=3)) for _ in range(draw.randrange(12))})
+        assert expanded(braced(names)) == names
+
+
+def test_at_least_95_percent_of_the_classes_convert():
+    refusals = [kind.refusal for kind in classes_with([])]
+    assert sum(map(bool, refusals)) < 0.05 * len(refusals)
+
+
+def test_a_job_within_a_module_of_its_own_is_saved_as_its_class_is(tmp_path):
+    made, told = export(tmp_path, {f"net._orig_mod.{name}": weight for name, weight in HELD.items()})
+    assert made.keys() == SAVED.keys() and "as transformers saves a MellumForCausalLM" in told
+    assert made["model.layers.0.mlp.experts.1.up_proj.weight"].equal(HELD[FUSED][1].chunk(2)[1])
+
+
+def test_a_type_that_the_table_lacks_keeps_its_names(tmp_path):
+    made, told = export(tmp_path, model_type="of_tomorrow")
+    assert made.keys() == HELD.keys() and told.count("lacks this of_tomorrow, so tensors keep their names") == 1
+
+
+def test_a_class_with_another_head_is_saved_as_its_type_is(tmp_path):
+    weights = {name.replace("lm_head", "score"): weight for name, weight in HELD.items()}
+    made, told = export(tmp_path, weights, architectures=["MellumForSequenceClassification"])
+    assert made.keys() ^ SAVED.keys() == {"score.weight", "lm_head.weight"} and "lacks this MellumForSequence" in told
+
+
+def test_the_names_of_older_releases_are_read(tmp_path):
+    """Published files may also leave out the outermost module."""
+    source = folder(
+        tmp_path / "in",
+        {f"embeddings.{end}": torch.ones(4) for end in ("LayerNorm.gamma", "word_embeddings.weight")},
+        model_type="bert",
+    )
+    ckpttool.convert(source, tmp_path / "out", "dcp")
+    assert (
+        "model.bert.embeddings.LayerNorm.weight"
+        in dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata
+    )
+
+
+def test_a_model_with_its_own_code_keeps_its_names_and_its_code(tmp_path):
+    own = folder(tmp_path / "config", auto_map={"AutoModelForCausalLM": "net.Net"})
+    (own / "net.py").write_text("from .layers import Block\n")
+    (own / "layers.py").write_text("class Block: ...\n")
+    made, told = export(tmp_path)
+    assert made.keys() == HELD.keys() and "code of its own" in told
+    ckpttool.convert(tmp_path / "out", tmp_path / "again", "hf", dtype="bf16")
+    assert {file.name for file in (tmp_path / "again").glob("*.py")} == {"net.py", "layers.py"}
+
+
+@pytest.mark.parametrize(
+    ("lost", "settings", "cause"),
+    [
+        ("", {"model_type": "t5"}, "T5ForConditionalGeneration, which has no"),
+        ("", {"num_hidden_layers": 3}, "3 of model.layers, and the source has 2"),
+        ("", {"moe_intermediate_size": 8}, "whose model.layers.0.mlp.experts"),
+        ("", {"model_type": "zamba2"}, "Zamba2ForCausalLM"),
+        ("lm_head.weight", {}, "lacks its lm_head.weight"),
+        ("model.layers.1.self_attn.k_proj.weight", {}, "lacks its model.layers.1.self_attn.k_proj.weight"),
+    ],
+)
+def test_a_config_of_another_model_is_refused(lost, settings, cause, tmp_path):
+    with pytest.raises(ckpttool.CkpttoolError, match=cause):
+        export(tmp_path, {name: weight for name, weight in HELD.items() if name != lost}, **settings)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("is_equal", [True, False])
+def test_a_tied_head_is_left_out_only_if_it_equals_the_embedding(is_equal, tmp_path):
+    head = {"lm_head.weight": HELD["model.embed_tokens.weight"].clone()} if is_equal else {}
+    made, _ = export(tmp_path, HELD | head, tie_word_embeddings=True)
+    assert ("lm_head.weight" in made) != is_equal
+
+
+def test_an_expert_that_is_lost_is_named(tmp_path):
+    lost = "model.layers.0.mlp.experts.1.up_proj.weight"
+    source = folder(tmp_path / "in", {name: weight for name, weight in SAVED.items() if name != lost})
+    with pytest.raises(ckpttool.CkpttoolError, match=lost):
+        ckpttool.convert(source, tmp_path / "out", "dcp")
+
+
+def test_like_shows_that_a_job_holds_its_experts_apart(tmp_path):
+    source = folder(tmp_path / "in", SAVED)
+    dcp.save(
+        {"model": {n: torch.zeros_like(w) for n, w in SAVED.items()}}, checkpoint_id=tmp_path / "job", no_dist=True
+    )
+    ckpttool.convert(source, tmp_path / "out", "dcp", like=tmp_path / "job")
+    dcp.load(state := {"model": {n: torch.zeros_like(w) for n, w in SAVED.items()}}, checkpoint_id=tmp_path / "out")
+    assert all(weight.equal(SAVED[name]) for name, weight in state["model"].items())
+
+
+def test_diff_relates_the_files_to_the_state_dict(tmp_path):
+    ckpttool.convert(source := folder(tmp_path / "in", SAVED), tmp_path / "out", "dcp")
+    assert ckpttool.diff(source, tmp_path / "out", only="model").equal
+
+
+def test_tp_follows_the_plan_of_the_class(tmp_path):
+    """BERT has no plan. GPT-NeoX has one, and names that no family has."""
+    names = [f"gpt_neox.layers.0.{end}.weight" for end in ("attention.query_key_value", "attention.dense")]
+    source = folder(tmp_path / "in", {name: torch.ones(8, 8) for name in names}, model_type="gpt_neox")
+    ckpttool.convert(source, tmp_path / "out", "dcp", tp=2)
+    index = dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata
+    assert [tuple(index[f"model.{name}"].chunks[0].sizes) for name in names] == [(4, 8), (8, 4)]
+    other = folder(tmp_path / "bert", {"bert.pooler.dense.weight": torch.ones(8, 8)}, model_type="bert")
+    with pytest.raises(ckpttool.UsageError, match="whose class has a plan"):
+        ckpttool.convert(other, tmp_path / "refused", "dcp", tp=2)
