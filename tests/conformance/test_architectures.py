@@ -60,6 +60,18 @@ def test_experts_that_are_published_transposed_are_read_as_transformers_reads_th
     require_same(read_by_torch(tmp_path / "dcp")["model"], model.memory)
 
 
+def test_a_vision_tower_under_its_published_names_is_read_as_transformers_reads_it(saved, tmp_path):
+    model = Saved(saved / (name := "Gemma3ForConditionalGeneration") / "rich")
+    (published := tmp_path / "published" / name).mkdir(parents=True)
+    older = {key.replace("vision_tower.", "vision_tower.vision_model."): t for key, t in model.saved.items()}
+    save_file(older, published / "model.safetensors")
+    (published / "config.json").write_text(model.config.read_text())
+    assert judge("torch", "field/load_architectures.py", saved, published.parent).endswith(f'{{"{name}": []}}\n')
+    assert ckpttool.verify(published, quick=True).findings == ()
+    ckpttool.convert(published, tmp_path / "dcp", "dcp")
+    require_same(read_by_torch(tmp_path / "dcp")["model"], model.memory)
+
+
 def test_a_real_fsdp_job_of_no_family_is_exported_and_resumed(tmp_path):
     judge("torch", "field/save_fsdp.py", folder := tmp_path / "case", "--model-type", "olmoe", "--dp", 2)
     job = Case(folder).checkpoint

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import ckpttool
 from ckpttool.mapping.classes.braces import braced, expanded
-from ckpttool.mapping.classes.table import classes_with
+from ckpttool.mapping.classes.expectations import Expected
+from ckpttool.mapping.classes.table import class_of, classes_with
 from tests.corpus import case
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -84,6 +85,16 @@ def test_the_names_of_older_releases_are_read(tmp_path):
         "model.bert.embeddings.LayerNorm.weight"
         in dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata
     )
+
+
+def test_any_one_of_the_tied_weights_is_enough():
+    kind, names = class_of({"model_type": "bart", "architectures": ["BartForConditionalGeneration"]}), {}
+    for name in (template.replace("#", "0") for template in kind.templates):
+        if not name.endswith(("shared.weight", "encoder.embed_tokens.weight", "lm_head.weight")):
+            names[name] = None
+    assert list(Expected(kind, {}, names).lacking()) == []
+    del names["model.decoder.embed_tokens.weight"]
+    assert "model.encoder.embed_tokens.weight" in Expected(kind, {}, names).lacking()
 
 
 def test_a_model_with_its_own_code_keeps_its_names_and_its_code(tmp_path):

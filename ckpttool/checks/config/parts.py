@@ -59,4 +59,5 @@ def _is_untied(model: Described) -> bool:
     said = [
         section["tie_word_embeddings"] for section in (model.config, model.text) if "tie_word_embeddings" in section
     ]
-    return not any(said) if said else bool(model.kind and not model.kind.is_tied_by_default)
+    kind = model.kind
+    return not any(said) if said else bool(kind and kind.is_named_by(model.config) and not kind.is_tied_by_default)

@@ -17,7 +17,7 @@ from ckpttool.formats.hf.translator import ShardSettings, folder_plan
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import HEAD, Model
 from ckpttool.mapping.classes.expectations import Expected
-from ckpttool.mapping.classes.forms import in_saved_form
+from ckpttool.mapping.classes.forms import in_saved_form, under_todays_names
 from ckpttool.mapping.classes.rules import Config
 from ckpttool.mapping.classes.table import ModelClass, class_name, native_class_of, one_of_each
 from ckpttool.mapping.hf_config import for_both_versions
@@ -59,7 +59,7 @@ def of_own_class(model: Model, request: Request) -> Plan:
         model = _without_outer_module(model, kind)
         kind = native_class_of(config, model.weights)
     if kind and kind.is_named_by(config):
-        config["architectures"] = [kind.name]
+        config["architectures"], model = [kind.name], under_todays_names(model, kind)
         notes = [*_remarks(model, kind, config), f"the tensors are named as transformers saves a {kind.name}"]
         model = in_saved_form(model, kind, config)
     elif kind and kind.fusions and not (kind.renames or kind.backbones) and kind.fits(model.weights):

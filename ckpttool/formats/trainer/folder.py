@@ -83,7 +83,7 @@ def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) 
     back_end, config = BACK_ENDS[request.to or ""], request.config
     like = TrainerSave.of(request.like) if request.like else None
     if not save.files:
-        config = config_of(model, family_of(model, request.catalog)) if model.architecture else config
+        config = config_of(model, family_of(model, request.catalog)) if model.architecture else model.config
         model = replace(under_target_names(model, request), architecture=None)
         request = replace(request, config=config)
     groups, scheduler, assumed = groups_and_scheduler(model, counters, save, like, not back_end.wraps_optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
@@ -14,7 +15,7 @@ from ckpttool.mapping.classes.braces import expanded
 from ckpttool.mapping.classes.rules import Config, filled, numbers_in, pattern_of, renamed_by, setting, template_of
 from ckpttool.mapping.classes.table import Expectations, ModelClass, one_of_each
 
-_ABSENT = object()
+_ABSENT, _EXPERT = object(), re.compile(r"\.experts\.\d+\.")
 _IMPLIED = ("head_dim", "num_key_value_heads")
 """A null for these stands for the usual value, and takes no tensor away."""
 
@@ -27,7 +28,8 @@ class Expected:
         self._expects = kind.expects if kind.expects and _covers(kind.expects, config) else Expectations()
         self._prefix = missing_prefix(kind, weights)
         self._weights = {self._prefix + name: weight for name, weight in weights.items()}
-        self._held = {name: self._in_memory(name) for name in self._weights}
+        in_memory = cache(self._in_memory)
+        self._held = {name: in_memory(_EXPERT.sub(".experts.0.", name)) for name in self._weights}
 
     @property
     def has_shapes(self) -> bool:
@@ -38,6 +40,7 @@ class Expected:
         return any("head_dim" in shape or not is_unusual for shape in self._expects.shapes)
 
     def _in_memory(self, name: str) -> list[str]:
+        name = self._kind.as_today(name)
         for fusion in self._kind.fusions:
             if match := next(filter(None, (pattern_of(own).fullmatch(name) for own in fusion.side(True))), None):
                 return [filled(own, match.groups()) for own in fusion.side(False)]
@@ -47,7 +50,7 @@ class Expected:
     def lacking(self) -> Iterator[str]:
         """Yields each tensor that is absent beside others of its group. A layer with unknown modules is not judged."""
         held = {name for names in self._held.values() for name in names}
-        for tie in self._kind.tied(self._config):
+        for tie in 2 * self._kind.tied(self._config):  # the first pass may only find the owner
             held |= set(tie) if held & set(tie) else set()
         known, modules = self._kind.templates, {own.rpartition(".")[0] for own in self._kind.templates}
         # Quantisation and older releases give a known module's tensors other names.
@@ -67,14 +70,15 @@ class Expected:
         by_template = {own: sizes[shape] for shape, names in shapes for own in expanded(names)}
         either_way = dict(self._kind.loads_either_way)
         for name, weight in self._weights.items():
-            template = template_of(name if self._kind.is_fused(name, saved=True) else self._held[name][0])
+            if (template := template_of(name)) not in by_template:
+                template = "" if self._kind.is_fused(name, saved=True) else template_of(self._held[name][0])
             wanted = other_shape(weight, by_template.get(template, ()))
             if wanted and not (template in either_way and sorted(wanted) == sorted(weight.shape)):
                 yield weight, wanted
 
     def layer_counts(self) -> Iterator[tuple[str, int, int]]:
         """Yields each stack of layers whose length is not the config's, with both lengths."""
-        layers = {_layer_of(name) for names in self._held.values() for name in names}
+        layers = set(map(_layer_of, {name for names in self._held.values() for name in names}))
         for stack, key in self._expects.layers.items():
             stored = sum(bool(pattern_of(f"{stack}.#").fullmatch(layer)) for layer in layers)
             if (said := size_of(key, self._config)) and stored != said:

@@ -21,7 +21,6 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.rules import Config, Fusion, filled, pattern_of, renamed_by, setting, template_of
 from ckpttool.mapping.classes.table import ModelClass, class_name, one_of_each
-from ckpttool.mapping.tables import usual_names
 from ckpttool.mapping.translate import renamed
 
 Group = tuple[Sequence[str], Sequence[str], Fusion | None]
@@ -31,7 +30,7 @@ Group = tuple[Sequence[str], Sequence[str], Fusion | None]
 def in_memory_form(model: Model, kind: ModelClass, config: Config) -> Model:
     """Takes what `from_pretrained` takes: also the names of older releases, and those without the outermost module."""
     prefix = missing_prefix(kind, model.weights)
-    model = renamed(model, lambda name: _as_today(name, prefix, kind))
+    model = under_todays_names(model, kind, prefix)
     model = _turned(_reformed(model, kind, config, to_saved=False), kind, config)
     if class_name(config) not in ("", kind.name):  # the same model with another head, or with none
         is_bare = class_name(config).endswith("Model") and not class_name(config).endswith("HeadModel")
@@ -54,10 +53,12 @@ def with_ties(model: Model, kind: ModelClass, config: Config) -> Model:
     return replace(model, tensors={**model.tensors, **by_key(weights.values())})
 
 
-def _as_today(name: str, prefix: str, kind: ModelClass) -> str:
-    newer = [name.removesuffix(old) + new for old, new in usual_names.OLDER_ENDINGS.items() if name.endswith(old)]
-    candidates = (start + own for own in (name, *newer) for start in (prefix, "")) if prefix or newer else ()
-    return next(filter(kind.knows, candidates), name)
+def under_todays_names(model: Model, kind: ModelClass, prefix: str = "") -> Model:
+    """A tensor keeps its name if another has the new one."""
+    weights = model.weights
+    older = {template_of(name) for name in one_of_each(weights) if kind.as_today(name, prefix) != name}
+    names = {name: kind.as_today(name, prefix) for name in weights if older and template_of(name) in older}
+    return renamed(model, {old: new for old, new in names.items() if new not in weights}) if names else model
 
 
 def in_saved_form(model: Model, kind: ModelClass, config: Config, keeps_ties: bool = False) -> Model:

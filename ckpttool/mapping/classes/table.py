@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from msgspec import Struct
 from ckpttool.mapping import tables
 from ckpttool.mapping.classes.braces import expanded
 from ckpttool.mapping.classes.rules import Config, Fusion, Rename, pattern_of, renamed_by, setting, template_of
+from ckpttool.mapping.tables import usual_names
 
 PATH = os.path.join(os.path.dirname(tables.__file__), "classes.jsonl")
 _TIE = "tie_word_embeddings"
@@ -93,11 +95,18 @@ class ModelClass(Struct, frozen=True, omit_defaults=True, dict=True):
     def knows(self, name: str) -> bool:
         return self.has(name, saved=False) or self.has(name, saved=True)
 
+    def as_today(self, name: str, prefix: str = "") -> str:
+        """Returns the known name, if there is one, for that of an older release or one that lacks `prefix`."""
+        newer = (re.sub(old, new, name, count=1) for old, new in usual_names.OLDER_SPELLINGS.items())
+        candidates = (start + own for own in chain([name], newer) for start in dict.fromkeys((prefix, "")))
+        return next(filter(self.knows, candidates), name)
+
     def count_known(self, names: Collection[str]) -> int:
         return sum(map(self.knows, one_of_each(names)))
 
     def fits(self, names: Collection[str]) -> bool:
-        return 2 * self.count_known(names) > len(one_of_each(names))
+        few = one_of_each(names)
+        return 2 * sum(self.knows(self.as_today(name)) for name in few) > len(few)
 
     def is_named_by(self, config: Config) -> bool:
         """Says whether a config is for this very class, with the backbones that were seen."""

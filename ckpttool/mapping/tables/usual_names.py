@@ -25,12 +25,17 @@ WITH_ROUTER_BIAS = {"topk_method": "noaux_tc", "use_expert_bias": True, "moe_rou
 """Each of these settings calls for one."""
 COMPUTED = re.compile(r"\.(inv_freq|attn\.(masked_)?bias|position_ids)$")
 """Buffers that older releases of transformers saved."""
-OLDER_ENDINGS = {
-    "LayerNorm.gamma": "LayerNorm.weight",
-    "LayerNorm.beta": "LayerNorm.bias",
-    ".weight_g": ".parametrizations.weight.original0",
-    ".weight_v": ".parametrizations.weight.original1",
+OLDER_SPELLINGS = {
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+    r"\.weight_g$": ".parametrizations.weight.original0",
+    r"\.weight_v$": ".parametrizations.weight.original1",
+    r"\b(vision|text)_model\.": "",
+    r"\.language_model\.": ".",
+    r"(?<=language_model\.)model\.": "",
+    r"^model\.": "model.language_model.",
 }
+"""What `from_pretrained` mends in the names of published files. A model that was built anew is never saved so."""
 
 SHAPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("any", "hidden")),
