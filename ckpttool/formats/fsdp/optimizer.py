@@ -79,7 +79,7 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
     ranks = _Ranks(saved, model)
     findings = [*ranks.disagreements(), *group_remarks(ranks.groups)]
     if not ranks.is_by_element():
-        return Optimizer(Packing.LIKE_WEIGHTS, {}, {}, None, (), {}, findings, (), list(ranks.set_aside()))
+        return Optimizer(Packing.LIKE_WEIGHTS, {}, {}, None, (), {}, findings, (), list(ranks.as_unknown()))
     packing, names, assumptions = ranks.named(order)
     if packing is not Packing.SLICED and (unequal := list(ranks.unequal_layouts(packing))):
         raise DamagedError(*findings, *unequal)
@@ -177,7 +177,7 @@ class _Ranks:
         """On one shard, use_orig_params leaves parameters their shapes."""
         return self._model.is_fsdp1 and not any(share.wrapper or len(share.shape) != 1 for share in self._moments)
 
-    def set_aside(self) -> Iterator[Unknown]:
+    def as_unknown(self) -> Iterator[Unknown]:
         """Each rank's own part of all state but the steps."""
         for rank, own in enumerate(self._saved.values()):
             for slot, fields in own["state"].items():

@@ -55,7 +55,7 @@ class StoredState:
 
         return not self.settings.get("use_muon") and all(starmap(fits, self.state.items()))
 
-    def set_aside(self, entries: Mapping[str, Any], reason: str) -> list[Unknown]:
+    def as_unknown(self, entries: Mapping[str, Any], reason: str) -> list[Unknown]:
         return [of_file(self.file, f"{self.label}.{key}", value, reason) for key, value in entries.items()]
 
 
@@ -101,7 +101,7 @@ class OptimizerState:
         arrays, scalars = {}, {}
         for key, value in stored.state.items():
             if not by_element and key not in (Role.MASTER, "step"):
-                self.unknown += stored.set_aside({key: value}, NOT_BY_ELEMENT)
+                self.unknown += stored.as_unknown({key: value}, NOT_BY_ELEMENT)
             elif not isinstance(value, Array):
                 scalars[key] = value
             elif key == "step" or not (value.shape or (scalar_parameter and key not in FOLLOW_THE_STEP)):

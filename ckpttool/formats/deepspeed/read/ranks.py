@@ -129,7 +129,7 @@ def _as_unknown(reading: Reading, saved: Saved, error: UnknownOrderError) -> Opt
         optimizer.unknown = [of_file(saved.file, number, state, reason) for number, state in enumerate(states)]
     else:
         for part in (part for by_rank in saved.partitions for part in by_rank):
-            optimizer.unknown += part.set_aside({Role.MASTER: part.master, **part.state}, reason)
+            optimizer.unknown += part.as_unknown({Role.MASTER: part.master, **part.state}, reason)
     return optimizer
 
 

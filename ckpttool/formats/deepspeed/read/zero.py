@@ -255,7 +255,7 @@ def _by_role(
             arrays.setdefault(role, []).append(array)
     own = {key for held in scalars for key in held if not _is_shared(key, scalars)}
     for part in by_rank:
-        optimizer.unknown += part.set_aside({k: v for k, v in part.state.items() if k in own}, OWN_SCALARS)
+        optimizer.unknown += part.as_unknown({k: v for k, v in part.state.items() if k in own}, OWN_SCALARS)
     return arrays, other_entries(scalars[0], own)
 
 
