@@ -11,7 +11,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.classes.forms import in_memory_form, with_ties
 from ckpttool.mapping.classes.order import is_from_version_4
 from ckpttool.mapping.classes.rules import Config
-from ckpttool.mapping.classes.table import native_class_of
+from ckpttool.mapping.classes.table import native_class_of, one_of_each
 from ckpttool.mapping.lora import as_in_memory, as_saved, has_lora
 from ckpttool.mapping.ties import tied_head
 from ckpttool.mapping.translate import renamed
@@ -21,7 +21,10 @@ def as_trained(model: Model, config: Config) -> Model:
     """Undoes what transformers 5 changes in the weights as it saves. The optimizer's state has its names already."""
     weights = model.weights
     kind = None if is_from_version_4(config) or has_lora(weights) else native_class_of(config, weights)
-    if kind is None or not kind.fits(weights) or (model.parameters and model.parameters.keys() <= weights.keys()):
+    if kind is None or not kind.fits(weights):
+        return model
+    changed = [name for name in one_of_each(weights) if not kind.has(name, False) and kind.knows(kind.as_today(name))]
+    if not changed or model.parameters.keys() & changed:  # the job held them as they are stored
         return model
     held = in_memory_form(Model(by_key(weights.values()), {}), kind, config)
     others = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.MODEL}

@@ -31,9 +31,8 @@ class Saved:
         self.memory, self.saved = load_file(folder / "memory.safetensors"), load_file(self.files / "model.safetensors")
         self.config = self.files / "config.json"
         held = {code(tensor) for tensor in self.saved.values()}
-        self.computed = {
-            name for name in self.facts.get("misloaded", self.memory) if code(self.memory[name]) not in held
-        }
+        suspects = self.memory.keys() & self.facts.get("misloaded", self.memory)
+        self.computed = {name for name in suspects if code(self.memory[name]) not in held}
 
     def require_files(self, folder):
         """A tied tensor may be there a second time."""

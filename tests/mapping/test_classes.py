@@ -131,6 +131,14 @@ def test_a_tied_head_is_left_out_only_if_it_equals_the_embedding(is_equal, tmp_p
     assert ("lm_head.weight" in made) != is_equal
 
 
+def test_a_class_without_rules_is_refused_by_name_but_for_a_copy(tmp_path):
+    source = folder(tmp_path / "in", SAVED, model_type="zamba2", num_hidden_layers=None)
+    with pytest.raises(ckpttool.UnsupportedError, match="Zamba2ForCausalLM cannot be converted"):
+        ckpttool.convert(source, tmp_path / "out", "dcp")
+    ckpttool.convert(source, tmp_path / "out", "hf")
+    assert weights_of(tmp_path / "out").keys() == SAVED.keys()
+
+
 def test_an_expert_that_is_lost_is_named(tmp_path):
     lost = "model.layers.0.mlp.experts.1.up_proj.weight"
     source = folder(tmp_path / "in", {name: weight for name, weight in SAVED.items() if name != lost})

@@ -55,7 +55,7 @@ def _as_held(model: Model, config: Config, is_saved: bool) -> Model:
     kind = native_class_of(config, model.weights)
     if kind and not is_saved:
         return model
-    if kind and (kind.fits(model.weights) or missing_prefix(kind, model.weights)):
+    if kind and (kind.refusal or kind.fits(model.weights) or missing_prefix(kind, model.weights)):
         model = in_memory_form(model, kind, config)
         note = f"the tensors are named as transformers holds a {class_name(config) or kind.name} in memory"
     else:

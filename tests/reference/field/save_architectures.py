@@ -258,7 +258,8 @@ def probes(model):
             vars(sections(config)[path + dot])[word] = not value if type(value) is bool else 2 * (value or 1)
             try:
                 config = type(config).from_dict(config.to_dict())
-                is_same = all(settings_of(config).get(own) == settings[own] for own in read)
+                probed = settings_of(config)
+                is_same = all(probed.get(own) == settings.get(own) for own in read if "._" not in f".{own}")
                 after = before if is_same else shapes(skeleton(kind, config))
                 changed = {name: after.get(name) for name in before | after if before.get(name) != after.get(name)}
                 results[key] = {"changed": changed, "names": list(after) if after.keys() - before.keys() else None}
