@@ -14,6 +14,7 @@ from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
 from ckpttool.mapping.catalog import Catalog, Family, Recognised
 from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form
+from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
 from ckpttool.mapping.classes.table import class_name, class_of, native_class_of
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
@@ -55,6 +56,7 @@ def _as_held(model: Model, config: Config, is_saved: bool) -> Model:
     kind = native_class_of(config, model.weights)
     if kind and not is_saved:
         return model
+    model = from_published(model, kind) if kind else model
     if kind and (kind.refusal or kind.fits(model.weights) or missing_prefix(kind, model.weights)):
         model = in_memory_form(model, kind, config)
         note = f"the tensors are named as transformers holds a {class_name(config) or kind.name} in memory"

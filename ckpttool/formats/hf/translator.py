@@ -65,11 +65,16 @@ def folder_plan(weights: Iterable[Tensor], config: Mapping[str, Any], request: R
         )
         config, notes = config_like(config, request.scheme), (*notes, *remarks)
     copies = (OutputFile.copy(name, file) for name, file in request.tokenizer_files.items())
-    files = [*weight_files(arrays, request), *copies, json_file(CONFIG, config)]
+    stem = "diffusion_pytorch_model" if is_diffusers(config) else "model"
+    files = [*weight_files(arrays, request, stem), *copies, json_file(CONFIG, config)]
     return Plan(files, outcomes={Part.STEP: Outcome(Fate.DROPPED)}, assumptions=notes)
 
 
-def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[OutputFile]:
+def is_diffusers(config: Mapping[str, Any]) -> bool:
+    return "_class_name" in config and "model_type" not in config
+
+
+def weight_files(arrays: Mapping[str, Array], request: Request, stem: str = "model") -> Iterator[OutputFile]:
     most = ShardSettings.decode(request.settings).shard_bytes
     shards: list[dict[str, Array]] = [{}]
     filled = 0
@@ -79,8 +84,8 @@ def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[Outp
             filled = 0
         shards[-1][name] = array
         filled += array.nbytes
-    numbered = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    file_names = numbered if len(shards) > 1 else ["model.safetensors"]
+    numbered = [f"{stem}-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    file_names = numbered if len(shards) > 1 else [f"{stem}.safetensors"]
     for file_name, shard in zip(file_names, shards, strict=True):
         yield OutputFile.of(file_name, safetensors_segments(shard, {"format": "pt"}))
     sizes = {
@@ -88,7 +93,7 @@ def weight_files(arrays: Mapping[str, Array], request: Request) -> Iterator[Outp
         "total_parameters": sum(a.size for a in arrays.values()),
     }
     weight_map = {name: file for file, shard in zip(file_names, shards, strict=True) for name in shard}
-    yield json_file("model.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
+    yield json_file(f"{stem}.safetensors.index.json", {"metadata": sizes, "weight_map": weight_map})
 
 
 def json_file(path: str, content: Mapping[str, Any]) -> OutputFile:

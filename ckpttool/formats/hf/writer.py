@@ -13,7 +13,7 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.own_names import beyond_the_table, model_from_names
-from ckpttool.formats.hf.translator import ShardSettings, folder_plan
+from ckpttool.formats.hf.translator import ShardSettings, folder_plan, is_diffusers
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import HEAD, Model
 from ckpttool.mapping.classes.expectations import Expected
@@ -48,7 +48,7 @@ def as_it_is(source: Checkpoint, request: Request) -> Plan:
 def of_own_class(model: Model, request: Request) -> Plan:
     """Writes a job's state dict as `save_pretrained` would. transformers also loads the names that it has in memory."""
     config = dict(model.config or {})
-    if not config.get("model_type"):
+    if not (config.get("model_type") or is_diffusers(config)):
         raise UsageError("the model's config has no model_type, so transformers could not load the folder")
     if name := class_name(config):
         config["architectures"] = [name]
@@ -102,6 +102,6 @@ def _plan(weights: Iterable[Tensor], config: Config, request: Request, notes: Se
     request.accept_only("a Hugging Face folder", options=(), settings=ShardSettings)
     request.refuse("a Hugging Face folder that keeps its names", "like", "family")
     config = for_both_versions(config)
-    if request.dtype:
+    if request.dtype and not is_diffusers(config):
         config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, request.dtype.name)
     return folder_plan(weights, config, request, notes)

@@ -1,8 +1,9 @@
 """Holds every model's names, as data.
 
-    families.yaml        the families that convert, and their names in transformers and torchtitan
+    families.yaml        the families that convert, and their names in transformers and in torchtitan's Llama
     megatron.yaml        their names in Megatron, and nanotron.yaml those in nanotron
     megatron_*.yaml      Megatron's own modules and arguments, whatever the family
+    torchtitan.yaml      torchtitan's other models, from their names to those of their Hugging Face files
     classes.jsonl        what each class of transformers holds and saves; written by scripts/learn_classes.py
     usual_names.py       what a name means in almost any model
 

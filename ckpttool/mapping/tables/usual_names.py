@@ -23,6 +23,19 @@ ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "router.classi
 ROUTER_BIAS = re.compile(r"(correction|expert|router|gate)[._]bias")
 WITH_ROUTER_BIAS = {"topk_method": "noaux_tc", "use_expert_bias": True, "moe_router_enable_expert_bias": True}
 """Each of these settings calls for one."""
+PUBLISHED_AS = {
+    "deepseek_v4": {
+        "model.": "",
+        "model.embed_tokens.": "embed.",
+        "model.layers.#.attn.norm.": "layers.#.attn.kv_norm.",
+        **{f"model.hc_head.hc_{part}.": f"hc_head_{part}." for part in ("fn", "base", "scale")},
+    },
+    "kimi_k25": {
+        "language_model.model.blocks.": "language_model.model.layers.",
+        "vision_tower.encoder.patch_embed.": "vision_tower.patch_embed.",
+    },
+}
+"""For a module as `save_pretrained` names it, its name in the model's published files."""
 COMPUTED = re.compile(r"\.(inv_freq|attn\.(masked_)?bias|position_ids)$")
 """Buffers that older releases of transformers saved."""
 OLDER_SPELLINGS = {

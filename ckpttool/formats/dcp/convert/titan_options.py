@@ -41,6 +41,7 @@ _NEW = TitanOptions(
     counts_tokens=True,
     groups_by_pattern=True,
 )
+RELEASES = {"0.2": _OLD, "0.4": _NEW}
 
 
 def titan_options(weights: Iterable[str]) -> TitanOptions:

@@ -11,22 +11,22 @@ import msgspec
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placement
 from ckpttool.formats.common.dcp_store.sharding import OPTIONS, MeshSettings, mesh_of, shard_weights
-from ckpttool.formats.common.neutral import STARTS_ANEW, require_family
+from ckpttool.formats.common.neutral import STARTS_ANEW
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
 from ckpttool.formats.dcp.convert.rekey import unfilled
 from ckpttool.formats.dcp.convert.template import TORCHTITAN, Template, template_of
-from ckpttool.formats.dcp.convert.titan_options import TitanOptions, titan_options
+from ckpttool.formats.dcp.convert.titan import into_titan, out_of_titan
+from ckpttool.formats.dcp.convert.titan_options import TitanOptions
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.dcp.write.assemble import Leaf, files_of_store, launch_settings
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
-from ckpttool.mapping.architecture import Model, dimensions_of
+from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
 from ckpttool.training.groups import Group, Grouping, optimized_names, scheduler_for, torch_groups, torch_state
 from ckpttool.training.settings import Count, Settings
@@ -53,7 +53,8 @@ counters_of = torch_counters
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
-    return model_from_names(Model(source.tensors, source.state.parameters), source.state.model_config, request)
+    stored, config = Model(source.tensors, source.state.parameters), source.state.model_config
+    return out_of_titan(stored, request.config or config, request) or model_from_names(stored, config, request)
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
@@ -62,17 +63,12 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft = Draft.of(request, request.to or "DCP", framework, OPTIONS, settings)
     mesh, template, like = mesh_of(request), TORCHTITAN if titan else Template(), draft.like(Native, "DCP")
     template = template_of(request.like, template) if request.like else template
-    draft.launch, naming = launch_settings(mesh, titan), None
+    draft.launch = launch_settings(mesh, titan)
     model = draft.masters_as_weights(model, "DCP")
-    if titan:
-        say = "" if like else "torchtitan's version, which decides the names,"
-        naming = f"torchtitan-{draft.settle('version', default='0.2', say=say)}"
-        draft.launch |= _titan_model(model, naming, request)
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else model.config
-    model = under_target_names(model, request, naming)
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
+    model, words = into_titan(model, draft) if titan else (under_target_names(model, request), None)
     draft.assumptions[:0] = model.assumptions
     sharding = shard_weights(model.weights, mesh, request, heads)
-    words = titan_options(model.weights) if titan else None
     values: dict[KeyPath, Any] = {}
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
@@ -126,23 +122,6 @@ def _data_position(draft: Draft[Settings], counters: Counters, template: Templat
         draft.launch |= words.batch_of(batch, counters.sequence_length) if words else {"global batch": batch}
     if words:
         draft.launch[words.excluded] = "dataloader"
-
-
-def _titan_model(model: Model, naming: str, request: Request) -> dict[str, Any]:
-    """Says what the job's model must be set to, since its checkpoint records none of it."""
-    architecture, size = require_family(model, "torchtitan"), dimensions_of(model)
-    unusual = sorted(size.features) + [architecture.activation] * (architecture.activation != "silu")
-    if architecture.heads * architecture.head_dim != size.hidden:
-        unusual.append("heads x head size other than the hidden size")
-    if size.tied and model.has_optimizer_state and naming.endswith("0.2") and not request.like:
-        unusual.append("a tied head (try --set version=0.4)")
-    if unusual:
-        raise UnsupportedError(f"torchtitan's Llama 3 cannot express this model: {', '.join(unusual)}")
-    return {
-        "model rope_theta": architecture.rope_theta,
-        "model rope scaling": dict(architecture.rope_scaling or {}) or "none (the default is Llama 3's)",
-        "model norm_eps": architecture.norm_eps,
-    } | ({"model weight tying": True} if size.tied else {})
 
 
 def leaf(path: KeyPath, content: Any, placement: Placement = EVERYWHERE) -> Leaf:
