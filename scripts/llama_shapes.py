@@ -10,8 +10,9 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import by_key
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Kind, Tensor
-from ckpttool.formats.common.neutral import Counters, Schedule
 from ckpttool.mapping.architecture import Architecture, Model
+from ckpttool.training.counters import Counters
+from ckpttool.training.schedules import Schedule
 
 STEP, BATCH, LENGTH, RATE = 1000, 3072, 8192, 8e-5
 

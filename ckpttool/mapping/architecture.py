@@ -1,31 +1,25 @@
-"""Describes a decoder-only language model in neutral terms: its settings, and its tensors under the neutral names."""
+"""Describes a language model in neutral terms: its settings, and its tensors under the neutral names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.limits import EXPERTS, LAYERS
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
+from ckpttool.mapping.blocks import ZERO_CENTRED, block_shown_by, blocks, template_of
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 LAYERS_PREFIX, ATTENTION, ROUTER = "model.layers.", "self_attn.", ".mlp.gate.weight"
 
-_FEATURES = {
-    "qkv_bias": r".*\.[qkv]_proj\.bias",
-    "o_bias": r".*\.o_proj\.bias",
-    "mlp_bias": r".*\.(gate|up|down)_proj\.bias",
-    "norm_bias": r".*norm\.bias",
-    "qk_norm": r".*\.[qk]_norm\.weight",
-    "positions": r"model\.embed_positions\.weight",
-    "experts": r".*\.experts\..*",
-    "shared_expert": r".*\.shared_expert\..*",
-    "shared_gate": r".*\.shared_expert_gate\.weight",
-}
+_YARN = {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0, "truncate": True}
+_LAYER = re.compile(r"(model|mtp)\.layers\.(\d+)\.(?:mlp\.experts\.(\d+)\.)?")
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,22 @@ class Architecture:
     """`bos_token_id`, `eos_token_id`, `pad_token_id`."""
     hf_config: Mapping[str, Any] | None = None
     """The `config.json` that all this came from, if it came from one."""
+    full_layers: tuple[int, ...] = ()
+    """Those that ignore the sliding window."""
+    blocks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The settings of each further block that the model's config or arguments call for."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Returns those of all blocks."""
+        return {key: value for own in self.blocks.values() for key, value in own.items()}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Returns the numbers that the shapes of blocks are made of. A list counts with its length."""
+        numbers = {key: len(v) if isinstance(v, list | tuple) else v for key, v in self.settings.items()}
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        return {key: number for key, number in numbers.items() if type(number) is int} | heads
 
 
 @dataclass(frozen=True)
@@ -70,13 +80,17 @@ class Model:
     no_family: str | UnsupportedError | None = None
     """Why such a model is of no family: a clause, or the error with which the family of its type turned it down."""
 
-    @property
+    @cached_property
     def weights(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self.tensors.values() if tensor.role == Role.MODEL}
 
     @property
     def has_optimizer_state(self) -> bool:
         return any(tensor.is_optimizer_state for tensor in self.tensors.values())
+
+    @cached_property
+    def _dimensions(self) -> Dimensions:
+        return _measure(self)
 
 
 @dataclass(frozen=True)
@@ -94,7 +108,12 @@ class Dimensions:
     dense_layers: tuple[int, ...]
     tied: bool
     features: frozenset[str]
-    """Those of `_FEATURES`, and `ungated`, `dense_layers`, `norm_topk`, `sliding_window` and `no_rope`."""
+    """The blocks that it has beside a Llama's."""
+    layer_blocks: Sequence[frozenset[str]] = ()
+    mtp_blocks: Sequence[frozenset[str]] = ()
+    """For each layer, the blocks that its tensors show, such as `attention` and `experts`."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """By the names in the table of blocks. The settings give some, and the tensors the rest."""
 
 
 def layers_at_interval(interval: int, layers: int) -> tuple[int, ...]:
@@ -102,38 +121,68 @@ def layers_at_interval(interval: int, layers: int) -> tuple[int, ...]:
     return tuple(range(max(interval, 0) - 1, LAYERS.check(layers, "the model's config"), interval))
 
 
+def whole_scaling(scaling: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns a RoPE scaling with the values that transformers gives the keys of YaRN that are left out."""
+    own = {key: value for key, value in (scaling or {}).items() if value is not None and key != "type"}
+    return {**_YARN, **own} if own.get("rope_type") == "yarn" else own
+
+
 def dimensions_of(model: Model) -> Dimensions:
     """Measures a model that has the neutral names."""
+    return model._dimensions
+
+
+def _measure(model: Model) -> Dimensions:
     weights, architecture = model.weights, model.architecture
     assert architecture is not None
+    shapes: dict[str, Shape] = {}
+    shown: dict[str, dict[int, set[str]]] = {"model": {}, "mtp": {}}
+    experts = 0
+    for name, weight in weights.items():
+        shapes.setdefault(template := template_of(name), weight.shape)
+        if found := _LAYER.match(name):
+            shown[found[1]].setdefault(int(found[2]), set()).add(block_shown_by(template) or "")
+            experts = max(experts, int(found[3] or -1) + 1)
+    layers, mtp = (
+        [
+            frozenset(own.get(layer, ())) - {"", "mtp"}
+            for layer in range(LAYERS.check(max(own, default=-1) + 1, "the model"))
+        ]
+        for own in shown.values()
+    )
+    EXPERTS.check(max(len(layers), 1) * experts, "the model")
 
-    def numbers(pattern: str) -> list[int]:
-        return sorted({int(match[1]) for name in weights if (match := re.fullmatch(pattern, name))})
-
-    def width(part: str) -> int | None:
-        return next((t.shape[0] for name, t in weights.items() if name.endswith(f".{part}.up_proj.weight")), None)
-
-    dense, experts = numbers(r"model\.layers\.(\d+)\.mlp\.up_proj\.weight"), numbers(r".*\.experts\.(\d+)\..*")
-    features = {feature for feature, pattern in _FEATURES.items() if any(map(re.compile(pattern).fullmatch, weights))}
-    settings = {
-        "ungated": not any(name.endswith(".gate_proj.weight") for name in weights),
+    sizes = architecture.sizes | {"num_experts": experts, "mtp_layers": len(mtp)}
+    for block in blocks().values():
+        for template, lengths in block.tensors.items():
+            for length, found_length in zip(lengths, shapes.get(template, ()), strict=False):
+                sizes.setdefault(str(length), found_length)
+    dense = tuple(layer for layer, own in enumerate(layers) if "mlp" in own)
+    features = {name for name in map(block_shown_by, shapes) if name and not blocks()[name].usual}
+    implied = {
+        "mtp": mtp,
+        "ungated": not any(template.endswith(".gate_proj.weight") for template in shapes),
         "dense_layers": dense and experts,
-        "norm_topk": architecture.norm_topk and experts,
+        "norm_topk": architecture.norm_topk,
         "sliding_window": architecture.sliding_window,
+        "mixed_windows": architecture.sliding_window and architecture.full_layers,
         "no_rope": architecture.no_rope_layers,
+        **{name: name != ZERO_CENTRED for name in architecture.blocks if not blocks()[name].tensors},
     }
+    features |= {name for name, there in implied.items() if there and blocks()[name].base in (None, *features)}
     rows, hidden = weights[EMBEDDING].shape
-    layers = LAYERS.check(max(numbers(r"model\.layers\.(\d+)\..*"), default=-1) + 1, "the model")
-    EXPERTS.check(max(layers, 1) * (max(experts, default=-1) + 1), "the model")
     return Dimensions(
-        layers=layers,
+        layers=len(layers),
         hidden=hidden,
         rows=rows,
-        intermediate=width("mlp"),
-        experts=max(experts, default=-1) + 1,
-        expert_intermediate=width("experts.0"),
-        shared_intermediate=width("shared_expert"),
-        dense_layers=tuple(dense),
+        intermediate=sizes.get("intermediate_size"),
+        experts=experts,
+        expert_intermediate=sizes.get("moe_intermediate_size"),
+        shared_intermediate=sizes.get("shared_expert_intermediate_size"),
+        dense_layers=dense,
         tied=HEAD in weights and weights[HEAD].alias_of is not None,
-        features=frozenset(features | {feature for feature, there in settings.items() if there}),
+        features=frozenset(features),
+        layer_blocks=layers,
+        mtp_blocks=mtp,
+        sizes=sizes,
     )

@@ -2,49 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ckpttool.containers.text import read_yaml
 from ckpttool.containers.typed import typed
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import UsageError
-from ckpttool.mapping.naming import Fields, Naming, Rule
+from ckpttool.mapping.blocks import LAYER
+from ckpttool.mapping.family import Family
+from ckpttool.mapping.family_names import family_naming
+from ckpttool.mapping.naming import Fields, Naming, Rule, in_layers
 from ckpttool.mapping.tables import table
 from ckpttool.mapping.wrappers import unwrapped
 
 T = TypeVar("T")
 _DEEPEST_PREFIX = 3
-
-
-class Family(Struct, frozen=True, forbid_unknown_fields=True):
-    """A family is one `model_type` of transformers."""
-
-    name: str
-    model_class: str = field(name="class")
-    saved: str = "hf"
-    """The naming of its files."""
-    in_memory: str | None = None
-    """The naming of its state dict, if that is another."""
-    has: tuple[str, ...] = ()
-    may_have: tuple[str, ...] = ()
-    switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Config keys, and the features that each turns on together."""
-    keys: Mapping[str, str | None] = field(default_factory=dict)
-    """Its own word for a config key of Llama's; None if it has no such key."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    """What a key that is left out means, by Llama's word for it."""
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    """Config keys for which only one value can be expressed."""
-
-    def expresses(self, features: Collection[str]) -> bool:
-        switched = {feature for group in self.switches.values() if set(group) <= set(features) for feature in group}
-        return set(self.has) <= set(features) <= {*self.has, *self.may_have, *switched}
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -85,6 +64,15 @@ class Recognised:
 class Catalog:
     namings: Mapping[str, Naming]
     families: Mapping[str, Family]
+    _made: dict[tuple[str, bool], Naming] = dataclasses.field(default_factory=dict)
+
+    def naming_of(self, family: Family, in_memory: bool = False) -> Naming:
+        """Returns the naming of a family's files, or of its state dict."""
+        if not family.blocks:
+            return self.namings[(in_memory and family.in_memory) or family.saved]
+        if (family.name, in_memory) not in self._made:
+            self._made[family.name, in_memory] = family_naming(family, in_memory)
+        return self._made[family.name, in_memory]
 
     def extended(self, source: Source) -> Catalog:
         """Adds the namings and families of a YAML file, which take precedence."""
@@ -95,15 +83,31 @@ class Catalog:
 
         file, namings, families = decoded(read_yaml(source), _File), dict(self.namings), dict(self.families)
         for name, entry in file.namings.items():
-            namings[name] = decoded({**entry, "name": name, "rules": list(_rules(entry.get("rules")))}, Naming, name)
+            fields = {**entry, "name": name, "rules": list(_rules(entry.get("rules")))}
+            layers, mtp_layers = str(fields.pop("layers", LAYER)), fields.pop("mtp_layers", None)
+            naming = decoded(fields, Naming, name)
+            try:
+                rules = tuple(in_layers(naming.rules, layers, mtp_layers and str(mtp_layers)))
+            except ValueError as error:
+                raise UsageError(f"{source.path} is not a valid family file: in {name}, {error}") from None
+            namings[name] = structs.replace(naming, rules=rules)
         for name, entry in file.families.items():
-            family = families[name] = decoded({**entry, "name": name}, Family, name)
-            for missing in {family.saved, family.in_memory or family.saved} - namings.keys():
+            fields = {**entry, "name": name, "rules": list(_rules(entry.get("rules", [])))}
+            family = families[name] = decoded(fields, Family, name)
+            for missing in () if family.blocks else {family.saved, family.in_memory or family.saved} - namings.keys():
                 raise UsageError(f"{source.path} is not a valid family file: {name} uses the unknown naming {missing}")
         return Catalog(namings, families)
 
-    def recognise(self, names: Collection[str]) -> Recognised | None:
-        """Returns the table that most of these weights' names follow, if more than half do."""
+    def recognise(self, names: Collection[str], family: Family | None = None) -> Recognised | None:
+        """Returns the table that most of these weights' names follow, if more than half do.
+
+        A `family` that lists its blocks may give transformers' usual names other meanings, so its own take their place.
+        """
+        namings = list(self.namings.values())
+        if family and family.blocks:
+            usual = {name for other in self.families.values() for name in (other.saved, other.in_memory)}
+            own = [self.naming_of(family, in_memory) for in_memory in (True, False)]
+            namings = [*own, *(naming for naming in namings if naming.name not in usual)]
         shapes = Counter(".".join("0" if part.isdecimal() else part for part in unwrapped(n).split(".")) for n in names)
         prefixes = {
             "".join(f"{part}." for part in n.split(".")[:depth]) for n in shapes for depth in range(_DEEPEST_PREFIX + 1)
@@ -116,7 +120,7 @@ class Catalog:
             bare = ((name.removeprefix(found.prefix), count) for name, count in shapes.items())
             return sum(count for name, count in bare if found.naming.match(name) or found.naming.is_rebuilt(name))
 
-        candidates = (Recognised(naming, p) for p in sorted(prefixes, key=len) for naming in self.namings.values())
+        candidates = (Recognised(naming, p) for p in sorted(prefixes, key=len) for naming in namings)
         best = max(candidates, key=known, default=None)
         return best if best and 2 * known(best) > len(names) else None
 
@@ -127,5 +131,6 @@ def shipped(name: str) -> Catalog:
     return Catalog({}, {}).extended(table(name))
 
 
+@cache
 def builtin() -> Catalog:
-    return shipped("families")
+    return shipped("families").extended(table("frontier"))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
-from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Dimensions, Model, dimensions_of
+from ckpttool.core.limits import LAYERS
+from ckpttool.mapping.architecture import EMBEDDING, Dimensions, Model, dimensions_of
+from ckpttool.mapping.blocks import LAYER, MTP_LAYER, Block, blocks, measured, tensors_of
 
 
 def require_complete(model: Model) -> None:
@@ -16,10 +18,10 @@ def require_complete(model: Model) -> None:
     if EMBEDDING not in weights or len(weights[EMBEDDING].shape) != 2:
         raise UnsupportedError(f"the model lacks {EMBEDDING}, so it is no language model of a known family")
     size = dimensions_of(model)
-    expected = dict(_expected(architecture, size))
+    expected = dict(_expected(size))
     if missing := [name for name in expected if name not in weights]:
         raise UnsupportedError(f"the model lacks {some_of(missing)}")
-    if surplus := sorted(weights.keys() - expected.keys() - {"model.embed_positions.weight"}):
+    if surplus := sorted(weights.keys() - expected.keys()):
         raise UnsupportedError(f"no known model family has a place for {some_of(surplus)}")
     for name, shape in expected.items():
         if weights[name].shape != shape:
@@ -29,38 +31,30 @@ def require_complete(model: Model) -> None:
         raise UsageError(f"the vocabulary is said to be {architecture.vocab}, and the embedding has {size.rows} rows")
 
 
-def _expected(architecture: Architecture, size: Dimensions) -> Iterator[tuple[str, Shape]]:
-    features, hidden = size.features, size.hidden
+def _expected(size: Dimensions) -> Iterator[tuple[str, Shape]]:
+    used = {name: block for name, block in blocks().items() if block.usual or name in size.features}
+    shapes = {
+        name: [(t, tuple(measured(n, size.sizes) or 0 for n in shape)) for t, shape in tensors_of(block, size.features)]
+        for name, block in used.items()
+    }
+    for name, block in used.items():
+        count = LAYERS.check(size.sizes.get(block.count or "", 1), "the model")
+        outside = ((template, shape) for template, shape in shapes[name] if not template.startswith("~"))
+        yield from ((template.format(layer=layer), shape) for template, shape in outside for layer in range(count))
+    stacks = {LAYER: size.layer_blocks or [frozenset()], MTP_LAYER: size.mtp_blocks}
+    for stack, layers in stacks.items():
+        for layer, shown in enumerate(layers):
+            prefix, placed = stack.format(layer=layer), _placed(shown, used, "single_blocks" in size.features)
+            for name in (n for n, block in used.items() if (n if block.place else block.base) in (None, *placed)):
+                for template, shape in (pair for pair in shapes[name] if pair[0].startswith("~")):
+                    experts = range(size.experts or 1) if "{expert}" in template else [0]
+                    yield from ((prefix + template[1:].format(expert=expert), shape) for expert in experts)
 
-    def module(name: str, shape: Shape, bias: str = "") -> Iterator[tuple[str, Shape]]:
-        yield f"{name}.weight", shape
-        if bias in features:
-            yield f"{name}.bias", shape[:1]
 
-    def mlp(name: str, width: int | None) -> Iterator[tuple[str, Shape]]:
-        for part in ("up_proj",) if "ungated" in features else ("gate_proj", "up_proj"):
-            yield from module(f"{name}.{part}", (width or 0, hidden), "mlp_bias")
-        yield from module(f"{name}.down_proj", (hidden, width or 0), "mlp_bias")
-
-    yield from dict.fromkeys((EMBEDDING, HEAD), (size.rows, hidden)).items()
-    yield from module("model.norm", (hidden,), "norm_bias")
-    queries, keys = (heads * architecture.head_dim for heads in (architecture.heads, architecture.kv_heads))
-    for index in range(max(size.layers, 1)):
-        layer = f"model.layers.{index}"
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            yield from module(f"{layer}.{norm}", (hidden,), "norm_bias")
-        for part, rows in (("q", queries), ("k", keys), ("v", keys)):
-            yield from module(f"{layer}.self_attn.{part}_proj", (rows, hidden), "qkv_bias")
-        yield from module(f"{layer}.self_attn.o_proj", (hidden, queries), "o_bias")
-        for part in "qk" if "qk_norm" in features else "":
-            yield from module(f"{layer}.self_attn.{part}_norm", (architecture.head_dim,), "norm_bias")
-        if index in size.dense_layers or not size.experts:
-            yield from mlp(f"{layer}.mlp", size.intermediate)
-            continue
-        yield from module(f"{layer}.mlp.gate", (size.experts, hidden))
-        for expert in range(size.experts):
-            yield from mlp(f"{layer}.mlp.experts.{expert}", size.expert_intermediate)
-        if "shared_expert" in features:
-            yield from mlp(f"{layer}.mlp.shared_expert", size.shared_intermediate)
-        if "shared_gate" in features:
-            yield from module(f"{layer}.mlp.shared_expert_gate", (1, hidden))
+def _placed(shown: Collection[str], used: dict[str, Block], is_single: bool) -> list[str]:
+    """Returns a layer's block for each place: the one that its tensors show, or else the model's least usual."""
+    placed = []
+    for place in ("mixer", "mlp"):
+        choices = [name for name, block in used.items() if block.place == place]
+        placed += [name for name in choices if name in shown][:1] or ([] if is_single else choices[-1:])
+    return (placed[:1] or ["attention"]) if is_single else placed

@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Architecture, Model, dimensions_of
+from ckpttool.mapping.blocks import in_words
+from ckpttool.mapping.centring import recentred, shifted, with_centring
 from ckpttool.mapping.completeness import require_complete
-from ckpttool.mapping.naming import Fields, Naming, Rule, pattern_of, rope_reordered
+from ckpttool.mapping.mtp import MTP_KEY, is_of_mtp, mtp_after, mtp_apart
+from ckpttool.mapping.naming import Fields, Naming, Rule, outline_of, outlines, pattern_of, rope_reordered
 
 _ROTATED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 
@@ -34,13 +39,18 @@ def to_neutral(stored: Model, naming: Naming, architecture: Architecture, flags:
 
     A model with no head gets one that is tied to its embedding. Tensors under `extra/` are passed on as they are.
     """
+    if naming.zero_centred is not None:
+        architecture = with_centring(architecture, naming.zero_centred)
+    flags = {*flags, *architecture.blocks}
+    stored = renamed(stored, mtp_apart(stored.weights)) if naming.mtp_after_layers else stored
     own = {t.name for t in stored.tensors.values() if t.role != Role.EXTRA}
     rebuilt = sorted(filter(naming.is_rebuilt, own))
-    matches = {name: naming.match(name, flags) for name in own.difference(rebuilt)}
+    copies = sorted(name for template in naming.copies for name in filter(pattern_of(template).fullmatch, own))
+    matches = {name: naming.match(name, flags) for name in own.difference(rebuilt, copies)}
     if unknown := sorted(name for name, match in matches.items() if match is None):
         raise UnsupportedError(f"no known model family has a place for {some_of(unknown)}")
 
-    tensors, parameters = [], {}
+    tensors, parameters, shifts = [], {}, {}
     for tensor in stored.tensors.values():
         if tensor.role == Role.EXTRA:
             tensors.append(tensor)
@@ -48,14 +58,17 @@ def to_neutral(stored: Model, naming: Naming, architecture: Architecture, flags:
             for name, array in _parts(tensor, *match, architecture, stored):
                 array = _rope(name, array, architecture, to_interleaved=False) if naming.interleaved_rope else array
                 tensors.append(Tensor(tensor.role, name, array, tensor.kind, recast=tensor.recast))
+                if match[0].shift:
+                    shifts[name] = -match[0].shift
                 if tensor.name in stored.parameters:
                     parameters[name] = stored.parameters[tensor.name]
     neutral = by_key(tensors)
     _tie_head(neutral, [w for w in stored.weights.values() if w.alias_of], naming, flags)
     left_out = (f"the model computes {some_of(rebuilt, 2)} by itself, so that is left out",) if rebuilt else ()
-    model = Model(neutral, parameters, architecture, (*stored.assumptions, *left_out))
+    shared = (f"MTP layers share the model's embedding and head, so {some_of(copies, 2)} are left out",) * bool(copies)
+    model = Model(neutral, parameters, architecture, (*stored.assumptions, *left_out, *shared))
     require_complete(model)
-    return model
+    return shifted(model, shifts, widen=False)
 
 
 def _parts(
@@ -68,7 +81,7 @@ def _parts(
         raise UnsupportedError(f"{tensor.key} does not have the shape of a weight, so it cannot follow one")
     try:
         return list(rule.take_apart(tensor.array, fields, architecture))
-    except (ValueError, IndexError) as error:
+    except (ValueError, LookupError, ZeroDivisionError) as error:
         heads = f"{architecture.heads} heads and {architecture.kv_heads} KV heads of size {architecture.head_dim}"
         raise UsageError(f"{tensor.key} has the shape {list(tensor.shape)}, which does not fit {heads}") from error
 
@@ -76,6 +89,8 @@ def _parts(
 def _rope(name: str, array: Array, architecture: Architecture, to_interleaved: bool) -> Array:
     if not _ROTATED.fullmatch(name):
         return array
+    if "partial_rope" in architecture.blocks:
+        raise UnsupportedError(f"the rows of {name} cannot be reordered for RoPE on a part of each head")
     if architecture.head_dim % 2 or array.shape[0] % architecture.head_dim:
         raise UsageError(
             f"{name} has {array.shape[0]} rows, which are not rotary heads of size {architecture.head_dim}"
@@ -101,12 +116,19 @@ def _tie_head(neutral: dict[str, Tensor], aliases: Sequence[Tensor], naming: Nam
 
 def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with_tied_head: bool = True) -> Model:
     """Returns the model under a framework's names, in module order. Refuses a tensor that has no place there."""
-    architecture = model.architecture
+    model = model if naming.zero_centred is None else recentred(model, naming.zero_centred)
+    architecture, size = model.architecture, dimensions_of(model)
     assert architecture is not None
+    flags = {*flags, *size.features, *architecture.blocks}
     weights = {name: w for name, w in model.weights.items() if with_tied_head or w.alias_of is None}
-    targets = dict(_targets(weights, naming, flags, dimensions_of(model).experts))
-    if homeless := weights.keys() - {part for _, parts in targets.values() for part in parts}:
-        raise UnsupportedError(f"the {naming.name} model has no place for {some_of(sorted(homeless))}")
+    targets = dict(_targets(weights, naming, flags, size.experts))
+    if homeless := sorted(weights.keys() - {part for _, parts in targets.values() for part in parts}):
+        remedy = f"; --set {MTP_KEY}=false leaves the MTP layers out" * all(map(is_of_mtp, homeless))
+        raise UnsupportedError(f"the {naming.name} model has no place for {some_of(homeless)}{remedy}")
+    if naming.only is not None and (beyond := size.features - set(naming.only)):
+        raise UnsupportedError(f"the {naming.name} model cannot have {in_words(beyond)}")
+    shifts = {part: rule.shift for rule, parts in targets.values() if rule.shift for part in parts}
+    model = shifted(model, shifts, widen=True)
     stored_as = {parts[0]: name for name, (_, parts) in targets.items()}
 
     tensors: dict[str, Tensor] = {}
@@ -124,16 +146,23 @@ def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with
                 tensors[tensor.key] = replace(tensor, alias_of=stored_as.get(parts[0].alias_of or ""))
             if states[0] is not None:
                 parameters[name] = states[0]
-    return Model(tensors, parameters, architecture, model.assumptions)
+    for template, original in naming.copies.items():
+        names = (template.format(layer=layer) for layer in range(len(size.mtp_blocks)))
+        tensors |= by_key(replace(model.weights[original], name=name, alias_of=None) for name in names)
+    stored = Model(tensors, parameters, architecture, model.assumptions)
+    return renamed(stored, partial(mtp_after, size.layers)) if naming.mtp_after_layers else stored
 
 
 def _targets(
     names: Collection[str], naming: Naming, flags: Collection[str], experts: int
 ) -> Iterator[tuple[str, tuple[Rule, list[str]]]]:
     """Yields each stored name, with its rule and its parts. The first rule whose parts are all there takes them."""
-    free = set(names)
+    free, by_outline = set(names), grouped(names, outline_of)
     for rule in naming.rules_for(flags):
-        for match in filter(None, map(pattern_of(rule.parts[0]).fullmatch, names)):
+        # Experts that are stacked are all found through the first.
+        first = rule.parts[0].replace("{expert}", "0") if rule.stacks_experts else rule.parts[0]
+        candidates = (name for outline in outlines(first) for name in by_outline.get(outline, ()))
+        for match in filter(None, map(pattern_of(first).fullmatch, candidates)):
             parts = rule.part_names(match.groupdict(), experts)
             if free.issuperset(parts):
                 free.difference_update(parts)

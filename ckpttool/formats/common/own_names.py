@@ -11,14 +11,16 @@ from ckpttool.engine.fetch import same_bits
 from ckpttool.formats.common.neutral import NO_MODEL, target_rows, with_rows
 from ckpttool.formats.plan import Request, one_sided
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
-from ckpttool.mapping.catalog import Catalog, Family, Recognised
+from ckpttool.mapping.catalog import Catalog, Recognised
 from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form
 from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
 from ckpttool.mapping.classes.table import class_name, class_of, native_class_of
+from ckpttool.mapping.family import Family
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
+from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 
@@ -42,7 +44,7 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
     why: str | UnsupportedError = "the tensors' names follow no known table"
     if (family := family_named(config, request.catalog)) is None:
         why = f"{config['model_type']} is no known family"
-    elif found := request.catalog.recognise(stored.weights):
+    elif (found := request.catalog.recognise(stored.weights, family)) and _needs_family(family, found, request):
         try:
             return _of_family(stored, config, family, found)
         except UnsupportedError as error:
@@ -85,6 +87,13 @@ def _of_family(stored: Model, config: Config, family: Family, found: Recognised)
     return _tied_as_configured(model, bool(setting(config, family, "tie_word_embeddings")), head_is_stored)
 
 
+def _needs_family(family: Family, found: Recognised, request: Request) -> bool:
+    """Among transformers' own files and state dicts, a family that lists its blocks goes by the table of classes."""
+    if not family.blocks or found.naming.name != family.name or MTP_KEY in request.settings:
+        return True
+    return request.to in ("megatron", "nanotron", "torchtitan") if request.to else request.config is not None
+
+
 def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> Model:
     """A head is never dropped, or made up, on the config's word alone."""
     head, embedding = model.weights[HEAD], model.weights[EMBEDDING]
@@ -102,11 +111,13 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
 def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
     """Returns the target job's state dict: that of `--like`, or else of transformers' class for the family."""
     like = request.like.role(Role.MODEL) if request.like else {}
-    found = request.catalog.recognise(like) if model.architecture and like else None
+    found = (
+        request.catalog.recognise(like, _with_blocks(model, request.catalog)) if model.architecture and like else None
+    )
     if model.architecture is not None:
         rows = (like[name].shape[0] for name in like if found and found.holds(name, EMBEDDING))
         model = with_rows(model, next(rows, 0) or target_rows(model, request), request)
-        table = found.naming if found else request.catalog.namings[naming or _in_memory(model, request.catalog)]
+        table = found.naming if found else _in_memory(model, request.catalog, naming)
         model = from_neutral(model, table)
     if not like:
         return model
@@ -130,6 +141,10 @@ def under_target_names(model: Model, request: Request, naming: str | None = None
     return replace(model, tensors={weights[name].key: weights[name] for name in like} | dict(model.tensors))
 
 
-def _in_memory(model: Model, catalog: Catalog) -> str:
-    family = family_of(model, catalog)
-    return family.in_memory or family.saved
+def _with_blocks(model: Model, catalog: Catalog) -> Family | None:
+    """Returns the model's family if it matters to the names, as it does for a block with settings."""
+    return family_of(model, catalog) if model.architecture and model.architecture.blocks else None
+
+
+def _in_memory(model: Model, catalog: Catalog, naming: str | None) -> Naming:
+    return catalog.namings[naming] if naming else catalog.naming_of(family_of(model, catalog), in_memory=True)

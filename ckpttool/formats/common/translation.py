@@ -11,15 +11,19 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import number
-from ckpttool.formats.common.neutral import Translator
+from ckpttool.formats.common.neutral import Translator, require_family
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
-from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model
+from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, whole_scaling
+from ckpttool.mapping.blocks import ZERO_CENTRED, blocks
 from ckpttool.mapping.hf_config import given_architecture
+from ckpttool.mapping.mtp import MTP_KEY, without_mtp
 from ckpttool.training.counters import Counters
 from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW
+from ckpttool.training.settings import Settings
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
-_COMPUTATION = ("activation", "rope_scaling", "no_rope_layers", "sliding_window", "experts_per_token", "norm_topk")
+_COMPUTATION = ("activation", "no_rope_layers", "sliding_window", "full_layers", "experts_per_token", "norm_topk")
 _OWN_LOADER = "the source's dataloader state means nothing to another framework"
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
@@ -43,8 +47,20 @@ def _completed(own: Architecture, rows: int, request: Request) -> Architecture:
     lacking = {name: getattr(given, name) for name in _MAY_LACK if not getattr(own, name)}
     completed = replace(own, **lacking, vocab=given.vocab or own.vocab)
     # Only a config that computes what the run computed may stand for it, and so name its family.
-    same = all(getattr(completed, name) == getattr(given, name) for name in _COMPUTATION)
-    return replace(completed, hf_config=given.hf_config) if same else completed
+    names = _COMPUTATION if completed.experts_per_token or not given.blocks else _COMPUTATION[:-2]
+    same = all(getattr(completed, name) == getattr(given, name) for name in names)
+    return replace(completed, hf_config=given.hf_config) if same and _same_blocks(completed, given) else completed
+
+
+def _same_blocks(own: Architecture, given: Architecture) -> bool:
+    """The tensors show the sizes of the blocks that have any, and the centring of norms is converted."""
+    told = own.blocks.keys() ^ given.blocks.keys()
+    differing = (blocks()[name] for name in told if name != ZERO_CENTRED and not blocks()[name].tensors)
+    return (
+        not any(block.base is None or own.experts_per_token for block in differing)
+        and all(given.settings.get(key, value) == value for key, value in own.settings.items() if value is not None)
+        and whole_scaling(own.rope_scaling) == whole_scaling(given.rope_scaling)
+    )
 
 
 def require_understood(source: Checkpoint, same_format: bool) -> None:
@@ -76,6 +92,8 @@ def translated(
             raise UnsupportedError(f"{target} has no place for {some_of(extras)}; --allow-loss all drops them")
         kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
+    if MTP_KEY in request.settings:
+        model, request = _with_mtp_as_asked(model, request)
     counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
     plan = lay_out(model, counters, request)
 
@@ -90,6 +108,17 @@ def translated(
         outcomes |= {Part.DATA: Outcome(Fate.DROPPED, _OWN_LOADER)} if source.state.has_dataloader else {}
     assumptions = (*source.assumptions, *model.assumptions, *plan.assumptions)
     return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
+
+
+class _Layers(Settings, frozen=True):
+    mtp: bool | None = None
+
+
+def _with_mtp_as_asked(model: Model, request: Request) -> tuple[Model, Request]:
+    """Obeys `--set mtp`, which every target of a translation takes."""
+    require_family(model, f"--set {MTP_KEY}")
+    rest = replace(request, settings=other_entries(request.settings, [MTP_KEY]))
+    return model if _Layers.decode(request.settings).mtp else without_mtp(model), rest
 
 
 def with_untranslated(plan: Plan, source: Checkpoint, carried: tuple[str, ...] = ()) -> Plan:

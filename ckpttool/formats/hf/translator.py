@@ -45,8 +45,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     rows = architecture.vocab or stored_rows
     model = with_rows(model, rows, request)
     family = family_of(model, request.catalog)
-    stored = from_neutral(model, request.catalog.namings[family.saved], with_tied_head=False)
-    config, assumptions = config_of(model, family), [*model.assumptions, f"the model is a {family.model_class}"]
+    stored = from_neutral(model, request.catalog.naming_of(family), with_tied_head=False)
+    config, assumptions = config_of(model, family), [*stored.assumptions, f"the model is a {family.model_class}"]
     if "eos_token_id" not in config:
         assumptions.append("no eos_token_id is recorded, so that of the class or of generation_config.json applies")
     whole = folder_plan(stored.weights.values(), config, request, assumptions)

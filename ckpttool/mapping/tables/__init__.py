@@ -1,6 +1,8 @@
 """Holds every model's names, as data.
 
     families.yaml        the families that convert, and their names in transformers and in torchtitan's Llama
+    blocks.yaml          the blocks that models are made of, under their neutral names
+    frontier.yaml        the families that list their blocks
     megatron.yaml        their names in Megatron, and nanotron.yaml those in nanotron
     megatron_*.yaml      Megatron's own modules and arguments, whatever the family
     torchtitan.yaml      torchtitan's other models, from their names to those of their Hugging Face files

@@ -42,7 +42,101 @@ off_flags:
   bias_gelu_fusion: --no-bias-gelu-fusion
   moe_grouped_gemm: --no-moe-grouped-gemm
   accumulate_allreduce_grads_in_fp32: --grad-reduce-in-bf16
+  yarn_correction_range_round_to_int: --no-yarn-correction-range-round-to-int
+  bias_dropout_fusion: --no-bias-dropout-fusion
+  apply_rope_fusion: --no-rope-fusion
 without_on_flag: [add_bias_linear, add_position_embedding, bias_gelu_fusion]
+other_flags: {layernorm_zero_centered_gamma: --apply-layernorm-1p}
+# Only a config has these, or only the parser.
+without_flag: [beta_fast, beta_slow]
+without_field: [spec, quick_geglu]
+
+# The arguments of each block in blocks.yaml that a Llama's do not cover.
+#   switches   a job has the block if it has these values; of several, the first is written
+#   shown_by   or if any of these is set; `letter`: or if its hybrid pattern has this
+#   settings   the argument for each of the block's settings; with none of the above, they switch it on
+#   implies    these are written too
+#   reads      and these are translated in code
+blocks:
+  latent_attention:
+    switches: {multi_latent_attention: true}
+    settings: {q_lora_rank: q_lora_rank, kv_lora_rank: kv_lora_rank, qk_nope_head_dim: qk_head_dim, v_head_dim: v_head_dim}
+    implies: {apply_rope_fusion: false}
+    reads: [
+      qk_pos_emb_head_dim, rope_type, rotary_scaling_factor, original_max_position_embeddings, beta_fast, beta_slow, mscale,
+      mscale_all_dim,
+    ]
+  yarn:
+    switches: {position_embedding_type: yarn}
+    reads: [
+      rotary_scaling_factor, mscale, mscale_all_dim, yarn_rotary_scaling_factor, yarn_mscale, yarn_mscale_all_dim,
+      yarn_original_max_position_embeddings, yarn_beta_fast, yarn_beta_slow, yarn_correction_range_round_to_int,
+    ]
+  no_positions: {switches: {position_embedding_type: none}}
+  partial_rope: {settings: {partial_rotary_factor: rotary_percent}}
+  output_gate: {switches: {attention_output_gate: true}}
+  sinks: {switches: {softmax_type: learnable}}
+  mixed_windows: {shown_by: [window_attn_skip_freq]}
+  delta_net:
+    switches: {experimental_attention_variant: [gated_delta_net, gdn]}
+    letter: G
+    settings: {
+      linear_num_key_heads: linear_num_key_heads, linear_key_head_dim: linear_key_head_dim,
+      linear_num_value_heads: linear_num_value_heads, linear_value_head_dim: linear_value_head_dim,
+      linear_conv_kernel_dim: linear_conv_kernel_dim,
+    }
+    reads: [linear_attention_freq]
+  mamba2:
+    letter: M
+    settings: {mamba_num_heads: mamba_num_heads, mamba_head_dim: mamba_head_dim, n_groups: mamba_num_groups, ssm_state_size: mamba_state_dim}
+  single_blocks:
+    shown_by: [hybrid_layer_pattern, hybrid_override_pattern]
+    implies: {spec: [megatron.core.models.hybrid.hybrid_layer_specs, hybrid_stack_spec]}
+    reads: [is_hybrid_model, hybrid_attention_ratio, hybrid_mlp_ratio, hybrid_stack_spec]
+  mtp: {shown_by: [mtp_num_layers]}
+  zero_centred:
+    shown_by: [layernorm_zero_centered_gamma, apply_layernorm_1p]
+    implies: {layernorm_zero_centered_gamma: true}
+  clamped_swiglu:
+    switches: {glu_linear_offset: 1.0}
+    settings: {swiglu_limit: activation_func_clamp_value}
+    implies: {quick_geglu: true, bias_dropout_fusion: false}
+  sigmoid_routing: {switches: {moe_router_score_function: sigmoid}, implies: {moe_router_dtype: fp32}}
+  router_bias: {switches: {moe_router_enable_expert_bias: true}}
+  scaled_routing: {settings: {routed_scaling_factor: moe_router_topk_scaling_factor}}
+  expert_groups: {settings: {n_group: moe_router_num_groups, topk_group: moe_router_group_topk}}
+  # Only Bridge's Gemma 3 has this field.
+  scaled_embedding: {shown_by: &gemma [interleaved_attn_pattern]}
+  local_rope: {shown_by: *gemma}
+  query_scale: {shown_by: *gemma, reads: [softmax_scale]}
+  vision_tower:
+    switches: {position_embedding_type: mrope}
+    shown_by: [vision_config]
+    settings: {
+      vision_config.depth: vision_config.depth, vision_config.hidden_size: vision_config.hidden_size,
+      vision_config.intermediate_size: vision_config.intermediate_size, vision_config.num_heads: vision_config.num_heads,
+      vision_config.in_channels: vision_config.in_channels, vision_config.patch_size: vision_config.patch_size,
+      vision_config.temporal_patch_size: vision_config.temporal_patch_size, vision_config.hidden_act: vision_config.hidden_act,
+      vision_config.spatial_merge_size: vision_config.spatial_merge_size, vision_config.out_hidden_size: vision_config.out_hidden_size,
+      vision_config.num_position_embeddings: vision_config.num_position_embeddings, mrope_section: mrope_section,
+      image_token_id: image_token_id, video_token_id: video_token_id, vision_start_token_id: vision_start_token_id,
+      vision_end_token_id: vision_end_token_id,
+    }
+    implies: {apply_rope_fusion: false}
+    reads: [num_position_embeddings]
+  deepstack:
+    shown_by: [vision_config.deepstack_visual_indexes]
+    settings: {vision_config.deepstack_visual_indexes: vision_config.deepstack_visual_indexes}
+
+# The classes of Megatron Bridge that build a model: the first whose blocks it has. Megatron-LM has none that is `alone`.
+providers:
+  - {for: [vision_tower, delta_net, experts], class: qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider, vision_config: Qwen3_5MoeVisionConfig, alone: true}
+  - {for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig, alone: true}
+  - {for: [vision_tower], class: qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider, vision_config: Qwen3VLVisionConfig, alone: true}
+  - {for: [sandwich_norms], class: gemma.gemma3_provider.Gemma3ModelProvider, alone: true}
+  - {for: [single_blocks], class: hybrid.hybrid_provider.HybridModelProvider}
+  - {for: [latent_attention], class: mla_provider.MLAModelProvider}
+  - {for: [], class: gpt_provider.GPTModelProvider}
 
 # Those that Megatron Bridge's provider of a GPT model takes.
 of_bridge: [

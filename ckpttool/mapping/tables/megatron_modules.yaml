@@ -9,14 +9,26 @@ order:
   - "": [norm.]
   - self_attention.: [
       dt_bias, A_log, in_proj.layer_norm_, in_proj., conv1d., out_norm., out_proj., core_attention.softmax_offset,
-      linear_proj., linear_qkv., linear_q_proj., linear_q_down_proj., linear_q_up_proj.layer_norm_, linear_q_up_proj.,
-      linear_kv_down_proj., linear_kv_up_proj.layer_norm_, linear_kv_up_proj., q_layernorm., k_layernorm., kv_layernorm.,
+      linear_proj., linear_proj.post_layernorm., linear_qkv., linear_q_proj., linear_q_down_proj.,
+      linear_q_up_proj.layer_norm_, linear_q_up_proj., linear_kv_down_proj., linear_kv_up_proj.layer_norm_, linear_kv_up_proj.,
+      q_layernorm., k_layernorm., kv_layernorm.,
     ]
   - "": [pre_mlp_layernorm.]
-  - mlp.: [linear_fc1.layer_norm_, linear_fc1., linear_fc2., router.]
+  - mlp.: [linear_fc1.layer_norm_, linear_fc1., linear_fc2., linear_fc2.post_layernorm., router.]
   - mlp.experts.experts.: [linear_fc1., linear_fc2.]
   - mlp.shared_experts.: [gate_weight, linear_fc1., linear_fc2.]
   - "": [final_layernorm., decoder.final_layernorm., decoder.final_norm., output_layer.]
+
+# By a tensor that shows a module, the key of the norm before it. `engine` is Transformer Engine's. Local layers have the
+# same or else `local`, except that hybrid models and latent attention keep the norm `apart`.
+norms:
+  self_attention.linear_qkv.weight: {engine: self_attention.linear_qkv.layer_norm_, apart: input_layernorm.}
+  self_attention.A_log: {engine: self_attention.in_proj.layer_norm_, apart: input_layernorm.}
+  mixer.A_log: {engine: mixer.in_proj.layer_norm_, apart: norm.}
+  self_attention.linear_q_up_proj.weight: {engine: self_attention.linear_q_up_proj.layer_norm_, apart: self_attention.q_layernorm.}
+  self_attention.linear_kv_up_proj.weight: {engine: self_attention.linear_kv_up_proj.layer_norm_, apart: self_attention.kv_layernorm.}
+  mlp.linear_fc1.weight: {engine: mlp.linear_fc1.layer_norm_, apart: pre_mlp_layernorm.}
+  mlp.router.weight: {engine: pre_mlp_layernorm., apart: pre_mlp_layernorm., local: mlp.linear_fc1.layer_norm_}
 
 # The pieces of a parameter, from its first rows to its last: of Mamba and the gated delta product, and of delta nets.
 pieces:

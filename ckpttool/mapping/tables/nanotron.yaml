@@ -1,6 +1,7 @@
 # nanotron's Llama and Qwen2. Their order and their TP cuts are in formats/nanotron/layout/architecture.py.
 namings:
   nanotron:
+    only: [qkv_bias, experts, shared_expert, shared_gate, dense_layers, norm_topk, sliding_window, no_rope]
     rules:
       - {stored: model.token_position_embeddings.pp_block.token_embedding.weight, parts: model.embed_tokens.weight}
       - stored: "model.decoder.{layer}.pp_block.input_layernorm.weight"

@@ -46,46 +46,46 @@ def before_import_fsdp():
 
 
 def before_import_hybrid():
-    """Megatron subclasses mamba-ssm's gated norm. This one holds the same weight, and cannot compute."""
+    """Stands in for mamba-ssm's norm and its fused scan, with the recurrence of the Mamba-2 paper step by step."""
     import sys
     import types
 
     import torch
+    from torch.nn.functional import conv1d, pad, rms_norm, silu, softplus
 
     class RMSNorm(torch.nn.Module):
-        def __init__(self, size, dtype=None, **_):
+        def __init__(self, size, eps, group_size, dtype=None, **_):
             super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(size, dtype=dtype))
+            self.weight, self.eps, self.group = torch.nn.Parameter(torch.ones(size, dtype=dtype)), eps, group_size
 
-    def no_kernel():
-        raise NotImplementedError("run Mamba layers with --no-forward")
+        def forward(self, x):
+            return rms_norm(x.unflatten(-1, (-1, self.group)), (self.group,), eps=self.eps).flatten(-2) * self.weight
+
+    def scan(projected, kernel, bias, dt_bias, rates, D, headdim, ngroups, **_):
+        heads, inner = len(rates), len(rates) * headdim
+        z, mixed, dt = projected.split([inner, len(kernel), heads], -1)
+        mixed = silu(conv1d(pad(mixed.mT, (kernel.shape[1] - 1, 0)), kernel[:, None], bias, groups=len(kernel))).mT
+        x, dt = mixed[..., :inner].unflatten(-1, (heads, headdim)).float(), softplus(dt + dt_bias)
+        B, C = mixed[..., inner:].unflatten(-1, (2, ngroups, -1)).repeat_interleave(heads // ngroups, -2).unbind(-3)
+        state, outputs = 0, []
+        for t in range(x.shape[1]):
+            step = dt[:, t, :, None, None]
+            state = state * torch.exp(step * rates[:, None, None]) + step * x[:, t, :, :, None] * B[:, t, :, None]
+            outputs.append((state * C[:, t, :, None]).sum(-1) + D[:, None] * x[:, t])
+        return torch.stack(outputs, 1).flatten(-2).to(z.dtype) * silu(z)
 
     for name in ("", ".ops", ".ops.triton", ".ops.triton.layernorm_gated", ".ops.triton.ssd_combined"):
         sys.modules[f"mamba_ssm{name}"] = module = types.ModuleType(f"mamba_ssm{name}")
         module.RMSNorm, module.__version__ = RMSNorm, "2.3.2"
-        module.mamba_chunk_scan_combined = module.mamba_split_conv1d_scan_combined = no_kernel
+        module.mamba_chunk_scan_combined = module.mamba_split_conv1d_scan_combined = scan
         module.__spec__ = __import__("importlib.machinery").machinery.ModuleSpec(module.__name__, None)
 
 
-def hybrid():
-    """The stock hybrid stack names Transformer Engine's classes. STACK has local ones, with the norms apart.
-
-    Use with `--spec modern_shims STACK`. Gated delta nets run on Megatron's own torch kernel.
-    """
-    from functools import partial
-
+def delta_net():
+    """Gated delta nets run on Megatron's own torch kernel, which still asks for two functions of `fla`."""
     import cpu_shim
     import torch
-    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add as add
-    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
-    from megatron.core.ssm import gated_delta_net, mamba_layer, mamba_mixer, mlp_layer
     from megatron.core.ssm.gated_delta_net import common, gdn
-    from megatron.core.tensor_parallel import ColumnParallelLinear as Column
-    from megatron.core.tensor_parallel import RowParallelLinear as Row
-    from megatron.core.transformer import attention, dot_product_attention, enums, mlp
-    from megatron.core.transformer.spec_utils import ModuleSpec
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm as Norm
-    from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
     def convolve(x, weight, bias=None, **_):
         padded = torch.nn.functional.pad(x.transpose(1, 2), (weight.shape[-1] - 1, 0))
@@ -96,6 +96,26 @@ def hybrid():
     common.HAVE_FLA = True
     common.l2norm = gdn.l2norm = lambda x, dim=-1, eps=1e-6: common.torch_l2norm(x, eps)
     common.causal_conv1d = gdn.causal_conv1d = convolve
+
+
+def hybrid():
+    """The stock hybrid stack names Transformer Engine's classes. STACK has local ones, with the norms apart.
+
+    Use with `--spec modern_shims STACK`.
+    """
+    from functools import partial
+
+    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add as add
+    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+    from megatron.core.ssm import gated_delta_net, mamba_layer, mamba_mixer, mlp_layer
+    from megatron.core.tensor_parallel import ColumnParallelLinear as Column
+    from megatron.core.tensor_parallel import RowParallelLinear as Row
+    from megatron.core.transformer import attention, dot_product_attention, enums, mlp
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm as Norm
+    from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+    delta_net()
 
     def mixing(module, parts, **params):
         block = ModuleSpec(module, params, parts)

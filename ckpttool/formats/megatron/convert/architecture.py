@@ -1,171 +1,145 @@
-"""Megatron's model settings, to and from the neutral `Architecture`. What has no counterpart is refused by name."""
+"""Reads the neutral `Architecture` from a job's settings. What has no counterpart is refused by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
+from ckpttool.formats.megatron.convert.rope import rope_of
+from ckpttool.formats.megatron.layout.parameters import hybrid_pattern
 from ckpttool.formats.megatron.layout.settings import Settings
-from ckpttool.formats.megatron.layout.switches import unmatched
-from ckpttool.mapping.architecture import Architecture, Dimensions, layers_at_interval
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of, unmatched
+from ckpttool.mapping.architecture import Architecture, layers_at_interval
+from ckpttool.mapping.blocks import READ_OFF, blocks, is_set
 
-_NICKNAMES = {"multi_latent_attention": " (MLA)", "mtp_num_layers": " (MTP)"}
 _ACTIVATIONS = {
     "silu": "silu",
     "gelu": "gelu",
     "squared_relu": "relu2",
     "fast_gelu": "gelu_new",
     "openai_gelu": "gelu_new",
+    "quick_gelu": "quick_gelu",
 }
-_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh")
-# Megatron's Llama 3 scaling has only the factor as a setting.
-_LLAMA3 = {
-    "rope_type": "llama3",
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-_LLAMA3_IN_NEMO = {
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "old_context_len": "original_max_position_embeddings",
-}
-_USUAL_ROPE_BASE = 10000
+_BY_FLAG = {"swiglu": "silu", "squared_relu": "relu2", "openai_gelu": "gelu_new", "quick_geglu": "quick_gelu"}
 
 
 def architecture_of(config: Settings) -> Architecture:
-    """From `TrainingState.model_config`."""
-    if names := unmatched(config):
+    """Takes `TrainingState.model_config`."""
+    if names := untranslated(config):
         raise UnsupportedError(f"no known model family has {spelled_out(names, config)}")
-    heads, rotary = config["num_attention_heads"], config.get("position_embedding_type") == "rope"
-    has_experts = bool(config.get("num_experts"))
+    found, heads = dict(_blocks_in(config)), config["num_attention_heads"]
+    is_latent, (theta, scaling) = "latent_attention" in found, rope_of(config, found)
+    chosen = config.get("moe_router_topk", 2) if config.get("num_experts") else None
+    require_same_groups(found.get("expert_groups"), chosen, "no known model family")
+    # Sigmoid scores are renormalised whatever the job says, unless there is only one.
+    norm_topk = (chosen or 0) > 1 if "sigmoid_routing" in found else not config.get("moe_router_pre_softmax")
+    window, full_layers = _windows(config)
     return Architecture(
         heads=heads,
-        kv_heads=config.get("num_query_groups") or heads,
-        head_dim=config.get("kv_channels") or config["hidden_size"] // heads,
+        kv_heads=heads if is_latent else config.get("num_query_groups") or heads,
+        head_dim=config.get("qk_pos_emb_head_dim" if is_latent else "kv_channels") or config["hidden_size"] // heads,
         vocab=config.get("vocab_size"),
         max_positions=config.get("max_position_embeddings") or config.get("seq_length"),
         norm_eps=config.get("norm_epsilon"),
-        activation=_activation(config),
-        rope_theta=float(config.get("rotary_base", _USUAL_ROPE_BASE)) if rotary else None,
-        rope_scaling=_rope_scaling(config) if rotary else None,
-        no_rope_layers=_no_rope_layers(config),
-        sliding_window=_sliding_window(config),
-        experts_per_token=config.get("moe_router_topk", 2) if has_experts else None,
-        norm_topk=has_experts and not config.get("moe_router_pre_softmax"),
+        activation=_activation(config, "clamped_swiglu" in found),
+        rope_theta=theta,
+        rope_scaling=scaling,
+        no_rope_layers=_marked_layers(config.get("no_rope_freq"), config, mark=1),
+        sliding_window=window,
+        experts_per_token=chosen,
+        norm_topk=bool(chosen and norm_topk),
+        full_layers=full_layers,
+        blocks={name: settings for name, settings in found.items() if name in blocks() and name not in READ_OFF},
     )
 
 
+def untranslated(config: Settings) -> list[str]:
+    """Returns the names of the settings that may change the model, and that none of its blocks accounts for."""
+    accounted = {name for block, _ in _blocks_in(config) for name in arguments_of(ARGUMENTS["blocks"][block])}
+    if set(hybrid_pattern(config)) - set("MG*E-|"):
+        accounted -= arguments_of(ARGUMENTS["blocks"]["single_blocks"])
+    return [name for name in unmatched(config) if name not in accounted]
+
+
 def spelled_out(names: Iterable[str], settings: Settings) -> str:
-    return some_of((f"{name} = {settings[name]}{_NICKNAMES.get(name, '')}" for name in names), 6)
+    return some_of((f"{name} = {settings[name]}" for name in names), 6)
 
 
-def _activation(config: Settings) -> str:
-    flagged = {"swiglu": "silu", "squared_relu": "relu2", "openai_gelu": "gelu_new"}
+def _blocks_in(config: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each block that the job switches on, with its settings in neutral words."""
+    for name, block in ARGUMENTS["blocks"].items():
+        settings = {key: _at(config, argument) for key, argument in block.get("settings", {}).items()}
+        switches = block.get("switches", {})
+        is_on = all(config.get(argument) in _listed(values) for argument, values in switches.items())
+        if block.get("shown_by"):
+            is_on = is_on and any(_at(config, argument) for argument in block["shown_by"])
+        elif not switches:
+            is_on = "letter" not in block and is_set(name, settings)
+        if is_on or block.get("letter", "\0") in hybrid_pattern(config):
+            yield name, settings | _gemma_settings(name, config)
+
+
+def _at(config: Settings, path: str) -> Any:
+    section, _, name = path.rpartition(".")
+    within = config.get(section) if section else config
+    return within.get(name) if isinstance(within, Mapping) else None
+
+
+def _listed(values: Any) -> list[Any]:
+    return values if isinstance(values, list) else [values]
+
+
+def _gemma_settings(block: str, config: Settings) -> dict[str, Any]:
+    if block == "local_rope":
+        return {"rope_local_base_freq": float(config["rotary_base"][0])}
+    if block != "query_scale":
+        return {}
+    scalar = config["softmax_scale"] ** -2 if config.get("softmax_scale") else config["kv_channels"]
+    return {"query_pre_attn_scalar": round(scalar) if abs(scalar - round(scalar)) < 1e-6 * scalar else scalar}
+
+
+def require_same_groups(groups: Mapping[str, Any] | None, chosen: int | None, who: str) -> None:
+    """transformers scores a group by its best two experts, and Megatron by its share of those that are chosen."""
+    if groups and chosen and chosen // groups["topk_group"] != 2:
+        routing = f"{chosen} experts from {groups['topk_group']} of {groups['n_group']} groups"
+        raise UnsupportedError(f"{who} chooses {routing} in the same way: the two agree only on two experts to a group")
+
+
+def _activation(config: Settings, is_clamped: bool) -> str:
     function = str(config.get("activation_func", "gelu")).rpartition(".")[2]
-    activation = next((word for flag, word in flagged.items() if config.get(flag)), _ACTIVATIONS.get(function))
-    if activation is None:
-        raise UnsupportedError(f"no known model family has the activation {config['activation_func']}")
+    activation = next((word for flag, word in _BY_FLAG.items() if config.get(flag)), _ACTIVATIONS.get(function))
+    if is_clamped and activation == "quick_gelu" and config.get("activation_func_clamp_value"):
+        return "silu"  # as gpt-oss calls it
+    if activation in (None, "quick_gelu") or is_clamped:
+        offset = " with glu_linear_offset" * is_clamped
+        raise UnsupportedError(
+            f"no known model family has the activation {activation or config['activation_func']}{offset}"
+        )
     # The fused kernel computes GELU's tanh approximation.
-    fused = config.get("bias_gelu_fusion", config.get("bias_activation_fusion"))
-    return "gelu_new" if activation == "gelu" and fused else activation
+    is_tanh = activation == "gelu_new" or (
+        activation == "gelu" and config.get("bias_gelu_fusion", config.get("bias_activation_fusion"))
+    )
+    return ("gelu_pytorch_tanh" if config.get("gated_linear_unit") else "gelu_new") if is_tanh else str(activation)
 
 
-def _rope_scaling(config: Settings) -> dict[str, Any] | None:
-    linear = config.get("rotary_seq_len_interpolation_factor")
-    if not config.get("use_rope_scaling"):
-        return {"rope_type": "linear", "factor": float(linear)} if linear else None
-    if linear:
-        raise UnsupportedError("no known model family has both use_rope_scaling and a RoPE interpolation factor")
-    stated = {word: config[name] for name, word in _LLAMA3_IN_NEMO.items() if name in config}
-    return {**_LLAMA3, **stated, "factor": float(config.get("rope_scaling_factor", 8))}
-
-
-def _no_rope_layers(config: Settings) -> tuple[int, ...]:
-    pattern = config.get("no_rope_freq") or []
+def _marked_layers(pattern: Any, config: Settings, mark: int) -> tuple[int, ...]:
+    """A pattern is a number for each layer, or an interval at whose ends the layers have the mark."""
     if isinstance(pattern, int):
-        return layers_at_interval(pattern, config["num_layers"])
-    return tuple(layer for layer, skips in enumerate(pattern) if skips)
+        return layers_at_interval(pattern, config["num_layers"]) if pattern else ()
+    return tuple(layer for layer, number in enumerate(pattern or ()) if bool(number) == mark)
 
 
-def _sliding_window(config: Settings) -> int | None:
-    """Megatron counts the tokens before and after the current one; transformers counts that one too."""
+def _windows(config: Settings) -> tuple[int | None, tuple[int, ...]]:
+    """Returns the window and the layers without it. transformers and Bridge's Gemma count the current token too."""
+    if pattern := config.get("interleaved_attn_pattern"):
+        kinds = pattern if isinstance(pattern[0], str) else ["sliding_attention"] * pattern[0] + [""] * pattern[1]
+        layers = layers_at_interval(1, config["num_layers"])
+        return config["window_size"], tuple(n for n in layers if kinds[n % len(kinds)] != "sliding_attention")
     before, after = config.get("window_size") or (-1, 0)
     if after:
         raise UnsupportedError(f"no known model family has window_size = {config['window_size']}")
-    return None if before < 0 else int(before) + 1
-
-
-def model_arguments(architecture: Architecture, size: Dimensions, positions: int | None) -> dict[str, Any]:
-    """The arguments under which Megatron builds this model. `positions` are the rows of a learned embedding."""
-    features = size.features
-    biases = features & {"qkv_bias", "o_bias", "mlp_bias"}
-    if biases - {"qkv_bias"} and len(biases) < 3:
-        own = ", ".join(sorted(biases))
-        raise UnsupportedError(f"Megatron has biases on q, k and v alone, or on every linear layer; not {own}")
-    arguments = {
-        "num_layers": size.layers,
-        "hidden_size": size.hidden,
-        "ffn_hidden_size": size.intermediate or size.expert_intermediate,
-        "num_attention_heads": architecture.heads,
-        "group_query_attention": architecture.kv_heads != architecture.heads,
-        "num_query_groups": architecture.kv_heads,
-        "kv_channels": architecture.head_dim,
-        "max_position_embeddings": positions or architecture.max_positions,
-        "normalization": "LayerNorm" if "norm_bias" in features else "RMSNorm",
-        "norm_epsilon": architecture.norm_eps,
-        "add_bias_linear": "o_bias" in features,
-        "add_qkv_bias": "qkv_bias" in features,
-        "qk_layernorm": "qk_norm" in features,
-        "untie_embeddings_and_output_weights": not size.tied,
-        "window_size": (architecture.sliding_window - 1, 0) if architecture.sliding_window else None,
-        **_activation_arguments(architecture.activation, "ungated" not in features),
-        **_position_arguments(architecture, size),
-        **(_expert_arguments(architecture, size) if size.experts else {}),
-    }
-    return {name: value for name, value in arguments.items() if value is not None}
-
-
-def _activation_arguments(activation: str, gated: bool) -> dict[str, Any]:
-    if gated and activation in ("silu", "swish"):
-        return {"swiglu": True}
-    if not gated and activation in ("gelu", *_TANH_GELU):
-        return {"swiglu": False, "bias_gelu_fusion": activation in _TANH_GELU}
-    if not gated and activation == "relu2":
-        return {"swiglu": False, "squared_relu": True}
-    kind = "a gated" if gated else "an ungated"
-    raise UnsupportedError(f"Megatron's arguments cannot express {kind} {activation} MLP")
-
-
-def _position_arguments(architecture: Architecture, size: Dimensions) -> dict[str, Any]:
-    theta, scaling = architecture.rope_theta, dict(architecture.rope_scaling or {})
-    if theta is None:
-        return {"position_embedding_type": "learned_absolute"}
-    if not float(theta).is_integer() or "positions" in size.features:
-        raise UnsupportedError(f"Megatron cannot express RoPE with the base {theta}, or beside learned positions")
-    arguments: dict[str, Any] = {"position_embedding_type": "rope", "rotary_base": int(theta)}
-    if architecture.no_rope_layers:
-        arguments["no_rope_freq"] = [int(layer in architecture.no_rope_layers) for layer in range(size.layers)]
-    factor = scaling.pop("factor", None)
-    if scaling == _LLAMA3:
-        return arguments | {"use_rope_scaling": True, "rope_scaling_factor": factor}
-    if scaling == {"rope_type": "linear"} and float(factor).is_integer():
-        return arguments | {"rotary_seq_len_interpolation_factor": int(factor)}
-    if scaling:
-        raise UnsupportedError(f"Megatron cannot express the RoPE scaling {dict(architecture.rope_scaling or {})}")
-    return arguments
-
-
-def _expert_arguments(architecture: Architecture, size: Dimensions) -> dict[str, Any]:
-    pattern = [int(layer not in size.dense_layers) for layer in range(size.layers)]
-    return {
-        "num_experts": size.experts,
-        "moe_ffn_hidden_size": size.expert_intermediate,
-        "moe_router_topk": architecture.experts_per_token,
-        "moe_router_pre_softmax": not architecture.norm_topk,
-        "moe_layer_freq": pattern if size.dense_layers else 1,
-        "moe_shared_expert_intermediate_size": size.shared_intermediate,
-        "moe_shared_expert_gate": "shared_gate" in size.features or None,
-    }
+    return (
+        (None, ()) if before < 0 else (int(before) + 1, _marked_layers(config.get("window_attn_skip_freq"), config, 0))
+    )

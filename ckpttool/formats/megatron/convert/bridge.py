@@ -2,49 +2,78 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, DType
+from ckpttool.formats.megatron.convert.arguments import TANH_GELU
 from ckpttool.formats.megatron.layout.grid import FIRST, LAST, LAYOUT
 from ckpttool.formats.megatron.layout.settings import DEGREES, Settings
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, BLOCK_ARGUMENTS
 
-_PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
 _FIELD_NAMES = {name: field for field, name in ARGUMENTS["of_fields"].items()} | {"norm_epsilon": "layernorm_epsilon"}
+_YARN_FIELDS = {name: f"yarn_{name}" for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
+_FUNCTIONS = {
+    "swiglu": "torch.nn.functional.silu",
+    "squared_relu": "megatron.core.activations.squared_relu",
+    "quick_geglu": "megatron.core.fusions.fused_bias_geglu.quick_gelu",
+    "activation_func": TANH_GELU,
+    "bias_gelu_fusion": TANH_GELU,
+}
+_SPECS = "megatron.core.models.gpt."
+_LAYER_BY_LAYER = _SPECS + "gpt_layer_specs.get_gpt_decoder_block_spec"
+_WITH_DELTA_NET = (
+    _SPECS
+    + "experimental_attention_variant_module_specs.get_transformer_block_with_experimental_attention_variant_spec"
+)
 
 
-def bridge_config(args: Settings, dtype: DType) -> dict[str, Any]:
-    """For a job on one rank. The writer sets the topology and the vocabulary's rows, as it does in any such file."""
-    arguments = {name: args[name] for name in ARGUMENTS["of_bridge"] if args.get(name) is not None}
+def provider_of(features: Collection[str]) -> Mapping[str, Any]:
+    """Returns the entry of the class that builds a model with these blocks."""
+    return next(dict(entry) for entry in ARGUMENTS["providers"] if set(entry["for"]) <= set(features))
+
+
+def bridge_config(args: Settings, dtype: DType, features: Collection[str], stated: Collection[str]) -> dict[str, Any]:
+    """Describes a job on one rank. The writer sets the topology and the vocabulary's rows, as in any such file."""
+    names = [
+        *ARGUMENTS["of_bridge"],
+        *(n for n in BLOCK_ARGUMENTS if n in stated and n not in ARGUMENTS["without_field"]),
+    ]
+    arguments = {name: args[name] for name in names if args.get(name) is not None}
     arguments |= {name: 1 for axis, name in DEGREES.items() if axis != "dp"} | dict.fromkeys((FIRST, LAST, LAYOUT))
+    fields = _FIELD_NAMES | (_YARN_FIELDS if args["position_embedding_type"] == "yarn" else {})
     # The provider has no setting for the number of learned positions but this.
     is_learned = args["position_embedding_type"] == "learned_absolute"
-    length = None if is_learned else args.get("seq_length")
+    length, provider = None if is_learned else args.get("seq_length"), provider_of(features)
+    function = next((path for flag, path in _FUNCTIONS.items() if args.get(flag)), "torch.nn.functional.gelu")
     model = {
-        "_target_": _PROVIDER,
-        **{_FIELD_NAMES.get(name, name): list(v) if isinstance(v, tuple) else v for name, v in arguments.items()},
+        "_target_": f"megatron.bridge.models.{provider['class']}",
+        **{fields.get(name, name): list(v) if isinstance(v, tuple) else v for name, v in arguments.items()},
         "seq_length": length or args.get("max_position_embeddings"),
         "should_pad_vocab": False,
         "share_embeddings_and_output_weights": not args["untie_embeddings_and_output_weights"],
-        "gated_linear_unit": args["swiglu"],
-        "activation_func": _named(_activation(args)),
+        "gated_linear_unit": "ungated" not in features,
+        "activation_func": _named(function),
         "sequence_parallel": False,
         "bf16": dtype is BFLOAT16,
         "fp16": dtype is FLOAT16,
         "params_dtype": _named(f"torch.{dtype.name}"),
         "pipeline_dtype": _named(f"torch.{dtype.name}"),
     }
+    if "vision_config" in provider:
+        model["vision_config"] = {"_target_": f"transformers.{provider['vision_config']}", **args["vision_config"]}
+    # The provider's own spec makes all layers alike.
+    if "delta_net" in features:
+        model["transformer_layer_spec"] = _named(_WITH_DELTA_NET)
+    elif isinstance(args.get("moe_layer_freq"), list):
+        model["transformer_layer_spec"] = {
+            "_target_": _LAYER_BY_LAYER,
+            "_partial_": True,
+            "use_transformer_engine": True,
+        }
     return {"model": model, "checkpoint": {"save_optim": True, "save_rng": False, "fully_parallel_save": True}}
 
 
-def _activation(args: Settings) -> str:
-    if args["swiglu"]:
-        return "torch.nn.functional.silu"
-    if args.get("squared_relu"):
-        return "megatron.core.activations.squared_relu"
-    return "megatron.core.activations.fast_gelu" if args.get("bias_gelu_fusion") else "torch.nn.functional.gelu"
-
-
 def _named(target: str) -> dict[str, Any]:
-    """An object that Bridge imports and does not call."""
+    """Names an object that Bridge imports and does not call."""
     return {"_call_": False, "_target_": target}

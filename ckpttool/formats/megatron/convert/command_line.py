@@ -36,7 +36,7 @@ def command_line(launch: Mapping[str, Any], target: Target) -> str:
 
 
 def _words(name: str, value: Any) -> list[str]:
-    flag = "--" + name.replace("_", "-")
+    flag = ARGUMENTS["other_flags"].get(name, "--" + name.replace("_", "-"))
     match value:
         case True if name not in ARGUMENTS["without_on_flag"]:
             return [flag]
@@ -44,6 +44,8 @@ def _words(name: str, value: Any) -> list[str]:
             return [ARGUMENTS["off_flags"][name]]
         case None | bool():
             return []
+        case [str(), *_]:
+            return [flag, *value]
         case tuple() | list():
             numbers = ",".join(map(str, value))
             return [flag, numbers if isinstance(value, tuple) else f"[{numbers}]"]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from ckpttool.containers.pickle.inert import instance, named
+from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
@@ -18,17 +21,27 @@ from ckpttool.formats.common.neutral import require_family, with_masters
 from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.shards import by_role
 from ckpttool.formats.draft import Draft
-from ckpttool.formats.megatron import RELEASE, step_folder_name
-from ckpttool.formats.megatron.convert.architecture import architecture_of, model_arguments, spelled_out
-from ckpttool.formats.megatron.convert.bridge import bridge_config
+from ckpttool.formats.megatron import RELEASE, RUN_CONFIG, step_folder_name
+from ckpttool.formats.megatron.convert.architecture import architecture_of, spelled_out, untranslated
+from ckpttool.formats.megatron.convert.arguments import model_arguments
+from ckpttool.formats.megatron.convert.bridge import bridge_config, provider_of
 from ckpttool.formats.megatron.convert.command_line import command_line
 from ckpttool.formats.megatron.convert.training import training_of
+from ckpttool.formats.megatron.layout.engine_layers import LOCAL, norm_names
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job, arguments
-from ckpttool.formats.megatron.layout.objects import idle_extra_states
+from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, ObjectKey, held, idle_extra_states
 from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
-from ckpttool.formats.megatron.layout.parameters import HEAD, Parameter, describe, stacks_of
-from ckpttool.formats.megatron.layout.settings import BatchSizes, merged_settings
+from ckpttool.formats.megatron.layout.parameters import (
+    HEAD,
+    LANGUAGE,
+    VISION,
+    Parameter,
+    describe,
+    hybrid_pattern,
+    stacks_of,
+)
+from ckpttool.formats.megatron.layout.settings import BatchSizes, Settings, merged_settings, model_config
 from ckpttool.formats.megatron.layout.switches import ARGUMENTS, unmatched
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS
 from ckpttool.formats.megatron.write import options
@@ -36,7 +49,9 @@ from ckpttool.formats.megatron.write.options import ConvertSettings, StartSettin
 from ckpttool.formats.megatron.write.writer import job_files
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimensions_of
+from ckpttool.mapping.blocks import ZERO_CENTRED
 from ckpttool.mapping.catalog import shipped
+from ckpttool.mapping.centring import recentred
 from ckpttool.mapping.hf_config import given_architecture
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
@@ -51,7 +66,6 @@ _DROPOUTS = {
     "hidden_dropout": ("hidden_dropout", "resid_pdrop"),
     "attention_dropout": ("attention_dropout", "attn_pdrop"),
 }
-_POSITIONS = "model.embed_positions.weight"
 # What `--like` saved about its own progress says nothing of this run.
 _PROGRESS = ("iteration", "curr_iteration", "consumed_valid_samples", "skipped_train_samples")
 
@@ -69,14 +83,16 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     if isinstance(source.native, Job) and source.native.unjoined:
         raise UnsupportedError(f"the model is not whole: {source.native.unjoined}")
     stored = Model(source.tensors, source.state.parameters)
-    stored = renamed(stored, {tensor.name: unwrapped(tensor.name) for tensor in stored.tensors.values()})
+    stored = renamed(stored, unwrapped)
     config = source.state.model_config or {}
     if "num_attention_heads" in config:
-        architecture = architecture_of(config)
+        stored, architecture = _with_whole_layers(stored, architecture_of(config), config)
     elif request.config is not None:
         architecture = given_architecture(request.config or {}, request.catalog)
     else:
         return replace(stored, assumptions=("the source records no model, so tensors keep their names",))
+    if "vision_tower" in architecture.blocks:
+        stored = renamed(stored, lambda name: name.removeprefix(LANGUAGE))
     if config.get("untie_embeddings_and_output_weights") and HEAD not in stored.weights:
         raise UnsupportedError(f"the model lacks {HEAD}, and its args do not tie that to the embedding")
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
@@ -84,6 +100,18 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     is_interleaved = bool(config.get("rotary_interleaved") and architecture.rope_theta)
     naming = structs.replace(_naming(), interleaved_rope=is_interleaved)
     return to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
+
+
+def _with_whole_layers(stored: Model, architecture: Architecture, config: Settings) -> tuple[Model, Architecture]:
+    """A hybrid model without Mamba in which mixers and MLPs alternate is an ordinary one, with half the layers."""
+    letters, spec = hybrid_pattern(config).replace("|", ""), ".".join(map(str, config.get("spec") or ()))
+    if letters and spec and not spec.startswith("megatron.core."):
+        stored = replace(stored, assumptions=(f"the layers of {spec} are taken to compute what Megatron's own do",))
+    if not re.fullmatch(r"([G*][E-])+", letters) or architecture.no_rope_layers or architecture.full_layers:
+        return stored, architecture
+    others = {name: own for name, own in architecture.blocks.items() if name != "single_blocks"}
+    halved = partial(re.sub, r"(?<=^decoder\.layers\.)\d+", lambda layer: str(int(layer[0]) // 2))
+    return renamed(stored, halved), replace(architecture, blocks=others)
 
 
 def _require_one_optimizer(source: Checkpoint) -> None:
@@ -120,16 +148,16 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     architecture = require_family(model, "Megatron")
     like, size, resumes = draft.like(Job, "Megatron"), dimensions_of(model), model.has_optimizer_state
     model, dtype = _in_precision(model, draft, like) if resumes else _weights_alone(model, draft.given)
-    draft.assume(*model.assumptions)
-    positions = model.weights[_POSITIONS].shape[0] if _POSITIONS in model.weights else None
+    if like and "num_attention_heads" in like.settings:
+        model = recentred(model, any(map(like.settings.get, ARGUMENTS["blocks"][ZERO_CENTRED]["shown_by"])))
     launch = draft.launch
-    launch |= model_arguments(architecture, size, positions) | _dropouts(draft, architecture, like)
-    flags = ["ungated" if "ungated" in size.features else "gated"]
-    stored = from_neutral(model, _naming(), flags, with_tied_head=False)
+    launch |= model_arguments(require_family(model, "Megatron"), size) | _dropouts(draft, architecture, like)
+    stored = _under_stored_names(model, launch)
+    draft.assume(*stored.assumptions)
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
     parameters = describe(shapes, stacks_of(shapes, launch), {})
     if like:
-        _require_same_model(parameters, like)
+        _require_same_model(parameters, launch, like)
 
     launch |= {"bf16": dtype is BFLOAT16, "fp16": dtype is FLOAT16} | ({} if resumes else {"finetune": True})
     if counters.sequence_length:
@@ -151,7 +179,9 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     args.pop("finetune", None)
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)
-    objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype)
+    objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype, size.features, launch)
+    if hybrid_pattern(args):  # unlike a GPT model, it asks for that of its output layer too
+        objects[ObjectKey(HEAD.replace("weight", EXTRA_STATE))] = partial(held, None)
     job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):
@@ -160,11 +190,26 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         draft.given = structs.replace(draft.given, make_vocab_size_divisible_by=multiple)
     if not (like or architecture.hf_config):
         draft.assume("the source records no dropout, so the job has none")
-    draft.assume("to the command line add --load, the data, the tokenizer's files and the length of the run")
+    provider = provider_of(size.features)
+    if has_flags := not (provider.get("alone") or launch.keys() & ARGUMENTS["without_flag"]):
+        draft.assume("to the command line add --load, the data, the tokenizer's files and the length of the run")
+    else:
+        builder = f"Megatron Bridge's {provider['class'].rpartition('.')[2]} builds it from {RUN_CONFIG}"
+        draft.assume(f"no command line of Megatron-LM describes this model; {builder}")
     files, target = job_files(replace(job, for_both_layers=True), by_role(stored.tensors.values()), draft, folder, {})
     draft.outcomes.pop(Part.OPTIMIZER, None)
-    launch["command_line"] = command_line(launch, target)
+    if has_flags:
+        launch["command_line"] = command_line(launch, target)
     return draft.plan(files, target.grid.topology, folder)
+
+
+def _under_stored_names(model: Model, settings: Settings) -> Model:
+    """Gives the norms the names of local layers, from which the writer starts."""
+    features = dimensions_of(model).features
+    stored = from_neutral(model, _naming(), [] if "ungated" in features else ["gated"], with_tied_head=False)
+    stored = renamed(stored, {name: own[LOCAL] for name, own in norm_names(stored.weights, settings).items()})
+    prefix = LANGUAGE if "vision_tower" in features else ""
+    return renamed(stored, lambda name: name if name.startswith(VISION) else prefix + name)
 
 
 def _dropouts(draft: Draft[ConvertSettings], architecture: Architecture, like: Job | None) -> dict[str, float]:
@@ -197,21 +242,23 @@ def _in_precision(model: Model, draft: Draft[ConvertSettings], like: Job | None)
     return with_masters(model, dtype), dtype
 
 
-def _require_same_model(parameters: dict[str, Parameter], like: Job) -> None:
+def _require_same_model(parameters: dict[str, Parameter], launch: Settings, like: Job) -> None:
     def shapes(own: Mapping[str, Parameter]) -> set[tuple[str, tuple[int, ...]]]:
         # The vocabulary's padding and the name of one norm may differ.
         return {(unwrapped(p.name), p.shape[p.is_vocabulary :]) for p in own.values() if "norm" not in p.leaf}
 
     if differing := sorted({name for name, _ in shapes(parameters) ^ shapes(like.parameters)}):
         raise UsageError(f"--like holds another model: the two differ in {some_of(differing)}")
-    if names := unmatched(like.settings):
+    theirs = model_config(like.settings, None) or {}
+    flagged = (name for name in unmatched(theirs) if name in ARGUMENTS["model"] and name != "apply_layernorm_1p")
+    if names := untranslated(theirs) or [name for name in flagged if plain(launch.get(name)) != theirs[name]]:
         raise UsageError(f"--like computes another model, with {spelled_out(names, like.settings)}")
 
 
 def _arguments(like: Job | None, draft: Draft[ConvertSettings], dtype: DType, real: int, rows: int) -> dict[str, Any]:
     """Those of a job on one rank, whose padding rule gives the rows that the source has."""
     inherited = arguments(like.common) if like else {}
-    args = other_entries(inherited, (*ARGUMENTS["model"], *_PROGRESS, "group_query_attention"))
+    args = other_entries(inherited, (*ARGUMENTS["model"], *unmatched(inherited), *_PROGRESS, "group_query_attention"))
     args |= draft.given.stated(["tokenizer_type", "add_position_embedding"])
     if args.get("tokenizer_type") == "NullTokenizer":
         args.setdefault("null_tokenizer_eod_id", None)  # so that `vocab_size` counts the end-of-document token

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
@@ -11,43 +12,53 @@ import numpy as np
 
 from ckpttool.core.arrays.lazy import constant
 from ckpttool.formats.common.shards import Assembled, as_tiles
-from ckpttool.formats.megatron.layout.grid import layer_count
-from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, Loader, ObjectKey, extra_state_key, held
-from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.objects import (
+    EXTRA_STATE,
+    Loader,
+    ObjectKey,
+    extra_state_key,
+    held,
+    stacked_layers,
+)
+from ckpttool.formats.megatron.layout.parameters import MODULES, Parameter, hybrid_pattern
+from ckpttool.formats.megatron.layout.settings import Settings
 
-# The start of the name of the norm before an MoE layer.
-MOE_NORMS = {"local": "mlp.linear_fc1.layer_norm_", "transformer_engine": "pre_mlp_layernorm."}
+LOCAL, ENGINE = "local", "transformer_engine"
 # Some releases refuse None as an extra state, and others an empty tensor. All take a pickle of None.
 _NO_STATE = constant(np.frombuffer(pickle.dumps(None, protocol=2), np.uint8))
 
 
-def engine_name(name: str) -> str:
-    """Of the norm before an MoE layer, from its name in local layers."""
-    return name.replace(MOE_NORMS["local"], MOE_NORMS["transformer_engine"])
+def norm_names(names: Collection[str], settings: Settings) -> dict[str, dict[str, str]]:
+    """Finds the norms that come before a module, and gives the name that each has in both kinds of layers."""
+    found, is_hybrid = {}, bool(hybrid_pattern(settings))
+    for marker, starts in MODULES["norms"].items():
+        for layer in (name.removesuffix(marker) for name in names if name.endswith(f".{marker}")):
+            is_apart = is_hybrid or f"{layer}self_attention.linear_kv_up_proj.weight" in names
+            local = starts["apart"] if is_apart else starts.get(LOCAL, starts["engine"])
+            # A layer of a hybrid model has one norm, which a translation names as the first.
+            aliases = [*starts.values(), *["input_layernorm."] * (is_hybrid and "proj." not in marker)]
+            for alias, leaf in itertools.product(aliases, ("weight", "bias")):
+                if layer + alias + leaf in names:
+                    found[layer + alias + leaf] = {LOCAL: layer + local + leaf, ENGINE: layer + starts["engine"] + leaf}
+    return found
 
 
-def moe_norms(parameters: Collection[Parameter]) -> list[Parameter]:
-    moe_layers = {(p.stack, p.layer) for p in parameters if p.is_expert}
-    norms = (p for p in parameters if any(name in p.leaf for name in MOE_NORMS.values()))
-    return [p for p in norms if (p.stack, p.layer) in moe_layers]
-
-
-def without_twins(tensors: Mapping[str, Assembled]) -> dict[str, Assembled]:
-    """An output for both kinds of layers has the norm before each MoE layer twice. The second is then a replica."""
+def without_twins(tensors: Mapping[str, Assembled], norms: Mapping[str, Mapping[str, str]]) -> dict[str, Assembled]:
+    """An output for both kinds of layers has some norms under two names. The second is then a replica."""
     joined = dict(tensors)
-    for name, (array, replicas) in tensors.items():
-        twin = tensors.get(engine_name(name)) if MOE_NORMS["local"] in name else None
-        if twin and (twin.array.dtype, twin.array.shape) == (array.dtype, array.shape):
-            joined[name] = Assembled(array, replicas + as_tiles(twin.array))
-            del joined[engine_name(name)]
+    for name, own in norms.items():
+        twin = tensors.get(own[ENGINE]) if name in tensors and name == own[LOCAL] != own[ENGINE] else None
+        if twin and (twin.array.dtype, twin.array.shape) == (tensors[name].array.dtype, tensors[name].array.shape):
+            joined[name] = Assembled(tensors[name].array, tensors[name].replicas + as_tiles(twin.array))
+            del joined[own[ENGINE]]
     return joined
 
 
 def with_engine_states(
-    objects: Mapping[ObjectKey, Loader], parameters: Collection[Parameter]
+    objects: Mapping[ObjectKey, Loader], parameters: Mapping[str, Parameter], settings: Settings
 ) -> dict[ObjectKey, Loader]:
     """The objects of a job with local layers, and the idle `_extra_state` of each further module."""
-    further = dict.fromkeys(_further_keys(parameters), partial(held, _NO_STATE))
+    further = dict.fromkeys(_further_keys(parameters, settings), partial(held, _NO_STATE))
     return further | {
         key: partial(_loadable, load) if key.name.endswith(EXTRA_STATE) else load for key, load in objects.items()
     }
@@ -58,12 +69,11 @@ def _loadable(load: Loader) -> Any:
     return held(_NO_STATE) if isinstance(value, list) and all(one is None for one in value) else value
 
 
-def _further_keys(parameters: Collection[Parameter]) -> Iterator[ObjectKey]:
+def _further_keys(parameters: Mapping[str, Parameter], settings: Settings) -> Iterator[ObjectKey]:
     """Free-standing norms have one, and in some releases attention has."""
-    layers, before_moe = layer_count(parameters), set(moe_norms(parameters))
-    for parameter in parameters:
-        name = engine_name(parameter.name) if parameter in before_moe else parameter.name
-        module = name.removesuffix("weight")
+    layers, norms = stacked_layers(parameters.values()), norm_names(parameters, settings)
+    for name, parameter in parameters.items():
+        module = (norms[name][ENGINE] if name in norms else name).removesuffix("weight")
         if module.endswith((".linear_proj.", "norm.")):
             module = module.replace(".linear_proj.", ".core_attention.")
-            yield extra_state_key(module + EXTRA_STATE, layers if parameter.stacked else None, None)
+            yield extra_state_key(module + EXTRA_STATE, layers.get(parameter.stack), None)

@@ -51,7 +51,7 @@ class Stages:
 
     def chunk_of(self, parameter: Parameter, has_mtp: bool = False) -> int:
         match parameter.section:
-            case Section.EMBEDDING:
+            case Section.VISION | Section.EMBEDDING:
                 return 0
             case Section.LAYERS if parameter.layer < len(self._chunk_of_layer):
                 return self._chunk_of_layer[parameter.layer]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.grouping import collected
-from ckpttool.formats.megatron.layout.grid import layer_count
 from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 
 Loader = Callable[[], Any]
@@ -63,12 +62,19 @@ def extra_state_key(name: str, layers: int | None, expert: tuple[int, int] | Non
     return ObjectKey(name, *zip(*axes, strict=True))
 
 
+def stacked_layers(parameters: Iterable[Parameter]) -> dict[str, int]:
+    """Counts the layers of each stack that is stored with a layer axis."""
+    return {
+        stack: max(own) + 1 for stack, own in collected((p.stack, p.layer) for p in parameters if p.stacked).items()
+    }
+
+
 def idle_extra_states(parameters: Collection[Parameter]) -> dict[ObjectKey, Loader]:
     """What every linear layer but the output layer asks for, as a job without FP8 saves it."""
     objects: dict[ObjectKey, Loader] = {}
-    layers = layer_count(parameters)
+    layers = stacked_layers(parameters)
     for parameter in filter(lambda parameter: parameter.is_linear, parameters):
         name, count = parameter.whole.removesuffix("weight") + EXTRA_STATE, parameter.shape[0]
         for expert in [(index, count) for index in range(count)] if parameter.is_expert else [None]:
-            objects[extra_state_key(name, layers if parameter.stacked else None, expert)] = partial(held, None)
+            objects[extra_state_key(name, layers.get(parameter.stack), expert)] = partial(held, None)
     return objects

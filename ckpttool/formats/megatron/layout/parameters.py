@@ -21,18 +21,20 @@ MODULES = read_yaml(table("megatron_modules"))
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 EXPERTS = "mlp.experts.experts."
+VISION, LANGUAGE = "vision_model.", "language_model."
 MTP_LAYER = "transformer_layer."
 HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
 
-_STACK = re.compile(r"((?:.*?\.)?layers\.)(?:(\d+)\.)?(.+)")
+_STACK = re.compile(r"((?:.*?\.)?(?:layers|deepstack_merger_list)\.)(?:(\d+)\.)?(.+)")
 _PIECE = re.compile(r"(.+\.(?:in_proj|conv1d)\.(?:weight|bias))\.(\w+)")
-_WRAPPERS = re.compile(r"(?:module\.)*")
+_WRAPPERS = re.compile(r"(?:module\.|language_model\.)*")
 _KINDS = {kind: re.compile("|".join(patterns)).search for kind, patterns in MODULES["kinds"].items()}
 
 
 class Section(IntEnum):
     """The parts of a model, in module order."""
 
+    VISION = -1
     EMBEDDING = 0
     LAYERS = 1
     FINAL_NORM = 2
@@ -81,8 +83,8 @@ class Parameter:
 
     @property
     def is_linear(self) -> bool:
-        """The matrix of a linear module within a layer."""
-        return bool(self.stack and _KINDS["linear"](self.whole))
+        """The matrix of a linear module within a layer or a vision tower."""
+        return bool((self.stack or self.section is Section.VISION) and _KINDS["linear"](self.whole))
 
     @property
     def is_vocabulary(self) -> bool:
@@ -94,6 +96,8 @@ class Parameter:
 
     @property
     def section(self) -> Section:
+        if self.name.removeprefix("module.").startswith(VISION):
+            return Section.VISION
         if self.stack:
             return Section.MTP if self.stack.endswith("mtp.layers.") else Section.LAYERS
         if "embedding." in self.leaf:
@@ -125,11 +129,12 @@ def stacks_of(tensors: Mapping[str, tuple[DType, Shape]], settings: Mapping[str,
     """The stacks that Megatron would store with a layer axis: those whose layers are alike by construction."""
     patterns = (settings.get(name) or 1 for name in ("moe_layer_freq", "linear_attention_freq"))
     apart = hybrid_pattern(settings) or settings.get("hetereogenous_dist_checkpoint")  # sic
-    if apart or any(pattern != 1 for pattern in patterns) or any(".mixer." in name for name in tensors):
-        return frozenset()
+    apart = apart or any(pattern != 1 for pattern in patterns) or any(".mixer." in name for name in tensors)
     layers = nested(((stack, n), leaf, form) for name, form in tensors.items() for stack, n, leaf in [split_key(name)])
     unlike = {stack for (stack, _), layer in layers.items() if layer != layers.get((stack, 0))}
-    return frozenset(stack for stack, _ in layers if stack and not stack.endswith("mtp.layers.")) - unlike
+    stacks = (stack for stack, _ in layers if stack and not stack.endswith("mtp.layers."))
+    # A vision tower has a config of its own.
+    return frozenset(stack for stack in stacks if stack.startswith(VISION) or not apart) - unlike
 
 
 def describe(

@@ -12,7 +12,7 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import as_number
 from ckpttool.containers.typed import typed
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS, unmatched
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, BLOCK_ARGUMENTS, unmatched
 from ckpttool.training.vocabulary import padded_rows
 
 Settings = Mapping[str, Any]
@@ -64,6 +64,8 @@ def _from_config(config: Settings) -> dict[str, Any]:
         if isinstance(section, dict)
         for name, value in section.items()
     }
+    if isinstance(model := config.get("model"), dict) and isinstance(model.get("vision_config"), dict):
+        settings["vision_config"] = model["vision_config"]
     settings |= {n: as_number(settings[n]) for n in (*ARGUMENTS["model"], "layernorm_epsilon") if n in settings}
     if isinstance(tokenizer := config.get("tokenizer"), dict) and tokenizer.get("vocab_size"):
         settings["vocab_size"] = tokenizer["vocab_size"]  # the model's may include its padding
@@ -84,10 +86,11 @@ def _from_config(config: Settings) -> dict[str, Any]:
 def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
     """Its `vocab_size` is the real vocabulary of an embedding with these rows, and absent if that is not known.
 
-    It has every setting that no model family matches, so that an export is refused where its source would be.
+    It has every setting that goes beyond a Llama's, so that an export converts or is refused as its source would be.
     """
     settings = {**settings, "vocab_size": rows and true_vocabulary(settings, rows)}
-    names = dict.fromkeys((*ARGUMENTS["model"], *unmatched(settings)))
+    beyond = unmatched(settings)
+    names = dict.fromkeys((*ARGUMENTS["model"], *beyond, *(BLOCK_ARGUMENTS if beyond else ())))
     return {name: plain(settings[name]) for name in names if settings.get(name) is not None} or None
 
 

@@ -18,13 +18,24 @@ _HARMLESS = {name for names in ARGUMENTS["harmless"].values() for name in names}
 _HARMLESS_STARTS = ("_", *(f"{start}_" for start in ARGUMENTS["harmless_starts"]))
 _WHAT, _HOW, _MATCHED = set(ARGUMENTS["what"]), set(ARGUMENTS["how"]), ARGUMENTS["matched"]
 _FACTORS = ("mult", "multiplier", "scale", "scale_factor", "scaling_factor")
+_NAMING_ARGUMENTS = ("switches", "shown_by", "implies", "reads")
 _NEVER_ZERO = ("rotary_percent",)
 _SPECS = ("spec", "transformer_layer_spec")
 # The layer specs of Megatron, NeMo and Bridge themselves.
 _STOCK_SPEC = re.compile(
     r"local|megatron\.core\.models\.gpt\.gpt_layer_specs\b.*|.*\bget_gpt_(layer|decoder)_\w*spec"
+    r"|.*\b(get_transformer_block_with_experimental_attention_variant|gemma3_layer)_spec"
     r"|(.*\.)?(default|local|transformer_engine(_full)?|quantization|modelopt_transformer)_layer_spec"
 )
+
+
+def arguments_of(block: Mapping[str, Any]) -> set[str]:
+    """Returns the names of all that an entry in the table of blocks speaks of."""
+    paths = [*block.get("settings", {}).values(), *(n for key in _NAMING_ARGUMENTS for n in block.get(key, ()))]
+    return {path.partition(".")[0] for path in paths}
+
+
+BLOCK_ARGUMENTS = sorted({name for block in ARGUMENTS["blocks"].values() for name in arguments_of(block)})
 
 
 def unmatched(settings: Mapping[str, Any]) -> list[str]:

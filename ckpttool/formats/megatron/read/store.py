@@ -26,7 +26,7 @@ from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, COMMON
 from ckpttool.formats.megatron.buffers.flat import role_of
-from ckpttool.formats.megatron.layout.engine_layers import without_twins
+from ckpttool.formats.megatron.layout.engine_layers import norm_names, without_twins
 from ckpttool.formats.megatron.layout.grid import Grid, grid_of
 from ckpttool.formats.megatron.layout.job import Contents, Job, arguments
 from ckpttool.formats.megatron.layout.objects import (
@@ -65,7 +65,8 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
 
     model_keys = [key for key in store.arrays if not is_optimizer_key(key)]
     as_stored = {name: Assembled(array) for key in model_keys for name, array in _layers(store, key, key)}
-    weights = without_twins(as_stored)
+    norms = norm_names(as_stored, settings)
+    weights = without_twins(as_stored, norms)
     has_twins = len(weights) < len(as_stored)
     stacked = frozenset(stack for stack, layer, _ in map(split_key, model_keys) if stack and layer is None)
     parameters = describe({name: (a.dtype, a.shape) for name, (a, _) in weights.items()}, stacked, {})
@@ -98,7 +99,7 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
         leave_optimizer_state(reading, optimizer_tensors(common.get(entry), f"common.{entry}"))
     reading.claim(folder.files[BACKEND])
     reading.findings += (*stored.findings, *_object_gaps(objects, settings, folder))
-    states = {role: without_twins(own) for role, own in states.items()}
+    states = {role: without_twins(own, norms) for role, own in states.items()}
     return Contents("torch_dist", job, weights, states, buffers, other)
 
 

@@ -20,7 +20,10 @@ def target_grid(job: Job, request: Request, chosen: Mapping[str, int]) -> Grid:
     source = job.grid
     tp = request.tp or source.tp
     # Megatron's default for experts is the dense TP, so only a job that set another keeps it.
-    etp = chosen.get(DEGREES["etp"]) or (tp if source.etp == source.tp else source.etp)
+    has_biases = any(p.is_expert and p.leaf.endswith(".bias") for p in job.parameters.values())
+    etp = chosen.get(DEGREES["etp"]) or (tp if source.etp == source.tp and not has_biases else source.etp)
+    if has_biases and etp not in (1, source.etp):
+        raise UsageError(f"Megatron does not divide experts that have biases; use --set {DEGREES['etp']}=1")
     cp, ep = chosen.get(DEGREES["cp"]) or source.cp, request.ep or source.ep
     pp, vpp = _pipeline(source, request)
     grid = Grid(tp, pp, request.dp or source.dp, cp, ep, etp, vpp)
@@ -79,6 +82,8 @@ def _require_tensor_parallelism(job: Job, grid: Grid) -> None:
     for block, counts in MODULES["counted_by_rank"].items():
         if any(block in name for name in job.parameters):
             dense |= {name: job.settings[name] for name in counts if job.settings.get(name)}
+    if isinstance(vision := job.settings.get("vision_config"), Mapping) and vision.get("num_heads"):
+        dense["heads of the vision tower"] = vision["num_heads"]
     # Unlike its weight, this bias is stored rank after rank, so its order depends on TP.
     if grid.tp != job.grid.tp and (fused := next((n for n in job.parameters if n.endswith(".in_proj.bias")), None)):
         raise UnsupportedError(f"{fused} is stored in an order that holds at TP {job.grid.tp} alone")

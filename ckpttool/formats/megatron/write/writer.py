@@ -33,12 +33,12 @@ from ckpttool.formats.megatron import (
     TRAIN_STATE,
     step_folder_name,
 )
-from ckpttool.formats.megatron.layout.engine_layers import MOE_NORMS, engine_name, moe_norms, with_engine_states
+from ckpttool.formats.megatron.layout.engine_layers import ENGINE, LOCAL, norm_names, with_engine_states
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.objects import RNG_STATE, ObjectKey
-from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
-from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer
+from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
@@ -51,7 +51,7 @@ from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.training.vocabulary import resized
 
-_ENGINE, _BOTH = "transformer_engine", "both"
+_BOTH = "both"
 _BACKEND = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -78,23 +78,24 @@ def job_files(
     """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
     _require_writable(job)
     target = choose_target(job, draft)
-    old, new = ("local" if own.settings.get("transformer_impl") == "local" else _ENGINE for own in (job, target))
-    if job.for_both_layers:
-        old, new = "local", new if "transformer_impl" in draft.launch else _BOTH
-    parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target.vocabulary_rows, old, new)
+    norms = norm_names(job.parameters, job.settings)
+    old, new = _kinds_of_layers(job, target, "transformer_impl" in draft.launch, norms)
+    names = {name: own[new] for name, own in norms.items() if new not in (old, _BOTH) and name == own[old]}
+    parameters, arrays = _for_target(job, _rounded_for(target, job, arrays), target.vocabulary_rows, names)
     grid, folder = target.grid, f"{step_folder}/" if step_folder else ""
 
     whole = WholeTensors(parameters, grid)
     entries: dict[str, TensorEntry | ValueEntry] = dict(whole.entries(arrays[Role.MODEL]))
-    objects = with_engine_states(job.objects, parameters.values()) if old == "local" != new else job.objects
+    objects = with_engine_states(job.objects, parameters, job.settings) if old == LOCAL != new else job.objects
     entries |= {str(key): ValueEntry(torch_segments(load())) for key, load in objects.items()}
     entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
     optimizer = OptimizerWriter(job.optimizer, parameters, arrays, target) if job.optimizer else None
     if optimizer:
         entries.update(optimizer.entries(whole))
     if new == _BOTH:
-        twins = tuple(parameter.key for parameter in moe_norms(parameters.values()))
-        entries |= {engine_name(key): entry for key, entry in entries.items() if key.endswith(twins)}
+        twins = {parameters[name].key: _named(parameters[name], own[ENGINE]).key for name, own in norms.items()}
+        stored = [key for key in entries if key.endswith(("weight", "bias"))]
+        entries |= {key.replace(a, b): entries[key] for key in stored for a, b in twins.items() if key.endswith(a)}
     if job.optimizer and target.layout and target.layout is not job.optimizer.layout:
         draft.outcomes[Part.OPTIMIZER] = Outcome(Fate.KEPT, f"stored as {target.layout.value}")
     if has_rng := bool(job.rng) and _generators_follow(job, grid, draft):
@@ -117,6 +118,24 @@ def job_files(
     files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
     files += _pointers(job, step_folder)
     return files, target
+
+
+def _kinds_of_layers(
+    job: Job, target: Target, is_chosen: bool, norms: Mapping[str, Mapping[str, str]]
+) -> tuple[str, str]:
+    """Returns the kind whose names the job has, and the kind that the output is for."""
+    old, new = (LOCAL if own.settings.get("transformer_impl") == LOCAL else ENGINE for own in (job, target))
+    if not job.for_both_layers or is_chosen:
+        return LOCAL if job.for_both_layers else old, new
+    # A norm that only one kind fuses into its module has another place in flat buffers.
+    moves = any(own[LOCAL] != own[ENGINE] and "layer_norm_" in own[ENGINE] for own in norms.values())
+    if moves and target.layout is Layout.DP_RESHARDABLE:
+        return LOCAL, ENGINE if target.order.transformer_engine else LOCAL
+    return LOCAL, _BOTH
+
+
+def _named(parameter: Parameter, name: str) -> Parameter:
+    return replace(parameter, name=name, leaf=split_key(name)[2])
 
 
 def _require_writable(job: Job) -> None:
@@ -143,17 +162,15 @@ def _rounded_for(target: Target, job: Job, arrays: Arrays) -> Arrays:
     return {**arrays, Role.MODEL: weights}
 
 
-def _for_target(job: Job, arrays: Arrays, rows: int | None, old: str, new: str) -> tuple[dict[str, Parameter], Arrays]:
-    """With the new job's vocabulary rows, and its name for the norm before each MoE layer."""
-    to_rename = set(moe_norms(job.parameters.values()) if new not in (old, _BOTH) else ())
+def _for_target(
+    job: Job, arrays: Arrays, rows: int | None, names: Mapping[str, str]
+) -> tuple[dict[str, Parameter], Arrays]:
+    """Gives the model the new job's vocabulary rows, and its names for the norms."""
     changed: dict[str, Parameter] = {}
     for name, parameter in job.parameters.items():
         if parameter.is_vocabulary and rows and rows != job.vocabulary_rows:
             parameter = replace(parameter, shape=replaced(parameter.shape, 0, rows))
-        elif parameter in to_rename:
-            renamed, leaf = (text.replace(MOE_NORMS[old], MOE_NORMS[new]) for text in (name, parameter.leaf))
-            parameter = replace(parameter, name=renamed, leaf=leaf)
-        changed[name] = parameter
+        changed[name] = _named(parameter, names[name]) if name in names else parameter
 
     def fitted(name: str, array: Array) -> Array:
         return array if changed[name].shape == job.parameters[name].shape else resized(array, changed[name].shape[0])

@@ -1,0 +1,37 @@
+"""Finds the layers for multi-token prediction, which some files number on from the model's last layer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from ckpttool.mapping.architecture import Model
+
+MTP_KEY = "mtp"
+"""The key of `--set` that leaves them out."""
+_LAYER, _MTP_LAYER = re.compile(r"^model\.layers\.(\d{1,9})\."), re.compile(r"^mtp\.layers\.(\d+)\.")
+
+
+def is_of_mtp(name: str) -> bool:
+    return name.startswith("mtp.")
+
+
+def mtp_apart(names: Iterable[str]) -> Callable[[str], str]:
+    """Returns what renames the layers from the first that has an MTP projection."""
+    layers = (int(found[1]) for name in names if ".eh_proj." in name and (found := _LAYER.match(name)))
+    if (first := min(layers, default=None)) is None:
+        return str
+    return lambda name: _LAYER.sub(lambda at: f"mtp.layers.{n}." if (n := int(at[1]) - first) >= 0 else at[0], name)
+
+
+def mtp_after(layers: int, name: str) -> str:
+    return _MTP_LAYER.sub(lambda found: f"model.layers.{layers + int(found[1])}.", name)
+
+
+def without_mtp(model: Model) -> Model:
+    """Leaves them out of a neutral model, and says so."""
+    tensors = {key: tensor for key, tensor in model.tensors.items() if not is_of_mtp(tensor.name)}
+    parameters = {name: state for name, state in model.parameters.items() if not is_of_mtp(name)}
+    note = "the MTP layers are left out" if len(tensors) < len(model.tensors) else "the model has no MTP layers"
+    return replace(model, tensors=tensors, parameters=parameters, assumptions=(*model.assumptions, note))
