@@ -207,7 +207,7 @@ def config_of(model: Model, family: Family) -> dict[str, Any]:
     old, derived = _flat(kept or {}, family), {key: _derived(key, architecture, size) for key in family.derived}
     if kept:
         changes = {} if family.blocks else _rope_settings(architecture, family)
-        changes |= {key: value for key, value in derived.items() if family.blocks and key in old}
+        changes |= {key: value for key, value in derived.items() if family.blocks and key in old and value is not None}
         said = setting(kept, family, "num_hidden_layers")
         if said != size.layers and (said is not None or "single_blocks" not in size.features):
             raise UsageError(f"the config has {said} layers, and the checkpoint has {size.layers}")

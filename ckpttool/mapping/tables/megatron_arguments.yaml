@@ -129,9 +129,10 @@ blocks:
     settings: {vision_config.deepstack_visual_indexes: vision_config.deepstack_visual_indexes}
 
 # The classes of Megatron Bridge that build a model: the first whose blocks it has. Megatron-LM has none that is `alone`.
+# One with `pairs` stores each layer as two, a mixer and an MLP, though its config counts them as one.
 providers:
-  - {for: [vision_tower, delta_net, experts], class: qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider, vision_config: Qwen3_5MoeVisionConfig, alone: true}
-  - {for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig, alone: true}
+  - {for: [vision_tower, delta_net, experts], class: qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider, vision_config: Qwen3_5MoeVisionConfig, alone: true, pairs: true}
+  - {for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig, alone: true, pairs: true}
   - {for: [vision_tower], class: qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider, vision_config: Qwen3VLVisionConfig, alone: true}
   - {for: [sandwich_norms], class: gemma.gemma3_provider.Gemma3ModelProvider, alone: true}
   - {for: [single_blocks], class: hybrid.hybrid_provider.HybridModelProvider}

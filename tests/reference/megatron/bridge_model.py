@@ -3,32 +3,38 @@
 Bridge's packages import every model and trainer that it has, so here they are entered without running that.
 """
 
+import functools
 import importlib
 import sys
 import types
 from pathlib import Path
 
 import megatron.core
+import torch
 import yaml
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, process_groups_config
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 _BRIDGE = Path(megatron.core.__file__).parents[3] / "megatron-bridge" / "megatron" / "bridge"
 
 
-def enter_packages():
+@functools.cache
+def import_providers():
     for folder in sorted(path.parent for path in _BRIDGE.rglob("__init__.py")):
         name = ".".join(("megatron", *folder.relative_to(_BRIDGE.parent).parts))
         if not name.endswith("models.common"):
             sys.modules[name] = package = types.ModuleType(name)
             package.__path__ = [str(folder)]
+    for module in ("gemma.gemma3_provider", "qwen_vl.qwen35_vl_provider", "qwen_vl.qwen3_vl_provider"):
+        importlib.import_module(f"megatron.bridge.models.{module}")
+    process_groups_config.warn_process_group_deprecation = lambda *_, **__: None  # it needs Python 3.12
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
 
 
 def provider_of(run_folder):
     from megatron.bridge.utils.instantiate_utils import InstantiationMode, instantiate
 
     config = yaml.safe_load(next(Path(run_folder).glob("*/run_config.yaml")).read_text())
-    importlib.import_module(config["model"]["_target_"].rpartition(".")[0])
     return instantiate(config["model"], mode=InstantiationMode.STRICT)
 
 

@@ -3,6 +3,7 @@
 Each is one of Megatron's local modules with the parameters, their order and the extra state of the real one.
 """
 
+import functools
 import importlib
 import inspect
 import pickle
@@ -73,6 +74,10 @@ class TERowParallelLinear(WithExtraState, RowParallelLinear):
     def __init__(self, *sizes, **arguments):
         super().__init__(*sizes, **known_to(RowParallelLinear, arguments))
 
+    def forward(self, x):
+        output, bias = super().forward(x)
+        return output.clone(), bias  # experts add their bias in place
+
 
 class TELinear(WithExtraState, torch.nn.Linear):
     """Every rank holds all of it."""
@@ -100,17 +105,21 @@ class TEDotProductAttention(WithExtraState, DotProductAttention):
         return functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1)
 
     def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
-        state, group = self.state_dict(keep_vars=True), metadata["dp_cp_group"]
-        return make_sharded_tensors_for_checkpoint(
-            state, prefix, {"softmax_offset": 0}, sharded_offsets, dp_cp_group=group
-        )
+        state, axes = self.state_dict(keep_vars=True), {"softmax_offset": 0}
+        groups = {"tp_group": self.pg_collection.tp, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint(state, prefix, axes, sharded_offsets, **groups)
 
 
+@functools.cache
 def install():
     """Puts the stand-ins wherever Megatron has imported the real classes, or has noted that they are missing."""
     from megatron.core.extensions import transformer_engine_spec_provider as provider
     from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs
+    from megatron.core.transformer import transformer_block
 
+    # Some defaults hold the real norm, and blocks choose their last one as they are imported.
+    engine.TENorm.__new__ = lambda _, *args, **arguments: TENorm(*args, **arguments)
+    transformer_block.LayerNormImpl = TENorm
     classes = (TENorm, TEColumnParallelLinear, TELayerNormColumnParallelLinear, TERowParallelLinear, TELinear)
     stand_ins = {kind.__name__: kind for kind in (*classes, TEDotProductAttention)}
     for name, module in list(sys.modules.items()):
@@ -120,5 +129,4 @@ def install():
     provider.is_te_min_version = lambda *_: True
     for module in (gpt_layer_specs, experimental_attention_variant_module_specs):
         module.HAVE_TE, module.TESpecProvider = True, provider.TESpecProvider
-    assert engine.TENorm is TENorm
     importlib.reload(importlib.import_module("megatron.core.models.hybrid.hybrid_layer_specs"))

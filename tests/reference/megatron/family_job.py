@@ -28,13 +28,16 @@ from spec import launch, prepare_environment
 prepare_environment()
 modern_shims.before_import_hybrid()
 
-import bridge_model
 import cpu_shim
+
+# isort: split
+import bridge_model
 import engine_shim
 import torch
 import training_run
 from any_job import Job
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.utils import unwrap_model
 from run import from_all_ranks, report, same_bits
 from safetensors.torch import load_file, save_file
@@ -46,9 +49,8 @@ ON_CPU = """--distributed-backend gloo --no-persist-layer-norm --no-rope-fusion 
 --eval-iters 0 --eval-interval 1000 --train-iters 20 --seq-length 16 --save-interval 1000"""
 SCHEDULE = """--global-batch-size 4 --lr 0.01 --min-lr 0.001 --lr-warmup-iters 1 --lr-decay-style cosine
 --weight-decay 0.1 --use-distributed-optimizer"""
-FUSIONS = (
-    "apply_rope_fusion gradient_accumulation_fusion masked_softmax_fusion bias_activation_fusion persist_layer_norm"
-)
+KERNELS = """apply_rope_fusion gradient_accumulation_fusion masked_softmax_fusion bias_activation_fusion
+persist_layer_norm moe_permute_fusion moe_grouped_gemm"""
 
 
 def agrees(what, logits, expected):
@@ -58,10 +60,16 @@ def agrees(what, logits, expected):
 
 
 def real_job(task, *more):
-    # Without sequence parallelism, which needs a GPU, each tensor rank routes the same tokens.
     line = [word for word in shlex.split(task["line"]) if word != "--sequence-parallel"]
     layers = ["--transformer-impl", task["layers"]] if task.get("layers") else []
-    return Job([*SCHEDULE.split(), *line, *ON_CPU.split(), *layers, *more])
+    return training(Job([*SCHEDULE.split(), *line, *ON_CPU.split(), *layers, *more]))
+
+
+def training(job):
+    """Without sequence parallelism, which needs a GPU, an MoE layer runs only if it is told that it does not train."""
+    for module in job.chunks[0].modules():
+        module.training = not isinstance(module, MoELayer)
+    return job
 
 
 def logits_of(job, tokens):
@@ -76,7 +84,7 @@ def logits_of(job, tokens):
     with torch.no_grad():
         own = job.run(torch.cat([tokens, tokens[:, :1]], 1), False)
         own += [model.output_layer(hidden)[0].transpose(0, 1) for hidden in seen]
-    model.train()
+    training(job)
     hook and hook.remove()
     shards = [shard for shard in from_all_ranks(own) if shard][: parallel_state.get_tensor_model_parallel_world_size()]
     return [torch.cat(parts, -1).float() for parts in zip(*shards, strict=True)]
@@ -87,7 +95,7 @@ def start(task):
     training_run.load(job.parts, task["checkpoint"])
     tokens = truth["probe/input_ids"]
     expected = {key: truth[key] for key in ("probe/logits", "probe/mtp_logits") if key in truth}
-    passed = all([agrees(key, own, expected[key]) for key, own in zip(expected, logits_of(job, tokens), strict=True)])
+    verdicts = [agrees(key, own, expected[key]) for key, own in zip(expected, logits_of(job, tokens), strict=True)]
     for _ in range(2):
         job.step(True)
     state = job.gather() | {"probe/input_ids": tokens, "probe/logits": logits_of(job, tokens)[0].contiguous()}
@@ -95,12 +103,13 @@ def start(task):
     state["probe/losses"] = torch.tensor([job.step(True) for _ in range(2)])
     if torch.distributed.get_rank() == 0:
         save_file(state, folder.parent / f"{folder.name}.safetensors")
-    return passed
+    return all(verdicts)
 
 
 def resume(task):
     job, truth = real_job(task), load_file(task["truth"])
     job.iteration, live = training_run.load(job.parts, task["checkpoint"]), job.gather()
+    step = job.iteration
 
     def is_right(key):
         own, expected = live[key], truth[key].to(live[key].dtype)
@@ -112,14 +121,13 @@ def resume(task):
     wrong = sorted(keys ^ live.keys()) + sorted(key for key in keys & live.keys() if not is_right(key))
     gap = (torch.tensor([job.step(True) for _ in range(2)]) - truth["probe/losses"]).abs().max()
     report(f"{len(keys)} tensors, {len(wrong)} differ {wrong[:6]}; next losses off by {gap:.2g}")
-    return not wrong and job.iteration == 4 and bool(gap < task["tolerance"])
+    return not wrong and step == 2 and bool(gap < task["tolerance"])
 
 
 def bridge(task):
-    bridge_model.enter_packages()
     provider, truth = bridge_model.provider_of(task["checkpoint"]), load_file(task["truth"])
     vars(provider).update(
-        dict.fromkeys(FUSIONS.split(), False), gdn_kernel_backend="torch", use_cpu_initialization=True
+        dict.fromkeys(KERNELS.split(), False), gdn_kernel_backend="torch", use_cpu_initialization=True
     )
     provider.finalize()
     parallel_state.initialize_model_parallel(provider.tensor_model_parallel_size)
@@ -137,15 +145,23 @@ def bridge(task):
     return agrees("probe/logits", torch.cat(from_all_ranks(own), -1).float(), truth["probe/logits"])
 
 
+WAYS = {"start": start, "resume": resume, "bridge": bridge}
+
+
 def main(jobs):
     cpu_shim.use_group_step_adam()
-    engine_shim.install()
     modern_shims.mla()
+    modern_shims.yarn()
     modern_shims.delta_net()
-    results = {}
-    for name, task in json.loads(jobs.read_text()).items():
+    results, tasks = {}, json.loads(jobs.read_text())
+    for name, task in sorted(tasks.items(), key=lambda item: item[1].get("layers") != "local"):
+        # The local layers have had their turn. What is done here is done once for all the forks.
+        if task.get("layers") != "local":
+            engine_shim.install()
+        if task["way"] == "bridge":
+            bridge_model.import_providers()
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            results[name] = [launch(partial(globals()[task["way"]], task), task["ranks"]), output.getvalue()]
+            results[name] = [launch(partial(WAYS[task["way"]], task), task["ranks"]), output.getvalue()]
     print(json.dumps(results))
 
 

@@ -94,7 +94,7 @@ MODELS = {
     ),
     "qwen3-next": ("qwen3_next", TEXT | DELTA | SOFTMAX, "apart"),
     "qwen3.5": ("qwen3_5_text", TEXT | DELTA | {"tie_word_embeddings": True}, None),
-    "qwen3.5-moe-vl": ("qwen3_5_moe", seeing(TEXT | DELTA | SOFTMAX, [1, 1, 1]), None),
+    "qwen3.5-moe-vl": ("qwen3_5_moe", seeing(TEXT | DELTA | SOFTMAX, [1, 1, 1]), "apart"),
     "nemotron-h": (
         "nemotron_h",
         TEXT
@@ -152,8 +152,8 @@ def logits_of(model, inputs):
 
 def with_mtp(model, folder, place, tokens):
     """Adds a layer to the files, and returns its logits for all but the last position."""
-    config, first = copy.deepcopy(model.config), model.model
-    deeper = type(model)(config)
+    first, config = model.get_decoder(), copy.deepcopy(model.config.get_text_config())
+    deeper = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
     norms = [randomized(torch.nn.ModuleDict({"norm": copy.deepcopy(deeper.model.norm)})).norm for _ in range(2)]
     projection, deeper = 0.3 * torch.randn(16, 32), randomized(deeper)
     # The last layer of a second model serves as the MTP layer, and its final norm as that of the MTP block.
@@ -167,7 +167,7 @@ def with_mtp(model, folder, place, tokens):
         saved = load_file(f"{scratch}/model.safetensors")
     prefix = "model.layers.2." if place == "after" else "mtp.layers.0."
     tensors = load_file(folder / "model.safetensors")
-    tensors |= {name.replace("model.layers.1.", prefix): t for name, t in saved.items() if "layers.1." in name}
+    tensors |= {prefix + name.partition("layers.1.")[2]: t for name, t in saved.items() if "layers.1." in name}
     own = (norms[0].weight, norms[1].weight, projection, deeper.model.norm.weight)
     tensors |= {f"{name}.weight": tensor for name, tensor in zip(MTP_NAMES[place], own, strict=True)}
     if place == "after":

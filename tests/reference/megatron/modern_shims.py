@@ -1,5 +1,7 @@
 """Stand-ins that let newer Megatron layers and optimizers run on a CPU. Each function is one shim."""
 
+import functools
+
 
 def mla():
     """The local attention kernel lacks the two head widths that MLA passes; only its last reshape needs one."""
@@ -7,6 +9,7 @@ def mla():
 
     original = Kernel.__init__
 
+    @functools.wraps(original)
     def init(self, config, *args, k_channels=None, v_channels=None, **kwargs):
         original(self, config, *args, **kwargs)
         if v_channels:
@@ -17,6 +20,14 @@ def mla():
     from megatron.core.transformer import multi_latent_attention
 
     multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})  # None without Transformer Engine
+
+
+def yarn():
+    """YaRN makes its frequencies on the GPU unless it is told not to."""
+    from megatron.core.models.common.embeddings import YarnRotaryEmbedding as Yarn
+
+    original = Yarn.__init__
+    Yarn.__init__ = lambda *args, **kwargs: original(*args, **kwargs | {"use_cpu_initialization": True})
 
 
 def mtp():
@@ -103,8 +114,6 @@ def hybrid():
 
     Use with `--spec modern_shims STACK`.
     """
-    from functools import partial
-
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add as add
     from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
     from megatron.core.ssm import gated_delta_net, mamba_layer, mamba_mixer, mlp_layer
@@ -129,7 +138,7 @@ def hybrid():
     heads = attention.SelfAttentionSubmodules(
         linear_qkv=Column, core_attention=dot_product_attention.DotProductAttention, linear_proj=Row
     )
-    feed = partial(mlp.MLP.as_mlp_submodule, submodules=mlp.MLPSubmodules(linear_fc1=Column, linear_fc2=Row))
+    feed = functools.partial(mlp.MLP.as_mlp_submodule, submodules=mlp.MLPSubmodules(linear_fc1=Column, linear_fc2=Row))
     globals()["STACK"] = ModuleSpec(
         HybridStack,
         {},

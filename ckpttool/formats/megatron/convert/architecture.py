@@ -58,7 +58,7 @@ def architecture_of(config: Settings) -> Architecture:
 def untranslated(config: Settings) -> list[str]:
     """Returns the names of the settings that may change the model, and that none of its blocks accounts for."""
     accounted = {name for block, _ in _blocks_in(config) for name in arguments_of(ARGUMENTS["blocks"][block])}
-    if set(hybrid_pattern(config)) - set("MG*E-|"):
+    if set(hybrid_pattern(config)) - set("MG*E-|/"):
         accounted -= arguments_of(ARGUMENTS["blocks"]["single_blocks"])
     return [name for name in unmatched(config) if name not in accounted]
 

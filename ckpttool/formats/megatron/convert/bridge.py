@@ -63,9 +63,9 @@ def bridge_config(args: Settings, dtype: DType, features: Collection[str], state
     if "vision_config" in provider:
         model["vision_config"] = {"_target_": f"transformers.{provider['vision_config']}", **args["vision_config"]}
     # The provider's own spec makes all layers alike.
-    if "delta_net" in features:
+    if "delta_net" in features and not provider.get("pairs"):
         model["transformer_layer_spec"] = _named(_WITH_DELTA_NET)
-    elif isinstance(args.get("moe_layer_freq"), list):
+    elif isinstance(args.get("moe_layer_freq"), list) and not provider.get("pairs"):
         model["transformer_layer_spec"] = {
             "_target_": _LAYER_BY_LAYER,
             "_partial_": True,

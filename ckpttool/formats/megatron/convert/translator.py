@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -26,6 +25,7 @@ from ckpttool.formats.megatron.convert.architecture import architecture_of, spel
 from ckpttool.formats.megatron.convert.arguments import model_arguments
 from ckpttool.formats.megatron.convert.bridge import bridge_config, provider_of
 from ckpttool.formats.megatron.convert.command_line import command_line
+from ckpttool.formats.megatron.convert.pairs import are_pairs, in_pair, in_whole_layer
 from ckpttool.formats.megatron.convert.training import training_of
 from ckpttool.formats.megatron.layout.engine_layers import LOCAL, norm_names
 from ckpttool.formats.megatron.layout.grid import Grid
@@ -62,6 +62,7 @@ from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
 _USUAL_MULTIPLE = 128
+_HYBRID_NORM = "decoder.final_norm.weight"
 _DROPOUTS = {
     "hidden_dropout": ("hidden_dropout", "resid_pdrop"),
     "attention_dropout": ("attention_dropout", "attn_pdrop"),
@@ -86,13 +87,14 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     stored = renamed(stored, unwrapped)
     config = source.state.model_config or {}
     if "num_attention_heads" in config:
-        stored, architecture = _with_whole_layers(stored, architecture_of(config), config)
+        architecture = architecture_of(config)
     elif request.config is not None:
         architecture = given_architecture(request.config or {}, request.catalog)
     else:
         return replace(stored, assumptions=("the source records no model, so tensors keep their names",))
     if "vision_tower" in architecture.blocks:
         stored = renamed(stored, lambda name: name.removeprefix(LANGUAGE))
+    stored, architecture = _with_whole_layers(stored, architecture, config)
     if config.get("untie_embeddings_and_output_weights") and HEAD not in stored.weights:
         raise UnsupportedError(f"the model lacks {HEAD}, and its args do not tie that to the embedding")
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
@@ -104,14 +106,13 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 
 def _with_whole_layers(stored: Model, architecture: Architecture, config: Settings) -> tuple[Model, Architecture]:
     """A hybrid model without Mamba in which mixers and MLPs alternate is an ordinary one, with half the layers."""
-    letters, spec = hybrid_pattern(config).replace("|", ""), ".".join(map(str, config.get("spec") or ()))
-    if letters and spec and not spec.startswith("megatron.core."):
+    spec = ".".join(map(str, config.get("spec") or ()))
+    if hybrid_pattern(config) and spec and not spec.startswith("megatron.core."):
         stored = replace(stored, assumptions=(f"the layers of {spec} are taken to compute what Megatron's own do",))
-    if not re.fullmatch(r"([G*][E-])+", letters) or architecture.no_rope_layers or architecture.full_layers:
+    if architecture.no_rope_layers or architecture.full_layers or not are_pairs(stored.weights):
         return stored, architecture
     others = {name: own for name, own in architecture.blocks.items() if name != "single_blocks"}
-    halved = partial(re.sub, r"(?<=^decoder\.layers\.)\d+", lambda layer: str(int(layer[0]) // 2))
-    return renamed(stored, halved), replace(architecture, blocks=others)
+    return renamed(stored, in_whole_layer), replace(architecture, blocks=others)
 
 
 def _require_one_optimizer(source: Checkpoint) -> None:
@@ -180,8 +181,9 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)
     objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype, size.features, launch)
-    if hybrid_pattern(args):  # unlike a GPT model, it asks for that of its output layer too
-        objects[ObjectKey(HEAD.replace("weight", EXTRA_STATE))] = partial(held, None)
+    for name in (name for name in parameters if name.endswith(_HYBRID_NORM)):
+        # Unlike a GPT model, a hybrid one asks for that of its output layer too.
+        objects[ObjectKey(name.replace(_HYBRID_NORM, f"output_layer.{EXTRA_STATE}"))] = partial(held, None)
     job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):
@@ -208,6 +210,7 @@ def _under_stored_names(model: Model, settings: Settings) -> Model:
     features = dimensions_of(model).features
     stored = from_neutral(model, _naming(), [] if "ungated" in features else ["gated"], with_tied_head=False)
     stored = renamed(stored, {name: own[LOCAL] for name, own in norm_names(stored.weights, settings).items()})
+    stored = renamed(stored, in_pair) if provider_of(features).get("pairs") else stored
     prefix = LANGUAGE if "vision_tower" in features else ""
     return renamed(stored, lambda name: name if name.startswith(VISION) else prefix + name)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -75,5 +76,5 @@ def _further_keys(parameters: Mapping[str, Parameter], settings: Settings) -> It
     for name, parameter in parameters.items():
         module = (norms[name][ENGINE] if name in norms else name).removesuffix("weight")
         if module.endswith((".linear_proj.", "norm.")):
-            module = module.replace(".linear_proj.", ".core_attention.")
+            module = re.sub(r"linear_proj\.$", "core_attention.", module)
             yield extra_state_key(module + EXTRA_STATE, layers.get(parameter.stack), None)

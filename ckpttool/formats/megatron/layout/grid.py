@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -40,10 +40,12 @@ class Stages:
     """For each model chunk in the order of a forward pass: chunk v of stage p is at v * PP + p."""
     mtp: int | None = None
     """The chunk with the multi-token prediction layers, if that is not the last."""
+    stride: int = field(default=1, compare=False)
+    """How many of the stored layers count as one."""
 
     @cached_property
     def _chunk_of_layer(self) -> list[int]:
-        return [chunk for chunk, count in enumerate(self.layers) for _ in range(count)]
+        return [chunk for chunk, count in enumerate(self.layers) for _ in range(count * self.stride)]
 
     @property
     def last(self) -> int:
@@ -96,7 +98,7 @@ class Grid:
         return Topology(self.tp, self.pp, self.dp, self.ep, self.vpp, ranks=self.world)
 
 
-def grid_of(settings: Settings, parameters: Iterable[Parameter], seen: Grid) -> Grid:
+def grid_of(settings: Settings, parameters: Collection[Parameter], seen: Grid) -> Grid:
     """The recorded degrees, and for any that is not recorded what the files suggest."""
     sizes = typed(settings, ParallelSizes, lambda why: damaged(Code.LAYOUT_MISMATCH, f"in the saved arguments, {why}"))
     recorded = {axis: size for axis, size in structs.asdict(sizes).items() if size}
@@ -104,7 +106,16 @@ def grid_of(settings: Settings, parameters: Iterable[Parameter], seen: Grid) -> 
     dense, sparse = (prod(degrees[axis] for axis in axes) for axes in (("tp", "dp", "cp"), ("etp", "ep")))
     RANKS.check(degrees["pp"] * max(dense, sparse), _JOB)
     LAYERS.check(degrees["pp"] * degrees["vpp"], _JOB)
-    return Grid(**degrees, stages=stages_of(settings, layer_count(parameters), degrees["pp"], degrees["vpp"]))
+    layers, stride = counted_layers(parameters, settings)
+    stages = stages_of(settings, layers, degrees["pp"], degrees["vpp"])
+    return Grid(**degrees, stages=stages and replace(stages, stride=stride))
+
+
+def counted_layers(parameters: Iterable[Parameter], settings: Settings) -> tuple[int, int]:
+    """Returns the layers as the job counts them, and their stride. Bridge's Qwen3.5 stores each as two."""
+    stored = layer_count(parameters)
+    stride = 2 if settings.get("vision_config") and stored == 2 * (settings.get("num_layers") or 0) else 1
+    return stored // stride, stride
 
 
 def layer_count(parameters: Iterable[Parameter]) -> int:

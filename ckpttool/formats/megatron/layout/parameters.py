@@ -27,6 +27,7 @@ HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pa
 
 _STACK = re.compile(r"((?:.*?\.)?(?:layers|deepstack_merger_list)\.)(?:(\d+)\.)?(.+)")
 _PIECE = re.compile(r"(.+\.(?:in_proj|conv1d)\.(?:weight|bias))\.(\w+)")
+_MTP_INNER = re.compile(r"^(transformer_layer|mtp_model_layer\.layers\.\d+)\.")
 _WRAPPERS = re.compile(r"(?:module\.|language_model\.)*")
 _KINDS = {kind: re.compile("|".join(patterns)).search for kind, patterns in MODULES["kinds"].items()}
 
@@ -112,6 +113,11 @@ def split_key(key: str) -> tuple[str, int | None, str]:
     if match := _STACK.fullmatch(key):
         return match[1], None if match[2] is None else int(match[2]), match[3]
     return "", None, _WRAPPERS.sub("", key, count=1)
+
+
+def within_layer(leaf: str) -> str:
+    """An MTP layer holds an ordinary layer, or in a hybrid model several."""
+    return _MTP_INNER.sub("", leaf)
 
 
 def split_piece(name: str) -> tuple[str, str]:

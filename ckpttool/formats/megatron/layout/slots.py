@@ -21,10 +21,10 @@ from ckpttool.formats.megatron.layout.parameters import (
     EMBEDDING,
     HEAD,
     MODULES,
-    MTP_LAYER,
     Parameter,
     Section,
     split_piece,
+    within_layer,
 )
 
 _INPUT_NORM = "self_attention.linear_qkv.layer_norm_"  # Transformer Engine moves it into `linear_qkv`
@@ -140,12 +140,12 @@ def wholes(slots: Iterable[Slot]) -> list[list[Slot]]:
 
 
 def has_known_place(parameter: Parameter) -> bool:
-    leaf, piece = split_piece(parameter.leaf.removeprefix(MTP_LAYER))
+    leaf, piece = split_piece(within_layer(parameter.leaf))
     return leaf in _PLACES and _piece_position(leaf, piece) is not None
 
 
 def module_position(parameter: Parameter, order: Order | None = None) -> _Position:
-    leaf, piece = split_piece(parameter.leaf.removeprefix(MTP_LAYER))
+    leaf, piece = split_piece(within_layer(parameter.leaf))
     place, is_bias = _PLACES.get(leaf, (len(_LOCAL_ORDER), False))
     if order and order.transformer_engine and leaf.startswith(_INPUT_NORM):
         place = _FUSED_INPUT_NORM

@@ -24,7 +24,7 @@ _SPECS = ("spec", "transformer_layer_spec")
 # The layer specs of Megatron, NeMo and Bridge themselves.
 _STOCK_SPEC = re.compile(
     r"local|megatron\.core\.models\.gpt\.gpt_layer_specs\b.*|.*\bget_gpt_(layer|decoder)_\w*spec"
-    r"|.*\b(get_transformer_block_with_experimental_attention_variant|gemma3_layer)_spec"
+    r"|.*\b(get_transformer_block_with_experimental_attention_variant|gemma3_layer|qwen35_\w*stack)_spec"
     r"|(.*\.)?(default|local|transformer_engine(_full)?|quantization|modelopt_transformer)_layer_spec"
 )
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ckpttool.core.arrays.boxes import even_split
 from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.formats.megatron.layout.grid import COUNT_EMBEDDING, COUNT_LOSS, Grid, Stages, layer_count, stages_of
+from ckpttool.formats.megatron.layout.grid import COUNT_EMBEDDING, COUNT_LOSS, Grid, Stages, counted_layers, stages_of
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.parameters import MODULES
 from ckpttool.formats.megatron.layout.settings import DEGREES
@@ -29,7 +29,8 @@ def target_grid(job: Job, request: Request, chosen: Mapping[str, int]) -> Grid:
     grid = Grid(tp, pp, request.dp or source.dp, cp, ep, etp, vpp)
     _require_tensor_parallelism(job, grid)
     _require_expert_parallelism(job, grid)
-    return replace(grid, stages=_stages(job, grid, request.pp_layout))
+    layers, stride = counted_layers(job.parameters.values(), job.settings)
+    return replace(grid, stages=replace(_stages(job, grid, layers, request.pp_layout), stride=stride))
 
 
 def _pipeline(source: Grid, request: Request) -> tuple[int, int]:
@@ -48,8 +49,8 @@ def _pipeline(source: Grid, request: Request) -> tuple[int, int]:
     return pp, vpp
 
 
-def _stages(job: Job, grid: Grid, layout: tuple[int, ...] | None) -> Stages:
-    layers, chunks = layer_count(job.parameters.values()), grid.pp * grid.vpp
+def _stages(job: Job, grid: Grid, layers: int, layout: tuple[int, ...] | None) -> Stages:
+    chunks = grid.pp * grid.vpp
     if layout:
         if sum(layout) != layers or min(layout) < 0:
             raise UsageError(f"--pp-layout has {sum(layout)} layers, and the model {layers}")

@@ -1,0 +1,131 @@
+"""The families that list their blocks go to Megatron and back, judged by Megatron, Megatron Bridge and transformers."""
+
+import json
+
+import pytest
+
+import ckpttool
+from tests.corpus import FIXTURES
+from tests.judges import judge
+
+FAMILIES = FIXTURES / "families"
+TP, PP, EP = {"tp": 2}, {"pp": 2}, {"dp": 2, "ep": 2}
+# The topology at which a model starts, that at which it comes back from DCP, and that which its save is resharded to.
+TRAINED = {
+    "deepseek-v3": (TP, {}, PP),
+    "deepseek-v3-direct": (PP, TP, EP),
+    "glm4-moe": (EP, PP, TP),
+    "gpt-oss": (TP, EP, PP),
+    "qwen3-next": (EP, {}, TP),
+    "qwen3.5": (TP, PP, None),
+    "nemotron-h": (TP, PP, EP),
+}
+LOCAL_LAYERS = {"deepseek-v3-direct", "glm4-moe"}
+WITH_MTP = {"deepseek-v3", "glm4-moe", "qwen3-next"}
+BRIDGED = {name: {} for name in ("deepseek-v3", "gpt-oss", "qwen3-next", "nemotron-h")}
+BRIDGED |= {"gemma3": TP, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
+JUDGED = {
+    **dict.fromkeys(("deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text", "nemotron_h"), "resume"),
+    **dict.fromkeys(("gemma3_text", "qwen3_vl", "qwen3_5_moe"), "logits"),
+}
+SCHEDULE = {"global_batch_size": 4, "lr": 0.01, "min_lr": 0.001, "lr_warmup_iters": 1, "lr_decay_iters": 20}
+SCHEDULE |= {"lr_decay_style": "cosine"}
+
+
+def run(root, launcher, *script, jobs):
+    (root / "jobs.json").write_text(json.dumps(jobs, default=str))
+    return json.loads(judge(launcher, *script, root / "jobs.json").splitlines()[-1])
+
+
+def job(way, name, checkpoint, launch, truth, **more):
+    layers = "local" if name in LOCAL_LAYERS else None
+    where = {"checkpoint": checkpoint, "truth": truth, "line": launch.get("command_line"), "ranks": launch["world_size"]}
+    return {"way": way, "layers": layers, **where, **more}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("families")
+
+
+@pytest.fixture(scope="module")
+def started(root):
+    jobs = {}
+    for way, topologies in {"start": {name: own[0] for name, own in TRAINED.items()}, "bridge": BRIDGED}.items():
+        for name, topology in topologies.items():
+            out, truth = root / f"{way}-{name}", FAMILIES / name / "truth.safetensors"
+            launch = ckpttool.convert(FAMILIES / name / "model", out, to="megatron", **topology).launch
+            jobs[out.name] = job(way, name, out, launch, truth, save=root / f"saved-{out.name}")
+    wrong = jobs["start-gpt-oss"]["line"].replace("--window-attn-skip-freq '[1,0]'", "--window-attn-skip-freq '[0,1]'")
+    jobs["control"] = jobs["start-gpt-oss"] | {"line": wrong, "save": root / "control"}
+    return run(root, "megatron-0.21", "megatron/family_job.py", jobs=jobs)
+
+
+@pytest.fixture(scope="module")
+def exported(root, started):
+    """No config is given: it is made from what the job saved."""
+    jobs = {}
+    for name in started.keys() - {"control"}:
+        way, _, family = name.partition("-")
+        ckpttool.convert(root / f"saved-{name}", root / f"hf-{name}", to="hf")
+        truth = root / f"saved-{name}.safetensors" if way == "start" else FAMILIES / family / "truth.safetensors"
+        jobs[name] = {"checkpoint": root / f"hf-{name}", "truth": truth}
+    return run(root, "torch", "megatron/family_models.py", "check", jobs=jobs)
+
+
+@pytest.fixture(scope="module")
+def resumed(root, started):
+    jobs = {}
+    for name, (_, back, other) in TRAINED.items():
+        save, truth = root / f"saved-start-{name}", root / f"saved-start-{name}.safetensors"
+        # A state dict of transformers has no MTP layers, so such a run goes on without their loss.
+        config, has_mtp = FAMILIES / name / "model" / "config.json", name in WITH_MTP
+        dcp, out = root / f"dcp-{name}", root / f"back-{name}"
+        ckpttool.convert(save, dcp, to="dcp", dp=2, config=config, settings={"mtp": False}, allow_loss=["all"])
+        settings = SCHEDULE | {"params_dtype": "bf16" if name == "qwen3.5" else "fp32"}
+        launch = ckpttool.convert(dcp, out, to="megatron", config=config, settings=settings, **back).launch
+        tolerance = 0.1 if has_mtp else 0.01
+        jobs[out.name] = job("resume", name, out, launch, truth, mtp=False, shifted="out_norm.weight", tolerance=tolerance)
+        if other:
+            out, topology = root / f"resharded-{name}", {"tp": 1, "pp": 1, "dp": 1, "ep": 1} | other
+            ckpttool.reshard(save, out, **topology)
+            launch = ckpttool.convert(FAMILIES / name / "model", root / "-", to="megatron", dry_run=True, **other).launch
+            launch["command_line"] = launch["command_line"].replace(" --finetune", "")
+            jobs[out.name] = job("resume", name, out, launch, truth, tolerance=0.01)
+    return run(root, "megatron-0.21", "megatron/family_job.py", jobs=jobs)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_printed_command_line_gives_transformers_logits(started, name):
+    code, output = started[f"start-{name}"]
+    assert code == 0 and ("mtp_logits" in output) == (name in WITH_MTP), output
+
+
+def test_a_wrong_argument_would_be_noticed(started):
+    code, output = started["control"]
+    assert code == 1 and "relative mean error" in output, output
+
+
+@pytest.mark.parametrize("name", BRIDGED)
+def test_bridges_provider_gives_transformers_logits(started, name):
+    code, output = started[f"bridge-{name}"]
+    assert code == 0 and "logits" in output, output
+
+
+@pytest.mark.parametrize("name", [*(f"start-{name}" for name in TRAINED), *(f"bridge-{name}" for name in BRIDGED)])
+def test_transformers_loads_the_export_of_a_real_save_and_gives_its_logits(exported, name):
+    config = json.loads((FAMILIES / name.partition("-")[2] / "model" / "config.json").read_text())
+    assert ([exported[name]["class"]], exported[name]["faults"]) == (config["architectures"], [])
+    assert exported[name]["error"] < 1e-4
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_run_resumes_after_a_trip_through_dcp(resumed, name):
+    code, output = resumed[f"back-{name}"]
+    assert code == 0 and " 0 differ" in output, output
+
+
+@pytest.mark.parametrize("name", [name for name, own in TRAINED.items() if own[2]])
+def test_a_run_resumes_at_another_topology(resumed, name):
+    code, output = resumed[f"resharded-{name}"]
+    assert code == 0 and " 0 differ" in output, output
