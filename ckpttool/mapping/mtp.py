@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
-from ckpttool.mapping.architecture import Model
-
+T = TypeVar("T")
 MTP_KEY = "mtp"
 """The key of `--set` that leaves them out."""
+_OF_MTP = re.compile(r"(^|[./])mtp\.")
 _LAYER, _MTP_LAYER = re.compile(r"^model\.layers\.(\d{1,9})\."), re.compile(r"^mtp\.layers\.(\d+)\.")
 
 
 def is_of_mtp(name: str) -> bool:
-    return name.startswith("mtp.")
+    return bool(_OF_MTP.search(name))
 
 
 def mtp_apart(names: Iterable[str]) -> Callable[[str], str]:
@@ -29,9 +29,5 @@ def mtp_after(layers: int, name: str) -> str:
     return _MTP_LAYER.sub(lambda found: f"model.layers.{layers + int(found[1])}.", name)
 
 
-def without_mtp(model: Model) -> Model:
-    """Leaves them out of a neutral model, and says so."""
-    tensors = {key: tensor for key, tensor in model.tensors.items() if not is_of_mtp(tensor.name)}
-    parameters = {name: state for name, state in model.parameters.items() if not is_of_mtp(name)}
-    note = "the MTP layers are left out" if len(tensors) < len(model.tensors) else "the model has no MTP layers"
-    return replace(model, tensors=tensors, parameters=parameters, assumptions=(*model.assumptions, note))
+def without_mtp(by_name: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in by_name.items() if not is_of_mtp(name)}

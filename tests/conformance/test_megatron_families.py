@@ -12,18 +12,18 @@ FAMILIES = FIXTURES / "families"
 TP, PP, EP = {"tp": 2}, {"pp": 2}, {"dp": 2, "ep": 2}
 # The topology at which a model starts, that at which it comes back from DCP, and that which its save is resharded to.
 TRAINED = {
-    "deepseek-v3": (TP, {}, PP),
-    "deepseek-v3-direct": (PP, TP, EP),
-    "glm4-moe": (EP, PP, TP),
+    "deepseek-v3": (EP, PP, TP),
+    "glm4-moe": (TP, {}, PP),
     "gpt-oss": (TP, EP, PP),
     "qwen3-next": (EP, {}, TP),
     "qwen3.5": (TP, PP, None),
     "nemotron-h": (TP, PP, EP),
 }
-LOCAL_LAYERS = {"deepseek-v3-direct", "glm4-moe"}
+LOCAL_LAYERS = {"glm4-moe"}
+FLAT_BUFFERS = {"deepseek-v3", "qwen3-next", "nemotron-h"}
 WITH_MTP = {"deepseek-v3", "glm4-moe", "qwen3-next"}
-BRIDGED = {name: {} for name in ("deepseek-v3", "gpt-oss", "qwen3-next", "nemotron-h")}
-BRIDGED |= {"gemma3": TP, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
+BRIDGED = {name: {} for name in ("deepseek-v3-direct", "gpt-oss", "qwen3-next", "nemotron-h")}
+BRIDGED |= {"deepseek-v3": TP, "gemma3": TP, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
 JUDGED = {
     **dict.fromkeys(("deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text", "nemotron_h"), "resume"),
     **dict.fromkeys(("gemma3_text", "qwen3_vl", "qwen3_5_moe"), "logits"),
@@ -39,7 +39,12 @@ def run(root, launcher, *script, jobs):
 
 def job(way, name, checkpoint, launch, truth, **more):
     layers = "local" if name in LOCAL_LAYERS else None
-    where = {"checkpoint": checkpoint, "truth": truth, "line": launch.get("command_line"), "ranks": launch["world_size"]}
+    where = {
+        "checkpoint": checkpoint,
+        "truth": truth,
+        "line": launch.get("command_line"),
+        "ranks": launch["world_size"],
+    }
     return {"way": way, "layers": layers, **where, **more}
 
 
@@ -58,6 +63,7 @@ def started(root):
             jobs[out.name] = job(way, name, out, launch, truth, save=root / f"saved-{out.name}")
     wrong = jobs["start-gpt-oss"]["line"].replace("--window-attn-skip-freq '[1,0]'", "--window-attn-skip-freq '[0,1]'")
     jobs["control"] = jobs["start-gpt-oss"] | {"line": wrong, "save": root / "control"}
+    jobs["local"] = jobs["start-deepseek-v3"] | {"layers": "local", "save": root / "local"}
     return run(root, "megatron-0.21", "megatron/family_job.py", jobs=jobs)
 
 
@@ -65,7 +71,7 @@ def started(root):
 def exported(root, started):
     """No config is given: it is made from what the job saved."""
     jobs = {}
-    for name in started.keys() - {"control"}:
+    for name in started.keys() - {"control", "local"}:
         way, _, family = name.partition("-")
         ckpttool.convert(root / f"saved-{name}", root / f"hf-{name}", to="hf")
         truth = root / f"saved-{name}.safetensors" if way == "start" else FAMILIES / family / "truth.safetensors"
@@ -83,13 +89,19 @@ def resumed(root, started):
         dcp, out = root / f"dcp-{name}", root / f"back-{name}"
         ckpttool.convert(save, dcp, to="dcp", dp=2, config=config, settings={"mtp": False}, allow_loss=["all"])
         settings = SCHEDULE | {"params_dtype": "bf16" if name == "qwen3.5" else "fp32"}
+        settings |= {"optimizer_format": "dp_reshardable"} if name in FLAT_BUFFERS else {}
         launch = ckpttool.convert(dcp, out, to="megatron", config=config, settings=settings, **back).launch
-        tolerance = 0.1 if has_mtp else 0.01
-        jobs[out.name] = job("resume", name, out, launch, truth, mtp=False, shifted="out_norm.weight", tolerance=tolerance)
+        # The recorded losses are those of a float32 run that had its MTP layer.
+        tolerance = 0.1 if has_mtp else 0.03 if name == "qwen3.5" else 0.001
+        jobs[out.name] = job(
+            "resume", name, out, launch, truth, mtp=False, shifted="out_norm.weight", tolerance=tolerance
+        )
         if other:
             out, topology = root / f"resharded-{name}", {"tp": 1, "pp": 1, "dp": 1, "ep": 1} | other
             ckpttool.reshard(save, out, **topology)
-            launch = ckpttool.convert(FAMILIES / name / "model", root / "-", to="megatron", dry_run=True, **other).launch
+            launch = ckpttool.convert(
+                FAMILIES / name / "model", root / "-", to="megatron", dry_run=True, **other
+            ).launch
             launch["command_line"] = launch["command_line"].replace(" --finetune", "")
             jobs[out.name] = job("resume", name, out, launch, truth, tolerance=0.01)
     return run(root, "megatron-0.21", "megatron/family_job.py", jobs=jobs)
@@ -99,6 +111,11 @@ def resumed(root, started):
 def test_the_printed_command_line_gives_transformers_logits(started, name):
     code, output = started[f"start-{name}"]
     assert code == 0 and ("mtp_logits" in output) == (name in WITH_MTP), output
+
+
+def test_the_same_output_loads_into_local_layers_whose_norms_have_other_names(started):
+    code, output = started["local"]
+    assert code == 0 and "mtp_logits" in output, output
 
 
 def test_a_wrong_argument_would_be_noticed(started):

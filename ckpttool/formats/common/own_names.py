@@ -20,6 +20,7 @@ from ckpttool.mapping.classes.table import class_name, class_of, native_class_of
 from ckpttool.mapping.family import Family
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
+from ckpttool.mapping.mtp import MTP_KEY
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped

@@ -28,9 +28,23 @@ _OWN_LOADER = "the source's dataloader state means nothing to another framework"
 _MAY_LACK = ("max_positions", "norm_eps", "token_ids")
 
 
+class _Layers(Settings, frozen=True):
+    """Every target of a translation takes this key."""
+
+    mtp: bool | None = None
+
+
 def neutral_model(names: Translator, source: Checkpoint, request: Request) -> Model:
     """Reads the model through the format whose names it has, and completes its settings from `--config`."""
-    model = names.model_of(source, request)
+    leaves_mtp_out = _Layers.decode(request.settings).mtp is False
+    # Where their names show them, they need not even be understood.
+    lean = replace(source, tensors=without_mtp(source.tensors)) if leaves_mtp_out else source
+    model = names.model_of(lean, request)
+    if leaves_mtp_out and model.architecture:
+        tensors = without_mtp(model.tensors)
+        had_any = len(tensors) < len(model.tensors) or len(lean.tensors) < len(source.tensors)
+        notes = (*model.assumptions, "the MTP layers are left out" if had_any else "the model has no MTP layers")
+        model = replace(model, tensors=tensors, parameters=without_mtp(model.parameters), assumptions=notes)
     if model.architecture is None or model.architecture.hf_config or request.config is None:
         return model
     return replace(model, architecture=_completed(model.architecture, model.weights[EMBEDDING].shape[0], request))
@@ -93,7 +107,8 @@ def translated(
         kept = {key: tensor for key, tensor in model.tensors.items() if tensor.role != Role.EXTRA}
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
     if MTP_KEY in request.settings:
-        model, request = _with_mtp_as_asked(model, request)
+        require_family(model, f"--set {MTP_KEY}")
+        request = replace(request, settings=other_entries(request.settings, [MTP_KEY]))
     counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
     plan = lay_out(model, counters, request)
 
@@ -108,17 +123,6 @@ def translated(
         outcomes |= {Part.DATA: Outcome(Fate.DROPPED, _OWN_LOADER)} if source.state.has_dataloader else {}
     assumptions = (*source.assumptions, *model.assumptions, *plan.assumptions)
     return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
-
-
-class _Layers(Settings, frozen=True):
-    mtp: bool | None = None
-
-
-def _with_mtp_as_asked(model: Model, request: Request) -> tuple[Model, Request]:
-    """Obeys `--set mtp`, which every target of a translation takes."""
-    require_family(model, f"--set {MTP_KEY}")
-    rest = replace(request, settings=other_entries(request.settings, [MTP_KEY]))
-    return model if _Layers.decode(request.settings).mtp else without_mtp(model), rest
 
 
 def with_untranslated(plan: Plan, source: Checkpoint, carried: tuple[str, ...] = ()) -> Plan:

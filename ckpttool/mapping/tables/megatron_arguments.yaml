@@ -128,15 +128,38 @@ blocks:
     shown_by: [vision_config.deepstack_visual_indexes]
     settings: {vision_config.deepstack_visual_indexes: vision_config.deepstack_visual_indexes}
 
-# The classes of Megatron Bridge that build a model: the first whose blocks it has. Megatron-LM has none that is `alone`.
-# One with `pairs` stores each layer as two, a mixer and an MLP, though its config counts them as one.
+# The classes of Megatron Bridge that build a model: the first whose blocks it has.
+#   alone   Megatron-LM has no such model, so there is no command line
+#   pairs   it stores each layer as two, a mixer and an MLP, though its config counts them as one
+#   spec    the layer spec that it must be given
 providers:
-  - {for: [vision_tower, delta_net, experts], class: qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider, vision_config: Qwen3_5MoeVisionConfig, alone: true, pairs: true}
-  - {for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig, alone: true, pairs: true}
+  - &qwen3_5
+    for: [vision_tower, delta_net, experts]
+    class: qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider
+    vision_config: Qwen3_5MoeVisionConfig
+    alone: true
+    pairs: true
+  - {<<: *qwen3_5, for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig}
   - {for: [vision_tower], class: qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider, vision_config: Qwen3VLVisionConfig, alone: true}
   - {for: [sandwich_norms], class: gemma.gemma3_provider.Gemma3ModelProvider, alone: true}
   - {for: [single_blocks], class: hybrid.hybrid_provider.HybridModelProvider}
-  - {for: [latent_attention], class: mla_provider.MLAModelProvider}
+  # Megatron-LM would add a norm before the queries.
+  - for: [direct_queries]
+    class: mla_provider.MLAModelProvider
+    spec: {_target_: megatron.bridge.models.deepseek.attention.get_deepseek_decoder_block_spec, _partial_: true, use_transformer_engine: true}
+    alone: true
+  - for: [latent_attention]
+    class: mla_provider.MLAModelProvider
+    spec: &layer_by_layer
+      _target_: megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec
+      _partial_: true
+      use_transformer_engine: true
+  - for: [delta_net]
+    class: gpt_provider.GPTModelProvider
+    spec:
+      _target_: megatron.core.models.gpt.experimental_attention_variant_module_specs.get_transformer_block_with_experimental_attention_variant_spec
+      _call_: false
+  - {for: [dense_layers], class: gpt_provider.GPTModelProvider, spec: *layer_by_layer}
   - {for: [], class: gpt_provider.GPTModelProvider}
 
 # Those that Megatron Bridge's provider of a GPT model takes.

@@ -20,12 +20,6 @@ _FUNCTIONS = {
     "activation_func": TANH_GELU,
     "bias_gelu_fusion": TANH_GELU,
 }
-_SPECS = "megatron.core.models.gpt."
-_LAYER_BY_LAYER = _SPECS + "gpt_layer_specs.get_gpt_decoder_block_spec"
-_WITH_DELTA_NET = (
-    _SPECS
-    + "experimental_attention_variant_module_specs.get_transformer_block_with_experimental_attention_variant_spec"
-)
 
 
 def provider_of(features: Collection[str]) -> Mapping[str, Any]:
@@ -62,15 +56,8 @@ def bridge_config(args: Settings, dtype: DType, features: Collection[str], state
     }
     if "vision_config" in provider:
         model["vision_config"] = {"_target_": f"transformers.{provider['vision_config']}", **args["vision_config"]}
-    # The provider's own spec makes all layers alike.
-    if "delta_net" in features and not provider.get("pairs"):
-        model["transformer_layer_spec"] = _named(_WITH_DELTA_NET)
-    elif isinstance(args.get("moe_layer_freq"), list) and not provider.get("pairs"):
-        model["transformer_layer_spec"] = {
-            "_target_": _LAYER_BY_LAYER,
-            "_partial_": True,
-            "use_transformer_engine": True,
-        }
+    if "spec" in provider:
+        model["transformer_layer_spec"] = provider["spec"]
     return {"model": model, "checkpoint": {"save_optim": True, "save_rng": False, "fully_parallel_save": True}}
 
 

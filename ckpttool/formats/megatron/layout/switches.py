@@ -23,7 +23,7 @@ _NEVER_ZERO = ("rotary_percent",)
 _SPECS = ("spec", "transformer_layer_spec")
 # The layer specs of Megatron, NeMo and Bridge themselves.
 _STOCK_SPEC = re.compile(
-    r"local|megatron\.core\.models\.gpt\.gpt_layer_specs\b.*|.*\bget_gpt_(layer|decoder)_\w*spec"
+    r"local|megatron\.core\.models\.gpt\.gpt_layer_specs\b.*|.*\bget_(gpt|deepseek)_(layer|decoder)_\w*spec"
     r"|.*\b(get_transformer_block_with_experimental_attention_variant|gemma3_layer|qwen35_\w*stack)_spec"
     r"|(.*\.)?(default|local|transformer_engine(_full)?|quantization|modelopt_transformer)_layer_spec"
 )
