@@ -210,6 +210,17 @@ def scale(repeat: int) -> Iterator[str]:
             yield _row(name, str(layers), index, _shown(command), found.time, found.peak)
 
 
+def deepseek(repeat: int) -> Iterator[str]:
+    """Plans conversions of DeepSeek-V3 at full size."""
+    yield _heading("Source", "Command", "Time", "Peak")
+    layout = f"--dp 64 --ep 64 --pp-layout 3,{'4,' * 14}2"
+    for name, target in (("hf", f"megatron {layout}"), ("megatron", "hf"), ("megatron", "dcp --set mtp=false")):
+        if not Path(folder := f"deepseek-{name}").exists():
+            run(f"{_script('deepseek_v3.py')} {folder} {name}")
+        found = run(f"{OURS} convert {folder} out --dry-run --to {target}")
+        yield _row(name, f"`convert --dry-run --to {target}`", found.time, found.peak)
+
+
 def devices(repeat: int) -> Iterator[str]:
     """Needs no framework, and so runs offline."""
     names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
@@ -223,7 +234,7 @@ def devices(repeat: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (pairs, cold, growth, scale, devices)}
+    parts = {part.__name__: part for part in (pairs, cold, growth, scale, deepseek, devices)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")
     parser.add_argument("--work", type=Path, default=ROOT / ".benchmark")

@@ -47,6 +47,10 @@ def as_bytes(segments: list[Segment]) -> bytes:
 def write_sparsely(file: OutputFile, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:
+        if path.suffix == ".safetensors":
+            out.write(as_bytes([segment for segment in file.segments() if isinstance(segment, bytes)]))
+            out.truncate(file.size)
+            return
         if path.suffix != ".distcp":
             out.write(as_bytes(list(file.segments())))
             return

@@ -115,6 +115,11 @@ class Dimensions:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """By the names in the table of blocks. The settings give some, and the tensors the rest."""
 
+    @property
+    def bases(self) -> set[str | None]:
+        """Returns the blocks of its layers, and None, with which a block goes that needs no other."""
+        return {None, *(name for own in self.layer_blocks for name in own)}
+
 
 def layers_at_interval(interval: int, layers: int) -> tuple[int, ...]:
     """Returns the last layer of each `interval`."""

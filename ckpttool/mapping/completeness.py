@@ -9,7 +9,7 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.limits import LAYERS
 from ckpttool.mapping.architecture import EMBEDDING, Dimensions, Model, dimensions_of
-from ckpttool.mapping.blocks import LAYER, MTP_LAYER, Block, blocks, measured, tensors_of
+from ckpttool.mapping.blocks import LAYER, MTP_LAYER, Block, blocks, in_words, measured, tensors_of
 
 
 def require_complete(model: Model) -> None:
@@ -18,6 +18,9 @@ def require_complete(model: Model) -> None:
     if EMBEDDING not in weights or len(weights[EMBEDDING].shape) != 2:
         raise UnsupportedError(f"the model lacks {EMBEDDING}, so it is no language model of a known family")
     size = dimensions_of(model)
+    told = {name: blocks()[name] for name in architecture.blocks if blocks()[name].tensors and name != "mtp"}
+    if absent := [name for name, block in told.items() if name not in size.features and block.base in size.bases]:
+        raise UnsupportedError(f"the model's settings call for {in_words(absent)}, and it lacks their tensors")
     expected = dict(_expected(size))
     if missing := [name for name in expected if name not in weights]:
         raise UnsupportedError(f"the model lacks {some_of(missing)}")

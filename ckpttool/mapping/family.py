@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from ckpttool.mapping.architecture import Dimensions
 from ckpttool.mapping.blocks import ZERO_CENTRED, blocks
 from ckpttool.mapping.naming import Rule
 
@@ -60,9 +61,9 @@ class Family(Struct, frozen=True, forbid_unknown_fields=True):
         """Returns every block that a model of the family may have."""
         return {*self.blocks, *self.has, *self.may_have, *(name for group in self.switches.values() for name in group)}
 
-    def expresses(self, features: Collection[str]) -> bool:
+    def expresses(self, size: Dimensions) -> bool:
         """A block is not called for in a model that lacks the one that it goes with."""
-        bases = (None, "attention", *features)
-        needed = {name for name in (*self.blocks, *self.has) if blocks()[name].base in bases} - {ZERO_CENTRED}
-        switched = {feature for group in self.switches.values() if set(group) <= set(features) for feature in group}
-        return needed <= set(features) <= {*needed, *self.may_have, *switched}
+        features = size.features
+        needed = {name for name in (*self.blocks, *self.has) if blocks()[name].base in size.bases} - {ZERO_CENTRED}
+        switched = {feature for group in self.switches.values() if set(group) <= features for feature in group}
+        return needed <= features <= {*needed, *self.may_have, *switched}

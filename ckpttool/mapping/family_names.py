@@ -47,7 +47,9 @@ def _templates(family: Family) -> list[str]:
     """Lists every tensor that a model of the family may have."""
     optional = {name for name in family.features - set(family.blocks) if blocks()[name].without}
     used = (block for name, block in blocks().items() if block.usual or name in family.features)
-    return [template for block in used for template, _ in tensors_of(block, family.features - optional)]
+    templates = [template for block in used for template, _ in tensors_of(block, family.features - optional)]
+    # A name that a usual block has too belongs where the family's own block has it.
+    return list(dict.fromkeys(reversed(templates)))[::-1]
 
 
 def _parts(rule: Rule) -> list[str]:

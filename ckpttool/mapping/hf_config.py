@@ -190,7 +190,7 @@ def family_of(model: Model, catalog: Catalog) -> Family:
     features = dimensions_of(model).features
     named = catalog.families.get((model.architecture.hf_config or {}).get("model_type", ""))
     for family in [named] if named else catalog.families.values():
-        if family.expresses(features):
+        if family.expresses(dimensions_of(model)):
             return family
     described = in_words(features)
     if "shared_expert" in features and "shared_gate" not in features:

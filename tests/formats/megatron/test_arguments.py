@@ -193,8 +193,8 @@ def test_dtype_is_the_type_that_the_job_trains_in(tmp_path):
 
 def test_like_must_compute_the_same_model(tmp_path):
     ckpttool.convert(NANOTRON.checkpoint, like := tmp_path / "like", to="megatron")
-    rewrite_common(like, layernorm_zero_centered_gamma=True)
-    with pytest.raises(ckpttool.UsageError, match="layernorm_zero_centered_gamma"):
+    rewrite_common(like, rotary_percent=0.5)
+    with pytest.raises(ckpttool.UsageError, match="rotary_percent"):
         ckpttool.convert(NANOTRON.checkpoint, tmp_path / "out", to="megatron", like=like)
 
 

@@ -59,10 +59,10 @@ def test_settings_reach_the_config_and_come_back(tmp_path, arguments, expected):
     [
         ("multi_latent_attention", True),
         ("rotary_percent", 0.5),
-        ("layernorm_zero_centered_gamma", True),
+        ("softmax_type", "learnable"),
         ("attention_output_gate", True),
-        ("moe_router_score_function", "sigmoid"),
-        ("position_embedding_type", "yarn"),
+        ("moe_router_score_function", "sqrtsoftplus"),
+        ("position_embedding_type", "mrope"),
     ],
 )
 def test_what_no_family_computes_is_refused_by_name(tmp_path, name, value):

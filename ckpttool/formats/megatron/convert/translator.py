@@ -52,7 +52,7 @@ from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimens
 from ckpttool.mapping.blocks import ZERO_CENTRED
 from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.centring import recentred
-from ckpttool.mapping.hf_config import given_architecture
+from ckpttool.mapping.hf_config import family_of, given_architecture
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
@@ -62,6 +62,7 @@ from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
 _USUAL_MULTIPLE = 128
+_CENTRING = ARGUMENTS["blocks"][ZERO_CENTRED]["shown_by"]
 _HYBRID_NORM = "decoder.final_norm.weight"
 _DROPOUTS = {
     "hidden_dropout": ("hidden_dropout", "resid_pdrop"),
@@ -101,7 +102,15 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     gated = any(parameter.gated for parameter in describe(shapes, frozenset(), {}).values())
     is_interleaved = bool(config.get("rotary_interleaved") and architecture.rope_theta)
     naming = structs.replace(_naming(), interleaved_rope=is_interleaved)
-    return to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
+    try:
+        model = to_neutral(stored, naming, architecture, ["gated" if gated else "ungated"])
+        if request.to and architecture.blocks.keys() - {ZERO_CENTRED}:
+            family_of(model, request.catalog)
+    except (UnsupportedError, UsageError) as error:
+        if names := unmatched(config):
+            raise UnsupportedError(f"{error}. The job has {spelled_out(names, config)}") from error
+        raise
+    return model
 
 
 def _with_whole_layers(stored: Model, architecture: Architecture, config: Settings) -> tuple[Model, Architecture]:
@@ -150,7 +159,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     like, size, resumes = draft.like(Job, "Megatron"), dimensions_of(model), model.has_optimizer_state
     model, dtype = _in_precision(model, draft, like) if resumes else _weights_alone(model, draft.given)
     if like and "num_attention_heads" in like.settings:
-        model = recentred(model, any(map(like.settings.get, ARGUMENTS["blocks"][ZERO_CENTRED]["shown_by"])))
+        model = recentred(model, any(map(like.settings.get, _CENTRING)))
     launch = draft.launch
     launch |= model_arguments(require_family(model, "Megatron"), size) | _dropouts(draft, architecture, like)
     stored = _under_stored_names(model, launch)
@@ -253,8 +262,9 @@ def _require_same_model(parameters: dict[str, Parameter], launch: Settings, like
     if differing := sorted({name for name, _ in shapes(parameters) ^ shapes(like.parameters)}):
         raise UsageError(f"--like holds another model: the two differ in {some_of(differing)}")
     theirs = model_config(like.settings, None) or {}
-    flagged = (name for name in unmatched(theirs) if name in ARGUMENTS["model"] and name != "apply_layernorm_1p")
-    if names := untranslated(theirs) or [name for name in flagged if plain(launch.get(name)) != theirs[name]]:
+    # The centring of norms is converted, and every other block must be the source's.
+    compared = (n for n in unmatched(theirs) if n in ARGUMENTS["model"] and n not in _CENTRING)
+    if names := untranslated(theirs) or [name for name in compared if plain(launch.get(name)) != theirs[name]]:
         raise UsageError(f"--like computes another model, with {spelled_out(names, like.settings)}")
 
 
