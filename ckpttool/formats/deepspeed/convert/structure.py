@@ -124,7 +124,8 @@ def _require_same_routing(model: Model, architecture: Architecture) -> str:
     chosen = architecture.experts_per_token
     if not chosen:
         raise UnsupportedError("the model has deepspeed.moe layers, and its config describes a dense model")
-    if architecture.norm_topk != (chosen > 1) or any(".shared_expert" in name for name in model.weights):
+    has_more = architecture.blocks or any(".shared_expert" in name for name in model.weights)
+    if architecture.norm_topk != (chosen > 1) or has_more:
         raise UnsupportedError(
             f"deepspeed.moe with k={chosen} does not compute what the config describes: it has no shared expert, and "
             "normalises the chosen experts' probabilities exactly when there are several"
