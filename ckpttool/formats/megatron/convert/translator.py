@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -30,7 +29,7 @@ from ckpttool.formats.megatron.convert.training import training_of
 from ckpttool.formats.megatron.layout.engine_layers import LOCAL, norm_names
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job, arguments
-from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, ObjectKey, held, idle_extra_states
+from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, IDLE, ObjectKey, idle_extra_states
 from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import (
     HEAD,
@@ -192,7 +191,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype, size.features, launch)
     for name in (name for name in parameters if name.endswith(_HYBRID_NORM)):
         # Unlike a GPT model, a hybrid one asks for that of its output layer too.
-        objects[ObjectKey(name.replace(_HYBRID_NORM, f"output_layer.{EXTRA_STATE}"))] = partial(held, None)
+        objects[ObjectKey(name.replace(_HYBRID_NORM, f"output_layer.{EXTRA_STATE}"))] = IDLE
     job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):

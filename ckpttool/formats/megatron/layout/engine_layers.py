@@ -6,7 +6,7 @@ import itertools
 import pickle
 import re
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,9 +60,8 @@ def with_engine_states(
 ) -> dict[ObjectKey, Loader]:
     """The objects of a job with local layers, and the idle `_extra_state` of each further module."""
     further = dict.fromkeys(_further_keys(parameters, settings), partial(held, _NO_STATE))
-    return further | {
-        key: partial(_loadable, load) if key.name.endswith(EXTRA_STATE) else load for key, load in objects.items()
-    }
+    loadable = cache(lambda load: partial(_loadable, load))
+    return further | {key: loadable(load) if key.name.endswith(EXTRA_STATE) else load for key, load in objects.items()}
 
 
 def _loadable(load: Loader) -> Any:

@@ -53,6 +53,10 @@ def held(value: Any) -> list[Any]:
     return [value]
 
 
+IDLE: Loader = partial(held, None)
+"""Loads the extra state of a module that has none."""
+
+
 def extra_state_key(name: str, layers: int | None, expert: tuple[int, int] | None) -> ObjectKey:
     """`name` has its layer's number. `layers` is given if they are stacked, and `expert` as one of how many."""
     stack, layer, leaf = split_key(name)
@@ -76,5 +80,5 @@ def idle_extra_states(parameters: Collection[Parameter]) -> dict[ObjectKey, Load
     for parameter in filter(lambda parameter: parameter.is_linear, parameters):
         name, count = parameter.whole.removesuffix("weight") + EXTRA_STATE, parameter.shape[0]
         for expert in [(index, count) for index in range(count)] if parameter.is_expert else [None]:
-            objects[extra_state_key(name, layers.get(parameter.stack), expert)] = partial(held, None)
+            objects[extra_state_key(name, layers.get(parameter.stack), expert)] = IDLE
     return objects

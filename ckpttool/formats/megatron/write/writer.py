@@ -7,6 +7,7 @@ import json
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.boxes import replaced
@@ -87,7 +88,8 @@ def job_files(
     whole = WholeTensors(parameters, grid)
     entries: dict[str, TensorEntry | ValueEntry] = dict(whole.entries(arrays[Role.MODEL]))
     objects = with_engine_states(job.objects, parameters, job.settings) if old == LOCAL != new else job.objects
-    entries |= {str(key): ValueEntry(torch_segments(load())) for key, load in objects.items()}
+    entry_of = cache(lambda load: ValueEntry(torch_segments(load())))  # each expert has an idle one
+    entries |= {str(key): entry_of(load) for key, load in objects.items()}
     entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
     optimizer = OptimizerWriter(job.optimizer, parameters, arrays, target) if job.optimizer else None
     if optimizer:
