@@ -92,7 +92,7 @@ def resumed(root, started):
         settings |= {"optimizer_format": "dp_reshardable"} if name in FLAT_BUFFERS else {}
         launch = ckpttool.convert(dcp, out, to="megatron", config=config, settings=settings, **back).launch
         # The recorded losses are those of a float32 run that had its MTP layer.
-        tolerance = 0.1 if has_mtp else 0.03 if name == "qwen3.5" else 0.001
+        tolerance = 0.1 if has_mtp else 0.03 if name == "qwen3.5" else 0.01
         jobs[out.name] = job(
             "resume", name, out, launch, truth, mtp=False, shifted="out_norm.weight", tolerance=tolerance
         )

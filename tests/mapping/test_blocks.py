@@ -23,7 +23,7 @@ families:
     class: Dots1ForCausalLM
     blocks: [qk_norm, experts, router_bias, shared_expert, sigmoid_routing]
     may_have: [dense_layers, norm_topk, scaled_routing, expert_groups]
-    switches: {attention_bias: [qkv_bias]}
+    switches: {attention_bias: [qkv_bias, o_bias]}
     renames: {.shared_expert.: .shared_experts.}
     order: [~mlp.experts., ~mlp.gate.]
     keys: {num_experts: n_routed_experts}
@@ -94,7 +94,7 @@ def test_a_new_family_of_known_blocks_is_a_short_table(tmp_path):
     (table := tmp_path / "dots.yaml").write_text(DOTS)
     rope = {"rope_type": "default", "rope_theta": 10000.0}
     settings = {"model_type": "dots1", "partial_rotary_factor": 1.0, "rope_parameters": rope}
-    source = edited("glm4-moe", tmp_path, without("model.layers.2."), **settings)
+    source = edited("glm4-moe", tmp_path, without("model.layers.2.", "_proj.bias"), attention_bias=False, **settings)
     with pytest.raises(ckpttool.UsageError, match="dots1 is no known family"):
         ckpttool.convert(source, tmp_path / "refused", to="megatron")
     back = through_megatron(source, tmp_path, source / "config.json", [table], dp=2, ep=2)

@@ -13,6 +13,7 @@ from ckpttool.formats.megatron.layout.switches import ARGUMENTS, BLOCK_ARGUMENTS
 
 _FIELD_NAMES = {name: field for field, name in ARGUMENTS["of_fields"].items()} | {"norm_epsilon": "layernorm_epsilon"}
 _YARN_FIELDS = {name: f"yarn_{name}" for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
+_USUAL = {"rotary_percent": 1.0, "layernorm_zero_centered_gamma": False}
 _FUNCTIONS = {
     "swiglu": "torch.nn.functional.silu",
     "squared_relu": "megatron.core.activations.squared_relu",
@@ -54,6 +55,9 @@ def bridge_config(args: Settings, dtype: DType, features: Collection[str], state
         "params_dtype": _named(f"torch.{dtype.name}"),
         "pipeline_dtype": _named(f"torch.{dtype.name}"),
     }
+    # A provider that was made for one family has that family's values as its defaults.
+    model |= {name: model.get(name, usual) for name, usual in _USUAL.items() if provider.get("alone")}
+    model |= {"q_lora_rank": None} if "direct_queries" in features else {}
     if "vision_config" in provider:
         model["vision_config"] = {"_target_": f"transformers.{provider['vision_config']}", **args["vision_config"]}
     if "spec" in provider:
