@@ -214,7 +214,11 @@ def deepseek(repeat: int) -> Iterator[str]:
     """Plans conversions of DeepSeek-V3 at full size."""
     yield _heading("Source", "Command", "Time", "Peak")
     layout = f"--dp 64 --ep 64 --pp-layout 3,{'4,' * 14}2"
-    for name, target in (("hf", f"megatron {layout}"), ("megatron", "hf"), ("megatron", "dcp --set mtp=false --allow-loss all")):
+    for name, target in (
+        ("hf", f"megatron {layout}"),
+        ("megatron", "hf"),
+        ("megatron", "dcp --set mtp=false --allow-loss all"),
+    ):
         if not Path(folder := f"deepseek-{name}").exists():
             run(f"{_script('deepseek_v3.py')} {folder} {name}")
         found = run(f"{OURS} convert {folder} out --dry-run --to {target}")

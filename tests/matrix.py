@@ -9,6 +9,7 @@ import ckpttool
 from ckpttool.mapping.catalog import builtin
 from ckpttool.mapping.torchtitan.table import adapters_for
 from tests.conformance import test_cross, test_dcp, test_hf, test_megatron_start, test_torchtitan, test_trainer
+from tests.conformance import test_megatron_families as frontier
 from tests.corpus import ROOT, case, config_file
 
 PAGE = ROOT / "docs" / "families.md"
@@ -46,6 +47,11 @@ def judged(family_of):
         yield family, framework_of(case(name)), "hf", How.LOGITS
     for name, _ in test_megatron_start.JOBS:
         yield family_of[name], framework_of(case(name)), "megatron", How.LOGITS
+    for name in (*frontier.TRAINED, *frontier.BRIDGED):
+        yield frontier.model_type_of(name), "hf", "megatron", How.LOGITS
+        yield frontier.model_type_of(name), "megatron", "hf", How.LOGITS
+    for name in frontier.TRAINED:
+        yield frontier.model_type_of(name), "megatron", "megatron", How.RESUME
     for pair in test_cross.PAIRS:
         yield pair.family, pair.source, pair.target, How.RESUME
     for model, source, target in test_trainer.MOVES:
@@ -81,6 +87,10 @@ def matrix(scratch):
     records_model = [name for name in family_of if name.startswith(("megatron/", "nanotron/"))]
     in_order = [*records_model, *(name for name in family_of if name.startswith("hf/"))]
     samples = {family_of[name]: case(name).checkpoint for name in in_order}
+    samples |= {
+        frontier.model_type_of(name): frontier.FAMILIES / name / "model"
+        for name in (*frontier.TRAINED, *frontier.BRIDGED)
+    }
 
     def cell(family, framework):
         ways = [best.get((family, framework, way)) for way in ("to", "from")]

@@ -35,6 +35,8 @@ class Request:
     pp_layout: tuple[int, ...] | None = None
     zero_stage: int | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
+    taken_settings: tuple[str, ...] = ()
+    """The keys of `--set` that are obeyed before the writer sees the request."""
     like: Checkpoint | None = None
     """Saved by the target job. Gives order, groups, dialect and arguments; never values or counters."""
     config: Mapping[str, Any] | None = None
@@ -72,7 +74,7 @@ class Request:
             value = getattr(self, name)
             if value is not None and (value != 1 or name == "zero_stage"):
                 raise UsageError(f"--{name.replace('_', '-')} does not apply to {target}")
-        known = sorted(settings.keys_by_field().values())
+        known = sorted([*settings.keys_by_field().values(), *self.taken_settings])
         for key in sorted(self.settings.keys() - known):
             raise UsageError(f"--set {key} does not apply to {target}, which takes: {', '.join(known) or 'none'}")
         return settings.decode(self.settings)

@@ -24,12 +24,12 @@ FLAT_BUFFERS = {"deepseek-v3", "qwen3-next", "nemotron-h"}
 WITH_MTP = {"deepseek-v3", "glm4-moe", "qwen3-next"}
 BRIDGED = {name: {} for name in ("deepseek-v3-direct", "gpt-oss", "qwen3-next", "nemotron-h")}
 BRIDGED |= {"deepseek-v3": TP, "gemma3": TP, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
-JUDGED = {
-    **dict.fromkeys(("deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text", "nemotron_h"), "resume"),
-    **dict.fromkeys(("gemma3_text", "qwen3_vl", "qwen3_5_moe"), "logits"),
-}
 SCHEDULE = {"global_batch_size": 4, "lr": 0.01, "min_lr": 0.001, "lr_warmup_iters": 1, "lr_decay_iters": 20}
 SCHEDULE |= {"lr_decay_style": "cosine"}
+
+
+def model_type_of(name):
+    return json.loads((FAMILIES / name / "model" / "config.json").read_text())["model_type"]
 
 
 def run(root, launcher, *script, jobs):

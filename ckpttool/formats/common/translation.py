@@ -108,7 +108,7 @@ def translated(
         model = replace(model, tensors=kept, assumptions=(*model.assumptions, f"left out: {some_of(extras)}"))
     if MTP_KEY in request.settings:
         require_family(model, f"--set {MTP_KEY}")
-        request = replace(request, settings=other_entries(request.settings, [MTP_KEY]))
+    request = replace(request, settings=other_entries(request.settings, [MTP_KEY]), taken_settings=(MTP_KEY,))
     counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
     plan = lay_out(model, counters, request)
 
