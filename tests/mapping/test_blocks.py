@@ -198,6 +198,17 @@ def test_nanotron_refuses_the_blocks_that_it_lacks(name, tmp_path):
         ckpttool.convert(FAMILIES / name / "model", tmp_path / "out", to="nanotron")
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3-direct", "gpt-oss", "qwen3.5"])
+def test_megatron_and_torchtitan_convert_into_each_other(name, tmp_path):
+    source = edited(name, tmp_path, lambda weights: {key: t.bfloat16() for key, t in weights.items()})
+    config = source / "config.json"
+    ckpttool.convert(source, tmp_path / "direct", to="torchtitan")
+    ckpttool.convert(tmp_path / "direct", tmp_path / "megatron", to="megatron", config=config)
+    ckpttool.convert(tmp_path / "megatron", tmp_path / "indirect", to="torchtitan")
+    assert ckpttool.diff(tmp_path / "direct", tmp_path / "indirect").equal
+    assert ckpttool.diff(tmp_path / "megatron", source).equal
+
+
 def test_a_real_save_of_local_layers_exports_as_deepseek_v3(tmp_path):
     ckpttool.convert(frontier_case("mla-moe-muon-ep2").checkpoint, tmp_path / "hf", to="hf")
     assert config_of(tmp_path / "hf")["model_type"] == "deepseek_v3"

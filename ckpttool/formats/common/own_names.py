@@ -49,7 +49,7 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
         try:
             return _of_family(stored, config, family, found)
         except UnsupportedError as error:
-            if _is_plain(config, family):
+            if _is_plain(config, family) and (request.to or not family.blocks):
                 raise
             why = error
     return replace(_as_held(renamed(stored, unwrapped), config, is_saved), config=config, no_family=why)
@@ -92,7 +92,7 @@ def _needs_family(family: Family, found: Recognised, request: Request) -> bool:
     """Among transformers' own files and state dicts, a family that lists its blocks goes by the table of classes."""
     if not family.blocks or found.naming.name != family.name or MTP_KEY in request.settings:
         return True
-    return request.to in ("megatron", "nanotron", "torchtitan") if request.to else request.config is not None
+    return request.to in ("megatron", "nanotron") if request.to else request.config is not None
 
 
 def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> Model:

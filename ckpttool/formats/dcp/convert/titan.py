@@ -52,7 +52,7 @@ def into_titan(model: Model, draft: Draft[Settings]) -> tuple[Model, TitanOption
         rows = next((weight.shape[0] for name, weight in like.items() if name.startswith(OWN_EMBEDDING)), None)
         model = with_rows(model, rows or target_rows(model, request), request)
         family = family_of(model, request.catalog)
-        config, model = config_of(model, family), from_neutral(model, request.catalog.namings[family.saved])
+        config, model = config_of(model, family), from_neutral(model, request.catalog.naming_of(family))
     elif (kind := native_class_of(config, model.weights)) and kind.fits(model.weights):
         model = to_published(in_saved_form(model, kind, config, keeps_ties=True), kind)
     model = to_titan(model, adapter, config)

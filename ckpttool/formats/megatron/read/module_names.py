@@ -51,8 +51,8 @@ def entries(chunk: Mapping[str, Any], first_layer: int, local_experts: int, sett
     """In module order. Each chunk numbers its layers from 0."""
     has_own_norm = any(".input_layernorm." in key for key in chunk) and any(".linear_qkv." in key for key in chunk)
     renames_norms = has_own_norm or settings.get("transformer_impl") == "local"
-    # The layers of a hybrid stack keep the names of their norms.
-    renames_norms = renames_norms and not hybrid_pattern(settings)
+    # The layers of a hybrid stack keep the names of their norms, and so do those with latent attention.
+    renames_norms = renames_norms and not (hybrid_pattern(settings) or settings.get("multi_latent_attention"))
     tied = not settings.get("untie_embeddings_and_output_weights", True)
     for key, value in chunk.items():
         name = _global_name(key, first_layer, renames_norms)
