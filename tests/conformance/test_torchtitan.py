@@ -81,6 +81,10 @@ def loaded(root):
         swapped = publish(case, case / "swapped", lambda w: {swap_gate_and_up(n): value for n, value in w.items()})
         control = convert(case, swapped, case / "control", "torchtitan", **titan)
         jobs |= {f"{version} like": (name, like), f"{version} control": (name, control)}
+        name, case, mesh = "deepseek_v3", root / version / "deepseek_v3", {"dp": 3, "pp": 2, "ep": 3}
+        converted = convert(case, case / "between", case / "meshed", "torchtitan", **titan | mesh)
+        ckpttool.reshard(case / "checkpoint", case / "resharded", tp=3, allow_loss="data", **mesh)
+        jobs |= {f"{version} converted": (name, converted), f"{version} resharded": (name, case / "resharded")}
         found |= verdicts(f"torchtitan-{version}", SCRIPT, "load", root / version, jobs=jobs, at=root / "jobs.json")
     return found
 
@@ -143,6 +147,29 @@ def test_torchtitan_starts_from_published_weights(loaded, case):
 @pytest.mark.parametrize("version", MODELS)
 def test_like_gives_the_version(loaded, version):
     assert loaded[f"{version} like"] == []
+
+
+@pytest.mark.parametrize("way", ["converted", "resharded"])
+@pytest.mark.parametrize("version", MODELS)
+def test_output_for_pp_tp_and_ep_loads(loaded, version, way):
+    assert loaded[f"{version} {way}"] == []
+
+
+def test_ep_is_checked_and_printed(root, tmp_path):
+    def launch(name="qwen3_moe", **mesh):
+        source = root / "0.4" / name / "published"
+        return ckpttool.convert(source, tmp_path / "out", "torchtitan", dry_run=True, **mesh).launch
+
+    assert launch(dp=6, ep=3)["parallelism.expert_parallel_degree"] == 3
+    assert launch(tp=3)["parallelism.expert_parallel_degree"] == 3
+    for said, mesh in {
+        "3 experts do not divide by EP 2": {"dp": 2, "ep": 2},
+        "2 ranks of FSDP and TP do not divide by EP 3": {"dp": 2, "ep": 3},
+        "at least TP 3": {"tp": 3, "ep": 1},
+        "without experts": {"name": "qwen3", "dp": 2, "ep": 2},
+    }.items():
+        with pytest.raises(ckpttool.UsageError, match=said):
+            launch(**mesh)
 
 
 @pytest.mark.parametrize("version", MODELS)

@@ -17,7 +17,6 @@ from ckpttool.mapping.tables import table
 from ckpttool.mapping.torchtitan.rule import Rule
 from ckpttool.mapping.wrappers import unwrapped
 
-OWN_EMBEDDING = "tok_embeddings."
 Side = Literal["titan", "hf"]
 _NUMBER = re.compile(r"(?<![^.])(\d+|\{layer\}|\{expert\})(?![^.])")
 _CHOICE, _PARTS = re.compile(r"\((.*?)\)"), re.compile(r"(.*)\[(.*)\](.*)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,13 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Tensor
 from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, require_divisor
-from ckpttool.mapping.architecture import EMBEDDING, FINAL_NORM, HEAD
+from ckpttool.mapping.architecture import FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
 from ckpttool.mapping.classes.braces import expanded
 from ckpttool.mapping.classes.rules import template_of
 from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.mapping.naming import Fields, Rule
+from ckpttool.mapping.torchtitan import parts
 from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.settings import Count, Settings
 
@@ -49,6 +50,8 @@ def shard_weights(
 ) -> Sharding:
     found = request.catalog.recognise(weights)
     planned = _plan_of_class(weights, config or {}, request) if mesh.tp > 1 else {}
+    if found is None and mesh.ranks > mesh.dp and parts.is_language_model(weights):
+        return _torchtitan_sharding(weights, mesh, request.pp_layout)
     if found is None:
         if mesh.pp > 1 or (mesh.tp > 1 and not planned):
             remedy = (
@@ -63,7 +66,7 @@ def shard_weights(
 
     names = sorted(weights, key=lambda name: found.naming.position(found.bare(name)))
     matches = {name: found.match(name) for name in names}
-    stages = _stages(matches, mesh.pp, request.pp_layout)
+    stages = _stages(*_pipeline_parts(matches), mesh.pp, request.pp_layout)
     splits_attention, remark = _attention_splits(found, weights, 1 if planned else mesh.tp, config)
     placements = {}
     for name, match in matches.items():
@@ -71,7 +74,7 @@ def shard_weights(
         is_split = rule and mesh.tp > 1 and (splits_attention or not rule.is_attention)
         tp_axis = rule.tp_axis(len(weight.shape)) if rule and is_split else None
         tp_axis = planned.get(name) if planned else tp_axis
-        placements[name] = Placement(stages[name], tp_axis, _shard_axis(weight, rule.fsdp if rule else 0))
+        placements[name] = Placement(stages.get(name, 0), tp_axis, _shard_axis(weight, rule.fsdp if rule else 0))
     unknown = [name for name, match in matches.items() if match is None and weights[name].is_parameter]
     remarks = [remark] if remark else []
     shards = mesh.dp // mesh.replicate
@@ -82,6 +85,13 @@ def shard_weights(
     if unknown and mesh.tp > 1 and not planned:
         remarks.append(f"TP does not split {some_of(unknown)}, which the family's table does not know")
     return Sharding(placements, tuple(remarks))
+
+
+def _torchtitan_sharding(weights: Mapping[str, Tensor], mesh: Mesh, layout: Shape | None) -> Sharding:
+    layer_of = {name: layer for name in weights if (layer := parts.layer_of(name)) is not None}
+    stages = _stages(layer_of, [name for name in weights if not parts.is_input(name)], mesh.pp, layout)
+    placements = {name: Placement(stages.get(name, 0), None, _shard_axis(w, 0)) for name, w in weights.items()}
+    return Sharding(placements, ("TP cuts no tensor in the files; the job cuts them as it loads",) * (mesh.tp > 1))
 
 
 def _plan_of_class(weights: Mapping[str, Tensor], config: Mapping[str, Any], request: Request) -> dict[str, int]:
@@ -115,21 +125,23 @@ def _attention_splits(
     return True, f"the KV heads divide by TP {tp}; --config FILE tells. The job loads these chunks either way"
 
 
-def _stages(matches: Mapping[str, tuple[Rule, Fields] | None], pp: int, layout: Shape | None) -> dict[str, int]:
-    layer_of = {name: int(match[1]["layer"]) for name, match in matches.items() if match and "layer" in match[1]}
+def _pipeline_parts(matches: Mapping[str, tuple[Rule, Fields] | None]) -> tuple[dict[str, int], list[str]]:
+    """Returns the layer of each weight that is in one, and the weights that come after the layers."""
+    known = {name: match for name, match in matches.items() if match}
+    unknown = {name: layer for name in matches.keys() - known.keys() if (layer := parts.layer_of(name)) is not None}
+    layer_of = {name: int(fields["layer"]) for name, (_, fields) in known.items() if "layer" in fields}
+    outputs = (HEAD, FINAL_NORM.removesuffix("weight"))
+    return layer_of | unknown, [name for name, (rule, _) in known.items() if rule.parts[0].startswith(outputs)]
+
+
+def _stages(layer_of: Mapping[str, int], last: Collection[str], pp: int, layout: Shape | None) -> dict[str, int]:
+    """A weight that is left out is on the first stage."""
     layers = max(layer_of.values(), default=-1) + 1
     counts = layout or _usual_layout(layers, pp)
     if len(counts) != pp or sum(counts) != layers:
         raise UsageError(f"--pp-layout must give {pp} stages with {layers} layers in all")
     stage_of_layer = list(itertools.chain.from_iterable([stage] * count for stage, count in enumerate(counts)))
-
-    def stage(name: str) -> int:
-        if name in layer_of:
-            return stage_of_layer[layer_of[name]]
-        part = match[0].parts[0] if (match := matches[name]) else EMBEDDING
-        return pp - 1 if part == HEAD or part.startswith(FINAL_NORM.removesuffix("weight")) else 0
-
-    return {name: stage(name) for name in matches}
+    return dict.fromkeys(last, pp - 1) | {name: stage_of_layer[layer] for name, layer in layer_of.items()}
 
 
 def _usual_layout(layers: int, pp: int) -> tuple[int, ...]:

@@ -18,7 +18,8 @@ from ckpttool.mapping.classes.forms import in_saved_form
 from ckpttool.mapping.classes.published import to_published
 from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.mapping.hf_config import config_of, family_of
-from ckpttool.mapping.torchtitan.table import OWN_EMBEDDING, Adapter, adapters_for, language_model_of
+from ckpttool.mapping.torchtitan.parts import OWN_EMBEDDING
+from ckpttool.mapping.torchtitan.table import Adapter, adapters_for, language_model_of
 from ckpttool.mapping.torchtitan.translate import adapter_of, to_hf, to_titan
 from ckpttool.mapping.translate import from_neutral
 from ckpttool.mapping.wrappers import unwrapped

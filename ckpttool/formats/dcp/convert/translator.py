@@ -60,7 +60,7 @@ def model_of(source: Checkpoint, request: Request) -> Model:
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
     titan = request.to == "torchtitan" or bool(request.like and request.like.dialect == "torchtitan")
     framework, settings = ("torchtitan", TitanSettings) if titan else ("torch", JobSettings)
-    draft = Draft.of(request, request.to or "DCP", framework, OPTIONS, settings)
+    draft = Draft.of(request, request.to or "DCP", framework, (*OPTIONS, "ep") if titan else OPTIONS, settings)
     mesh, template, like = mesh_of(request), TORCHTITAN if titan else Template(), draft.like(Native, "DCP")
     template = template_of(request.like, template) if request.like else template
     draft.launch = launch_settings(mesh, titan)
@@ -68,6 +68,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
     model, words = into_titan(model, draft) if titan else (under_target_names(model, request), None)
     draft.assumptions[:0] = model.assumptions
+    draft.launch |= words.experts_of(model.weights, mesh, request.ep) if words else {}
     sharding = shard_weights(model.weights, mesh, request, heads)
     values: dict[KeyPath, Any] = {}
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]

@@ -44,7 +44,8 @@ _STATE_FIELDS = ("step", *ADAM.roles)
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    draft = Draft.of(request, "DCP", "torch", OPTIONS, MeshSettings)
+    options = (*OPTIONS, "ep") if source.dialect == "torchtitan" else OPTIONS
+    draft = Draft.of(request, "DCP", "torch", options, MeshSettings)
     draft.like(Native, "DCP")
     mesh = _mesh(source, draft)
     try:
@@ -59,6 +60,7 @@ def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[
     home = f"{place.folder.name}/" if place.run else ""
     titan = source.dialect == "torchtitan"
     draft.launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
+    draft.launch |= _titan(source).experts_of(weights, mesh, request.ep) if titan else {}
     draft.assume(*sharding.assumptions)
     if mesh.tp == 1:
         draft.not_needed("a reshard of DCP takes only the heads from it, for --tp", "config")
