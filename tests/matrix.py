@@ -71,7 +71,7 @@ def is_refused(family, framework, sample, scratch):
     if family not in FAMILIES:
         return not (framework == "torchtitan" and adapters_for({"model_type": family}))
     if sample is None:
-        return False
+        return framework == "nanotron" and bool(FAMILIES[family].blocks)
     try:
         ckpttool.convert(sample, scratch / "out", framework, dry_run=True, weights_only=True, allow_loss="all")
     except (ckpttool.UnsupportedError, ckpttool.UsageError):

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 import ckpttool
 from ckpttool.engine.fetch import fetch
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.catalog import builtin
 from ckpttool.mapping.torchtitan.translate import adapter_of, to_hf
 from tests.damage import read
 from tests.judges import judge
@@ -142,6 +143,30 @@ def test_a_run_has_the_tensors_of_torchtitans_own_save_and_no_others(root, loade
 @each_model
 def test_torchtitan_starts_from_published_weights(loaded, case):
     assert loaded[f"{case} weights"] == []
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.partition("/")[2] in builtin().families])
+def test_a_run_comes_back_from_megatron(root, tmp_path, case):
+    version, case = case.partition("/")[0], root / case
+    settings = {"global_batch_size": 4, "lr": 0.01, "lr_decay_style": "constant"}
+    megatron = convert(case, case / "checkpoint", tmp_path / "megatron", "megatron", settings=settings)
+    ckpttool.convert(megatron, tmp_path / "back", "torchtitan", settings={"version": version}, allow_loss="all")
+    ours = read(tmp_path / "back").tensors
+    for key, value in load_file(case / "truth.safetensors").items():
+        is_only_for_balance = key.endswith("expert_bias") and case.name != "deepseek_v3"
+        # Megatron holds the delta net's norm as `weight - 1`.
+        is_shifted = key.startswith("model/") and key.endswith(".attention.norm.weight")
+        np.testing.assert_allclose(
+            fetch(ours[key].array), value * (not is_only_for_balance), 0, 3e-7 * is_shifted, err_msg=key
+        )
+
+
+def test_an_export_can_leave_the_mtp_layer_out(root, tmp_path):
+    case = root / "0.4/deepseek_v3"
+    out = convert(case, case / "checkpoint", tmp_path / "out", "hf", settings={"mtp": False})
+    published = load_file(case / "published/model.safetensors")
+    assert "model.layers.2.eh_proj.weight" in published
+    np.testing.assert_equal(load_file(out / "model.safetensors"), without("layers.2.")(published))
 
 
 @pytest.mark.parametrize("version", MODELS)
