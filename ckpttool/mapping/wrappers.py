@@ -7,6 +7,14 @@ _WRAPPERS = frozenset(
 )
 
 
+def unwrapped_outside(name: str) -> str:
+    """Keeps `module` below the top, where a model may use that word itself."""
+    outer, _, inner = name.partition(".")
+    if outer in _WRAPPERS and inner:
+        return unwrapped_outside(inner)
+    return ".".join(part for part in name.split(".") if part == "module" or part not in _WRAPPERS)
+
+
 def unwrapped(name: str) -> str:
     *modules, leaf = name.split(".")
     return ".".join([*(part for part in modules if part not in _WRAPPERS), leaf])

@@ -97,6 +97,13 @@ def test_any_one_of_the_tied_weights_is_enough():
     assert "model.encoder.embed_tokens.weight" in Expected(kind, {}, names).lacking()
 
 
+@pytest.mark.parametrize("model_type", ["levit", "of_tomorrow"])
+def test_a_module_of_the_model_is_not_taken_for_a_wrapper(model_type, tmp_path):
+    names = [f"encoder.stages.0.layers.0.{inner}attention_biases" for inner in ("", "module.")]
+    made, _ = export(tmp_path, {f"module._orig_mod.{name}": torch.ones(2) for name in names}, model_type=model_type)
+    assert sorted(made) == names
+
+
 def test_a_model_with_its_own_code_keeps_its_names_and_its_code(tmp_path):
     own = folder(tmp_path / "config", auto_map={"AutoModelForCausalLM": "net.Net"})
     (own / "net.py").write_text("from .layers import Block\n")

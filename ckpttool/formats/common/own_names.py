@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -16,14 +17,14 @@ from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form
 from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
-from ckpttool.mapping.classes.table import class_name, class_of, native_class_of
+from ckpttool.mapping.classes.table import class_name, class_of, native_class_of, one_of_each
 from ckpttool.mapping.family import Family
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
 from ckpttool.mapping.mtp import MTP_KEY
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
-from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.mapping.wrappers import unwrapped, unwrapped_outside
 
 
 def stored_model(source: Checkpoint, request: Request, is_saved: bool = False) -> Model:
@@ -52,7 +53,15 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
             if _is_plain(config, family) and (request.to or not family.blocks):
                 raise
             why = error
-    return replace(_as_held(renamed(stored, unwrapped), config, is_saved), config=config, no_family=why)
+    return replace(_as_held(_without_wrappers(stored, config), config, is_saved), config=config, no_family=why)
+
+
+def _without_wrappers(model: Model, config: Config) -> Model:
+    """An inner `module` is the model's own if its class has one, as LeViT does, or if only some names have it."""
+    names = [unwrapped_outside(name) for name in one_of_each(model.weights)]
+    kind = native_class_of(config, names)
+    is_own = "module" in re.split(r"\W", kind.tensors) if kind else not all(".module." in name for name in names)
+    return renamed(model, unwrapped_outside if is_own else unwrapped)
 
 
 def _as_held(model: Model, config: Config, is_saved: bool) -> Model:

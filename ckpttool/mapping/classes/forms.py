@@ -35,11 +35,10 @@ def in_memory_form(model: Model, kind: ModelClass, config: Config) -> Model:
     if class_name(config) not in ("", kind.name):  # the same model with another head, or with none
         is_bare = class_name(config).endswith("Model") and not class_name(config).endswith("HeadModel")
         return renamed(model, lambda name: name.removeprefix(prefix)) if is_bare else model
-    absent = set(kind.unsaved).difference(map(template_of, model.weights))
-    notes = [f"{kind.name} does not save {some_of(sorted(absent))}, so the job must keep its own"] if absent else []
     if unknown := [name for name in model.weights if not kind.has(name, saved=False)]:
-        notes.append(f"{kind.name} is not known to have {some_of(unknown)}, which the job may have to pass over")
-    return with_ties(replace(model, assumptions=(*model.assumptions, *notes)), kind, config)
+        note = f"{kind.name} is not known to have {some_of(unknown)}, which the job may have to pass over"
+        model = replace(model, assumptions=(*model.assumptions, note))
+    return with_ties(model, kind, config)
 
 
 def with_ties(model: Model, kind: ModelClass, config: Config) -> Model:
@@ -50,7 +49,10 @@ def with_ties(model: Model, kind: ModelClass, config: Config) -> Model:
             for new, old in (*_pairs(owner, alias, weights), *_pairs(alias, owner, weights)):
                 if new not in weights:
                     weights[new] = replace(weights[old], name=new, alias_of=weights[old].alias_of or old, replicas=())
-    return replace(model, tensors={**model.tensors, **by_key(weights.values())})
+    absent = sorted(set(kind.unsaved).difference(map(template_of, weights))) if kind.unsaved else []
+    notes = [f"{kind.name} does not save {some_of(absent)}, so the job must keep its own"] if absent else []
+    tensors = {**model.tensors, **by_key(weights.values())}
+    return replace(model, tensors=tensors, assumptions=tuple(dict.fromkeys((*model.assumptions, *notes))))
 
 
 def under_todays_names(model: Model, kind: ModelClass, prefix: str = "") -> Model:
