@@ -168,10 +168,17 @@ def test_diff_relates_the_files_to_the_state_dict(tmp_path):
     assert ckpttool.diff(source, tmp_path / "out", only="model").equal
 
 
-def test_tp_follows_the_plan_of_the_class(tmp_path):
-    """BERT has no plan. GPT-NeoX has one, and names that no family has."""
-    names = [f"gpt_neox.layers.0.{end}.weight" for end in ("attention.query_key_value", "attention.dense")]
-    source = folder(tmp_path / "in", {name: torch.ones(8, 8) for name in names}, model_type="gpt_neox")
+@pytest.mark.parametrize(
+    ("model_type", "block", "ends"),
+    [
+        ("gpt_neox", "gpt_neox.layers.0.attention", ("query_key_value", "dense")),
+        ("deepseek_v3", "model.layers.0.self_attn", ("q_b_proj", "o_proj")),
+    ],
+)
+def test_tp_follows_the_plan_of_the_class(model_type, block, ends, tmp_path):
+    """BERT has no plan."""
+    names = [f"{block}.{end}.weight" for end in ends]
+    source = folder(tmp_path / "in", {name: torch.ones(8, 8) for name in names}, model_type=model_type)
     ckpttool.convert(source, tmp_path / "out", "dcp", tp=2)
     index = dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata
     assert [tuple(index[f"model.{name}"].chunks[0].sizes) for name in names] == [(4, 8), (8, 4)]

@@ -50,7 +50,7 @@ def shard_weights(
 ) -> Sharding:
     found = request.catalog.recognise(weights)
     planned = _plan_of_class(weights, config or {}, request) if mesh.tp > 1 else {}
-    if found is None and mesh.ranks > mesh.dp and parts.is_language_model(weights):
+    if found is None and not planned and mesh.ranks > mesh.dp and parts.is_language_model(weights):
         return _torchtitan_sharding(weights, mesh, request.pp_layout)
     if found is None:
         if mesh.pp > 1 or (mesh.tp > 1 and not planned):
@@ -95,8 +95,9 @@ def _torchtitan_sharding(weights: Mapping[str, Tensor], mesh: Mesh, layout: Shap
 
 
 def _plan_of_class(weights: Mapping[str, Tensor], config: Mapping[str, Any], request: Request) -> dict[str, int]:
-    """Returns the axis of each weight that transformers' own plan cuts, for a model of no family."""
-    if str(config.get("model_type")) in request.catalog.families or not (kind := native_class_of(config, weights)):
+    """Returns the axis of each weight that transformers' own plan cuts, for a model that keeps its own names."""
+    family = request.catalog.families.get(str(config.get("model_type")))
+    if (family and not family.blocks) or not (kind := native_class_of(config, weights)):
         return {}
     axes = {template: axis for axis, names in kind.tp.items() for template in expanded(names)}
     found = {name: axes.get(template_of(unwrapped(name))) for name in weights}

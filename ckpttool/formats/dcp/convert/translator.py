@@ -65,7 +65,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     template = template_of(request.like, template) if request.like else template
     draft.launch = launch_settings(mesh, titan)
     model = draft.masters_as_weights(model, "DCP")
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else None
+    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else model.config
     model, words = into_titan(model, draft) if titan else (under_target_names(model, request), None)
     draft.assumptions[:0] = model.assumptions
     draft.launch |= words.experts_of(model.weights, mesh, request.ep) if words else {}
