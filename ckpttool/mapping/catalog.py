@@ -102,6 +102,7 @@ class Catalog:
         """Returns the table that most of these weights' names follow, if more than half do.
 
         A `family` that lists its blocks may give transformers' usual names other meanings, so its own take their place.
+        They are also the answer if no table fits.
         """
         namings = list(self.namings.values())
         if family and family.blocks:
@@ -122,7 +123,9 @@ class Catalog:
 
         candidates = (Recognised(naming, p) for p in sorted(prefixes, key=len) for naming in namings)
         best = max(candidates, key=known, default=None)
-        return best if best and 2 * known(best) > len(names) else None
+        if best and 2 * known(best) > len(names):
+            return best
+        return Recognised(namings[0], "") if family and family.blocks else None
 
 
 @cache

@@ -29,6 +29,7 @@ _TYPES: dict[str, Any] = {
 }
 _OF_ROPE = ("partial_rotary_factor", "mrope_section")
 _OF_THE_WHOLE = ("model_type", "architectures", "tie_word_embeddings")
+_OF_IMAGES = ("_token_id", "_token_index", "_per_image")
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _LETTERS = {"mamba2": "M", "attention": "*", "mlp": "-", "experts": "E"}
 
@@ -66,7 +67,7 @@ def _updated(config: Mapping[str, Any], changes: Mapping[str, Any], family: Fami
         {**config.get("vision_config", {})},
     )
     for key, value in changes.items():
-        is_of_whole = key in _OF_THE_WHOLE or (key.endswith("_token_id") and key not in TOKEN_IDS)
+        is_of_whole = key in _OF_THE_WHOLE or (key.endswith(_OF_IMAGES) and key not in TOKEN_IDS)
         if is_of_whole or key in _DTYPE_KEYS:
             whole[key] = value
         if key.startswith("vision_config."):

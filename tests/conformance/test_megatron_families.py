@@ -23,7 +23,7 @@ LOCAL_LAYERS = {"glm4-moe"}
 FLAT_BUFFERS = {"deepseek-v3", "qwen3-next", "nemotron-h"}
 WITH_MTP = {"deepseek-v3", "glm4-moe", "qwen3-next"}
 BRIDGED = {name: {} for name in ("deepseek-v3-direct", "gpt-oss", "qwen3-next", "nemotron-h")}
-BRIDGED |= {"deepseek-v3": TP, "gemma3": TP, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
+BRIDGED |= {"deepseek-v3": TP, "gemma3": {}, "gemma3-vl": TP, "qwen3-vl-moe": {}, "qwen3-vl": TP, "qwen3.5-moe-vl": TP}
 SCHEDULE = {"global_batch_size": 4, "lr": 0.01, "min_lr": 0.001, "lr_warmup_iters": 1, "lr_decay_iters": 20}
 SCHEDULE |= {"lr_decay_style": "cosine"}
 

@@ -116,6 +116,18 @@ def test_a_family_with_an_unknown_block_is_refused(tmp_path):
         ckpttool.convert(FAMILIES / "gemma3" / "model", tmp_path / "out", to="megatron", family=[table])
 
 
+@pytest.mark.parametrize(
+    ("name", "as_published"),
+    [
+        ("gemma3-vl", lambda key, t: (key.replace("vision_tower.", "vision_tower.vision_model."), t)),
+        ("qwen3-vl-moe", lambda key, t: (key, t.mT.contiguous() if ".experts." in key else t)),
+    ],
+)
+def test_published_files_of_an_older_form_are_the_same_model(name, as_published, tmp_path):
+    source = edited(name, tmp_path, lambda weights: dict(as_published(*pair) for pair in weights.items()))
+    assert_same(weights_of(through_megatron(source, tmp_path)), weights_of(FAMILIES / name / "model"))
+
+
 def test_kimi_k2_keeps_its_config_and_is_built_by_bridge(tmp_path):
     rope = config_of(FAMILIES / "deepseek-v3" / "model")["rope_parameters"] | {"beta_fast": 1.0}
     source = edited("deepseek-v3", tmp_path, model_type="kimi_k2", rope_parameters=rope)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -48,7 +49,7 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
         why = f"{config['model_type']} is no known family"
     elif (found := request.catalog.recognise(stored.weights, family)) and _needs_family(family, found, request):
         try:
-            return _of_family(stored, config, family, found)
+            return _of_family_in_any_form(stored, config, family, found, request.catalog)
         except UnsupportedError as error:
             if _is_plain(config, family) and (request.to or not family.blocks):
                 raise
@@ -89,6 +90,18 @@ def _is_plain(config: Config, family: Family) -> bool:
     except UnsupportedError:
         return False
     return not config.get("auto_map") and class_name(config) in ("", family.model_class)
+
+
+def _of_family_in_any_form(stored: Model, config: Config, family: Family, found: Recognised, catalog: Catalog) -> Model:
+    """Published files may have older names or transposed experts, which the table of classes knows."""
+    try:
+        return _of_family(stored, config, family, found)
+    except (UnsupportedError, UsageError):
+        with suppress(UnsupportedError, UsageError):
+            if family.blocks and (kind := class_of(config, stored.weights)):
+                held = in_memory_form(renamed(stored, unwrapped), kind, config)
+                return _of_family(held, config, family, Recognised(catalog.naming_of(family, in_memory=True), ""))
+        raise
 
 
 def _of_family(stored: Model, config: Config, family: Family, found: Recognised) -> Model:

@@ -41,6 +41,32 @@ deepstack:
     visual.deepstack_merger_list.{layer}.norm.weight: [*merged]
     visual.deepstack_merger_list.{layer}.linear_fc1.weight: [*merged, *merged]
     visual.deepstack_merger_list.{layer}.linear_fc2.weight: [vision_config.out_hidden_size, *merged]
+siglip_tower:
+  words: a SigLIP tower
+  settings: {
+    vision_config.num_hidden_layers: 12, vision_config.hidden_size: 1152, vision_config.intermediate_size: 4304,
+    vision_config.num_attention_heads: 12, vision_config.num_channels: 3, vision_config.patch_size: 16,
+    vision_config.image_size: 224, vision_config.layer_norm_eps: 1.0e-06, vision_config.hidden_act: gelu_pytorch_tanh,
+    vision_config.vision_use_head: false, mm_tokens_per_image: 256, image_token_index: 262144, boi_token_index: 255999,
+    eoi_token_index: 256000,
+  }
+  count: vision_config.num_hidden_layers
+  biased: ^vision_tower(?!.*position_embedding)
+  tensors:
+    vision_tower.embeddings.patch_embedding.weight:
+      [*width, vision_config.num_channels, vision_config.patch_size, vision_config.patch_size]
+    vision_tower.embeddings.position_embedding.weight: [patches, *width]
+    vision_tower.encoder.layers.{layer}.layer_norm1.weight: [*width]
+    vision_tower.encoder.layers.{layer}.self_attn.k_proj.weight: [*width, *width]
+    vision_tower.encoder.layers.{layer}.self_attn.v_proj.weight: [*width, *width]
+    vision_tower.encoder.layers.{layer}.self_attn.q_proj.weight: [*width, *width]
+    vision_tower.encoder.layers.{layer}.self_attn.out_proj.weight: [*width, *width]
+    vision_tower.encoder.layers.{layer}.layer_norm2.weight: [*width]
+    vision_tower.encoder.layers.{layer}.mlp.fc1.weight: [vision_config.intermediate_size, *width]
+    vision_tower.encoder.layers.{layer}.mlp.fc2.weight: [*width, vision_config.intermediate_size]
+    vision_tower.post_layernorm.weight: [*width]
+    multi_modal_projector.mm_input_projection_weight: [*width, hidden_size]
+    multi_modal_projector.mm_soft_emb_norm.weight: [*width]
 embedding:
   usual: true
   tensors: {model.embed_tokens.weight: [rows, hidden_size]}
@@ -186,7 +212,7 @@ mtp:
 
 # ---- Biases of other blocks' weights.
 
-qkv_bias: {words: "q, k and v biases", bias_of: '\.[qkv]_proj\.'}
+qkv_bias: {words: "q, k and v biases", bias_of: '^model\..*\.[qkv]_proj\.'}
 o_bias: {words: an attention output bias, bias_of: '\.o_proj\.'}
 mlp_bias: {words: MLP biases, bias_of: '\.(gate|up|down)_proj\.'}
 gate_bias: {words: a trained bias in the router, bias_of: '\.mlp\.gate\.'}

@@ -144,30 +144,58 @@ families:
     defaults: {head_dim: 128, num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: relu2, num_experts_per_tok: 2, norm_topk_prob: true}
     fixed: {mamba_hidden_act: silu, sliding_window: null, moe_latent_size: null}
 
-  gemma3_text:
+  gemma3_text: &gemma3
     class: Gemma3ForCausalLM
     blocks: [qk_norm, sandwich_norms, zero_centred, scaled_embedding, local_rope, query_scale]
     may_have: [sliding_window, mixed_windows]
-    renames: {
+    renames: &gemma3_names {
       attention_output_norm: post_attention_layernorm, post_attention_layernorm: pre_feedforward_layernorm,
       mlp_output_norm: post_feedforward_layernorm,
     }
     order: [~attention_output_norm., ~post_attention_layernorm.]
     keys: {hidden_act: hidden_activation}
     derived: [layer_types]
-    defaults: {
+    defaults: &gemma3_defaults {
       head_dim: 256, num_key_value_heads: 4, hidden_act: gelu_pytorch_tanh, tie_word_embeddings: true, rope_theta: 1000000.0,
       rope_local_base_freq: 10000.0, query_pre_attn_scalar: 256, sliding_window: 4096, sliding_window_pattern: 6,
     }
     fixed: {final_logit_softcapping: null, attn_logit_softcapping: null, use_bidirectional_attention: false}
+  gemma3:
+    <<: *gemma3
+    class: Gemma3ForConditionalGeneration
+    blocks: [qk_norm, sandwich_norms, zero_centred, scaled_embedding, local_rope, query_scale, siglip_tower]
+    renames: {
+      <<: *gemma3_names, model.: model.language_model., vision_tower.: model.vision_tower.,
+      multi_modal_projector.: model.multi_modal_projector.,
+    }
+    saved_renames: {model.language_model.: language_model.model., lm_head.: language_model.lm_head., model.: ""}
+    text_config: gemma3_text
+    # The published configs leave out whatever has its default.
+    defaults: {
+      <<: *gemma3_defaults, num_attention_heads: 8, hidden_size: 2304, num_hidden_layers: 26, vocab_size: 262208,
+      max_position_embeddings: 131072, vision_config.hidden_size: 768, vision_config.intermediate_size: 3072,
+    }
 
-  qwen3_vl:
+  qwen3_vl: &qwen3_vl
     class: Qwen3VLForConditionalGeneration
     blocks: [qk_norm, vision_tower, deepstack]
     rules: [*vision_attention]
     renames: *two_towers
     text_config: qwen3_vl_text
-    defaults: {
+    defaults: &qwen3_vl_defaults {
       head_dim: 128, num_key_value_heads: 32, rope_theta: 500000.0, mrope_section: [24, 20, 20],
       image_token_id: 151655, video_token_id: 151656, vision_start_token_id: 151652, vision_end_token_id: 151653,
     }
+  qwen3_vl_moe:
+    <<: *qwen3_vl
+    class: Qwen3VLMoeForConditionalGeneration
+    blocks: [qk_norm, vision_tower, deepstack, experts, norm_topk]
+    may_have: [dense_layers]
+    rules:
+      - *vision_attention
+      - {stored: ~mlp.experts.gate_up_proj, parts: ["~mlp.experts.{expert}.gate_proj.weight", "~mlp.experts.{expert}.up_proj.weight"]}
+      - {stored: ~mlp.experts.down_proj, parts: "~mlp.experts.{expert}.down_proj.weight"}
+    order: [~mlp.experts., ~mlp.gate.]
+    text_config: qwen3_vl_moe_text
+    keys: {norm_topk_prob: null}
+    defaults: {<<: *qwen3_vl_defaults, head_dim: null, num_key_value_heads: 16, num_experts_per_tok: 4, norm_topk_prob: true}

@@ -130,3 +130,18 @@ namings:
       - {stored: "vision_model.merger.patch_norm.{p}", parts: "visual.merger.norm.{p}"}
       - {stored: "vision_model.merger.linear_fc1.{p}", parts: "visual.merger.linear_fc1.{p}"}
       - {stored: "vision_model.merger.linear_fc2.{p}", parts: "visual.merger.linear_fc2.{p}"}
+
+      # Its Gemma 3 holds transformers' own SigLIP, and the language model likewise under `language_model.`.
+      - {stored: "vision_tower.embeddings.patch_embedding.{p}"}
+      - {stored: "vision_tower.embeddings.position_embedding.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.layer_norm1.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.self_attn.k_proj.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.self_attn.v_proj.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.self_attn.q_proj.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.self_attn.out_proj.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.layer_norm2.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.mlp.fc1.{p}"}
+      - {stored: "vision_tower.encoder.layers.{layer}.mlp.fc2.{p}"}
+      - {stored: "vision_tower.post_layernorm.{p}"}
+      - {stored: multi_modal_projector.mm_soft_embed_norm.weight, parts: multi_modal_projector.mm_soft_emb_norm.weight}
+      - {stored: multi_modal_projector.proj.weight, parts: multi_modal_projector.mm_input_projection_weight, transpose: true}

@@ -54,13 +54,14 @@ without_field: [spec, quick_geglu]
 # The arguments of each block in blocks.yaml that a Llama's do not cover.
 #   switches   a job has the block if it has these values; of several, the first is written
 #   shown_by   or if any of these is set; `letter`: or if its hybrid pattern has this
-#   settings   the argument for each of the block's settings; with none of the above, they switch it on
+#   settings   the argument for each of the block's settings that has another name, or null if it has none;
+#              with none of the above, they switch it on
 #   implies    these are written too
 #   reads      and these are translated in code
 blocks:
   latent_attention:
     switches: {multi_latent_attention: true}
-    settings: {q_lora_rank: q_lora_rank, kv_lora_rank: kv_lora_rank, qk_nope_head_dim: qk_head_dim, v_head_dim: v_head_dim}
+    settings: {qk_nope_head_dim: qk_head_dim}
     implies: {apply_rope_fusion: false}
     reads: [
       qk_pos_emb_head_dim, rope_type, rotary_scaling_factor, original_max_position_embeddings, beta_fast, beta_slow, mscale,
@@ -80,15 +81,10 @@ blocks:
   delta_net:
     switches: {experimental_attention_variant: [gated_delta_net, gdn]}
     letter: G
-    settings: {
-      linear_num_key_heads: linear_num_key_heads, linear_key_head_dim: linear_key_head_dim,
-      linear_num_value_heads: linear_num_value_heads, linear_value_head_dim: linear_value_head_dim,
-      linear_conv_kernel_dim: linear_conv_kernel_dim,
-    }
     reads: [linear_attention_freq]
   mamba2:
     letter: M
-    settings: {mamba_num_heads: mamba_num_heads, mamba_head_dim: mamba_head_dim, n_groups: mamba_num_groups, ssm_state_size: mamba_state_dim}
+    settings: {n_groups: mamba_num_groups, ssm_state_size: mamba_state_dim}
   single_blocks:
     shown_by: [hybrid_layer_pattern, hybrid_override_pattern]
     implies: {spec: [megatron.core.models.hybrid.hybrid_layer_specs, hybrid_stack_spec]}
@@ -107,26 +103,19 @@ blocks:
   expert_groups: {settings: {n_group: moe_router_num_groups, topk_group: moe_router_group_topk}}
   # Only Bridge's Gemma 3 has this field.
   scaled_embedding: {shown_by: &gemma [interleaved_attn_pattern]}
-  local_rope: {shown_by: *gemma}
-  query_scale: {shown_by: *gemma, reads: [softmax_scale]}
+  local_rope: {shown_by: *gemma, settings: {rope_local_base_freq: null}}
+  query_scale: {shown_by: *gemma, settings: {query_pre_attn_scalar: null}, reads: [softmax_scale]}
   vision_tower:
     switches: {position_embedding_type: mrope}
     shown_by: [vision_config]
-    settings: {
-      vision_config.depth: vision_config.depth, vision_config.hidden_size: vision_config.hidden_size,
-      vision_config.intermediate_size: vision_config.intermediate_size, vision_config.num_heads: vision_config.num_heads,
-      vision_config.in_channels: vision_config.in_channels, vision_config.patch_size: vision_config.patch_size,
-      vision_config.temporal_patch_size: vision_config.temporal_patch_size, vision_config.hidden_act: vision_config.hidden_act,
-      vision_config.spatial_merge_size: vision_config.spatial_merge_size, vision_config.out_hidden_size: vision_config.out_hidden_size,
-      vision_config.num_position_embeddings: vision_config.num_position_embeddings, mrope_section: mrope_section,
-      image_token_id: image_token_id, video_token_id: video_token_id, vision_start_token_id: vision_start_token_id,
-      vision_end_token_id: vision_end_token_id,
-    }
     implies: {apply_rope_fusion: false}
     reads: [num_position_embeddings]
   deepstack:
     shown_by: [vision_config.deepstack_visual_indexes]
-    settings: {vision_config.deepstack_visual_indexes: vision_config.deepstack_visual_indexes}
+  siglip_tower:
+    shown_by: [vision_projector_config]
+    settings: {image_token_index: image_token_id, boi_token_index: vision_start_token_id, eoi_token_index: vision_end_token_id}
+    reads: [vision_config]
 
 # The classes of Megatron Bridge that build a model: the first whose blocks it has.
 #   alone   Megatron-LM has no such model, so there is no command line
@@ -140,7 +129,9 @@ providers:
     alone: true
     pairs: true
   - {<<: *qwen3_5, for: [vision_tower, delta_net], class: qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider, vision_config: Qwen3_5VisionConfig}
+  - {for: [vision_tower, experts], class: qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider, vision_config: Qwen3VLMoeVisionConfig, alone: true}
   - {for: [vision_tower], class: qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider, vision_config: Qwen3VLVisionConfig, alone: true}
+  - {for: [siglip_tower], class: gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider, vision_config: SiglipVisionConfig, alone: true}
   - {for: [sandwich_norms], class: gemma.gemma3_provider.Gemma3ModelProvider, alone: true}
   - {for: [single_blocks], class: hybrid.hybrid_provider.HybridModelProvider}
   # Megatron-LM would add a norm before the queries.

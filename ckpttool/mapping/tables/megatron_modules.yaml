@@ -40,17 +40,19 @@ kinds:
   column_parallel:
     - (?:^|\.)(linear_(qkv|fc1|q_proj|q_up_proj|kv_up_proj)|word_embeddings|output_layer|eh_proj)\.(weight|bias)$
     - softmax_offset$
+    - multi_modal_projector\.proj\.weight$
     - \.(in_proj|conv1d)\.(weight|bias)\.\w+$
     - (mixer|self_attention)\.(A_log|D|dt_bias)$
     - mixer\.norm\.weight$
   row_parallel:
-    - \.(linear_proj|linear_fc2|out_proj)\.weight$
+    - ^(?!.*vision_tower\.).*\.(linear_proj|linear_fc2|out_proj)\.weight$
   replicated:
     - (norm|router|position_embeddings|tokentype_embeddings)[._](weight|bias)$
     - gate_weight$
+    - (^|\.)vision_tower\.
     - \.(linear_proj|linear_fc2|out_proj)\.bias$
   linear:
-    - (\.linear_\w+|eh_proj|\.in_proj|\.out_proj)\.weight$
+    - ^(?!.*vision_tower\.).*(\.linear_\w+|eh_proj|\.in_proj|\.out_proj|multi_modal_projector\.proj)\.weight$
   buffer:
     - router\.(?!(weight|bias)$)
     - (_extra_state|inv_freq)$

@@ -25,7 +25,7 @@ def import_providers():
         if not name.endswith("models.common"):
             sys.modules[name] = package = types.ModuleType(name)
             package.__path__ = [str(folder)]
-    for module in ("gemma.gemma3_provider", "qwen_vl.qwen35_vl_provider", "qwen_vl.qwen3_vl_provider"):
+    for module in ("gemma_vl.gemma3_vl_provider", "qwen_vl.qwen35_vl_provider", "qwen_vl.qwen3_vl_provider"):
         importlib.import_module(f"megatron.bridge.models.{module}")
     process_groups_config.warn_process_group_deprecation = lambda *_, **__: None  # it needs Python 3.12
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None

@@ -96,7 +96,13 @@ class TEDotProductAttention(WithExtraState, DotProductAttention):
         if v_channels:
             self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
 
-    def forward(self, query, key, value, mask, packed_seq_params=None, **arguments):
+    def forward(self, query, key, value, mask, packed_seq_params=None, attention_bias=None, **arguments):
+        if attention_bias is not None:  # it is the whole mask
+            heads = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+            mixed = functional.scaled_dot_product_attention(
+                *heads, attention_bias, scale=self.softmax_scale, enable_gqa=True
+            )
+            return mixed.permute(2, 0, 1, 3).flatten(2)
         if packed_seq_params is None:
             # The real kernel makes a causal mask and a window by itself.
             return super().forward(query, key, value, None, **arguments)

@@ -140,7 +140,9 @@ def bridge(task):
     tokens = truth["probe/input_ids"]
     images = {key: truth[f"probe/{key}"] for key in ("pixel_values", "image_grid_thw") if f"probe/{key}" in truth}
     with torch.no_grad():
-        own = model.eval()(tokens, None if images else torch.arange(16)[None], None, **images)
+        positions = None if "image_grid_thw" in images else torch.arange(16)[None]
+        own = model.eval()(input_ids=tokens, position_ids=positions, attention_mask=None, **images)
+    own = own[0] if isinstance(own, tuple) else own
     bridge_model.save(provider, model.sharded_state_dict(metadata=metadata), Path(task["save"]))
     return agrees("probe/logits", torch.cat(from_all_ranks(own), -1).float(), truth["probe/logits"])
 

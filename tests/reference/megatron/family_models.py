@@ -75,6 +75,12 @@ def seeing(text, sections, **vision):
     return {"text_config": {**text, "rope_parameters": rope}, "vision_config": VISION | vision, **TOKENS}
 
 
+GEMMA = TEXT | WINDOWS | {"query_pre_attn_scalar": 5, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+SIGLIP = {"hidden_size": 12, "intermediate_size": 10, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 8, "patch_size": 2, "vision_use_head": False}
+GEMMA_TOKENS = {"image_token_index": 60, "boi_token_index": 62, "eoi_token_index": 63, "mm_tokens_per_image": 4}
+
 # By name: the model type, its config, and where its files keep an MTP layer.
 MODELS = {
     "deepseek-v3": (
@@ -103,14 +109,9 @@ MODELS = {
         | {"mamba_num_heads": 4, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 5},
         None,
     ),
-    "gemma3": (
-        "gemma3_text",
-        TEXT
-        | WINDOWS
-        | {"query_pre_attn_scalar": 5, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
-        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-        None,
-    ),
+    "gemma3": ("gemma3_text", GEMMA, None),
+    "gemma3-vl": ("gemma3", {"text_config": GEMMA, "vision_config": SIGLIP, **GEMMA_TOKENS}, None),
+    "qwen3-vl-moe": ("qwen3_vl_moe", seeing(TEXT | SOFTMAX, [2, 1, 1], deepstack_visual_indexes=[1]), None),
     "qwen3-vl": ("qwen3_vl", seeing(TEXT, [2, 1, 1], deepstack_visual_indexes=[0, 1]), None),
 }
 MTP_NAMES = {
@@ -139,14 +140,18 @@ def randomized(module):
 
 def probe(model):
     inputs = {"input_ids": torch.randint(60, (1, 16))}
-    if hasattr(model.config, "vision_config"):
+    if model.config.model_type == "gemma3":
+        inputs["input_ids"][0, 2:8] = torch.tensor([62, *[60] * 4, 63])
+        inputs["pixel_values"] = torch.randn(1, 3, 8, 8)
+    elif hasattr(model.config, "vision_config"):
         inputs["input_ids"][0, 2:10] = torch.tensor([62, *[60] * 6, 63])
         inputs |= {"pixel_values": torch.randn(24, 24), "image_grid_thw": torch.tensor([[1, 4, 6]])}
     return inputs
 
 
 def logits_of(model, inputs):
-    kinds = {"mm_token_type_ids": (inputs["input_ids"] == 60).int()} if "pixel_values" in inputs else {}
+    key = "mm_token_type_ids" if "image_grid_thw" in inputs else "token_type_ids"
+    kinds = {key: (inputs["input_ids"] == 60).int()} if "pixel_values" in inputs else {}
     return model(**inputs, **kinds, use_cache=False).logits
 
 

@@ -10,7 +10,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.formats.megatron.convert.rope import rope_of
 from ckpttool.formats.megatron.layout.parameters import hybrid_pattern
 from ckpttool.formats.megatron.layout.settings import Settings
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of, unmatched
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of, setting_arguments, unmatched
 from ckpttool.mapping.architecture import Architecture, layers_at_interval
 from ckpttool.mapping.blocks import READ_OFF, blocks, is_set
 
@@ -57,9 +57,9 @@ def architecture_of(config: Settings) -> Architecture:
 
 def untranslated(config: Settings) -> list[str]:
     """Returns the names of the settings that may change the model, and that none of its blocks accounts for."""
-    accounted = {name for block, _ in _blocks_in(config) for name in arguments_of(ARGUMENTS["blocks"][block])}
+    accounted = {name for block, _ in _blocks_in(config) for name in arguments_of(block)}
     if set(hybrid_pattern(config)) - set("MG*E-|/"):
-        accounted -= arguments_of(ARGUMENTS["blocks"]["single_blocks"])
+        accounted -= set(arguments_of("single_blocks"))
     return [name for name in unmatched(config) if name not in accounted]
 
 
@@ -70,7 +70,7 @@ def spelled_out(names: Iterable[str], settings: Settings) -> str:
 def _blocks_in(config: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each block that the job switches on, with its settings in neutral words."""
     for name, block in ARGUMENTS["blocks"].items():
-        settings = {key: _at(config, argument) for key, argument in block.get("settings", {}).items()}
+        settings = {key: _at(config, argument) for key, argument in setting_arguments(name).items()}
         switches = block.get("switches", {})
         is_on = all(config.get(argument) in _listed(values) for argument, values in switches.items())
         if block.get("shown_by"):

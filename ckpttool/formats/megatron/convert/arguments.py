@@ -9,7 +9,7 @@ from ckpttool.core.errors import UnsupportedError
 from ckpttool.formats.megatron.convert.architecture import require_same_groups
 from ckpttool.formats.megatron.convert.rope import position_arguments
 from ckpttool.formats.megatron.layout.parameters import HYBRID_PATTERN
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, setting_arguments
 from ckpttool.mapping.architecture import Architecture, Dimensions
 from ckpttool.mapping.blocks import ZERO_CENTRED, in_words
 from ckpttool.mapping.hf_config import layer_letters
@@ -18,6 +18,14 @@ TANH_GELU = "megatron.core.activations.fast_gelu"
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 # Only Bridge's Gemma has any of these, and it has them all.
 _OF_GEMMA = frozenset(["sandwich_norms", "scaled_embedding", "local_rope", "query_scale"])
+_PROJECTOR_CLASS = "megatron.bridge.models.gemma_vl.modeling_gemma3_vl.Gemma3VLMultimodalProjectorConfig"
+_PROJECTOR = {
+    "input_size": "vision_config.hidden_size",
+    "image_size": "vision_config.image_size",
+    "patch_dim": "vision_config.patch_size",
+    "tokens_per_image": "mm_tokens_per_image",
+    "layernorm_epsilon": "vision_config.layer_norm_eps",
+}
 
 
 def model_arguments(architecture: Architecture, size: Dimensions) -> dict[str, Any]:
@@ -46,7 +54,7 @@ def model_arguments(architecture: Architecture, size: Dimensions) -> dict[str, A
     for name, block in job_blocks(architecture, size):
         switches = {argument: v[0] if isinstance(v, list) else v for argument, v in block.get("switches", {}).items()}
         arguments |= switches | block.get("implies", {})
-        for key, argument in block.get("settings", {}).items():
+        for key, argument in setting_arguments(name).items():
             section, _, field = argument.rpartition(".")
             value = size.sizes.get(key) if architecture.settings.get(key) is None else architecture.settings[key]
             (arguments.setdefault(section, {}) if section else arguments)[field] = value
@@ -93,6 +101,9 @@ def _layer_arguments(block: str, architecture: Architecture, size: Dimensions) -
             kinds = ["sliding_attention" if has_window else "full_attention" for has_window in windowed]
             pattern = [period - 1, 1] if is_regular else kinds
             return {"window_size": architecture.sliding_window, "interleaved_attn_pattern": pattern}
+        case "siglip_tower":
+            own = {name: architecture.settings[key] for name, key in _PROJECTOR.items()}
+            return {"vision_projector_config": {"_target_": _PROJECTOR_CLASS, "hidden_size": size.hidden, **own}}
         case "query_scale":
             return {"softmax_scale": architecture.settings["query_pre_attn_scalar"] ** -0.5}
     return {}

@@ -9,7 +9,7 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, DType
 from ckpttool.formats.megatron.convert.arguments import TANH_GELU
 from ckpttool.formats.megatron.layout.grid import FIRST, LAST, LAYOUT
 from ckpttool.formats.megatron.layout.settings import DEGREES, Settings
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS, BLOCK_ARGUMENTS
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of
 
 _FIELD_NAMES = {name: field for field, name in ARGUMENTS["of_fields"].items()} | {"norm_epsilon": "layernorm_epsilon"}
 _YARN_FIELDS = {name: f"yarn_{name}" for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
@@ -32,7 +32,7 @@ def bridge_config(args: Settings, dtype: DType, features: Collection[str], state
     """Describes a job on one rank. The writer sets the topology and the vocabulary's rows, as in any such file."""
     names = [
         *ARGUMENTS["of_bridge"],
-        *(n for n in BLOCK_ARGUMENTS if n in stated and n not in ARGUMENTS["without_field"]),
+        *(n for n in arguments_of() if n in stated and n not in ARGUMENTS["without_field"]),
     ]
     arguments = {name: args[name] for name in names if args.get(name) is not None}
     arguments |= {name: 1 for axis, name in DEGREES.items() if axis != "dp"} | dict.fromkeys((FIRST, LAST, LAYOUT))

@@ -61,6 +61,7 @@ from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
 _USUAL_MULTIPLE = 128
+_TOWERS = {"vision_tower", "siglip_tower"}
 _CENTRING = ARGUMENTS["blocks"][ZERO_CENTRED]["shown_by"]
 _HYBRID_NORM = "decoder.final_norm.weight"
 _DROPOUTS = {
@@ -92,7 +93,7 @@ def model_of(source: Checkpoint, request: Request) -> Model:
         architecture = given_architecture(request.config or {}, request.catalog)
     else:
         return replace(stored, assumptions=("the source records no model, so tensors keep their names",))
-    if "vision_tower" in architecture.blocks:
+    if architecture.blocks.keys() & _TOWERS:
         stored = renamed(stored, lambda name: name.removeprefix(LANGUAGE))
     stored, architecture = _with_whole_layers(stored, architecture, config)
     if config.get("untie_embeddings_and_output_weights") and HEAD not in stored.weights:
@@ -219,7 +220,7 @@ def _under_stored_names(model: Model, settings: Settings) -> Model:
     stored = from_neutral(model, _naming(), [] if "ungated" in features else ["gated"], with_tied_head=False)
     stored = renamed(stored, {name: own[LOCAL] for name, own in norm_names(stored.weights, settings).items()})
     stored = renamed(stored, in_pair) if provider_of(features).get("pairs") else stored
-    prefix = LANGUAGE if "vision_tower" in features else ""
+    prefix = LANGUAGE if features & _TOWERS else ""
     return renamed(stored, lambda name: name if name.startswith(VISION) else prefix + name)
 
 

@@ -74,6 +74,6 @@ def _further_keys(parameters: Mapping[str, Parameter], settings: Settings) -> It
     layers, norms = stacked_layers(parameters.values()), norm_names(parameters, settings)
     for name, parameter in parameters.items():
         module = (norms[name][ENGINE] if name in norms else name).removesuffix("weight")
-        if module.endswith((".linear_proj.", "norm.")):
+        if module.endswith((".linear_proj.", "norm.")) and not module.startswith("vision_tower."):
             module = re.sub(r"linear_proj\.$", "core_attention.", module)
             yield extra_state_key(module + EXTRA_STATE, layers.get(parameter.stack), None)

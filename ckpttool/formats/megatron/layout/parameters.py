@@ -21,7 +21,8 @@ MODULES = read_yaml(table("megatron_modules"))
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 EXPERTS = "mlp.experts.experts."
-VISION, LANGUAGE = "vision_model.", "language_model."
+_MEGATRON_TOWER, LANGUAGE = "vision_model.", "language_model."
+VISION = (_MEGATRON_TOWER, "vision_tower.", "multi_modal_projector.")
 MTP_LAYER = "transformer_layer."
 HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
 
@@ -139,8 +140,8 @@ def stacks_of(tensors: Mapping[str, tuple[DType, Shape]], settings: Mapping[str,
     layers = nested(((stack, n), leaf, form) for name, form in tensors.items() for stack, n, leaf in [split_key(name)])
     unlike = {stack for (stack, _), layer in layers.items() if layer != layers.get((stack, 0))}
     stacks = (stack for stack, _ in layers if stack and not stack.endswith("mtp.layers."))
-    # A vision tower has a config of its own.
-    return frozenset(stack for stack in stacks if stack.startswith(VISION) or not apart) - unlike
+    # A vision tower of Megatron's layers has a config of its own, and one of transformers' is never stacked.
+    return frozenset(s for s in stacks if s.startswith(_MEGATRON_TOWER) or not (apart or s.startswith(VISION))) - unlike
 
 
 def describe(

@@ -12,7 +12,7 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.text import as_number
 from ckpttool.containers.typed import typed
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.formats.megatron.layout.switches import ARGUMENTS, BLOCK_ARGUMENTS, unmatched
+from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of, unmatched
 from ckpttool.training.vocabulary import padded_rows
 
 Settings = Mapping[str, Any]
@@ -90,7 +90,7 @@ def model_config(settings: Settings, rows: int | None) -> dict[str, Any] | None:
     """
     settings = {**settings, "vocab_size": rows and true_vocabulary(settings, rows)}
     beyond = unmatched(settings)
-    names = dict.fromkeys((*ARGUMENTS["model"], *beyond, *(BLOCK_ARGUMENTS if beyond else ())))
+    names = dict.fromkeys((*ARGUMENTS["model"], *beyond, *(arguments_of() if beyond else ())))
     return {name: plain(settings[name]) for name in names if settings.get(name) is not None} or None
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.containers.text import read_yaml
+from ckpttool.mapping.blocks import blocks
 from ckpttool.mapping.tables import table
 
 ARGUMENTS = read_yaml(table("megatron_arguments"))
@@ -29,13 +30,19 @@ _STOCK_SPEC = re.compile(
 )
 
 
-def arguments_of(block: Mapping[str, Any]) -> set[str]:
-    """Returns the names of all that an entry in the table of blocks speaks of."""
-    paths = [*block.get("settings", {}).values(), *(n for key in _NAMING_ARGUMENTS for n in block.get(key, ()))]
-    return {path.partition(".")[0] for path in paths}
+def setting_arguments(block: str) -> dict[str, str]:
+    """Returns the argument for each of a block's settings. A dotted one lies within an argument."""
+    own = blocks()[block].settings if block in blocks() else ()
+    names = {key: key for key in own} | ARGUMENTS["blocks"][block].get("settings", {})
+    return {key: name for key, name in names.items() if name}
 
 
-BLOCK_ARGUMENTS = sorted({name for block in ARGUMENTS["blocks"].values() for name in arguments_of(block)})
+def arguments_of(*names: str) -> list[str]:
+    """Returns all the arguments that these blocks speak of, or else that any does."""
+    entries = {name: ARGUMENTS["blocks"][name] for name in names or ARGUMENTS["blocks"]}
+    paths = [path for name in entries for path in setting_arguments(name).values()]
+    paths += (argument for entry in entries.values() for key in _NAMING_ARGUMENTS for argument in entry.get(key, ()))
+    return sorted({path.partition(".")[0] for path in paths})
 
 
 def unmatched(settings: Mapping[str, Any]) -> list[str]:
