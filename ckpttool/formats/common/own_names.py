@@ -15,7 +15,7 @@ from ckpttool.formats.plan import Request, one_sided
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
 from ckpttool.mapping.catalog import Catalog, Recognised
 from ckpttool.mapping.classes.expectations import missing_prefix
-from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form
+from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form, under_todays_names
 from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
 from ckpttool.mapping.classes.table import class_name, class_of, native_class_of, one_of_each
@@ -54,7 +54,8 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
             if _is_plain(config, family) and (request.to or not family.blocks):
                 raise
             why = error
-    return replace(_as_held(_without_wrappers(stored, config), config, is_saved), config=config, no_family=why)
+    held = _as_held(_without_wrappers(stored, config), config, is_saved, request)
+    return replace(held, config=config, no_family=why)
 
 
 def _without_wrappers(model: Model, config: Config) -> Model:
@@ -65,11 +66,13 @@ def _without_wrappers(model: Model, config: Config) -> Model:
     return renamed(model, unwrapped_outside if is_own else unwrapped)
 
 
-def _as_held(model: Model, config: Config, is_saved: bool) -> Model:
+def _as_held(model: Model, config: Config, is_saved: bool, request: Request) -> Model:
     kind = native_class_of(config, model.weights)
     if kind and not is_saved:
         return model
     model = from_published(model, kind) if kind else model
+    if request.to == "torchtitan" and not (kind and kind.loads_either_way):  # its tables start from the files' names
+        return under_todays_names(model, kind, missing_prefix(kind, model.weights)) if kind else model
     if kind and (kind.refusal or kind.fits(model.weights) or missing_prefix(kind, model.weights)):
         model = in_memory_form(model, kind, config)
         note = f"the tensors are named as transformers holds a {class_name(config) or kind.name} in memory"
@@ -79,7 +82,8 @@ def _as_held(model: Model, config: Config, is_saved: bool) -> Model:
 
 
 def beyond_the_table(config: Config) -> str:
-    lacked = f"ckpttool's table of classes lacks this {class_name(config) or config.get('model_type')}"
+    name = class_name(config) or config.get("model_type") or config.get("_class_name")
+    lacked = f"ckpttool's table of classes lacks this {name}"
     return f"{'the model has code of its own' if config.get('auto_map') else lacked}, so tensors keep their names"
 
 
