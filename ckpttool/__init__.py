@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ckpttool.core.findings import Check, Code, Finding, Status
     from ckpttool.core.state import Part, Topology
     from ckpttool.formats.plan import Fate
+    from ckpttool.operations.diagnose.history import Health
+    from ckpttool.operations.diagnose.report import DiagnoseReport, RunFinding, diagnose
     from ckpttool.operations.diff.compare import DiffReport, diff
     from ckpttool.operations.inspect.report import InspectReport, inspect
     from ckpttool.operations.load import Shard, load_shards
@@ -39,9 +41,11 @@ __all__ = [
     "CkpttoolError",
     "Code",
     "DamagedError",
+    "DiagnoseReport",
     "DiffReport",
     "Fate",
     "Finding",
+    "Health",
     "InspectReport",
     "IntervalReport",
     "LatestReport",
@@ -51,6 +55,7 @@ __all__ = [
     "Part",
     "PrepareReport",
     "PruneReport",
+    "RunFinding",
     "RunReport",
     "SaveReport",
     "SaveState",
@@ -63,6 +68,7 @@ __all__ = [
     "VerifyReport",
     "WriteReport",
     "convert",
+    "diagnose",
     "diff",
     "inspect",
     "interval",
@@ -85,6 +91,8 @@ _NAMES = {
     "operations.verify.background": "BackgroundResult verify_in_background",
     "operations.write.pipeline": "convert reshard",
     "operations.write.report": "WriteReport",
+    "operations.diagnose.history": "Health",
+    "operations.diagnose.report": "DiagnoseReport RunFinding diagnose",
     "operations.diff.compare": "DiffReport diff",
     "operations.runs.save_state": "SaveReport SaveState",
     "operations.inspect.report": "InspectReport inspect",

@@ -23,7 +23,7 @@ from tests import manual
 PINNED = Path(__file__).with_name("surface.txt")
 OPAQUE = (".bytes_by_role", ".roles", ".launch", ".state.a", ".state.b", ".verified")
 """JSON objects whose keys are data, and one that is the whole report of `verify`."""
-KEYED_BY_ENUM = ("checks", "resume")
+KEYED_BY_ENUM = ("checks", "resume", "layers")
 RUNS = {
     "inspect": ["inspect zero --stats --fingerprint", "inspect crashed/global_step5", "inspect titan --tensors"],
     "verify": ["verify run --seal", "verify crashed", "verify crashed/global_step5", "verify llama --resumable"],
@@ -34,6 +34,7 @@ RUNS = {
     "prepare": ["prepare crashed work --dp 3"],
     "verify --all": ["verify crashed --all", "verify run --all"],
     "verify --wait": ["verify run --wait 0", "verify crashed --wait 0"],
+    "diagnose": ["diagnose spoiled", "diagnose finetune"],
     "prune": ["prune crashed --keep 2"],
     "interval": ["interval --mtbf 3h --size 5TB --bandwidth 20GB/s --keep 3"],
     "error": [
@@ -43,6 +44,7 @@ RUNS = {
         "latest nowhere",
         "prepare nowhere work",
         "prepare node0/run work",
+        "diagnose nowhere",
         "prune crashed --keep 0",
         "prune crashed --no-such-option",
         "reshard run zero",
@@ -95,7 +97,7 @@ def set_keys(line):
 
 def metrics():
     """In a folder of examples."""
-    next(ckpttool.watch("run", poll=0.01, metrics="run.prom", stop=threading.Event()))
+    next(ckpttool.watch("run", poll=0.01, diagnose=True, metrics="run.prom", stop=threading.Event()))
     return [line.split()[2] for line in Path("run.prom").read_text().splitlines() if line.startswith("# TYPE")]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -51,6 +51,8 @@ class Checker:
     resumable: bool = False
     findings: set[Finding] = field(default_factory=set)
     """Any thread may add to them."""
+    pairs: Mapping[str, str] = field(default_factory=dict)
+    """For the key of a tensor, that of the one which `on_band` compares it with. A scan then reads them together."""
 
     def __post_init__(self) -> None:
         """Prepares from the index what the other methods need."""

@@ -12,6 +12,7 @@ from ckpttool.checks.base import Checker, Verdict, not_checked
 from ckpttool.checks.config import ConfigCheck
 from ckpttool.checks.saves.resume import ResumeCheck
 from ckpttool.checks.saves.steps import StepCheck
+from ckpttool.checks.tensors.bounds import BoundsCheck
 from ckpttool.checks.tensors.checksums import check_checksums, open_containers
 from ckpttool.checks.tensors.coverage import CoverageCheck
 from ckpttool.checks.tensors.experts import ExpertCheck
@@ -35,6 +36,7 @@ CHECKS: list[type[Checker]] = [
     ResumeCheck,
     ExpertCheck,
     ValueCheck,
+    BoundsCheck,
     MasterCheck,
     ReplicaCheck,
 ]
@@ -77,7 +79,8 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
     gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
     comparing.kernels = gatherer.kernels
     checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
-    digests = scan(placements, records, hashings, [check.on_band for check in checks], gatherer, workers)
+    pairs = {key: partner for check in checks for key, partner in check.pairs.items()}
+    digests = scan(placements, records, hashings, [check.on_band for check in checks], gatherer, workers, pairs)
     verdicts = [*(check.verdict() for check in checks), check_checksums(gatherer.ledger, placements)]
     if faults:
         doubt = "some data cannot be located"

@@ -18,7 +18,8 @@ from ckpttool.core.errors import CkpttoolError, DamagedError
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.results import as_json
 
-COMMANDS = ("inspect", "verify", "diff", "reshard", "convert", "latest", "prepare", "watch", "prune", "interval")
+_OF_A_SAVE = ("inspect", "verify", "diff", "reshard", "convert")
+COMMANDS = (*_OF_A_SAVE, "latest", "prepare", "watch", "diagnose", "prune", "interval")
 
 
 class _Commands(click.Group):

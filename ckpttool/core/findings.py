@@ -25,6 +25,7 @@ class Check(str, Enum):
     CHECKSUMS = "checksums"
     SEAL = "seal"
     VALUES = "values"
+    BOUNDS = "bounds"
     MASTERS = "masters"
     REPLICAS = "replicas"
     STEPS = "steps"
@@ -78,6 +79,7 @@ class Code(str, Enum):
     MOMENTS_ALL_ZERO = "moments-all-zero", Check.VALUES, Status.WARNING
     ADAPTER_UNTRAINED = "adapter-untrained", Check.VALUES, Status.WARNING
     EXPERTS_IDENTICAL = "experts-identical", Check.VALUES, Status.WARNING
+    BOUND_BROKEN = "bound-broken", Check.BOUNDS
     MASTER_MISMATCH = "master-mismatch", Check.MASTERS
     REPLICA_MISMATCH = "replica-mismatch", Check.REPLICAS
     RANKS_DISAGREE = "ranks-disagree", Check.STEPS

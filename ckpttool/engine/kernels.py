@@ -118,6 +118,12 @@ class Kernels:
             doubtful |= np.isnan(master)
         return doubtful.nonzero()[0]
 
+    def large_ratios(self, means: Values, squares: Values, limit: float, scratch: Values) -> Values:
+        """Returns the positions where a mean may exceed `limit` times the root of its square. `scratch` is float32."""
+        with np.errstate(all="ignore"):
+            np.divide(np.square(means, out=scratch, dtype=np.float32), squares, out=scratch, dtype=np.float32)
+            return np.flatnonzero(scratch > limit**2) if np.fmax.reduce(scratch) > limit**2 else NOWHERE
+
     def sums(self, values: Values) -> Sums:
         """Sums up a non-empty array, or its magnitudes if it is complex."""
         with np.errstate(all="ignore"):

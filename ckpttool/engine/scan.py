@@ -7,7 +7,7 @@ observers of the tensor elements in it. Padding lies in no piece, so no observer
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import lcm
@@ -24,6 +24,7 @@ from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.gather import BAND, WINDOW, Gatherer
 from ckpttool.engine.placements import Placement
 from ckpttool.engine.workers import Task, Workers
+from ckpttool.storage.files import File
 
 _UNIT = 32 << 20
 
@@ -34,6 +35,8 @@ class Band(NamedTuple):
     placement: Placement
     box: Box
     values: Values
+    partner: Values | None = None
+    """The same box of the tensor that this one is paired with, if the scan has read that along."""
 
 
 Observer = Callable[[Band], None]
@@ -45,6 +48,7 @@ class _Run(NamedTuple):
     stop: int
     placement: Placement
     box: Box
+    partner: Placement | None = None
 
 
 @dataclass
@@ -54,6 +58,12 @@ class _Contents:
     runs: list[_Run] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     hashings: Sequence[Hashing] = ()
+    read_along: list[tuple[int, int]] = field(default_factory=list)
+    """Ranges that are read with their partners, so that the walk can leave them out."""
+
+    def is_read_along(self, start: int, stop: int) -> bool:
+        before = bisect_right(self.read_along, start, key=lambda extent: extent[0])
+        return before > 0 and stop <= self.read_along[before - 1][1]
 
 
 def scan(
@@ -63,6 +73,7 @@ def scan(
     observers: Sequence[Observer],
     gatherer: Gatherer,
     workers: Workers,
+    pairs: Mapping[str, str] | None = None,
 ) -> Digests:
     """Afterwards the ledger has a verdict on every record. Returns the digests that were asked for, by block.
 
@@ -72,13 +83,24 @@ def scan(
     for record in dict.fromkeys(records):
         if record.crc is not None and record.length:
             files.setdefault(record.source, _Contents()).records.append(record)
-    scattered = []
+    scattered, dense = [], []
     for placement in placements:
         origin = placement.piece.origin
         if isinstance(origin, Computed) or not is_row_major(placement.piece.box.shape, placement.piece.strides):
             scattered.append(placement)
         else:
-            files.setdefault(origin.source, _Contents()).runs.extend(_runs(placement, origin))
+            dense.append((placement, origin))
+    partners = _partners(dense, pairs or {}, hashings, workers.team)
+    read_along = set(map(id, partners.values()))
+    for placement, record in dense:
+        contents, runs = (
+            files.setdefault(record.source, _Contents()),
+            _runs(placement, record, partners.get(id(placement))),
+        )
+        if id(placement) in read_along:
+            contents.read_along.append((runs[0].start, runs[-1].stop))
+        else:
+            contents.runs += runs
 
     if workers.team.size > 1:
         files, scattered = _share(files, scattered, workers.team)
@@ -87,6 +109,25 @@ def scan(
     workers.run(task for source, contents in files.items() for task in walk.tasks(source, contents))
     observe_placements(scattered, observers, gatherer, workers)
     return walk.digests
+
+
+def _partners(
+    dense: Sequence[tuple[Placement, Record]], pairs: Mapping[str, str], hashed: Container[Source], team: Team
+) -> dict[int, Placement]:
+    """Finds the pieces to read along with others, by the id of those. A file that is hashed must be read in order."""
+    large = {
+        (placement.tensor.key, placement.piece.box): (placement, record.source)
+        for placement, record in dense
+        if placement.piece.box.size > BAND // 4 and not placement.is_replica and isinstance(record.source, File)
+    }
+    found = (
+        (own, source, *large[pairs[key], box])
+        for (key, box), (own, source) in large.items()
+        if (pairs.get(key), box) in large
+    )
+    return {
+        id(own): other for own, here, other, there in found if there not in hashed and (team.size == 1 or here == there)
+    }
 
 
 def _share(
@@ -138,11 +179,12 @@ def _boxes(placement: Placement, most_bytes: int) -> Iterator[Box]:
     return bands(placement.piece.box, most_bytes // placement.tensor.dtype.itemsize)
 
 
-def _runs(placement: Placement, record: Record) -> Iterator[_Run]:
+def _runs(placement: Placement, record: Record, partner: Placement | None) -> list[_Run]:
     itemsize = placement.tensor.dtype.itemsize
     start = record.offset + placement.piece.offset * itemsize
-    for box in _boxes(placement, BAND):
-        yield _Run(start, start := start + box.size * itemsize, placement, box)
+    return [
+        _Run(start, start := start + box.size * itemsize, placement, box, partner) for box in _boxes(placement, BAND)
+    ]
 
 
 def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
@@ -167,7 +209,8 @@ class _Walk:
 
     def tasks(self, source: Source, contents: _Contents) -> Iterator[Task]:
         runs = sorted(contents.runs, key=lambda run: run.start)
-        records = sorted(contents.records, key=lambda record: record.offset)
+        contents.records.sort(key=lambda record: record.offset)
+        contents.read_along.sort()
         for hashing in contents.hashings:
             self.digests[source, hashing] = {}
         # A unit holds whole blocks, so that one worker hashes each.
@@ -176,29 +219,23 @@ class _Walk:
         for start in range(0, source.size, unit):
             low, high = (bisect_left(runs, at, key=lambda run: run.start) for at in (start, start + unit))
             stop = min(start + unit, source.size)
-            yield partial(self._read_unit, source, start, stop, runs[low:high], records, contents.hashings)
+            yield partial(self._read_unit, source, start, stop, runs[low:high], contents)
 
-    def _read_unit(
-        self,
-        source: Source,
-        start: int,
-        stop: int,
-        runs: Sequence[_Run],
-        records: Sequence[Record],
-        hashings: Sequence[Hashing],
-    ) -> None:
-        hashers, hashed = [BlockHasher(hashing) for hashing in hashings], start
+    def _read_unit(self, source: Source, start: int, stop: int, runs: Sequence[_Run], contents: _Contents) -> None:
+        hashers, hashed = [BlockHasher(hashing) for hashing in contents.hashings], start
         with self._gatherer.scratch(UINT8, BAND) as buffer:
             for low, high, inside in _windows(start, stop, runs):
+                if not inside and contents.is_read_along(low, high):
+                    continue
                 window = buffer[: high - low]
                 source.read_into(low, window.data)
                 for hasher in hashers:
                     hasher.update(window.data[hashed - low : max(0, stop - low)])
                 hashed = max(hashed, high)
-                self._account(records, low, window.data)
+                self._account(contents.records, low, window.data)
                 if inside:
                     self._observe(inside, low, window)
-        for hashing, hasher in zip(hashings, hashers, strict=True):
+        for hashing, hasher in zip(contents.hashings, hashers, strict=True):
             self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
         self._progress.advance(stop - start)
 
@@ -206,8 +243,16 @@ class _Walk:
         with self._gatherer.kernels.prefetched(window):
             for run in runs:
                 values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
-                for observer in self._observers:
-                    observer(Band(run.placement, run.box, values))
+                if run.partner is None:
+                    self._show(Band(run.placement, run.box, values))
+                    continue
+                with self._gatherer.values(run.partner.copy.array, run.box) as theirs:
+                    self._show(Band(run.partner, run.box, theirs))
+                    self._show(Band(run.placement, run.box, values, theirs))
+
+    def _show(self, band: Band) -> None:
+        for observer in self._observers:
+            observer(band)
 
     def _account(self, records: Sequence[Record], position: int, data: memoryview) -> None:
         first = max(0, bisect_right(records, position, key=lambda record: record.offset) - 1)

@@ -205,6 +205,10 @@ class Format:
         """Says whether the weights mean something only together with scales that lie beside them."""
         return False
 
+    def scales_moments(self, checkpoint: Checkpoint) -> bool:
+        """Says whether the job keeps moments as scaled 8- or 16-bit codes, whatever type they were saved in."""
+        return False
+
     def adapter_in(self, checkpoint: Checkpoint) -> Collection[str]:
         """Returns the names of the weights, if they are an adapter that is stored without its model."""
         return ()

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpttool
 from ckpttool import Code
+from ckpttool.checks.progress.symptoms import Sign
 from ckpttool.cli import COMMANDS
 from ckpttool.formats.registry import TARGETS
 from tests import manual, surface
@@ -28,6 +29,7 @@ JSON_SECTIONS = {
     ("docs/commands.md", "reshard and convert"): ["reshard", "convert"],
     ("docs/commands.md", "diff"): ["diff"],
     ("docs/runs.md", "JSON and Python"): ["latest", "verify --all", "verify --wait", "prune"],
+    ("docs/diagnose.md", "JSON and Python"): ["diagnose"],
     ("docs/scale.md", "prepare"): ["prepare"],
     ("docs/interval.md", "JSON and Python"): ["interval"],
 }
@@ -139,7 +141,7 @@ def test_every_public_name_is_documented():
 
 
 def test_every_option_is_documented():
-    pages = ("docs/commands.md", "docs/runs.md", "docs/interval.md", "docs/scale.md")
+    pages = ("docs/commands.md", "docs/diagnose.md", "docs/runs.md", "docs/interval.md", "docs/scale.md")
     named = set(re.findall(r"--[\w-]+", "\n".join(PAGES[page] for page in pages)))
     assert {flag for name in COMMANDS for flag in manual.flags_of(name)} - named == set()
     assert set(TARGETS) <= set(spans(section("docs/commands.md", "reshard and convert").replace("[", "")))
@@ -223,6 +225,10 @@ def test_the_documented_manifest_is_what_is_written(examples):
 def test_every_finding_code_is_documented():
     rows = re.findall(r"^\| (\w+) \| `([\w-]+)` \| (\w+) \|", PAGES["docs/findings.md"], re.MULTILINE)
     assert sorted(rows) == sorted((code.check.value, code.value, code.status.value) for code in Code)
+
+
+def test_every_sign_is_documented():
+    assert [spans(row[0])[0] for row in table_rows(PAGES["docs/diagnose.md"], "Code")] == [sign.value for sign in Sign]
 
 
 def test_the_readme_lists_every_page():

@@ -13,7 +13,7 @@ from ckpttool import Check, Code, Status
 from ckpttool.containers import seal as manifest
 from ckpttool.formats.single import hdf5_layout, notes
 from tests import damage
-from tests.corpus import FIXTURES, case, differing, exported, snapshot
+from tests.corpus import FIXTURES, case, differing, exported, snapshot, writable_copy
 
 STORED = FIXTURES / "stored"
 FROZEN = {
@@ -23,6 +23,7 @@ FROZEN = {
     "seal-v1-crc32.json": "505cd2c20f6b2555",
     "seal-v1-sha256.json": "e3547608a37887ec",
     "seal-v1.json": "0ed1a6807225d8e6",
+    "summary-v1.json": "ad8130053a8cf8a9",
 }
 """The start of each file's SHA-256. Add to this, and change nothing in it."""
 SEALED, EXPORTED = case("hf/gpt2"), case("dcp/oddities")
@@ -95,3 +96,12 @@ def test_a_later_export_is_refused(to, layout, tmp_path, run, monkeypatch):
         later_release.setattr(layout, "VERSION", 99)
         ckpttool.convert(EXPORTED.checkpoint, path := tmp_path / f"later.{SUFFIXES[to]}", to)
     assert_refused(path, 99, run, tmp_path)
+
+
+def test_a_stored_summary_still_holds_what_was_accepted(tmp_path):
+    run = writable_copy(FIXTURES / "spoiled", tmp_path / "run")
+    (run / ".ckpttool-diagnosis").mkdir()
+    shutil.copy(STORED / "summary-v1.json", summary := run / ".ckpttool-diagnosis/global_step30.json")
+    report = ckpttool.diagnose(run)
+    assert (report.last_healthy_step, report.saves[-1].notes) == (30, ("shards-stale was accepted",))
+    assert json.loads(summary.read_text()).keys() == json.loads((STORED / "summary-v1.json").read_text()).keys()

@@ -31,7 +31,8 @@ from ckpttool.training.optimizers.registry import moment_of
 
 _HOLDS_NO_WEIGHTS = re.compile(r"\.(json|jinja|txt|md|ya?ml|py|model|metadata)$|training_args|rng_state|random_states")
 _STEP_FOLDER = re.compile(r"(step|iter)_?\d+/")
-_SPARSELY_USED = re.compile(r"expert|emb|\bw[tp]e\b")
+SPARSELY_USED = re.compile(r"expert|emb|\bw[tp]e\b")
+"""Such a parameter, or some of its rows, may get no gradient for any length of time."""
 _GLIMPSE = 4096
 _COMPARED_WHOLE = 256 << 20
 _DECAYED = 1e-30
@@ -181,7 +182,7 @@ class _Comparison:
 
     def _was_updated(self, name: str) -> bool:
         now, before = self._now.get(name), self._before.get(name)
-        if _SPARSELY_USED.search(name):
+        if SPARSELY_USED.search(name):
             # A step may be that of the whole group. SparseAdam, which has no weight decay, passes over unused rows.
             return name in self._changed_roles and now is not None and "weight_decay" in now.settings
         return name in self._changed_roles or bool(now and before and (now.step or 0) > (before.step or 0) > 0)
@@ -194,7 +195,7 @@ class _Comparison:
             if pair.tensor.role in (Role.MODEL, Role.MASTER)
             and len(pair.tensor.shape) > 1
             and pair.tensor.name in self._changed_roles
-            and not _SPARSELY_USED.search(pair.tensor.name)
+            and not SPARSELY_USED.search(pair.tensor.name)
         ]
         driven = [pair for pair in matrices if pair.now.size * self._rate(pair.tensor.name) >= _SURE_TO_MOVE]
         sharded = [pair for pair in matrices if pair.tensor.role in self._changed_roles[pair.tensor.name]]

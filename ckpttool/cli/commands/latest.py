@@ -16,6 +16,7 @@ from ckpttool.operations.runs.latest import latest
 @click.argument("run")
 @o.quick_option
 @click.option("--resumable", is_flag=True, help="Pass over saves without the step, the scheduler or the optimizer.")
+@click.option("--healthy", is_flag=True, help="Pass over the saves since training went wrong, as diagnose finds.")
 @click.option("--set-pointer", is_flag=True, help="Rewrite the framework's pointer file to name that save.")
 @o.reading_options
 def latest_command(run: str, as_json: bool, **options: Any) -> None:

@@ -20,6 +20,7 @@ from ckpttool.operations.runs.save_state import SaveState
 @click.option("--keep", type=int, required=True, metavar="N", help="Keep the newest N saves that verify.")
 @click.option("--keep-every", type=int, metavar="STEPS", help="Also keep those at a multiple of this step.")
 @click.option("--resumable", is_flag=True, help="Count only saves with the step, the scheduler and the optimizer.")
+@click.option("--healthy", is_flag=True, help="Count only the saves before training went wrong, as diagnose finds.")
 @click.option("--yes", is_flag=True, help="Delete. Without this, only list.")
 @o.together(o.component_option, o.param_order_option, o.running_options)
 def prune_command(run: str, as_json: bool, **options: Any) -> None:

@@ -25,6 +25,7 @@ class _ToStderr(logging.Handler):
 @click.command("watch")
 @click.argument("run")
 @click.option("--seal", is_flag=True, help="Seal each good save.")
+@click.option("--diagnose", is_flag=True, help="Also compare each save with the one before.")
 @o.quick_option
 @o.resumable_option
 @click.option("--on-failure", metavar="COMMAND", help="Run this, without a shell, with the failed save's path last.")

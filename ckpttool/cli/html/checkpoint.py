@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from ckpttool.checks.progress.trend import OUTSIDE_LAYERS, layer_of
 from ckpttool.cli.html.charts import PALETTE, Bar, Plot, bar_chart, legend, ticks
 from ckpttool.cli.html.page import Markup, data, note, section, table, tag
 from ckpttool.cli.output import counted, finding_text, pickled_text, size_text, visible
@@ -18,11 +18,11 @@ from ckpttool.operations.runs.save_state import SaveState
 from ckpttool.operations.verify.run import RunReport
 
 _MOST_BARS, _MOST_FINDINGS = 128, 100
-_LAYER = re.compile(r"(?:^|\.)(\d{1,6})\.")
 _STATE_COLOURS = {
     SaveState.GOOD: "#3f9b76",
     SaveState.DAMAGED: "#cc3d3d",
     SaveState.NOT_RESUMABLE: "#e08a2e",
+    SaveState.UNHEALTHY: "#9a62b3",
     SaveState.WRITING: "#3b6fb6",
     SaveState.NOT_CHECKED: "#8a8f98",
 }
@@ -128,8 +128,8 @@ def _norms(tensors: Sequence[TensorInfo], colours: Mapping[str, str]) -> Markup:
     others = []
     for tensor in tensors:
         if tensor.stats and not tensor.alias_of:
-            if match := _LAYER.search(tensor.name):
-                layers, layer = by_role[tensor.role], int(match[1])
+            if (number := layer_of(tensor.name)) != OUTSIDE_LAYERS:
+                layers, layer = by_role[tensor.role], int(number)
                 layers[layer] = math.hypot(layers[layer], tensor.stats.norm)
             else:
                 others.append((tensor.key, f"{tensor.stats.norm:.4g}"))

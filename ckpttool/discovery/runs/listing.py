@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ckpttool.containers.seal import seal_name
 from ckpttool.core.errors import CkpttoolError, StorageError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.discovery.locate import Located, Parts, locate
 from ckpttool.discovery.parts import in_parts, part_paths
 from ckpttool.discovery.runs.members import (
@@ -30,6 +32,7 @@ from ckpttool.engine.distributed.team import ALONE
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.storage.files import DeniedError, File, Folder, folder_at
+from ckpttool.storage.urls import joined
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,12 @@ def _parts_of(entry: File | Folder) -> tuple[str, ...]:
     return tuple(place.path for place in entry.places[1:]) if isinstance(entry, Folder) else ()
 
 
-def read_run(path: str | os.PathLike[str], parts: Parts = ()) -> Run:
+def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = False) -> Run:
     folder, file = in_parts([os.fspath(path), *part_paths(parts)], ALONE)
     if file:
         raise UsageError(f"{path} is a file; name the run folder")
     refuse_unread(folder)
-    if (entries := members_of(folder)) is None:
+    if (entries := members_of(folder, mixed)) is None:
         only = RunEntry(folder.path, named_step(folder.name), parts=_parts_of(folder))
         return Run(folder, (only,), (), {}, is_one_save=True)
     pointers, names = pointer_targets(folder), {entry.name for entry in entries}
@@ -113,13 +116,28 @@ def read_run(path: str | os.PathLike[str], parts: Parts = ()) -> Run:
     return Run(folder, _ordered(entries, set(pointers.values())), others, pointers)
 
 
-def run_of(path: str | os.PathLike[str], parts: Parts, component: str | None) -> tuple[Run, str | None]:
+def run_of(
+    path: str | os.PathLike[str], parts: Parts, component: str | None, mixed: bool = False
+) -> tuple[Run, str | None]:
     """Returns the run, and the component to pick in each save. A component's own run is picked instead."""
-    run = read_run(path, parts)
+    run = read_run(path, parts, mixed)
     own = run.folder.find_folder(component.strip("/")) if component else None
     if own and not run.is_one_save and own.name not in {save.name for save in run.saves if save.step is not None}:
         return read_run(own.path, _parts_of(own)), None
     return run, component
+
+
+def in_one_order(saves: Iterable[RunEntry]) -> list[RunEntry]:
+    """Orders the saves of runs that follow one another. Two whose steps interleave are different jobs."""
+    placed = [
+        replace(s, position=s.step or _recorded_step(folder_at(s.path))) if s.position is None else s for s in saves
+    ]
+    ordered = sorted(placed, key=lambda save: (save.position is None, save.position or 0))
+    series = grouped((s for s in ordered if s.position is not None), lambda s: joined(s.path, "..", series_of(s.name)))
+    for (name, own), (other, theirs) in pairwise(pair for pair in series.items() if len(pair[1]) > 1):
+        if (theirs[0].position or 0) < (own[-1].position or 0):
+            raise UsageError(f"the steps of {name} and {other} interleave, so they are two jobs; name the saves of one")
+    return ordered
 
 
 def saves_in(path: str) -> tuple[str, ...]:

@@ -28,10 +28,11 @@ _USUAL_SERIES = frozenset(
 )
 
 
-def members_of(folder: Folder) -> list[File | Folder] | None:
-    """Returns the saves of a run, or None if the folder is one save itself."""
+def members_of(folder: Folder, mixed: bool = False) -> list[File | Folder] | None:
+    """Returns the saves of a run, or None if the folder is one save itself. A `mixed` run has changed frameworks."""
     itself = None if _is_named_like_a_step(folder) else format_in(folder)
-    entries = _members(folder, itself) if not itself or itself.is_export or _has_steps_inside(folder, itself) else []
+    may_be_run = not itself or itself.is_export or _has_steps_inside(folder, itself)
+    entries = _members(folder, itself, mixed) if may_be_run else []
     if (itself and not entries) or (not any(is_numbered(entry.name) for entry in entries) and _is_nested_save(folder)):
         return None
     return entries
@@ -51,21 +52,25 @@ def possible_saves(run: Folder, other_folders: Iterable[str]) -> list[str]:
     return [*folders, *filter(_may_be_save, run.files), *links]
 
 
-def _members(run: Folder, final: Format | None) -> list[File | Folder]:
+def _members(run: Folder, final: Format | None, mixed: bool) -> list[File | Folder]:
     folders = {name: folder for name, folder in run.folders.items() if not (name.startswith(".") or _is_alias(folder))}
     known = {name: format for name, folder in folders.items() if (format := _if_readable(format_in, folder))}
     if final and not final.recognises(run):  # the final model's own step is no save of the run
         folders = {name: f for name, f in folders.items() if not final.recognises(f)}
         known = {name: format for name, format in known.items() if name in folders}
     if framework := None if final else pointing_format(run):
-        known = {name: format for name, format in known.items() if format is framework and format.can_point_at(name)}
+        known = {
+            name: format
+            for name, format in known.items()
+            if (format is framework and format.can_point_at(name)) or (mixed and series_of(name) in _USUAL_SERIES)
+        }
     names = [name for name, format in known.items() if not format.is_export or is_trainers(folders[name])]
     names = [name for name in names if not known[name].is_copy(folders[name])] or names
     if not (framework or any(map(is_numbered, names))):
         nested = (n for n, f in folders.items() if n not in known and is_numbered(n) and _if_readable(holds_a_save, f))
         names = [*(names or known), *nested]
     if not framework:
-        names = _of_one_job(run, names)
+        names = _of_one_job(run, names, mixed)
     # A save that has only begun, or that cannot be listed, shows by its name alone.
     series = {series_of(name) for name in names} or _USUAL_SERIES - (set() if framework else {"#"})
     # One with a name of its own that we may not look into is a save if the pointer says so.
@@ -113,11 +118,11 @@ def _has_steps_inside(folder: Folder, format: Format) -> bool:
     return any(format.recognises(folder) or not format.recognises(step) for step in inner)
 
 
-def _of_one_job(run: Folder, names: list[str]) -> list[str]:
+def _of_one_job(run: Folder, names: list[str], mixed: bool = False) -> list[str]:
     """Leaves out copies and temporaries, such as `step-100.bak` and `tmp-checkpoint-500`."""
     numbered = {series_of(name) for name in names if is_numbered(name)}
     own = numbered & _USUAL_SERIES or numbered
-    if len(own) > 1:
+    if len(own) > 1 and not mixed:
         raise UsageError(f"{run.path} holds the saves of several runs ({some_of(sorted(own))}); give each a folder")
     return [name for name in names if series_of(name) not in numbered - own]
 

@@ -18,6 +18,12 @@ _RULES = (
 )
 
 
+def rank_number(relative_path: str) -> int | None:
+    """Returns the rank where one axis alone is in the name. With more, it depends on how the job ordered them."""
+    match = re.fullmatch(r"(?:rank|dp) (\d+)(?:, mp 0)?", rank_name(relative_path))
+    return int(match[1]) if match else None
+
+
 def rank_name(relative_path: str) -> str:
     """A file whose name gives no rank stands for itself."""
     for pattern, name in _RULES:

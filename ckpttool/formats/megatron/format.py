@@ -94,6 +94,14 @@ class Megatron(Format):
 
         return loads_at(checkpoint, request)
 
+    def scales_moments(self, checkpoint: Checkpoint) -> bool:
+        """The precision-aware optimizer saves float32, whatever it keeps."""
+        from ckpttool.formats.megatron.layout.job import arguments
+        from ckpttool.training.optimizers.builtin import ADAM
+
+        kept = map(arguments(checkpoint.native.common).get, ADAM.frameworks[self.name].dtype_options)
+        return any(re.search(r"\b(float16|fp16|fp8|uint8|float8)", str(dtype)) for dtype in kept)
+
     def read(self, place: Place, options: ReadOptions) -> Checkpoint:
         from ckpttool.formats.megatron.read.reader import read
 

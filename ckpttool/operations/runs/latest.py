@@ -19,7 +19,8 @@ from ckpttool.formats.base import ReadOptions
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
-from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, examine, with_recency
+from ckpttool.operations.runs.judge import Judge
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState
 from ckpttool.storage.commit.renaming import has_leftovers
 from ckpttool.storage.commit.staging import amend, remove_file
 
@@ -54,6 +55,7 @@ def latest(
     *,
     quick: bool = False,
     resumable: bool = False,
+    healthy: bool = False,
     set_pointer: bool = False,
     component: str | None = None,
     parts: Parts = (),
@@ -62,17 +64,21 @@ def latest(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> LatestReport:
-    """Verifies saves from the highest step down, until one passes. `set_pointer` makes the job resume from it."""
+    """Verifies saves from the highest step down, until one passes. `set_pointer` makes the job resume from it.
+
+    `healthy` also passes over the saves from the one on at which `diagnose` finds that training went wrong.
+    """
     found, component = run_of(run, parts, component)
     # A pointer makes the job load the whole save, so all of it must be good.
     picked = None if set_pointer else component
     checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, picked)
+    judge = Judge(checking, healthy)
     if found.model_runs:
-        return _of_model_runs(found, checking, set_pointer)
+        return _of_model_runs(found, judge, set_pointer)
     found.require_understood()
     if set_pointer:
         found.require_run_folder()
-    chosen, passed = _search(found, checking)
+    chosen, passed = _search(found, judge)
     notes = [f"{some_of(found.others)}: not taken for saves of this run"] * bool(found.others and chosen is None)
     report = LatestReport(found.folder.path, None, None, tuple(passed), notes=tuple(notes))
     if chosen is None:
@@ -84,10 +90,10 @@ def latest(
         report = replace(
             report, notes=(f"the job loads whole saves, so they were checked with all that lies beside {component}",)
         )
-    return _with_pointer_set(report, found, chosen) if set_pointer else _with_notes(report, found, chosen)
+    return _with_pointer_set(report, found, chosen, judge) if set_pointer else _with_notes(report, found, chosen)
 
 
-def _of_model_runs(top: Run, checking: Checking, set_pointer: bool) -> LatestReport:
+def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
     """Finds the newest step that is good in every model's run. The job is given the folder around those runs."""
     runs = [read_run(folder.path, [place.path for place in folder.places[1:]]) for folder in top.model_runs]
     report = LatestReport(top.folder.path, None, None, ())
@@ -95,14 +101,16 @@ def _of_model_runs(top: Run, checking: Checking, set_pointer: bool) -> LatestRep
         run.require_understood()
     by_name = [{save.name: save for save in run.saves if save.position is not None} for run in runs]
     for name in reversed([name for name in by_name[0] if all(name in saves for saves in by_name)]):
-        checked = [with_recency(examine(saves[name], checking)) for saves in by_name]
+        checked = [judge.report(saves[name], run.saves) for saves, run in zip(by_name, runs, strict=True)]
         report = replace(report, passed_over=(*report.passed_over, *(save for save in checked if not save.ok)))
         if any(save.state is SaveState.NOT_CHECKED for save in checked):
             break
         if all(checked):
             report = replace(report, path=top.folder.path, step=checked[0].step)
             for run, chosen in zip(runs, checked, strict=True):
-                report = _with_pointer_set(report, run, chosen) if set_pointer else _with_notes(report, run, chosen)
+                report = (
+                    _with_pointer_set(report, run, chosen, judge) if set_pointer else _with_notes(report, run, chosen)
+                )
             break
     if not (report.ok or report.passed_over) and any(by_name):
         raise UsageError(f"the runs in {top.folder.path} have no step in common; --component picks one")
@@ -117,11 +125,11 @@ def _with_notes(report: LatestReport, run: Run, chosen: SaveReport) -> LatestRep
     return replace(report, notes=(*report.notes, *notes))
 
 
-def _search(run: Run, checking: Checking) -> tuple[SaveReport | None, list[SaveReport]]:
+def _search(run: Run, judge: Judge) -> tuple[SaveReport | None, list[SaveReport]]:
     passed: list[SaveReport] = []
     unplaced: list[SaveReport] = []
     for save in reversed(run.saves):
-        report = with_recency(examine(save, checking))
+        report = judge.report(save, run.saves)
         may_be_newest = save.position is not None or save.name in run.pointers.values()
         # An older save is no answer: the job would lose the steps since.
         if report.denied or (report.state is SaveState.NOT_CHECKED and may_be_newest):
@@ -139,7 +147,7 @@ def _search(run: Run, checking: Checking) -> tuple[SaveReport | None, list[SaveR
     return next(iter(unplaced), None), passed
 
 
-def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
+def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport, judge: Judge) -> LatestReport:
     save = next(save for save in run.saves if save.path == chosen.path)
     name, located = save.name, locate(save.path, save.parts)
     format = pointing_format(run.folder) or located.format
@@ -157,6 +165,7 @@ def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport) -> Lat
             f"{unknown[0].path} may be good, so the pointer is not moved back to {name}; "
             f"move it out of the run, or mend this: {unknown[0].reason}"
         )
+    judge.abandon(save.path for save in report.passed_over)
     written, removed = [*report.pointers_written], [*report.pointers_removed]
     for pointer, content in format.pointer_contents(run.folder, located.place.folder).items():
         for place in [place for place in run.folder.places if pointer in place.files] or [run.folder]:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 from ckpttool.core.errors import StorageError
 from ckpttool.operations.reports import ensure_replaceable, write_report
-from ckpttool.operations.runs.save_state import SaveReport
+from ckpttool.operations.runs.save_state import SaveReport, SaveState
 
 
 @dataclass
 class Metrics:
     run: str
     path: str | None
+    diagnoses: bool = False
     good: int = 0
+    unhealthy: int = 0
     failures: int = 0
     not_checked: int = 0
     last_good: SaveReport | None = None
@@ -26,6 +28,7 @@ class Metrics:
 
     def count(self, report: SaveReport) -> None:
         self.good += report.ok
+        self.unhealthy += report.state is SaveState.UNHEALTHY
         self.failures += report.failed
         self.not_checked += not (report.ok or report.failed)
         if report.ok:
@@ -49,6 +52,9 @@ class Metrics:
             "not_checked_total": (self.not_checked, "Saves that could not be checked."),
             "watch_timestamp_seconds": (now, "When the watch last looked."),
         }
+        if self.diagnoses:
+            series["last_healthy_step"] = step, "Step of the last save up to which training was sound."
+            series["unhealthy_total"] = self.unhealthy, "Saves that verified and are not healthy."
         label = self.run.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         lines = [
             f"# HELP ckpttool_{name} {meaning}\n"

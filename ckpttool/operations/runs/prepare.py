@@ -7,7 +7,6 @@ that the framework looks for. On many ranks all verify and reshard; rank 0 alone
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from typing_extensions import Unpack
 
 from ckpttool import __version__
 from ckpttool.core.arrays.records import read_bytes
+from ckpttool.core.digests import digest
 from ckpttool.core.errors import CkpttoolError, DamagedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.discovery.locate import Located, locate
@@ -35,7 +35,7 @@ from ckpttool.operations.given_files import read_options
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result, as_json
 from ckpttool.operations.runs.latest import LatestReport, latest
-from ckpttool.operations.runs.save_state import SaveReport, listed_stamp
+from ckpttool.operations.runs.save_state import SaveReport, state_of
 from ckpttool.operations.verify.save import verify
 from ckpttool.operations.write.options import WriteOptions, request_of, shaping_options
 from ckpttool.operations.write.pipeline import reshard
@@ -167,9 +167,9 @@ def _published(report: PrepareReport, slot: _Slot, run: Run, team: Team) -> Prep
 
 def _origin(save: RunEntry, component: str | None, options: WriteOptions) -> str:
     """Returns a digest of all that a result is made from: the save's files, the options, and the files they name."""
-    named = [_state_of(RunEntry(path)) for path in _named_files(options)]
+    named = [state_of(RunEntry(path)) for path in _named_files(options)]
     shaping = shaping_options({**options, "settings": dict(sorted((options.get("settings") or {}).items()))})
-    return _digest(__version__, real_path(save.path), _state_of(save), component, shaping, named)[:16]
+    return digest(__version__, real_path(save.path), state_of(save), component, shaping, named)[:16]
 
 
 def _named_files(options: Mapping[str, Any]) -> Iterator[str]:
@@ -178,16 +178,6 @@ def _named_files(options: Mapping[str, Any]) -> Iterator[str]:
             yield os.fspath(given)
         elif name == "family":
             yield from part_paths(given or ())
-
-
-def _state_of(save: RunEntry) -> str:
-    """Digests a save's listing. Each inode's time shows a save that was replaced by a like copy."""
-    files = (listed_stamp(save) or {}).items()
-    return _digest(sorted((path, f.size, f.stamp, f.changed_ns) for path, f in files))
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -257,7 +247,7 @@ class _Slot:
         return [self.save, *wanted]
 
     def _state(self) -> str:
-        return _state_of(RunEntry(self.save))
+        return state_of(RunEntry(self.save))
 
     def _require_own(self) -> None:
         """Pointing back at our save would silently undo the steps of a job that saves where it loads."""

@@ -24,17 +24,10 @@ from ckpttool.formats.common import trainer_files
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
+from ckpttool.operations.runs.judge import Judge
 from ckpttool.operations.runs.prune_rules import Witnesses
 from ckpttool.operations.runs.removals import Removal, removals_of
-from ckpttool.operations.runs.save_state import (
-    Checking,
-    SaveReport,
-    SaveState,
-    Stamp,
-    examine,
-    listed_stamp,
-    with_recency,
-)
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, listed_stamp
 from ckpttool.storage.commit.trash import deleting
 from ckpttool.storage.files import DeniedError, File, ancestry, entry_at, folder_at
 from ckpttool.storage.urls import joined, real_path
@@ -86,6 +79,7 @@ def prune(
     keep_every: int | None = None,
     yes: bool = False,
     resumable: bool = False,
+    healthy: bool = False,
     component: str | None = None,
     param_order: ParamOrder = None,
     device: str = "auto",
@@ -95,6 +89,7 @@ def prune(
     """Keeps the newest `keep` saves that verify, and those at multiples of `keep_every`. Only `yes` deletes.
 
     With `component`, only that is removed from the older saves, and only the saves that have it count.
+    With `healthy`, the saves from the one on at which training went wrong are neither counted nor removed.
     """
     if keep < 1 or (keep_every is not None and keep_every < 1):
         raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
@@ -107,7 +102,8 @@ def prune(
 
     own = [save for save in found.saves if not os.path.islink(save.path)]
     stamps = {save.path: listed_stamp(save) for save in own}
-    reports = {save: _examined(save, checking) for save in own}
+    judge = Judge(checking, healthy)
+    reports = {save: _permitted(judge.report(save, found.saves)) for save in own}
     # Entries of one series at one step may be shards of one save, such as `step9_rank0.pt`: they share its fate.
     unsound = {_slot(save) for save, report in reports.items() if not report.ok}
     sound = {save: report for save, report in reports.items() if _slot(save) not in unsound}
@@ -152,8 +148,8 @@ def prune(
     return PruneReport(found.folder.path, decisions, found.others, yes, component)
 
 
-def _examined(save: RunEntry, checking: Checking) -> SaveReport:
-    if (report := with_recency(examine(save, checking))).denied:
+def _permitted(report: SaveReport) -> SaveReport:
+    if report.denied:
         raise DeniedError(f"{report.reason}; nothing was removed")
     return report
 

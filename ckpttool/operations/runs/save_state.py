@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypedDict
 
+from ckpttool.core.digests import digest
 from ckpttool.core.errors import CkpttoolError, StorageError
 from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.state import Part
@@ -38,6 +39,7 @@ class SaveState(str, Enum):
     GOOD = "good"
     DAMAGED = "damaged"
     NOT_RESUMABLE = "not resumable"
+    UNHEALTHY = "unhealthy"
     WRITING = "being written"
     NOT_CHECKED = "not checked"
 
@@ -65,7 +67,7 @@ class SaveReport(Result):
 
     @property
     def failed(self) -> bool:
-        return self.state in (SaveState.DAMAGED, SaveState.NOT_RESUMABLE)
+        return self.state in (SaveState.DAMAGED, SaveState.NOT_RESUMABLE, SaveState.UNHEALTHY)
 
     @property
     def exit_code(self) -> int:
@@ -135,6 +137,12 @@ def listed_stamp(save: RunEntry) -> Stamp | None:
         return {entry.name: entry}
     files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
     return {relative: file for relative, file in files if not relative.endswith(OUR_FILES)}
+
+
+def state_of(save: RunEntry) -> str:
+    """Digests a save's listing. Each inode's time shows a save that was replaced by a like copy."""
+    files = (listed_stamp(save) or {}).items()
+    return digest(sorted((path, f.size, f.stamp, f.changed_ns) for path, f in files))
 
 
 def last_write(stamp: Stamp | None) -> float | None:

@@ -22,6 +22,7 @@ from ckpttool.discovery.parts import part_paths
 from ckpttool.discovery.runs.listing import RunEntry, read_run, run_of
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike
+from ckpttool.operations.runs.judge import Judge
 from ckpttool.operations.runs.metrics import Metrics
 from ckpttool.operations.runs.save_state import (
     SETTLE,
@@ -56,7 +57,13 @@ class Watcher:
     """Each call of `look` lists the run once, and yields the saves on which there is a verdict now."""
 
     def __init__(
-        self, run: PathLike, checking: Checking, settle: float, new_only: bool = False, parts: Parts = ()
+        self,
+        run: PathLike,
+        checking: Checking,
+        settle: float,
+        new_only: bool = False,
+        parts: Parts = (),
+        diagnose: bool = False,
     ) -> None:
         self._folders = part_paths(parts)
         found = read_run(run, self._folders)
@@ -64,6 +71,7 @@ class Watcher:
         if found.model_runs:
             found.require_understood()
         self._run, self._checking, self._settle = run, checking, settle
+        self._judge = Judge(checking, diagnose)
         self._seen: dict[str, _Seen] = {}
         self._parts: frozenset[Part] = frozenset()
         now = time.monotonic()
@@ -75,7 +83,7 @@ class Watcher:
     def look(self) -> Iterator[SaveReport]:
         saves = read_run(self._run, self._folders).saves
         self._seen = {save.path: self._seen[save.path] for save in saves if save.path in self._seen}
-        for save in saves:
+        for count, save in enumerate(saves, 1):
             seen, now = self._seen.get(save.path), time.monotonic()
             # A job that was rolled back writes a step again. That is rare, and listing every save is not free.
             if seen and seen.done and now - seen.looked_at < self._settle:
@@ -86,7 +94,7 @@ class Watcher:
                 continue
             seen.looked_at = now
             if (report := self._verdict(save, seen, now - seen.still_since >= self._settle)) is not None:
-                yield report
+                yield self._judge.arrived(report, saves[:count])
 
     def _verdict(self, save: RunEntry, seen: _Seen, settled: bool) -> SaveReport | None:
         earlier = seen.verdict
@@ -118,13 +126,15 @@ def watch(
     poll: Duration = 2,
     settle: Duration = SETTLE,
     new_only: bool = False,
+    diagnose: bool = False,
     stop: threading.Event | None = None,
     parts: Parts = (),
     **options: Unpack[CheckOptions],
 ) -> Generator[SaveReport, None, None]:
     """Yields a report on each save of a run, until `stop` is set. `options` are those of `verify`.
 
-    An incomplete save counts as damaged once nothing has been written to it for `settle`.
+    An incomplete save counts as damaged once nothing has been written to it for `settle`. With `diagnose`, each is also
+    compared with the one before.
     """
     pause, stop = seconds(poll, "--poll", bare=True), stop or threading.Event()
     if not pause:
@@ -132,8 +142,8 @@ def watch(
     command = None if on_failure is None else _command(on_failure)
     found, options["component"] = run_of(run, parts, options.get("component"))
     top, *others = (place.path for place in found.folder.places)
-    watcher = Watcher(top, Checking(**options), seconds(settle, "--settle", bare=True), new_only, others)
-    tally = Metrics(_absolute(os.fspath(run)), None if metrics is None else os.fspath(metrics))
+    watcher = Watcher(top, Checking(**options), seconds(settle, "--settle", bare=True), new_only, others, diagnose)
+    tally = Metrics(_absolute(os.fspath(run)), None if metrics is None else os.fspath(metrics), diagnose)
     tally.write()
     trouble = ""
     while not stop.wait(pause):

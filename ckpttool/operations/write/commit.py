@@ -5,7 +5,6 @@ Each file has one owning rank, and leaves a receipt when it is whole. Rank 0 alo
 
 from __future__ import annotations
 
-import hashlib
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from dataclasses import replace
 
 from ckpttool.containers.seal import SEAL, Manifest, seal_name
 from ckpttool.core.arrays.records import Source
+from ckpttool.core.digests import digest
 from ckpttool.core.output_files import OutputFile
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.distributed.nodes import once_visible
@@ -34,7 +34,7 @@ _MOST_ABREAST = 16
 
 def job_of(plan: Plan, read: Sequence[Source], options: object, destination: str) -> Job:
     files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in read]
-    identity = _digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
+    identity = digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
     held = _held(plan, in_place=True)
     seal = [] if _is_one_file(plan) else [posixpath.join(plan.home, SEAL)]
     return Job(identity, [*(file.path for file in plan.files if file.path not in held), *seal, *held])
@@ -53,7 +53,7 @@ def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Wor
     team = workers.team
     if not workers.uses_store:  # there each open file holds a part in memory
         workers = replace(workers, abreast=min(plan.topology.tp or 1, _MOST_ABREAST))
-    team.agree("the files to write", _digest([(file.path, file.size) for file in plan.files]))
+    team.agree("the files to write", digest([(file.path, file.size) for file in plan.files]))
 
     def write(files: Sequence[OutputFile]) -> dict[str, Receipt]:
         return write_files(files, staging, guard.gatherer, workers, held, journaled=True)
@@ -110,10 +110,6 @@ def _held(plan: Plan, in_place: bool) -> list[str]:
 
 def _is_one_file(plan: Plan) -> bool:
     return [file.path for file in plan.files] == [""]
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()
 
 
 def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:

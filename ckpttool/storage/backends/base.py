@@ -24,7 +24,7 @@ LITTER = re.compile(
     | \.nfs.* | \.fuse_hidden.* | \.smbdelete.*               # deleted while they were open
     | \..+\.[A-Za-z0-9]{6} | \.~tmp~ | \.rsync-partial        # rsync's unfinished copies
     | \..+\.sw[op] | \.ipynb_checkpoints                      # editors
-    | \..*\.ckpttool-(partial|replaced) | \.ckpttool-pruned
+    | \..*\.ckpttool-(partial|replaced) | \.ckpttool-(pruned|diagnosis)
     """,
     re.VERBOSE | re.DOTALL,
 )

@@ -10,13 +10,15 @@ import json
 from importlib import resources
 from typing import Any
 
-from ckpttool.training.optimizers.table import Geometry, Optimizer, Slot, Words
+from ckpttool.training.optimizers.table import Bounds, Geometry, Optimizer, Slot, Words
 
 
 def _table(name: str, entry: dict[str, Any]) -> Optimizer:
     slots = (Slot(role, Geometry[own.pop("geometry", "ELEMENT")], **own) for role, own in entry["slots"].items())
     frameworks = {framework: Words(**words) for framework, words in entry.get("frameworks", {}).items()}
-    return Optimizer(name, tuple(slots), entry.get("hyperparameters", {}), frameworks)
+    return Optimizer(
+        name, tuple(slots), entry.get("hyperparameters", {}), frameworks, Bounds(**entry.get("bounds", {}))
+    )
 
 
 def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.errors import UsageError
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.training.optimizers.builtin import ADAM, BUILTIN, SLOTS
-from ckpttool.training.optimizers.table import Geometry, Optimizer, Slot
+from ckpttool.training.optimizers.table import Bounds, Geometry, Optimizer, Slot
 
 ENTRY_POINT = "ckpttool.optimizers"
 NO_SLOTS = (Role.MODEL, Role.MASTER, Role.EXTRA, "step")
@@ -69,6 +69,11 @@ def optimizer_with(roles: Collection[str], framework: str | None = None) -> Opti
     wanted = set(roles) - set(NO_SLOTS) or set(ADAM.roles)
     alike = (table for table in tables() if table.hyperparameters and set(table.roles) == wanted)
     return next((table for table in alike if framework is None or framework in table.frameworks), None)
+
+
+def bounds_of(roles: Collection[str]) -> Bounds:
+    """Returns the bounds of the optimizer that has just these slots."""
+    return next((table.bounds for table in tables() if set(table.roles) == set(roles)), Bounds())
 
 
 def complete_table(roles: Collection[str]) -> Optimizer | None:

@@ -54,6 +54,20 @@ class Words:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """Names the slots whose arithmetic bounds them. `bounds.py` works the bounds out."""
+
+    mean: str = ""
+    """The average of the gradients, which decays by the first of `betas`."""
+    square: str = ""
+    """The average of their squares, which decays by the second. A weight moves by the mean over the root of this."""
+    rising: str = ""
+    """A slot in which no element ever shrinks."""
+    stride: float | None = None
+    """For an optimizer without `square`: the largest update, in units of the learning rate."""
+
+
+@dataclass(frozen=True)
 class Optimizer:
     """An optimizer's table. With slots alone, its state is checked and resharded, and converted only with `--like`."""
 
@@ -63,6 +77,7 @@ class Optimizer:
     """The entries of a parameter group that follow the run to another framework, with their defaults."""
     frameworks: Mapping[str, Words] = field(default_factory=dict)
     """Those that have it, of `torch`, `torchtitan`, `deepspeed`, `megatron` and `nanotron`."""
+    bounds: Bounds = Bounds()
 
     @property
     def roles(self) -> tuple[str, ...]:

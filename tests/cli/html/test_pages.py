@@ -15,6 +15,7 @@ from ckpttool.formats.base import ReadOptions
 from ckpttool.operations.inspect.rank_shards import RankShard, RankShards, rank_shards
 from tests.corpus import case, snapshot
 from tests.operations.runs.folders import DEEPSPEED, TITAN, diverge, tear
+from tests.small_runs import spoiled_run
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]
@@ -122,3 +123,16 @@ def test_the_interval_plot(tmp_path, run, show):
     best = tab.locator("circle").first
     assert float(best.get_attribute("cy")) == pytest.approx(min(y for _, y in curve), abs=0.1)
     assert "78.82%" in tab.locator("#share .legend").inner_text()
+
+
+def test_a_diagnosis_marks_the_layer_and_the_step(show, run, tmp_path):
+    assert run("diagnose", spoiled_run(tmp_path / "run").folder, "--html", tmp_path / "page.html").exit_code == 1
+    tab = show(tmp_path / "page.html")
+    assert "Proved at step 15" in tab.inner_text("#findings")
+    for figure in ("update", "gradient", "first_moment", "largest_weight"):
+        cell = tab.locator(f"#{figure} rect", has_text="step 15, layer 1:").bounding_box()
+        (mark,) = (own.bounding_box() for own in tab.locator(f"#{figure} rect.finding").all())
+        assert tab.locator(f"#{figure} rect title").count() == 5 * 4
+        assert [mark["x"] + mark["width"] / 2, mark["y"] + mark["height"] / 2] == pytest.approx(
+            [cell["x"] + cell["width"] / 2, cell["y"] + cell["height"] / 2], abs=1
+        )

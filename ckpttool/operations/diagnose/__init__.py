@@ -1,0 +1,1 @@
+"""Finds the save at which a run went wrong. `history.py` is the place to start reading."""

@@ -1,0 +1,42 @@
+"""Judges the saves of a run for `latest`, `prune` and `watch`: by `verify`, and on request by `diagnose` too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ckpttool.discovery.runs.listing import RunEntry
+from ckpttool.operations.runs.save_state import Checking, SaveReport, examine, with_recency
+
+if TYPE_CHECKING:
+    from ckpttool.operations.diagnose.history import Entry
+
+
+class Judge:
+    def __init__(self, checking: Checking, diagnoses: bool) -> None:
+        self._checking, self._history = checking, None
+        self._entries: dict[str, Entry] = {}
+        if diagnoses:
+            from ckpttool.operations.diagnose.history import History  # most commands need none of it
+
+            self._history = History(checking)
+
+    def report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:
+        """Judges one of a run's saves. The run is diagnosed once, and no save is verified twice."""
+        if self._history and save.path not in self._entries:
+            self._entries |= {entry.path: entry for entry in self._history.of(run)}
+        known = self._history.reports.get(save.path) if self._history else None
+        report = with_recency(examine(save, self._checking)) if known is None else known
+        return self._entries[save.path].applied_to(report) if self._history else report
+
+    def arrived(self, report: SaveReport, run: Sequence[RunEntry]) -> SaveReport:
+        """Adds the diagnosis to the verdict on the last save of `run`, which may have been written again."""
+        if not (self._history and report.ok):
+            return report
+        self._history.reports = {report.path: report}
+        return self._history.of(run)[-1].applied_to(report)
+
+    def abandon(self, paths: Iterable[str]) -> None:
+        """Notes that the job goes back to a save before these."""
+        if self._history:
+            self._history.abandon(filter(None, map(self._entries.get, paths)))
