@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ckpttool.operations.diff.compare import DiffReport, diff
     from ckpttool.operations.inspect.report import InspectReport, inspect
     from ckpttool.operations.load import Shard, load_shards
+    from ckpttool.operations.repair.command import RepairReport, repair
     from ckpttool.operations.runs.interval import IntervalReport, interval
     from ckpttool.operations.runs.latest import LatestReport, latest
     from ckpttool.operations.runs.prepare import PrepareReport, prepare
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ckpttool.operations.verify.background import BackgroundResult, verify_in_background
     from ckpttool.operations.verify.run import RunReport, verify_all, verify_when_done
     from ckpttool.operations.verify.save import VerifyReport, verify
+    from ckpttool.operations.write.average import average
     from ckpttool.operations.write.pipeline import convert, reshard
     from ckpttool.operations.write.report import WriteReport
 
@@ -55,6 +57,7 @@ __all__ = [
     "Part",
     "PrepareReport",
     "PruneReport",
+    "RepairReport",
     "RunFinding",
     "RunReport",
     "SaveReport",
@@ -67,6 +70,7 @@ __all__ = [
     "UsageError",
     "VerifyReport",
     "WriteReport",
+    "average",
     "convert",
     "diagnose",
     "diff",
@@ -77,6 +81,7 @@ __all__ = [
     "open",
     "prepare",
     "prune",
+    "repair",
     "reshard",
     "verify",
     "verify_all",
@@ -98,6 +103,8 @@ _NAMES = {
     "operations.inspect.report": "InspectReport inspect",
     "operations.runs.interval": "IntervalReport interval",
     "operations.runs.latest": "LatestReport latest",
+    "operations.repair.command": "RepairReport repair",
+    "operations.write.average": "average",
     "operations.load": "Shard load_shards",
     "operations.runs.prepare": "PrepareReport prepare",
     "operations.runs.prune": "PruneReport prune",

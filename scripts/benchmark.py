@@ -1,6 +1,6 @@
 """Time whole processes in pairs, in one run, and print Markdown tables.
 
-    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [growth] [scale] [devices]
+    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [devices]
 
 Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
 """
@@ -183,6 +183,32 @@ def cold(repeat: int) -> Iterator[str]:
     )
 
 
+def extras(repeat: int) -> Iterator[str]:
+    """What the bound and parity add to `verify`. Parity goes to memory, so that writing it out is not counted."""
+    no_bound = "import ckpttool.checks.suite as s, ckpttool.__main__ as m; s.CHECKS.remove(s.BoundsCheck); m.main()"
+    with_bound = no_bound.replace("s.CHECKS.remove(s.BoundsCheck); ", "")
+    python = f"OPENBLAS_NUM_THREADS=1 {shlex.quote(sys.executable)} -c"
+    par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
+    yield _heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
+    for label, name in (("ZeRO-2", "zero2"), ("DCP", "dcp")):
+        source, linked = saved(name), tempfile.mkdtemp(dir="/dev/shm")
+        run(f"cp -rs {Path(source).resolve()}/. {linked}")
+        fresh = f"find {linked} -name '*ckpttool*' -delete -o -name '*.par2' -delete;"
+        seal, files = f"{fresh} {OURS} verify {linked} --seal", " ".join(map(str, files_of(source)))
+        percent = round(100 * max(path.stat().st_size for path in files_of(source)) / size_of(source))
+        theirs = f"{fresh} {par2} create -q -r{percent} -b100 -B . {linked}/all.par2 {files}"
+        rows = [
+            ("verify", f"{python} '{with_bound}' verify {source}", "the same without the bound", "1.1"),
+            ("verify --seal --parity 1", f"{seal} --parity 1", "`verify --seal`", "1.5"),
+            ("verify --seal --parity 1", f"{seal} --parity 1", f"`par2 create -r{percent} -b100`", "1"),
+        ]
+        others = (f"{python} '{no_bound}' verify {source}", seal, theirs)
+        for (shown, command, against, target), other in zip(rows, others, strict=True):
+            ours, its = best([command, other], source, repeat)
+            yield _row(f"`{shown}`", label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
+        shutil.rmtree(linked)
+
+
 def growth(repeat: int) -> Iterator[str]:
     """No framework can train the larger model on a small machine, so both sizes are generated."""
     yield _heading("Size", "Command", "Time", "Time for each GB", "Peak")
@@ -238,7 +264,7 @@ def devices(repeat: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (pairs, cold, growth, scale, deepseek, devices)}
+    parts = {part.__name__: part for part in (pairs, cold, extras, growth, scale, deepseek, devices)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")
     parser.add_argument("--work", type=Path, default=ROOT / ".benchmark")

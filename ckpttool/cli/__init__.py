@@ -18,7 +18,7 @@ from ckpttool.core.errors import CkpttoolError, DamagedError
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.results import as_json
 
-_OF_A_SAVE = ("inspect", "verify", "diff", "reshard", "convert")
+_OF_A_SAVE = ("inspect", "verify", "repair", "diff", "reshard", "convert", "average")
 COMMANDS = (*_OF_A_SAVE, "latest", "prepare", "watch", "diagnose", "prune", "interval")
 
 

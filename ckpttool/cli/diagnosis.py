@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ckpttool.cli.saves import step_text
+from ckpttool.cli.output import step_text
 from ckpttool.core.findings import some_of
 from ckpttool.operations.diagnose.history import Health
 from ckpttool.operations.diagnose.report import DiagnoseReport, RunFinding

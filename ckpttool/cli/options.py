@@ -43,6 +43,10 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return apply
 
 
+parity_options = together(
+    click.option("--parity", type=int, metavar="N", help="Also write erasure codes, so that any N files may be lost."),
+    click.option("--ranks-per-node", type=int, metavar="N", help="For --parity to survive a node's loss. [default: 8]"),
+)
 running_options = together(device_option, workers_option, json_option)
 reading_options = together(component_option, part_option, param_order_option, running_options)
 

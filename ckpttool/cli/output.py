@@ -76,6 +76,10 @@ def size_text(count: float) -> str:
     return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
 
 
+def step_text(step: int | None) -> str:
+    return "no step" if step is None else f"step {step}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -13,7 +13,7 @@ from ckpttool.core.errors import CkpttoolError, UsageError
 from ckpttool.engine.distributed.launch import SWITCH, WAIT, Launch, launch_of
 from ckpttool.engine.distributed.team import CURRENT
 
-_SHARED = ("verify", "diff", "reshard", "convert", "prepare")
+_SHARED = ("verify", "diff", "reshard", "convert", "average", "prepare")
 _UNSHARED_OPTIONS = ("--all", "--wait")
 """What these find depends on when they look, so ranks could not keep in step."""
 

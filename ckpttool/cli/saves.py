@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import os
 
-from ckpttool.cli.output import counted, finding_text, say, say_table, size_text
+from ckpttool.cli.output import counted, finding_text, say, say_table, size_text, step_text
 from ckpttool.core.findings import Code, some_of
 from ckpttool.operations.runs.save_state import SaveReport
 from ckpttool.operations.verify.run import RunReport
-
-
-def step_text(step: int | None) -> str:
-    return "no step" if step is None else f"step {step}"
 
 
 def passed_over_text(save: SaveReport) -> str:

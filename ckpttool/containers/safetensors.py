@@ -19,7 +19,7 @@ from ckpttool.containers.parsed import note_parsed
 from ckpttool.containers.signatures import not_a, wrong_content
 from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.core.arrays.lazy import Array, Stored
-from ckpttool.core.arrays.records import Record, Source, read_bytes
+from ckpttool.core.arrays.records import Record, Remains, Source, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.limits import HEADER_BYTES, NESTING, check_shape
@@ -120,7 +120,7 @@ def _check_extents(source: Source, position: int, arrays: Mapping[str, Stored]) 
         if array.record.offset != position:
             raise damaged(Code.FILE_CORRUPT, "its tensors overlap or leave a gap", source.path, name)
         position += array.record.length
-    if position > source.size:
+    if position > source.size and not isinstance(source, Remains):
         cut = [name for name, array in arrays.items() if array.record.offset + array.record.length > source.size]
         raise damaged(Code.FILE_SHORT, f"has {source.size} bytes, and needs {position}", source.path, *cut)
     if position < source.size:

@@ -14,6 +14,7 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 
 SEAL = "ckpttool-seal.json"
+PARITY = "ckpttool-parity"
 VERSION = 1
 FileKind = Literal["data", "config", "other"]
 

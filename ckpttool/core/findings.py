@@ -71,6 +71,7 @@ class Code(str, Enum):
     SEAL_FILE_ADDED = "seal-file-added", Check.SEAL, Status.WARNING
     SEAL_CONFIG_EDITED = "seal-config-edited", Check.SEAL, Status.WARNING
     SEAL_OUTDATED = "seal-outdated", Check.SEAL, Status.WARNING
+    PARITY_DAMAGED = "parity-damaged", Check.SEAL, Status.WARNING
     VALUE_NONFINITE = "value-nonfinite", Check.VALUES
     VALUE_NEGATIVE_MOMENT = "value-negative-moment", Check.VALUES
     VALUE_NONFINITE_UNCLASSED = "value-nonfinite-unclassed", Check.VALUES, Status.WARNING

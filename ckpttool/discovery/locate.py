@@ -108,7 +108,7 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
     folder, file = in_parts([text, *part_paths(parts)], team)
     if file:
         refuse_unread_file(file)
-    found = _at_file(file, folder) if file else _in_folder(folder) or _below(folder) or _of_files(folder)
+    found = _at_file(file, folder) if file else found_in(folder)
     if found and not file and not found.place.file and found.place.home is folder:
         require_final(found.place)
     if found is None:
@@ -119,6 +119,10 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
         cause = known if file or folder.files or folder.folders else "it is empty"
         raise NotACheckpointError(f"{text} is not a checkpoint: {cause}")
     return replace(found, team=team)
+
+
+def found_in(folder: Folder) -> Located | None:
+    return _in_folder(folder) or _below(folder) or _of_files(folder)
 
 
 def nested_in(folder: Folder) -> Located | None:

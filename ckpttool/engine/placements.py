@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckpttool.containers.compressed import stored_record
 from ckpttool.core.arrays.boxes import span
 from ckpttool.core.arrays.lazy import Array, Computed, Piece, files_of
+from ckpttool.core.arrays.records import Record
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
@@ -58,23 +59,24 @@ class ByteMap:
 
     @cached_property
     def _extents(self) -> dict[str, list[tuple[int, int, str]]]:
-        extents = ((extent, p.tensor) for p in self._placements for extent in _extents(p.piece, p.tensor.array))
-        return collected((path, (start, stop, tensor.key)) for (path, start, stop), tensor in extents)
+        found = ((extent, p.tensor) for p in self._placements for extent in extents(p.piece, p.tensor.array))
+        return collected((record.source.path, (start, stop, tensor.key)) for (record, start, stop), tensor in found)
 
     def tensors_in(self, path: str, start: int = 0, stop: float = float("inf")) -> tuple[str, ...]:
-        extents = sorted(self._extents.get(path, ()))
-        return tuple(dict.fromkeys(key for low, high, key in extents if low < stop and start < high))
+        in_file = sorted(self._extents.get(path, ()))
+        return tuple(dict.fromkeys(key for low, high, key in in_file if low < stop and start < high))
 
 
-def _extents(piece: Piece, array: Array) -> Iterator[tuple[str, int, int]]:
+def extents(piece: Piece, array: Array) -> Iterator[tuple[Record, int, int]]:
+    """Yields the records that a piece is read from, each with the range of its file that is needed."""
     origin, length = piece.origin, span(piece.box.shape, piece.strides)
     if isinstance(origin, Computed):
         for parent in origin.inputs:
             for part, box in parent.runs(piece.offset, piece.offset + length):
                 for inner in part.pieces(box):
-                    yield from _extents(inner, part)
+                    yield from extents(inner, part)
     elif (packed := stored_record(origin)) is not origin:
-        yield origin.source.path, packed.offset, packed.offset + packed.length
+        yield packed._replace(crc=origin.crc), packed.offset, packed.offset + packed.length
     else:
         start = origin.offset + piece.offset * array.dtype.itemsize
-        yield origin.source.path, start, start + length * array.dtype.itemsize
+        yield origin, start, start + length * array.dtype.itemsize

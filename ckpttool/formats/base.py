@@ -82,6 +82,10 @@ class ReadOptions:
     """Sample values to choose among candidates. If not, take the likeliest and say that it is assumed."""
     param_order: Sequence[str] | None = None
     """Names in the optimizer's order, for state that is stored by position."""
+    salvage: bool = False
+    """Go on without the tensors of files that cannot be read, where the rest does not depend on them."""
+    optimizer: bool = True
+    """If not, the optimizer's own files are left unread, and may be lost."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,8 @@ class Format:
     pointers: tuple[Pointer, ...] = ()
     own_files = re.compile(r"(?!)")
     """The names of its ranks' or shards' files. One that the reader does not claim is left from an earlier save."""
+    twin_rank = re.compile(r"(?!)")
+    """Finds the rank in a path, where all ranks' files have one structure. Salvage borrows that for a lost one."""
     markers: tuple[str, ...] = ()
     """The files that its framework writes last, and looks for. Without any, it fails on a missing rank file."""
     digest_list: DigestList | None = None

@@ -51,6 +51,8 @@ class Request:
     """The parts of a resume that may be lost without `--allow-loss`, since the target is an export."""
     base: str | None = None
     """The model that `--merge-lora` folds the source's adapter into."""
+    frozen_from: str | None = None
+    """The model of `--base`, where no adapter is merged."""
     quantise_like: str | None = None
     scheme: Checkpoint | None = None
     """The model at `quantise_like`, once it is open."""

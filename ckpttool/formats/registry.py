@@ -36,6 +36,8 @@ _SHIPPED = (Fsdp, Megatron, DeepSpeed, Nanotron, Dcp, HuggingFace, Peft, Safeten
 FORMATS = (*_added(), *(kind() for kind in _SHIPPED))
 TARGETS = {name: format for format in FORMATS for name in (format.name, *format.dialects)}
 """The formats by the names that `--to` takes."""
+MODEL_FOLDER, PLAIN_EXPORT = HuggingFace.name, Safetensors.name
+"""The formats that hold a model for `from_pretrained`, and any model under its own names."""
 _FILE_FORMATS = [format for format in FORMATS if isinstance(format, FileFormat)]
 
 

@@ -23,11 +23,8 @@ def codes(path, **options):
 
 def run_state(dtype=torch.float32):
     def moments():
-        return {
-            "step": torch.tensor(5.0),
-            "exp_avg": torch.randn(4, 4).to(dtype),
-            "exp_avg_sq": torch.rand(4, 4).to(dtype),
-        }
+        mean = torch.randn(4, 4)
+        return {"step": torch.tensor(5.0), "exp_avg": mean.to(dtype), "exp_avg_sq": (mean**2 + 1).to(dtype)}
 
     model = {name: torch.randn(4, 4).to(dtype) for name in ("a.weight", "b.weight", "frozen.weight")}
     groups = [{"lr": 0.1, "betas": (0.9, 0.99), "params": list(model)}]
@@ -53,7 +50,8 @@ def test_nonfinite_weights_and_moments_fail(dtype, value, tmp_path):
 )
 def test_a_negative_second_moment_fails(value, found, tmp_path):
     state = run_state()
-    state["optimizer"]["state"]["a.weight"]["exp_avg_sq"][2, 2] = value
+    moments = state["optimizer"]["state"]["a.weight"]
+    moments["exp_avg"][2, 2], moments["exp_avg_sq"][2, 2] = 0, value
     assert codes(saved(state, tmp_path)) == found
 
 
@@ -206,7 +204,7 @@ def test_quick_reads_no_tensor_data_and_says_so(tmp_path, bytes_read):
     report = ckpttool.verify(path, quick=True)
     assert bytes_read() < 100_000
     skipped = {check for check, result in report.checks.items() if result.status is Status.NOT_CHECKED}
-    assert skipped == {Check.CHECKSUMS, Check.VALUES, Check.MASTERS, Check.REPLICAS}
+    assert skipped == {Check.CHECKSUMS, Check.VALUES, Check.BOUNDS, Check.MASTERS, Check.REPLICAS}
 
 
 def test_a_sealed_verify_reads_each_byte_once(tmp_path, bytes_read):

@@ -26,9 +26,10 @@ OF_OTHER_PROGRAMS |= {"--load", "--ckpt-format", "--dist-ckpt-optim-fully-reshar
 JSON_SECTIONS = {
     ("docs/commands.md", "inspect"): ["inspect"],
     ("docs/commands.md", "verify"): ["verify"],
-    ("docs/commands.md", "reshard and convert"): ["reshard", "convert"],
+    ("docs/commands.md", "reshard and convert"): ["reshard", "convert", "salvage", "average"],
     ("docs/commands.md", "diff"): ["diff"],
     ("docs/runs.md", "JSON and Python"): ["latest", "verify --all", "verify --wait", "prune"],
+    ("docs/repair.md", "repair"): ["repair"],
     ("docs/diagnose.md", "JSON and Python"): ["diagnose"],
     ("docs/scale.md", "prepare"): ["prepare"],
     ("docs/interval.md", "JSON and Python"): ["interval"],
@@ -141,7 +142,7 @@ def test_every_public_name_is_documented():
 
 
 def test_every_option_is_documented():
-    pages = ("docs/commands.md", "docs/diagnose.md", "docs/runs.md", "docs/interval.md", "docs/scale.md")
+    pages = (f"docs/{name}.md" for name in ("commands", "diagnose", "repair", "runs", "interval", "scale"))
     named = set(re.findall(r"--[\w-]+", "\n".join(PAGES[page] for page in pages)))
     assert {flag for name in COMMANDS for flag in manual.flags_of(name)} - named == set()
     assert set(TARGETS) <= set(spans(section("docs/commands.md", "reshard and convert").replace("[", "")))

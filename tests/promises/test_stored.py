@@ -10,8 +10,10 @@ import pytest
 
 import ckpttool
 from ckpttool import Check, Code, Status
+from ckpttool.containers import parity
 from ckpttool.containers import seal as manifest
 from ckpttool.formats.single import hdf5_layout, notes
+from ckpttool.storage.files import entry_at
 from tests import damage
 from tests.corpus import FIXTURES, case, differing, exported, snapshot, writable_copy
 
@@ -20,6 +22,7 @@ FROZEN = {
     "export-v1.h5": "aa121097eeb8d64e",
     "export-v1.pt": "cf75d7c96442132b",
     "export-v1.safetensors": "40aa4563960350f3",
+    "parity-v1": "3a1d4c5056749144",
     "seal-v1-crc32.json": "505cd2c20f6b2555",
     "seal-v1-sha256.json": "e3547608a37887ec",
     "seal-v1.json": "0ed1a6807225d8e6",
@@ -58,6 +61,30 @@ def test_a_stored_export_still_gives_its_tensors(name, tmp_path):
 def test_a_seal_is_written_as_its_version_was(hash, suffix, tmp_path):
     written = Path(ckpttool.verify(SEALED.copy(tmp_path), seal=True, hash=hash).seal_written)
     assert written.read_bytes() == (STORED / f"seal-v{manifest.VERSION}{suffix}.json").read_bytes()
+
+
+def test_stored_parity_still_brings_back_a_file_and_the_seal(tmp_path):
+    before = snapshot(root := SEALED.copy(tmp_path))
+    shutil.copy(STORED / "parity-v1", root / "ckpttool-parity-0-0.ckpttool-parity")
+    (root / "model.safetensors").unlink()
+    assert ckpttool.repair(root, yes=True).repaired
+    assert snapshot(root).items() >= {**before, manifest.SEAL: (STORED / "seal-v1.json").read_bytes()}.items()
+
+
+def test_parity_is_written_as_its_version_was(tmp_path):
+    """The bytes of its header depend on the build of zlib."""
+    (written,) = ckpttool.verify(SEALED.copy(tmp_path), seal=True, parity=1).parity_written
+    new, old = (parity.read_parity(entry_at(str(path))) for path in (written, STORED / f"parity-v{parity.VERSION}"))
+    stripes = range(old.header.group.stripes)
+    assert (new.header, list(map(new.stripe, stripes))) == (old.header, list(map(old.stripe, stripes)))
+
+
+def test_parity_of_a_later_version_is_not_used_and_not_called_damaged(tmp_path, run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(parity, "VERSION", 2)
+        ckpttool.verify(root := SEALED.copy(tmp_path), seal=True, parity=1)
+    result = run("repair", root)
+    assert (result.exit_code, "upgrade ckpttool" in result.stderr) == (2, True)
 
 
 def hdf5_contents(path):

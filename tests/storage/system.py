@@ -104,10 +104,10 @@ def _caller():
     return frame.f_globals["__name__"] if frame else ""
 
 
-def tiny_model(path):
+def tiny_model(path, width=100):
     """Few tensors make few calls, and a sweep runs the whole command once for each."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({"proj.weight": np.arange(1, 601, dtype=np.float32).reshape(6, 100)}, path)
+    save_file({"proj.weight": np.arange(1, 6 * width + 1, dtype=np.float32).reshape(6, width)}, path)
     return path
 
 

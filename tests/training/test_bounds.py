@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
-from ckpttool.training.optimizers.bounds import Betas
+from ckpttool.training.optimizers.bounds import Decays
 
 
 @pytest.mark.parametrize(("betas", "ratio"), [((0.9, 0.95), 1.16), ((0.9, 0.999), 7.27), ((0.0, 0.75), 2.0)])
 def test_the_ratio(betas, ratio):
-    assert round(Betas(*betas).ratio(FLOAT32), 2) == ratio
+    assert round(Decays(*betas).ratio(FLOAT32), 2) == ratio
 
 
 def test_there_is_none_where_the_mean_outlasts_the_square():
-    assert Betas(0.99, 0.9).ratio(FLOAT32) == math.inf
+    assert Decays(0.99, 0.9).ratio(FLOAT32) == math.inf
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
@@ -23,7 +23,7 @@ def test_there_is_none_where_the_mean_outlasts_the_square():
 def test_no_gradients_break_them(pair, dtype):
     """Gradients that grow by b2 / b1 in each step are the worst. Others are wild, sparse, or underflow."""
     torch.manual_seed(0)
-    betas, weight = Betas(*pair), torch.zeros(4, 500, dtype=getattr(torch, dtype.name), requires_grad=True)
+    betas, weight = Decays(*pair), torch.zeros(4, 500, dtype=getattr(torch, dtype.name), requires_grad=True)
     optimizer, worst, before = torch.optim.Adam([weight], 1.0, pair, eps=1e-30), 0, 0
     for step in range(60):
         wild = torch.randn(500) * 10 ** (4 * torch.randn(500)).clamp(max=8)

@@ -18,7 +18,7 @@ from ckpttool.core.errors import CkpttoolError, unless_malformed
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.registry import format_of
-from ckpttool.training.optimizers.bounds import Betas, Trained, spacing, trained_parameters, underflow
+from ckpttool.training.optimizers.bounds import Decays, Trained, spacing, trained_parameters, underflow
 from ckpttool.training.optimizers.registry import moment_of
 from ckpttool.training.optimizers.table import Bounds
 
@@ -109,17 +109,17 @@ class Stretch:
         return self.before.setting("lr") or 0.0, self.now.setting("lr") or 0.0
 
     @property
-    def betas(self) -> list[Betas]:
-        """Returns both ends' betas, or nothing unless both keep Adam's moments."""
-        found = [end.betas for end in (self.before, self.now) if end.square and end.betas]
+    def decays(self) -> list[Decays]:
+        """Returns both ends' decay rates, or nothing unless both keep Adam's moments."""
+        found = [end.decays for end in (self.before, self.now) if end.square and end.decays]
         return found if len(found) == 2 else []
 
     def decayed(self, now: Values, before: Values) -> Values | None:
         """Bounds a second moment: v >= b2^k v_before."""
-        if not self.betas or (updates := self.most_updates) is None:
+        if not self.decays or (updates := self.most_updates) is None:
             return None
         dtype = _coarser(now, before)
-        kept, lost = min(own.kept(dtype, updates) for own in self.betas), max(own.lost(dtype) for own in self.betas)
+        kept, lost = min(own.kept(dtype, updates) for own in self.decays), max(own.lost(dtype) for own in self.decays)
         return _over(before.astype("f8") * kept, now.astype("f8") + lost)
 
     def fallen(self, now: Values, before: Values) -> Values:
@@ -129,7 +129,7 @@ class Stretch:
 
     def moved(self, now: Values, before: Values) -> Values | None:
         """Bounds a weight: |w - w_before| <= k lr (C + decay |w|), and what rounding adds."""
-        strides = [own.stride(self.now.square.dtype) for own in self.betas if self.now.square]
+        strides = [own.stride(self.now.square.dtype) for own in self.decays if self.now.square]
         if self.now.bounds.stride and self.now.bounds == self.before.bounds:
             strides.append(self.now.bounds.stride)
         rate, updates = max(*self.rates, self.peak_rate), self.most_updates
@@ -144,9 +144,9 @@ class Stretch:
 
     def sure_to_move(self, weights: Values, means: Values, squares: Values) -> int:
         """Counts the weights that the last update was too large for rounding to undo."""
-        if not self.betas or self.updates == 0 or not (step := self.now.state.step):
+        if not self.decays or self.updates == 0 or not (step := self.now.state.step):
             return 0
-        roots = np.sqrt(squares.astype("f8") / (1 - self.betas[-1].second ** step)) + (self.now.setting("eps") or 1e-6)
+        roots = np.sqrt(squares.astype("f8") / (1 - self.decays[-1].second ** step)) + (self.now.setting("eps") or 1e-6)
         update = min(self.rates) * np.abs(means.astype("f8")) / roots
         return int((update > 4 * spacing(precision(weights)) * np.abs(weights.astype("f8"))).sum())
 

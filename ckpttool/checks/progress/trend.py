@@ -84,7 +84,9 @@ def by_layer(side: Side, tallies: Tallies) -> dict[str, Figures]:
 
 def _correction(side: Side, region: Region, quantity: Quantity) -> float:
     own = side.parameters[region.name]
-    return 1 - own.betas.second**own.state.step if quantity is Quantity.SQUARE and own.betas and own.state.step else 1.0
+    return (
+        1 - own.decays.second**own.state.step if quantity is Quantity.SQUARE and own.decays and own.state.step else 1.0
+    )
 
 
 def _root(total: float, count: int = 1) -> float | None:

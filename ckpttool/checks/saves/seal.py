@@ -66,6 +66,11 @@ class SealCheck:
         narrowed.expectations = [expected for expected in self.expectations if expected.file.path in paths]
         return narrowed
 
+    def excused(self) -> SealCheck:
+        """Returns a check that expects nothing, for tensors that were held against the seal one by one."""
+        (narrowed := self.only(())).findings = []
+        return narrowed
+
     @property
     def hashings(self) -> dict[Source, list[Hashing]]:
         return collected((expectation.file, expectation.hashing) for expectation in self.expectations)

@@ -24,18 +24,17 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.scan import Band
 from ckpttool.formats.registry import format_of
-from ckpttool.training.optimizers.bounds import Betas, spacing, trained_parameters
+from ckpttool.training.optimizers.bounds import EVERYWHERE, UNBOUNDED, Decays, spacing, trained_parameters
 
 MARGIN = 1.25
 """A schedule such as one-cycle moves the first beta, and only the last one is saved."""
-EVERYWHERE = "the bound fails all over, so this is another optimizer than Adam, or its betas were changed"
 _LOOKED_AT = 4096
 
 
 class _Moments(NamedTuple):
     mean: Tensor
     square: Tensor
-    betas: Betas
+    decays: Decays
 
 
 class BoundsCheck(Checker):
@@ -43,9 +42,9 @@ class BoundsCheck(Checker):
 
     def __post_init__(self) -> None:
         trained = trained_parameters(self.checkpoint).values()
-        found = [_Moments(p.mean, p.square, p.betas) for p in trained if p.mean and p.square and p.betas]
+        found = [_Moments(p.mean, p.square, p.decays) for p in trained if p.mean and p.square and p.decays]
         is_scaled = bool(found) and format_of(self.checkpoint).scales_moments(self.checkpoint)
-        self._moments = {m.square.key: m for m in found if not is_scaled and m.betas.ratio(m.square.dtype) < math.inf}
+        self._moments = {m.square.key: m for m in found if not is_scaled and m.decays.ratio(m.square.dtype) < math.inf}
         self.pairs = {key: moments.mean.key for key, moments in self._moments.items()}
         self._breaches: list[Breach] = []
         self._files: set[str] = set()
@@ -55,9 +54,9 @@ class BoundsCheck(Checker):
     def on_band(self, band: Band) -> None:
         if band.placement.is_replica or not (moments := self._moments.get(band.placement.tensor.key)):
             return
-        self._files.add(file := band.placement.file or "")
         read = self.gatherer.values(moments.mean.array, band.box) if band.partner is None else nullcontext(band.partner)
         with suppress(DamagedError), read as means:  # one that cannot be located is reported already
+            self._files.add(file := band.placement.file or "")
             if worst := self._beyond(moments, means, band.values):
                 count, excess, at = worst
                 element = band.box.element(at)
@@ -70,7 +69,7 @@ class BoundsCheck(Checker):
         if Part.OPTIMIZER not in self.checkpoint.parts:
             return not_applicable(self.line, "no optimizer state")
         if not self._moments or any(self.team.exchange("quantised", self._is_quantised)):
-            return not_checked(self.line, "no plain Adam moments with their betas")
+            return not_checked(self.line, UNBOUNDED)
         breaches = joined(map(Breach._make, self.team.pooled("breaches", map(tuple, self._breaches))))
         files = len(set(self.team.pooled("files with moments", self._files)))
         if is_everywhere(breaches, len(self._moments), files):
@@ -101,7 +100,7 @@ class BoundsCheck(Checker):
     def _beyond(self, moments: _Moments, means: Values, squares: Values) -> tuple[int, float, int] | None:
         """Returns about how many elements break the bound, and the excess and the position of the worst."""
         with self.gatherer.scratch(FLOAT32, len(means)) as scratch:
-            suspects = self.gatherer.kernels.large_ratios(means, squares, moments.betas.ratio(FLOAT32), scratch)
+            suspects = self.gatherer.kernels.large_ratios(means, squares, moments.decays.ratio(FLOAT32), scratch)
         if not len(suspects):
             return None
         if is_quantised(moments.square.array):
@@ -110,17 +109,17 @@ class BoundsCheck(Checker):
         at = suspects[:: -(-len(suspects) // _LOOKED_AT)]
         dtype = max(precision(means), precision(squares), key=spacing)
         with np.errstate(all="ignore"):
-            allowed = moments.betas.ratio(dtype) * np.sqrt(squares[at].astype("f8") + moments.betas.lost(dtype))
+            allowed = moments.decays.ratio(dtype) * np.sqrt(squares[at].astype("f8") + moments.decays.lost(dtype))
             # What is not finite, and a negative second moment, are left to the check of values.
             excess = np.nan_to_num(np.abs(means[at].astype("f8")) / allowed, nan=0, posinf=0)
         count = int((excess > 1).sum()) * len(suspects) // len(at)
         return (count, float(excess.max()), int(at[excess.argmax()])) if count else None
 
     def _finding(self, breach: Breach) -> Finding:
-        mean, square, betas = self._moments[breach.name]
+        mean, square, decays = self._moments[breach.name]
         message = (
-            f"element {list(breach.position)} has {breach.detail}, {breach.excess:.3g} times the ratio that Adam can "
-            f"reach at betas ({betas.first:g}, {betas.second:g})"
+            f"element {list(breach.position)} has {breach.detail}, {breach.excess:.3g} times the ratio that "
+            f"Adam can reach at {decays}"
         )
         more = f"; {breach.elements} elements break that bound" * (breach.elements > 1)
         return Finding(Code.BOUND_BROKEN, message + more, breach.file or None, (mean.key, square.key))

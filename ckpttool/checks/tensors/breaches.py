@@ -10,7 +10,7 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32, DType, Values, dtype_
 from ckpttool.core.grouping import grouped
 
 _MILD = 10
-"""Other betas, or a learning rate that peaked between two saves, give an excess below this."""
+"""Other decay rates, or a learning rate that peaked between two saves, give an excess below this."""
 _A_PATTERN = 3
 
 

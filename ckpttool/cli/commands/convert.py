@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,19 +19,21 @@ from ckpttool.cli.output import (
     say_each,
     say_table,
     size_text,
+    step_text,
 )
+from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import collected
+from ckpttool.core.tensors import Role
 from ckpttool.core.units import byte_count
 from ckpttool.formats.registry import TARGETS
 from ckpttool.operations.write.losses import LOSSES
 from ckpttool.operations.write.pipeline import convert, reshard
-from ckpttool.operations.write.report import WriteReport
+from ckpttool.operations.write.report import Salvage, WriteReport
 
 _DEGREES = {"tp": "Tensor", "pp": "Pipeline", "dp": "Data", "ep": "Expert", "vpp": "Virtual pipeline"}
 _FILES_SHOWN = 20
 
 write_options = o.together(
-    click.argument("src"),
-    click.argument("dst"),
     *(
         click.option(f"--{axis}", type=int, metavar="N", help=f"{what} parallel size.")
         for axis, what in _DEGREES.items()
@@ -50,11 +53,17 @@ write_options = o.together(
     click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace DST, once the new output is whole."),
     click.option("--max-memory", type=byte_count, metavar="SIZE", help="Memory besides the index. [default: 256MiB]"),
+    o.parity_options,
     o.running_options,
 )
 
 
+_paths = o.together(click.argument("src"), click.argument("dst"))
+to_option = click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(TARGETS)}.")
+
+
 @click.command("reshard")
+@_paths
 @write_options
 def reshard_command(**options: Any) -> None:
     """Write a checkpoint for another number of GPUs.
@@ -65,16 +74,20 @@ def reshard_command(**options: Any) -> None:
     Example:
       ckpttool reshard run run-tp4 --tp 4 --pp 2 --dp 16
     """
-    _run(reshard, **options)
+    run_write(reshard, **options)
 
 
 @click.command("convert")
-@click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(TARGETS)}.")
+@to_option
+@_paths
 @click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
 @click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
-@click.option("--base", metavar="PATH", help="The model that the adapter was trained on.")
+@click.option(
+    "--base", metavar="PATH", help="The model that the job started from: for --merge-lora, or frozen weights."
+)
 @click.option("--quantise-like", metavar="PATH", help="Store the weights as this FP8 or MXFP4 model does.")
+@click.option("--salvage", is_flag=True, help="Write what is whole in a damaged source, and list what is lost.")
 @write_options
 def convert_command(**options: Any) -> None:
     """Write a checkpoint in another format.
@@ -84,25 +97,30 @@ def convert_command(**options: Any) -> None:
       ckpttool convert run fsdp-run --to dcp --dp 64
       ckpttool convert run weights.safetensors --to safetensors --weights-only --dtype fp32
     """
-    _run(convert, **options)
+    run_write(convert, **options)
 
 
-def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: bool, **options: Any) -> None:
+def run_write(operation: Callable[..., WriteReport], src: object, dst: str, as_json: bool, **options: Any) -> None:
     with progress_bar() as progress:
         report = operation(src, dst, progress=progress, **options | {"settings": dict(options["settings"])})
     if as_json:
         print_json(report.to_json())
         return
     say(f"From {headline(report.source)}")
+    say_table((own.path, step_text(own.step), f"weight {own.weight:.4g}") for own in report.averaged)
     target = [report.format, str(report.topology), counted(len(report.files), "file"), size_text(report.bytes)]
     say(f"{'Would write' if report.dry_run else 'Wrote'} {report.destination}: {', '.join(filter(None, target))}")
     for path in report.replaces:
         say(f"{'Would delete' if report.dry_run else 'Deleted'} {path}, as --force replaces the destination")
     if len(loads := report.bytes_by_rank) > 1:
         say(f"Shared by {len(loads)} ranks: {size_text(min(loads))} to {size_text(max(loads))} each")
+    if report.parity_written:
+        say(f"Added {counted(len(report.parity_written), 'parity file')}")
     if report.kept_files:
         say(f"Kept {counted(len(report.kept_files), 'file')} of an interrupted run")
     say_table((part.label, outcome.fate.value, outcome.note) for part, outcome in report.resume.items())
+    if report.salvage:
+        _show_salvage(report.salvage, report.source.path)
     say_each("Warning", (finding_text(finding, report.source.path) for finding in report.warnings))
     say_each("Assumed", report.assumptions)
     if report.launch:
@@ -114,3 +132,14 @@ def _run(operation: Callable[..., WriteReport], src: str, dst: str, as_json: boo
         say_table((file.path, size_text(file.bytes)) for file in report.files[:_FILES_SHOWN])
         if len(report.files) > _FILES_SHOWN:
             say(f"  and {len(report.files) - _FILES_SHOWN} more")
+
+
+def _show_salvage(salvage: Salvage, home: str) -> None:
+    """Names every lost weight, since the user has to find each elsewhere."""
+    inside = os.path.join(home, "")
+    say_each("Mended while reading", (path.removeprefix(inside) for path in salvage.repaired))
+    say_each("From their masters", [some_of(salvage.from_masters)] * bool(salvage.from_masters))
+    for cause, names in collected((own.cause.replace(inside, ""), own.name) for own in salvage.lost).items():
+        say(f"Lost: {some_of(names, max(4, sum(name.startswith(Role.MODEL) for name in names)))} ({cause})")
+    if not salvage.lost:
+        say("Nothing is lost.")

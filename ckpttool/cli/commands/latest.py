@@ -17,6 +17,7 @@ from ckpttool.operations.runs.latest import latest
 @o.quick_option
 @click.option("--resumable", is_flag=True, help="Pass over saves without the step, the scheduler or the optimizer.")
 @click.option("--healthy", is_flag=True, help="Pass over the saves since training went wrong, as diagnose finds.")
+@click.option("--repair", is_flag=True, help="Mend a damaged save in place where possible, rather than pass over it.")
 @click.option("--set-pointer", is_flag=True, help="Rewrite the framework's pointer file to name that save.")
 @o.reading_options
 def latest_command(run: str, as_json: bool, **options: Any) -> None:
@@ -29,6 +30,7 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
     with progress_bar() as progress:
         report = latest(run, progress=progress, **options)
     lines = [passed_over_text(save) for save in report.passed_over]
+    lines += [f"Repaired {path}" for path in report.repaired]
     lines += [f"Wrote {path}" for path in report.pointers_written]
     lines += [f"Removed {path}, which would override the tracker file" for path in report.pointers_removed]
     lines += [f"Note: {note}" for note in report.notes]

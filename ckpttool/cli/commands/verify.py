@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import shlex
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -10,6 +12,7 @@ import click
 from ckpttool.cli import options as o
 from ckpttool.cli.output import (
     component_row,
+    counted,
     finding_text,
     finish,
     headline,
@@ -19,8 +22,10 @@ from ckpttool.cli.output import (
     say_each,
     say_table,
 )
+from ckpttool.core.errors import CkpttoolError
 from ckpttool.core.findings import Check, Status, some_of
 from ckpttool.engine.checksums.digests import ALGORITHMS, XXH3
+from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.verify.save import VerifyReport, verify
 
 _FINDINGS_SHOWN = 12
@@ -32,6 +37,7 @@ _FINDINGS_SHOWN = 12
 @o.resumable_option
 @click.option("--seal", is_flag=True, help="After a clean pass, write a manifest of hashes for later checks.")
 @click.option("--hash", type=click.Choice(list(ALGORITHMS), False), default=XXH3, help="The hash for --seal.")
+@o.parity_options
 @click.option("--all", "every", is_flag=True, help="Check every save of a run folder, and give a line for each.")
 @click.option("--wait", metavar="DURATION", help="Give a save that is being written this long to finish.")
 @o.reading_options
@@ -46,7 +52,17 @@ def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **op
         raise click.exceptions.Exit(_verify_saves(path, every, wait, as_json, options))
     with progress_bar() as progress:
         report = verify(path, progress=progress, **options)
+        if not (report.ok or options["quick"] or CURRENT.get().size > 1):
+            report = replace(report, repairable=_is_repairable(path, options))
     finish(report, as_json, show_report, int(not report.ok))
+
+
+def _is_repairable(path: str, options: dict[str, Any]) -> bool | None:
+    from ckpttool.operations.repair.command import repair
+
+    with suppress(CkpttoolError):
+        return repair(path, **{name: options[name] for name in ("parts", "param_order", "workers")}).repairable
+    return None
 
 
 def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, options: dict[str, Any]) -> int:
@@ -97,9 +113,14 @@ def show_report(report: VerifyReport) -> None:
     say_each("Assumed", report.assumptions)
     if report.seal_written:
         say(f"Sealed: {report.seal_written}")
+    if report.parity_written:
+        say(f"Wrote {counted(len(report.parity_written), 'parity file')}")
     failed = {finding.code.check for finding in report.findings if finding.failed}
     verdict = "Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found."
-    say(verdict + _next_command(report.path, Check.RESUME in failed) if failed else verdict)
+    if report.repairable:
+        say(f"Damaged, and repairable: ckpttool repair {shlex.quote(report.path)} --yes")
+    else:
+        say(verdict + _next_command(report.path, Check.RESUME in failed) if failed else verdict)
 
 
 def _status_text(status: Status) -> str:

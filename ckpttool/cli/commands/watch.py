@@ -25,6 +25,7 @@ class _ToStderr(logging.Handler):
 @click.command("watch")
 @click.argument("run")
 @click.option("--seal", is_flag=True, help="Seal each good save.")
+@o.parity_options
 @click.option("--diagnose", is_flag=True, help="Also compare each save with the one before.")
 @o.quick_option
 @o.resumable_option

@@ -17,9 +17,10 @@ from ckpttool.containers.pickle.scan import pickle_end
 from ckpttool.containers.signatures import not_a
 from ckpttool.containers.torch.tensors import TENSOR_BUILDERS, Storage, storage_dtype
 from ckpttool.containers.zip.read import zip_records
+from ckpttool.containers.zip.remains import surviving_records
 from ckpttool.containers.zip.structs import LOCAL_MAGIC
 from ckpttool.core.arrays.dtypes import DType
-from ckpttool.core.arrays.records import Record, Source, read_bytes
+from ckpttool.core.arrays.records import Record, Remains, Source, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_PICKLE, PICKLE_BYTES, REPEATED_BYTES, Allowance
@@ -80,7 +81,8 @@ def checksum_finding(record: Record) -> Finding:
 
 
 def _read_zip(whole: Record) -> TorchFile:
-    records, path = zip_records(whole), whole.source.path
+    source, path = whole.source, whole.source.path
+    records = _remaining_records(whole) if isinstance(source, Remains) else zip_records(whole)
     if "data.pkl" not in records:
         raise UnsupportedError(f"{path} is a zip file, but not one that torch.save wrote")
     if "byteorder" in records and checked_bytes(records["byteorder"]) != b"little":
@@ -91,13 +93,23 @@ def _read_zip(whole: Record) -> TorchFile:
     def storage(key: tuple[Any, ...]) -> Storage:
         _, storage_class, name, _, count = key
         dtype, length = _storage_size(storage_class, name, count)
+        if isinstance(source, Remains):  # each at a place of its own, or two would pass for tied
+            records.setdefault(f"data/{name}", Record(source, source.size + len(records), length))
         if (record := records.get(f"data/{name}")) is None or record.length != length:
             raise damaged(Code.FILE_CORRUPT, f"its storage {name!s:.80} is absent or has the wrong length", path)
         return Storage(dtype, record, repeats)
 
-    return TorchFile(
-        unpickle(checked_bytes(records["data.pkl"]), path, TENSOR_BUILDERS, storage), records, whole.source
-    )
+    return TorchFile(unpickle(checked_bytes(records["data.pkl"]), path, TENSOR_BUILDERS, storage), records, source)
+
+
+def _remaining_records(whole: Record) -> dict[str, Record]:
+    try:
+        records = zip_records(whole)
+    except DamagedError:
+        if "data.pkl" not in (records := surviving_records(whole)):
+            raise
+    is_borrowed = isinstance(whole.source, Remains) and whole.source.is_borrowed
+    return {name: record for name, record in records.items() if not (is_borrowed and name.startswith("data/"))}
 
 
 def _storage_size(storage_class: Any, name: Any, count: Any) -> tuple[DType, int]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ckpttool.containers.compressed import Inflated, inflate
 from ckpttool.containers.zip import structs as z
-from ckpttool.core.arrays.records import Record, read_bytes
+from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_BYTES, ZIP_DIRECTORY_BYTES, ZIP_ENTRIES
@@ -27,6 +27,18 @@ def zip_records(whole: Record, below_top: bool = True) -> dict[str, Record]:
         return _Zip(whole).records(below_top)
     except struct.error as error:
         raise _fault(whole, "has a broken zip directory") from error
+
+
+def zips_in(source: Source) -> list[Record]:
+    """Returns the records of a file that is torch zips end to end, as DCP's are. Raises if it holds anything else."""
+    records, stop = list[Record](), source.size
+    while stop or not records:
+        before = Record(source, 0, stop)
+        magic, *_, size, offset = z.END64.unpack_from(read_bytes(source, stop - _TORCH_TAIL, _TORCH_TAIL))
+        if magic != z.END64_MAGIC or (length := offset + size + _TORCH_TAIL) > stop:
+            raise _fault(before, "does not end as a torch zip does")
+        records += zip_records(Record(source, stop := stop - length, length)).values()
+    return records
 
 
 def _fault(whole: Record, message: str, code: Code = Code.FILE_CORRUPT) -> DamagedError:

@@ -23,6 +23,13 @@ class Source(Protocol):
         """Fills the whole buffer, or raises."""
 
 
+class Remains:
+    """Marks a damaged source of which `--salvage` takes what is left. What is lost seems to lie beyond its end."""
+
+    is_borrowed: bool
+    """These are the bytes of another rank's file, which lends its structure and none of its tensors."""
+
+
 class Record(NamedTuple):
     """A record is a run of bytes, with the CRC-32 that its container stores for it, if any."""
 

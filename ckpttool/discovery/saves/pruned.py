@@ -6,13 +6,14 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckpttool.containers.seal import SEAL
+from ckpttool.containers.seal import PARITY, SEAL
 from ckpttool.containers.text import read_json
 from ckpttool.core.errors import DamagedError
 from ckpttool.storage.files import Folder
 
 NOTE = "ckpttool-pruned.json"
-OUR_FILES = (SEAL, NOTE)
+SOURCES = "ckpttool-average.json"
+OUR_FILES = (SEAL, PARITY, NOTE, SOURCES)
 """How the names of the files end that ckpttool adds to a save. They are no part of it."""
 
 

@@ -139,3 +139,14 @@ def flipped_byte(record: Record, found_crc: int) -> int | None:
             if change in shifted and distance - shifted[change] < record.length:
                 return record.length - 1 - (distance - shifted[change])
     return None
+
+
+def flipped_bit(record: Record, found_crc: int) -> tuple[int, int] | None:
+    """Returns that byte's position, and the mask of the bit in it."""
+    if (byte := flipped_byte(record, found_crc)) is None:
+        return None
+    changes = {1 << bit: zlib_ng.crc32(bytes([1 << bit])) ^ zlib_ng.crc32(b"\0") for bit in range(8)}
+    behind = record.length - 1 - byte
+    return byte, next(
+        m for m, own in changes.items() if found_crc ^ zlib_ng.crc32_combine(own, 0, behind) == record.crc
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,11 @@ class Reading:
 
     def report(self, code: Code, message: str, path: str | None, *tensors: str) -> None:
         self.findings.append(Finding(code, message, path, tensors))
+
+    def stop_at(self, faults: Sequence[Finding], *earlier: Finding) -> None:
+        """Takes faults that cost some tensors and no more. A salvage goes on without those."""
+        stop_at(() if self.options.salvage else faults, *earlier)
+        self.findings += faults
 
     def assume(self, *texts: str | None) -> None:
         self.assumptions += filter(None, texts)

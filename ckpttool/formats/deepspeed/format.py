@@ -24,6 +24,7 @@ class DeepSpeed(TrainerBackEnd):
     name, title = "deepspeed", "DeepSpeed"
     pointers = (Pointer(names.POINTER), Pointer(names.UNIVERSAL_POINTER))
     own_files = re.compile("|".join(pattern.pattern for pattern in names.ALL))
+    twin_rank = re.compile(r"(?<=zero_pp_rank_)\d+(?=_mp_rank_\d+_model_states)")
 
     def recognises(self, folder: Folder) -> bool:
         if any(map(self.own_files.fullmatch, folder.files)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ class RankFiles:
 
 
 def open_ranks(reading: Reading) -> RankFiles:
-    ranks = _listed(reading.folder)
+    ranks = _listed(reading.folder, KINDS if reading.options.optimizer else (MODEL,))
     faults: list[Finding] = []
     for kind, files in ranks.files.items():
         for rank, file in enumerate(files):
@@ -48,7 +48,7 @@ def open_ranks(reading: Reading) -> RankFiles:
     return ranks
 
 
-def _listed(folder: Folder) -> RankFiles:
+def _listed(folder: Folder, kinds: Sequence[str]) -> RankFiles:
     facts = read_json(folder.files[FACTS]) if FACTS in folder.files else {}
     found = [match for name in folder.files if (match := RANK_FILE.fullmatch(name))]
     worlds = sorted({int(match[2]) for match in found})
@@ -62,7 +62,7 @@ def _listed(folder: Folder) -> RankFiles:
         raise UsageError(f"{folder.path} holds files of the world sizes {some_of(worlds)}; give each save a folder")
     RANKS.check(world, folder.path)
     saved = {MODEL} | {match[1] for match in found if int(match[2]) == world}
-    names = {kind: [rank_file_name(kind, world, rank) for rank in range(world)] for kind in KINDS if kind in saved}
+    names = {kind: [rank_file_name(kind, world, rank) for rank in range(world)] for kind in kinds if kind in saved}
     stop_at(missing_rank_files(folder, (pair for own in names.values() for pair in enumerate(own)), world))
     return RankFiles(world, facts, {kind: [folder.files[name] for name in own] for kind, own in names.items()})
 

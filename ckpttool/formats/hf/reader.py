@@ -14,11 +14,11 @@ from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.state import Topology, TrainingState
-from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.fp8 import scale_faults, scales_of
 from ckpttool.formats.common.mxfp4 import packing_faults
-from ckpttool.formats.common.reading import Reading, missing_files, stop_at
+from ckpttool.formats.common.reading import Reading, missing_files
 from ckpttool.formats.hf import CONFIG, ENTRY_FILES, SHARD, is_document
 from ckpttool.formats.state_dict.ties import with_shared_storage_tied
 from ckpttool.mapping.ties import tied_head
@@ -79,7 +79,8 @@ def _indexed_shards(reading: Reading, index: File) -> list[Mapping[str, Array]]:
             shards.append((file := reading.folder.require(name), read_shard(reading, file)))
         except DamagedError as error:
             faults += [replace(finding, tensors=finding.tensors or tuple(held)) for finding in error.findings]
-    stop_at(faults)
+    keyed = [replace(fault, tensors=tuple(tensor_key(Role.MODEL, name) for name in fault.tensors)) for fault in faults]
+    reading.stop_at(keyed if reading.options.salvage else faults)
     holders = collected((name, file) for file, arrays in shards for name in arrays)
     report = reading.report
     for name, listed in weight_map.items():

@@ -40,6 +40,7 @@ class Megatron(Format):
     pointers = (Pointer(TRACKER, step_folder_name),)
     pointer_files = (TRACKER, LATEST_TRAIN_STATE)
     own_files = re.compile(r".*\.distcp|\.metadata|(common|model_optim_rng|distrib_optim)\.pt")
+    twin_rank = re.compile(r"(?<=mp_rank_)\d\d(?=[\d_]*/model_optim_rng)")
     markers = (BACKEND, ".metadata")
     digest_list = DigestList(INTEGRITY, read_integrity)
     has_own_settings = True

@@ -10,7 +10,6 @@ from ckpttool.checks.progress.regions import measure, stretches
 from ckpttool.checks.progress.stretch import Side, peak_rate_of
 from ckpttool.checks.progress.symptoms import Sign, Symptom
 from ckpttool.checks.progress.trend import Trend, by_layer, figures_of, off_trend
-from ckpttool.checks.tensors.bounds import EVERYWHERE
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import Check, Code
@@ -26,6 +25,7 @@ from ckpttool.operations.diff.names import under_shared_names
 from ckpttool.operations.given_files import read_options
 from ckpttool.operations.opening import ensure_unchanged
 from ckpttool.operations.runs.save_state import Checking, SaveReport
+from ckpttool.training.optimizers.bounds import EVERYWHERE
 
 _OF_THE_STATE = (Check.VALUES, Check.BOUNDS, Check.MASTERS, Check.REPLICAS, Check.STEPS)
 """A failure of these checks in sound files was in the job's memory."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ckpttool.core.errors import NotACheckpointError, UnsupportedError, UsageError
 from ckpttool.discovery.runs.listing import RunEntry
-from ckpttool.operations.runs.save_state import Checking, SaveReport, examine, with_recency
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, examine, with_recency
 
 if TYPE_CHECKING:
     from ckpttool.operations.diagnose.history import Entry
 
 
 class Judge:
-    def __init__(self, checking: Checking, diagnoses: bool) -> None:
+    def __init__(self, checking: Checking, diagnoses: bool, repairs: bool = False) -> None:
+        self._repairs, self.repaired = repairs, list[str]()
         self._checking, self._history = checking, None
         self._entries: dict[str, Entry] = {}
         if diagnoses:
@@ -23,6 +26,23 @@ class Judge:
 
     def report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:
         """Judges one of a run's saves. The run is diagnosed once, and no save is verified twice."""
+        report = self._report(save, run)
+        if not (self._repairs and report.state is SaveState.DAMAGED):
+            return report
+        from ckpttool.operations.repair.command import repair
+
+        own = self._checking
+        with suppress(UsageError, NotACheckpointError, UnsupportedError):  # then there is nothing to mend it by
+            done = repair(save.path, yes=True, parts=save.parts, param_order=own.param_order, workers=own.workers)
+            if done.repaired:
+                self.repaired += (file.path for file in done.files)
+                self._entries = {}
+                if self._history:
+                    self._history.reports.pop(save.path, None)
+                return self._report(save, run)
+        return report
+
+    def _report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:
         if self._history and save.path not in self._entries:
             self._entries |= {entry.path: entry for entry in self._history.of(run)}
         known = self._history.reports.get(save.path) if self._history else None

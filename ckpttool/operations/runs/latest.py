@@ -36,6 +36,8 @@ class LatestReport(Result):
     pointers_written: tuple[str, ...] = ()
     pointers_removed: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    repaired: tuple[str, ...] = ()
+    """The files that `repair` has mended."""
 
     _derived = ("ok",)
 
@@ -56,6 +58,7 @@ def latest(
     quick: bool = False,
     resumable: bool = False,
     healthy: bool = False,
+    repair: bool = False,
     set_pointer: bool = False,
     component: str | None = None,
     parts: Parts = (),
@@ -67,12 +70,13 @@ def latest(
     """Verifies saves from the highest step down, until one passes. `set_pointer` makes the job resume from it.
 
     `healthy` also passes over the saves from the one on at which `diagnose` finds that training went wrong.
+    `repair` mends a damaged save in place, where that is possible, rather than pass over it.
     """
     found, component = run_of(run, parts, component)
     # A pointer makes the job load the whole save, so all of it must be good.
     picked = None if set_pointer else component
     checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, picked)
-    judge = Judge(checking, healthy)
+    judge = Judge(checking, healthy, repair)
     if found.model_runs:
         return _of_model_runs(found, judge, set_pointer)
     found.require_understood()
@@ -80,7 +84,9 @@ def latest(
         found.require_run_folder()
     chosen, passed = _search(found, judge)
     notes = [f"{some_of(found.others)}: not taken for saves of this run"] * bool(found.others and chosen is None)
-    report = LatestReport(found.folder.path, None, None, tuple(passed), notes=tuple(notes))
+    report = LatestReport(
+        found.folder.path, None, None, tuple(passed), notes=tuple(notes), repaired=tuple(judge.repaired)
+    )
     if chosen is None:
         return report
     report = replace(report, path=chosen.path, step=chosen.step)
@@ -114,7 +120,7 @@ def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
             break
     if not (report.ok or report.passed_over) and any(by_name):
         raise UsageError(f"the runs in {top.folder.path} have no step in common; --component picks one")
-    return report
+    return replace(report, repaired=tuple(judge.repaired))
 
 
 def _with_notes(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:

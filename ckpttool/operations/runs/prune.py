@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import PureWindowsPath
+from typing import TYPE_CHECKING
 
 from ckpttool.containers.text import read_json
 from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UnsupportedError, UsageError
 from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
-from ckpttool.discovery.locate import locate
+from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
 from ckpttool.discovery.runs.names import series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
@@ -28,9 +29,14 @@ from ckpttool.operations.runs.judge import Judge
 from ckpttool.operations.runs.prune_rules import Witnesses
 from ckpttool.operations.runs.removals import Removal, removals_of
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, listed_stamp
+from ckpttool.storage.commit.renaming import being_replaced
+from ckpttool.storage.commit.staging import tidy
 from ckpttool.storage.commit.trash import deleting
-from ckpttool.storage.files import DeniedError, File, ancestry, entry_at, folder_at
-from ckpttool.storage.urls import joined, real_path
+from ckpttool.storage.files import DeniedError, File, Folder, ancestry, entry_at, folder_at, storage_errors
+from ckpttool.storage.urls import is_url, joined, real_path
+
+if TYPE_CHECKING:
+    from ckpttool.operations.runs.slim import Slimming
 
 _LOST_STATE = (Code.MOMENTS_ALL_ZERO, Code.OPTIMIZER_STATE_PARTIAL)
 
@@ -38,8 +44,13 @@ _LOST_STATE = (Code.MOMENTS_ALL_ZERO, Code.OPTIMIZER_STATE_PARTIAL)
 class Action(str, Enum):
     KEEP = "keep"
     REMOVE = "remove"
+    SLIM = "slim"
+    """Rewritten as its weights alone."""
     LEAVE = "leave"
     """Neither counted nor removed."""
+
+
+_FREEING = (Action.REMOVE, Action.SLIM)
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Decision:
     bytes: int
     action: Action
     reason: str
+    bytes_left: int = 0
+    """Of a save that is slimmed."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class PruneReport(Result):
     @property
     def bytes_freed(self) -> int:
         """Counts the bytes that were freed, or that would be."""
-        return sum(save.bytes for save in self.saves if save.action is Action.REMOVE)
+        return sum(save.bytes - save.bytes_left for save in self.saves if save.action in _FREEING)
 
 
 @closing_files()
@@ -80,7 +93,9 @@ def prune(
     yes: bool = False,
     resumable: bool = False,
     healthy: bool = False,
+    slim: bool = False,
     component: str | None = None,
+    parts: Parts = (),
     param_order: ParamOrder = None,
     device: str = "auto",
     workers: int | None = None,
@@ -90,11 +105,18 @@ def prune(
 
     With `component`, only that is removed from the older saves, and only the saves that have it count.
     With `healthy`, the saves from the one on at which training went wrong are neither counted nor removed.
+    With `slim`, a save that would be removed is rewritten as its weights alone.
     """
     if keep < 1 or (keep_every is not None and keep_every < 1):
         raise UsageError("--keep and --keep-every must be at least 1: the last good checkpoint is never removed")
     checking = Checking(resumable=resumable, param_order=param_order, device=device, workers=workers, progress=progress)
-    found, component = run_of(run, (), component)
+    if slim and yes and not is_url(top := os.fspath(run)) and isinstance(entry_at(top), Folder):
+        with storage_errors("read", top):
+            for path in being_replaced(top):  # a save that a kill has left under a hidden name comes back
+                tidy(path)
+    found, component = run_of(run, parts, component)
+    if component and (slim or len(found.folder.places) > 1):
+        raise UsageError("--component goes with neither --slim nor --part")
     found.require_run_folder()
     found.require_understood()
     if not found.saves:
@@ -110,13 +132,14 @@ def prune(
     removals = (
         removals_of(component, sound)
         if component
-        else {save: Removal([save.path], r.bytes) for save, r in sound.items()}
+        else {save: Removal([save.path, *save.parts], r.bytes) for save, r in sound.items()}
     )
     kept = _by_policy({save: sound[save] for save in removals}, keep, keep_every)
     usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found) | _best(found, kept)
     vouching = Witnesses({save: reports[save] for save in kept})
     witnesses: dict[str, str] = {}
+    slimmings: dict[str, Slimming] = {}
 
     def decide(save: RunEntry) -> Decision:
         if (report := reports.get(save)) is None:
@@ -127,13 +150,19 @@ def prune(
             action, reason = Action.LEAVE, "another save of the same step is not good"
         elif save not in removals:
             action, reason = Action.LEAVE, f"it has no {component}"
-        elif reason := kept.get(save) or referenced.get(real_path(save.path), ""):
+        elif reason := kept.get(save) or _any_of(referenced, save):
             action = Action.KEEP
         else:
             witness, unvouched = vouching.vouching_for(save, report)
             witnesses[save.path] = witness
             reason = unvouched or removals[save].obstacle or _reason_to_leave(save, stamps[save.path] or {}, usual)
             action = Action.LEAVE if reason else Action.REMOVE
+        if slim and action is Action.REMOVE:
+            from ckpttool.operations.runs.slim import Slimming  # it loads every writer
+
+            slimming = slimmings[save.path] = Slimming(save, checking)
+            action, reason = (Action.LEAVE, slimming.obstacle) if slimming.obstacle else (Action.SLIM, "")
+            return Decision(save.path, report.step, report.state, report.bytes, action, reason, slimming.size)
         size = removals[save].size if save in removals else 0 if component else report.bytes
         return Decision(save.path, report.step, report.state, size, action, reason)
 
@@ -141,11 +170,25 @@ def prune(
     if yes:
         removed = {decision.path for decision in decisions if decision.action is Action.REMOVE}
         doomed = {save.path: removal for save, removal in removals.items() if save.path in removed}
-        with deleting(found.folder.path, [path for r in doomed.values() for path in r.paths], MARKERS) as delete:
-            decisions = tuple(
-                _carry_out(found, decisions, stamps, witnesses, lambda path: doomed[path].carry_out(delete))
-            )
+        with _deleting(found, [path for removal in doomed.values() for path in removal.paths]) as delete:
+
+            def free(path: str) -> None:
+                slimmings[path].carry_out() if slim else doomed[path].carry_out(delete)
+
+            decisions = tuple(_carry_out(found, decisions, stamps, witnesses, free))
     return PruneReport(found.folder.path, decisions, found.others, yes, component)
+
+
+@contextmanager
+def _deleting(run: Run, paths: Sequence[str]) -> Iterator[Callable[[str], None]]:
+    """Gives a function that deletes a path by way of the hidden folder on its own node."""
+    places = [place.path for place in run.folder.places]
+    place_of = {path: next((own for own in places if os.path.dirname(path) == own), places[0]) for path in paths}
+    with ExitStack() as stack:
+        delete = {
+            own: stack.enter_context(deleting(own, [p for p in paths if place_of[p] == own], MARKERS)) for own in places
+        }
+        yield lambda path: delete[place_of.get(path, places[0])](path)
 
 
 def _permitted(report: SaveReport) -> SaveReport:
@@ -211,16 +254,20 @@ def _pointed_at(run: str) -> dict[str, str]:
 def _referenced(run: Run) -> dict[str, str]:
     """Returns the real paths that a pointer file leads to or into, or a link from elsewhere in the run."""
     top, reasons = real_path(run.folder.path), {}
-    for folder, folders, files in os.walk(top):
+    for folder, folders, files in (each for place in run.folder.places for each in os.walk(real_path(place.path))):
         for link in filter(os.path.islink, (os.path.join(folder, name) for name in (*folders, *files))):
             first_hop = os.path.normpath(os.path.join(folder, os.readlink(link)))
             for path in {*ancestry(first_hop), *ancestry(os.path.realpath(link))} - set(ancestry(link)):
                 reasons[path] = f"{os.path.relpath(link, top)} links to it"
-    return reasons | _pointed_at(top)
+    return reasons | {p: why for place in run.folder.places for p, why in _pointed_at(real_path(place.path)).items()}
+
+
+def _any_of(reasons: Mapping[str, str], save: RunEntry) -> str:
+    return next(filter(None, (reasons.get(real_path(path)) for path in (save.path, *save.parts))), "")
 
 
 def _reason_to_leave(save: RunEntry, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
-    if any(os.path.ismount(folder) for folder, _, _ in os.walk(save.path)):
+    if any(os.path.ismount(folder) for path in (save.path, *save.parts) for folder, _, _ in os.walk(path)):
         return "it holds a mount point"
     # What the job writes beside every save goes with it. What someone put into this one does not.
     if unusual := [relative for relative in stamp if (series_of(save.name), series_of(relative)) not in usual]:
@@ -237,21 +284,22 @@ def _carry_out(
 ) -> Iterator[Decision]:
     """Verifying can take hours, and the job goes on meanwhile, so each deletion looks again."""
     unseen = [decision.path for decision in decisions if decision.action is Action.KEEP]
+    entries = {save.path: save for save in run.saves}
     pointers: object = None
     pointed: Mapping[str, str] = {}
     for decision in decisions:
         path = decision.path
-        if decision.action is not Action.REMOVE:
+        if decision.action not in _FREEING:
             yield decision
             continue
         # All kept saves before the first deletion, and before each the one on whose word it is made.
         for other in dict.fromkeys([*unseen, witnesses[path]]):
-            if listed_stamp(RunEntry(other)) != stamps[other]:
+            if listed_stamp(entries[other]) != stamps[other]:
                 raise StorageError(f"{other} has changed since it was verified, so {path} and later saves are left")
         unseen = []
         if (now := [entry_at(run.folder.path_of(name)) for name in POINTER_FILES]) != pointers:
             pointers, pointed = now, _pointed_at(run.folder.path)
-        if listed_stamp(RunEntry(path)) != stamps[path]:
+        if listed_stamp(entries[path]) != stamps[path]:
             yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
         elif reason := pointed.get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)

@@ -15,8 +15,9 @@ from ckpttool.discovery.saves.documents import absent_files
 from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
 from ckpttool.formats.base import ReadOptions
+from ckpttool.operations.repair.parity import parity_files
 from ckpttool.storage.commit.staging import amend
-from ckpttool.storage.files import File, entry_at
+from ckpttool.storage.files import File, entry_at, folder_of
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Removal:
             amend(*self.note)
         for path in self.paths:
             # A file's seal goes first: left alone, it would raise a false alarm about the next file of that name.
-            if isinstance(entry_at(seal := seal_name(path)), File):
-                delete(seal)
+            if isinstance(seal := entry_at(seal_name(path)), File):
+                for file in (*parity_files(folder_of(seal), seal.name), seal):
+                    delete(file.path)
             delete(path)
 
 

@@ -93,6 +93,8 @@ class CheckOptions(TypedDict, total=False):
     resumable: bool
     seal: bool
     hash: str
+    parity: int | None
+    ranks_per_node: int | None
     component: str | None
     param_order: ParamOrder
     device: str
@@ -113,9 +115,11 @@ class Checking:
     workers: int | None = None
     progress: Progress | None = None
     component: str | None = None
+    parity: int | None = None
+    ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
-        check_seal_options(self.seal, self.quick, self.hash)
+        check_seal_options(self.seal, self.quick, self.hash, self.parity, self.ranks_per_node, self.component)
         read_options(False, self.param_order)
         Workers.within(None, self.workers, None, self.device)
 

@@ -103,7 +103,7 @@ class Watcher:
             return None
         if earlier is None and not settled:
             # The index shows whether it is complete, and sealing one that is not would do harm.
-            glance = examine(save, replace(self._checking, quick=True, seal=False))
+            glance = examine(save, replace(self._checking, quick=True, seal=False, parity=None, ranks_per_node=None))
             if glance.may_be_unfinished or not glance.parts >= self._parts:
                 seen.verdict = glance
                 return None

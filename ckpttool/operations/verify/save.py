@@ -21,7 +21,7 @@ from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import Identity, PathLike, identity
 from ckpttool.operations.verify.component_reports import ComponentResult, not_understood, results
-from ckpttool.operations.verify.sealing import check_seal_options, write_seal
+from ckpttool.operations.verify.sealing import check_seal_options, parity_findings, write_seal
 from ckpttool.storage.files import ensure_all_unchanged
 
 
@@ -46,6 +46,9 @@ class VerifyReport(Identity):
     """Files of a kind that cannot be checked, by their paths in the save."""
     skipped: tuple[str, ...] = ()
     """Folders in the save that hold no state, such as `.git`, and were not looked into."""
+    parity_written: tuple[str, ...] = ()
+    repairable: bool | None = None
+    """Whether `repair` can mend it without another copy. Only the command works that out, after a failure."""
 
     _derived = ("ok",)
 
@@ -63,6 +66,8 @@ def verify(
     resumable: bool = False,
     seal: bool = False,
     hash: str = XXH3,
+    parity: int | None = None,
+    ranks_per_node: int | None = None,
     component: str | None = None,
     previous: Sequence[PathLike] | None = None,
     parts: Parts = (),
@@ -74,10 +79,11 @@ def verify(
     """Checks a checkpoint. Damage is reported, not raised; `CkpttoolError` means that the check could not run.
 
     `quick` reads no tensor data. `resumable` also requires the step, the scheduler and the optimizer's state.
-    `seal` writes a manifest of `hash` digests after a clean pass. `parts` are other nodes' folders of it.
+    `seal` writes a manifest of `hash` digests after a clean pass, and `parity` erasure codes for the loss of so many
+    files. `parts` are other nodes' folders of it.
     `previous` are the saves before it, the nearest first; by default, those that lie beside it.
     """
-    check_seal_options(seal, quick, hash)
+    wanted = check_seal_options(seal, quick, hash, parity, ranks_per_node, component)
     with (team := CURRENT.get()).together():
         try:
             located = locate(path, parts, team)
@@ -89,11 +95,15 @@ def verify(
         judged = judge_index(save, resumable) if quick else judge_whole(save, resumable, hash if seal else None, pool)
         earlier = _against_earlier(save, previous, not (quick or judged.has_failed), pool)
         ensure_all_unchanged(save.read_files)
-        report = _report(save, [Verdict(Check.FILES, earlier), *judged.verdicts])
+        of_parity = [] if quick or wanted else parity_findings(save, pool)
+        report = _report(save, [Verdict(Check.FILES, [*earlier, *of_parity]), *judged.verdicts])
         if not report.ok:  # damage is an answer, even where something else is not understood
             return report
         save.require_readable()
-        return replace(report, seal_written=write_seal(save, component, hash, judged, pool)) if seal else report
+        if not seal:
+            return report
+        sealed, coded = write_seal(save, component, hash, judged, wanted, pool)
+        return replace(report, seal_written=sealed, parity_written=coded)
 
 
 def _against_earlier(save: Save, previous: Sequence[PathLike] | None, read_data: bool, pool: Workers) -> list[Finding]:

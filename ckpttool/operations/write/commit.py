@@ -21,12 +21,13 @@ from ckpttool.engine.distributed.team import deal
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import digests_of, write_files
 from ckpttool.formats.plan import Plan
+from ckpttool.operations.repair.parity import parity_files
 from ckpttool.operations.verify.sealing import sealed_file
 from ckpttool.operations.write.guard import Guard
 from ckpttool.storage.commit.journal import Job, Receipt
 from ckpttool.storage.commit.sinks import Staging
 from ckpttool.storage.commit.staging import attached, staged
-from ckpttool.storage.files import File, entry_at
+from ckpttool.storage.files import File, entry_at, folder_of
 from ckpttool.storage.urls import is_url, joined, real_path
 
 _MOST_ABREAST = 16
@@ -36,7 +37,7 @@ def job_of(plan: Plan, read: Sequence[Source], options: object, destination: str
     files = [(real_path(file.path), file.size, isinstance(file, File) and file.stamp) for file in read]
     identity = digest(sorted(files, key=str), options, [(file.path, file.size) for file in plan.files])
     held = _held(plan, in_place=True)
-    seal = [] if _is_one_file(plan) else [posixpath.join(plan.home, SEAL)]
+    seal = [] if is_one_file(plan) else [posixpath.join(plan.home, SEAL)]
     return Job(identity, [*(file.path for file in plan.files if file.path not in held), *seal, *held])
 
 
@@ -73,12 +74,12 @@ def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Wor
                 receipts |= write([marker])
             all_kept = set(team.pooled("kept files", kept))
         staging.finished = {path: receipt for path, receipt in receipts.items() if path and path not in held}
-        if team.leads and not _is_one_file(plan):
+        if team.leads and not is_one_file(plan):
             write([_seal(plan, receipts)])
         elif team.leads:  # a seal of the file that is replaced would raise a false alarm
             for folder, name in map(os.path.split, {joined(destination), real_path(destination)}):
                 if isinstance(stale := entry_at(os.path.join(folder, seal_name(name))), File):
-                    staging.superseded.append(stale.path)
+                    staging.superseded += (file.path for file in (*parity_files(folder_of(stale), stale.name), stale))
     return tuple(file.path for file in plan.files if file.path in all_kept)
 
 
@@ -108,7 +109,7 @@ def _held(plan: Plan, in_place: bool) -> list[str]:
     return [plan.keystone, *markers] if plan.keystone and in_place else markers
 
 
-def _is_one_file(plan: Plan) -> bool:
+def is_one_file(plan: Plan) -> bool:
     return [file.path for file in plan.files] == [""]
 
 

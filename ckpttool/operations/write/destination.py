@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ckpttool.containers.seal import SEAL
+from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import StorageError, UsageError
+from ckpttool.core.output_files import OutputFile
 from ckpttool.discovery.locate import Located
 from ckpttool.discovery.runs.listing import saves_in
 from ckpttool.discovery.saves.placeholders import unread_placeholders
+from ckpttool.engine.distributed.nodes import wait_for
 from ckpttool.engine.distributed.team import bytes_by_rank
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.plan import Plan, Request
+from ckpttool.operations.repair.parity import Parity, protect
 from ckpttool.operations.results import Identity, identity
-from ckpttool.operations.write.commit import carry_out, job_of, owners_of
+from ckpttool.operations.verify.save import verify
+from ckpttool.operations.write.commit import carry_out, is_one_file, job_of, owners_of
 from ckpttool.operations.write.options import WriteOptions, shaping_options
 from ckpttool.operations.write.report import WriteReport, WrittenFile
 from ckpttool.operations.write.source import Source
-from ckpttool.storage.commit.staging import ensure_vacant, free_space
-from ckpttool.storage.files import ancestry
-from ckpttool.storage.urls import is_url, real_path
+from ckpttool.storage.commit.staging import amend, ensure_vacant, free_space
+from ckpttool.storage.files import ancestry, folder_at
+from ckpttool.storage.urls import is_url, joined, real_path
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,11 @@ class Destination:
     source: Source
     options: WriteOptions
     workers: Workers
+    notes: Mapping[str, str]
+    """Text files of ours, by name. They go into the save's folder, or beside a single file."""
 
     def __post_init__(self) -> None:
+        self._parity()
         for save, checkpoint in self.source.inputs:
             _ensure_apart(save.located, checkpoint, self.path)
         if self.workers.team.leads:
@@ -43,6 +53,9 @@ class Destination:
         """An interrupted write goes on where it stopped, if its `command`, options and source were the same."""
         source, team, path = self.source, self.workers.team, self.path
         force, dry_run = self.options.get("force", False), self.options.get("dry_run", False)
+        if not is_one_file(plan):
+            added = (OutputFile.text(posixpath.join(plan.home, name), text) for name, text in self.notes.items())
+            plan = replace(plan, files=[*added, *plan.files])
         sizes, kept = [file.size for file in plan.files], tuple[str, ...]()
         room = free_space(path) if team.leads else None
         replaces = saves_in(path) if force and team.leads else ()
@@ -52,6 +65,8 @@ class Destination:
             read = [file for each in source.inputs for file in each.checkpoint.files]
             job = job_of(plan, read, (command, shaping_options(self.options)), path)
             kept = carry_out(plan, path, job, source.guard, self.workers, force)
+            for name, text in self.notes.items() if is_one_file(plan) and team.leads else ():
+                amend(f"{path}.{name}", text.encode())
         names = {os.path.basename(file.path) for file in plan.files}
         copied = (file for name, file in request.tokenizer_files.items() if os.path.basename(name) in names)
         return WriteReport(
@@ -71,7 +86,23 @@ class Destination:
             bytes_by_rank=bytes_by_rank(sizes, owners_of(plan, path, team.size), team.size),
             kept_files=kept,
             replaces=replaces,
+            salvage=source.salvage,
+            parity_written=() if dry_run else self._protect(plan),
         )
+
+    def _parity(self) -> Parity | None:
+        return Parity.of(self.options.get("parity"), self.options.get("ranks_per_node"))
+
+    def _protect(self, plan: Plan) -> tuple[str, ...]:
+        """Adds parity to output that is whole. One file is sealed for it first, as a folder already is."""
+        if not (parity := self._parity()):
+            return ()
+        self.workers.team.exchange("the commit", None)
+        if is_one_file(plan):
+            return verify(self.path, seal=True, parity=parity.shares, previous=()).parity_written
+        wait_for(joined(self.path, plan.home, SEAL))
+        home = folder_at(joined(self.path, plan.home))
+        return tuple(protect(home, SEAL, read_bytes(home.require(SEAL)), parity, self.workers))
 
 
 def _ensure_apart(located: Located, source: Checkpoint, destination: str) -> None:

@@ -45,9 +45,9 @@ class Guard:
         self._further: list[Guard] = []
         raise_failures(seals.findings)
 
-    def also(self, seals: SealCheck, source: Checkpoint, whole: bool) -> Checkpoint:
+    def also(self, seals: SealCheck, source: Checkpoint, whole: bool, heed_masters: bool = False) -> Checkpoint:
         """Watches a further source, which is read through the same gatherer. Returns its `checkpoint`."""
-        self._further.append(Guard(seals, source, self._workers, whole, whole, self.gatherer))
+        self._further.append(Guard(seals, source, self._workers, whole, whole or heed_masters, self.gatherer))
         return self._further[-1].checkpoint
 
     @property

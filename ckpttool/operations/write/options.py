@@ -20,7 +20,7 @@ from ckpttool.operations.opening import read_sound
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.losses import allowed_losses
 
-_NOT_IN_THE_OUTPUT = ("dry_run", "force", "max_memory", "device", "workers", "progress")
+_NOT_IN_THE_OUTPUT = ("dry_run", "force", "parity", "ranks_per_node", "max_memory", "device", "workers", "progress")
 
 
 class WriteOptions(TypedDict, total=False):
@@ -42,6 +42,8 @@ class WriteOptions(TypedDict, total=False):
     allow_loss: str | Iterable[str]
     dry_run: bool
     force: bool
+    parity: int | None
+    ranks_per_node: int | None
     max_memory: int | None
     device: str
     workers: int | None
@@ -55,14 +57,16 @@ class Conversion:
     to: str
     dtype: object
     weights_only: bool
-    base: str | None
-    quantise_like: str | None
+    base: str | None = None
+    quantise_like: str | None = None
+    frozen_from: str | None = None
+    salvage: bool = False
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
         weights_only = self.weights_only or self.base is not None
         request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
-        return TARGETS[to].settle(replace(request, weights_only=weights_only))
+        return TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
 
 
 def workers_for(options: WriteOptions, team: Team, paths: Sequence[PathLike]) -> Workers:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from typing_extensions import Unpack
 
 from ckpttool.core.errors import UsageError, unless_malformed
+from ckpttool.core.tensors import Kind
 from ckpttool.engine.distributed.team import CURRENT
+from ckpttool.engine.workers import Workers
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of
 from ckpttool.operations.opening import closing_files
@@ -18,12 +20,13 @@ from ckpttool.operations.write.destination import Destination
 from ckpttool.operations.write.losses import outcomes_of, require_consent
 from ckpttool.operations.write.options import Conversion, WriteOptions, request_of, workers_for
 from ckpttool.operations.write.report import WriteReport
-from ckpttool.operations.write.source import Source, heeds_masters, open_source
+from ckpttool.operations.write.source import Source, heeds_masters, open_source, with_further
 from ckpttool.operations.write.whole_save import plan_save
 from ckpttool.storage.urls import plain_path
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import CastWeights
 from ckpttool.transforms.dequantise import Dequantise
+from ckpttool.transforms.fill_frozen import WITH_MERGE, FillFrozen
 from ckpttool.transforms.merge_lora import MergeLora
 from ckpttool.transforms.weights_only import WeightsOnly
 
@@ -45,19 +48,23 @@ def convert(
     merge_lora: bool = False,
     base: PathLike | None = None,
     quantise_like: PathLike | None = None,
+    salvage: bool = False,
     component: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteReport:
     """Writes a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only.
 
-    `merge_lora` folds the source's adapter into the model at `base`. `quantise_like` names an FP8 or MXFP4 model, in
-    whose scheme the weights are stored.
+    `base` is the model that the job started from. `merge_lora` folds the source's adapter into it, and otherwise it
+    gives the frozen weights that the save left out. `quantise_like` names an FP8 or MXFP4 model, in whose scheme the
+    weights are stored. `salvage` writes what is whole in a damaged source, and reports the rest as lost.
     """
-    if merge_lora != (base is not None):
-        raise UsageError("--merge-lora and --base PATH go together: PATH is the model that the adapter was trained on")
-    conversion = Conversion(
-        to, dtype, weights_only, *(None if p is None else os.fspath(p) for p in (base, quantise_like))
-    )
+    if merge_lora and base is None:
+        raise UsageError(WITH_MERGE)
+    if merge_lora and salvage:
+        raise UsageError("--salvage may leave out a part of an adapter; salvage it --to peft first, and merge that")
+    base, scheme = (None if path is None else os.fspath(path) for path in (base, quantise_like))
+    merged, frozen = (base, None) if merge_lora else (None, base)
+    conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage)
     return _write(source, plain_path(destination), component, conversion, options)
 
 
@@ -68,27 +75,48 @@ def _write(
     with (team := CURRENT.get()).together():
         # Find and read.
         request = request_of(options, conversion)
-        workers = workers_for(options, team, [path, out, *filter(None, [request.base, request.quantise_like])])
-        source = open_source(path, component, request, options, workers)
-        destination = Destination(out, source, options, workers)
+        further = filter(None, [request.base, request.frozen_from, request.quantise_like])
+        workers = workers_for(options, team, [path, out, *further])
+        if conversion and conversion.salvage:
+            from ckpttool.operations.salvage.source import salvage_source
 
-        # Transform.
-        checkpoint, excused = source.guard.checkpoint, request.leaves_out
-        for transform in list(_transforms(source, request)):
-            checkpoint, request, excused = transform(checkpoint), transform.answered(request), excused | transform.loses
+            source, request = salvage_source(path, component, request, options, workers)
+        else:
+            source = open_source(path, component, request, options, workers)
+        source = with_further(source, request, workers)
+        return transform_and_write(source, (), out, request, options, workers, (component, conversion))
 
-        # Lay out.
-        with unless_malformed(f"a setting of {source.save.located.path} has a value that cannot be carried over"):
-            if source.is_reshard:
-                plan = plan_save(source, checkpoint, request, options.get("like"))
-            else:
-                request = source.completed(request, options.get("config"), checkpoint)
-                plan = source.target.lay_out(checkpoint, source.origin(checkpoint), request)
-        outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan)
-        require_consent(outcomes, source.whole, request, excused)
 
-        # Write.
-        return destination.write(replace(plan, outcomes=outcomes), checkpoint, request, (component, conversion))
+def transform_and_write(
+    source: Source,
+    first: Iterable[Transform],
+    out: str,
+    request: Request,
+    options: WriteOptions,
+    workers: Workers,
+    command: object,
+    notes: Mapping[str, str] | None = None,
+) -> WriteReport:
+    """`first` are transforms to apply before those that the request asks for, and `notes` text files to add."""
+    destination = Destination(out, source, options, workers, notes or {})
+
+    # Transform.
+    checkpoint, excused = source.guard.checkpoint, request.leaves_out
+    for transform in [*first, *_transforms(source, request)]:
+        checkpoint, request, excused = transform(checkpoint), transform.answered(request), excused | transform.loses
+
+    # Lay out.
+    with unless_malformed(f"a setting of {source.save.located.path} has a value that cannot be carried over"):
+        if source.is_reshard:
+            plan = plan_save(source, checkpoint, request, options.get("like"))
+        else:
+            request = source.completed(request, options.get("config"), checkpoint)
+            plan = source.target.lay_out(checkpoint, source.origin(checkpoint), request)
+    outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan)
+    require_consent(outcomes, source.whole, request, excused)
+
+    # Write.
+    return destination.write(replace(plan, outcomes={**outcomes, **source.outcomes}), checkpoint, request, command)
 
 
 def _transforms(source: Source, request: Request) -> Iterator[Transform]:
@@ -96,6 +124,10 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
     stored = source.guard.checkpoint
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
+    if source.frozen:
+        lost = {own.name for own in source.salvage.lost} if source.salvage else set()
+        frozen = {key for key, tensor in source.save.main.checkpoint.tensors.items() if tensor.kind is Kind.FROZEN}
+        yield FillFrozen(source.frozen.checkpoint, request, frozenset(lost - frozen))
     if source.base:
         yield MergeLora(source.base.checkpoint, source.save.main.head.located.place, request)
     elif (request.dtype or request.quantise_like) and not source.is_reshard and format_of(stored).is_quantised(stored):

@@ -19,6 +19,30 @@ class WrittenFile:
 
 
 @dataclass(frozen=True)
+class AveragedSave:
+    path: str
+    step: int | None
+    weight: float
+
+
+@dataclass(frozen=True)
+class Lost:
+    name: str
+    """A tensor's key, the name of a component that cannot be read, or "optimizer"."""
+    cause: str
+
+
+@dataclass(frozen=True)
+class Salvage:
+    damage: tuple[Finding, ...]
+    lost: tuple[Lost, ...]
+    from_masters: tuple[str, ...]
+    """The keys of the weights that were rounded from their masters."""
+    repaired: tuple[str, ...]
+    """The files that were read as `repair` would mend them. They stay as they are."""
+
+
+@dataclass(frozen=True)
 class WriteReport(Result):
     source: Identity
     destination: str
@@ -39,3 +63,6 @@ class WriteReport(Result):
     """Those that an interrupted run of the same command had finished."""
     replaces: tuple[str, ...] = ()
     """With `force`: the saves in the destination, which go."""
+    parity_written: tuple[str, ...] = ()
+    averaged: tuple[AveragedSave, ...] = ()
+    salvage: Salvage | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ckpttool.checks.saves.seal import SealCheck
@@ -19,7 +19,7 @@ from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.base import Format, Origin, ReadOptions
 from ckpttool.formats.common.tokenizers import tokenizer_files
-from ckpttool.formats.plan import Request
+from ckpttool.formats.plan import Outcome, Request
 from ckpttool.formats.registry import TARGETS, origin_of
 from ckpttool.mapping.lora import has_lora
 from ckpttool.operations.given_files import read_options
@@ -27,6 +27,7 @@ from ckpttool.operations.opening import open_save
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.options import WriteOptions
+from ckpttool.operations.write.report import Salvage
 from ckpttool.storage.files import File, Folder, entry_at, folder_of
 from ckpttool.transforms.dequantise import unquantised
 
@@ -53,10 +54,17 @@ class Source:
     base: Input | None = None
     scheme: Input | None = None
     """The model of `--quantise-like`."""
+    others: tuple[Input, ...] = ()
+    """Further saves that a transform reads."""
+    frozen: Input | None = None
+    """The model from which frozen weights are filled in."""
+    salvage: Salvage | None = None
+    outcomes: Mapping[Part, Outcome] = field(default_factory=dict)
+    """Those that are settled whatever is written."""
 
     @property
     def inputs(self) -> list[Input]:
-        return [Input(self.save, self.whole), *filter(None, [self.base, self.scheme])]
+        return [*self.others, Input(self.save, self.whole), *filter(None, [self.base, self.scheme, self.frozen])]
 
     def origin(self, checkpoint: Checkpoint) -> Origin:
         """Says where the transformed checkpoint's names and settings come from. After a merge that is the base."""
@@ -87,8 +95,8 @@ def open_source(
             f"{located.path} is a {head.located.format.title} export and has no topology; use convert --to"
         )
     target = named or head.located.format
-    is_own = target is head.located.format and not request.base and target.keeps_layout(save.main.checkpoint, request)
-    is_reshard = named is None or is_own
+    is_own = target is head.located.format and not (request.base or request.frozen_from)
+    is_reshard = named is None or (is_own and target.keeps_layout(save.main.checkpoint, request))
     takes_all = is_reshard and not request.weights_only
     whole = save.as_one(save.models[1:]) if takes_all else _models_for(target, save, request)
 
@@ -98,11 +106,16 @@ def open_source(
     own_files = set(save.files.values()) - {file for component in others for file in component.files}
     guard = Guard(seals.only(own_files), own, workers, not request.weights_only, heeds_masters(request))
     guarded = {c: guard.also(seals.only(c.files), c.checkpoint, whole=True) for c in others if c.checkpoint}
-    base = _further("--base", request.base, guard, workers)
+    return Source(save, target, is_reshard, takes_all, whole, guard, guarded)
+
+
+def with_further(source: Source, request: Request, workers: Workers) -> Source:
+    """Opens the other models that the request names."""
+    named = {"--base": request.base or request.frozen_from, "--quantise-like": request.quantise_like}
+    base, scheme = (_further(option, path, source.guard, workers) for option, path in named.items())
     if base and has_lora(base.checkpoint.role(Role.MODEL)):
         raise UsageError(f"--base {base.save.located.path} holds an adapter itself; give the plain model")
-    scheme = _further("--quantise-like", request.quantise_like, guard, workers)
-    return Source(save, target, is_reshard, takes_all, whole, guard, guarded, base, scheme)
+    return replace(source, base=base, scheme=scheme) if request.base else replace(source, frozen=base, scheme=scheme)
 
 
 def heeds_masters(request: Request) -> bool:

@@ -114,6 +114,12 @@ def take_rights(folder: str, old: os.stat_result) -> None:
         os.chmod(folder, stat.S_IMODE(old.st_mode) | stat.S_IRWXU)  # a folder is renamed only with the right to write
 
 
+def take_mode_and_time(path: str, like: os.stat_result, modified_ns: int) -> None:
+    with suppress(PermissionError):  # a file system without modes
+        os.chmod(path, stat.S_IMODE(like.st_mode) & 0o666)
+        os.utime(path, ns=(modified_ns, modified_ns))
+
+
 def sync_folder(path: str) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)

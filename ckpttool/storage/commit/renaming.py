@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -92,3 +93,10 @@ def settle_replaced(target: str, claim: Claim) -> None:
             claim.dispose_of(replaced)
         else:
             disk.rename(replaced, target)
+
+
+def being_replaced(folder: str) -> list[str]:
+    """Lists the paths in a folder that have existed, and whose replacement is under way or was stopped."""
+    names = os.listdir(folder)
+    hidden = filter(None, (re.fullmatch(r"\.(.+)\.ckpttool-(partial|replaced)", name) for name in names))
+    return sorted({os.path.join(folder, own[1]) for own in hidden if own[2] == "replaced" or own[1] in names})

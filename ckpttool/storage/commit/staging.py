@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 
 from ckpttool.core.errors import UsageError
 from ckpttool.storage.backends import disk
-from ckpttool.storage.commit.claims import Claim, renames_folders
+from ckpttool.storage.commit.claims import Claim, claimed, renames_folders
 from ckpttool.storage.commit.disk_staging import DiskStaging, check_target, staged_on_disk
 from ckpttool.storage.commit.journal import Job
 from ckpttool.storage.commit.mount_staging import CLAIM, MountStaging, amend_in_place, holds_unfinished_work
 from ckpttool.storage.commit.object_staging import ObjectStaging
-from ckpttool.storage.commit.renaming import work_folder
+from ckpttool.storage.commit.renaming import has_leftovers, settle_replaced, work_folder
 from ckpttool.storage.commit.sinks import Staging
 from ckpttool.storage.files import File, ancestry, ensure_all_unchanged, file_system, storage_errors
 from ckpttool.storage.mounts import is_bucket
@@ -67,6 +67,18 @@ def staged(destination: str, force: bool = False, job: Job = _ONE_FILE) -> Itera
                 transaction = staged_on_disk(target, destination, force, job)
         with transaction as staging:
             yield staging
+
+
+def replacing(path: str) -> AbstractContextManager[Staging]:
+    """Stages one file in place of any that is there. An object store does that in one step too."""
+    return ObjectStaging(path).transaction(_ONE_FILE) if is_url(path) else staged(path, force=True)
+
+
+def tidy(path: str) -> None:
+    """Finishes or undoes a replacement that a kill has stopped, and removes its work."""
+    if not is_url(path) and has_leftovers(target := os.path.realpath(path)):
+        with claimed(work_folder(target), path) as claim, storage_errors("write", path):
+            settle_replaced(target, claim)
 
 
 def attached(destination: str, job: Job, claim: str) -> AbstractContextManager[Staging]:

@@ -22,6 +22,8 @@ from ckpttool.core.tensors import Role, Tensor
 from ckpttool.training.optimizers.registry import bounds_of
 from ckpttool.training.optimizers.table import Bounds
 
+UNBOUNDED = "no plain Adam moments with their betas"
+EVERYWHERE = "the bound fails all over, so this is another optimizer than Adam, or its betas were changed"
 _CORRECTED_STEPS = np.arange(1, 10_000)
 
 
@@ -36,11 +38,14 @@ def underflow(dtype: DType) -> float:
 
 
 @dataclass(frozen=True)
-class Betas:
+class Decays:
     """The decay rates of the two moments. In each method, `dtype` is rounded to twice in each update."""
 
     first: float
     second: float
+
+    def __str__(self) -> str:
+        return f"betas ({self.first:g}, {self.second:g})"
 
     def ratio(self, dtype: DType) -> float:
         """Returns the C of |m| <= C sqrt(v). It is infinite where m outlasts sqrt(v)."""
@@ -84,12 +89,12 @@ class Trained:
         return self.slots.get(self.bounds.square)
 
     @property
-    def betas(self) -> Betas | None:
+    def decays(self) -> Decays | None:
         betas = self.state.settings.get("betas")
         numbers = (
             [beta for beta in betas[:2] if isinstance(beta, int | float)] if isinstance(betas, tuple | list) else []
         )
-        return Betas(*numbers) if len(numbers) == 2 and 0 <= numbers[0] < 1 and 0 < numbers[1] < 1 else None
+        return Decays(*numbers) if len(numbers) == 2 and 0 <= numbers[0] < 1 and 0 < numbers[1] < 1 else None
 
     def setting(self, name: str) -> float | None:
         value = self.state.settings.get(name)

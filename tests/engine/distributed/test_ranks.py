@@ -21,6 +21,7 @@ ZERO = case("deepspeed/zero2_bf16_dp2")
 AS_RANK = str(Path(__file__).with_name("as_rank.py"))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 HANG = 300
+PARITY = ["--dp", 40, "--parity", 2, "--ranks-per-node", 1]
 WRITES = {
     "dcp/zstd-dp2": ["reshard", "--dp", "5"],
     "deepspeed/zero3_bf16_dp3": ["reshard", "--dp", "4", "--zero-stage", "2"],
@@ -71,6 +72,7 @@ def ran(tmp_path_factory):
     job("prepare again", "prepare", top / "crashed/checkpoint", "work", "--dp", 5)
     job("prepare as it is", "prepare", top / "crashed/checkpoint", "work")
     job("prepare flipped", "prepare", top / "flipped/checkpoint", "work", "--dp", 5)
+    job("parity", "reshard", case("dcp/fsdp2-dp3").checkpoint, "with parity", *PARITY)
     job("child", "verify", ZERO.checkpoint, child=True)
 
     nodes = on_nodes(ZERO.checkpoint, top / "nodes")
@@ -123,6 +125,14 @@ def test_damage_on_any_rank_is_reported_by_rank_0_and_stops_a_write(name, ran):
         code, report = outcome(results[f"{job} {name}"])
         assert (code, [f["code"] for f in report["findings"]]) == (1, [f["code"] for f in alone["findings"]])
     assert os.listdir(top / name) == ["checkpoint"]
+
+
+@pytest.mark.slow
+def test_ranks_share_the_groups_of_parity(ran, run, tmp_path):
+    (results, top), alone = ran, tmp_path / "out"
+    assert run("reshard", case("dcp/fsdp2-dp3").checkpoint, alone, *PARITY).exit_code == 0
+    code, report = outcome(results["parity"])
+    assert (code, len(report["parity_written"]), snapshot(top / "with parity")) == (0, 6, snapshot(alone))
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_a_result_is_reused_only_for_that_very_save_and_those_options(tmp_path):
 @pytest.mark.parametrize("is_silent", [False, True])
 def test_a_damaged_result_is_made_again(is_silent, tmp_path, monkeypatch):
     if is_silent:  # a disk that rots leaves the files' times alone
-        monkeypatch.setattr("ckpttool.operations.runs.prepare._state_of", lambda save: "")
+        monkeypatch.setattr("ckpttool.operations.runs.prepare.state_of", lambda save: "")
     path = ckpttool.prepare(case(ZERO).checkpoint, tmp_path, dp=3).path
     spot = damage.spots(path, "exp_avg")[0]
     damage.flip(spot.path, spot.offset)

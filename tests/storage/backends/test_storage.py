@@ -168,7 +168,7 @@ def test_a_rerun_keeps_the_finished_files(storage, tmp_path, monkeypatch):
 def test_a_rerun_of_something_else_starts_afresh(change, storage, tmp_path, monkeypatch):
     interrupt(monkeypatch, root := ZERO.copy(tmp_path), out := f"{storage.root}/out", after=4, dp=5)
     if change == "source":
-        damage.save_instead(damage.spots(root, "exp_avg")[0], lambda value: value + 1)
+        damage.save_instead(damage.spots(root, "exp_avg")[0], lambda value: value / 2)
     dp = 3 if change == "options" else 5
     assert ckpttool.reshard(root, out, dp=dp).kept_files == ()
     ckpttool.reshard(root, tmp_path / "out", dp=dp)
@@ -181,7 +181,7 @@ def test_a_rerun_trusts_neither_the_source_s_times_nor_a_touched_file(storage, t
     replace_file(f"{storage.root}/{finished[-1]}", b"meddled with")
     spot = damage.spots(root, "exp_avg")[0]
     before = spot.path.stat()
-    damage.save_instead(spot, lambda value: value + 1)
+    damage.save_instead(spot, lambda value: value / 2)
     os.utime(spot.path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert len(ckpttool.reshard(root, out, dp=5).kept_files) in (2, 3)
     ckpttool.reshard(root, tmp_path / "out", dp=5)

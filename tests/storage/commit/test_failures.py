@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pytest
+import torch
 
 import ckpttool
 from ckpttool.storage.backends import disk
@@ -78,6 +79,30 @@ def prune_files(root):
     return Command(["prune", root, "--keep", 1, "--yes"], changes, in_one_step=False)
 
 
+def repair(root):
+    """One file is lost and another is cut."""
+    ckpttool.convert(tiny_model(root / "model", 10), root / "save", "dcp", dp=2, weights_only=True, parity=2)
+    (root / "save/__0_0.distcp").unlink()
+    os.truncate(root / "save/__1_0.distcp", 100)
+    return Command(["repair", root / "save", "--yes"], ("save/__0_0.distcp", "save/__1_0.distcp"), in_one_step=False)
+
+
+def add_parity(root):
+    ckpttool.verify(tiny_model(root / "model.safetensors"), seal=True)
+    changes = ("model.safetensors.ckpttool-parity-0-0.ckpttool-parity",)
+    return Command(["verify", root / "model.safetensors", "--seal", "--parity", 1], changes, in_one_step=False)
+
+
+def slim(root):
+    for step in (1, 2):
+        weight = torch.nn.Parameter(torch.full((6, 100), float(step)))
+        weight.grad = torch.ones_like(weight)
+        (optimizer := torch.optim.AdamW([weight])).step()
+        (folder := root / f"run/step_{step}").mkdir(parents=True)
+        torch.save({"model": {"proj.weight": weight}, "optimizer": optimizer.state_dict()}, folder / "state.pt")
+    return Command(["prune", root / "run", "--keep", 1, "--slim", "--yes"], ("run/step_1",), in_one_step=False)
+
+
 class Trials:
     def __init__(self, make, exchanges, scratch, run):
         self.root, self._spare, self._exchanges, self._run = scratch / "root", scratch / "spare", exchanges, run
@@ -114,7 +139,7 @@ class Trials:
         where = f"{where}: {said}"
         left = tree(self.root)
         assert status in (0, 2, KILLED), where
-        assert "unexpected" not in said and "damaged" not in said.lower(), where
+        assert "unexpected" not in said and ("damaged" not in said.lower() or self.command.words[0] == "repair"), where
         now, old, new = map(self._by_unit, (visible(left), self.old, self.new))
         assert now.pop(None) == old[None], where
         for unit, content in now.items():
@@ -146,6 +171,7 @@ class Trials:
 
 EVERY = [(make, True) for make in (reshard, force_folder, force_file, seal, pointer, two_pointers)]
 EVERY += [(prune_folders, True), (prune_files, True), (force_folder, False), (force_file, False), (pointer, False)]
+EVERY += [(repair, True), (add_parity, True), (slim, True), (slim, False)]
 
 
 @pytest.fixture(params=EVERY, ids=lambda param: param[0].__name__ + "-without-exchange" * (not param[1]))
@@ -224,7 +250,8 @@ def test_all_is_synced_before_the_rename_and_the_parent_after_it(trials):
             moved.discard(path)
         elif call.name in ("rename", "exchange") and (shown := list(visible(dict.fromkeys(call.paths)))):
             if shown == [call.paths[1]]:
-                assert not [p for p in unsynced if f"{p}/".startswith(f"{path}/")], call
+                inside = (p.removeprefix(path) for p in unsynced if f"{p}/".startswith(f"{path}/"))
+                assert not visible(dict.fromkeys(inside)), call  # a write within the output has removed its own work
             moved.add(os.path.dirname(shown[0]))
             steps += 1
         elif call.name in ("unlink", "rmdir") and "/journal/" not in path:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,20 +27,25 @@ from ckpttool.core.checkpoint import Container
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.engine.fetch import fetch, same_bits
+from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.data_files import check_data_files, index_files, newer_than_index, rank_count
 from ckpttool.formats.common.dcp_store.index import ChunkedTensor, Item, read_index
 from ckpttool.formats.state_dict.flatten import KeyPath
-from ckpttool.storage.files import Folder
+from ckpttool.storage.files import File, Folder
 
 _ZSTD = "stream.zstd/1"
+_OF_AN_OPTIMIZER = re.compile(r"^(\w+\.)?optim(izers?)?[._]")
 
 
 class Store:
-    """Raises `DamagedError` if the index is broken, or a file that it names is missing or short."""
+    """Raises `DamagedError` if the index is broken, or a file that it names is missing or short.
+
+    A salvage goes on. Its tensors then raise when they are read, and values that are lost are left out.
+    """
 
     @collector_paused()
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, options: ReadOptions | None = None) -> None:
         self.folder = folder
         index_sources = index_files(folder)
         indexes = [read_index(file) for file in index_sources]
@@ -51,7 +57,8 @@ class Store:
                 self._entries.setdefault(key, []).append(entry)
 
         self._files, self.findings, self._only_zips = check_data_files(folder, self._items(self._entries))
-        if any(finding.failed for finding in self.findings):
+        is_salvage = options is not None and options.salvage
+        if any(finding.failed for finding in self.findings) and not is_salvage:
             raise DamagedError(*self.findings)
         if index_sources[0].name == INDEX:
             self.findings += newer_than_index(index_sources[0], self._files)
@@ -70,6 +77,8 @@ class Store:
         self._opened: dict[Item, TorchFile] = {}
         self._templates = ChunkTemplates()
         self._images: dict[str, Safetensors] = {}
+        if options and is_salvage:
+            self._leave_out(self._lost_values(), options.optimizer)
         self.keys = list(self._entries)
         self.value_keys = [key for key in self.keys if key not in self.arrays]
 
@@ -79,7 +88,7 @@ class Store:
 
     def copies(self, key: str) -> dict[str, Any]:
         """Returns a value as each rank that stored it has it, by the path of its file."""
-        return {self._files[item.file].path: self._open(key, item).value for item in self._value_items(key)}
+        return {self._file(item).path: self._open(key, item).value for item in self._value_items(key)}
 
     def differs_by_rank(self, key: str) -> bool:
         """Says whether ranks that saved without collectives stored different things under one key."""
@@ -103,6 +112,25 @@ class Store:
     @property
     def value_containers(self) -> list[Container]:
         return [partial(self._records, key) for key in self.value_keys]
+
+    def _lost_values(self) -> list[str]:
+        """Returns the keys that readers open as they go, and that cannot be opened: objects, and counters."""
+        lost = []
+        for key in (key for key in self._entries if key not in self.arrays or not self.arrays[key].shape):
+            try:
+                fetch(self.arrays[key]) if key in self.arrays else self.copies(key)
+            except DamagedError as error:
+                self.findings.append(replace(error.findings[0], code=Code.TENSOR_MISSING, tensors=(key,)))
+                lost.append(key)
+        return lost
+
+    def _leave_out(self, lost: Sequence[str], keeps_optimizer: bool) -> None:
+        for key in {*lost, *(() if keeps_optimizer else filter(_OF_AN_OPTIMIZER.search, self._entries))}:
+            for by_key in (self._entries, self.arrays, self.tensors, self.replicas):
+                by_key.pop(key, None)
+
+    def _file(self, item: Item) -> File:
+        return self._files.get(item.file) or self.folder.require(item.file)
 
     def _items(self, keys: Iterable[str]) -> Iterator[tuple[str, Item]]:
         for key in keys:
@@ -146,20 +174,20 @@ class Store:
         found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item).value
         dtype = self.tensors[key].dtype
         if is_tensor_object(found):
-            raise UnsupportedError(f"{self._files[item.file].path} holds {key} as a kind of tensor that is not read")
+            raise UnsupportedError(f"{self._file(item).path} holds {key} as a kind of tensor that is not read")
         if not isinstance(found, Array) or (found.dtype, found.shape) != (dtype, box.shape):
             held = f"{found.dtype} {list(found.shape)}" if isinstance(found, Array) else "no such tensor"
             message = f"holds {held} where the index expects {dtype} {list(box.shape)}"
-            raise damaged(Code.LAYOUT_MISMATCH, message, self._files[item.file].path, key)
+            raise damaged(Code.LAYOUT_MISMATCH, message, self._file(item).path, key)
         return found
 
     def _in_image(self, item: Item) -> bool:
         is_zip = item.file in self._only_zips or item in self._opened or item.transforms
-        return not is_zip and is_safetensors(self._files[item.file], item.offset)
+        return not is_zip and is_safetensors(self._file(item), item.offset)
 
     def _image(self, item: Item) -> Safetensors:
         if item.file not in self._images:
-            self._images[item.file] = read_safetensors(self._files[item.file], item.offset)
+            self._images[item.file] = read_safetensors(self._file(item), item.offset)
         return self._images[item.file]
 
     def _records(self, key: str) -> Iterable[Record]:
@@ -177,7 +205,7 @@ class Store:
             raise DamagedError(*(replace(finding, tensors=(key,)) for finding in error.findings)) from error
 
     def _record(self, key: str, item: Item) -> Record:
-        record = Record(self._files[item.file], item.offset, item.length)
+        record = Record(self._file(item), item.offset, item.length)
         for transform in item.transforms:
             if transform != _ZSTD:
                 raise UnsupportedError(f"{record.source.path} is encoded with {transform!r}, which is not supported")

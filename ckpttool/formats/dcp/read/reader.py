@@ -68,7 +68,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     if not is_store(folder) and hf_shards.shard_files(folder):
         return hf_shards.read(folder)
     folders = {"": folder} if is_store(folder) else {f"{name}/": f for name, f in accelerate_stores(folder).items()}
-    stores = {prefix: reading.add_store(Store(inner)) for prefix, inner in folders.items()}
+    stores = {prefix: reading.add_store(Store(inner, options)) for prefix, inner in folders.items()}
     paths = {prefix: _paths(store) for prefix, store in stores.items()}
     reading.findings += (finding for store in stores.values() for finding in _unequal_copies(store))
     companions = read_companions(reading, stores)

@@ -9,6 +9,7 @@ from ckpttool.containers.safetensors import read_safetensors
 from ckpttool.containers.text import read_json
 from ckpttool.containers.torch.read import read_torch
 from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import by_key
 from ckpttool.core.findings import Code
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats import hf
@@ -52,6 +53,12 @@ def with_second_copy(reading: Reading, home: Folder, tensors: Mapping[str, Tenso
     merged = dict(tensors)
     weights = {t.name: t for t in tensors.values() if t.role == Role.MODEL}
     for file, arrays in _saved_weights(home, {_ADAPTER_NAME.sub("", name): name for name in weights}):
+        if not reading.options.optimizer:  # at stage 3, these are then the only weights
+            lost = {key for finding in reading.findings for key in finding.tensors}
+            weights |= (
+                found := {n: Tensor(Role.MODEL, n, a) for n, a in arrays.items() if f"{Role.MODEL}/{n}" in lost}
+            )
+            merged |= by_key(found.values())
         # Some models are renamed or fused as they are saved. Such a file is also checked as a model of its own.
         copies = {
             name: array

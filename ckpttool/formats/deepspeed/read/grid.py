@@ -56,7 +56,7 @@ def find_grid(reading: Reading) -> Grid:
     bf16 = _prefix(saved, settings, optimizers)
     stored = {place: file.name for place, file in optimizers.items()}  # old releases spell them otherwise
     model_names = [[names.model_file(m, d) for d in (range(dp) if is_stage3 else [None])] for m in range(mp)]
-    holders = range(dp if is_sharded else 0)
+    holders = range(dp if is_sharded and reading.options.optimizer else 0)
     shard_names = [[stored.get((bf16, m, d)) or names.optimizer_file(m, d, bf16) for d in holders] for m in range(mp)]
     wanted = ((m, d, name) for own in (model_names, shard_names) for m in range(mp) for d, name in enumerate(own[m]))
     stop_at(missing_rank_files(folder, (((m // tp * dp + d) * tp + m % tp, n) for m, d, n in sorted(wanted)), dp * mp))

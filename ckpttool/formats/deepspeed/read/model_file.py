@@ -212,6 +212,10 @@ def _gather_frozen(model: ModelFile, name: str, shape: Shape) -> Array:
 
 
 def _report_lost(reading: Reading, model: ModelFile, names: Sequence[str]) -> None:
+    if not reading.options.optimizer:
+        keys = (f"{Role.MODEL}/{name}" for name in names)
+        reading.report(Code.TENSOR_MISSING, "at stage 3 only the optimizer's files hold weights", None, *keys)
+        return
     if "shared_params" not in model.saved or "frozen_param_shapes" not in model.saved:
         raise UnsupportedError(
             f"{model.file.path} is from a DeepSpeed release that saves neither ties nor frozen parameters at stage 3, "

@@ -54,7 +54,7 @@ def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], m
     aliases, buffers = aliases_in(weights, shared), set(model.saved.get("buffer_names") or ())
     candidates = {n: w for n, w in weights.items() if n not in aliases and n not in buffers and w.dtype.is_float}
     optimizer = None
-    if experts and not grid.optimizer_files[mp]:
+    if experts and not grid.optimizer_files[mp] and reading.options.optimizer:
         optimizer = _read_expert_optimizers(reading, model, mp, experts, candidates)
     elif saved := _read_saved(reading, grid, model, mp):
         shapes, order = _saved_shapes(model, saved), model.notes.get("order")
@@ -136,7 +136,7 @@ def _as_unknown(reading: Reading, saved: Saved, error: UnknownOrderError) -> Opt
 def _read_saved(reading: Reading, grid: Grid, model: ModelFile, mp: int) -> Saved | None:
     if grid.optimizer_files[mp]:
         return read_shards(reading, grid.optimizer_files[mp])
-    if grid.is_universal or model.saved.get("optimizer") is None:
+    if grid.is_universal or model.saved.get("optimizer") is None or not reading.options.optimizer:
         return None
     return read_whole(entry(model.saved, "optimizer", dict, model.file), model.file)
 

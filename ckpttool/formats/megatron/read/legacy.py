@@ -84,6 +84,7 @@ def read_legacy(reading: Reading, run_config: Settings | None) -> Contents:
     weights = assemble(share for own in tensors for tensor in own for share in tensor.shares(tensor.array))
 
     links = [(file, own, link) for file, own in zip(files, tensors, strict=True) for link in chain(file.optimizer)]
+    links = links if options.optimizer else []
     saved = [saved_state(link, file.file.path) for file, _, link in links]
     distributed = bool(links) and "state" not in inner_state(links[0][2])
     optimizer = None

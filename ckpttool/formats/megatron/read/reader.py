@@ -93,7 +93,8 @@ def _contents(reading: Reading, config: Settings | None) -> Contents:
     # A store can have rank folders too, for the state of its dataloaders.
     if any(map(RANK_FOLDER.fullmatch, folder.folders)) and BACKEND not in folder.files and not is_store(folder):
         return read_legacy(reading, config)
-    if BACKEND not in folder.files and INDEX in folder.files and "checkpoint_version" in (store := Store(folder)).keys:
+    store = Store(folder, reading.options) if BACKEND not in folder.files and INDEX in folder.files else None
+    if store and "checkpoint_version" in store.keys:
         return read_fsdp(reading, reading.add_store(store), config)
     return read_store(reading, config)
 

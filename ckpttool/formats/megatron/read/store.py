@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -15,13 +16,14 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import permute, select
 from ckpttool.core.checkpoint import Opaque
-from ckpttool.core.errors import UnsupportedError, damaged
+from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import collected
 from ckpttool.core.limits import LAYERS
 from ckpttool.core.state import Part
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.read import Store
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, COMMON
@@ -57,10 +59,10 @@ _STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 
 def read_store(reading: Reading, run_config: Settings | None) -> Contents:
     _require_backend(folder := reading.folder)
-    store = reading.add_store(Store(folder))
+    store = reading.add_store(Store(folder, reading.options))
     objects = {parsed: key for key in store.value_keys if (parsed := ObjectKey.parse(key))}
     common_file = reading.open(folder.files[COMMON]) if COMMON in folder.files else None
-    common = _common(store, common_file)
+    common = _common(store, common_file) if reading.options.optimizer else _common_of_weights(store, common_file)
     settings = merged_settings(arguments(common), run_config)
 
     model_keys = [key for key in store.arrays if not is_optimizer_key(key)]
@@ -146,6 +148,13 @@ def _common(store: Store, file: TorchFile | None) -> dict[str, Any]:
         case [dict() as common]:
             return common
     raise damaged(Code.FILE_CORRUPT, "holds no common state", file.source.path if file else store.folder.path)
+
+
+def _common_of_weights(store: Store, file: TorchFile | None) -> dict[str, Any]:
+    """The weights are whole tensors under their own names, so they can do without it."""
+    with suppress(DamagedError):
+        return other_entries(_common(store, file), OPTIMIZER_ENTRIES)
+    return {}
 
 
 def _layers(store: Store, key: str, model_key: str) -> Iterator[tuple[str, Array]]:

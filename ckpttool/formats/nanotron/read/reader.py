@@ -20,7 +20,7 @@ from ckpttool.formats.nanotron.layout.job import Job
 from ckpttool.formats.nanotron.layout.versions import NEW, OLD, VERSIONS, neutral_progress, with_implied_settings
 from ckpttool.formats.nanotron.read.optimizer import Optimizer, misordered, read_optimizer
 from ckpttool.formats.nanotron.read.rank_state import LAMBDAS, RATES, read_random, read_scheduler
-from ckpttool.formats.nanotron.read.weights import against_config, list_weights, read_weights
+from ckpttool.formats.nanotron.read.weights import against_config, list_weights, read_weights, with_lost
 from ckpttool.storage.files import Folder
 from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
 
@@ -37,15 +37,17 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     expected = None
     if model := _architecture(reading, documents):
         reading.findings += (faults := list(against_config(folder, weights, model, grid, naming)))
-        if any(fault.code is Code.FILE_MISSING for fault in faults):
-            raise DamagedError(*reading.findings)
         expected = model.arranged(grid.tp, grid.pp)
+        if any(fault.code is Code.FILE_MISSING for fault in faults):
+            if not (options.salvage and weights):
+                raise DamagedError(*reading.findings)
+            weights = with_lost(weights, model, expected)
         weights = {name: weights[name] for name in expected.weights if name in weights} | weights
     shardings = {name: weight.sharding for name, weight in weights.items()}
     if expected and expected.weights != shardings:
         expected = None
 
-    saved = folder.folders.keys()
+    saved = folder.folders.keys() - (set() if options.optimizer else {"optimizer"})
     optimizer = read_optimizer(reading, grid, naming, weights, expected) if "optimizer" in saved else Optimizer()
     if expected:
         # The order of the versions in between was not examined.

@@ -6,19 +6,21 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from ckpttool.containers.safetensors import read_safetensors
 from ckpttool.core.arrays.boxes import Shape
-from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.lazy import Array, Stored
+from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import nested
 from ckpttool.core.limits import FILES
 from ckpttool.core.tensors import Role, tensor_key
 from ckpttool.formats.common.opaque import Unknown
-from ckpttool.formats.common.reading import Reading, stop_at
+from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.nanotron import MODEL_CONFIG
-from ckpttool.formats.nanotron.layout.architecture import Architecture
+from ckpttool.formats.nanotron.layout.architecture import Architecture, Arrangement
 from ckpttool.formats.nanotron.layout.names import Grid, Naming, WeightName, parse_weight
 from ckpttool.formats.nanotron.layout.slices import Sharding, Slices, parse_slices
 from ckpttool.storage.files import File, Folder
@@ -71,8 +73,21 @@ def read_weights(reading: Reading, listed: Mapping[File, WeightName], grid: Grid
         for n, part in enumerate(parts):
             extras = {f"{key}.tp{n}" if n else key: array for key, array in part.extras.items()}
             reading.unknown.append(Unknown(parameter, extras, "weight files hold further tensors"))
-    stop_at(faults, *reading.findings)
+    reading.stop_at(faults, *reading.findings)
     return weights
+
+
+def with_lost(weights: Mapping[str, Weight], model: Architecture, expected: Arrangement) -> dict[str, Weight]:
+    """Adds a weight that cannot be read for each that is lost, so that its master can still be found."""
+    first = next(iter(weights.values()))
+    file, dtype = first.file, first.array.dtype
+
+    def lost(shape: Shape) -> Array:
+        return Stored(dtype, shape, Record(file, file.size, prod(shape) * dtype.itemsize))
+
+    return {name: Weight(lost(p.shape), expected.weights[name], file) for name, p in model.parameters.items()} | {
+        **weights
+    }
 
 
 def _stage(names: Sequence[WeightName], grid: Grid) -> int | None:

@@ -1,0 +1,173 @@
+"""Mends a save in place. Every file is proved to be the original before any is replaced."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from ckpttool.containers.seal import SEAL
+from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
+from ckpttool.core.findings import Code, Finding
+from ckpttool.core.output_files import OutputFile
+from ckpttool.discovery.locate import Parts, locate
+from ckpttool.discovery.parts import in_parts, part_paths
+from ckpttool.discovery.runs.pointers import MARKERS
+from ckpttool.discovery.saves.pruned import OUR_FILES
+from ckpttool.engine.distributed.team import ALONE
+from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.workers import Progress, Workers
+from ckpttool.engine.write import digests_of, write_files
+from ckpttool.operations.given_files import ParamOrder, read_options
+from ckpttool.operations.opening import closing_files
+from ckpttool.operations.repair.drafts import Draft
+from ckpttool.operations.repair.evidence import Home
+from ckpttool.operations.repair.parity import renew
+from ckpttool.operations.repair.plan import Mending
+from ckpttool.operations.results import PathLike, Result
+from ckpttool.operations.verify.save import verify
+from ckpttool.storage.backends import disk
+from ckpttool.storage.commit.staging import replacing, tidy
+from ckpttool.storage.files import File, entry_at, folder_of, storage_errors
+from ckpttool.storage.urls import is_url, plain_path
+
+
+@dataclass(frozen=True)
+class RepairedFile:
+    path: str
+    bytes: int
+    sources: tuple[str, ...]
+    proved_by: str
+
+
+@dataclass(frozen=True)
+class RepairReport(Result):
+    path: str
+    damage: tuple[Finding, ...]
+    """The failures of the save as it was, and the faults of its parity."""
+    files: tuple[RepairedFile, ...]
+    """Those that can be mended. None is, unless all can."""
+    beyond_repair: tuple[Finding, ...]
+    repaired: bool
+    parity_written: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    _derived = ("ok", "repairable")
+
+    @property
+    def repairable(self) -> bool:
+        return bool(self.damage) and not self.beyond_repair
+
+    @property
+    def ok(self) -> bool:
+        """Says whether the save is sound, or can be made so."""
+        return not self.beyond_repair
+
+
+@closing_files()
+def repair(
+    path: PathLike,
+    *,
+    copies: PathLike | Iterable[PathLike] = (),
+    yes: bool = False,
+    parts: Parts = (),
+    param_order: ParamOrder = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> RepairReport:
+    """Works out a repair from the save's own redundancy, `copies` of it, and its parity. `yes` carries it out."""
+    parts, copies = part_paths(parts), part_paths(copies)
+    pool = Workers.within(None, workers, progress, paths=[path, *copies])
+    home = home_of(plain_path(path), parts)
+    shown = home.folder.path_of(home.only) if home.only else home.folder.path
+    found = findings_of(path, parts, param_order, workers, progress)
+    mending = Mending(home, [_copy_of(home, copy) for copy in copies], read_options(True, param_order), pool)
+    failures, of_parity = tuple(f for f in found if f.failed), tuple(f for f in found if f.code is Code.PARITY_DAMAGED)
+    left, drafts = tuple(mending.run(found)), mending.drafts
+    left = left or (() if drafts else failures)  # it shows only against the run, as a stale file does
+    renewed: Sequence[str] = ()
+    if yes and not left:
+        _replace(home, drafts, pool)
+        for file in home.files.values():
+            tidy(file.path)
+        if of_parity:
+            home = home_of(plain_path(path), parts)
+            renewed = renew(home.folder, home.seal_name, pool)
+    files = (
+        RepairedFile(d.file.path, d.file.size, tuple(d.origins), d.proved_by) for d in drafts.values() if not d.unmet
+    )
+    repaired, notes = bool(yes and not left and (drafts or renewed)), dict.fromkeys(mending.notes if left else ())
+    return RepairReport(shown, failures + of_parity, tuple(files), left, repaired, tuple(renewed), tuple(notes))
+
+
+def findings_of(
+    path: PathLike, parts: Parts, param_order: ParamOrder, workers: int | None, progress: Progress | None
+) -> tuple[Finding, ...]:
+    try:
+        return verify(path, parts=parts, param_order=param_order, workers=workers, progress=progress).findings
+    except NotACheckpointError as error:  # it is sealed, and has lost all that it is known by
+        return (Finding(Code.FILE_MISSING, str(error)),)
+
+
+def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
+    try:
+        located = locate(path, parts)
+    except DamagedError as error:
+        raise UsageError(
+            f"{error}; name the save's own folder, or let `latest --set-pointer` mend the pointer"
+        ) from error
+    except NotACheckpointError:
+        if isinstance(seal := entry_at(f"{path}.{SEAL}"), File):
+            return Home(folder_of(seal), os.path.basename(path))
+        folder, file = in_parts([path, *parts], ALONE)
+        if file or not any(name.endswith(OUR_FILES) for name in folder.files):
+            raise
+        return Home(folder)
+    file, home = located.place.file, located.home
+    return Home(home, file.name if file and SEAL not in home.files else None)
+
+
+def _copy_of(home: Home, path: str) -> Home:
+    """Finds the same save in `path`. In a run that is the one of the same name, whichever its pointer names."""
+    if (entry := entry_at(path)) is None:
+        raise UsageError(f"--from {path}: no such file or folder")
+    if isinstance(entry, File):
+        return Home(folder_of(entry), entry.name)
+    if home.only or home.folder.name in entry.folders:
+        return Home(entry, home.only) if home.only else Home(entry.folders[home.folder.name])
+    with suppress(NotACheckpointError, UsageError):
+        return home_of(plain_path(path))
+    return Home(entry)  # it may hold only the files that are wanted
+
+
+def _replace(home: Home, drafts: Mapping[str, Draft], workers: Workers) -> None:
+    """Writes all files before the first is renamed, since one may be made from another. Markers are renamed last."""
+    present, gatherer = home.files, Gatherer(summing=False)
+    with ExitStack() as stack:
+        for path, draft in sorted(drafts.items(), key=lambda item: item[1].file.name not in MARKERS):
+            target = draft.file.path if path in present else _place_for(home, path)
+            staging, output = stack.enter_context(replacing(target)), [OutputFile.copy("", draft.file)]
+            written = write_files(output, staging, gatherer, workers)[""].digests
+            # What was proved has been read from a doubtful disk, so what was written must be proved too.
+            if written != digests_of(output, gatherer, workers)[""] or not draft.is_proved():
+                raise StorageError(
+                    f"{target} reads differently each time; copy the save to another disk, and repair that"
+                )
+            if not (is_url(target) or staging.in_place):
+                with storage_errors("write", target):
+                    _dress(staging.output, present.get(path), present.values(), draft.file.name in MARKERS)
+
+
+def _place_for(home: Home, path: str) -> str:
+    """Puts a lost file on the node that has lost most. Its folder is the one with the fewest files."""
+    return min(home.folder.places, key=lambda place: sum(1 for _ in place.walk())).path_of(path)
+
+
+def _dress(path: str, old: File | None, others: Iterable[File], is_marker: bool) -> None:
+    """Gives a file the mode and the time of its save, since a newer one would pass for a sign of a mixed save."""
+    own = [file for file in others if not file.name.endswith(OUR_FILES)] or list(others)
+    times = [file.modified_ns for file in own]
+    time = max(times) if is_marker else statistics.median_low(times)
+    disk.take_mode_and_time(path, os.stat((old or own[0]).path), time)

@@ -1,0 +1,1 @@
+"""Takes from a damaged save what is provably whole."""

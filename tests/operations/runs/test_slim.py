@@ -1,0 +1,93 @@
+"""`prune --slim` and `prune --part`."""
+
+import json
+
+import pytest
+
+import ckpttool
+from tests.corpus import FIXTURES, case, exported, snapshot, writable_copy
+from tests.engine.distributed.test_parts import on_nodes
+from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, each, tear
+
+
+def size(folder):
+    return sum(map(len, snapshot(folder).values()))
+
+
+def actions(report):
+    return [save.action.value for save in report.saves]
+
+
+@each(DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER)
+def test_an_old_save_keeps_its_weights_and_no_more(framework, tmp_path):
+    folder, saves = framework.run(tmp_path, 1, 2)
+    before, weights, large = snapshot(folder), exported(saves[1], tmp_path, weights_only=True), size(saves[1])
+    assert (actions(ckpttool.prune(folder, keep=1, slim=True)), snapshot(folder)) == (["slim", "keep"], before)
+    report = ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    assert size(saves[1]) < large * 0.7 and 0 < report.bytes_freed < large
+    assert exported(saves[1], tmp_path, weights_only=True) == weights
+    after = ckpttool.verify(saves[1])
+    assert after.ok and after.checks[ckpttool.Check.SEAL].status == "ok" and not after.resume[ckpttool.Part.OPTIMIZER]
+    assert snapshot(saves[2]) == {
+        path.partition("/")[2]: data for path, data in before.items() if path.startswith(saves[2].name + "/")
+    }
+
+    slim = snapshot(folder)
+    assert (actions(ckpttool.prune(folder, keep=1, slim=True, yes=True)), snapshot(folder)) == (["leave", "keep"], slim)
+    assert ckpttool.latest(folder).path == str(saves[2])
+
+
+def test_a_slim_save_does_not_count_as_one_to_resume_from(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 1, 2)
+    ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    tear(saves[2])
+    assert not ckpttool.latest(folder, resumable=True).ok
+
+
+def test_a_trainers_save_keeps_its_config_and_its_history(tmp_path, run):
+    folder = writable_copy(FIXTURES / "trainers/trainer/run", tmp_path / "run")
+    state = (folder / "checkpoint-2/trainer_state.json").read_bytes()
+    result = run("prune", folder, "--keep", 2, "--slim", "--yes", "--json")
+    assert [save["action"] for save in json.loads(result.stdout)["saves"]] == ["slim", "keep", "keep"]
+    left = snapshot(folder / "checkpoint-2")
+    assert {"config.json", "model.safetensors"} <= left.keys() and "optimizer.pt" not in left
+    assert left["trainer_state.json"] == state
+    assert not ckpttool.verify(folder / "checkpoint-2").findings
+
+
+@pytest.mark.parametrize("name", ["step_{}.pt", "step_{}/state.pt"])
+def test_a_save_of_one_file_keeps_its_name(name, tmp_path):
+    for step in (1, 2):
+        ckpttool.convert(case(DEEPSPEED.source).checkpoint, tmp_path / "run" / name.format(step), "torch", parity=1)
+    weights = exported(old := tmp_path / "run" / name.format(1), tmp_path, weights_only=True)
+    assert actions(ckpttool.prune(tmp_path / "run", keep=1, slim=True, yes=True)) == ["slim", "keep"]
+    assert exported(old, tmp_path, weights_only=True) == weights
+    report = ckpttool.verify(old)
+    assert not report.findings and not report.resume[ckpttool.Part.OPTIMIZER]
+
+
+def test_a_damaged_save_is_not_slimmed(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 1, 2)
+    tear(saves[1])
+    before = snapshot(folder)
+    ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    assert snapshot(folder) == before
+
+
+def test_a_save_goes_from_every_node(tmp_path, run):
+    folder, _ = DEEPSPEED.run(tmp_path, 1, 2, 3)
+    first, second = on_nodes(folder, tmp_path)
+    assert run("prune", first, "--part", second, "--keep", 1, "--slim", "--yes").exit_code == 2
+    assert run("prune", first, "--part", second, "--keep", 1, "--yes").exit_code == 0
+    for node in first, second:
+        assert sorted(path.name for path in node.iterdir() if path.is_dir()) == ["global_step3"]
+    assert ckpttool.diff(first, case(DEEPSPEED.source).checkpoint, parts=second).equal
+
+
+def test_nothing_goes_on_the_word_of_a_save_that_one_node_lacks(tmp_path):
+    folder, _ = DEEPSPEED.run(tmp_path, 1, 2)
+    first, second = on_nodes(folder, tmp_path)
+    next((second / "global_step2").glob("*optim*")).unlink()
+    before = snapshot(tmp_path)
+    ckpttool.prune(first, parts=second, keep=1, yes=True)
+    assert snapshot(tmp_path) == before
