@@ -98,4 +98,5 @@ def _retied(model: Model) -> Model:
     def owner(tensor: Tensor) -> Tensor:
         return model.tensors.get(tensor_key(tensor.role, tensor.alias_of or tensor.name), tensor)
 
-    return replace(model, tensors={key: replace(t, array=owner(t).array) for key, t in model.tensors.items()})
+    aliases = {key: replace(t, array=owner(t).array) for key, t in model.tensors.items() if t.alias_of}
+    return replace(model, tensors={**model.tensors, **aliases})
