@@ -49,8 +49,9 @@ class Request:
     weights_only: bool = False
     leaves_out: frozenset[Part] = frozenset()
     """The parts of a resume that may be lost without `--allow-loss`, since the target is an export."""
+    merges_lora: bool = False
     base: str | None = None
-    """The model that `--merge-lora` folds the source's adapter into."""
+    """The model that `--merge-lora` folds the source's adapter into, unless it is the one that the adapter names."""
     frozen_from: str | None = None
     """The model of `--base`, where no adapter is merged."""
     quantise_like: str | None = None

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from ckpttool.mapping.wrappers import unwrapped
 
 PREFIX = "base_model.model."
+MAGNITUDE = "lora_magnitude_vector"
 
 _LINEAR = re.compile(r"(.+)\.lora_([AB])(?:\.([^.]+))?\.weight")
 _EMBEDDING = re.compile(r"(.+)\.lora_embedding_([AB])(?:\.([^.]+))?")
 _OF_LORA = re.compile(r"\.lora_")
-_MAGNITUDE = re.compile(r"(.+\.lora_magnitude_vector)(\.[^.]+\.weight)?")
+_MAGNITUDE = re.compile(rf"(.+)\.{MAGNITUDE}(?:\.([^.]+)(?:\.weight)?)?")
+_WRAPPED = re.compile(r"\.base_layer(?=\.|$)")
 _ADAPTER = "default"
 _COPY = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
 
@@ -45,6 +47,12 @@ def factor_named(name: str) -> Factor | None:
     return Factor(match[1], match[2], match[3], match.re is _EMBEDDING) if match else None
 
 
+def magnitude_named(name: str) -> tuple[str, str | None] | None:
+    """Splits the name of one of DoRA's vectors into the module and the adapter."""
+    match = _MAGNITUDE.fullmatch(name)
+    return (match[1], match[2]) if match else None
+
+
 def copy_named(name: str) -> tuple[str, str, str] | None:
     """Splits the name of a tensor in `modules_to_save` into the module, the adapter and the rest."""
     match = _COPY.fullmatch(name)
@@ -57,7 +65,7 @@ def as_saved(name: str) -> str:
         return factor.saved_name
     if copy := copy_named(name):
         return f"{copy[0]}.{copy[2]}"
-    return match[1] if (match := _MAGNITUDE.fullmatch(name)) else name
+    return f"{magnitude[0]}.{MAGNITUDE}" if (magnitude := magnitude_named(name)) else name
 
 
 def as_in_memory(name: str, copied: Collection[str]) -> str:
@@ -74,8 +82,8 @@ def as_in_memory(name: str, copied: Collection[str]) -> str:
 
 
 def in_base(name: str) -> str:
-    """Returns what the model without an adapter calls a tensor."""
-    return name.replace(".base_layer.", ".")
+    """Returns what the model without an adapter calls a tensor or a module."""
+    return _WRAPPED.sub("", name)
 
 
 def belongs_to_lora(name: str) -> bool:

@@ -18,7 +18,7 @@ from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import checked_cast
 
-WITH_MERGE = "--merge-lora and --base PATH go together: PATH is the model that the adapter was trained on"
+_WITH_MERGE = "for an adapter, --base PATH and --merge-lora go together: PATH is the model that it was trained on"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class FillFrozen(Transform):
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         own = {unwrapped(name): weight for name, weight in checkpoint.role(Role.MODEL).items()}
         if has_lora(own):
-            raise UsageError(WITH_MERGE)
+            raise UsageError(_WITH_MERGE)
         theirs = self._named_as(own)
         shared = [name for name in theirs if name in own]
         if not shared:

@@ -1,111 +1,97 @@
-"""Adds an adapter to its base model's weights, as lazy arrays: `W + scale * (B @ A)`."""
+"""Adds an adapter to its base model's weights, as lazy arrays. The result keeps the base's names."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64, Values
-from ckpttool.core.arrays.generated import product
 from ckpttool.core.arrays.lazy import Array, Computed
-from ckpttool.core.arrays.views import permute
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.formats.common.lora.config import Config, require_unchanged_base, scale_of
+from ckpttool.formats.common.lora.config import Config, require_unchanged_base
 from ckpttool.formats.common.lora.extract import Lora
-from ckpttool.mapping.catalog import builtin
-from ckpttool.mapping.classes.braces import expanded
-from ckpttool.mapping.classes.rules import template_of
-from ckpttool.mapping.classes.table import native_class_of
-from ckpttool.mapping.lora import Factor, factor_named, in_base
+from ckpttool.mapping.classes.loaded import Loaded
+from ckpttool.mapping.lora import belongs_to_lora, in_base
 from ckpttool.mapping.tables import usual_names
 from ckpttool.mapping.ties import possible_tie
+from ckpttool.transforms.cast import checked_cast
+from ckpttool.transforms.dora import with_norms
+from ckpttool.transforms.lora_updates import Update, required, updates
+
+_TIED, _TEXT = "tie_word_embeddings", "text_config"
 
 
-def merged(base: Checkpoint, lora: Lora) -> Checkpoint:
-    """Returns the merged model. Changed weights are float32, or float64, so that the caller rounds them once."""
+def merged(base: Checkpoint, lora: Lora, stays_wide: bool) -> Checkpoint:
+    """Rounds changed weights to the base's type, or leaves them float32 or float64 for the caller to round once."""
     require_unchanged_base(lora.config)
     weights, config = base.role(Role.MODEL), dict(base.state.model_config or {})
     if config.get("quantization_config"):
         raise UnsupportedError("--base is quantised; give the unquantised model, or for FP8 add --dtype bfloat16")
-    changed = _replaced(weights, lora)
-    for saved, array in lora.arrays.items():
-        if (factor := factor_named(saved)) and factor.letter == "A":
-            name = _required(f"{factor.module}.weight", weights)
-            update = _update(factor, array, lora.arrays[factor.partner.saved_name], lora.config, config)
-            scale = scale_of(lora.config, factor.module, array.shape[0])
-            changed[name] = _sum(name, changed.get(name, weights[name].array), update, scale)
+    loaded = _loaded(weights, config)
+    if head := loaded.left_out_head():
+        weights[head.alias] = replace(weights[head.owner], name=head.alias, alias_of=head.owner, replicas=())
+        loaded = _loaded(weights, config)
+    held = _replaced(loaded, lora)
+    for update in updates(lora, loaded):
+        held[update.name] = _sum(held.get(update.name, loaded[update.name]), update)
+    changed = loaded.as_stored(held, _wide)
 
     # While it was trained, an adapter on one of two tied weights left the other as it was.
     ties = {name: weight.alias_of for name, weight in weights.items() if weight.alias_of}
-    if config.get("tie_word_embeddings") and (tie := possible_tie(weights)) and tie.owner not in ties:
+    if config.get(_TIED) and (tie := possible_tie(weights)) and tie.owner not in ties:
         ties[tie.alias] = tie.owner  # some files store a tied head all the same
     untied = [name for name, owner in ties.items() if changed.keys() & {name, owner}]
     for name in untied:
         if lora.config.get("ensure_weight_tying") and not changed.keys() >= {name, ties[name]}:
             raise UnsupportedError(f"ensure_weight_tying is set, and the adapter changes only one side of {name}'s tie")
         weights[name] = replace(weights[name], alias_of=None)
-        config["tie_word_embeddings"] = False
-    weights |= {name: replace(weights[name], array=array, replicas=()) for name, array in changed.items()}
-    config |= _vocabulary(weights, base.role(Role.MODEL), config)
+        config |= {_TIED: False} | _in_text_section(config, {_TIED: False})
+    if head and head.alias not in untied:
+        del weights[head.alias]
+    for name, array in changed.items():
+        weight = weights[name]
+        is_kept = stays_wide or array.dtype is weight.dtype
+        weights[name] = replace(
+            weight, array=array if is_kept else checked_cast(array, weight.dtype, weight), replicas=()
+        )
+    config |= _vocabulary(weights, loaded.stored, config)
     notes = (f"the adapter changes a tied weight, so {name} is stored on its own" for name in untied)
     state = replace(base.state, model_config=config if base.state.model_config else None)
     return replace(base, tensors=by_key(weights.values()), state=state, assumptions=(*lora.assumptions, *notes))
 
 
-def _replaced(weights: Mapping[str, Tensor], lora: Lora) -> dict[str, Array]:
+def _loaded(weights: Mapping[str, Tensor], config: Config) -> Loaded:
+    return Loaded({name: weight.array for name, weight in weights.items()}, dict(config))
+
+
+def _replaced(base: Loaded, lora: Lora) -> dict[str, Array]:
     """Returns the whole tensors of the adapter, and a frozen vocabulary that the run resized."""
-    whole = {_required(in_base(name), weights): a for name, a in lora.arrays.items() if not factor_named(name)}
-    frozen = {found: array for name, array in lora.frozen.items() if (found := _found(name, weights))}
-    changed = {name: array for name, array in frozen.items() if array.shape != weights[name].shape} | whole
+    whole = {required(in_base(name), base): a for name, a in lora.arrays.items() if not belongs_to_lora(name)}
+    frozen = {found: array for name, array in lora.frozen.items() if (found := base.find(name))}
+    changed = {name: array for name, array in frozen.items() if array.shape != base[name].shape} | whole
     for name, array in changed.items():
-        kept, theirs = int(bool(usual_names.BY_TOKEN.fullmatch(name))), weights[name].shape
+        kept, theirs = int(bool(usual_names.BY_TOKEN.fullmatch(name))), base[name].shape
         if array.shape[kept:] != theirs[kept:]:
             raise UsageError(f"--base is another model: it has {name} as {list(theirs)}, not {list(array.shape)}")
     return {name: _wide(array) if array.dtype.is_float else array for name, array in changed.items()}
 
 
-def _found(name: str, names: Collection[str]) -> str | None:
-    """Some published files, GPT-2's among them, leave out the model's outermost name."""
-    outermost, _, rest = name.partition(".")
-    if name in names:
-        return name
-    return rest if rest in names and not any(other.startswith(f"{outermost}.") for other in names) else None
-
-
-def _required(name: str, names: Collection[str]) -> str:
-    if found := _found(name, names):
-        return found
-    raise UsageError(f"--base is another model, or names its tensors differently: it has no {name}")
-
-
-def _update(factor: Factor, a: Array, b: Array, adapter: Config, base: Config) -> Array:
-    if len(a.shape) != 2 or len(b.shape) != 2:
-        raise UnsupportedError(f"{factor.module} has LoRA on a convolution, which ckpttool does not merge")
-    if factor.of_embedding or _is_conv1d(factor.module, adapter, base):
-        return product(permute(a, (1, 0)), permute(b, (1, 0)))
-    return product(b, a)
-
-
-def _is_conv1d(module: str, adapter: Config, base: Config) -> bool:
-    """peft overrules `fan_in_fan_out` by the layer's class, and a square weight would not show the mistake."""
-    if (kind := native_class_of(base, [weight := f"{module}.weight"])) and kind.knows(weight):
-        return template_of(weight) in expanded(kind.conv1d)
-    return bool(adapter.get("fan_in_fan_out")) and base.get("model_type") not in builtin().families
-
-
-def _sum(name: str, weight: Array, update: Array, scale: float) -> Array:
+def _sum(weight: Array, update: Update) -> Array:
+    name, shape = update.name, update.product.shape
     if not weight.dtype.is_float or weight.dtype.itemsize == 1:
         raise UnsupportedError(f"--base has {name} as {weight.dtype}; give the unquantised model")
-    if weight.shape != update.shape:
-        raise UsageError(f"--base is another model: it has {name} as {list(weight.shape)}, not {list(update.shape)}")
+    if weight.shape != shape:
+        raise UsageError(f"--base is another model: it has {name} as {list(weight.shape)}, not {list(shape)}")
     weight = _wide(weight)
-    return Computed(weight.dtype, partial(_add_scaled, np.float32(scale)), weight, update)
+    total = Computed(weight.dtype, partial(_add_scaled, np.float32(update.scale)), weight, update.product)
+    return with_norms(total, update.magnitude, update.is_transposed) if update.magnitude else total
 
 
 def _add_scaled(scale: np.float32, out: Values, weight: Values, update: Values) -> None:
@@ -117,11 +103,18 @@ def _wide(array: Array) -> Array:
     return array if array.dtype is FLOAT64 else cast(array, FLOAT32)
 
 
-def _vocabulary(weights: Mapping[str, Tensor], before: Mapping[str, Tensor], config: Config) -> dict[str, int]:
+def _vocabulary(weights: Mapping[str, Tensor], before: Mapping[str, Array], config: Config) -> dict[str, Any]:
     resized = [name for name, weight in weights.items() if weight.shape != before[name].shape]
     if not resized:
         return {}
     rows = {w.shape[0] for name, w in weights.items() if usual_names.BY_TOKEN.fullmatch(name)}
-    if len(rows) > 1 or (config and "vocab_size" not in config):
+    size = {"vocab_size": max(rows)}
+    changes = (size if "vocab_size" in config else {}) | _in_text_section(config, size)
+    if len(rows) > 1 or (config and not changes):
         raise UnsupportedError(f"the adapter resizes {resized[0]}, and the rest of --base cannot follow")
-    return {"vocab_size": rows.pop()}
+    return changes
+
+
+def _in_text_section(config: Config, changes: Config) -> dict[str, Any]:
+    """A multimodal config has the language model's settings apart."""
+    return {_TEXT: {**config[_TEXT], **changes}} if isinstance(config.get(_TEXT), Mapping) else {}

@@ -15,6 +15,7 @@ from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.generated import product
 from ckpttool.core.arrays.lazy import constant
 from ckpttool.engine.fetch import fetch
+from ckpttool.transforms.dora import with_norms
 from tests import damage
 from tests.checks.test_faults import DAMAGES, Subject, assert_fails_naming
 from tests.corpus import ROOT, case, differing, each, exported, healthy_cases, raw_tensors, snapshot, writable_copy
@@ -118,6 +119,48 @@ def test_an_adapter_inside_dcp(tmp_path):
     torch.testing.assert_close(got, truth(PATTERNS, "merged"), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("of_columns", [False, True])
+def test_doras_norms_have_the_same_bits_for_any_box(of_columns):
+    rng = np.random.default_rng(0)
+    matrix, axis = rng.standard_normal((70, 9000), np.float32), int(not of_columns)
+    norms = rng.random(matrix.shape[1 - axis], np.float32)
+    array = with_norms(constant(matrix), constant(norms), of_columns)
+    whole = fetch(array)
+    unit = matrix / np.linalg.norm(matrix.astype(np.float64), axis=axis, keepdims=True)
+    np.testing.assert_allclose(whole, unit * np.expand_dims(norms, axis), rtol=1e-6)
+    for box in (Box((3, 0), (1, 9000)), Box((15, 6000), (40, 1000)), Box((69, 8999), (1, 1))):
+        assert np.array_equal(fetch(array, box), whole[box.slices])
+
+
+@pytest.mark.parametrize(("use_dora", "size"), [(True, None), (False, 16), (True, 5)])
+def test_magnitudes_that_do_not_go_with_the_config_fail(use_dora, size, tmp_path):
+    root = PLAIN.copy(tmp_path)
+    edit_json(root / CONFIG, use_dora=use_dora)
+    added = {f"{PREFIX}{Q}.lora_magnitude_vector": torch.ones(size)} if size else {}
+    save_file(load_file(root / WEIGHTS) | added, root / WEIGHTS)
+    assert any(f.failed and f.code == "layout-mismatch" and "DoRA" in f.message for f in ckpttool.verify(root).findings)
+
+
+@pytest.mark.parametrize("revision", [None, "v2", "a" * 40])
+def test_the_base_that_the_adapter_names_is_found_in_the_cache(revision, tmp_path, monkeypatch):
+    for variable in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    adapter, repository = PLAIN.copy(tmp_path), tmp_path / "hub/models--some--llama"
+    edit_json(adapter / CONFIG, base_model_name_or_path="some/llama", revision=revision)
+    (cached := repository / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / ("v2" if revision else "main")).write_text(cached.name)
+    (cached / "config.json").symlink_to(PLAIN.folder / "base/config.json")
+    with pytest.raises(ckpttool.UsageError, match=r"lacks its weights.*nothing is downloaded"):
+        merge(adapter, None, tmp_path / "out")
+    (cached / "model.safetensors").symlink_to(PLAIN.folder / "base/model.safetensors")
+    report = ckpttool.convert(adapter, tmp_path / "out", "hf", merge_lora=True)
+    assert f"the base is {cached}, which the adapter names" in report.assumptions
+    expected = merge(adapter, PLAIN.folder / "base", tmp_path / "given")
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
+
+
 def test_one_of_several_adapters_must_be_chosen(tmp_path):
     tensors = truth(PLAIN, "model")
     tensors |= {name.replace("default", "other"): t * 2 for name, t in tensors.items() if "default" in name}
@@ -175,11 +218,9 @@ def test_a_resized_vocabulary_in_an_unknown_family(tmp_path):
 @pytest.mark.parametrize(
     ("config", "added", "cause"),
     [
-        ({"use_dora": True}, None, "DoRA"),
-        ({}, f"{PREFIX}{Q}.lora_magnitude_vector", "DoRA"),
+        ({"use_qalora": True}, None, "QA-LoRA"),
         ({}, f"{PREFIX}{Q}.lora_B.bias", "lora_B.bias"),
         ({"peft_type": "IA3"}, None, "IA3"),
-        ({"target_parameters": ["experts.down_proj"]}, None, "target_parameters"),
         ({"init_lora_weights": "pissa"}, None, "pissa"),
         ({}, f"{PREFIX}score.weight", "has no score.weight"),
         ({}, f"{PREFIX}model.norm.weight", "another model"),
@@ -199,7 +240,7 @@ def test_what_is_not_merged_is_refused_by_name(config, added, cause, tmp_path, r
     [
         (ZERO, {"to": "hf"}, "--to peft.*--merge-lora"),
         (PLAIN, {"to": "megatron"}, "--to peft.*--merge-lora"),
-        (PLAIN, {"to": "hf", "merge_lora": True}, "go together"),
+        (PLAIN, {"to": "hf", "merge_lora": True}, "base, is no local folder.*--base PATH"),
         (PLAIN, {"to": "hf", "base": PLAIN.folder / "base"}, "go together"),
         (PLAIN, {"to": "peft", "merge_lora": True, "base": PLAIN.folder / "base"}, "choose one"),
         (PLAIN, {"to": "hf", "merge_lora": True, "base": "no-such/model"}, "nothing is downloaded"),

@@ -82,7 +82,7 @@ def reshard_command(**options: Any) -> None:
 @_paths
 @click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
 @click.option("--weights-only", is_flag=True, help="Leave out all but the weights.")
-@click.option("--merge-lora", is_flag=True, help="Fold the LoRA adapter into the model at --base.")
+@click.option("--merge-lora", is_flag=True, help="Fold the adapter into --base, or the model that it names.")
 @click.option(
     "--base", metavar="PATH", help="The model that the job started from: for --merge-lora, or frozen weights."
 )

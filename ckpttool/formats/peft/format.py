@@ -35,7 +35,7 @@ class Peft(ModelFolder):
         return checkpoint.role(Role.MODEL).keys()
 
     def settle(self, request: Request) -> Request:
-        if request.base is not None:
+        if request.merges_lora:
             raise UsageError("--merge-lora gives a whole model, and --to peft the adapter alone; choose one")
         return super().settle(request)
 

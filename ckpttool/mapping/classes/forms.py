@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.views import permute
 from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
@@ -85,13 +86,16 @@ def _pairs(first: str, second: str, names: Iterable[str]) -> list[tuple[str, str
     return [(filled(first, match.groups()), match[0]) for match in matches]
 
 
-def _turned(model: Model, kind: ModelClass, config: Config) -> Model:
+def is_stored_transposed(name: str, shape: Shape, kind: ModelClass, config: Config) -> bool:
     """Where both axes have the hidden size, transformers takes the tensor as it is."""
-    hidden, axes = setting(config, "text_config.hidden_size", config.get("hidden_size")), dict(kind.loads_either_way)
+    if len(shape) != 3 or (axis := dict(kind.loads_either_way).get(template_of(name))) is None:
+        return False
+    return bool(shape[axis] != setting(config, "text_config.hidden_size", config.get("hidden_size")) == shape[3 - axis])
 
+
+def _turned(model: Model, kind: ModelClass, config: Config) -> Model:
     def turned(tensor: Tensor) -> Tensor:
-        axis = axes.get(template_of(tensor.name)) if axes and len(tensor.shape) == 3 else None
-        is_transposed = axis is not None and tensor.shape[axis] != hidden == tensor.shape[3 - axis]
+        is_transposed = is_stored_transposed(tensor.name, tensor.shape, kind, config)
         return replace(tensor, array=permute(tensor.array, (0, 2, 1)), replicas=()) if is_transposed else tensor
 
     return replace(model, tensors={key: turned(tensor) for key, tensor in model.tensors.items()})
@@ -106,7 +110,7 @@ def _reformed(model: Model, kind: ModelClass, config: Config, to_saved: bool) ->
     if (False, True) in sides and (True, False) not in sides:
         return model
     own = [tensor for tensor in model.tensors.values() if tensor.role != Role.EXTRA]
-    groups = list(_groups(dict.fromkeys(tensor.name for tensor in own), kind, to_saved))
+    groups = list(groups_of(dict.fromkeys(tensor.name for tensor in own), kind, to_saved))
     new_name = {old[0]: new[0] for old, new, fusion in groups if fusion is None}
     tensors, parameters = [t for t in model.tensors.values() if t.role == Role.EXTRA], dict[str, ParameterState]()
     for role in dict.fromkeys(tensor.role for tensor in own):
@@ -121,7 +125,7 @@ def _reformed(model: Model, kind: ModelClass, config: Config, to_saved: bool) ->
     return replace(model, tensors=by_key(tensors), parameters=parameters)
 
 
-def _groups(names: Mapping[str, None], kind: ModelClass, to_saved: bool) -> Iterator[Group]:
+def groups_of(names: Mapping[str, None], kind: ModelClass, to_saved: bool) -> Iterator[Group]:
     taken: set[str] = set()
     for name in (name for name in names if name not in taken):
         if group := next(_fusions_with(name, names, kind, to_saved), None):

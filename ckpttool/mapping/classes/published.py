@@ -11,12 +11,12 @@ from ckpttool.mapping.translate import renamed
 
 def from_published(model: Model, kind: ModelClass) -> Model:
     """Returns the model under the names of `save_pretrained`. A tensor that the class does not have keeps its name."""
-    renames = _renames(kind)
+    return renamed(model, lambda name: saved_name(name, kind)) if _renames(kind) else model
 
-    def saved(name: str) -> str:
-        return new if not kind.knows(name) and kind.knows(new := renamed_by(renames, name, to_saved=False)) else name
 
-    return renamed(model, saved) if renames else model
+def saved_name(name: str, kind: ModelClass) -> str:
+    new = renamed_by(_renames(kind), name, to_saved=False)
+    return new if new != name and not kind.knows(name) and kind.knows(new) else name
 
 
 def to_published(model: Model, kind: ModelClass) -> Model:

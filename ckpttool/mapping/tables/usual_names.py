@@ -18,6 +18,8 @@ MLP = re.compile(r"mlp|(gate|up|down)_proj|w[123]")
 STACKED_EXPERTS = re.compile(
     r"(.+)\.(?:experts\.(?:gate_up|gate|up|down)_proj(?:_blocks|\.weight)?|(?:in|out)put_linear\.weight)"
 )
+EXPERTS_SAID_TRANSPOSED = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
+"""The model types whose stacked experts tell peft that they are `[experts, in, out]`."""
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight", "router.classifier.weight")
 
 ROUTER_BIAS = re.compile(r"(correction|expert|router|gate)[._]bias")

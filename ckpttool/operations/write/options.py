@@ -61,11 +61,13 @@ class Conversion:
     quantise_like: str | None = None
     frozen_from: str | None = None
     salvage: bool = False
+    merges_lora: bool = False
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
-        weights_only = self.weights_only or self.base is not None
+        weights_only = self.weights_only or self.merges_lora
         request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
+        request = replace(request, merges_lora=self.merges_lora)
         return TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
 
 

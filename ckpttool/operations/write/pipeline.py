@@ -26,7 +26,7 @@ from ckpttool.storage.urls import plain_path
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import CastWeights
 from ckpttool.transforms.dequantise import Dequantise
-from ckpttool.transforms.fill_frozen import WITH_MERGE, FillFrozen
+from ckpttool.transforms.fill_frozen import FillFrozen
 from ckpttool.transforms.merge_lora import MergeLora
 from ckpttool.transforms.weights_only import WeightsOnly
 
@@ -54,17 +54,16 @@ def convert(
 ) -> WriteReport:
     """Writes a checkpoint in the format `to`. `dtype` is a name such as "bf16", and affects the weights only.
 
-    `base` is the model that the job started from. `merge_lora` folds the source's adapter into it, and otherwise it
-    gives the frozen weights that the save left out. `quantise_like` names an FP8 or MXFP4 model, in whose scheme the
-    weights are stored. `salvage` writes what is whole in a damaged source, and reports the rest as lost.
+    `base` is the model that the job started from. `merge_lora` folds the source's adapter into it, or without it into
+    the model that the adapter names. Otherwise it gives the frozen weights that the save left out. `quantise_like`
+    names an FP8 or MXFP4 model, in whose scheme the weights are stored. `salvage` writes what is whole in a damaged
+    source, and reports the rest as lost.
     """
-    if merge_lora and base is None:
-        raise UsageError(WITH_MERGE)
     if merge_lora and salvage:
         raise UsageError("--salvage may leave out a part of an adapter; salvage it --to peft first, and merge that")
     base, scheme = (None if path is None else os.fspath(path) for path in (base, quantise_like))
     merged, frozen = (base, None) if merge_lora else (None, base)
-    conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage)
+    conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage, merge_lora)
     return _write(source, plain_path(destination), component, conversion, options)
 
 
@@ -129,7 +128,8 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
         frozen = {key for key, tensor in source.save.main.checkpoint.tensors.items() if tensor.kind is Kind.FROZEN}
         yield FillFrozen(source.frozen.checkpoint, request, frozenset(lost - frozen))
     if source.base:
-        yield MergeLora(source.base.checkpoint, source.save.main.head.located.place, request)
+        base = source.base
+        yield MergeLora(base.checkpoint, base.save.located.path, source.save.main.head.located.place, request)
     elif (request.dtype or request.quantise_like) and not source.is_reshard and format_of(stored).is_quantised(stored):
         yield Dequantise(request.config)
     if request.dtype:

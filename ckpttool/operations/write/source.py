@@ -18,6 +18,8 @@ from ckpttool.discovery.saves.components import Component
 from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.base import Format, Origin, ReadOptions
+from ckpttool.formats.common.lora.extract import recorded_config
+from ckpttool.formats.common.lora.named_base import named_base
 from ckpttool.formats.common.tokenizers import tokenizer_files
 from ckpttool.formats.plan import Outcome, Request
 from ckpttool.formats.registry import TARGETS, origin_of
@@ -86,7 +88,7 @@ def open_source(
 ) -> Source:
     named = TARGETS.get(request.to or "")
     # The lost factors of an adapter may still lie in the save's other components.
-    tolerated = {Code.ADAPTER_EMPTY} if request.base else named.recovers if named else frozenset[Code]()
+    tolerated = {Code.ADAPTER_EMPTY} if request.merges_lora else named.recovers if named else frozenset[Code]()
     located, reading = locate(path, options.get("parts", ()), workers.team), options.get("param_order")
     save = open_save(located, read_options(True, reading), component, tolerated, request.weights_only)
     head = save.main.head
@@ -95,7 +97,7 @@ def open_source(
             f"{located.path} is a {head.located.format.title} export and has no topology; use convert --to"
         )
     target = named or head.located.format
-    is_own = target is head.located.format and not (request.base or request.frozen_from)
+    is_own = target is head.located.format and not (request.merges_lora or request.frozen_from)
     is_reshard = named is None or (is_own and target.keeps_layout(save.main.checkpoint, request))
     takes_all = is_reshard and not request.weights_only
     whole = save.as_one(save.models[1:]) if takes_all else _models_for(target, save, request)
@@ -111,11 +113,18 @@ def open_source(
 
 def with_further(source: Source, request: Request, workers: Workers) -> Source:
     """Opens the other models that the request names."""
-    named = {"--base": request.base or request.frozen_from, "--quantise-like": request.quantise_like}
+    path = request.base if request.merges_lora else request.frozen_from
+    if request.merges_lora and path is None:
+        path = named_base(recorded_config(source.save.main.head.located.place, request)[0])
+    named = {"--base": path, "--quantise-like": request.quantise_like}
     base, scheme = (_further(option, path, source.guard, workers) for option, path in named.items())
     if base and has_lora(base.checkpoint.role(Role.MODEL)):
         raise UsageError(f"--base {base.save.located.path} holds an adapter itself; give the plain model")
-    return replace(source, base=base, scheme=scheme) if request.base else replace(source, frozen=base, scheme=scheme)
+    return (
+        replace(source, base=base, scheme=scheme)
+        if request.merges_lora
+        else replace(source, frozen=base, scheme=scheme)
+    )
 
 
 def heeds_masters(request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Reads from `adapter_config.json` the scale of each update, and whether this is plain LoRA at all."""
+"""Reads from `adapter_config.json` the scale of each update, and whether this is LoRA or DoRA at all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from ckpttool.core.errors import UnsupportedError
 Config = Mapping[str, Any]
 
 _VARIANTS = {
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
     "alora_invocation_tokens": "activated LoRA",
@@ -20,10 +19,10 @@ _VARIANTS = {
     "kasa_config": "KaSA",
     "monteclora_config": "MonteCLoRA",
     "lora_bias": "LoRA with a bias",
-    "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "trainable tokens",
     "layer_replication": "replicated layers",
 }
+_HANDLED = ("use_rslora", "use_dora")
 # The others, such as PiSSA, OLoRA and LoftQ, subtract their first update from the base.
 _LEAVE_THE_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -31,7 +30,7 @@ _LEAVE_THE_BASE_ALONE = ("true", "false", "gaussian", "eva", "orthogonal", "mica
 def unhandled_kind(config: Config) -> str | None:
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         return f"{kind} (peft_type)"
-    unknown = {key: "a variant of LoRA" for key in config if key.startswith("use_") and key != "use_rslora"}
+    unknown = {key: "a variant of LoRA" for key in config if key.startswith("use_") and key not in _HANDLED}
     return next((f"{what} ({key})" for key, what in (unknown | _VARIANTS).items() if config.get(key)), None)
 
 
@@ -42,6 +41,14 @@ def refusal(kind: str) -> UnsupportedError:
 def require_unchanged_base(config: Config) -> None:
     if str(start := config.get("init_lora_weights", True)).lower() not in _LEAVE_THE_BASE_ALONE:
         raise UnsupportedError(f"init_lora_weights = {start} changes the base's weights, so peft must do this merge")
+
+
+def parameters_targeted_in(config: Config, module: str) -> set[str]:
+    """Returns the bare parameters that `target_parameters` selects in a module, if it should have them."""
+    given = config.get("target_parameters")
+    targets = [str(target) for target in given] if isinstance(given, list | tuple) else []
+    names = ((f"{module}.{target.rpartition('.')[2]}", target) for target in targets)
+    return {name for name, target in names if f".{name}".endswith(f".{target}")}
 
 
 def rank_of(config: Config, module: str) -> Any:

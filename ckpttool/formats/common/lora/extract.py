@@ -18,7 +18,7 @@ from ckpttool.formats.common.lora import CONFIG
 from ckpttool.formats.common.lora.config import Config, refusal, unhandled_kind
 from ckpttool.formats.common.lora.faults import factor_faults, is_empty
 from ckpttool.formats.plan import Request
-from ckpttool.mapping.lora import bare, belongs_to_lora, copy_named, factor_named, in_base
+from ckpttool.mapping.lora import as_saved, bare, belongs_to_lora, copy_named, factor_named, in_base, magnitude_named
 from ckpttool.mapping.tables import usual_names
 from ckpttool.training.settings import Settings
 
@@ -34,7 +34,7 @@ class LoraSettings(Settings, frozen=True):
 
 # The last two are verl's, and the last has little more than the rank and alpha.
 _CONFIG_FILES = (CONFIG, f"lora_adapter/{CONFIG}", "lora_train_meta.json")
-_KINDS_BY_NAME = {"lora_magnitude_vector": "DoRA", "lora_E": "AdaLoRA", "trainable_tokens_": "trainable tokens"}
+_KINDS_BY_NAME = {"lora_E": "AdaLoRA", "trainable_tokens_": "trainable tokens"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Lora:
 
 def lora_in(source: Checkpoint, place: Place, request: Request) -> Lora:
     weights = {bare(name): weight for name, weight in source.role(Role.MODEL).items()}
-    config, origin = _recorded_config(place, request)
+    config, origin = recorded_config(place, request)
     _refuse_other_kinds(weights, config)
     if len(weights) < len(source.role(Role.MODEL)):
         raise UsageError("the checkpoint holds several models, whose tensors would share their names in one adapter")
@@ -75,7 +75,8 @@ def lora_in(source: Checkpoint, place: Place, request: Request) -> Lora:
     return Lora(arrays, frozen, config, tuple(assumptions))
 
 
-def _recorded_config(place: Place, request: Request) -> tuple[Config, str | None]:
+def recorded_config(place: Place, request: Request) -> tuple[Config, str | None]:
+    """Returns the adapter's config, and its file unless `--config` gave it."""
     if request.config is not None and {"peft_type", "lora_alpha"} & request.config.keys():
         return request.config, None
     folders = [folder for folder in (place.folder, place.run) if folder]
@@ -92,7 +93,7 @@ def _refuse_other_kinds(names: Iterable[str], config: Config) -> None:
         raise refusal(kind)
     for name in names:
         kind = next((kind for word, kind in _KINDS_BY_NAME.items() if f".{word}" in name), None)
-        if kind or (belongs_to_lora(name) and not factor_named(name)):
+        if kind or (belongs_to_lora(name) and not (factor_named(name) or magnitude_named(name))):
             raise refusal(f"{kind or 'more than two factors under peft names'} ({name})")
 
 
@@ -128,20 +129,30 @@ def _divided(
     for name, weight in weights.items():
         if name in factors:
             arrays[factors[name].saved_name] = weight.array
+        elif magnitude := magnitude_named(name):
+            if magnitude[1] == adapter:
+                arrays[as_saved(name)] = weight.array
         elif copy := copy_named(name):
             if copy[1] == (adapter or copy[1]):
                 arrays[f"{copy[0]}.{copy[2]}"], copied[copy[0]] = weight.array, True
         elif not factor_named(name) and ".original_module." not in name:
             if is_saved(name, weight):
                 arrays[name] = weight.array
-            elif weight.is_parameter and weight.dtype.itemsize > 1 and weight.array.size:
+            elif weight.is_parameter and weight.array.size and not _is_packed(weight):
                 frozen[in_base(name)] = weight.array
     return arrays, frozen, list(copied)
+
+
+def _is_packed(weight: Tensor) -> bool:
+    """For FSDP and ZeRO-3, bitsandbytes keeps its 4-bit codes as one column of a floating-point type."""
+    return weight.dtype.itemsize == 1 or weight.shape[1:] == (1,)
 
 
 def _described(arrays: Mapping[str, Array], copied: list[str]) -> dict[str, Any]:
     """Returns all of a config that the tensors tell."""
     ranks = {f.module: a.shape[0] for name, a in arrays.items() if (f := factor_named(name)) and f.letter == "A"}
+    for module in (module for module in ranks if module != in_base(module) or module.endswith(".experts")):
+        raise UsageError(f"no tensor tells which parameter of {module} is adapted; give {CONFIG} with --config FILE")
     ((usual, _),) = Counter(ranks.values()).most_common(1)
     return {
         "peft_type": "LORA",
@@ -151,4 +162,4 @@ def _described(arrays: Mapping[str, Array], copied: list[str]) -> dict[str, Any]
         "target_modules": list(ranks),
         "modules_to_save": copied or None,
         "use_rslora": False,
-    }
+    } | ({"use_dora": True} if any(map(magnitude_named, arrays)) else {})
