@@ -50,6 +50,8 @@ class ParameterState:
     """Updates that the optimizer has counted, for Adam's bias correction."""
     settings: Mapping[str, Any]
     """The recorded hyperparameters, such as `lr`, under the names in the optimizer's table."""
+    optimizer: str | None = None
+    """The name of that table, where the group shows it and the tensors alone would not."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ckpttool.core.arrays.dtypes import FLOAT32
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, Tensor
@@ -32,6 +33,18 @@ class Draft(TargetJob[S_co]):
     def of(request: Request, title: str, framework: str, options: Iterable[str], settings: type[S]) -> Draft[S]:
         """Refuses any degree that is not among `options`, and any `--set` key that is not among `settings`."""
         return Draft(request.accept_only(title, options, settings), framework, bool(request.like), request=request)
+
+    def adopt_optimizer(self, model: Model, like: Mapping[str, Tensor] | None = None, mixes: bool = False) -> None:
+        """Also tells apart the optimizers of `--like` and of the source where both have the same slots."""
+        super().adopt_optimizer(model, like, mixes)
+        others = self.request.like.state.parameters.values() if self.request.like and like else ()
+        ours, theirs = (
+            {own.optimizer for own in states if own.optimizer} for states in (model.parameters.values(), others)
+        )
+        if ours and theirs and ours != theirs:
+            raise UnsupportedError(
+                f"the optimizer is {some_of(ours)}, and the job's is {some_of(theirs)}; --weights-only leaves it out"
+            )
 
     def like(self, native: type[N], title: str) -> N | None:
         """Returns the reader's own description of `--like`, which must be of the target's format."""

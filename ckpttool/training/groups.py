@@ -15,6 +15,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import BOOKKEEPING
+from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.schedules import peak_of_group, scheduler_at
 from ckpttool.training.settings import Settings
@@ -58,6 +59,15 @@ def hyperparameters(
     job: TargetJob[Settings], model: Model, names: Iterable[str], like: Mapping[str, Any], but: Collection[str] = ()
 ) -> dict[str, dict[str, Any]]:
     """Gives each parameter the source's settings, and fills any gap from a group of `--like` or with a default."""
+    names, found = list(names), dict[str, dict[str, Any]]()
+    for alike in grouped(names, lambda name: job.optimizer_of(name).name).values():
+        found |= _of_one_optimizer(job.of_parameter(alike[0]), model, alike, like, but)
+    return {name: found[name] for name in names}
+
+
+def _of_one_optimizer(
+    job: TargetJob[Settings], model: Model, names: Iterable[str], like: Mapping[str, Any], but: Collection[str]
+) -> dict[str, dict[str, Any]]:
     recorded = {name: model.parameters[name].settings if name in model.parameters else {} for name in names}
     # A group of the job's own shows which settings its optimizer has at all.
     usual = job.optimizer.hyperparameters
@@ -113,12 +123,15 @@ def torch_groups(
 ) -> list[Group]:
     """Fills the job's groups of `members`, or else makes one for each distinct setting. `like` is one of its own."""
     optimized = optimized_names(model)
-    usual = {key: value for key, value in (like or job.words.group).items() if key != "params"}
+    if job.optimizers and (like or members or job.settle("param_groups")):
+        raise UsageError("a run on two optimizers gives the job its groups; leave out --like and --set param_groups")
+    usual = {key: value for key, value in (like or {}).items() if key != "params"}
     settings = hyperparameters(job, model, (name for name in model.weights if name in optimized), usual)
     if members is not None:
         refuse_chosen_groups(job, "--like")
     elif (members := chosen_members(job, model, settings)) is None:
-        members = list(grouped(settings, lambda name: repr(settings[name])).values())
+        alike = grouped(settings, lambda name: repr(settings[name])).values()
+        members = sorted(alike, key=lambda names: names[0] not in job.optimizers)
         decays = [settings[names[0]].get("weight_decay") for names in members]
         remedy = job.remedy("param_groups")
         job.assume(f"the job's parameter groups have the weight decays {decays}{remedy and f'; {remedy} gives others'}")
@@ -135,14 +148,19 @@ def torch_groups(
         initial = values["lr"] if peak == highest else peak_of_group(values["lr"], highest, peak)
         if "step" in usual:  # fused optimizers count in the group
             usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
-        groups.append(Group({**usual, **values, "initial_lr": initial}, tuple(names)))
+        entries = usual or job.group_entries(known[0])
+        groups.append(Group({**entries, **values, "initial_lr": initial}, tuple(names)))
     return groups
 
 
 def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Array]:
     """Returns one parameter's entry in the state dict of a torch optimizer. It is empty before the first update."""
     slots = {role: tensor.array for role in roles if (tensor := model.tensors.get(tensor_key(role, name)))}
-    return {"step": step_tensor(steps_taken(model, name)), **slots} if slots else {}
+    state = model.parameters.get(name)
+    table = optimizer_with(slots, state.optimizer if state else None)
+    if not slots or (table and not table.counts_steps and (state is None or state.step is None or table.shown_by)):
+        return dict(slots)
+    return {"step": step_tensor(steps_taken(model, name)), **slots}
 
 
 def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:

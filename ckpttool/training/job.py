@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, TypeVar
+
+from typing_extensions import Self
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, DType
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import some_of
-from ckpttool.core.tensors import Tensor
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.core.grouping import collected
+from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.mapping.architecture import Model
+from ckpttool.training.optimizers.builtin import ADAM, MUON
 from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
 from ckpttool.training.optimizers.table import Optimizer, Words
 from ckpttool.training.settings import Settings
 
+_WITHOUT = "--weights-only leaves it out"
 S_co = TypeVar("S_co", bound=Settings, covariant=True)
 
 
@@ -39,6 +45,8 @@ class TargetJob(Generic[S_co]):
     """Its name in the optimizers' tables."""
     has_like: bool = False
     optimizer: Optimizer = ADAM
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
+    """Those of the parameters that have another than `optimizer`, by name."""
     origins: dict[str, Origin] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
 
@@ -85,12 +93,54 @@ class TargetJob(Generic[S_co]):
     def words(self) -> Words:
         return self.optimizer.frameworks[self.framework]
 
-    def adopt_optimizer(self, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None) -> None:
-        """Takes the source's optimizer, if the job has it. `like` is None where no other job can show one."""
-        own, theirs = slot_roles(tensors), slot_roles(like or {})
-        if table := optimizer_with(own, self.framework):
-            self.optimizer = table
-        if own and own != (wanted := theirs or set(self.optimizer.roles)):
+    def optimizer_of(self, name: str) -> Optimizer:
+        return self.optimizers.get(name, self.optimizer)
+
+    def of_parameter(self, name: str) -> Self:
+        """Returns the job as one parameter's optimizer sees it."""
+        return replace(self, optimizer=self.optimizer_of(name))
+
+    def group_entries(self, name: str) -> dict[str, Any]:
+        """Returns what a parameter's group has besides its hyperparameters."""
+        own = self.optimizer_of(name)
+        others = (table.frameworks[self.framework] for table in self.optimizers.values() if own is self.optimizer)
+        return {**own.frameworks[self.framework].group, **next((words.beside for words in others), {})}
+
+    def adopt_optimizer(self, model: Model, like: Mapping[str, Tensor] | None = None, mixes: bool = False) -> None:
+        """Takes the source's optimizer, if the job has it. `like` is None where no other job can show one.
+
+        A job that `mixes` may have a second one beside AdamW, as Muon is.
+        """
+        own, theirs, by_name = slot_roles(model.tensors), slot_roles(like or {}), _optimizers_of(model)
+        found = {table.name: table for table in by_name.values() if table}
+        is_mixed = len(found) == 2 and found.keys() == {ADAM.name, MUON.name} and mixes
+        is_known = all(table and self.framework in table.frameworks for table in by_name.values())
+        if is_known and (len(found) == 1 or is_mixed):
+            self.optimizer = ADAM if is_mixed else next(iter(found.values()))
+            self.optimizers = dict.fromkeys((n for n, table in by_name.items() if is_mixed and table is MUON), MUON)
+            for table in (table for table in found.values() if table.frameworks[self.framework].traits):
+                self.assume(f"the job's {table.name} {table.frameworks[self.framework].traits}")
+        elif found and None not in by_name.values() and own != theirs:
+            raise UnsupportedError(
+                f"the optimizer is {' beside '.join(sorted(found))}, which this target does not have; {_WITHOUT}"
+            )
+        wanted = theirs or {*self.optimizer.roles, *(MUON.roles if self.optimizers else ())}
+        if own and own != wanted:
             kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
             other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "
-            raise UnsupportedError(f"{kept}; {other}--weights-only leaves it out")
+            raise UnsupportedError(f"{kept}; {other}{_WITHOUT}")
+
+
+def _optimizers_of(model: Model) -> dict[str, Optimizer | None]:
+    """Gives None for state that fits no table. A parameter without state counts only if its group shows one."""
+    slots = collected(
+        (t.name, t.role) for t in model.tensors.values() if t.is_optimizer_state and t.role != Role.MASTER
+    )
+    found = {}
+    for name in dict.fromkeys([*slots, *(name for name, state in model.parameters.items() if state.optimizer)]):
+        state = model.parameters.get(name) or ParameterState(None, {})
+        table = optimizer_with(slots.get(name, ()), state.optimizer)
+        # Adam that has lost its second moments has the slots of Lion, and a setting more.
+        is_short = table and set(table.roles) < set(ADAM.roles) and state.settings.keys() - table.hyperparameters.keys()
+        found[name] = None if is_short else table
+    return found

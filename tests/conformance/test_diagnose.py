@@ -5,7 +5,8 @@ import pytest
 import ckpttool
 from tests.live_faults import HEALTHY, LAUNCHERS, SLOTS, faults_in, moved_runs, train
 
-FLIPS = [{"kind": "flip", "slot": slot, "bit": 30} for slot in SLOTS]
+FLIPS = [{"kind": "flip", "slot": slot, "bit": 30, "seed": 1} for slot in SLOTS]
+"""None hits a second moment of zero. That would become 2, which a large gradient could have caused."""
 HEALTHY_RUNS = {"dcp": 8, "deepspeed": 2, "megatron": 1}
 
 

@@ -115,7 +115,7 @@ def test_verify_holds_state_to_the_bounds_of_its_table(installed, adam_run, tmp_
 
 def test_a_framework_that_lacks_the_optimizer_is_refused(nothing_registered, adam_run, tmp_path):
     register_optimizer(replace(TOY, frameworks={"torch": Words()}))
-    with pytest.raises(UnsupportedError, match="keeps energy, velocity, and the job's keeps exp_avg, exp_avg_sq"):
+    with pytest.raises(UnsupportedError, match="the optimizer is Toy, which this target does not have"):
         converted(toy_run(adam_run, tmp_path / "toy.safetensors"), tmp_path / "converted", "deepspeed")
 
 

@@ -20,6 +20,7 @@ from ckpttool.mapping.hf_config import given_architecture
 from ckpttool.mapping.mtp import MTP_KEY, without_mtp
 from ckpttool.training.counters import Counters
 from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW
+from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.settings import Settings
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
@@ -138,5 +139,12 @@ def _own_settings(source: Checkpoint) -> list[str]:
     """Names the hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
     groups = ((key, value) for key, value in source.state.other.items() if key.startswith("param_groups."))
     settings = ((key.rpartition(".")[2], number(value)) for key, value in groups)
-    own = {key: value for key, value in settings if key not in BOOKKEEPING and bool(value) != (key in ON_IN_ADAMW)}
-    return [f"the source's optimizer has {own}, which the new job must set itself"] if own else []
+    states = source.state.parameters.values()
+    carried = {key for state in states for key in state.settings} | BOOKKEEPING
+    own = {key: value for key, value in settings if key not in carried and bool(value) != (key in ON_IN_ADAMW)}
+    shown = filter(None, (optimizer_with((), name) for name in {state.optimizer for state in states} if name))
+    words = (
+        (table, table.frameworks.get(source.dialect or "") or table.frameworks.get(source.format)) for table in shown
+    )
+    traits = [f"the source's {table.name} {own.traits}" for table, own in words if own and own.traits]
+    return [f"the source's optimizer has {own}, which the new job must set itself"] * bool(own) + traits

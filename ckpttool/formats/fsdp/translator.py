@@ -70,7 +70,7 @@ def _groups(draft: Draft[Settings], model: Model, counters: Counters, job: Saved
     if job.optimizer is None or not job.optimizer.names or job.why_not_cut:
         why = job.why_not_cut or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
-    draft.adopt_optimizer(model.tensors, draft.like_tensors)
+    draft.adopt_optimizer(model, draft.like_tensors)
     draft.assume(*job.optimizer.assumptions)
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]

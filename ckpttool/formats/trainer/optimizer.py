@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.arrays.lazy import zeros
 from ckpttool.core.checkpoint import by_key
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.opaque import other_entries
@@ -22,7 +23,6 @@ from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import ADAM
-from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
 from ckpttool.training.schedules import regrouped
 from ckpttool.training.settings import Settings
 
@@ -48,7 +48,9 @@ def groups_and_scheduler(
         order = saved[0] if saved else [name for name in model.weights if name in optimized]
         members = [[name for name in order if is_undecayed(name) == second] for second in (False, True)]
     members = [names for names in members if names or keeps_empty]
-    job = TargetJob(Settings(), "torch", bool(like), optimizer_with(slot_roles(model.tensors), "torch") or ADAM)
+    job = TargetJob(Settings(), "torch", bool(like))
+    with suppress(UnsupportedError):  # each back end has its own rule
+        job.adopt_optimizer(model)
     groups = torch_groups(job, model, counters, members)
     groups = [group if group.names else Group({**group.settings, "weight_decay": 0.0}, ()) for group in groups]
 

@@ -126,7 +126,8 @@ def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
             raise
         return Home(folder)
     file, home = located.place.file, located.home
-    return Home(home, file.name if file and SEAL not in home.files else None)
+    only = file.name if file and SEAL not in home.files else None
+    return Home(home, only) if home is located.place.run else Home(home, only, located.place.run, located.place.pointer)
 
 
 def _copy_of(home: Home, path: str) -> Home:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,6 +36,9 @@ class Home:
     folder: Folder
     only: str | None = None
     """The name of its file, if it is just one. The folder then has other things too."""
+    run: Folder | None = None
+    pointer: File | None = None
+    """These two are given if the user named the run."""
 
     @property
     def seal_name(self) -> str:
@@ -66,7 +69,11 @@ class Home:
         """Finds the save as it would be with these files in place of its own."""
         folder, only = Overlay(self.folder.path, self.folder, self.folder.parent, replaced), self.only
         if found := (only in folder.files and file_alone(folder.files[only], folder)) if only else found_in(folder):
-            return found
+            return (
+                found
+                if found.place.run
+                else replace(found, place=replace(found.place, run=self.run, pointer=self.pointer))
+            )
         raise damaged(Code.FILE_MISSING, "holds no checkpoint", folder.path)
 
     def parity(self) -> list[ParityFile]:

@@ -16,9 +16,8 @@ from ckpttool.training.optimizers.table import Bounds, Geometry, Optimizer, Slot
 def _table(name: str, entry: dict[str, Any]) -> Optimizer:
     slots = (Slot(role, Geometry[own.pop("geometry", "ELEMENT")], **own) for role, own in entry["slots"].items())
     frameworks = {framework: Words(**words) for framework, words in entry.get("frameworks", {}).items()}
-    return Optimizer(
-        name, tuple(slots), entry.get("hyperparameters", {}), frameworks, Bounds(**entry.get("bounds", {}))
-    )
+    entry |= {"slots": tuple(slots), "frameworks": frameworks, "bounds": Bounds(**entry.get("bounds", {}))}
+    return Optimizer(name, **entry)
 
 
 def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
 
 _ENTRIES = json.loads(resources.files(__package__).joinpath("builtin.json").read_bytes(), object_hook=_with_tuples)
 BUILTIN = tuple(_table(name, entry) for name, entry in _ENTRIES.items())
-ADAM, SGD = BUILTIN[:2]
+ADAM, SGD, MUON = BUILTIN[:3]
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""

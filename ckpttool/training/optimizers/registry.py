@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from typing import Any
 
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.errors import UsageError
@@ -64,11 +65,18 @@ def slot_roles(tensors: Mapping[str, Tensor]) -> set[str]:
     return {tensor.role for tensor in tensors.values() if tensor.is_optimizer_state} - {Role.MASTER}
 
 
-def optimizer_with(roles: Collection[str], framework: str | None = None) -> Optimizer | None:
-    """Finds the table with hyperparameters that has just these slots. A run that shows none is taken to use Adam."""
-    wanted = set(roles) - set(NO_SLOTS) or set(ADAM.roles)
-    alike = (table for table in tables() if table.hyperparameters and set(table.roles) == wanted)
-    return next((table for table in alike if framework is None or framework in table.frameworks), None)
+def optimizer_with(roles: Collection[str], shown: str | None = None) -> Optimizer | None:
+    """Finds the table with hyperparameters that has just these slots. A run that shows none is taken to use Adam.
+
+    `shown` is the name that the parameter's group has given.
+    """
+    wanted = set(roles) - set(NO_SLOTS)
+    named = (table for table in tables() if (table.name == shown if shown else not table.shown_by))
+    return next((t for t in named if t.hyperparameters and (set(t.roles) == wanted or not wanted)), None)
+
+
+def shown_in(group: Mapping[str, Any]) -> Optimizer | None:
+    return next((t for t in BUILTIN if any(group.get(key, False) is not False for key in t.shown_by)), None)
 
 
 def bounds_of(roles: Collection[str]) -> Bounds:

@@ -12,7 +12,7 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState
 from ckpttool.engine.fetch import number
 from ckpttool.training.optimizers.builtin import SLOTS
-from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with
+from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in
 
 _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
 
@@ -25,9 +25,10 @@ def hyperparameter_names(roles: Collection[str]) -> tuple[str, ...]:
 
 def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _OF_ANY_OPTIMIZER) -> ParameterState:
     """`keys` come from `hyperparameter_names`. The step and any setting may have been saved as a tensor."""
+    keys = table.hyperparameters if (table := shown_in(group)) else keys
     settings = {key: group[key] for key in keys if key in group and (key != "betas" or group[key] is not None)}
     numbers = {k: tuple(map(number, v)) if isinstance(v, list | tuple) else number(v) for k, v in settings.items()}
-    return ParameterState(None if step is None else int(number(step)), numbers)
+    return ParameterState(None if step is None else int(number(step)), numbers, table.name if table else None)
 
 
 def keeps_moments(settings: Mapping[str, Any]) -> bool:

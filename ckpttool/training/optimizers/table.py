@@ -46,6 +46,12 @@ class Words:
     """The options that set each hyperparameter, one for each of its numbers."""
     dtype_options: tuple[str, ...] = ()
     """The options that set the dtype of each slot."""
+    beside: Mapping[str, Any] = field(default_factory=dict)
+    """The further entries of the groups of an AdamW that serves beside it."""
+    spares: tuple[str, ...] = ()
+    """The job gives it every matrix whose name has none of these words."""
+    traits: str = ""
+    """Where frameworks' updates differ: how this one's goes."""
 
     def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Spells hyperparameters as the framework's options."""
@@ -78,6 +84,9 @@ class Optimizer:
     frameworks: Mapping[str, Words] = field(default_factory=dict)
     """Those that have it, of `torch`, `torchtitan`, `deepspeed`, `megatron` and `nanotron`."""
     bounds: Bounds = Bounds()
+    shown_by: tuple[str, ...] = ()
+    """Where others have the same slots: the entries of a group, of which any shows that it is this one's."""
+    counts_steps: bool = True
 
     @property
     def roles(self) -> tuple[str, ...]:

@@ -63,21 +63,27 @@ def test_diff_compares_muons_state(name, tmp_path):
 def test_each_parameter_has_its_own_optimizers_settings(name):
     with ckpttool.open(frontier_case(name).checkpoint) as opened:
         parameters = opened.state.parameters
-    assert parameters["decoder.layers.0.self_attention.linear_qkv.weight"].settings.keys() == {"lr", "weight_decay"}
+    assert parameters["decoder.layers.0.self_attention.linear_qkv.weight"].optimizer == "Muon"
     assert parameters["output_layer.weight"].settings["betas"] == (0.9, 0.95)
 
 
 @pytest.mark.parametrize("name", MUON)
 @pytest.mark.parametrize("to", ["megatron", "dcp", "deepspeed"])
-def test_a_write_that_cannot_carry_muons_state_is_refused(name, to, tmp_path):
-    with pytest.raises(ckpttool.UnsupportedError, match=r"optimizer is (dist_)?muon"):
-        ckpttool.convert(frontier_case(name).checkpoint, tmp_path / "out", to=to)
-    ckpttool.convert(frontier_case(name).checkpoint, tmp_path / "out", to=to, weights_only=True)
+def test_muons_state_follows_a_write(name, to, tmp_path):
+    report = ckpttool.convert(frontier_case(name).checkpoint, tmp_path / "out", to=to, dp=4)
+    assert ckpttool.verify(tmp_path / "out").ok
+    assert ckpttool.diff(frontier_case(name).checkpoint, tmp_path / "out", only="momentum_buffer").equal
+    assert any("the source's Muon splits QKV" in text for text in report.assumptions) is (to != "megatron")
+
+
+def test_a_target_without_muon_is_refused(tmp_path):
+    with pytest.raises(ckpttool.UnsupportedError, match="AdamW beside Muon, which this target does not have"):
+        ckpttool.convert(frontier_case("muon-dp2").checkpoint, tmp_path / "out", to="nanotron")
 
 
 def test_an_export_does_not_turn_muon_into_another_optimizer(tmp_path):
     ckpttool.convert(frontier_case("muon-dp2").checkpoint, tmp_path / "run.safetensors", to="safetensors")
-    with pytest.raises(ckpttool.UnsupportedError, match="Muon"):
+    with pytest.raises(ckpttool.UnsupportedError, match="momentum_buffer"):
         ckpttool.convert(tmp_path / "run.safetensors", tmp_path / "out", to="dcp")
 
 

@@ -157,3 +157,16 @@ def hybrid():
             ),
         ),
     )
+
+
+def sgd():
+    """Megatron makes no state for SGD before it loads, and so stops at any checkpoint with that, its own too."""
+    import torch
+    from megatron.core.optimizer.optimizer import MegatronOptimizer
+
+    def init_state(optimizer, config=None):
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    init = MegatronOptimizer.__init__
+    MegatronOptimizer.__init__ = lambda self, optimizer, config, _=None: init(self, optimizer, config, init_state)

@@ -95,10 +95,11 @@ def _groups(
     draft: Draft[Settings], model: Model, counters: Counters, template: Template, words: TitanOptions | None
 ) -> tuple[list[Group], list[Group]]:
     """Returns the optimizer's groups and the scheduler's, of which torchtitan has only one."""
-    draft.adopt_optimizer(model.tensors, draft.like_tensors)
+    draft.adopt_optimizer(model, draft.like_tensors, mixes=not words or words.groups_by_pattern)
     if not draft.has_like:
         keys = filter(None, (template.model, template.optimizer, template.scheduler, template.step))
-        uses = f"the job uses {draft.optimizer.name}, and the keys {', '.join(map(joined, keys))}"
+        used = " and then ".join(dict.fromkeys(table.name for table in (*draft.optimizers.values(), draft.optimizer)))
+        uses = f"the job uses {used}, and the keys {', '.join(map(joined, keys))}"
         draft.assume(f"{uses}; --like PATH takes them from one of its checkpoints")
     if not template.scheduler_fields and not (counters.schedule and counters.schedule.torch_state):
         draft.assume("the job's scheduler is a LambdaLR, whose shape is in the job's code")
@@ -109,6 +110,8 @@ def _groups(
         return groups, groups
     groups = torch_groups(draft, model, counters)
     draft.assumptions += [_FIRST_OF_GROUP] * (len(groups) > 1)
+    if draft.optimizers:
+        return groups, groups[:1]
     return groups, torch_groups(replace(draft, assumptions=[]), model, counters, members)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckpttool.core.arrays.dtypes import DType
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected, grouped
 from ckpttool.core.tensors import Kind, Role
@@ -23,6 +23,7 @@ from ckpttool.mapping.lora import factor_named
 from ckpttool.training import groups as training
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameters, optimized_names, shared_settings, steps_taken
+from ckpttool.training.optimizers.builtin import MUON
 from ckpttool.training.schedules import group_schedules, peak_of_group, scheduler_at
 
 
@@ -37,9 +38,10 @@ def new_job(
 ) -> tuple[Job, Model]:
     """On one rank, or laid out as `--like` is. `is_known` says that the weights are in the module order of a family."""
     like = draft.like(Job, "DeepSpeed")
-    draft.adopt_optimizer(model.tensors, draft.like_tensors)
+    draft.adopt_optimizer(model, draft.like_tensors, mixes=True)
     model = _classified(model, draft, is_known)
     trained = [name for name, weight in model.weights.items() if weight.kind is Kind.TRAINED and not weight.alias_of]
+    _require_its_choice(model, trained, draft)
     job = Job(Layout(1, 1, Wrapper.ZERO), {"checkpoint_parallel_dimensions": {}, "ds_version": NEWEST_VERSION})
     if given or (like and like.groups):
         training.refuse_chosen_groups(draft, "--like" if like else "the Trainer")
@@ -77,7 +79,7 @@ def new_job(
         job,
         engine=engine,
         groups=tuple(replace(group, schedule=own) for group, own in zip(groups, schedules, strict=True)),
-        scalars={name: _step(model, name, like) if name in stateful else {} for name in trained},
+        scalars={name: _step(model, name, like, draft, counters) if name in stateful else {} for name in trained},
         scaling={},
         wrapper_state=job.clipping,
         clients=[[{}]] * (job.layout.tp * job.layout.pp),
@@ -88,6 +90,18 @@ def new_job(
         trainer=None,
     )
     return with_precision(job, dtype, counters.loss_scale, draft), model
+
+
+def _require_its_choice(model: Model, trained: Sequence[str], draft: ZeroDraft) -> None:
+    """DeepSpeed decides by itself which parameters Muon takes."""
+    spares, weights = MUON.frameworks[draft.framework].spares, model.weights
+    ours = {name for name in trained if draft.optimizer_of(name) is MUON}
+    its = {name for name in trained if len(weights[name].shape) > 1 and not any(w in name.lower() for w in spares)}
+    if ours and ours != its:
+        raise UnsupportedError(
+            f"DeepSpeed gives Muon each matrix without {' or '.join(spares)} in its name, and this run differs in "
+            f"{some_of(sorted(ours ^ its))}; --weights-only leaves the optimizer out"
+        )
 
 
 def _is_adapter_alone(model: Model) -> bool:
@@ -143,13 +157,20 @@ def _usual_groups(model: Model, trained: Sequence[str], draft: ZeroDraft) -> tup
     """Matrices, and then vectors without decay, if the settings allow that; otherwise one for each distinct setting."""
     own, weights = hyperparameters(draft, model, trained, {}), model.weights
     vectors = [name for name in trained if len(weights[name].shape) < 2]
-    usual = [] if any(own[name].get("weight_decay") for name in vectors) else [[], vectors]
+    is_one = draft.optimizers or any(own[name].get("weight_decay") for name in vectors)
+    usual = [] if is_one else [[], vectors]
     chosen = training.chosen_members(draft, model, own) or usual
     position = {name: index for index, names in enumerate(chosen) for name in names}
-    alike = grouped(trained, lambda name: (bool(parse_expert(name)), position.get(name, 0), repr(own[name])))
+    alike = grouped(
+        trained, lambda n: (bool(parse_expert(n)), position.get(n, 0), n not in draft.optimizers, repr(own[n]))
+    )
     groups = tuple(
-        Group({**draft.words.group, **own[names[0]], **({"moe": True} if moe else {})}, (*names,), 1 if moe else None)
-        for (moe, _, _), names in sorted(alike.items(), key=lambda item: item[0][:2])
+        Group(
+            draft.group_entries(names[0]) | own[names[0]] | ({"moe": True} if moe else {}),
+            (*names,),
+            1 if moe else None,
+        )
+        for (moe, *_), names in sorted(alike.items(), key=lambda item: item[0][:3])
     )
     if _is_positional(model, draft) or draft.given.universal:
         listed = "; ".join(f"{some_of(g.names, 2)} (weight decay {g.settings.get('weight_decay')})" for g in groups)
@@ -178,10 +199,14 @@ def _experts(model: Model) -> Experts | None:
     return Experts({layer: max(own) + 1 for layer, own in numbers.items()}) if numbers else None
 
 
-def _step(model: Model, name: str, like: Job | None) -> dict[str, Any]:
-    step = steps_taken(model, name)
+def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters: Counters) -> dict[str, Any]:
+    """DeepSpeed's own Lion counts steps, though no update depends on them."""
+    if (table := draft.optimizer_of(name)).shown_by:
+        return {}
+    step = steps_taken(model, name) if table.counts_steps else counters.step or 0
     is_tensor = like is not None and isinstance(like.scalars.get(name, {}).get("step"), np.ndarray)
-    return {"step": np.array(step, np.float32) if is_tensor else step}
+    # torch's AdamW makes a number into a tensor as it loads, unless Muon loads for it.
+    return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step}
 
 
 def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) -> Mapping[str, Any] | None:

@@ -53,7 +53,7 @@ class StoredState:
             is_required = key == "step" or (key != Role.MASTER and must_fit_weight(key))
             return not value.shape or value.size in sizes or is_required
 
-        return not self.settings.get("use_muon") and all(starmap(fits, self.state.items()))
+        return all(starmap(fits, self.state.items()))
 
     def as_unknown(self, entries: Mapping[str, Any], reason: str) -> list[Unknown]:
         return [of_file(self.file, f"{self.label}.{key}", value, reason) for key, value in entries.items()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -20,6 +20,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats.common.agreement import all_disagreements
 from ckpttool.formats.common.opaque import OWN_SCALARS, other_entries
 from ckpttool.formats.common.reading import mismatch, stop_at
+from ckpttool.formats.deepspeed.layout import muon
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, global_name
 from ckpttool.formats.deepspeed.layout.job import Experts, Group, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, StoredState, torch_groups, unread_entries
@@ -221,6 +222,9 @@ def _join_flat(
         message = "records {} elements of padding, where partition {} has {}; is it another rank's file?"
         odd = ((part, rank) for rank, part in enumerate(by_rank) if part.padding != spread[rank])
         stop_at(Finding(Code.LAYOUT_MISMATCH, message.format(p.padding, r, spread[r]), p.file.path) for p, r in odd)
+    stored, sizes = [part.state.get(muon.MOMENTUM) for part in by_rank], list(map(prod, table.values()))
+    if muon.is_muon(by_rank[0].settings) and (momenta := muon.as_partitions(stored, flat, sizes)):
+        by_rank = [replace(p, state={**p.state, muon.MOMENTUM: own}) for p, own in zip(by_rank, momenta, strict=True)]
     arrays, scalars = _by_role(optimizer, by_rank, table, lengths)
     filled = {role: [narrow(part, 0, 0, flat.filled(r)) for r, part in enumerate(own)] for role, own in arrays.items()}
     return {role: concatenate(parts) for role, parts in filled.items()}, scalars

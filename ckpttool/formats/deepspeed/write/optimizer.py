@@ -17,6 +17,7 @@ from ckpttool.core.arrays.views import narrow
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role
+from ckpttool.formats.deepspeed.layout import muon
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, local_name
 from ckpttool.formats.deepspeed.layout.job import DEFAULT_SUB_GROUP_SIZE, Group, Job, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import STAGE0_SCALER_KEYS
@@ -153,11 +154,16 @@ class FlatStates:
         held, job, wrapper = self._held, self._held.job, self._held.job.layout.wrapper
         flats, is_zero = [places[rank] for places in self._places], wrapper is not Wrapper.BF16
         states, masters, paddings = [], [], []
-        for flat, partition in flats:
+        is_offloaded = job.settings.zero_optimization.offload_optimizer.get("device", "none") != "none"
+        for group, (flat, partition) in zip(held.groups, flats, strict=True):
             size, filled = flat.layout.partition, flat.layout.filled(partition)
             lean = {role: narrow(a, 0, partition * size, partition * size + filled) for role, a in flat.arrays.items()}
             padded = {role: narrow(a, 0, partition * size, (partition + 1) * size) for role, a in flat.arrays.items()}
             states.append({**held.scalars(flat.order), **_moments(lean if wrapper is Wrapper.ELASTIC else padded)})
+            if muon.is_muon(group.settings) and muon.MOMENTUM in padded and not is_offloaded:
+                states[-1][muon.MOMENTUM] = muon.as_stored(
+                    flat.arrays[muon.MOMENTUM], flat.layout, flat.sizes, partition
+                )
             masters.append((lean if is_zero else padded)[Role.MASTER])
             at_the_end = size * flat.layout.ranks - flat.layout.length if partition == flat.layout.ranks - 1 else 0
             paddings.append(size - filled if is_zero else at_the_end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ from ckpttool.core.arrays.lazy import constant
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron.layout.job import Job
-from ckpttool.formats.megatron.layout.optimizer import IS_EXPERT, Group, Layout, Optimizer
+from ckpttool.formats.megatron.layout.optimizer import IS_EXPERT, Group, Layout, Optimizer, muon_scale
+from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import BatchSizes
 from ckpttool.formats.megatron.write.options import ConvertSettings
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameter
+from ckpttool.training.optimizers.builtin import MUON, SGD
 from ckpttool.training.optimizers.state import parameter_state
 from ckpttool.training.optimizers.table import Words
 from ckpttool.training.schedules import Schedule, settled_schedule
@@ -32,20 +36,25 @@ _USUAL_HYSTERESIS = 2
 
 
 def training_of(
-    draft: Draft[ConvertSettings], model: Model, vectors: Collection[str], counters: Counters, fp16: bool
+    draft: Draft[ConvertSettings], model: Model, parameters: Mapping[str, Parameter], counters: Counters, fp16: bool
 ) -> tuple[Optimizer, dict[str, Any], int | None]:
     """Returns the optimizer, the scheduler's state and the consumed samples. `model` has Megatron's names."""
     like = draft.like(Job, "Megatron")
     theirs = [group for group in like.optimizer.groups if not group.get(IS_EXPERT)] if like and like.optimizer else []
-    settings = _one_for_all(draft, model, vectors, next((group for group in theirs if group.get("wd_mult")), {}))
+    vectors = {name for name, parameter in parameters.items() if parameter.is_vector}
+    of_muon = {name: state for name, state in model.parameters.items() if state.optimizer == MUON.name}
+    if of_muon and theirs:
+        raise UsageError("a run on two optimizers gives the job its groups; leave out --like")
+    rest = replace(model, parameters=other_entries(model.parameters, of_muon))
+    settings = _one_for_all(draft, rest, vectors, next((group for group in theirs if group.get("wd_mult")), {}))
     batch = settled_batch(draft, counters.batch, BatchSizes.of(like.settings).global_batch_size if like else None)
     if (consumed := consumed_samples(draft, counters, batch)) is None:
         draft.assume("the job counts its samples from 0; --set global_batch_size=N gives it its position")
     scheduler = _scheduler(draft, counters, settings.get("lr"), batch, like and like.common.get("opt_param_scheduler"))
-    steps = {state.step for state in model.parameters.values()} - {None}
+    steps = {state.step for state in rest.parameters.values()} - {None}
     if len(steps) > 1:
         raise UnsupportedError(f"Megatron counts one step for all parameters, and these are at {some_of(steps)}")
-    if not steps:
+    if not steps and draft.optimizer.counts_steps:
         draft.assume(f"the source does not record the optimizer's step; the job's step, {counters.step or 0}, is used")
     scaler = None
     if fp16 and counters.loss_scale:
@@ -61,7 +70,43 @@ def training_of(
     draft.launch |= draft.words.arguments(settings)
     draft.launch["weight_decay"] = scheduler.get("end_wd", settings["weight_decay"])
     groups, step = _groups(theirs, draft.words, settings, scheduler), next(iter(steps), counters.step)
+    if of_muon:
+        muon = _muon_group(draft, replace(model, parameters=of_muon), parameters, settings, scheduler)
+        groups = [muon, *({**group, **MUON.frameworks[draft.framework].beside} for group in groups)]
+    elif draft.optimizer is SGD:  # the distributed optimizer is for Adam alone
+        draft.launch["optimizer"] = draft.words.name
+        return Optimizer(Layout.NON_DISTRIBUTED, groups, None, scaler), scheduler, consumed
     return Optimizer(Layout.FULLY_RESHARDABLE, groups, step, scaler), scheduler, consumed
+
+
+def _muon_group(
+    draft: Draft[ConvertSettings],
+    model: Model,
+    parameters: Mapping[str, Parameter],
+    of_adam: Mapping[str, Any],
+    scheduler: Mapping[str, Any],
+) -> Group:
+    """`model` lists only Muon's parameters. Megatron gives it every matrix but the embeddings, at Adam's rate."""
+    trained = {tensor.name for tensor in model.tensors.values() if tensor.is_optimizer_state}
+    spared = {name for name in trained if parameters[name].is_vector or parameters[name].is_vocabulary}
+    taken = {name for name in trained if parameters[name].is_linear} - spared
+    if odd := (spared & model.parameters.keys()) | (taken - model.parameters.keys()):
+        raise UnsupportedError(
+            f"Megatron gives Muon all matrices but the embeddings, unlike this run: {some_of(sorted(odd))}"
+        )
+    muon = replace(draft, optimizer=MUON)
+    settings = _one_for_all(muon, model, (), {})
+    for key in (key for key in ("lr", "weight_decay") if settings.get(key) != of_adam.get(key)):
+        raise UnsupportedError(
+            f"Megatron has one {key} for Muon and Adam, and this run has {settings[key]} and {of_adam[key]}"
+        )
+    draft.launch |= {
+        "optimizer": muon.words.name,
+        **muon.words.arguments(settings),
+        **muon_scale(settings["adjust_lr_fn"]),
+    }
+    in_group = {key: settings[key] for key in ("lr", "momentum", "weight_decay")}
+    return _groups((), muon.words, in_group, scheduler)[0]
 
 
 def _one_for_all(draft: Draft[ConvertSettings], model: Model, vectors: Collection[str], like: Group) -> dict[str, Any]:

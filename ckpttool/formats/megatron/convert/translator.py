@@ -56,7 +56,6 @@ from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.counters import Counters
-from ckpttool.training.optimizers.builtin import ADAM, SGD
 from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
@@ -78,7 +77,7 @@ def _naming() -> Naming:
 
 def model_of(source: Checkpoint, request: Request) -> Model:
     if request.to:
-        _require_one_optimizer(source)
+        _require_known_optimizer(source)
     if source.dialect in FSDP_DIALECTS:
         cause = f"Megatron's {source.dialect} format is read and not converted"
         raise UnsupportedError(f"{cause}; --to safetensors exports it")
@@ -124,16 +123,16 @@ def _with_whole_layers(stored: Model, architecture: Architecture, config: Settin
     return renamed(stored, in_whole_layer), replace(architecture, blocks=others)
 
 
-def _require_one_optimizer(source: Checkpoint) -> None:
-    """The neutral form has one optimizer for all parameters, and other frameworks take Muon's state for SGD's."""
-    roles = {tensor.role for tensor in source.tensors.values() if tensor.is_optimizer_state}
-    job = source.native if isinstance(source.native, Job) else None
-    name = unusual_optimizer(job.optimizer, job.settings) if roles and job and job.optimizer else None
-    if name or {*SGD.roles, ADAM.roles[0]} <= roles:
-        raise UnsupportedError(
-            f"the optimizer is {name or 'Muon beside Adam'}, whose state is not converted; "
-            "--weights-only takes the weights without it"
-        )
+def _require_known_optimizer(source: Checkpoint) -> None:
+    """Another one may keep the same slots as one that has a table."""
+    job, has_state = source.native, any(tensor.is_optimizer_state for tensor in source.tensors.values())
+    if (
+        has_state
+        and isinstance(job, Job)
+        and job.optimizer
+        and (name := unusual_optimizer(job.optimizer, job.settings))
+    ):
+        raise UnsupportedError(f"the optimizer is {name}, whose state is not converted; --weights-only leaves it out")
 
 
 def counters_of(source: Checkpoint) -> Counters:
@@ -177,8 +176,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         common["iteration"] = counters.step or 0
     optimizer, consumed = None, None
     if resumes:
-        vectors = {name for name, parameter in parameters.items() if parameter.is_vector}
-        optimizer, scheduler, consumed = training_of(draft, stored, vectors, counters, dtype is FLOAT16)
+        optimizer, scheduler, consumed = training_of(draft, stored, parameters, counters, dtype is FLOAT16)
         common |= {"opt_param_scheduler": scheduler, "num_floating_point_operations_so_far": 0}
     else:  # padding matters only to a run that goes on
         draft.request = replace(request, allow_loss=request.allow_loss | {"vocab"})
@@ -240,7 +238,7 @@ def _weights_alone(model: Model, given: ConvertSettings) -> tuple[Model, DType]:
 
 
 def _in_precision(model: Model, draft: Draft[ConvertSettings], like: Job | None) -> tuple[Model, DType]:
-    draft.adopt_optimizer(model.tensors)
+    draft.adopt_optimizer(model, mixes=True)
     own, name, asked = model.weights[EMBEDDING].dtype, draft.given.params_dtype, draft.request.dtype
     if name and asked not in (None, dtype_named(name)):
         raise UsageError(f"--dtype {asked} contradicts --set params_dtype={name}")
@@ -279,7 +277,7 @@ def _arguments(like: Job | None, draft: Draft[ConvertSettings], dtype: DType, re
         # RoPE ignores this, but a job stops if its own value is another.
         "add_position_embedding": args.get("add_position_embedding", True),
         "params_dtype": named("torch", dtype.name),
-        "optimizer": draft.words.name,
+        "optimizer": draft.launch.get("optimizer", draft.words.name),
         "transformer_impl": "transformer_engine",
         "tensor_model_parallel_size": 1,
         "ckpt_format": "torch_dist",

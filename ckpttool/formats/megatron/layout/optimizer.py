@@ -19,7 +19,7 @@ from ckpttool.formats.common.reading import as_damage
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Order
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.builtin import ADAM, MUON
 from ckpttool.training.optimizers.registry import tables
 from ckpttool.training.optimizers.state import hyperparameter_names, keeps_moments, parameter_state
 
@@ -27,6 +27,8 @@ Group = Mapping[str, Any]
 IS_EXPERT = "is_expert_parallel"
 ALGORITHM = "optimizer"
 SHARDING_TYPE = "param_state_sharding_type"
+_MUON, _LAYER_WISE = MUON.frameworks["megatron"], "dist_"
+_SCALES: dict[str | None, tuple[str, float]] = {None: ("shape_scaling", 1.0), "match_rms_adamw": ("spectral", 0.2)}
 
 
 class Layout(str, Enum):
@@ -124,10 +126,32 @@ def optimizer_disagreements(saved: Sequence[Saved]) -> Iterator[Finding]:
 def unusual_optimizer(optimizer: Optimizer, settings: Settings) -> str | None:
     """Returns the name of an optimizer that has no table for Megatron."""
     known = (words.name for table in tables() if (words := table.frameworks.get("megatron")))
-    if "optimizer" in settings and (name := settings["optimizer"]) not in known:
-        return str(name)
-    mixed = len({group.get(ALGORITHM) for group in optimizer.groups}) > 1
-    return "a chain of different optimizers" if mixed else None
+    if "optimizer" in settings and str(settings["optimizer"]).removeprefix(_LAYER_WISE) not in known:
+        return str(settings["optimizer"])
+    others = {group.get(ALGORITHM) for group in optimizer.groups} - {None}
+    is_usual = others <= {ADAM.frameworks["megatron"].name} if uses_muon(settings) else not others
+    return (
+        None if is_usual or all(ALGORITHM in group for group in optimizer.groups) else "a chain of different optimizers"
+    )
+
+
+def uses_muon(settings: Settings) -> bool:
+    return str(settings.get("optimizer")).removeprefix(_LAYER_WISE) == _MUON.name
+
+
+def muon_scale(adjust_lr_fn: str | None) -> dict[str, Any]:
+    """Returns the arguments under which Megatron scales an update as torch does."""
+    mode, factor = _SCALES.get(adjust_lr_fn) or _SCALES[None]
+    return {"muon_scale_mode": mode, "muon_extra_scale_factor": factor}
+
+
+def _muon_settings(settings: Settings) -> dict[str, Any]:
+    """Megatron keeps these in its arguments, and torch in each group."""
+    own = {key: settings[name] for key, (name,) in _MUON.options.items() if name in settings}
+    scale = settings.get("muon_scale_mode"), settings.get("muon_extra_scale_factor")
+    for name in (name for name, its in _SCALES.items() if its == scale):
+        own["adjust_lr_fn"] = name
+    return {"use_muon": True, **own}
 
 
 def loss_scale(scaler: Mapping[str, Any] | None) -> float | None:
@@ -157,7 +181,8 @@ def state_of(parameter: Parameter, roles: Collection[str], optimizer: Optimizer,
     """With the settings on which all groups agree that a parameter with state in these `roles` may belong to."""
     groups = [g for g in optimizer.groups if keeps_moments(g) == (ADAM.roles[0] in roles)] or optimizer.groups
     keys = hyperparameter_names(roles)
-    states = [parameter_state(group, None, keys).settings for group in groups_for(parameter, groups, settings)]
-    first, *others = states or [{}]
-    agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-    return ParameterState(optimizer.step, agreed)
+    unsaid = _muon_settings(settings) if uses_muon(settings) and MUON.roles[0] in roles else {}
+    states = [parameter_state({**unsaid, **group}, None, keys) for group in groups_for(parameter, groups, settings)]
+    first, *others = states or [ParameterState(None, {})]
+    agreed = {k: value for k, value in first.settings.items() if all(own.settings.get(k) == value for own in others)}
+    return ParameterState(optimizer.step, agreed, first.optimizer)

@@ -43,6 +43,8 @@ class OptimizerWriter:
     parameters: Mapping[str, Parameter]
     arrays: Arrays
     target: Target
+    links_before: int = 0
+    """Those of another optimizer, which leads the chain."""
 
     @property
     def _trained(self) -> list[Parameter]:
@@ -51,8 +53,10 @@ class OptimizerWriter:
 
     def common(self) -> Any:
         """One entry for each optimizer of the chain, or that entry alone."""
-        links = [self._link(groups) for groups in self._chain()]
-        return dict(enumerate(links)) if len(links) > 1 else links[0]
+        return dict(enumerate(links)) if len(links := self.links()) > 1 else links[0]
+
+    def links(self) -> list[dict[str, Any]]:
+        return [self._link(groups) for groups in self._chain()]
 
     def entries(self, whole: WholeTensors) -> Entries:
         states, layout = self._states(), self.target.layout
@@ -114,7 +118,8 @@ class OptimizerWriter:
         size = bucket_size(self.target.settings, grid, modules)
         for link, groups in enumerate(chain):
             for index, rank in enumerate(optimizer_ranks(grid, experts=link > 0, separate=len(chain) > 1)):
-                prefix = f"chained_{link}." * (len(chain) > 1) + f"optimizer.distributed.dp_group_idx_{index}."
+                chained = f"chained_{self.links_before + link}." * (self.links_before + len(chain) > 1)
+                prefix = f"{chained}optimizer.distributed.dp_group_idx_{index}."
                 buffers = [
                     (dtype, pack(slots, size if chunk == rank.pp == 0 else None))
                     for chunk, own in enumerate(modules.chunks(rank))

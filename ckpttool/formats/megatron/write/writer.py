@@ -38,13 +38,14 @@ from ckpttool.formats.megatron.layout.engine_layers import ENGINE, LOCAL, norm_n
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.objects import RNG_STATE, ObjectKey
-from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer
+from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer, uses_muon
 from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.arguments import changed_arguments, common_state, job_to_write, run_config_text
+from ckpttool.formats.megatron.write.muon import MuonWriter
 from ckpttool.formats.megatron.write.optimizer import Entries, OptimizerWriter
 from ckpttool.formats.megatron.write.options import ReshardSettings
 from ckpttool.formats.megatron.write.target import Target, choose_target
@@ -91,7 +92,8 @@ def job_files(
     entry_of = cache(lambda load: ValueEntry(torch_segments(load())))  # each expert has an idle one
     entries |= {str(key): entry_of(load) for key, load in objects.items()}
     entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
-    optimizer = OptimizerWriter(job.optimizer, parameters, arrays, target) if job.optimizer else None
+    writer = MuonWriter if uses_muon(job.settings) else OptimizerWriter
+    optimizer = writer(job.optimizer, parameters, arrays, target) if job.optimizer else None
     if optimizer:
         entries.update(optimizer.entries(whole))
     if new == _BOTH:
@@ -147,7 +149,7 @@ def _require_writable(job: Job) -> None:
     if any((job.settings.get(name) or 1) > 1 for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size")):
         obstacles.append("its weights are sharded beyond TP (gtp_weight_remat_size)")
     if job.optimizer and (name := unusual_optimizer(job.optimizer, job.settings)):
-        obstacles.append(f"its optimizer is {name}, and only Adam and SGD are written")
+        obstacles.append(f"its optimizer is {name}, and only Adam, SGD and Muon are written")
     if job.optimizer and "pytorch-lightning_version" in job.common:
         obstacles.append("its optimizer state is wrapped by NeMo")
     if obstacles:

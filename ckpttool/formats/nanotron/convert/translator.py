@@ -67,7 +67,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         raise UsageError(f"--like is of version {version}, which cannot be written; --set version={OLD} or {NEW}")
     grid, resumes = target.target_grid(request, Grid(1, 1, 1)), bool(slot_roles(model.tensors))
     if resumes:
-        draft.adopt_optimizer(model.tensors)
+        draft.adopt_optimizer(model)
         training.require_all_trained(model, draft.optimizer.roles)
         model = _in_precision(model, draft)
     else:
