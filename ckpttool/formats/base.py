@@ -207,6 +207,10 @@ class Format:
         """Returns what `--to` calls a checkpoint of this format."""
         return checkpoint.dialect if checkpoint.dialect in self.dialects else self.name
 
+    def comparable(self, checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+        """Returns a checkpoint of this format in the form of `other`, where the format has several."""
+        return checkpoint
+
     def is_quantised(self, checkpoint: Checkpoint) -> bool:
         """Says whether the weights mean something only together with scales that lie beside them."""
         return False

@@ -12,6 +12,7 @@ RUN_CONFIG = "run_config.yaml"
 TRAIN_STATE = "train_state.pt"
 INTEGRITY = "integrity.json"
 RELEASE = "release"
+TORCH_DIST, FSDP = "torch_dist", "fsdp_dtensor"
 STEP_FOLDER = re.compile(r"iter_(\d{7,})")
 RANK_FOLDER = re.compile(r"mp_rank_(\d{2,})(?:_(\d{3,}))?(?:_(\d{3,}))?")
 

@@ -15,6 +15,7 @@ from ckpttool.formats.base import DigestList, Format, Place, Pointer, ReadOption
 from ckpttool.formats.megatron import (
     BACKEND,
     COMMON,
+    FSDP,
     INTEGRITY,
     LATEST_TRAIN_STATE,
     RANK_FOLDER,
@@ -102,6 +103,13 @@ class Megatron(Format):
 
         kept = map(arguments(checkpoint.native.common).get, ADAM.frameworks[self.name].dtype_options)
         return any(re.search(r"\b(float16|fp16|fp8|uint8|float8)", str(dtype)) for dtype in kept)
+
+    def comparable(self, checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+        from ckpttool.formats.megatron.read.from_fsdp import as_torch_dist, in_job_precision
+
+        if checkpoint.dialect != FSDP or other.format != self.name or other.dialect == FSDP:
+            return checkpoint
+        return in_job_precision(as_torch_dist(checkpoint))
 
     def read(self, place: Place, options: ReadOptions) -> Checkpoint:
         from ckpttool.formats.megatron.read.reader import read

@@ -26,6 +26,7 @@ from ckpttool.training.optimizers.registry import slot_roles
 
 def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint]:
     """Returns both under the neutral names, unless they are of one format and name their weights alike."""
+    first, second = format_of(first).comparable(first, second), format_of(second).comparable(second, first)
     first = _as_exported(_without_rebuilt(first, second, request), second, request)
     second = _as_exported(_without_rebuilt(second, first, request), first, request)
     first, second = _as_adapter(first, second), _as_adapter(second, first)

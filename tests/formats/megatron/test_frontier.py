@@ -157,9 +157,3 @@ def test_megatron_fsdp_is_read_whole():
     assert len(checkpoint.tensors) == sum(not key.startswith("rng_state") for key in store.arrays)
     assert checkpoint.state.parameters["decoder.final_layernorm.weight"].settings["weight_decay"] == 0
     assert checkpoint.state.parameters["decoder.layers.1.mlp.linear_fc1.weight_v"].settings["weight_decay"] == 0.1
-
-
-@pytest.mark.parametrize("to", ["megatron", "hf", "dcp"])
-def test_megatron_fsdp_is_not_written_again(to, tmp_path):
-    with pytest.raises(ckpttool.UnsupportedError, match="fsdp_dtensor"):
-        ckpttool.convert(FSDP.checkpoint, tmp_path / "out", to=to)

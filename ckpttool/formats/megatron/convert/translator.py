@@ -29,7 +29,7 @@ from ckpttool.formats.megatron.convert.training import training_of
 from ckpttool.formats.megatron.layout.engine_layers import LOCAL, norm_names
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job, arguments
-from ckpttool.formats.megatron.layout.objects import EXTRA_STATE, IDLE, ObjectKey, idle_extra_states
+from ckpttool.formats.megatron.layout.objects import idle_extra_states
 from ckpttool.formats.megatron.layout.optimizer import unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import (
     HEAD,
@@ -42,6 +42,7 @@ from ckpttool.formats.megatron.layout.parameters import (
 )
 from ckpttool.formats.megatron.layout.settings import BatchSizes, Settings, merged_settings, model_config
 from ckpttool.formats.megatron.layout.switches import ARGUMENTS, unmatched
+from ckpttool.formats.megatron.read.from_fsdp import as_torch_dist
 from ckpttool.formats.megatron.read.fsdp import FSDP_DIALECTS
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.options import ConvertSettings, StartSettings
@@ -62,7 +63,6 @@ from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 _USUAL_MULTIPLE = 128
 _TOWERS = {"vision_tower", "siglip_tower"}
 _CENTRING = ARGUMENTS["blocks"][ZERO_CENTRED]["shown_by"]
-_HYBRID_NORM = "decoder.final_norm.weight"
 _DROPOUTS = {
     "hidden_dropout": ("hidden_dropout", "resid_pdrop"),
     "attention_dropout": ("attention_dropout", "attn_pdrop"),
@@ -76,6 +76,7 @@ def _naming() -> Naming:
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
+    source = as_torch_dist(source)
     if request.to:
         _require_known_optimizer(source)
     if source.dialect in FSDP_DIALECTS:
@@ -153,7 +154,7 @@ def counters_of(source: Checkpoint) -> Counters:
 
 
 def plan(model: Model, counters: Counters, request: Request) -> Plan:
-    draft = Draft.of(request, "Megatron", "megatron", options.DEGREES, ConvertSettings)
+    draft = options.draft_for(request, ConvertSettings)
     architecture = require_family(model, "Megatron")
     like, size, resumes = draft.like(Job, "Megatron"), dimensions_of(model), model.has_optimizer_state
     model, dtype = _in_precision(model, draft, like) if resumes else _weights_alone(model, draft.given)
@@ -179,7 +180,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         optimizer, scheduler, consumed = training_of(draft, stored, parameters, counters, dtype is FLOAT16)
         common |= {"opt_param_scheduler": scheduler, "num_floating_point_operations_so_far": 0}
     else:  # padding matters only to a run that goes on
-        draft.request = replace(request, allow_loss=request.allow_loss | {"vocab"})
+        draft.request = replace(draft.request, allow_loss=request.allow_loss | {"vocab"})
     real = draft.settle("vocab_size", source=architecture.vocab or size.rows)
     args = _arguments(like, draft, dtype, real, size.rows) | launch
     if consumed is not None:
@@ -188,9 +189,6 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)
     objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype, size.features, launch)
-    for name in (name for name in parameters if name.endswith(_HYBRID_NORM)):
-        # Unlike a GPT model, a hybrid one asks for that of its output layer too.
-        objects[ObjectKey(name.replace(_HYBRID_NORM, f"output_layer.{EXTRA_STATE}"))] = IDLE
     job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):

@@ -25,6 +25,8 @@ from ckpttool.formats.megatron.layout.parameters import MODULES, Parameter, hybr
 from ckpttool.formats.megatron.layout.settings import Settings
 
 LOCAL, ENGINE = "local", "transformer_engine"
+APART = "apart"
+"""A norm's name as a module of local layers, which `torch_dist` does not always keep."""
 # Some releases refuse None as an extra state, and others an empty tensor. All take a pickle of None.
 _NO_STATE = constant(np.frombuffer(pickle.dumps(None, protocol=2), np.uint8))
 
@@ -35,12 +37,13 @@ def norm_names(names: Collection[str], settings: Settings) -> dict[str, dict[str
     for marker, starts in MODULES["norms"].items():
         for layer in (name.removesuffix(marker) for name in names if name.endswith(f".{marker}")):
             is_apart = is_hybrid or f"{layer}self_attention.linear_kv_up_proj.weight" in names
-            local = starts["apart"] if is_apart else starts.get(LOCAL, starts["engine"])
+            local = starts[APART] if is_apart else starts.get(LOCAL, starts["engine"])
             # A layer of a hybrid model has one norm, which a translation names as the first.
             aliases = [*starts.values(), *["input_layernorm."] * (is_hybrid and "proj." not in marker)]
             for alias, leaf in itertools.product(aliases, ("weight", "bias")):
                 if layer + alias + leaf in names:
-                    found[layer + alias + leaf] = {LOCAL: layer + local + leaf, ENGINE: layer + starts["engine"] + leaf}
+                    own = {LOCAL: local, ENGINE: starts["engine"], APART: starts[APART]}
+                    found[layer + alias + leaf] = {kind: layer + start + leaf for kind, start in own.items()}
     return found
 
 

@@ -13,12 +13,22 @@ from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron.buffers.flat import FlatBuffer
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.objects import Loader, ObjectKey
-from ckpttool.formats.megatron.layout.optimizer import Optimizer
+from ckpttool.formats.megatron.layout.optimizer import Group, Optimizer
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.settings import Settings
 
 SAMPLE_COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 SCHEDULERS = ("opt_param_scheduler", "lr_scheduler", "lr_schedulers")
+
+
+@dataclass(frozen=True)
+class FsdpKeys:
+    """Megatron-FSDP goes by module names, behind the wrappers that the job put around its model."""
+
+    model: str = "module."
+    optimizer: str = "module.module.module."
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    """Each parameter's copy of its group's settings, by its module name."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Job:
     """It has the names of local layers, and is written so that Transformer Engine's load it too."""
     copied: Collection[str] = ()
     """The keys of stored tensors that are no part of the model, and are written again as they are."""
+    fsdp: FsdpKeys | None = None
+    """Only for a job that saved `fsdp_dtensor`."""
 
     @property
     def vocabulary_rows(self) -> int | None:

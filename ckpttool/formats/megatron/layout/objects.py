@@ -21,6 +21,7 @@ RNG_STATE = "rng_state"
 RERUN_STATE = "rerun_state_machine_state"
 EXTRA_STATE = "_extra_state"
 
+_HYBRID_NORM = "decoder.final_norm.weight"
 _KEY = re.compile(r"(.+)/shard_(\d+(?:\.\d+)*|)_(\d+(?:\.\d+)*|)")
 
 
@@ -81,4 +82,7 @@ def idle_extra_states(parameters: Collection[Parameter]) -> dict[ObjectKey, Load
         name, count = parameter.whole.removesuffix("weight") + EXTRA_STATE, parameter.shape[0]
         for expert in [(index, count) for index in range(count)] if parameter.is_expert else [None]:
             objects[extra_state_key(name, layers.get(parameter.stack), expert)] = IDLE
+    for name in (parameter.name for parameter in parameters if parameter.name.endswith(_HYBRID_NORM)):
+        # Unlike a GPT model, a hybrid one asks for that of its output layer too.
+        objects[ObjectKey(name.replace(_HYBRID_NORM, f"output_layer.{EXTRA_STATE}"))] = IDLE
     return objects

@@ -25,6 +25,7 @@ _LOCAL_NORMS = {
 class Entry(NamedTuple):
     """One item of a state dict."""
 
+    key: str
     name: str
     label: str
     """As `Slot.label`."""
@@ -58,18 +59,18 @@ def entries(chunk: Mapping[str, Any], first_layer: int, local_experts: int, sett
         name = _global_name(key, first_layer, renames_norms)
         if match := _SEQUENTIAL.fullmatch(name):
             name = match[1] + EXPERTS + match[3]
-            yield Entry(name, name, value, [int(match[2])])
+            yield Entry(key, name, name, value, [int(match[2])])
         elif match := _GROUPED.fullmatch(name):
             name = match[1] + EXPERTS + match[2]
-            yield Entry(name, name, value, [int(match[3])] if match[3] else range(local_experts))
+            yield Entry(key, name, name, value, [int(match[3])] if match[3] else range(local_experts))
         elif match := _TRANSPOSED.fullmatch(name):
             name = f"{match[1]}{EXPERTS}linear_fc{match[2]}.weight"
-            yield Entry(name, name, value, range(local_experts), transposed=True)
+            yield Entry(key, name, name, value, range(local_experts), transposed=True)
         elif pieces := _pieces(key, chunk):
             for (piece, _), rows in zip(pieces, split(value, [size for _, size in pieces]), strict=True):
-                yield Entry(f"{name}.{piece}", f"{name}.{piece}", rows)
+                yield Entry(key, f"{name}.{piece}", f"{name}.{piece}", rows)
         else:
-            yield Entry(name.replace(HEAD, EMBEDDING) if tied else name, name, value)
+            yield Entry(key, name.replace(HEAD, EMBEDDING) if tied else name, name, value)
 
 
 def _pieces(key: str, chunk: Mapping[str, Any]) -> list[tuple[str, int]]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, TypeVar
 
 import msgspec
 
 from ckpttool.formats.draft import Draft
+from ckpttool.formats.megatron import FSDP
+from ckpttool.formats.megatron.read.from_fsdp import as_torch_dist, in_job_precision
 from ckpttool.formats.plan import Request
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.settings import Count, Settings
@@ -33,6 +36,7 @@ class JobArguments(Settings, frozen=True):
 
 
 class ReshardSettings(JobArguments, frozen=True):
+    ckpt_format: Literal["torch_dist", "fsdp_dtensor"] | None = None
     optimizer_format: Literal["fully_reshardable", "dp_reshardable", "non_distributed"] | None = None
     parameter_order: _Layers | None = None
     checkpoint_version: Literal["3.0", "3.1"] | None = None
@@ -62,6 +66,11 @@ class ConvertSettings(StartSettings, frozen=True):
     weight_decay: float | None = None
 
 
-def draft_for(request: Request) -> Draft[ReshardSettings]:
-    """Starts the plan of a reshard, and refuses the options that Megatron has no use for."""
-    return Draft.of(request, "Megatron", "megatron", DEGREES, ReshardSettings)
+S = TypeVar("S", bound=ReshardSettings)
+
+
+def draft_for(request: Request, settings: type[S]) -> Draft[S]:
+    """Starts a plan, and refuses the options that Megatron has no use for."""
+    if request.like and request.like.dialect == FSDP:
+        request = replace(request, like=in_job_precision(as_torch_dist(request.like)))
+    return Draft.of(request, "Megatron", "megatron", DEGREES, settings)

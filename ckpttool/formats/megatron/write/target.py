@@ -11,6 +11,7 @@ from ckpttool.core.arrays.dtypes import BFLOAT16
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.formats.draft import Draft
+from ckpttool.formats.megatron import FSDP, TORCH_DIST
 from ckpttool.formats.megatron.buffers.resolve import likely_order
 from ckpttool.formats.megatron.layout.grid import Grid, hybrid_stage_settings, stage_settings
 from ckpttool.formats.megatron.layout.job import Job
@@ -27,6 +28,7 @@ from ckpttool.training.vocabulary import MULTIPLE
 
 _FROM_LIKE = ("ddp_num_buckets", *(key for key in JobArguments.keys_by_field() if not key.endswith("_parallel_size")))
 _WRITTEN_LAYOUTS = (Layout.FULLY_RESHARDABLE, Layout.DP_RESHARDABLE, Layout.NON_DISTRIBUTED)
+_FSDP_SWITCHES, _STRATEGY = ("use_megatron_fsdp", "use_custom_fsdp"), "data_parallel_sharding_strategy"
 _DTYPE_WORDS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.uint8": "fp8"}
 
 
@@ -49,19 +51,22 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
     chosen = {name: like.settings[name] for name in _FROM_LIKE if name in like.settings} if like else {}
     chosen |= {"overlap_grad_reduce": True, "ddp_num_buckets": None} if "ddp_bucket_size" in given else {}
     chosen |= given | _precision_arguments(job, like, draft)
-    grid, remainders = target_grid(job, draft.request, chosen), _has_remainders(job, like, draft)
-    layout = _layout(job, like, draft, remainders)
+    grid, is_fsdp = target_grid(job, draft.request, chosen), is_for_fsdp(job, draft)
+    remainders = not is_fsdp and _has_remainders(job, like, draft)
+    layout = Layout.FULLY_RESHARDABLE if is_fsdp and job.optimizer else _layout(job, like, draft, remainders)
     rows, multiple = target_vocabulary(job, grid.tp, chosen.get(MULTIPLE), draft)
     launch = _parallel_arguments(job, grid) | {name: value for name, value in chosen.items() if value is not None}
     launch |= {MULTIPLE: multiple} if multiple else {}
     batch = BatchSizes.of({**job.settings, **chosen})
     if (total := batch.global_batch_size) and (sizes := split_batch(draft, total, batch.micro_batch_size, grid.dp)):
         launch |= {"global_batch_size": total, "micro_batch_size": sizes[0]}
-    if job.settings.get("ckpt_format", "torch_dist") != "torch_dist":
-        launch["ckpt_format"] = "torch_dist"
+    if is_fsdp:
+        launch |= _fsdp_arguments(job, like, draft)
+    elif job.settings.get("ckpt_format", TORCH_DIST) != TORCH_DIST:
+        launch |= {"ckpt_format": TORCH_DIST} | {name: False for name in _FSDP_SWITCHES if job.settings.get(name)}
     if job.settings.get("overlap_param_gather_with_optimizer_step"):
         launch["overlap_param_gather_with_optimizer_step"] = False
-    if layout is not None:
+    if layout is not None and not (is_fsdp and job.fsdp):
         launch["use_distributed_optimizer"] = layout is not Layout.NON_DISTRIBUTED
     settings = {**job.settings, **chosen, **launch}
     if layout is Layout.DP_RESHARDABLE:
@@ -71,6 +76,14 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
     draft.launch |= launch
     order = _order(job, like, draft, settings, is_needed=layout is Layout.DP_RESHARDABLE)
     return Target(grid, layout, remainders, order, _version(like or job, draft, layout), rows, settings)
+
+
+def is_for_fsdp(job: Job, draft: Draft[ReshardSettings]) -> bool:
+    """A reshard keeps the source's format, and `--to megatron` means `torch_dist`."""
+    if asked := draft.given.ckpt_format:
+        return asked == FSDP
+    like = draft.like(Job, "Megatron")
+    return bool(like.fsdp if like else job.fsdp and draft.request.to is None)
 
 
 def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
@@ -83,12 +96,21 @@ def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
     is_by_rank = job.dataloaders or job.settings.get("data_parallel_random_init")
     if checkpoint.dialect != "torch_dist" or not is_whole or is_by_rank:
         return False
-    target = choose_target(job, draft_for(request))
+    target = choose_target(job, draft_for(request, ReshardSettings))
     return bool(
         target.vocabulary_rows == job.vocabulary_rows
         and target.settings.get(MULTIPLE) == job.settings.get(MULTIPLE)
         and (target.grid.ep > 1) == (job.grid.ep > 1)  # expert parallelism chains a second optimizer
     )
+
+
+def _fsdp_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
+    for key in draft.given.stated(["optimizer_format", "parameter_order"]):
+        raise UsageError(f"--set {key} does not apply to {FSDP}, which has whole tensors under their names")
+    saved = next(
+        (one.settings[_STRATEGY] for one in (like, job) if one and one.fsdp and _STRATEGY in one.settings), None
+    )
+    return {"ckpt_format": FSDP, _FSDP_SWITCHES[0]: True, _STRATEGY: saved or "optim_grads_params"}
 
 
 def _precision_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
@@ -114,6 +136,8 @@ def _has_remainders(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -
     is_bf16 = any(parameter.dtype is BFLOAT16 for parameter in job.parameters.values())
     if job.optimizer and (asked := draft.given.use_precision_aware_optimizer) is not None:
         return asked and is_bf16  # Megatron's default, from Transformer Engine 2.1 on
+    if job.optimizer and job.fsdp and not like:  # FSDP keeps the masters itself
+        return is_bf16 and bool(job.settings.get("use_precision_aware_optimizer"))
     if not (job.optimizer and like and like.optimizer):
         return bool(job.optimizer and job.optimizer.remainders)
     if like.optimizer.remainders and not is_bf16:

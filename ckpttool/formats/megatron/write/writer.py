@@ -1,4 +1,4 @@
-"""Lays out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load."""
+"""Lays out a `torch_dist` checkpoint that Megatron 0.16 and 0.21 both load, or one for Megatron-FSDP."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.boxes import replaced
@@ -42,13 +43,15 @@ from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer
 from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
+from ckpttool.formats.megatron.read.from_fsdp import as_torch_dist, in_job_precision
 from ckpttool.formats.megatron.read.rank_files import rank_folder_name
 from ckpttool.formats.megatron.write import options
 from ckpttool.formats.megatron.write.arguments import changed_arguments, common_state, job_to_write, run_config_text
+from ckpttool.formats.megatron.write.fsdp import FsdpWriter
 from ckpttool.formats.megatron.write.muon import MuonWriter
 from ckpttool.formats.megatron.write.optimizer import Entries, OptimizerWriter
 from ckpttool.formats.megatron.write.options import ReshardSettings
-from ckpttool.formats.megatron.write.target import Target, choose_target
+from ckpttool.formats.megatron.write.target import Target, choose_target, is_for_fsdp
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.training.vocabulary import resized
@@ -63,7 +66,8 @@ _BACKEND = {
 
 
 def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
-    draft = options.draft_for(request)
+    draft, source = options.draft_for(request, ReshardSettings), as_torch_dist(source)
+    source = in_job_precision(source, request.dtype, needs_masters=not is_for_fsdp(source.native, draft))
     copied = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items() if name in source.native.copied}
     job = job_to_write(source, draft.launch)
     name = place.folder.name if place.run else ""
@@ -80,6 +84,8 @@ def job_files(
     """With a `step_folder` of Megatron's naming, the output is a run folder with its pointer files."""
     _require_writable(job)
     target = choose_target(job, draft)
+    if is_for_fsdp(job, draft):
+        return _fsdp_files(job, arrays, target, draft, step_folder), target
     norms = norm_names(job.parameters, job.settings)
     old, new = _kinds_of_layers(job, target, "transformer_impl" in draft.launch, norms)
     names = {name: own[new] for name, own in norms.items() if new not in (old, _BOTH) and name == own[old]}
@@ -107,6 +113,27 @@ def job_files(
 
     changes = changed_arguments(job, target, has_rng)
     files = [torch_file(folder + COMMON, common_state(job, target, changes, optimizer and optimizer.common()))]
+    files += _side_files(job, grid, changes, draft, folder)
+    files += store_files(entries, grid.world, folder)
+    files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
+    files += _pointers(job, step_folder)
+    return files, target
+
+
+def _fsdp_files(
+    job: Job, arrays: Arrays, target: Target, draft: Draft[ReshardSettings], step_folder: str
+) -> list[OutputFile]:
+    folder = f"{step_folder}/" if step_folder else ""
+    writer = FsdpWriter(job, *_for_target(job, arrays, target.vocabulary_rows, {}), target, draft)
+    changes = changed_arguments(job, target, bool(writer.generators))
+    store = writer.files(common_state(job, target, changes, None), folder)
+    return [*_side_files(job, target.grid, changes, draft, folder), *store, *_pointers(job, step_folder)]
+
+
+def _side_files(
+    job: Job, grid: Grid, changes: Mapping[str, Any], draft: Draft[ReshardSettings], folder: str
+) -> list[OutputFile]:
+    files: list[OutputFile] = []
     files += (OutputFile.copy(posixpath.normpath(folder + path), file) for path, file in job.attachments.items())
     if job.dataloaders and job.grid.dp != grid.dp:
         note = "dataloaders saved its own state; the new job must start without --dataloader-save's"
@@ -118,10 +145,7 @@ def job_files(
         files.append(OutputFile.text(folder + RUN_CONFIG, run_config_text(job.run_config, changes)))
     if job.train_state is not None:
         files.append(torch_file(folder + TRAIN_STATE, dict(job.train_state)))
-    files += store_files(entries, grid.world, folder)
-    files.append(OutputFile.text(folder + BACKEND, json.dumps(_BACKEND), commits=True))
-    files += _pointers(job, step_folder)
-    return files, target
+    return files
 
 
 def _kinds_of_layers(
