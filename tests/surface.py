@@ -26,6 +26,7 @@ OPAQUE = (".bytes_by_role", ".roles", ".launch", ".state.a", ".state.b", ".verif
 KEYED_BY_ENUM = ("checks", "resume", "layers")
 RUNS = {
     "inspect": ["inspect zero --stats --fingerprint", "inspect crashed/global_step5", "inspect titan --tensors"],
+    "shown": ["inspect zero --show lm_head.weight"],
     "verify": ["verify run --seal", "verify crashed", "verify crashed/global_step5", "verify llama --resumable"],
     "diff": ["diff zero zero", "diff zero trainer", "diff dcp verl", "diff zero crashed/global_step5"],
     "reshard": ["reshard zero dp3 --dp 3", "reshard nanotron dry --dry-run"],

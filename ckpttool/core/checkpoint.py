@@ -30,6 +30,8 @@ class Opaque:
     """The part of a resume that it belongs to."""
     portable: bool = False
     """Its tensors are whole and belong to no rank, so the format's own writer can copy them to another topology."""
+    is_decoded: bool = False
+    """Its tensors have their true roles and values. Only the way that they were stored cannot be written."""
 
 
 @dataclass(frozen=True)

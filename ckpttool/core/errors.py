@@ -28,6 +28,10 @@ class UnsupportedError(CkpttoolError):
     """The checkpoint uses something that is recognised and not handled, or is over a limit."""
 
 
+class OtherOptimizerError(UnsupportedError):
+    """The optimizer's state cannot follow a write, and all else can."""
+
+
 class UsageError(CkpttoolError):
     """The request is impossible, ambiguous or unsafe. The message says which option settles it."""
 

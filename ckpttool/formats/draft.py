@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ckpttool.core.arrays.dtypes import FLOAT32
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import OtherOptimizerError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
@@ -42,7 +42,7 @@ class Draft(TargetJob[S_co]):
             {own.optimizer for own in states if own.optimizer} for states in (model.parameters.values(), others)
         )
         if ours and theirs and ours != theirs:
-            raise UnsupportedError(
+            raise OtherOptimizerError(
                 f"the optimizer is {some_of(ours)}, and the job's is {some_of(theirs)}; --weights-only leaves it out"
             )
 

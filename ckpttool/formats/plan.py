@@ -18,6 +18,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.mapping.catalog import Catalog, builtin
+from ckpttool.mapping.name_edits import NameEdits
 from ckpttool.training.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -57,8 +58,11 @@ class Request:
     quantise_like: str | None = None
     scheme: Checkpoint | None = None
     """The model at `quantise_like`, once it is open."""
+    edits: NameEdits = field(default_factory=NameEdits)
+    plain: bool = False
+    """A one-file export has the weights under their bare names, and no notes."""
     has_new_values: bool = False
-    """A transform has computed new weights under the source's names."""
+    """A transform has changed the weights, which keep the source's kind of names."""
     families: Sequence[Source] = ()
     """The user's own family files."""
     tokenizer_files: Mapping[str, Source] = field(default_factory=dict)

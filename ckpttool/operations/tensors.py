@@ -17,9 +17,11 @@ from ckpttool.core.arrays.tiling import pad
 from ckpttool.core.arrays.views import narrow, select
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.state import Part, Topology, TrainingState
+from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
+from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import open_save, raise_failures, settled_checksums
 from ckpttool.operations.results import PathLike
@@ -123,6 +125,12 @@ class OpenCheckpoint(Mapping[str, LazyTensor]):
 
     def __len__(self) -> int:
         return len(self._checkpoint.tensors)
+
+    def state_dict(self, device: torch.device | str | None = None) -> dict[str, torch.Tensor]:
+        """Reads all weights, under their names without the role or any wrapper's segment. Tied ones are one tensor."""
+        weights = self._checkpoint.role(Role.MODEL)
+        owners = {name: self[weight.key].torch(device) for name, weight in weights.items() if not weight.alias_of}
+        return {unwrapped(name): owners[weight.alias_of or name] for name, weight in weights.items()}
 
     def __enter__(self) -> OpenCheckpoint:
         return self

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from typing_extensions import Self
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, DType
-from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.errors import OtherOptimizerError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState
@@ -121,14 +121,14 @@ class TargetJob(Generic[S_co]):
             for table in (table for table in found.values() if table.frameworks[self.framework].traits):
                 self.assume(f"the job's {table.name} {table.frameworks[self.framework].traits}")
         elif found and None not in by_name.values() and own != theirs:
-            raise UnsupportedError(
+            raise OtherOptimizerError(
                 f"the optimizer is {' beside '.join(sorted(found))}, which this target does not have; {_WITHOUT}"
             )
         wanted = theirs or {*self.optimizer.roles, *(MUON.roles if self.optimizers else ())}
         if own and own != wanted:
             kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
             other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "
-            raise UnsupportedError(f"{kept}; {other}{_WITHOUT}")
+            raise OtherOptimizerError(f"{kept}; {other}{_WITHOUT}")
 
 
 def _optimizers_of(model: Model) -> dict[str, Optimizer | None]:

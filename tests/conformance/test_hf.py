@@ -11,7 +11,7 @@ from tests.corpus import DAMAGED, case, config_file, each, healthy_cases, raw_te
 # transformers has no class for these, so the export is refused by name.
 REFUSED = {
     "megatron/v021-moe-dp2-ep2": "the shared expert has no gate",
-    "megatron/v021-te-order-tp2-dp2-buckets": "q, k and v biases, q and k norms",
+    "megatron/v021-te-order-tp2-dp2-buckets": "q and k norms, q, k and v biases",
     "fsdp_ranks/fsdp2-dp3": "token_counts",
     "deepspeed/moe_ep2_dp4_zero2": "deepspeed",
     "deepspeed/zero3_bf16_dp3_tied_frozen": "token_average",

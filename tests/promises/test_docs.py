@@ -24,7 +24,7 @@ OF_OTHER_PROGRAMS = {"--fast", "--finetune", "--vocab-file", "--resume_from_chec
 OF_OTHER_PROGRAMS |= {"--allow-overwrite", "--fixtures", "--judges"}
 OF_OTHER_PROGRAMS |= {"--load", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"}
 JSON_SECTIONS = {
-    ("docs/commands.md", "inspect"): ["inspect"],
+    ("docs/commands.md", "inspect"): ["inspect", "shown"],
     ("docs/commands.md", "verify"): ["verify"],
     ("docs/commands.md", "reshard and convert"): ["reshard", "convert", "salvage", "average"],
     ("docs/commands.md", "diff"): ["diff"],

@@ -1,11 +1,14 @@
 """Which optimizer a run has, and what a conversion does with it. The real frameworks judge the values."""
 
+import json
+
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ckpttool
 from tests import damage
-from tests.corpus import FIXTURES, case, exported
+from tests.corpus import FIXTURES, case, exported, raw_tensors
 
 CASES = sorted(folder.name for folder in (FIXTURES / "optimizers").iterdir())
 
@@ -79,3 +82,33 @@ def test_nan_in_muons_momentum_under_zero_fails(tmp_path):
     root = case("optimizers/muon-zero2").copy(tmp_path)
     damage.save_instead(spot := damage.spots(root, "momentum_buffer")[-1], lambda value: value * float("nan"))
     assert [finding.tensors for finding in ckpttool.verify(root).findings] == [(spot.key,)]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (
+            "optimizers/lion-dcp/checkpoint",
+            ["convert", "--to", "deepspeed", "--like", "optimizers/sgd-zero2/checkpoint"],
+        ),
+        ("opaque/zero2-bnb-8bit", ["reshard", "--dp", 3]),
+    ],
+)
+def test_an_optimizer_that_cannot_follow_is_given_up_only_by_name(source, words, tmp_path, run, monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    command = [words[0], source, tmp_path / "out", *words[1:], "--json", "--allow-loss"]
+    assert run(*command, "all").exit_code == 2
+    assert json.loads(run(*command, "optimizer").stdout)["resume"]["optimizer"]["fate"] == "dropped"
+    assert ckpttool.diff(source, tmp_path / "out", only="model").equal
+
+
+@pytest.mark.parametrize("name", ["torchao-8bit.pt", "torchao-8bit-dcp"])
+def test_quantised_moments_follow_as_their_values_with_consent(name, tmp_path):
+    source, truth = FIXTURES / "opaque" / name, raw_tensors(FIXTURES / "opaque/torchao-truth.safetensors")
+    report = ckpttool.convert(source, tmp_path / "out", "dcp", dp=3, allow_loss="optimizer")
+    assert report.resume[ckpttool.Part.OPTIMIZER].note == "dequantised"
+    dcp_to_torch_save(tmp_path / "out", tmp_path / "plain.pt")
+    (optimizer,) = (
+        own for own in torch.load(tmp_path / "plain.pt").values() if isinstance(own, dict) and "state" in own
+    )
+    assert optimizer["state"]["0.weight"]["exp_avg_sq"].numpy().tobytes() == truth["8bit/exp_avg_sq"][2]

@@ -87,6 +87,10 @@ def reshard_command(**options: Any) -> None:
     "--base", metavar="PATH", help="The model that the job started from: for --merge-lora, or frozen weights."
 )
 @click.option("--quantise-like", metavar="PATH", help="Store the weights as this FP8 or MXFP4 model does.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Take only the parameters whose names match.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the parameters whose names match.")
+@click.option("--rename", multiple=True, metavar="PATTERN=NEW", help="Replace a regular expression in the names.")
+@click.option("--plain", is_flag=True, help="A bare state dict of the weights, for load_state_dict.")
 @click.option("--salvage", is_flag=True, help="Write what is whole in a damaged source, and list what is lost.")
 @write_options
 def convert_command(**options: Any) -> None:

@@ -21,6 +21,7 @@ _WORDS = {"missing": "only in A", "added": "only in B", "reshaped": "reshaped", 
 @click.option("--atol", type=float, metavar="X", help="Absolute tolerance. Without any, bits are compared.")
 @click.option("--rtol", type=float, metavar="X", help="Tolerance relative to B.")
 @click.option("--only", multiple=True, metavar="ROLE", help="Such as model or master; `state` is all but tensors.")
+@click.option("--tensors", multiple=True, metavar="GLOB", help="Compare only the tensors that match.")
 @click.option("--part", "parts", multiple=True, metavar="PATH", help="Another node's folder of A.")
 @click.option("--part-b", "parts_b", multiple=True, metavar="PATH", help="Another node's folder of B.")
 @o.together(o.component_option, o.config_option, o.family_option, o.running_options)
@@ -63,6 +64,8 @@ def _described(change: TensorChange) -> str:
     if change.elements is None:
         return _WORDS[change.change]
     text = f"{counted(change.elements, 'element')}, largest {change.max_abs:.3g}, relative {change.max_rel:.3g}"
+    if change.relative_l2 is not None and change.cosine is not None:
+        text += f"; relative L2 {change.relative_l2:.3g}, cosine {change.cosine:.6f}"
     if change.dtypes[0] != change.dtypes[1]:
         text = f"{change.dtypes[0]} -> {change.dtypes[1]}, {text}"
     return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import click
@@ -20,7 +21,9 @@ from ckpttool.cli.output import (
     size_text,
 )
 from ckpttool.core.findings import some_of
+from ckpttool.operations import results
 from ckpttool.operations.inspect.report import InspectReport, TensorInfo, inspect
+from ckpttool.operations.inspect.shown import Shown
 
 
 @click.command("inspect")
@@ -30,6 +33,7 @@ from ckpttool.operations.inspect.report import InspectReport, TensorInfo, inspec
 )
 @click.option("--stats", is_flag=True, help="Norm, minimum, maximum and share of zeros of each tensor.")
 @click.option("--fingerprint", is_flag=True, help="Digests of the values that no reshard changes.")
+@click.option("--show", metavar="KEY", help="A tensor's corner and statistics, or a value of the training state.")
 @click.option("--html", metavar="FILE", help="Also write a page: ranks, norms, and a run's timeline.")
 @o.reading_options
 def inspect_command(path: str, tensors: str | None, html: str | None, as_json: bool, **options: Any) -> None:
@@ -53,7 +57,19 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
     finish(report, as_json, _show, int(any(finding.failed for finding in report.findings)))
 
 
+def _show_one(own: Shown) -> None:
+    if own.shape is None:
+        say(own.value if isinstance(own.value, str) else json.dumps(results.as_json(own.value)))
+        return
+    say("  ".join(_tensor_row(TensorInfo(own.key, "", "", own.dtype or "", own.shape, 0, None, own.stats, None))))
+    rows = own.value if len(own.shape) > 1 else [own.value] if own.shape else [[own.value]]
+    say_table([f"{value: .6g}" for value in row] for row in rows)
+
+
 def _show(report: InspectReport) -> None:
+    if report.shown:
+        _show_one(report.shown)
+        return
     say(headline(report))
     rows = [("path", report.path), ("version", report.version or "not recorded")]
     rows += [("parameters", f"{report.parameters:,}"), ("tensors", f"{report.tensor_count:,}")]

@@ -26,7 +26,7 @@ from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import fetch
 from ckpttool.training.optimizers.builtin import ADAM
 
-NOT_BY_ELEMENT = "the optimizer's state is not one value for each element, as under bitsandbytes or Muon"
+NOT_BY_ELEMENT = "the optimizer's state is not one value for each element, as under bitsandbytes"
 OWN_SCALARS = "the optimizer keeps scalars whose meaning is not known"
 UNREAD_ENTRIES = "the optimizer's file has entries that are not known"
 
@@ -88,7 +88,7 @@ def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
         with suppress(DamagedError, StopIteration):  # a broken or absent chunk is for the checks to report
             keys += [tensor.key for tensor in same] if is_quantised(same[0].array) else []
     reason = "torchao keeps these moments quantised; they are read as the values that they stand for"
-    return (Opaque(tuple(keys), reason, Part.OPTIMIZER),) if keys else ()
+    return (Opaque(tuple(keys), reason, Part.OPTIMIZER, is_decoded=True),) if keys else ()
 
 
 def fingerprint(value: Any) -> str:

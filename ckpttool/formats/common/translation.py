@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
@@ -83,9 +83,10 @@ def require_understood(source: Checkpoint, same_format: bool) -> None:
     for state in source.opaque:
         if not (state.portable and (same_format or state.part is None)):
             what = f"the {state.part.label}" if state.part else "some state"
-            raise UnsupportedError(
+            raise (OtherOptimizerError if state.part is Part.OPTIMIZER else UnsupportedError)(
                 f"{what} is not understood, so it cannot follow: {state.reason} ({some_of(state.keys, 2)}). "
-                "convert --weights-only takes the weights without it"
+                + "--allow-loss optimizer writes them dequantised, and " * state.is_decoded
+                + "convert --weights-only takes the weights without it"
             )
 
 

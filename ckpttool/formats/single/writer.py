@@ -10,15 +10,19 @@ from typing import Any
 from ckpttool.containers.safetensors import safetensors_segments
 from ckpttool.containers.torch.write import torch_segments
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats.base import Origin
 from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.json_state import to_json
+from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS
 from ckpttool.formats.single.notes import notes_of
+from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.translate import renamed
+from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.settings import Settings
 
 _LONGEST_STATE = 32 << 20
@@ -32,6 +36,8 @@ def plan(source: Checkpoint, origin: Origin, request: Request) -> Plan:
         if origin.names.has_own_settings:  # a Hugging Face config cannot replace them
             request.refuse(f"a {request.to} file of a run that records its own model", "config")
         source = replace(source, state=replace(source.state, model_config=request.config))
+    if request.plain:
+        return _plain(source, origin, request)
     carried, left_out = _trainers_state(source)
     arrays, notes = {key: tensor.array for key, tensor in source.tensors.items()}, notes_of(source, carried)
     if request.to == SAFETENSORS:
@@ -43,6 +49,20 @@ def plan(source: Checkpoint, origin: Origin, request: Request) -> Plan:
     else:
         segments = torch_segments(arrays, {NOTES: notes.encode()}, keep_marks=False)
     return Plan([OutputFile.of("", segments)], outcomes=left_out, assumptions=source.assumptions)
+
+
+def _plain(source: Checkpoint, origin: Origin, request: Request) -> Plan:
+    """Has what `load_state_dict` takes: no wrappers' names, and a model folder's weights as transformers holds them."""
+    if request.to == HDF5:
+        raise UsageError("--plain applies to one file, with --to safetensors or torch")
+    model = renamed(Model(source.tensors, {}), unwrapped)
+    if origin.names.is_model_folder and source.state.model_config:
+        model = under_target_names(origin.names.model_of(source, request), request)
+    arrays = {name: weight.array for name, weight in model.weights.items()}
+    is_torch = request.to != SAFETENSORS
+    segments = torch_segments(arrays, keep_marks=False) if is_torch else safetensors_segments(arrays, {"format": "pt"})
+    lost = dict.fromkeys(source.parts - {Part.WEIGHTS}, Outcome(Fate.DROPPED))
+    return Plan([OutputFile.of("", segments)], outcomes=lost, assumptions=(*source.assumptions, *model.assumptions))
 
 
 def _trainers_state(source: Checkpoint) -> tuple[dict[str, Any], dict[Part, Outcome]]:

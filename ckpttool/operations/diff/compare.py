@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Literal
 
@@ -13,7 +14,7 @@ from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
-from ckpttool.core.findings import Finding
+from ckpttool.core.findings import Finding, some_of
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Located, Parts, file_alone, locate
 from ckpttool.discovery.saves.save import Save
@@ -22,6 +23,7 @@ from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.kernels import Deviation, Tolerance
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.plan import Request
+from ckpttool.operations.diff.angles import angles_between
 from ckpttool.operations.diff.names import likely_causes, under_shared_names
 from ckpttool.operations.diff.saves import as_compared, open_pair
 from ckpttool.operations.diff.state import StateChange, compare_state
@@ -47,6 +49,9 @@ class TensorChange:
     """How many differ by more than the tolerance."""
     max_abs: float | None = None
     max_rel: float | None = None
+    relative_l2: float | None = None
+    """The norm of the difference over that of the first. With `cosine`, it is None where a norm is 0."""
+    cosine: float | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     only: str | Iterable[str] = (),
+    tensors: str | Iterable[str] = (),
     component: str | None = None,
     parts: Parts = (),
     parts_b: Parts = (),
@@ -89,6 +95,8 @@ def diff(
     progress: Progress | None = None,
 ) -> DiffReport:
     """Compares bit for bit, or within `atol + rtol * |b|`. `only` names roles, or "state" for what is no tensor.
+
+    `tensors` are globs of the keys or names to compare, and leave the state out.
 
     `parts` are other nodes' folders of `a`, and `parts_b` of `b`. `component` picks one of each side that has several.
     """
@@ -101,7 +109,8 @@ def diff(
         if places[0].path == places[1].path:  # a file stands for its save, but not against that very save
             places = _alone(a, places[0]), _alone(b, places[1])
         request = Request(config=read_config(config), families=family_files(family))
-        return _diff(open_pair(*places, component), request, tolerance, only, pool)
+        globs = [tensors] if isinstance(tensors, str) else list(tensors)
+        return _diff(open_pair(*places, component), request, tolerance, only, globs, pool)
 
 
 def _alone(path: PathLike, located: Located) -> Located:
@@ -111,19 +120,26 @@ def _alone(path: PathLike, located: Located) -> Located:
 
 
 def _diff(
-    saves: tuple[Save, Save], request: Request, tolerance: Tolerance, only: str | Iterable[str], pool: Workers
+    saves: tuple[Save, Save],
+    request: Request,
+    tolerance: Tolerance,
+    only: str | Iterable[str],
+    globs: list[str],
+    pool: Workers,
 ) -> DiffReport:
     stored, left_out = as_compared(*saves)
     first, second = under_shared_names(*stored, request)
     roles = _roles(only, first, second)
-    left, right = _side(first, second, roles), _side(second, first, roles)
+    left, right = _matching(globs, _side(first, second, roles), _side(second, first, roles))
 
     pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
     pool.team.agree("the tensors to compare", list(pairs))
     gatherers = pool.gatherer(), pool.gatherer()
     found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
     changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
-    state, not_compared = compare_state(first, second) if not roles or STATE in roles else ((), ())
+    angles = angles_between({key: pairs[key] for key, own in found.items() if own.elements}, gatherers, pool)
+    moved = (replace(c, relative_l2=a[0], cosine=a[1]) if (a := angles.get(c.key)) else c for c in changes if c)
+    state, not_compared = compare_state(first, second) if not (roles or globs) or STATE in roles else ((), ())
     findings = [f for side, g in zip(stored, gatherers, strict=True) for f in settled_checksums(side, g, pool)]
     ensure_unchanged(first)
     ensure_unchanged(second)
@@ -133,7 +149,7 @@ def _diff(
         b=Identity(**identity(saves[1])),
         compared=len(found),
         max_abs=max((each.largest for each in found.values()), default=0.0),
-        tensors=tuple(filter(None, changes)),
+        tensors=tuple(moved),
         state=state,
         not_compared=(*not_compared, *left_out),
         likely_causes=likely_causes(*stored, request) if wants_causes else (),
@@ -158,6 +174,15 @@ def _side(own: Checkpoint, other: Checkpoint, roles: set[str]) -> dict[str, Tens
         if weight and theirs and has_moments and weight.dtype is master.dtype is theirs.dtype:
             tensors.setdefault(master.key, weight)
     return {key: tensor for key, tensor in tensors.items() if not roles or key.partition("/")[0] in roles}
+
+
+def _matching(globs: list[str], *sides: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    def matches(tensor: Tensor, key: str, glob: str) -> bool:
+        return fnmatchcase(key, glob) or fnmatchcase(tensor.name, glob)
+
+    for glob in (g for g in globs if not any(matches(t, key, g) for side in sides for key, t in side.items())):
+        raise UsageError(f"--tensors {glob} matches nothing; it must match a whole key, like {some_of(sides[0], 2)}")
+    return [{k: t for k, t in own.items() if not globs or any(matches(t, k, g) for g in globs)} for own in sides]
 
 
 def _comparable(first: Tensor, second: Tensor) -> tuple[Array, Array]:

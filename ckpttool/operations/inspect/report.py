@@ -16,6 +16,7 @@ from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.inspect.pickled_names import PickledName, witnessing
+from ckpttool.operations.inspect.shown import Shown, shown
 from ckpttool.operations.inspect.statistics import Fingerprint, Statistics, fingerprint_of, measure
 from ckpttool.operations.opening import closing_files, open_save, raise_failures, settled_checksums
 from ckpttool.operations.results import Identity, PathLike, identity
@@ -50,6 +51,7 @@ class InspectReport(Identity):
     """The classes and functions that the checkpoint's pickles name, the unknown ones first. None of them was run."""
     components: tuple[ComponentInfo, ...] = ()
     not_understood: tuple[str, ...] = ()
+    shown: Shown | None = None
 
 
 @closing_files()
@@ -59,6 +61,7 @@ def inspect(
     tensors: bool | str = False,
     stats: bool = False,
     fingerprint: bool = False,
+    show: str | None = None,
     component: str | None = None,
     parts: Parts = (),
     param_order: ParamOrder = None,
@@ -68,10 +71,10 @@ def inspect(
 ) -> InspectReport:
     """Describes a checkpoint. `tensors` lists all, or those whose key or name matches a glob.
 
-    Only `stats` and `fingerprint` read tensor data.
+    `show` names one tensor, or a value of the training state. Only that, `stats` and `fingerprint` read tensor data.
     """
     pool, located = Workers.within(None, workers, progress, device, paths=[path]), locate(path, parts)
-    options = read_options(stats or fingerprint, param_order)
+    options = read_options(stats or fingerprint or bool(show), param_order)
     with witnessing() as witness:
         save = (open_save if stats or fingerprint else read_save)(located, options, component)
         checkpoint = save.as_one(save.further_models)
@@ -106,6 +109,7 @@ def inspect(
         pickled=witness.names(),
         components=tuple(map(describe, save.components)),
         not_understood=not_understood(save),
+        shown=None if show is None else shown(checkpoint, show, pool),
     )
 
 

@@ -80,7 +80,9 @@ def salvage_source(
     guard = Guard(SealCheck(save).excused(), whole, workers, not request.weights_only, heeds_masters(request))
     outcomes = dict(_outcomes(lost, bool(unread) and Part.OPTIMIZER not in stored.parts))
     # A save that is whole again keeps what only its own format has a place for.
-    is_whole = not (report.lost or remnant.has_borrowed or request.frozen_from) and len(save.components) == 1
+    is_whole = (
+        not (report.lost or remnant.has_borrowed or request.frozen_from or request.edits) and len(save.components) == 1
+    )
     is_reshard = is_whole and target is save.main.head.located.format and target.keeps_layout(whole, request)
     takes_all = is_reshard and not request.weights_only
     return Source(save, target, is_reshard, takes_all, whole, guard, {}, salvage=report, outcomes=outcomes), request

@@ -26,8 +26,10 @@ def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part,
     usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
     told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
     outcomes = usual | {p: o if p in had or o.fate is not Fate.DROPPED else usual[p] for p, o in told.items()}
-    for state in taken.opaque:
-        if state.part and outcomes[state.part].fate is not Fate.DROPPED:
+    for state in dict.fromkeys((*taken.opaque, *(own for own in source.opaque if own.is_decoded))):
+        if state.is_decoded and state.part and outcomes[state.part].fate is not Fate.DROPPED:
+            outcomes[state.part] = Outcome(Fate.REMAPPED, "dequantised")
+        elif state.part and outcomes[state.part].fate is not Fate.DROPPED:
             outcomes[state.part] = Outcome(Fate.COPIED, f"not understood: {state.reason}")
     return outcomes
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 from ckpttool.core.arrays.dtypes import dtype_named
@@ -12,9 +12,10 @@ from ckpttool.core.limits import RANKS
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.workers import Progress, Workers
-from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.base import FileFormat, ReadOptions
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import TARGETS, target_name
+from ckpttool.mapping.name_edits import NameEdits
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config
 from ckpttool.operations.opening import read_sound
 from ckpttool.operations.results import PathLike
@@ -62,12 +63,16 @@ class Conversion:
     frozen_from: str | None = None
     salvage: bool = False
     merges_lora: bool = False
+    edits: NameEdits = field(default_factory=NameEdits)
+    plain: bool = False
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
-        weights_only = self.weights_only or self.merges_lora
+        if self.plain and not isinstance(TARGETS[to], FileFormat):
+            raise UsageError("--plain applies to one file, with --to safetensors or torch")
+        weights_only = self.weights_only or self.merges_lora or self.plain
         request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
-        request = replace(request, merges_lora=self.merges_lora)
+        request = replace(request, merges_lora=self.merges_lora, edits=self.edits, plain=self.plain)
         return TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
 
 

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from typing_extensions import Unpack
 
-from ckpttool.core.errors import UsageError, unless_malformed
+from ckpttool.core.errors import OtherOptimizerError, UsageError, unless_malformed
+from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.plan import Request
-from ckpttool.formats.registry import format_of
+from ckpttool.formats.registry import format_of, variant_of
+from ckpttool.mapping.name_edits import NameEdits
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.destination import Destination
@@ -28,6 +30,8 @@ from ckpttool.transforms.cast import CastWeights
 from ckpttool.transforms.dequantise import Dequantise
 from ckpttool.transforms.fill_frozen import FillFrozen
 from ckpttool.transforms.merge_lora import MergeLora
+from ckpttool.transforms.names import EditNames
+from ckpttool.transforms.plain_moments import PlainMoments
 from ckpttool.transforms.weights_only import WeightsOnly
 
 
@@ -49,6 +53,10 @@ def convert(
     base: PathLike | None = None,
     quantise_like: PathLike | None = None,
     salvage: bool = False,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: str | Iterable[str] = (),
+    plain: bool = False,
     component: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteReport:
@@ -57,13 +65,15 @@ def convert(
     `base` is the model that the job started from. `merge_lora` folds the source's adapter into it, or without it into
     the model that the adapter names. Otherwise it gives the frozen weights that the save left out. `quantise_like`
     names an FP8 or MXFP4 model, in whose scheme the weights are stored. `salvage` writes what is whole in a damaged
-    source, and reports the rest as lost.
+    source, and reports the rest as lost. `include` and `exclude` are globs of the source's names, and `rename` has
+    rules "PATTERN=REPLACEMENT". `plain` writes a bare state dict.
     """
     if merge_lora and salvage:
         raise UsageError("--salvage may leave out a part of an adapter; salvage it --to peft first, and merge that")
     base, scheme = (None if path is None else os.fspath(path) for path in (base, quantise_like))
     merged, frozen = (base, None) if merge_lora else (None, base)
-    conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage, merge_lora)
+    edits = NameEdits(*((own,) if isinstance(own, str) else tuple(own) for own in (include, exclude, rename)))
+    conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage, merge_lora, edits, plain)
     return _write(source, plain_path(destination), component, conversion, options)
 
 
@@ -83,7 +93,20 @@ def _write(
         else:
             source = open_source(path, component, request, options, workers)
         source = with_further(source, request, workers)
-        return transform_and_write(source, (), out, request, options, workers, (component, conversion))
+        try:
+            return transform_and_write(source, (), out, request, options, workers, (component, conversion))
+        except OtherOptimizerError as error:
+            if not _gives_up_optimizer(request):
+                raise
+            why = str(error).partition(";")[0].partition(". ")[0]
+    to = conversion or Conversion(variant_of(source.save.main.checkpoint), None, False)
+    report = _write(path, out, component, replace(to, weights_only=True), options)
+    return replace(report, assumptions=(f"only the weights are written: {why}", *report.assumptions))
+
+
+def _gives_up_optimizer(request: Request) -> bool:
+    """It must be named. Users give `--allow-loss all` for small things, and would not expect this of it."""
+    return Part.OPTIMIZER.value in request.allow_loss and not request.weights_only
 
 
 def transform_and_write(
@@ -123,6 +146,8 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
     stored = source.guard.checkpoint
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
+    if _gives_up_optimizer(request) and not request.leaves_out and any(state.is_decoded for state in stored.opaque):
+        yield PlainMoments()
     if source.frozen:
         lost = {own.name for own in source.salvage.lost} if source.salvage else set()
         frozen = {key for key, tensor in source.save.main.checkpoint.tensors.items() if tensor.kind is Kind.FROZEN}
@@ -132,6 +157,8 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
         yield MergeLora(base.checkpoint, base.save.located.path, source.save.main.head.located.place, request)
     elif (request.dtype or request.quantise_like) and not source.is_reshard and format_of(stored).is_quantised(stored):
         yield Dequantise(request.config)
+    if request.edits:
+        yield EditNames(request)
     if request.dtype:
         yield CastWeights(request.dtype, goes_on=not (request.weights_only or request.leaves_out))
     if request.weights_only:

@@ -12,7 +12,7 @@ from ckpttool.containers.pickle.inert import instance, named
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.formats.common.neutral import require_family, with_masters
@@ -133,7 +133,9 @@ def _require_known_optimizer(source: Checkpoint) -> None:
         and job.optimizer
         and (name := unusual_optimizer(job.optimizer, job.settings))
     ):
-        raise UnsupportedError(f"the optimizer is {name}, whose state is not converted; --weights-only leaves it out")
+        raise OtherOptimizerError(
+            f"the optimizer is {name}, whose state is not converted; --weights-only leaves it out"
+        )
 
 
 def counters_of(source: Checkpoint) -> Counters:

@@ -1,0 +1,51 @@
+"""Chooses and renames a checkpoint's parameters, for `--include`, `--exclude` and `--rename`. Their state follows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.findings import some_of
+from ckpttool.core.tensors import Role
+from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import TARGETS, namer_of
+from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.translate import renamed
+from ckpttool.transforms.base import Transform
+
+
+@dataclass(frozen=True)
+class EditNames(Transform):
+    request: Request
+
+    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        weights = checkpoint.role(Role.MODEL)
+        new = self.request.edits.new_names(weights)
+        # A tied weight whose owner goes takes its place, and with it the optimizer's state.
+        heirs = {w.alias_of: name for name, w in reversed(weights.items()) if name in new and w.alias_of}
+        heirs = {owner: name for owner, name in heirs.items() if owner not in new}
+        model = _only({**new, **{owner: new[name] for owner, name in heirs.items()}}, heirs.values(), checkpoint)
+        left_out = [name for name in weights if name not in new]
+        notes = [f"left out: {some_of(left_out)}"] * bool(left_out)
+        config = checkpoint.state.model_config if self._needs_config(checkpoint) else None
+        state = replace(checkpoint.state, parameters=model.parameters, model_config=config)
+        return replace(checkpoint, tensors=model.tensors, state=state, assumptions=(*checkpoint.assumptions, *notes))
+
+    def answered(self, request: Request) -> Request:
+        return replace(request, has_new_values=True)
+
+    def _needs_config(self, checkpoint: Checkpoint) -> bool:
+        """The config describes the model as it was. Without it, a target keeps the names and asks for no others."""
+        target = TARGETS[self.request.to or ""]
+        return namer_of(checkpoint).has_own_settings or target.is_model_folder or self.request.to in target.needs_family
+
+
+def _only(new: Mapping[str, str], replaced: Collection[str], checkpoint: Checkpoint) -> Model:
+    def stays(name: str) -> bool:
+        return name in new and name not in replaced
+
+    tensors = by_key(
+        tensor for tensor in checkpoint.tensors.values() if tensor.role == Role.EXTRA or stays(tensor.name)
+    )
+    return renamed(Model(tensors, {n: own for n, own in checkpoint.state.parameters.items() if stays(n)}), new)

@@ -1,0 +1,97 @@
+"""`--include`, `--exclude`, `--rename` and `--plain`, and the ways to look at one tensor."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ckpttool
+from tests.corpus import FIXTURES, case, exported
+
+ZERO = case("deepspeed/zero2_bf16_dp2")
+
+
+@pytest.mark.parametrize("name", [ZERO.name, "dcp/fsdp2-dp3", "megatron/v021-llama-tp2-pp2", "hf/llama-sharded"])
+def test_masters_and_moments_follow_their_weight(name, tmp_path):
+    truth = exported(case(name).checkpoint, tmp_path)
+    edits = {"include": "*layers.1.*", "exclude": ["*norm*", "*mlp*"], "rename": r"^\w+\.layers\.(\d)=block\1"}
+    kept = {key: own for key, own in truth.items() if ".layers.1." in key and not ("norm" in key or "mlp" in key)}
+    expected = {f"{key.partition('/')[0]}/block1{key.partition('.layers.1')[2]}": own for key, own in kept.items()}
+    assert exported(case(name).checkpoint, tmp_path, **edits) == expected
+
+
+@pytest.mark.parametrize("to", ["dcp", "deepspeed"])
+def test_a_part_is_a_run_of_its_own(to, tmp_path):
+    ckpttool.convert(ZERO.checkpoint, tmp_path / "out", to, dp=2, include="lm_head.*", rename="lm_head=out")
+    assert ckpttool.verify(tmp_path / "out", resumable=True).ok
+    got, truth = exported(tmp_path / "out", tmp_path), ZERO.truth()
+    assert {key.partition("/")[2] for key in got} == {"out.weight"}
+    assert got["exp_avg_sq/out.weight"] == truth["exp_avg_sq/lm_head.weight"]
+
+
+def test_a_tied_weight_inherits_the_state_of_an_owner_that_is_left_out(tmp_path):
+    source = case("deepspeed/zero0_bf16_tied_frozen")
+    got, truth = exported(source.checkpoint, tmp_path, include="lm_head.weight"), source.truth()
+    (owner,) = (key.partition("/")[2] for key in truth if key.startswith("exp_avg/") and "embed" in key)
+    assert got == {f"{key.partition('/')[0]}/lm_head.weight": own for key, own in truth.items() if key.endswith(owner)}
+
+
+def test_a_model_folder_keeps_its_config(tmp_path):
+    ckpttool.convert(case("hf/llama-sharded").checkpoint, tmp_path / "out", "hf", exclude="lm_head.weight")
+    assert len(load_file(tmp_path / "out/model.safetensors")) == 20 and (tmp_path / "out/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--rename", r"layers\.\d=layers.0"], "one name"),
+        (["--rename", "nowhere=x"], "changes no name"),
+        (["--rename", "(=x"], "--rename (=x: missing )"),
+        (["--rename", "lm_head"], "PATTERN=REPLACEMENT"),
+        (["--include", "lm_head"], "matches no weight"),
+        (["--exclude", "*"], "leaves no tensor"),
+        (["--plain"], "applies to one file"),
+    ],
+)
+def test_a_slip_is_refused(words, said, tmp_path, run):
+    result = run("convert", ZERO.checkpoint, tmp_path / "out", "--to", "dcp", *words)
+    assert (result.exit_code, said in result.stderr, (tmp_path / "out").exists()) == (2, True, False), result.output
+
+
+@pytest.mark.parametrize(("to", "load"), [("torch", torch.load), ("safetensors", load_file)])
+def test_torch_loads_a_plain_state_dict(to, load, tmp_path):
+    def model():
+        tied = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 5))
+        tied[2].weight = tied[0].weight
+        return tied
+
+    saved, loaded = model(), model()
+    torch.save({"model": {f"_orig_mod.{n}": w for n, w in saved.state_dict().items()}, "step": 3}, tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "plain", to, plain=True)
+    for state in load(tmp_path / "plain"), ckpttool.open(tmp_path / "run.pt").state_dict():
+        (loaded := model()).load_state_dict(state)
+        assert all(map(torch.equal, loaded.state_dict().values(), saved.state_dict().values()))
+    assert ckpttool.verify(tmp_path / "plain").ok
+
+
+def test_inspect_shows_a_corner_or_a_value(run):
+    weight = ckpttool.open(ZERO.checkpoint)["model/lm_head.weight"].numpy().astype(np.float64)
+    shown = json.loads(run("inspect", ZERO.checkpoint, "--show", "lm_head.weight", "--json").stdout)["shown"]
+    assert (shown["value"], shown["stats"]["max"]) == (weight[:6, :6].tolist(), weight.max())
+    assert len(run("inspect", ZERO.checkpoint, "--show", "exp_avg/model.norm.weight").stdout.splitlines()) == 2
+    assert run("inspect", ZERO.checkpoint, "--show", "step").stdout == "3\n"
+    assert run("inspect", ZERO.checkpoint, "--show", "parameters.lm_head.weight.betas").stdout == "[0.9, 0.95]\n"
+    assert "model/lm_head.weight" in run("inspect", ZERO.checkpoint, "--show", "model/lm_haed.weight").stderr
+
+
+def test_diff_says_how_far_the_chosen_tensors_have_moved():
+    saves = FIXTURES / "spoiled/global_step10", FIXTURES / "spoiled/global_step20"
+    report = ckpttool.diff(*saves, tensors="master/lm_head.*")
+    a, b = (ckpttool.open(save)["master/lm_head.weight"].numpy().astype(np.float64).ravel() for save in saves)
+    ((change,), norm) = report.tensors, np.linalg.norm
+    assert (change.relative_l2, change.cosine) == pytest.approx((norm(a - b) / norm(a), a @ b / norm(a) / norm(b)))
+    assert report.state == ()
+    with pytest.raises(ckpttool.UsageError, match="matches nothing"):
+        ckpttool.diff(*saves, tensors="nowhere")
