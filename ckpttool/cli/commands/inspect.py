@@ -46,6 +46,8 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
     with progress_bar() as progress:
         if html is None:
             report = inspect(path, tensors=tensors or False, progress=progress, **options)
+        elif options.pop("show") is not None:
+            raise click.UsageError("--show prints one value, and does not go with --html")
         else:
             from ckpttool.cli.html.inspect import inspect_into_page
             from ckpttool.operations.inspect.survey import Survey
