@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import ckpttool
 from ckpttool.cli import COMMANDS, cli
-from ckpttool.formats.registry import TARGETS
+from ckpttool.formats.registry import WRITTEN
 from ckpttool.operations.runs.save_state import CheckOptions
 from ckpttool.operations.write.options import WriteOptions
 from tests import manual
@@ -156,7 +156,7 @@ def _command_line():
             yield from (f"{name} {flag}{form}" for flag in option.opts)
             if isinstance(option.default, str):
                 yield f"{name} {option.opts[0]} is {option.default} by default"
-    yield from (f"convert --to {target}" for target in TARGETS)
+    yield from (f"convert --to {target}" for target in WRITTEN)
     yield from (f"{line} --set {key}" for lines in WRITERS.values() for line in lines for key in set_keys(line))
     yield from (f"watch --metrics has {metric}" for metric in metrics())
 

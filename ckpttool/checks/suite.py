@@ -80,7 +80,9 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
     comparing.kernels = gatherer.kernels
     checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
     pairs = {key: partner for check in checks for key, partner in check.pairs.items()}
-    digests = scan(placements, records, hashings, [check.on_band for check in checks], gatherer, workers, pairs)
+    observers, undecoded = [check.on_band for check in checks], list[Finding]()
+    digests = scan(placements, records, hashings, observers, gatherer, workers, pairs, undecoded)
+    faults += sorted(set(undecoded), key=str)
     verdicts = [*(check.verdict() for check in checks), check_checksums(gatherer.ledger, placements)]
     if faults:
         doubt = "some data cannot be located"

@@ -8,13 +8,13 @@ import click
 from click.shell_completion import BashComplete, CompletionItem, add_completion_class
 
 from ckpttool.core.tensors import Role
-from ckpttool.formats.registry import TARGETS
+from ckpttool.formats.registry import WRITTEN
 from ckpttool.operations.write.losses import LOSSES
 from ckpttool.training.optimizers.builtin import ADAM
 
 _PATHS = ("PATH", "FILE", "COMMAND")
 _WORDS: dict[str, Sequence[str]] = {
-    "FORMAT": tuple(TARGETS),
+    "FORMAT": tuple(WRITTEN),
     "TYPE": ("bfloat16", "float16", "float32"),
     "PART": LOSSES,
     "ROLE": (Role.MODEL, Role.MASTER, *ADAM.roles, Role.EXTRA, "state"),

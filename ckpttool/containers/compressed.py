@@ -19,7 +19,7 @@ from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_BYTES, INFLATED_SURPLUS
 
 _CHUNK = 256 << 10
-_STREAMS_PER_THREAD = 8
+_STREAMS_PER_THREAD, _CHUNKS_PER_THREAD = 8, 256
 
 Codec = Callable[[Record], Iterator[bytes]]
 
@@ -73,16 +73,15 @@ class _Cursors(threading.local):
         self.open: OrderedDict[Inflated, _Cursor] = OrderedDict()
 
 
-_CURSORS = _Cursors()
-
-
 class Inflated:
+    _cursors, _most_open = _Cursors(), _STREAMS_PER_THREAD
+
     def __init__(self, packed: Record, codec: Codec, size: int) -> None:
         self.packed, self._codec, self.size = packed, codec, size
         self.path = packed.source.path
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        cursor = _CURSORS.open.pop(self, None)
+        cursor = self._cursors.open.pop(self, None)
         if cursor is None or cursor.start > offset:
             cursor = _Cursor(self._codec(self.packed))
         while len(buffer):
@@ -94,9 +93,20 @@ class Inflated:
                 if following is None:
                     raise _fault(self.packed, "the stream ends early")
                 cursor.start, cursor.chunk = cursor.start + len(cursor.chunk), following
-        _CURSORS.open[self] = cursor
-        if len(_CURSORS.open) > _STREAMS_PER_THREAD:
-            _CURSORS.open.popitem(last=False)
+        self._cursors.open[self] = cursor
+        if len(self._cursors.open) > self._most_open:
+            self._cursors.open.popitem(last=False)
+
+
+class SideBySide(Inflated):
+    """This is one of many chunks that each row of a tensor runs through, so each stays open until its end is read."""
+
+    _cursors, _most_open = _Cursors(), _CHUNKS_PER_THREAD
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        super().read_into(offset, buffer)
+        if offset + len(buffer) == self.size:
+            del self._cursors.open[self]
 
 
 def measured(packed: Record, codec: Codec, expected: int) -> Record:

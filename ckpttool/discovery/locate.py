@@ -40,7 +40,6 @@ from ckpttool.discovery.runs.final_model import require_final
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of, step_number
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, is_container, kind_by_name
 from ckpttool.discovery.saves.placeholders import explained, unread_placeholders
-from ckpttool.discovery.unread import refuse_unread, refuse_unread_below, refuse_unread_file
 from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.formats.base import Format, Place, Pointer, ReadOptions
 from ckpttool.formats.common.given_order import minding_order
@@ -106,13 +105,10 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
     """Finds the save at a path. With a `team`, every rank must call this, and then `read`."""
     text = os.fspath(path)
     folder, file = in_parts([text, *part_paths(parts)], team)
-    if file:
-        refuse_unread_file(file)
     found = _at_file(file, folder) if file else found_in(folder)
     if found and not file and not found.place.file and found.place.home is folder:
         require_final(found.place)
     if found is None:
-        (refuse_unread if file else refuse_unread_below)(folder)
         for name, link in () if file else dangling_links(folder).items():
             raise NotACheckpointError(f"{text} is not a checkpoint: {name} {link}")
         known = f"found none of {', '.join(format.title for format in FORMATS)}"
@@ -139,7 +135,6 @@ def export_in(folder: Folder) -> Located | None:
 
 def _in_folder(folder: Folder) -> Located | None:
     """Returns the checkpoint that a folder is, wraps or points to."""
-    refuse_unread(folder)
     for format in FORMATS:
         for pointer in format.pointers:
             if (file := folder.files.get(pointer.name)) and pointer.claims(folder):
@@ -165,7 +160,6 @@ def _pointed_at(run: Folder, pointer: Pointer, file: File, format: Format) -> Fo
             raise StorageError(f"{file.path} names {name}, which {link}")
         found = placeholder(Record(file, 0, file.size))
         raise damaged(Code.POINTER_BROKEN, found.message if found else cause, file.path)
-    refuse_unread(step)
     if not (format.recognises(step) or (pointer.any_format and holds_a_save(step))):
         list(step.walk())  # a folder that may not be listed is no broken pointer, and raises here
         raise damaged(Code.POINTER_BROKEN, f"names {name}, which holds no {format.title} checkpoint", file.path)

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import lcm
 from typing import NamedTuple
 
+from ckpttool.containers.compressed import Inflated
 from ckpttool.core.arrays.boxes import Box, bands, is_row_major
 from ckpttool.core.arrays.dtypes import UINT8, Values
 from ckpttool.core.arrays.lazy import Computed
 from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Finding
 from ckpttool.core.grouping import grouped
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.distributed.nodes import holders_of
@@ -74,10 +77,12 @@ def scan(
     gatherer: Gatherer,
     workers: Workers,
     pairs: Mapping[str, str] | None = None,
+    faults: list[Finding] | None = None,
 ) -> Digests:
     """Afterwards the ledger has a verdict on every record. Returns the digests that were asked for, by block.
 
     In a team, that holds for this rank's share of the files: those on its own node, if they are on nodes.
+    A stream that does not decompress is added to `faults`, if that is given, and the scan goes on.
     """
     files = {source: _Contents(hashings=wanted) for source, wanted in hashings.items()}
     for record in dict.fromkeys(records):
@@ -106,9 +111,27 @@ def scan(
         files, scattered = _share(files, scattered, workers.team)
     walk = _Walk(observers, gatherer, workers)
     workers.progress.begin("verify", sum(source.size for source in files))
-    workers.run(task for source, contents in files.items() for task in walk.tasks(source, contents))
-    observe_placements(scattered, observers, gatherer, workers)
+    workers.run(
+        _tolerant(task, source, (run.placement for run in contents.runs), faults)
+        for source, contents in files.items()
+        for task in walk.tasks(source, contents)
+    )
+    observe_placements(scattered, observers, gatherer, workers, faults)
     return walk.digests
+
+
+def _tolerant(task: Task, source: object, placements: Iterable[Placement], faults: list[Finding] | None) -> Task:
+    if faults is None or not isinstance(source, Inflated):
+        return task
+
+    def run() -> None:
+        try:
+            task()
+        except DamagedError as error:
+            keys = tuple(dict.fromkeys(placement.tensor.key for placement in placements))
+            faults.extend(replace(finding, tensors=keys) for finding in error.findings)
+
+    return run
 
 
 def _partners(
@@ -147,7 +170,11 @@ def _share(
 
 
 def observe_placements(
-    placements: Iterable[Placement], observers: Sequence[Observer], gatherer: Gatherer, workers: Workers
+    placements: Iterable[Placement],
+    observers: Sequence[Observer],
+    gatherer: Gatherer,
+    workers: Workers,
+    faults: list[Finding] | None = None,
 ) -> None:
     """Shows the observers some pieces, and reads nothing else."""
 
@@ -156,7 +183,13 @@ def observe_placements(
             for observer in observers:
                 observer(Band(placement, box, values))
 
-    workers.run(partial(observe, placement, box) for placement in placements for box in _boxes(placement, WINDOW))
+    workers.run(
+        _tolerant(
+            partial(observe, placement, box), getattr(placement.piece.origin, "source", None), [placement], faults
+        )
+        for placement in placements
+        for box in _boxes(placement, WINDOW)
+    )
 
 
 def settle(records: Iterable[Record], gatherer: Gatherer, workers: Workers) -> None:

@@ -225,10 +225,15 @@ class Format:
 
     # Writing. A plan takes every value from `source.tensors`, never from `source.native`: they carry the checks.
 
+    is_read_only = False
     recovers: frozenset[Code] = frozenset()
     """Failures of a source that do not matter to this target."""
     needs_family: tuple[str, ...] = ()
     """Which of `name` and `dialects` have a fixed set of tensor names."""
+
+    def require_written(self) -> None:
+        if self.is_read_only:
+            raise UsageError(f"{self.title} can be read, and not written; convert it to another format")
 
     def settle(self, request: Request) -> Request:
         """Adds to a request what naming this format as the target implies."""
@@ -246,6 +251,7 @@ class Format:
 
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan | None:
         """Lays a checkpoint of this format out at another topology. None means that its files are only copied."""
+        self.require_written()
         return self.lay_out(source, Origin(place, self, self, self), request)
 
     def after_reshard(self, source: Checkpoint, plan: Plan) -> Plan:

@@ -16,8 +16,11 @@ from ckpttool.formats.fsdp.format import Fsdp
 from ckpttool.formats.hf.format import HuggingFace
 from ckpttool.formats.megatron.format import Megatron
 from ckpttool.formats.nanotron.format import Nanotron
+from ckpttool.formats.nemo.format import Nemo
+from ckpttool.formats.orbax.format import Orbax
 from ckpttool.formats.peft.format import Peft
 from ckpttool.formats.single.format import Hdf5, OneFile, Safetensors, Torch
+from ckpttool.formats.titan.format import TorchCheckpointing
 from ckpttool.formats.trainer.format import Trainer
 from ckpttool.storage.files import File
 
@@ -32,10 +35,12 @@ def _added() -> Iterator[Format]:
 
 
 # Specific before general: a Megatron folder is a DCP folder too, and a Trainer's holds a Hugging Face model.
-_SHIPPED = (Fsdp, Megatron, DeepSpeed, Nanotron, Dcp, HuggingFace, Peft, Safetensors, Torch, Hdf5, Trainer)
+_SHARDED = (Fsdp, Megatron, DeepSpeed, Nanotron, Dcp, TorchCheckpointing, Orbax)
+_SHIPPED = (*_SHARDED, HuggingFace, Peft, Nemo, Safetensors, Torch, Hdf5, Trainer)
 FORMATS = (*_added(), *(kind() for kind in _SHIPPED))
 TARGETS = {name: format for format in FORMATS for name in (format.name, *format.dialects)}
-"""The formats by the names that `--to` takes."""
+"""The formats by the names that `--to` knows."""
+WRITTEN = [name for name, format in TARGETS.items() if not format.is_read_only]
 MODEL_FOLDER, PLAIN_EXPORT = HuggingFace.name, Safetensors.name
 """The formats that hold a model for `from_pretrained`, and any model under its own names."""
 _FILE_FORMATS = [format for format in FORMATS if isinstance(format, FileFormat)]
@@ -45,7 +50,8 @@ def target_name(typed: str) -> str:
     """Returns the key in `TARGETS` for a format as a user typed it."""
     names = {_letters(name): name for name in TARGETS} | {word: f.name for f in FORMATS for word in f.spellings}
     if _letters(typed) not in names:
-        raise UsageError(f"unknown format {typed!r}; use one of {', '.join(TARGETS)}")
+        raise UsageError(f"unknown format {typed!r}; use one of {', '.join(WRITTEN)}")
+    TARGETS[names[_letters(typed)]].require_written()
     return names[_letters(typed)]
 
 

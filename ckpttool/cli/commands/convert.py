@@ -25,7 +25,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Role
 from ckpttool.core.units import byte_count
-from ckpttool.formats.registry import TARGETS
+from ckpttool.formats.registry import WRITTEN
 from ckpttool.operations.write.losses import LOSSES
 from ckpttool.operations.write.pipeline import convert, reshard
 from ckpttool.operations.write.report import Salvage, WriteReport
@@ -59,7 +59,7 @@ write_options = o.together(
 
 
 _paths = o.together(click.argument("src"), click.argument("dst"))
-to_option = click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(TARGETS)}.")
+to_option = click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(WRITTEN)}.")
 
 
 @click.command("reshard")

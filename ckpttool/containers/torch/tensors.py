@@ -20,7 +20,7 @@ from ckpttool.core.arrays.dtypes import DTYPES, UINT8, DType, dtype_named
 from ckpttool.core.arrays.lazy import Array, Computed, Piece, Stored
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.core.limits import Allowance, check_shape
+from ckpttool.core.limits import ARGUMENTS, Allowance, check_shape
 
 _STORAGE_CLASSES = {
     "float32": "FloatStorage",
@@ -42,11 +42,13 @@ STORAGE_DTYPES = {storage: DTYPES[name] for name, storage in _STORAGE_CLASSES.it
 class TorchTensor(Array):
     """A tensor in a pickle is an array, with the two marks that torch keeps on it."""
 
-    __slots__ = ("data", "is_parameter", "requires_grad")
+    __slots__ = ("attributes", "data", "is_parameter", "requires_grad")
 
     def __init__(self, data: Array, requires_grad: bool = False, is_parameter: bool = False) -> None:
         super().__init__(data.dtype, data.shape)
         self.data, self.requires_grad, self.is_parameter = data, requires_grad, is_parameter
+        self.attributes: dict[str, Any] | None = None
+        """The text that the job has attached to it. None of it is written again."""
 
     @property
     def parents(self) -> Iterable[Array]:
@@ -132,7 +134,10 @@ def _parameter(data: Any, requires_grad: bool, hooks: Any, state: Any = None) ->
 def _from_type(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
     """Reads a plain tensor with attributes as the tensor, and so too torchao's state. DTensor stays inert."""
     if isinstance(rebuild, Builder) and kind is named("torch", "Tensor"):
-        return rebuild(*args)
+        tensor = rebuild(*args)
+        if isinstance(tensor, TorchTensor) and isinstance(state, dict) and len(state) <= ARGUMENTS.most:
+            tensor.attributes = {key: value for key, value in state.items() if isinstance(value, str)}
+        return tensor
     if isinstance(kind, Global) and kind.name in CODES_IN_A_BYTE and isinstance(state, dict):
         _, dtype, shape, *_ = args
         if values := dequantised(kind.name, dtype_named(dtype.name), integers(shape), state):

@@ -27,7 +27,6 @@ from ckpttool.discovery.runs.members import (
 from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_step, series_of, step_number
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
 from ckpttool.discovery.saves.save import read_save
-from ckpttool.discovery.unread import refuse_unread
 from ckpttool.engine.distributed.team import ALONE
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
@@ -106,7 +105,6 @@ def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = Fals
     folder, file = in_parts([os.fspath(path), *part_paths(parts)], ALONE)
     if file:
         raise UsageError(f"{path} is a file; name the run folder")
-    refuse_unread(folder)
     if (entries := members_of(folder, mixed)) is None:
         only = RunEntry(folder.path, named_step(folder.name), parts=_parts_of(folder))
         return Run(folder, (only,), (), {}, is_one_save=True)

@@ -51,6 +51,8 @@ class Megatron(Format):
         names = folder.files
         if any(map(RANK_FOLDER.fullmatch, folder.folders)) or (COMMON in names and BACKEND in names):
             return True
+        if COMMON in names and any(".zarray" in inner.files for inner in folder.folders.values()):
+            return True
         has_store = any(name == ".metadata" or name.endswith(".distcp") for name in names)
         if has_store and any(name in names for name in (BACKEND, COMMON, RUN_CONFIG)):
             return True

@@ -201,13 +201,6 @@ def test_other_layouts_are_refused_by_name(change, named, tmp_path):
         ckpttool.verify(root)
 
 
-def test_nvme_offload_is_refused_by_name(tmp_path):
-    root = saved("zero3_bf16_dp3").copy(tmp_path)
-    (one(root, "global_step3") / "offloaded_tensors" / "rank0").mkdir(parents=True)
-    with pytest.raises(ckpttool.UnsupportedError, match="NVMe offload"):
-        ckpttool.verify(root)
-
-
 def test_an_old_moe_file_has_its_names_and_settings_elsewhere():
     checkpoint = read(saved("v0.14.4_moe_ep2_dp4_roundrobin").checkpoint)
     assert (checkpoint.version, checkpoint.native.layout.round_robin, checkpoint.assumptions) == ("0.14.4", True, ())

@@ -1,6 +1,5 @@
 """What real jobs save, beyond the cases: each is a case that is edited into that form."""
 
-import json
 import shutil
 
 import numpy as np
@@ -266,7 +265,6 @@ def test_legacy_files_with_transformer_engines_grouped_experts(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda step: (step / "metadata.json").write_text(json.dumps({"sharded_backend": "zarr"})), "zarr"),
         (
             lambda step: edit(step / "common.pt", lambda common: set_arguments(common, moe_mlp_glu_interleave_size=32)),
             "moe_mlp_glu_interleave_size",

@@ -45,7 +45,8 @@ class Store:
     """
 
     @collector_paused()
-    def __init__(self, folder: Folder, options: ReadOptions | None = None) -> None:
+    def __init__(self, folder: Folder, options: ReadOptions | None = None, prefix: str = "") -> None:
+        """`prefix` is taken off the keys."""
         self.folder = folder
         index_sources = index_files(folder)
         indexes = [read_index(file) for file in index_sources]
@@ -54,7 +55,7 @@ class Store:
         self._entries: dict[str, list[ChunkedTensor | Item]] = {}
         for index in indexes:
             for key, entry in index.entries.items():
-                self._entries.setdefault(key, []).append(entry)
+                self._entries.setdefault(key.removeprefix(prefix), []).append(entry)
 
         self._files, self.findings, self._only_zips = check_data_files(folder, self._items(self._entries))
         is_salvage = options is not None and options.salvage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -57,7 +57,11 @@ def model_of(source: Checkpoint, request: Request) -> Model:
     return out_of_titan(stored, request.config or config, request) or model_from_names(stored, config, request)
 
 
-def plan(model: Model, counters: Counters, request: Request) -> Plan:
+Files = Callable[[Sequence[Leaf], Mapping[KeyPath, Any], str], list[OutputFile]]
+"""Stores a state dict's leaves and counters below a folder, in another way than DCP does."""
+
+
+def plan(model: Model, counters: Counters, request: Request, files: Files | None = None) -> Plan:
     titan = request.to == "torchtitan" or bool(request.like and request.like.dialect == "torchtitan")
     framework, settings = ("torchtitan", TitanSettings) if titan else ("torch", JobSettings)
     draft = Draft.of(request, request.to or "DCP", framework, (*OPTIONS, "ep") if titan else OPTIONS, settings)
@@ -88,7 +92,9 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft.assume(*sharding.assumptions)
     # torchtitan takes only the weights from step 0.
     home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
-    return draft.plan(_files(leaves, values, template, mesh, f"{home}/" if home else ""), mesh.topology, home)
+    folder = f"{home}/" if home else ""
+    stored = files(leaves, values, folder) if files else _files(leaves, values, template, mesh, folder)
+    return draft.plan(stored, mesh.topology, home)
 
 
 def _groups(
@@ -129,7 +135,8 @@ def _data_position(draft: Draft[Settings], counters: Counters, template: Templat
 
 
 def leaf(path: KeyPath, content: Any, placement: Placement = EVERYWHERE) -> Leaf:
-    return Leaf(joined(path), path, content if isinstance(content, Array) else torch_segments(content), placement)
+    stored = content if isinstance(content, Array) else torch_segments(content)
+    return Leaf(joined(path), path, stored, placement, content)
 
 
 def optimizer_leaves(

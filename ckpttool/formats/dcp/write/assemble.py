@@ -21,6 +21,8 @@ class Leaf:
     content: Array | Sequence[Segment]
     """A tensor, or the bytes of an item that is none."""
     placement: Placement = EVERYWHERE
+    value: Any = None
+    """What `content` was made from, for a writer that pickles many leaves together."""
 
     @property
     def placed(self) -> Placed:

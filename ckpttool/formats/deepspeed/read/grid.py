@@ -35,11 +35,6 @@ class Grid:
 
 def find_grid(reading: Reading) -> Grid:
     folder = reading.folder
-    if names.NVME_FOLDER in folder.folders:
-        raise UnsupportedError(
-            f"{folder.path} was saved with NVMe offload: its optimizer state is in {names.NVME_FOLDER}/, "
-            "as swap files that ckpttool does not read"
-        )
     optimizers = {(bool(m[1]), int(m[3]), int(m[2])): file for m, file in names.matching(names.OPTIMIZER, folder)}
     is_universal = names.UNIVERSAL_FOLDER in folder.folders and not optimizers
     first = _first_model_file(folder, optimizers)

@@ -21,6 +21,7 @@ from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, of
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.grid import Grid
 from ckpttool.formats.deepspeed.read.model_file import ModelFile, aliases_in, stage3_weights, whole_weights
+from ckpttool.formats.deepspeed.read.nvme import swapped_in
 from ckpttool.formats.deepspeed.read.pipeline import Layers, describe, find_stage_orders, find_ties, read_layers
 from ckpttool.formats.deepspeed.read.slice_order import order_from_slices
 from ckpttool.formats.deepspeed.read.stage0 import WholeOptimizer, join_expert_ranks, name_whole, read_whole
@@ -45,7 +46,8 @@ def read_plain_rank(reading: Reading, grid: Grid, models: Sequence[ModelFile], m
         optimizer = None
         if grid.optimizer_files[mp]:
             shards = read_shards(reading, grid.optimizer_files[mp])
-            optimizer = name_stage3(shards, _saved_shapes(model, shards) or [])
+            listed = _saved_shapes(model, shards) or []
+            optimizer = name_stage3(swapped_in(reading, shards, listed, grid.tp, mp), listed)
         masters = optimizer.masters if optimizer else {}
         return Rank(model, list(stage3_weights(reading, model, masters, shared)), optimizer)
 

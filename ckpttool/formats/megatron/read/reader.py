@@ -79,7 +79,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
 def _without_foreign_tensors(job: Job, contents: Contents, named: Named, reading: Reading) -> Job:
     """Takes out of the model what a job stores beside it, such as an average. Only the optimizer shows that."""
     trained = {name for own in named.states.values() for name in own}
-    is_shown = contents.dialect == "torch_dist" and trained and (named.order or not contents.buffers)
+    is_shown = contents.dialect in ("torch_dist", "zarr") and trained and (named.order or not contents.buffers)
     apart = outside_the_model(job.parameters, trained) if is_shown else []
     by_stored_key = collected((parameter.key, contents.weights[parameter.name].array) for parameter in apart)
     tensors = {key: own[0] if key in contents.weights else stack(own) for key, own in by_stored_key.items()}

@@ -17,6 +17,7 @@ from ckpttool.formats.common.reading import Reading
 from ckpttool.formats.megatron import INTEGRITY, LATEST_TRAIN_STATE, RUN_CONFIG, TRAIN_STATE, step_folder_name
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.settings import Settings
+from ckpttool.formats.megatron.read.nemo_config import config_beside, in_megatrons_words
 from ckpttool.storage.files import File, Folder
 
 _ATTACHED = re.compile(r"(tokenizer|modelopt_state)/.+|modelopt_run_config\.yaml")
@@ -24,7 +25,9 @@ _DATALOADER = re.compile(r"mp_rank_[\d_]+/(train_dataloader_dprank\d+\.pt)")
 
 
 def read_configs(folder: Folder) -> tuple[Settings | None, Settings | None]:
-    """Returns `run_config.yaml` and NeMo's `model.yaml`, where they exist."""
+    """Returns `run_config.yaml` and NeMo's config, where they exist."""
+    if older := config_beside(folder):
+        return None, in_megatrons_words(read_yaml(older))
     own, nemo = folder.find(RUN_CONFIG), folder.parent.find("context/model.yaml") if folder.name == "weights" else None
     return read_yaml(own) if own else None, read_yaml(nemo) if nemo else None
 

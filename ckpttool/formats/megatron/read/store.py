@@ -1,4 +1,4 @@
-"""Reads the `torch_dist` format: a DCP store of whole tensors and sharded objects, and a common dict."""
+"""Reads the `torch_dist` and `zarr` formats: a store of whole tensors and sharded objects, and a common dict."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import permute, select
 from ckpttool.core.checkpoint import Opaque
-from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
+from ckpttool.core.errors import DamagedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import collected
 from ckpttool.core.limits import LAYERS
@@ -42,6 +42,7 @@ from ckpttool.formats.megatron.layout.objects import (
 )
 from ckpttool.formats.megatron.layout.parameters import Parameter, describe, split_key
 from ckpttool.formats.megatron.layout.settings import Settings, merged_settings
+from ckpttool.formats.megatron.read.nemo_config import NEMO_PREFIX, config_beside
 from ckpttool.formats.megatron.read.store_optimizer import StoredOptimizer, is_optimizer_key, stored_state
 from ckpttool.formats.megatron.read.unknown_state import (
     OPTIMIZER_ENTRIES,
@@ -51,15 +52,18 @@ from ckpttool.formats.megatron.read.unknown_state import (
     optimizer_tensors,
     tensors_in,
 )
+from ckpttool.formats.megatron.read.zarr_store import ZarrStore
 from ckpttool.storage.files import Folder
 
+_STORES: Mapping[str, type[Store]] = {"torch_dist": Store, "zarr": ZarrStore}
 _TRUE_SHAPE = "nd_reformulated_orig_global_shape"
 _STATE_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
 
 
 def read_store(reading: Reading, run_config: Settings | None) -> Contents:
-    _require_backend(folder := reading.folder)
-    store = reading.add_store(Store(folder, reading.options))
+    backend = _backend_of(folder := reading.folder)
+    prefix = NEMO_PREFIX if config_beside(folder) else ""
+    store = reading.add_store(_STORES[backend](folder, reading.options, prefix))
     objects = {parsed: key for key in store.value_keys if (parsed := ObjectKey.parse(key))}
     common_file = reading.open(folder.files[COMMON]) if COMMON in folder.files else None
     common = _common(store, common_file) if reading.options.optimizer else _common_of_weights(store, common_file)
@@ -102,7 +106,7 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
     reading.claim(folder.files[BACKEND])
     reading.findings += (*stored.findings, *_object_gaps(objects, settings, folder))
     states = {role: without_twins(own, norms) for role, own in states.items()}
-    return Contents("torch_dist", job, weights, states, buffers, other)
+    return Contents(backend, job, weights, states, buffers, other)
 
 
 def _belongs_to_no_rank(key: ObjectKey) -> bool:
@@ -125,18 +129,14 @@ def _leave_over(reading: Reading, store: Store, keys: Sequence[str]) -> dict[str
     return values
 
 
-def _require_backend(folder: Folder) -> None:
+def _backend_of(folder: Folder) -> str:
     if BACKEND not in folder.files:
         message = "is missing: Megatron writes it after the data, so the save crashed or is still running"
         raise damaged(Code.SAVE_INCOMPLETE, message, folder.path_of(BACKEND))
     backend = read_json(folder.files[BACKEND]).get("sharded_backend")
-    if backend == "zarr":
-        raise UnsupportedError(
-            f"{folder.path} is in Megatron's old zarr format, which is not read; "
-            "load it with the Megatron that wrote it and save it with --ckpt-format torch_dist"
-        )
-    if backend != "torch_dist":
+    if not isinstance(backend, str) or backend not in _STORES:
         raise damaged(Code.FILE_CORRUPT, f"names the unknown backend {backend!r}", folder.path_of(BACKEND))
+    return backend
 
 
 def _common(store: Store, file: TorchFile | None) -> dict[str, Any]:
@@ -214,5 +214,6 @@ def _rng(loaders: Mapping[ObjectKey, Loader]) -> dict[tuple[int, int], list[Load
 def _object_gaps(keys: Iterable[ObjectKey], settings: Settings, folder: Folder) -> Iterator[Finding]:
     optional = settings.get("ckpt_drop_redundant_extra_state")
     needed = (key for key in keys if key.name == RNG_STATE or (key.name.endswith(EXTRA_STATE) and not optional))
-    gap = Finding(Code.TENSOR_MISSING, "lacks an object that Megatron asks for when it loads", folder.path_of(INDEX))
+    index = folder.files.get(INDEX) or folder
+    gap = Finding(Code.TENSOR_MISSING, "lacks an object that Megatron asks for when it loads", index.path)
     return (replace(gap, tensors=(str(key),)) for key in missing_objects(needed))
