@@ -183,29 +183,41 @@ def cold(repeat: int) -> Iterator[str]:
     )
 
 
+def _after(setup: str) -> str:
+    """Returns our command, run after some Python."""
+    code = f"import os, ckpttool.checks.suite as suite, ckpttool.__main__ as ours; {setup}; ours.main()"
+    return f"OPENBLAS_NUM_THREADS=1 {shlex.quote(sys.executable)} -c {shlex.quote(code)}"
+
+
 def extras(repeat: int) -> Iterator[str]:
-    """What the bound and parity add to `verify`. Parity goes to memory, so that writing it out is not counted."""
-    no_bound = "import ckpttool.checks.suite as s, ckpttool.__main__ as m; s.CHECKS.remove(s.BoundsCheck); m.main()"
-    with_bound = no_bound.replace("s.CHECKS.remove(s.BoundsCheck); ", "")
-    python = f"OPENBLAS_NUM_THREADS=1 {shlex.quote(sys.executable)} -c"
+    """What the bound and parity add to `verify`. Seals and parity go to memory, beside links to the input."""
+    plain, unbounded = _after("pass"), _after("suite.CHECKS.remove(suite.BoundsCheck)")
+    unwritten = _after(
+        "write = os.write; os.write = lambda to, data: len(data) if len(data) > 9999 else write(to, data)"
+    )
     par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
     yield _heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
     for label, name in (("ZeRO-2", "zero2"), ("DCP", "dcp")):
-        source, linked = saved(name), tempfile.mkdtemp(dir="/dev/shm")
-        run(f"cp -rs {Path(source).resolve()}/. {linked}")
-        fresh = f"find {linked} -name '*ckpttool*' -delete -o -name '*.par2' -delete;"
-        seal, files = f"{fresh} {OURS} verify {linked} --seal", " ".join(map(str, files_of(source)))
-        percent = round(100 * max(path.stat().st_size for path in files_of(source)) / size_of(source))
-        theirs = f"{fresh} {par2} create -q -r{percent} -b100 -B . {linked}/all.par2 {files}"
+        source, linked = Path(saved(name)).resolve(), tempfile.mkdtemp(dir="/dev/shm")
+        files, seal = files_of(str(source)), f"verify {linked} --seal"
+        percent = round(100 * max(path.stat().st_size for path in files) / size_of(str(source)))
+        theirs = f"create -q -r{percent} -b100"
+        commands = [f"{plain} verify {source}", f"{unbounded} verify {source}", f"{unwritten} {seal} --parity 1"]
+        commands += [f"{plain} {seal}", f"{plain} {seal} --parity 1"]
+        commands.append(f"{par2} {theirs} -B {source} {linked}/all.par2 {' '.join(map(str, files))}")
+
+        def prepare(folder: str, linked: str = linked) -> None:
+            run(f"rm -r {linked}; cp -rs {folder} {linked}")
+            warm(folder)
+
+        runs = best(commands, str(source), repeat, prepare)
         rows = [
-            ("verify", f"{python} '{with_bound}' verify {source}", "the same without the bound", "1.1"),
-            ("verify --seal --parity 1", f"{seal} --parity 1", "`verify --seal`", "1.5"),
-            ("verify --seal --parity 1", f"{seal} --parity 1", f"`par2 create -r{percent} -b100`", "1"),
+            ("`verify`", "the same without the bound", "1.1"),
+            ("`verify --seal --parity 1`, not written out", "`verify --seal`", "1.5"),
+            ("`verify --seal --parity 1`", f"`par2 {theirs}`", "1"),
         ]
-        others = (f"{python} '{no_bound}' verify {source}", seal, theirs)
-        for (shown, command, against, target), other in zip(rows, others, strict=True):
-            ours, its = best([command, other], source, repeat)
-            yield _row(f"`{shown}`", label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
+        for (shown, against, target), ours, its in zip(rows, runs[::2], runs[1::2], strict=True):
+            yield _row(shown, label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
         shutil.rmtree(linked)
 
 
