@@ -44,14 +44,13 @@ def verify_in_background(
     A failure is logged to the `ckpttool` logger, and never raised. Python waits for the check before it exits.
     """
     target = os.fspath(path) if is_url(os.fspath(path)) else os.path.abspath(path)
-    command = [sys.executable, "-m", "ckpttool", "verify", "--json", "--device=cpu", f"--workers={workers}"]
+    command = ["verify", "--device=cpu", f"--workers={workers}"]
     command += [f"--wait={seconds(wait, 'wait', bare=True):f}", *["--seal"] * seal, *["--resumable"] * resumable]
-    environment = os.environ | {SWITCH: "alone"}  # it inherits a rank's variables, and is no rank
     future: Future[BackgroundResult] = Future()
     future.set_running_or_notify_cancel()
 
     def check() -> None:
-        result = _run([*command, "--", target], environment, target)
+        result = run_command(command, target)
         if not result.ok:
             logging.getLogger("ckpttool").error("checkpoint %r did not verify: %r", target, result.reason)
         future.set_result(result)
@@ -60,7 +59,9 @@ def verify_in_background(
     return future
 
 
-def _run(command: list[str], environment: Mapping[str, str], path: str) -> BackgroundResult:
+def run_command(words: list[str], path: str) -> BackgroundResult:
+    command = [sys.executable, "-m", "ckpttool", *words, "--json", "--", path]
+    environment = os.environ | {SWITCH: "alone"}  # it inherits a rank's variables, and is no rank
     try:
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except (OSError, ValueError) as error:

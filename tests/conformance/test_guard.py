@@ -1,0 +1,25 @@
+"""Real jobs are killed in the middle of a save, and go on through a `CheckpointGuard`."""
+
+import json
+import re
+import sys
+import sysconfig
+
+import pytest
+
+from tests.corpus import ROOT
+from tests.judges import judge
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("guarded")
+    paths = [sys.executable, ROOT, sysconfig.get_path("purelib")]
+    return json.loads(judge("deepspeed", "field/guarded_job.py", scratch, *paths).splitlines()[-1])
+
+
+@pytest.mark.parametrize("job", ["trainer", "with_lightning", "with_dcp", "with_deepspeed"])
+def test_the_job_goes_on_from_the_last_good_save_and_keeps_two(results, job):
+    whole, again, left = results[job]
+    assert again == whole[4:] and len(again) == 4
+    assert {int(step) for name in left for step in re.findall(r"(?:step=?|checkpoint-)(\d+)", name)} == {6, 8}
