@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ckpttool.operations.diff.compare import DiffReport, diff
     from ckpttool.operations.inspect.report import InspectReport, inspect
     from ckpttool.operations.load import Shard, load_shards
+    from ckpttool.operations.load_into.command import LoadReport, load_into
     from ckpttool.operations.repair.command import RepairReport, repair
     from ckpttool.operations.runs.interval import IntervalReport, interval
     from ckpttool.operations.runs.latest import LatestReport, latest
@@ -52,6 +53,7 @@ __all__ = [
     "IntervalReport",
     "LatestReport",
     "LazyTensor",
+    "LoadReport",
     "NotACheckpointError",
     "OpenCheckpoint",
     "Part",
@@ -77,6 +79,7 @@ __all__ = [
     "inspect",
     "interval",
     "latest",
+    "load_into",
     "load_shards",
     "open",
     "prepare",
@@ -106,6 +109,7 @@ _NAMES = {
     "operations.repair.command": "RepairReport repair",
     "operations.write.average": "average",
     "operations.load": "Shard load_shards",
+    "operations.load_into.command": "LoadReport load_into",
     "operations.runs.prepare": "PrepareReport prepare",
     "operations.runs.prune": "PruneReport prune",
     "operations.tensors": "LazyTensor OpenCheckpoint open",

@@ -78,8 +78,8 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
         counters = replace(counters, sequence_length=draft.settle("sequence_length", source=counters.sequence_length))
-        groups, scheduled = _groups(draft, model, counters, template, words)
-        values = _counter_values(counters, scheduled, template, titan, mesh)
+        groups, scheduled = groups_of(draft, model, counters, template, words)
+        values = counter_values(counters, scheduled, template, titan, mesh)
         leaves += optimizer_leaves(model, groups, template, sharding.placements)
         _data_position(draft, counters, template, words)
         written = {*(own.key for own in leaves), *map(joined, values)}
@@ -97,7 +97,7 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
     return draft.plan(stored, mesh.topology, home)
 
 
-def _groups(
+def groups_of(
     draft: Draft[Settings], model: Model, counters: Counters, template: Template, words: TitanOptions | None
 ) -> tuple[list[Group], list[Group]]:
     """Returns the optimizer's groups and the scheduler's, of which torchtitan has only one."""
@@ -142,6 +142,12 @@ def leaf(path: KeyPath, content: Any, placement: Placement = EVERYWHERE) -> Leaf
 def optimizer_leaves(
     model: Model, groups: Sequence[Group], template: Template, placements: Mapping[str, Placement]
 ) -> Iterator[Leaf]:
+    return (leaf(*entry) for entry in optimizer_entries(model, groups, template, placements))
+
+
+def optimizer_entries(
+    model: Model, groups: Sequence[Group], template: Template, placements: Mapping[str, Placement]
+) -> Iterator[tuple[KeyPath, Any, Placement]]:
     def path(*parts: str | int) -> KeyPath:
         return (*template.optimizer, joined(parts)) if template.flat_optimizer else (*template.optimizer, *parts)
 
@@ -152,17 +158,17 @@ def optimizer_leaves(
     for name in (name for group in groups for name in group.names):
         for key, array in torch_state(model, name, roles).items():
             placement = Placement(placements[name].stage) if key == "step" else placements[name]
-            yield leaf(path("state", stored(name), key), array, placement)
+            yield path("state", stored(name), key), array, placement
     for index, group in enumerate(groups):
         if not template.flat_optimizer:
             fields = {**group.settings, "params": list(map(stored, group.names))}
-            yield from (leaf(path("param_groups", index, key), value) for key, value in fields.items())
+            yield from ((path("param_groups", index, key), value, EVERYWHERE) for key, value in fields.items())
         for name in group.names if template.flat_optimizer else ():
             for key, value in group.settings.items():
-                yield leaf(path("param_groups", stored(name), key), value, Placement(placements[name].stage))
+                yield path("param_groups", stored(name), key), value, Placement(placements[name].stage)
 
 
-def _counter_values(
+def counter_values(
     counters: Counters, groups: Sequence[Group], template: Template, titan: bool, mesh: Mesh
 ) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,7 +90,6 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     state = replace(found.state, model_config=companions.model_config)
     if state.step is None and companions.dialect == "accelerate":
         state = replace(state, step=state.updates)  # accelerate leaves counting steps to the optimizer
-    titan = ("train_state", "step") in leaves or any(path[0] == "tok_embeddings.weight" for path in leaves)
     first = next(iter(stores.values()))
     tensors = list(found.tensors.values())
     if any(UNLISTED in finding.message for finding in reading.findings):
@@ -100,9 +99,15 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     reading.assume(*found.assumptions)
     reading.unresolved, reading.opaque = found.unresolved, list(found.opaque)
     topology = Topology(dp=number(leaves.get(("dataloader", "world_size"))), ranks=first.ranks)
-    dialect, version = companions.dialect or ("torchtitan" if titan else None), first.attributes.get("version")
+    dialect, version = companions.dialect or dialect_of(leaves), first.attributes.get("version")
     native = Native(stores, keys, companions)
     return reading.checkpoint("dcp", tensors, state, topology, dialect=dialect, version=version, native=native)
+
+
+def dialect_of(paths: Collection[KeyPath]) -> str | None:
+    """Recognises torchtitan by its keys."""
+    is_titan = ("train_state", "step") in paths or any(path[0] == "tok_embeddings.weight" for path in paths)
+    return "torchtitan" if is_titan else None
 
 
 def _paths(store: Store) -> dict[str, KeyPath]:

@@ -1,0 +1,121 @@
+"""Lowers what a rank wants to windows on the files' records, which any other rank can read for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, replaced, row_major_strides, span
+from ckpttool.core.arrays.casting import Cast
+from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.records import Record, Source
+from ckpttool.engine.gather import BAND, Gatherer
+from ckpttool.engine.strided import readable_parts
+
+ALIGNMENT = 16
+"""Of everything in a buffer, so that it can be viewed as any dtype."""
+
+
+class Target(NamedTuple):
+    """A tensor of the job that is to hold one box of an array."""
+
+    array: Array
+    box: Box
+    tensor: Any
+
+
+class Place(NamedTuple):
+    """This is a `Record` as all ranks know it: its file is a position in their list."""
+
+    file: int
+    offset: int
+    length: int
+    crc: int | None
+
+
+class Window(NamedTuple):
+    """Strided elements in some bytes: at first a record's, and then a buffer's."""
+
+    dtype: str
+    start: int
+    """In bytes. The strides count elements."""
+    shape: Shape
+    strides: Shape
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def stop(self) -> int:
+        return self.start + span(self.shape, self.strides) * self.itemsize
+
+    @property
+    def packed_size(self) -> int:
+        return aligned(prod(self.shape) * self.itemsize)
+
+    def packed(self, start: int) -> Window:
+        """Returns where the same elements lie in a message."""
+        return Window(self.dtype, start, self.shape, row_major_strides(self.shape))
+
+    def part(self, index: int, parts: int) -> tuple[Window, Box]:
+        """Cuts the longest axis evenly. Also returns where that part lies in the whole."""
+        whole = Box.whole(self.shape)
+        if parts == 1:
+            return self, whole
+        axis = self.shape.index(max(self.shape))
+        low, high = even_split(self.shape[axis], parts, index)
+        start, shape = self.start + low * self.strides[axis] * self.itemsize, replaced(self.shape, axis, high - low)
+        return Window(self.dtype, start, shape, self.strides), whole.along(axis, low, high)
+
+    def of(self, buffer: Any) -> Any:
+        """Views a tensor of bytes."""
+        return buffer[self.start : self.stop].view(getattr(torch, self.dtype)).as_strided(self.shape, self.strides)
+
+
+class Wish(NamedTuple):
+    """A window on a record, and the part of a job's tensor that it fills."""
+
+    place: Place
+    window: Window
+    tensor: Any
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def lowered(target: Target, files: Mapping[Source, int], block: int) -> Iterator[Wish | Target]:
+    """Yields wishes that each lie in one block of a record, and targets for what is not simply stored in a file."""
+    array, box, tensor = target
+    for piece in array.pieces(box) if box.size else ():
+        origin, own = piece.origin, tensor[piece.box.relative_to(box.start).slices]
+        if isinstance(origin, Record) and origin.source in files:
+            place = Place(files[origin.source], origin.offset, origin.length, origin.crc)
+            for part in readable_parts(piece, array.dtype.itemsize, block, aligned=True):
+                start, view = part.offset * array.dtype.itemsize, own[part.box.relative_to(piece.box.start).slices]
+                window = Window(array.dtype.name, start, part.box.shape or (1,), part.strides or (1,))
+                yield Wish(place, window, view if part.box.shape else view[None])
+        elif isinstance(origin, Cast) and _is_exact(origin) and (inner := origin.box_of(piece)):
+            yield from lowered(Target(origin.inputs[0], inner, own.view(inner.shape)), files, block)
+        else:
+            yield Target(array, piece.box, own)
+
+
+def _is_exact(cast: Cast) -> bool:
+    """A cast that loses nothing can be left to the last copy, on the device."""
+    return cast.dtype is FLOAT32 and cast.inputs[0].dtype in (FLOAT16, BFLOAT16)
+
+
+def fill_alone(target: Target, gatherer: Gatherer) -> None:
+    """Fills a tensor by way of the host, as values that are computed or compressed need."""
+    array, box, tensor = target
+    for band in bands(box, BAND // array.dtype.itemsize):
+        with gatherer.values(array, band) as values:
+            found = torch.from_numpy(values.view(np.uint8)).view(getattr(torch, array.dtype.name))
+            tensor[band.relative_to(box.start).slices].copy_(found.view(band.shape))

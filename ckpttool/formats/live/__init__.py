@@ -1,0 +1,1 @@
+"""Gives any checkpoint under the keys of a running job, whose state dict takes the place of `--like`."""

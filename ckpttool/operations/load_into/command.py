@@ -1,0 +1,170 @@
+"""Fills a job's state dict from any checkpoint, so that an elastic restart needs no second one."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ckpttool.checks.saves.seal import SealCheck
+from ckpttool.containers.pickle.numpy_numbers import unboxed
+from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.reshaping import reshape
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
+from ckpttool.core.tensors import Role
+from ckpttool.discovery.locate import Parts, locate
+from ckpttool.engine.fetch import number
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.live.job import Job
+from ckpttool.formats.live.match import Match, matched
+from ckpttool.formats.plan import Request
+from ckpttool.formats.registry import format_of, origin_of
+from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
+from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
+from ckpttool.operations.opening import closing_files, open_save
+from ckpttool.operations.results import Identity, PathLike, Result, identity
+from ckpttool.operations.write.guard import Guard
+from ckpttool.operations.write.losses import allowed_losses
+from ckpttool.storage.files import File
+from ckpttool.transforms.dequantise import Dequantise
+
+if TYPE_CHECKING:
+    from ckpttool.engine.collective.windows import Target
+    from ckpttool.operations.load_into.state_dict import StateDict
+
+_WORDS = {
+    r"--like PATH": "a state dict",
+    r"--like": "the job",
+    r"--config FILE": "config=",
+    r"--param-order FILE": "param_order=",
+    r"--allow-loss (\w+)": r'allow_loss="\1"',
+    r"(convert )?--weights-only": "a state dict without an optimizer",
+}
+"""Planning speaks of a conversion's options."""
+
+
+@dataclass(frozen=True)
+class LoadReport(Result):
+    """All ranks get the same."""
+
+    source: Identity
+    missing: tuple[str, ...]
+    """The job's keys that were left as they were."""
+    unexpected: tuple[str, ...]
+    """The source's keys that the job did not take."""
+    assumptions: tuple[str, ...]
+    launch: Mapping[str, Any]
+    """What a job that comes from another framework must set itself, such as the samples to skip."""
+    bytes_by_rank: tuple[int, ...]
+    """The bytes of tensors that each rank read for the job."""
+
+
+@closing_files()
+def load_into(
+    state_dict: MutableMapping[str, Any],
+    path: PathLike,
+    *,
+    process_group: Any = None,
+    allow_missing: Patterns = (),
+    allow_unexpected: Patterns = (),
+    allow_loss: str | Iterable[str] = (),
+    compare_masters: bool = False,
+    config: PathLike | None = None,
+    family: PathLike | Iterable[PathLike] = (),
+    param_order: ParamOrder = None,
+    settings: Mapping[str, object] | None = None,
+    component: str | None = None,
+    parts: Parts = (),
+    workers: int | None = None,
+) -> LoadReport:
+    """Fills a state dict in place from a checkpoint of any format and topology. Call it as `dcp.load`, on every rank.
+
+    An error is raised on every rank. If it is a `DamagedError`, the tensors may already hold some of the damage.
+    """
+    from ckpttool.engine.collective.fill import fill
+    from ckpttool.engine.collective.team import GroupTeam
+    from ckpttool.operations.load_into.state_dict import StateDict
+
+    with (team := GroupTeam(process_group)).together():
+        # Find and read.
+        job = (state := StateDict(state_dict)).whole_job(team)
+        given = {key: str(value) for key, value in (settings or {}).items()}
+        request = Request(settings=given, config=read_config(config), families=family_files(family))
+        request = replace(request, allow_loss=allowed_losses(allow_loss))
+        save = open_save(locate(path, parts), read_options(True, param_order), component)
+        save.require_one_model()
+        source = save.as_one(())
+        files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
+        team.agree("the checkpoint's files", hashlib.sha256(repr([(f.path, f.size) for f in files]).encode()).digest())
+        pool = Workers.within(wanted=workers, team=team, paths=[path])
+        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=compare_masters)
+
+        # Match the keys.
+        with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
+            taken, request = _unquantised(source, job, request)
+            match = matched(taken, origin_of(taken, save.main.head.located.place), job, request)
+        require_keys(job, match, allow_missing, allow_unexpected)
+        values, targets = _values(state, match), list(_targets(state, match))
+
+        # Load.
+        with guard.watching():
+            read = fill(targets, files, guard.gatherer, team, pool.count)
+        notes = tuple(map(_reworded, dict.fromkeys([*match.assumptions, *casts(job, match)])))
+        keys = missing_keys(job, match), tuple(match.unexpected)
+        report = LoadReport(Identity(**identity(save)), *keys, notes, match.launch, tuple(team.exchange("read", read)))
+    state.finish(values)
+    return report
+
+
+def _unquantised(source: Checkpoint, job: Job, request: Request) -> tuple[Checkpoint, Request]:
+    is_wide = all(weight.dtype.itemsize > 1 for weight in job.like.role(Role.MODEL).values() if weight.is_parameter)
+    if not (is_wide and format_of(source).is_quantised(source)):
+        return source, request
+    transform = Dequantise(request.config)
+    return transform(source), transform.answered(request)
+
+
+def _values(state: StateDict, match: Match) -> dict[str, Any]:
+    """Makes this rank's values that are no tensors. A counter stays a number, however the source keeps it."""
+    from ckpttool.operations.load_into.values import alive
+
+    own = {key: leaf.value for key, leaf in state.leaves.items() if leaf.shards is None and key in match.contents}
+    return {
+        key: alive(key, number(found) if isinstance(found, Array) and isinstance(value, int | float) else found)
+        for key, value in own.items()
+        for found in [match.contents[key]]
+    }
+
+
+def _targets(state: StateDict, match: Match) -> Iterator[Target]:
+    from ckpttool.engine.collective.windows import Target
+
+    for key, leaf in state.leaves.items():
+        if leaf.shards is None or key not in match.contents or state.ties.get(key) in match.contents:
+            continue
+        content, shape = unboxed(match.contents[key]), tuple(leaf.value.size())
+        if not isinstance(content, Array):
+            if not isinstance(content, int | float) or np.prod(shape) != 1:
+                raise UsageError(f"{key} is a tensor in the job, and a {type(content).__name__} in the source")
+            content = constant(np.array(content))
+        yield from (Target(reshape(content, shape), box, tensor) for box, tensor in leaf.shards)
+
+
+def _reworded(text: str) -> str:
+    for option, words in _WORDS.items():
+        text = re.sub(option, words, text)
+    return text
+
+
+@contextmanager
+def _in_these_words() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, UnsupportedError) as error:
+        raise type(error)(_reworded(str(error))) from error

@@ -1,0 +1,193 @@
+"""Runs every scenario on four gloo ranks, with one round of imports: `ranks.py SCRATCH` writes `<rank>.json` there."""
+
+import json
+import random
+import shutil
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import ckpttool
+import ckpttool.operations.load_into.command
+from ckpttool.core.errors import StorageError
+from ckpttool.engine.collective import fill
+from ckpttool.storage.files import File
+from tests import damage
+from tests.corpus import case
+from tests.reference.dcp import harness
+
+RANKS = 4
+ROWS, COLUMNS, REPLICAS, GRID = (Shard(0), Shard(0)), (Shard(1), Shard(1)), (Replicate(),) * 2, (Shard(0), Shard(1))
+LAYOUTS = {"rows": ROWS, "columns": COLUMNS, "replicas": REPLICAS, "hybrid": (Replicate(), Shard(0)), "grid": GRID}
+
+
+def in_small_blocks(block):
+    return patch.multiple(fill, BLOCK=block, SLAB=3 * block, MESSAGES=2 * block)
+
+
+@contextmanager
+def counting():
+    lengths, read_into = [], File.read_into
+    with patch.object(File, "read_into", lambda f, at, into: (lengths.append(len(into)), read_into(f, at, into))):
+        yield lengths
+
+
+def outcome(state, path, **options):
+    try:
+        ckpttool.load_into(state, path, **options)
+    except ckpttool.CkpttoolError as error:
+        return f"{type(error).__name__}: {error}"
+    return "loaded"
+
+
+class Scenarios:
+    def __init__(self, scratch):
+        self.scratch, self.rank, self.mesh = scratch, dist.get_rank(), init_device_mesh("cpu", (2, 2))
+        torch.manual_seed(0)
+        self.large = {f"layers.{n}.weight": torch.randn(512, 1024) for n in range(4)}
+        for name in ("rows", "grid"):
+            dcp.save({"model": self.spread(self.large, LAYOUTS[name])}, checkpoint_id=scratch / name)
+
+    def spread(self, tensors, placements):
+        return {key: distribute_tensor(t, self.mesh, placements, src_data_rank=None) for key, t in tensors.items()}
+
+    def blank(self, tensors, placements):
+        return self.spread({key: torch.full_like(tensor, 7) for key, tensor in tensors.items()}, placements)
+
+    def wrong(self, state, expected):
+        own = {key: self.spread({key: expected[key]}, t.placements)[key].to_local() for key, t in state.items()}
+        return harness.differences({key: tensor.to_local() for key, tensor in state.items()}, own)
+
+    def changed_copy(self, name, change):
+        if self.rank == 0:
+            change(shutil.copytree(self.scratch / "rows", self.scratch / name))
+        dist.barrier()
+        return self.scratch / name
+
+    def any_layout(self):
+        """Uneven and empty shards, transposed storage and casts, in blocks so small that each cut is met."""
+        choose, saved, state, expected = random.Random(21), {}, {}, {}
+        dtypes = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn]
+        for key in map("t{}".format, range(40)):
+            shape, dtype = [choose.randint(1, 13) for _ in range(choose.randint(1, 3))], choose.choice(dtypes)
+            whole = (torch.randn(shape[::-1]) * 4).to(dtype).permute(*reversed(range(len(shape))))
+            axes = [Replicate(), *map(Shard, range(len(shape)))]
+            saved |= self.spread({key: whole}, choose.choices(axes, k=2)) if choose.random() < 0.7 else {key: whole}
+            expected[key] = whole.to(choose.choice(dtypes[:2]) if dtype in dtypes[:2] else dtype)
+            state |= self.blank({key: expected[key]}, choose.choices(axes, k=2))
+        dcp.save({"model": saved}, checkpoint_id=self.scratch / "odd")
+        with in_small_blocks(128):
+            ckpttool.load_into({"model": state}, self.scratch / "odd")
+        return self.wrong(state, expected)
+
+    def reads(self):
+        found = {}
+        for source, target in [*(("rows", name) for name in LAYOUTS), ("grid", "rows")]:
+            state = self.blank(self.large, LAYOUTS[target])
+            with counting() as lengths, in_small_blocks(128 << 10):
+                report = ckpttool.load_into({"model": state}, self.scratch / source)
+            told = report.bytes_by_rank[self.rank]
+            found[f"{source} to {target}"] = {
+                "read": sum(lengths),
+                "told": told,
+                "wrong": self.wrong(state, self.large),
+            }
+        return found
+
+    def reads_of_other_formats(self):
+        """One file for all ranks, and a save with a seal."""
+        if self.rank == 0:
+            ckpttool.convert(self.scratch / "rows", self.scratch / "flat.pt", "torch")
+            ckpttool.reshard(self.scratch / "rows", self.scratch / "sealed", dp=3)
+        dist.barrier()
+        found = {}
+        for name in ("flat.pt", "sealed"):
+            state = self.blank(self.large, COLUMNS)
+            with counting() as lengths, in_small_blocks(128 << 10):
+                ckpttool.load_into({"model": state}, self.scratch / name)
+            found[name] = {"read": sum(lengths), "wrong": self.wrong(state, self.large)}
+        return found
+
+    def zero(self):
+        source = case("deepspeed/zero3_bf16_dp3")
+        truth = load_file(source.folder / "truth.safetensors")
+        masters = {key.removeprefix("master/"): t for key, t in truth.items() if key.startswith("master/")}
+        state = self.blank(masters, ROWS)
+        with in_small_blocks(1024):
+            ckpttool.load_into({"model": state}, source.checkpoint)
+        return self.wrong(state, masters) if masters else ["no masters"]
+
+    def damage(self):
+        def flip(offset):
+            return lambda folder: damage.flip((spot := damage.spots(folder, "model")[-1]).path, spot.offset + offset)
+
+        changes = {
+            "bit": flip(300_000),
+            "header": flip(-500),
+            "short": lambda folder: damage.rewrite(folder / "__2_0.distcp", b"PK\3\4"),
+            "lost": lambda folder: (folder / "__1_0.distcp").unlink(),
+        }
+        found = {}
+        for name, change in changes.items():
+            state = {"model": self.blank(self.large, COLUMNS if name == "bit" else ROWS)}
+            with in_small_blocks(128 << 10):  # so that several ranks read the one record
+                found[name] = outcome(state, self.changed_copy(name, change))
+        return found
+
+    def trouble_on_one_rank(self):
+        read_into, state = File.read_into, {"model": self.blank(self.large, COLUMNS)}
+
+        def failing(error):
+            def read(file, offset, buffer):
+                if self.rank == 2 and len(buffer) > 100_000:
+                    raise error
+                read_into(file, offset, buffer)
+
+            with patch.object(File, "read_into", read), in_small_blocks(128 << 10):
+                try:
+                    return outcome(state, self.scratch / "rows")
+                except MemoryError:
+                    return "its own"
+
+        return {
+            "disk": failing(StorageError("cannot read: Input/output error")),
+            "memory": failing(MemoryError()),
+            "path": outcome(state, self.scratch / ("nowhere" if self.rank == 1 else "rows")),
+            "other save": outcome(state, self.scratch / ("grid" if self.rank == 1 else "rows")),
+            "then": outcome(state, self.scratch / "rows"),
+        }
+
+    def pipeline(self):
+        """Each rank has one layer, and nothing of the others."""
+        key, path = f"layers.{self.rank}.weight", self.scratch / "rows"
+        own = {key: torch.zeros(512, 1024)}
+        with counting() as lengths:
+            refused = outcome({"model": {"bias": torch.zeros(3)} if self.rank == 3 else own}, path)
+        found = {"refused": refused, "read": sum(lengths), "touched": bool(own[key].any())}
+        ckpttool.load_into({"model": own}, path)
+        return found | {"equal": torch.equal(own[key], self.large[key])}
+
+    def subgroup(self):
+        group = dist.new_group([1, 3])
+        state = {key: torch.zeros_like(tensor) for key, tensor in self.large.items()}
+        said = outcome({"model": state}, self.scratch / "grid", process_group=group)
+        return said if harness.differences(state, self.large) else "equal"
+
+
+def main(scratch):
+    scenarios = Scenarios(scratch)
+    names = ["any_layout", "reads", "reads_of_other_formats", "zero", "damage", "trouble_on_one_rank", "pipeline", "subgroup"]
+    found = {name: getattr(scenarios, name)() for name in names}
+    (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    harness.launch(RANKS, main, Path(sys.argv[1]))

@@ -1,0 +1,75 @@
+"""`load_into` on four gloo ranks, from what the real `dcp.save` wrote."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.corpus import ROOT
+
+pytestmark = pytest.mark.slow
+NEEDED = 4 * 512 * 1024 * 4
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """A function that gives each rank's result of a scenario."""
+    scratch = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.operations.load_into.ranks", scratch]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    found = [json.loads((scratch / f"{rank}.json").read_text()) for rank in range(4)]
+    return lambda name, part=None: [own[name] if part is None else own[name][part] for own in found]
+
+
+@pytest.mark.parametrize("scenario", ["any_layout", "zero"])
+def test_each_rank_gets_its_own_part_bit_for_bit(ranks, scenario):
+    assert ranks(scenario) == [[]] * 4
+
+
+@pytest.mark.parametrize(
+    "way", [*map("rows to {}".format, ["rows", "columns", "replicas", "hybrid", "grid"]), "grid to rows"]
+)
+def test_the_job_reads_each_byte_once_in_even_shares(ranks, way):
+    found = ranks("reads", way)
+    assert [own["wrong"] for own in found] == [[]] * 4
+    assert NEEDED == sum(own["told"] for own in found) <= sum(own["read"] for own in found) <= 1.1 * NEEDED
+    assert max(own["read"] for own in found) <= 1.2 * NEEDED / 4
+
+
+@pytest.mark.parametrize("source", ["flat.pt", "sealed"])
+def test_one_file_or_a_seal_costs_no_second_read(ranks, source):
+    found = ranks("reads_of_other_formats", source)
+    assert [own["wrong"] for own in found] == [[]] * 4
+    assert NEEDED <= sum(own["read"] for own in found) <= 1.1 * NEEDED
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"), [("bit", "CRC-32"), ("header", ".distcp"), ("short", "__2_0.distcp"), ("lost", "is missing")]
+)
+def test_damage_raises_on_every_rank(ranks, kind, said):
+    (error,) = set(ranks("damage", kind))
+    assert error.startswith("DamagedError")
+    assert said in error
+
+
+def test_trouble_on_one_rank_stops_all_and_leaves_the_group_usable(ranks):
+    assert set(ranks("trouble_on_one_rank", "disk")) == {"StorageError: cannot read: Input/output error"}
+    assert set(ranks("trouble_on_one_rank", "memory")) == {"its own", "CkpttoolError: rank 2 failed: MemoryError()"}
+    assert all(error.startswith("NotACheckpointError") for error in ranks("trouble_on_one_rank", "path"))
+    assert all("ranks 0 and 1 disagree" in error for error in ranks("trouble_on_one_rank", "other save"))
+    assert ranks("trouble_on_one_rank", "then") == ["loaded"] * 4
+
+
+def test_keys_are_judged_over_all_stages_before_anything_is_read(ranks):
+    (error,) = set(ranks("pipeline", "refused"))
+    assert "the source has nothing for model.bias;" in error
+    assert "the job has no key for model.layers.3.weight;" in error
+    assert max(ranks("pipeline", "read")) < 20_000
+    assert ranks("pipeline", "touched") == [False] * 4
+    assert ranks("pipeline", "equal") == [True] * 4
+
+
+def test_a_group_of_some_ranks(ranks):
+    assert ranks("subgroup") == ["UsageError: this rank is not in the process group that was given", "equal"] * 2
