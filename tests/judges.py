@@ -2,12 +2,15 @@
 
 import os
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from tests.corpus import ROOT
 
 ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
 REFERENCE = ROOT / "tests" / "reference"
+OUR_PATHS = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")])
+"""Where a judge that calls ckpttool from inside its job finds it."""
 
 
 def run_reference(framework, script, *args):

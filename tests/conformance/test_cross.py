@@ -8,7 +8,7 @@ import pytest
 
 import ckpttool
 from tests.corpus import differing, raw_tensors
-from tests.judges import REFERENCE, judge
+from tests.judges import OUR_PATHS, REFERENCE, judge
 
 LOSS_TOLERANCE = 0.01
 CONTROL_GAP = 3 * LOSS_TOLERANCE
@@ -32,15 +32,17 @@ class Pair(NamedTuple):
     settings: dict = {}  # noqa: RUF012
     """Only what no file of the source can tell."""
     has_control: bool = False
+    loaded_family: str | None = None
+    """The job calls `load_into` on the source's run of this family, and nothing is converted."""
 
     @property
     def family(self):
         """nanotron's release has no experts."""
-        return "llama" if "nanotron" in (self.source, self.target) else "mixtral"
+        return self.loaded_family or ("llama" if "nanotron" in (self.source, self.target) else "mixtral")
 
     @property
     def name(self):
-        return f"{self.source}-to-{self.target}"
+        return f"{self.source}-{'into' if self.loaded_family else 'to'}-{self.target}"
 
 
 # A LambdaLR has its shape in the job's code, and a plain loop counts no samples.
@@ -62,11 +64,19 @@ PAIRS = [
     Pair("megatron", "nanotron", {"dp": 2, "zero_stage": 1}, RELEASE, has_control=True),
     Pair("deepspeed", "nanotron", {"tp": 2, "zero_stage": 0}, RELEASE),
 ]
+LOADS = [
+    Pair("dcp", "dcp", {"dp": 3}, loaded_family="llama"),
+    Pair("deepspeed", "dcp", {"dp": 3}, loaded_family="llama"),
+    Pair("megatron", "dcp", {"dp": 2}, loaded_family="mixtral"),
+    Pair("dcp", "torchtitan", {"dp": 1}, loaded_family="llama"),
+    Pair("deepspeed", "torchtitan", {"dp": 3}, loaded_family="llama"),
+    Pair("megatron", "torchtitan", {"dp": 2}, loaded_family="llama"),
+]
 
 
 def run_jobs(framework, jobs, path):
     path.write_text(json.dumps(jobs, default=str))
-    judge(LAUNCHERS[framework], f"cross/run_{framework}.py", path)
+    judge(LAUNCHERS.get(framework, "torchtitan-0.2"), f"cross/run_{framework}.py", path)
 
 
 def result_of(folder):
@@ -81,6 +91,10 @@ def resumes(pair, root):
     """Converts the source's run, and yields the jobs that go on with it."""
     out, config = root / pair.name, CONFIGS[pair.family] if pair.source in ("dcp", "deepspeed") else None
     source = root / f"{pair.source}-{pair.family}/checkpoint"
+    if pair.loaded_family:
+        job = {"topology": pair.topology, "resume": source, "moe": pair.family == "mixtral", "out": out / "resumed"}
+        yield job | {"load_into": {"paths": OUR_PATHS, "config": config}}
+        return
     ckpttool.convert(source, out / "converted", pair.target, config=config, settings=pair.settings, **pair.topology)
     assert ckpttool.verify(out / "converted", resumable=True).ok
     job = {"topology": pair.topology, "resume": out / "converted", "moe": pair.family == "mixtral"}
@@ -97,7 +111,8 @@ def problems(pair, root):
         yield f"{len(wrong)} tensors differ, such as {wrong[0]}"
     # FSDP counts no samples, so as a source it leaves them to be derived from the step.
     expected = {"consumed_samples": source["counters"]["step"] * 12} | source["counters"]
-    expected["adam"] = result_of(root / f"{pair.target}-{pair.family}")["counters"]["adam"]
+    if pair.target in LAUNCHERS:  # torchtitan only resumes, and has one group
+        expected["adam"] = result_of(root / f"{pair.target}-{pair.family}")["counters"]["adam"]
     for name, value in target["counters"].items():
         if value != expected[name]:
             yield f"{name} is {value}, not {expected[name]}"
@@ -122,8 +137,8 @@ def test_all_twelve_pairs(tmp_path):
         first_losses = [result_of(folder)["losses"][0] for folder in tmp_path.glob(f"*-{family}")]
         assert max(first_losses) - min(first_losses) <= LOSS_TOLERANCE
 
-    for target in LAUNCHERS:
-        jobs = [job for pair in PAIRS if pair.target == target for job in resumes(pair, tmp_path)]
+    for target in (*LAUNCHERS, "torchtitan"):
+        jobs = [job for pair in PAIRS + LOADS if pair.target == target for job in resumes(pair, tmp_path)]
         run_jobs(target, jobs, tmp_path / f"{target}-resumes.json")
-    found = [f"{pair.name}: {text}" for pair in PAIRS for text in problems(pair, tmp_path)]
+    found = [f"{pair.name}: {text}" for pair in PAIRS + LOADS for text in problems(pair, tmp_path)]
     assert not found, "\n".join(found)

@@ -7,7 +7,9 @@ from tests import damage
 from tests.conformance.batches import assert_exit, run_batch
 from tests.corpus import case, config_file
 from tests.formats.dcp.test_dcp import chunk_table
+from tests.judges import OUR_PATHS
 
+LOAD_INTO = ["load_into.py", OUR_PATHS]
 FSDP = {
     "dp3-to-dp2-tp2": ("fsdp2-dp3", {"dp": 2, "tp": 2}),
     "dp2-tp2-to-dp3": ("fsdp2-dp2-tp2", {"dp": 3}),
@@ -54,6 +56,7 @@ def fsdp(tmp_path_factory):
         commands[label] = ["resume.py", scratch / label, "--case", source.folder, "--dp", 2]
 
     source = case("dcp/fsdp2-dp3")
+    commands["load_into"] = [*LOAD_INTO, "resume.py", source.checkpoint, "--case", source.folder, "--dp", 2, "--tp", 2]
     spot = damage.spots(resharded(source.checkpoint, scratch / "control", {"dp": 1}), "exp_avg_sq")[0]
     damage.flip(spot.path, spot.offset)
     commands["control"] = ["resume.py", scratch / "control", "--case", source.folder]
@@ -62,7 +65,7 @@ def fsdp(tmp_path_factory):
     return scratch, run_batch("torch", commands, scratch)
 
 
-@pytest.mark.parametrize("label", [*FSDP, "fsdp2-dp2-tp2", "accelerate-dp2"])
+@pytest.mark.parametrize("label", [*FSDP, "load_into", "fsdp2-dp2-tp2", "accelerate-dp2"])
 def test_fsdp2_resumes(fsdp, label):
     assert_exit(fsdp[1], label)
 
@@ -88,6 +91,8 @@ def titan(request, tmp_path_factory):
     if version == "0.2":
         grown = resharded(scratch / "dp2-to-dp3", scratch / "pp1-to-pp2", {"dp": 2, "pp": 2})
         commands["pp1-to-pp2"] = ["titan.py", grown, "--case", source.folder, "--dp", 2, "--pp", 2]
+    mesh = flags({"pp": 2, "tp": 2} if version == "0.2" else {"dp": 3})
+    commands["load_into"] = [*LOAD_INTO, "titan.py", source.checkpoint, "--case", source.folder, *mesh]
 
     config, plain = config_file(source, scratch), scratch / "plain"
     ckpttool.convert(source.checkpoint, plain, "dcp", config=config, allow_loss="data")

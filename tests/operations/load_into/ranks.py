@@ -94,7 +94,7 @@ class Scenarios:
             state = self.blank(self.large, LAYOUTS[target])
             with counting() as lengths, in_small_blocks(128 << 10):
                 report = ckpttool.load_into({"model": state}, self.scratch / source)
-            told = report.bytes_by_rank[self.rank]
+            told, wrong = report.bytes_by_rank[self.rank], self.wrong(state, self.large)
             found[f"{source} to {target}"] = {
                 "read": sum(lengths),
                 "told": told,
@@ -184,7 +184,16 @@ class Scenarios:
 
 def main(scratch):
     scenarios = Scenarios(scratch)
-    names = ["any_layout", "reads", "reads_of_other_formats", "zero", "damage", "trouble_on_one_rank", "pipeline", "subgroup"]
+    names = [
+        "any_layout",
+        "reads",
+        "reads_of_other_formats",
+        "zero",
+        "damage",
+        "trouble_on_one_rank",
+        "pipeline",
+        "subgroup",
+    ]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))
 

@@ -39,7 +39,7 @@ def fresh(state):
     for key, value in flat.items():
         if isinstance(value, torch.Tensor):
             flat[key] = torch.full(value.shape, 7).to(value.dtype)
-        elif key.endswith(("step", "last_epoch", ".lr", ".eps")):
+        elif key.rpartition(".")[2] in ("step", "last_epoch", "lr", "eps"):
             flat[key] = type(value)(99)
     return unflatten_state_dict(flat, paths)
 
@@ -92,7 +92,7 @@ def test_its_own_checkpoint_loads_as_under_torch(name):
         ("deepspeed/zero3_bf16_dp3", "torchtitan"),
         ("megatron/v021-llama-tp2-pp2", "dcp"),
         ("megatron/v021-legacy-tp2-pp2", "dcp"),
-        ("megatron/v021-moe-dp2-ep2", "dcp"),
+        ("megatron/v021-mixtral-legacy-ep2", "dcp"),
         ("nanotron/v12-tp2-dp2-zero1", "dcp"),
         ("fsdp_ranks/fsdp2-dp3", "dcp"),
         ("hf/qwen3-moe", "dcp"),

@@ -101,6 +101,8 @@ class Job:
     reset_moments: bool = False
     moe: bool = False
     no_decay_first: bool = False
+    load_into: dict[str, Any] | None = None
+    """The arguments of `replace_dcp_load`, for a job that loads another framework's save as it is."""
 
     @property
     def seed(self) -> int:

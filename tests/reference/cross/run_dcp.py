@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 recipe.use_reference("dcp")
 import harness  # noqa: E402
+from load_into import replace_dcp_load  # noqa: E402
 
 
 def _unnamed(group: dict[str, Any]) -> dict[str, Any]:
@@ -79,9 +80,15 @@ class Fsdp:
         return [state[role] for state in self.optimizer.state.values() for role in recipe.MOMENTS]
 
 
-def launch(job: recipe.Job) -> bool:
+def _run(job: recipe.Job, side: type) -> None:
+    if job.load_into:
+        replace_dcp_load(**job.load_into)
+    recipe.run(job, side)
+
+
+def launch(job: recipe.Job, side: type = Fsdp) -> bool:
     try:
-        harness.launch(job.world, recipe.run, job, Fsdp)
+        harness.launch(job.world, _run, job, side)
     except SystemExit as failure:
         print(failure, flush=True)
         return False
