@@ -1,6 +1,6 @@
 """Time whole processes in pairs, in one run, and print Markdown tables.
 
-    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [devices]
+    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [load] [devices]
 
 Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
 """
@@ -8,6 +8,7 @@ Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import shlex
 import shutil
@@ -263,6 +264,19 @@ def deepseek(repeat: int) -> Iterator[str]:
         yield _row(name, f"`convert --dry-run --to {target}`", found.time, found.peak)
 
 
+def load(repeat: int) -> Iterator[str]:
+    """Times the call alone, inside a job on gloo, since a job has paid for its imports by then."""
+    yield _heading(
+        "Job", "`load_into`", "Its CPU", "Read / input", "`dcp.load`", "Its CPU", "Read / input", "Ratio", "Target"
+    )
+    warm(source := saved("dcp"))
+    for label, mesh in (("DP 2", "1 2 1"), ("DP 3", "1 3 1"), ("TP 4", "1 1 4"), ("2 replicas x DP 2", "2 2 1")):
+        run(f"{_script('time_load.py')} {source} {mesh} {repeat} > load.json")
+        ours, theirs = json.loads(Path("load.json").read_text())
+        cells = ((f"{s:.2f} s", f"{cpu:.2f} s", f"{read / size_of(source):.2f}") for s, cpu, read in (ours, theirs))
+        yield _row(label, *(cell for own in cells for cell in own), f"{ours[0] / theirs[0]:.2f}", "0.5")
+
+
 def devices(repeat: int) -> Iterator[str]:
     """Needs no framework, and so runs offline."""
     names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
@@ -276,7 +290,7 @@ def devices(repeat: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (pairs, cold, extras, growth, scale, deepseek, devices)}
+    parts = {part.__name__: part for part in (pairs, cold, extras, growth, scale, deepseek, load, devices)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")
     parser.add_argument("--work", type=Path, default=ROOT / ".benchmark")

@@ -95,11 +95,7 @@ class Scenarios:
             with counting() as lengths, in_small_blocks(128 << 10):
                 report = ckpttool.load_into({"model": state}, self.scratch / source)
             told, wrong = report.bytes_by_rank[self.rank], self.wrong(state, self.large)
-            found[f"{source} to {target}"] = {
-                "read": sum(lengths),
-                "told": told,
-                "wrong": self.wrong(state, self.large),
-            }
+            found[f"{source} to {target}"] = {"read": sum(lengths), "told": told, "wrong": wrong}
         return found
 
     def reads_of_other_formats(self):
