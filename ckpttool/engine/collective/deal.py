@@ -23,7 +23,7 @@ class Blocks:
     """Numbers the blocks of all files. The files' sizes are enough for that, so all ranks agree without a word."""
 
     def __init__(self, file_sizes: Sequence[int], block: int) -> None:
-        self._block = block
+        self.size = block
         self.sizes = [min(block, size - start) for size in file_sizes for start in range(0, size, block)]
         self._firsts = list(accumulate((-(-size // block) for size in file_sizes), initial=0))
 
@@ -32,7 +32,7 @@ class Blocks:
 
         A record is cut from its own start, so that no element is cut. Each part counts to the block where it starts.
         """
-        return self._firsts[file] + record // self._block + position // self._block
+        return self._firsts[file] + record // self.size + position // self.size
 
 
 def dealt(blocks: Blocks, wanted: Values, round_bytes: int, team: GroupTeam) -> dict[int, Turn]:

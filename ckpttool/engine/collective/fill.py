@@ -24,8 +24,9 @@ from ckpttool.engine.collective.team import GroupTeam
 from ckpttool.engine.collective.windows import Place, Target, Window, Wish, aligned, fill_alone, lowered
 from ckpttool.engine.gather import Gatherer
 
-BLOCK = 4 << 20
-"""Bytes of a file that one rank reads."""
+BLOCK, _MOST_BLOCKS = 1 << 20, 1 << 17
+"""Bytes of a file that one rank reads. Small blocks more often go to the rank that wants them, but every rank lists
+them all, so those of a large checkpoint grow up to a slab."""
 SLAB = 16 << 20
 """Bytes of blocks that a rank takes in one round."""
 MESSAGES = 64 << 20
@@ -78,8 +79,10 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     `files` must be the same list on every rank.
     """
     numbers = {file: number for number, file in enumerate(files)}
-    parts = [part for target in targets for part in lowered(target, numbers, BLOCK)]
-    rounds = _planned([part for part in parts if isinstance(part, Wish)], files, team)
+    sizes = [file.size for file in files]
+    blocks = Blocks(sizes, min(SLAB, BLOCK << (sum(sizes) // (BLOCK * _MOST_BLOCKS)).bit_length()))
+    parts = [part for target in targets for part in lowered(target, numbers, blocks.size)]
+    rounds = _planned([part for part in parts if isinstance(part, Wish)], blocks, files, team)
     device = team.device or next((t.tensor.device for t in targets if t.tensor.device.type != "cpu"), "cpu")
     _Rounds(rounds, torch.device(device), gatherer, team).run(threads)
     for target in (part for part in parts if isinstance(part, Target)):
@@ -87,8 +90,7 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     return sum(read.stop - read.start for own in rounds for read in own.reads)
 
 
-def _planned(wishes: Sequence[Wish], files: Sequence[Source], team: GroupTeam) -> list[_Round]:
-    blocks = Blocks([file.size for file in files], BLOCK)
+def _planned(wishes: Sequence[Wish], blocks: Blocks, files: Sequence[Source], team: GroupTeam) -> list[_Round]:
     numbers = [blocks.number(wish.place.file, wish.place.offset, wish.window.start) for wish in wishes]
     wanted = np.zeros(len(blocks.sizes), np.int64)
     np.add.at(wanted, np.array(numbers, np.int64), np.array([wish.window.packed_size for wish in wishes], np.int64))

@@ -17,16 +17,25 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import ckpttool
 import ckpttool.operations.load_into.command
+from ckpttool.containers.seal import SEAL
 from ckpttool.core.errors import StorageError
 from ckpttool.engine.collective import fill
 from ckpttool.storage.files import File
 from tests import damage
-from tests.corpus import case
+from tests.corpus import case, hf_config
 from tests.reference.dcp import harness
 
 RANKS = 4
 ROWS, COLUMNS, REPLICAS, GRID = (Shard(0), Shard(0)), (Shard(1), Shard(1)), (Replicate(),) * 2, (Shard(0), Shard(1))
 LAYOUTS = {"rows": ROWS, "columns": COLUMNS, "replicas": REPLICAS, "hybrid": (Replicate(), Shard(0)), "grid": GRID}
+SCALED = {16: 512, 28: 896, 37: 1024, 4: 128}
+"""The sizes of a fixture's Llama, and those of one that is large enough for its reads to be counted."""
+RUNS = {"deepspeed": {"dp": 3, "zero_stage": 2}, "megatron": {"tp": 2, "dp": 2, "settings": {"global_batch_size": 12}}}
+
+
+def true_weights(name, role="model/"):
+    truth = load_file(case(name).folder / "truth.safetensors")
+    return {key.removeprefix(role): tensor for key, tensor in sorted(truth.items()) if key.startswith(role)}
 
 
 def in_small_blocks(block):
@@ -112,10 +121,36 @@ class Scenarios:
             found[name] = {"read": sum(lengths), "wrong": self.wrong(state, self.large)}
         return found
 
+    def reads_of_runs(self):
+        """Flat partitions cut across tensors, and Megatron fuses and interleaves them. Neither framework seals."""
+        shapes = {name: [SCALED[n] for n in t.shape] for name, t in true_weights("dcp/fsdp2-dp3").items()}
+        roles = {role: {n: torch.rand(shape) for n, shape in shapes.items()} for role in ("model", *harness.MOMENTS)}
+
+        def job(own):
+            state = {n: {"step": torch.tensor(3.0), **{m: own[m][n] for m in harness.MOMENTS}} for n in shapes}
+            group = {"params": list(shapes), "lr": 0.1, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+            return {"model": own["model"], "optimizer": {"state": state, "param_groups": [group]}, "step": 3}
+
+        dcp.save(job(roles), checkpoint_id=self.scratch / "run")
+        config, found = self.scratch / "config.json", {}
+        sizes = {"hidden_size": 512, "intermediate_size": 896, "vocab_size": 1024, "head_dim": 64}
+        sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+        for to, options in RUNS.items():
+            if self.rank == 0:
+                config.write_text(json.dumps(hf_config(case("dcp/fsdp2-dp3")) | sizes))
+                ckpttool.convert(self.scratch / "run", self.scratch / to, to, config=config, **options)
+                next((self.scratch / to).rglob(SEAL)).unlink()
+            dist.barrier()
+            state = {role: self.blank(own, (Replicate(), Shard(-1))) for role, own in roles.items()}
+            with counting() as lengths:
+                ckpttool.load_into(job(state), self.scratch / to, config=config)
+            needed = sum(tensor.nbytes for own in roles.values() for tensor in own.values())
+            wrong = [line for role, own in roles.items() for line in self.wrong(state[role], own)]
+            found[to] = {"share": sum(lengths) / needed, "wrong": wrong}
+        return found
+
     def zero(self):
-        source = case("deepspeed/zero3_bf16_dp3")
-        truth = load_file(source.folder / "truth.safetensors")
-        masters = {key.removeprefix("master/"): t for key, t in truth.items() if key.startswith("master/")}
+        source, masters = case("deepspeed/zero3_bf16_dp3"), true_weights("deepspeed/zero3_bf16_dp3", "master/")
         state = self.blank(masters, ROWS)
         with in_small_blocks(1024):
             ckpttool.load_into({"model": state}, source.checkpoint)
@@ -180,16 +215,8 @@ class Scenarios:
 
 def main(scratch):
     scenarios = Scenarios(scratch)
-    names = [
-        "any_layout",
-        "reads",
-        "reads_of_other_formats",
-        "zero",
-        "damage",
-        "trouble_on_one_rank",
-        "pipeline",
-        "subgroup",
-    ]
+    names = ["any_layout", "reads", "reads_of_other_formats", "reads_of_runs", "zero"]
+    names += ["damage", "trouble_on_one_rank", "pipeline", "subgroup"]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))
 

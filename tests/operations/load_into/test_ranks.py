@@ -73,3 +73,10 @@ def test_keys_are_judged_over_all_stages_before_anything_is_read(ranks):
 
 def test_a_group_of_some_ranks(ranks):
     assert ranks("subgroup") == ["UsageError: this rank is not in the process group that was given", "equal"] * 2
+
+
+@pytest.mark.parametrize("source", ["deepspeed", "megatron"])
+def test_a_run_of_another_framework_is_read_once_too(ranks, source):
+    found = ranks("reads_of_runs", source)
+    assert [own["wrong"] for own in found] == [[]] * 4
+    assert 1 <= sum(own["share"] for own in found) <= 1.1
