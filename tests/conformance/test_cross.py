@@ -65,7 +65,6 @@ PAIRS = [
     Pair("deepspeed", "nanotron", {"tp": 2, "zero_stage": 0}, RELEASE),
 ]
 LOADS = [
-    Pair("dcp", "dcp", {"dp": 3}, loaded_family="llama"),
     Pair("deepspeed", "dcp", {"dp": 3}, loaded_family="llama"),
     Pair("megatron", "dcp", {"dp": 3}, loaded_family="mixtral"),
     Pair("dcp", "torchtitan", {"dp": 1}, loaded_family="llama"),

@@ -91,7 +91,7 @@ def titan(request, tmp_path_factory):
     if version == "0.2":
         grown = resharded(scratch / "dp2-to-dp3", scratch / "pp1-to-pp2", {"dp": 2, "pp": 2})
         commands["pp1-to-pp2"] = ["titan.py", grown, "--case", source.folder, "--dp", 2, "--pp", 2]
-    mesh = flags({"pp": 2, "tp": 2} if version == "0.2" else {"dp": 3})
+    mesh = flags({"pp": 2, "tp": 2} if version == "0.2" else {"dp": 4})
     commands["load_into"] = [*LOAD_INTO, "titan.py", source.checkpoint, "--case", source.folder, *mesh]
 
     config, plain = config_file(source, scratch), scratch / "plain"
