@@ -35,11 +35,11 @@ with atheris.instrument_imports(include=["ckpttool"]):
     from ckpttool.core.arrays.dtypes import FLOAT32
     from ckpttool.core.arrays.lazy import constant, zeros
     from ckpttool.core.arrays.records import InMemory
-    from ckpttool.core.arrays.tiling import Tiled, tiled
+    from ckpttool.core.arrays.tiling import Tiled
     from ckpttool.core.errors import CkpttoolError
     from ckpttool.engine.fetch import fetch
     from ckpttool.formats.megatron.integrity import read_integrity
-    from ckpttool.formats.nanotron.layout.slices import parse_slices, split_evenly
+    from ckpttool.formats.nanotron.layout.slices import Sharding, parse_slices, split_evenly
 
 from scale_index import as_bytes
 
@@ -115,9 +115,10 @@ def fuzz_slices(data):
         )
     except ValueError:  # its way to refuse
         return
-    tiles = slices.tiles(zeros(FLOAT32, SHARD_SHAPE))
-    assert sum(tile.array.size for tile in tiles) == 24 and all(tile.box.fits(slices.full_shape) for tile in tiles)
-    if isinstance(whole := tiled(FLOAT32, slices.full_shape, tiles), Tiled):
+    assert sum(box.size for _, box in slices.pairs) == 24 and all(
+        box.fits(slices.full_shape) for _, box in slices.pairs
+    )
+    if isinstance(whole := Sharding(0, (slices,)).assembled([zeros(FLOAT32, SHARD_SHAPE)]), Tiled):
         whole.coverage_fault()
 
 
