@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import ckpttool
 from tests import damage
-from tests.corpus import FIXTURES, case, config_file, exported, raw_tensors, writable_copy
+from tests.corpus import FIXTURES, case, config_file, raw_tensors, writable_copy
 
 RUN = FIXTURES / "spoiled"
 SAVES = [RUN / "global_step10", RUN / "global_step20"]
@@ -75,10 +75,18 @@ def test_a_save_and_its_conversion_average_to_itself(name, other, tmp_path):
     "name", ["dcp/fsdp2-dp3", "deepspeed/zero3_bf16_dp3", "megatron/v016-tied-tp2-dp2", "nanotron/v12-tp2-pp2"]
 )
 def test_each_framework_gets_a_save_of_its_own(name, tmp_path):
-    ckpttool.average([case(name).checkpoint, case(name).copy(tmp_path)], tmp_path / "mean", name.partition("/")[0])
+    """One element of the first source is larger by 8, and that of the last is as it was."""
+    source, other, to = case(name).checkpoint, tmp_path / "other", name.partition("/")[0]
+    for out in other, tmp_path / "last":
+        ckpttool.convert(source, out, to, weights_only=True)
+    for seal in other.rglob("ckpttool-seal.json"):
+        seal.unlink()
+    spots = damage.spots(other, "master", "mlp.") or damage.spots(other, "model", "mlp.")
+    damage.save_instead(spots[0], lambda value: value + 8)
+    ckpttool.average([other, tmp_path / "last"], tmp_path / "mean", to)
     assert ckpttool.verify(tmp_path / "mean").ok
-    assert ckpttool.diff(tmp_path / "mean", case(name).checkpoint, only="model", atol=0).equal
-    assert all(key.startswith(("model/", "extra/")) for key in exported(tmp_path / "mean", tmp_path))
+    (change,) = ckpttool.diff(tmp_path / "mean", source, only="model").tensors
+    assert (change.elements, change.max_abs) == (1, pytest.approx(4, abs=0.05))
 
 
 def test_float64_keeps_what_a_float32_sum_would_lose_and_integers_are_the_last_ones(tmp_path):

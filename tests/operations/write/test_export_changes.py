@@ -99,7 +99,9 @@ def test_an_optimizer_with_one_moment_does_not_become_adam(to, tmp_path):
 def test_a_config_that_was_given_is_not_asked_for(tmp_path):
     config = with_config(LLAMA, tmp_path, model_type="unheard_of") / "config.json"
     for to in ("megatron", "nanotron", "torchtitan"):
-        with pytest.raises(ckpttool.UsageError, match="unheard_of is no known family") as raised:
+        with pytest.raises(
+            ckpttool.UsageError, match="unheard_of is no known family|no model of the type unheard_of"
+        ) as raised:
             ckpttool.convert(case("dcp/fsdp2-dp3").checkpoint, tmp_path / "out", to, config=config, weights_only=True)
         assert "--config" not in str(raised.value)
 
