@@ -100,7 +100,7 @@ def test_a_config_that_was_given_is_not_asked_for(tmp_path):
     config = with_config(LLAMA, tmp_path, model_type="unheard_of") / "config.json"
     for to in ("megatron", "nanotron", "torchtitan"):
         with pytest.raises(
-            ckpttool.UsageError, match="unheard_of is no known family|no model of the type unheard_of"
+            ckpttool.UsageError, match=r"unheard_of is no known family|no model of the type unheard_of"
         ) as raised:
             ckpttool.convert(case("dcp/fsdp2-dp3").checkpoint, tmp_path / "out", to, config=config, weights_only=True)
         assert "--config" not in str(raised.value)
