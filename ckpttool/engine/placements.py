@@ -28,6 +28,8 @@ class Placement(NamedTuple):
 
     @property
     def file(self) -> str | None:
+        if isinstance(self.piece.origin, Record):
+            return self.piece.origin.source.path
         return next(iter(files_of(self.copy.array, self.piece.box.relative_to(self.copy.start))), None)
 
 

@@ -30,6 +30,8 @@ from ckpttool.engine.workers import Task, Workers
 from ckpttool.storage.files import File
 
 _UNIT = 32 << 20
+_WORTH_PAIRING = 1 << 14
+"""Elements. For fewer, a read of their own costs more than reading them twice."""
 
 
 class Band(NamedTuple):
@@ -64,9 +66,14 @@ class _Contents:
     read_along: list[tuple[int, int]] = field(default_factory=list)
     """Ranges that are read with their partners, so that the walk can leave them out."""
 
-    def is_read_along(self, start: int, stop: int) -> bool:
-        before = bisect_right(self.read_along, start, key=lambda extent: extent[0])
-        return before > 0 and stop <= self.read_along[before - 1][1]
+    def windows(self, start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+        """Yields the windows of a range, around what is read along."""
+        first = max(0, bisect_right(self.read_along, start, key=lambda extent: extent[0]) - 1)
+        for low, high in self.read_along[first : bisect_left(self.read_along, stop, key=lambda extent: extent[0])]:
+            before = bisect_left(runs, low, key=lambda run: run.start)
+            yield from _windows(start, low, runs[:before])
+            start, runs = max(start, high), runs[before:]
+        yield from _windows(start, stop, runs)
 
 
 def scan(
@@ -141,7 +148,7 @@ def _partners(
     large = {
         (placement.tensor.key, placement.piece.box): (placement, record.source)
         for placement, record in dense
-        if placement.piece.box.size > BAND // 4 and not placement.is_replica and isinstance(record.source, File)
+        if placement.piece.box.size > _WORTH_PAIRING and not placement.is_replica and isinstance(record.source, File)
     }
     found = (
         (own, source, *large[pairs[key], box])
@@ -257,9 +264,7 @@ class _Walk:
     def _read_unit(self, source: Source, start: int, stop: int, runs: Sequence[_Run], contents: _Contents) -> None:
         hashers, hashed = [BlockHasher(hashing) for hashing in contents.hashings], start
         with self._gatherer.scratch(UINT8, BAND) as buffer:
-            for low, high, inside in _windows(start, stop, runs):
-                if not inside and contents.is_read_along(low, high):
-                    continue
+            for low, high, inside in contents.windows(start, stop, runs):
                 window = buffer[: high - low]
                 source.read_into(low, window.data)
                 for hasher in hashers:

@@ -214,3 +214,21 @@ def test_a_sealed_verify_reads_each_byte_once(tmp_path, bytes_read):
     before = bytes_read()
     assert ckpttool.verify(path).checks[Check.SEAL].status is Status.OK
     assert 1 <= (bytes_read() - before) / (path / "__0_0.distcp").stat().st_size < 1.05
+
+
+def test_moments_that_are_read_in_pairs_are_read_once_and_checked_whole(tmp_path, bytes_read):
+    sizes = {f"{size}.weight": size for size in (100, 20_000, 17_000, 300_000, 1_300_000, 40_000)}
+    means = {name: torch.randn(size) for name, size in sizes.items()}
+    state = {name: {"step": torch.tensor(5.0), "exp_avg": m, "exp_avg_sq": m**2 + 1} for name, m in means.items()}
+    optimizer = {"state": state, "param_groups": [{"lr": 0.1, "betas": (0.9, 0.99), "params": list(sizes)}]}
+    path = saved({"model": {name: mean + 1 for name, mean in means.items()}, "optimizer": optimizer}, tmp_path)
+    assert ckpttool.verify(path).checks[Check.BOUNDS].status is Status.OK
+    assert 1 <= bytes_read() / (path / "__0_0.distcp").stat().st_size < 1.05
+
+    spots = [spot for role in ("model", "exp_avg", "exp_avg_sq") for spot in damage.spots(path, role)]
+    data = bytearray(spots[0].path.read_bytes())
+    for number, spot in enumerate(spots):
+        data[spot.offset + (spot.record.length - 4) * (number % 2)] ^= 1
+    damage.rewrite(spots[0].path, data)
+    found = [finding for finding in ckpttool.verify(path).findings if finding.code == "checksum-mismatch"]
+    assert sorted(key for finding in found for key in finding.tensors) == sorted(spot.key for spot in spots)
