@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from functools import cached_property
 
 from ckpttool.containers.parity import Group, ParityFile, cell_digest
 from ckpttool.core.arrays.records import Source
@@ -50,12 +50,15 @@ class _Stripes:
                 bad += [at] * (version is versions[0])
         return cells, bad
 
+    @cached_property
+    def _coder(self) -> Coder:
+        return Coder(len(self._columns), self.group.shares, self.group.cell)
+
     def data(self, number: int) -> bytes | None:
         with self._lock:
             if self._last[0] != number:
-                cells, count = self.sound(number)[0], len(self._columns)
-                with closing(Coder(count, self.group.shares, self.group.cell)) as coder:
-                    self._last = number, coder.data(cells) if len(cells) >= count else None
+                cells = self.sound(number)[0]
+                self._last = number, self._coder.data(cells) if len(cells) >= len(self._columns) else None
             return self._last[1]
 
 
