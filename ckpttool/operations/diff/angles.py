@@ -39,4 +39,5 @@ def angles_between(
     return {
         key: (math.sqrt(moved / aa) if aa else None, ab / math.sqrt(aa) / math.sqrt(bb) if aa and bb else None)
         for key, (aa, bb, ab, moved) in totals.items()
+        if math.isfinite(aa + bb)
     }

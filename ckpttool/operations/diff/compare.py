@@ -50,7 +50,7 @@ class TensorChange:
     max_abs: float | None = None
     max_rel: float | None = None
     relative_l2: float | None = None
-    """The norm of the difference over that of the first. With `cosine`, it is None where a norm is 0."""
+    """The norm of the difference over that of the first. With `cosine`, it is None where a norm is 0 or not finite."""
     cosine: float | None = None
 
 

@@ -36,7 +36,8 @@ class Titan:
         rope = {"rope_theta": recipe.MODEL["rope_theta"], "rope_scaling_args": RoPEScalingArgs(scaling_factor=1.0)}
         self.model = Transformer(arguments := TransformerModelArgs(**sizes, **rope))
         self.adapter, self.step, self.rates = Llama3StateDictAdapter(arguments, None), 0, []
-        titan.shard(self.model, init_device_mesh("cpu", (1, job.world, 1), mesh_dim_names=("pp", "dp", "tp")))
+        mesh = init_device_mesh("cpu", (1, job.world, 1), mesh_dim_names=("pp", "dp", "tp"))
+        titan.shard(self.model, mesh, mesh["dp"])
         self.optimizers = build_optimizers([self.model], config.Optimizer(), None)
         self.optimizer = self.optimizers.optimizers[0]
         self.schedulers = LRSchedulersContainer(self.optimizers, recipe.schedule)
