@@ -1,4 +1,4 @@
-"""Defines the command line, and turns every error into a message and an exit code."""
+"""Defines the command line. A command's code is imported when it is asked for, since start-up is much of a short run."""
 
 from __future__ import annotations
 
@@ -6,20 +6,36 @@ import importlib
 import os
 import signal
 import sys
-import traceback
+from functools import partial
 from typing import Any
 
 import click
 
 from ckpttool import __version__
-from ckpttool.cli.output import print_json, say
-from ckpttool.cli.ranks import run_on_ranks
-from ckpttool.core.errors import CkpttoolError, DamagedError
-from ckpttool.engine.distributed.team import CURRENT
-from ckpttool.operations.results import as_json
 
-_OF_A_SAVE = ("inspect", "verify", "repair", "diff", "reshard", "convert", "average")
-COMMANDS = (*_OF_A_SAVE, "latest", "prepare", "watch", "diagnose", "prune", "interval")
+_SUMMARIES = {
+    "inspect": "Say what a checkpoint holds.",
+    "verify": "Check that a checkpoint is whole and can be resumed from.",
+    "repair": "Mend a damaged checkpoint, byte for byte.",
+    "diff": "Say what differs between two checkpoints.",
+    "reshard": "Write a checkpoint for another number of GPUs.",
+    "convert": "Write a checkpoint in another format.",
+    "average": "Write the mean of several checkpoints' weights.",
+    "latest": "Print the path of a run's newest good checkpoint.",
+    "prepare": "Print the path that a restarted job must load.",
+    "watch": "Verify each save of a running job, until a signal stops it.",
+    "diagnose": "Find the step, the tensor and the rank where a run went wrong.",
+    "prune": "Delete old checkpoints, keeping enough that verify.",
+    "interval": "Work out what failures and saves cost, and how often to save.",
+}
+"""The first line of each command's help. They stand here so that `--help` imports no command, nor NumPy."""
+COMMANDS = tuple(_SUMMARIES)
+
+
+def load_command(name: str) -> click.Command:
+    module = importlib.import_module(f"{__name__}.commands.{'convert' if name == 'reshard' else name}")
+    command: click.Command = getattr(module, f"{name}_command")
+    return command
 
 
 class _Commands(click.Group):
@@ -27,55 +43,16 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        """Imported when it is asked for: start-up is a third of a typical `verify`."""
-        if cmd_name not in COMMANDS:
-            return None
-        module = importlib.import_module(f"{__name__}.commands.{'convert' if cmd_name == 'reshard' else cmd_name}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
-        return command
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_SUMMARIES.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Only damage may exit with 1, which is also what Python and click exit with when anything goes wrong."""
-        wants_json = "--json" in ctx.args
-        try:
-            return super().invoke(ctx)
-        except click.exceptions.Exit:
-            raise
-        except click.ClickException as error:  # click shows it
-            if wants_json:
-                _print_as_json(CkpttoolError(error.format_message()))
-            raise
-        except KeyboardInterrupt:
-            say("ckpttool: interrupted", err=True)
-            ctx.exit(128 + signal.SIGINT)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(128 + signal.SIGPIPE)
-        except CkpttoolError as error:
-            _report(error, wants_json)
-            ctx.exit(error.exit_code)
-        except Exception as error:
-            if os.environ.get("CKPTTOOL_TRACEBACK"):
-                raise
-            traceback.clear_frames(error.__traceback__)  # after a MemoryError, even the message needs that room
-            what = "out of memory" if isinstance(error, MemoryError) else f"unexpected {type(error).__name__}"
-            cause = f"{what}: {error!s:.300}".rstrip(": ") + "; CKPTTOOL_TRACEBACK=1 shows where"
-            _report(CkpttoolError(cause), wants_json)
-            ctx.exit(CkpttoolError.exit_code)
+        from ckpttool.cli.failures import reporting_failures
 
-
-def _report(error: CkpttoolError, wants_json: bool) -> None:
-    if not (team := CURRENT.get()).leads and team.failure and team.failure in (error, error.__cause__):
-        return  # rank 0 has it too
-    for line in str(error).split("\n"):
-        say(f"ckpttool: {'damaged: ' if isinstance(error, DamagedError) else ''}{line}", err=True)
-    if wants_json:
-        _print_as_json(error)
-
-
-def _print_as_json(error: CkpttoolError) -> None:
-    findings = error.findings if isinstance(error, DamagedError) else ()
-    print_json({"ok": False, "error": str(error), "exit_code": error.exit_code, "findings": as_json(findings)})
+        return reporting_failures(partial(super().invoke, ctx), ctx)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -93,6 +70,10 @@ def cli() -> None:
     """
 
 
+def named_command() -> str | None:
+    return next((name for name in sys.argv[1:] if name in COMMANDS), None)
+
+
 def main() -> None:
     # A scheduler ends a job with SIGTERM; unwinding gives up unfinished files, and keeps the others for a rerun.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -100,4 +81,8 @@ def main() -> None:
         from ckpttool.cli.completion import complete_values
 
         complete_values(cli)
+    if not named_command():
+        cli(prog_name="ckpttool")
+    from ckpttool.cli.ranks import run_on_ranks
+
     run_on_ranks(lambda: cli(prog_name="ckpttool"), sys.argv[1:])

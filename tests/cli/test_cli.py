@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from ckpttool.cli import COMMANDS, load_command
 from tests import damage
 from tests.corpus import case, snapshot, writable_copy
 
@@ -154,6 +155,16 @@ def test_no_command_imports_torch(tmp_path):
 assert not any(cli(command, standalone_mode=False) for command in {commands})
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_the_list_of_commands_imports_none_of_them():
+    script = """import atexit, sys; from ckpttool.__main__ import main
+atexit.register(lambda: print("imported:", [name for name in sys.modules if name.startswith(("numpy", "ckpttool.cli."))]))
+main()"""
+    shown = subprocess.run([sys.executable, "-c", script, "--help"], check=True, capture_output=True, text=True).stdout
+    assert shown.endswith("imported: []\n")
+    for name in COMMANDS:
+        assert load_command(name).help.splitlines()[0] in shown
 
 
 def test_progress_shows_on_a_terminal_only():
