@@ -1,4 +1,4 @@
-"""Defines the command line. A command's code is imported when it is asked for, since start-up is much of a short run."""
+"""Defines the command line. A command is imported when it is asked for, as start-up is much of a short run."""
 
 from __future__ import annotations
 

@@ -159,7 +159,7 @@ assert "torch" not in sys.modules"""
 
 def test_the_list_of_commands_imports_none_of_them():
     script = """import atexit, sys; from ckpttool.__main__ import main
-atexit.register(lambda: print("imported:", [name for name in sys.modules if name.startswith(("numpy", "ckpttool.cli."))]))
+atexit.register(lambda: print("imported:", [m for m in sys.modules if m.startswith(("numpy", "ckpttool.cli."))]))
 main()"""
     shown = subprocess.run([sys.executable, "-c", script, "--help"], check=True, capture_output=True, text=True).stdout
     assert shown.endswith("imported: []\n")
