@@ -11,7 +11,7 @@ from ckpttool.core.findings import Check, Finding, Status, merged
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.scan import Band
+from ckpttool.engine.placements import Band
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ from ckpttool.checks.config import ConfigCheck
 from ckpttool.checks.saves.resume import ResumeCheck
 from ckpttool.checks.saves.steps import StepCheck
 from ckpttool.checks.tensors.bounds import BoundsCheck
-from ckpttool.checks.tensors.checksums import check_checksums, open_containers
+from ckpttool.checks.tensors.checksums import Protection, checksum_findings
 from ckpttool.checks.tensors.coverage import CoverageCheck
 from ckpttool.checks.tensors.experts import ExpertCheck
 from ckpttool.checks.tensors.masters import MasterCheck
 from ckpttool.checks.tensors.replicas import ReplicaCheck
 from ckpttool.checks.tensors.values import ValueCheck
+from ckpttool.core.arrays.lazy import leaving_unopened
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Finding, Status
@@ -26,7 +27,8 @@ from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.placements import Placement, place
-from ckpttool.engine.scan import Digests, scan
+from ckpttool.engine.scan import scan
+from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
 
 CHECKS: list[type[Checker]] = [
@@ -69,22 +71,22 @@ def quick_verdicts() -> list[Verdict]:
 
 def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers) -> Scanned:
     """Reads each byte once, for the checksums, the values and these digests."""
-    records, unopened = open_containers(checkpoint.containers, workers)
-    placements, unplaced = place(checkpoint.tensors.values())
-    # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
-    named = {(finding.file, finding.byte_range, finding.code) for finding in unplaced}
-    faults = unplaced + [f for f in unopened if (f.file, f.byte_range, f.code) not in named]
+    with leaving_unopened():
+        placements, unplaced = place(checkpoint.tensors.values())
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
     gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
     comparing.kernels = gatherer.kernels
     checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
     pairs = {key: partner for check in checks for key, partner in check.pairs.items()}
-    observers, undecoded = [check.on_band for check in checks], list[Finding]()
-    digests = scan(placements, records, hashings, observers, gatherer, workers, pairs, undecoded)
-    faults += sorted(set(undecoded), key=str)
-    verdicts = [*(check.verdict() for check in checks), check_checksums(gatherer.ledger, placements)]
-    if faults:
+    observers = [*(check.on_band for check in checks), (protection := Protection()).on_band]
+    digests, unread, unopened = scan(placements, checkpoint.containers, hashings, observers, gatherer, workers, pairs)
+    # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
+    named = {(finding.file, finding.byte_range, finding.code) for finding in (*unplaced, *unread)}
+    faults = [*unplaced, *unread, *(f for f in unopened if (f.file, f.byte_range, f.code) not in named)]
+    checksums = protection.verdict(checksum_findings(gatherer.ledger, placements), workers.team)
+    verdicts = [*(check.verdict() for check in checks), checksums]
+    if any(workers.team.exchange("faults", bool(faults))):
         doubt = "some data cannot be located"
         verdicts = [
             Verdict(v.check, v.findings, Status.NOT_CHECKED, doubt) if v.otherwise is Status.OK else v for v in verdicts

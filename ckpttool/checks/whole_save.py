@@ -22,7 +22,8 @@ from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.placements import ByteMap
-from ckpttool.engine.scan import Digests, scan
+from ckpttool.engine.scan import scan
+from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.registry import format_of_state_file
 
@@ -63,7 +64,7 @@ def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Wor
     of_models = [scanned(model.checkpoint) for model in save.models]
     of_files = [scanned(checkpoint) for checkpoint in _containers_of_unread(save)]
     scans = [*of_models, *of_files]
-    digests = scan((), (), hashings, (), Gatherer(), workers) if hashings else {}
+    digests = scan((), (), hashings, (), Gatherer(), workers).digests if hashings else {}
     digests |= {key: found for each in scans for key, found in each.digests.items()}
 
     by_model = [[*_on_index(save, m, resumable), *own.verdicts] for m, own in zip(save.models, of_models, strict=True)]

@@ -17,6 +17,17 @@ Container = Callable[[], Iterable[Record]]
 
 
 @dataclass(frozen=True)
+class InFile:
+    """This container is many small ones in one file. A scan leaves it to whoever reads that file, for afterwards."""
+
+    source: Source
+    records: Container
+
+    def __call__(self) -> Iterable[Record]:
+        return self.records()
+
+
+@dataclass(frozen=True)
 class Opaque:
     """This is stored state that a reader found and does not understand.
 

@@ -6,10 +6,11 @@ They work on bits where they can, since NumPy has no fast arithmetic for 16-bit 
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ckpttool.core.arrays.casting import cast_into
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
 NOWHERE = np.empty(0, np.intp)
+_UNSIGNED, _SIGNED = ({width: np.dtype(f"<{kind}{width}") for width in (2, 4, 8)} for kind in "ui")
 _WIDENED_AT_ONCE = 1 << 17
 Tolerance = tuple[float, float] | None
 """(atol, rtol)"""
@@ -66,15 +68,13 @@ class Kernels:
         elif values.itemsize == 1:  # the float8 types each spell NaN in their own way
             values = values.astype(np.float32)
         positive, negative = self._magnitudes(values)
-        largest = np.array(max(positive, negative, 0), f"<u{values.itemsize}").view(values.dtype)
-        with np.errstate(invalid="ignore"):
-            return Extremes(float(largest), negative > 0)
+        return Extremes(_as_float(max(positive, negative, 0), values.dtype), negative > 0)
 
     def _magnitudes(self, values: Values) -> tuple[int, int]:
         """Returns the bits of the largest positive and negative magnitude; below zero where there is none."""
         width = values.itemsize
-        highest, sign = int(values.view(f"<u{width}").max()), 1 << (8 * width - 1)
-        return highest if highest < sign else int(values.view(f"<i{width}").max()), highest - sign
+        highest, sign = int(np.maximum.reduce(values.view(_UNSIGNED[width]))), 1 << (8 * width - 1)
+        return highest if highest < sign else int(np.maximum.reduce(values.view(_SIGNED[width]))), highest - sign
 
     def differing_bits(self, first: Values, second: Values) -> Values:
         """Returns the positions at which two arrays of one dtype differ."""
@@ -138,6 +138,12 @@ class Kernels:
         parts = (slice(start, start + _WIDENED_AT_ONCE) for start in range(0, len(first), _WIDENED_AT_ONCE))
         found = (_deviation(first[part], second[part], tolerance) for part in parts)
         return reduce(Deviation.joined, found, Deviation(0, 0.0, 0.0))
+
+
+def _as_float(bits: int, dtype: np.dtype[Any]) -> float:
+    """Reads a float's bits. Unlike NumPy, `struct` does not warn of a signalling NaN."""
+    code, below = ("f", bytes(2)) if dtype == BFLOAT16.numpy else (dtype.char, b"")
+    return float(struct.unpack(f"<{code}", below + bits.to_bytes(dtype.itemsize, "little"))[0])
 
 
 def _deviation(first: Values, second: Values, tolerance: Tolerance) -> Deviation:

@@ -18,7 +18,7 @@ from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
-from ckpttool.engine.scan import Digests
+from ckpttool.engine.walk import Digests
 from ckpttool.formats.common import trainer_files
 from ckpttool.storage.files import File, Folder, entry_at
 

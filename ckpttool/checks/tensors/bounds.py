@@ -22,7 +22,7 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Tensor
-from ckpttool.engine.scan import Band
+from ckpttool.engine.placements import Band
 from ckpttool.formats.registry import format_of
 from ckpttool.training.optimizers.bounds import EVERYWHERE, UNBOUNDED, Decays, spacing, trained_parameters
 

@@ -3,60 +3,43 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 
 from ckpttool.checks.base import Verdict, not_checked
 from ckpttool.containers.compressed import stored_record
 from ckpttool.containers.torch.read import checksum_finding
 from ckpttool.core.arrays.records import Record
-from ckpttool.core.checkpoint import Container
-from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Finding, some_of
 from ckpttool.engine.checksums.ledger import Ledger, flipped_byte
-from ckpttool.engine.placements import ByteMap, Placement
-from ckpttool.engine.workers import Workers
+from ckpttool.engine.distributed.team import Team
+from ckpttool.engine.placements import Band, ByteMap, Placement
 
 _FLIPS_LOCATED = 16
 
 
-def open_containers(
-    containers: Iterable[Container], workers: Workers | None = None
-) -> tuple[list[Record], list[Finding]]:
-    """Returns the containers' records and faults. It uses threads only in a store, where each costs a round trip."""
-    opened: dict[int, list[Record]] = {}
-    faults: dict[int, Sequence[Finding]] = {}
+class Protection:
+    """This observer of a scan counts the tensor data that has a CRC, and the data that has none."""
 
-    def open_one(number: int, container: Container) -> None:
-        try:
-            opened[number] = list(container())
-        except DamagedError as error:
-            faults[number] = error.findings
+    def __init__(self) -> None:
+        self._with_crc, self._without = list[int](), list[int]()
+        self._unprotected: set[str] = set()
 
-    tasks = (partial(open_one, *numbered) for numbered in enumerate(containers))
-    if workers and workers.uses_store:
-        workers.run(tasks)
-    else:
-        for task in tasks:
-            task()
-    return [r for n in sorted(opened) for r in opened[n]], [f for n in sorted(faults) for f in faults[n]]
-
-
-def check_checksums(ledger: Ledger, placements: Sequence[Placement]) -> Verdict:
-    findings = checksum_findings(ledger, placements)
-    sizes = {True: 0, False: 0}
-    unprotected: set[str] = set()
-    for tensor, _, piece, _ in placements:
-        if isinstance(record := piece.origin, Record):
-            sizes[record.crc is not None] += piece.box.size * tensor.dtype.itemsize
+    def on_band(self, band: Band) -> None:
+        if isinstance(record := band.placement.piece.origin, Record):
+            (self._without if record.crc is None else self._with_crc).append(band.values.nbytes)
             if record.crc is None:
-                unprotected.add(record.source.path)
-    if sizes[False] and not sizes[True] and not findings:
-        return not_checked(Check.CHECKSUMS, "the tensor data has none; only a seal shows a flipped bit")
-    share = max(1, round(100 * sizes[False] / max(1, sum(sizes.values()))))
-    note = f"{share}% of the tensor data has none: {_named(unprotected)}" if unprotected else ""
-    return Verdict(Check.CHECKSUMS, findings, note=note)
+                self._unprotected.add(record.source.path)
+
+    def verdict(self, findings: Sequence[Finding], team: Team) -> Verdict:
+        told = team.exchange("protection", (sum(self._with_crc), sum(self._without), self._unprotected))
+        with_crc, without = sum(own[0] for own in told), sum(own[1] for own in told)
+        if without and not with_crc and not findings:
+            return not_checked(Check.CHECKSUMS, "the tensor data has none; only a seal shows a flipped bit")
+        share, files = max(1, round(100 * without / max(1, with_crc + without))), {p for own in told for p in own[2]}
+        return Verdict(
+            Check.CHECKSUMS, findings, note=f"{share}% of the tensor data has none: {_named(files)}" * bool(files)
+        )
 
 
 def _named(paths: Collection[str]) -> str:

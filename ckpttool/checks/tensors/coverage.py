@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpttool.checks.base import Checker, Verdict
+from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tiled
 from ckpttool.core.findings import Check, Code, Finding
@@ -15,10 +16,17 @@ class CoverageCheck(Checker):
 
     def verdict(self) -> Verdict:
         known: dict[Array, tuple[Finding, ...]] = {}
+        proved: dict[tuple[Shape, int, int], Finding | None] = {}
+
+        def fault_of(array: Tiled) -> Finding | None:
+            """Tensors that are cut alike may share their tables."""
+            if (key := (array.shape, id(array.starts), id(array.stops))) not in proved:
+                proved[key] = array.coverage_fault()
+            return proved[key]
 
         def faults(array: Array) -> tuple[Finding, ...]:
             if array not in known:
-                own = array.coverage_fault() if isinstance(array, Tiled) else None
+                own = fault_of(array) if isinstance(array, Tiled) else None
                 inherited = [fault for parent in array.parents for fault in faults(parent)]
                 known[array] = tuple(dict.fromkeys([own, *inherited] if own else inherited))
             return known[array]

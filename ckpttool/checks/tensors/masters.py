@@ -14,7 +14,7 @@ from ckpttool.core.arrays.lazy import Watched, files_of
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.engine.scan import Band
+from ckpttool.engine.placements import Band
 
 
 class MasterCheck(Checker):

@@ -12,7 +12,7 @@ from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.tensors import Tensor
-from ckpttool.engine.scan import Band
+from ckpttool.engine.placements import Band
 
 
 class ReplicaCheck(Checker):

@@ -14,7 +14,7 @@ from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.findings import Check, Code, Finding, merged
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.kernels import Extremes
-from ckpttool.engine.scan import Band
+from ckpttool.engine.placements import Band
 from ckpttool.training.optimizers.registry import moment_of, slot_named
 
 # Far above anything in a healthy run, and far below what a flipped exponent bit gives.

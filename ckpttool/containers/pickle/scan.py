@@ -38,7 +38,7 @@ _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _REFUSED = {"EXT1", "EXT2", "EXT4", "NEXT_BUFFER", "READONLY_BUFFER"}
 _TUPLES = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
 _CHECKED = {"PUT", "LONG_BINPUT", "FRAME"}
-_NOT_OF_PROTOCOL_4 = {"GET", "PUT", "BINPUT", "LONG_BINPUT"}
+NOT_OF_PROTOCOL_4 = {"GET", "PUT", "BINPUT", "LONG_BINPUT"}
 _LONG_INTEGERS = {"INT", "LONG", "LONG4"}
 _PUT_ARGUMENTS = re.compile(rb"t(?=r(..[\x00-\x0f]\x00)[RQ])", re.DOTALL)
 _LONG_GET = re.compile(rb"j(?=(..[\x00-\x0f]\x00))", re.DOTALL)
@@ -50,7 +50,7 @@ _LARGE_MEMO = 1 << 14
 
 
 @cache
-def _ordinary_opcodes(numbered_puts: bool, kept_arguments: bool) -> re.Pattern[bytes]:
+def ordinary_opcodes(numbered_puts: bool, kept_arguments: bool = False, long_gets: bool = True) -> re.Pattern[bytes]:
     """Matches a run of harmless opcodes. No argument in it holds MEMOIZE's byte, so counting the byte counts those."""
 
     def argument(width: int) -> bytes:
@@ -70,7 +70,7 @@ def _ordinary_opcodes(numbered_puts: bool, kept_arguments: bool) -> re.Pattern[b
     rest_of_shape = rb"(?:%s(?:\x86|%s\x87)%s|\x85%s|)" % (integer, integer, alone, alone)
     choices = [
         rb"[h\x80]" + argument(1),  # BINGET, PROTO
-        b"j" + argument(4),  # LONG_BINGET
+        *[b"j" + argument(4)] * long_gets,
         integer + rest_of_shape,
         rb"\((?:%s{4,8}t%s|)" % (integer, alone),
         counted(rb"\x8c", b"", _SHORT_STRING),
@@ -88,24 +88,28 @@ def _steps(
     data: bytes, position: int, numbered_puts: bool = True, kept_arguments: bool = False
 ) -> Iterator[tuple[str, int, int]]:
     """Yields (name, start, stop) of each opcode up to STOP. A run of ordinary ones comes as one, without a name."""
-    skip = _ordinary_opcodes(numbered_puts, kept_arguments).match
+    skip = ordinary_opcodes(numbered_puts, kept_arguments).match
     while True:
         start, position = position, skip(data, position).end()  # type: ignore[union-attr]
         if position > start:
             yield "", start, position
         if position >= len(data):
             raise EOFError("the pickle ends early")
-        opcode, start = _OPCODES.get(data[position]), position
-        if opcode is None or opcode.name in _REFUSED:
-            raise ValueError(f"invalid opcode at byte {start}")
-        position = _after_argument(data, start + 1, opcode.arg) if opcode.arg else start + 1
+        name, position = opcode_at(data, start := position)
         if position > len(data):
             raise EOFError("the pickle ends early")
-        if opcode.name in _CHECKED:
-            _check(opcode.name, data, start + 1, position)
-        yield opcode.name, start, position
-        if opcode.name == "STOP":
+        if name in _CHECKED:
+            _check(name, data, start + 1, position)
+        yield name, start, position
+        if name == "STOP":
             return
+
+
+def opcode_at(data: bytes, start: int) -> tuple[str, int]:
+    """Returns an opcode's name and its end, which may lie beyond the data."""
+    if (opcode := _OPCODES.get(data[start])) is None or opcode.name in _REFUSED:
+        raise ValueError(f"invalid opcode at byte {start}")
+    return opcode.name, _after_argument(data, start + 1, opcode.arg) if opcode.arg else start + 1
 
 
 def _after_argument(data: bytes, position: int, argument: pickletools.ArgumentDescriptor) -> int:
@@ -142,7 +146,7 @@ def guarded_frames(data: bytes) -> Iterator[bytes]:
     for name, start, stop in _steps(data, 0, memo is None, kept_arguments):
         if name == "FRAME":
             continue
-        if (memo and name in _NOT_OF_PROTOCOL_4) or (name == "GET" and not kept_arguments):
+        if (memo and name in NOT_OF_PROTOCOL_4) or (name == "GET" and not kept_arguments):
             raise ValueError(f"protocols are mixed at byte {start}")
         if name in _LONG_INTEGERS and stop - start > INTEGER_BYTES.most:
             pickle_end(data, stop)  # after a flipped bit the rest makes no sense, and that is damage

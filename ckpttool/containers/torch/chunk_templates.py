@@ -7,7 +7,7 @@ for byte. Whatever differs in any other way is parsed in full too, and so gets t
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
 
@@ -27,12 +27,15 @@ class ChunkTemplates:
     def __init__(self) -> None:
         self._templates: dict[int, list[_Template]] = {}
 
-    def read(self, whole: Record) -> TorchFile:
-        """Reads as `read_torch` does, but may leave out of the result the records that are known to be sound."""
+    def read(self, whole: Record, content: memoryview | None = None) -> TorchFile:
+        """Reads as `read_torch` does, but may leave out of the result the records that are known to be sound.
+
+        `content` has the bytes of `whole`, if they are at hand.
+        """
         known = self._templates.get(whole.length, [])
         if whole.offset + whole.length <= whole.source.size:
             for template in known:
-                if found := template.match(whole):
+                if found := template.match(whole, content):
                     return found
         opened = read_torch(whole.source, whole.offset, whole.length)
         has_room = len(known) < _MOST_OF_A_LENGTH and len(self._templates) < _MOST_LENGTHS
@@ -45,7 +48,6 @@ class ChunkTemplates:
 class _Template:
     """A template has the sound bytes before and after a file's tensor data. Positions count within `tail`."""
 
-    model: TorchFile
     tensor: TorchTensor
     stored: Stored
     head: bytes
@@ -54,11 +56,12 @@ class _Template:
     id: slice
     id_crcs: tuple[int, ...]
 
-    def match(self, whole: Record) -> TorchFile | None:
-        source, stored, start = whole.source, self.stored, whole.offset + len(self.head)
-        if read_bytes(source, whole.offset, len(self.head)) != self.head:
+    def match(self, whole: Record, content: memoryview | None) -> TorchFile | None:
+        source, before, length = whole.source, len(self.head), self.stored.record.length
+        if self.head != (bytes(content[:before]) if content else read_bytes(source, whole.offset, before)):
             return None
-        tail, expected = read_bytes(source, start + stored.record.length, len(self.tail)), bytearray(self.tail)
+        start, expected = whole.offset + before, bytearray(self.tail)
+        tail = bytes(content[before + length :]) if content else read_bytes(source, start + length, len(self.tail))
         crc, id_crc = tail[self.data_crcs[0] : self.data_crcs[0] + 4], _packed(zlib_ng.crc32(tail[self.id]))
         expected[self.id] = tail[self.id]
         for positions, value in ((self.data_crcs, crc), (self.id_crcs, id_crc)):
@@ -66,10 +69,9 @@ class _Template:
                 expected[at : at + 4] = value
         if tail != expected:
             return None
-        record = Record(source, start, stored.record.length, int.from_bytes(crc, "little") or None)
-        data = Stored(stored.dtype, stored.shape, record, stored.offset, stored.strides)
-        tensor = TorchTensor(data, self.tensor.requires_grad, self.tensor.is_parameter)
-        return replace(self.model, value=tensor, named_records={_DATA: record}, source=source)
+        record = Record(source, start, length, int.from_bytes(crc, "little") or None)
+        tensor = TorchTensor(self.stored.moved_to(record), self.tensor.requires_grad, self.tensor.is_parameter)
+        return TorchFile(tensor, {_DATA: record}, source)
 
 
 def _template_of(opened: TorchFile, whole: Record) -> _Template | None:
@@ -93,7 +95,7 @@ def _template_of(opened: TorchFile, whole: Record) -> _Template | None:
     if not data_crcs or (own_id and (not id_crcs or own_id.offset < stop)):
         return None
     where = slice(own_id.offset - stop, own_id.offset - stop + own_id.length) if own_id else slice(0)
-    return _Template(opened, tensor, stored, head, tail, data_crcs, where, id_crcs)
+    return _Template(tensor, stored, head, tail, data_crcs, where, id_crcs)
 
 
 def _positions(record: Record, head: bytes, tail: bytes) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -105,22 +107,58 @@ class Stored(Array):
             message = f"a {dtype} tensor of shape {list(self.shape)} does not fit its {record.length} stored bytes"
             raise damaged(Code.FILE_CORRUPT, message, record.source.path)
 
+    def moved_to(self, record: Record) -> Stored:
+        """Returns the same window on another record of the same length, which needs no check."""
+        moved = Stored.__new__(Stored)
+        moved.dtype, moved.shape, moved.offset, moved.strides = self.dtype, self.shape, self.offset, self.strides
+        moved.record = record
+        return moved
+
     def pieces(self, box: Box) -> Iterator[Piece]:
         yield Piece(box, self.record, self.offset + sum(map(mul, box.start, self.strides)), self.strides)
+
+
+class Unopened(Record):
+    """This is the container of a `Deferred` array. A piece on it counts elements as if the array were row-major."""
+
+    open: Callable[[memoryview | None], Array]
+    """Returns the array. Whoever has read the container's bytes passes them."""
+
+
+_LEAVES_UNOPENED = ContextVar("leaves unopened", default=False)
+
+
+@contextmanager
+def leaving_unopened() -> Iterator[None]:
+    """Inside the block, `pieces` stops at containers, and so tells the file of each piece without a read."""
+    token = _LEAVES_UNOPENED.set(True)
+    try:
+        yield
+    finally:
+        _LEAVES_UNOPENED.reset(token)
 
 
 class Deferred(Array):
     """This array is described by the index, and its bytes are located when they are first wanted."""
 
-    __slots__ = ("_locate",)
+    __slots__ = ("_container", "_locate")
 
-    def __init__(self, dtype: DType, shape: Iterable[int], locate: Callable[[], Array]) -> None:
-        """`locate` must check that what it finds has this dtype and shape, and should remember it."""
+    def __init__(
+        self, dtype: DType, shape: Shape, locate: Callable[..., Array], container: Record | None = None
+    ) -> None:
+        """`locate` must check that what it finds has this dtype and shape, and should remember it.
+
+        If the array has a `container` to itself, `locate` serves as its `Unopened.open`.
+        """
         super().__init__(dtype, shape)
-        self._locate = locate
+        self._locate, self._container = locate, container
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        return self._locate().pieces(box)
+        if self._container is None or not _LEAVES_UNOPENED.get():
+            return self._locate().pieces(box)
+        origin, strides = Unopened(*self._container), row_major_strides(self.shape)
+        origin.open = self._locate
+        return iter([Piece(box, origin, sum(map(mul, box.start, strides)), strides)])
 
 
 class Computed(Array):

@@ -58,9 +58,10 @@ class Tiled(Array):
         return self._made_of
 
     def pieces(self, box: Box) -> Iterator[Piece]:
-        for tile, part in self._parts(box):
-            for piece in tile.array.pieces(part.relative_to(tile.start)):
-                yield piece.placed(piece.box.shifted(tile.start))
+        for (start, array), part in self._parts(box):
+            inner = part.relative_to(start)
+            for own, origin, offset, strides in array.pieces(inner):
+                yield Piece(part if own is inner else own.shifted(start), origin, offset, strides)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
         if len(self.shape) != 1 or start >= stop:
@@ -70,7 +71,14 @@ class Tiled(Array):
             yield from tile.array.runs(part.start[0] - tile.start[0], part.stop[0] - tile.start[0])
 
     def _parts(self, box: Box) -> list[tuple[Tile, Box]]:
-        parts = [(tile, part) for tile in self._near(box) if (part := tile.box.intersect(box))]
+        if len(self.starts) > _FEW and self.shape:
+            near = np.flatnonzero(((self.starts < box.stop) & (self.stops > box.start)).all(axis=1))
+            near = near[(self.starts[near] < self.stops[near]).all(axis=1)]
+            lows, highs = np.maximum(self.starts[near], box.start), np.minimum(self.stops[near], box.stop)
+            boxes = map(Box, map(tuple, lows.tolist()), map(tuple, (highs - lows).tolist()))
+            parts = list(zip(map(self._made, near.tolist()), boxes, strict=True))
+        else:
+            parts = [(tile, part) for tile in self._near(box) if (part := tile.box.intersect(box))]
         # Callers prove coverage first. This is the last guard against handing out uninitialised memory.
         if sum(part.size for _, part in parts) != box.size:
             raise DamagedError(self.coverage_fault() or Finding(Code.COVERAGE_GAP, f"no chunk holds {box}"))
@@ -78,9 +86,6 @@ class Tiled(Array):
 
     def _near(self, box: Box) -> list[Tile]:
         start, stop = box.start, box.stop
-        if len(self.starts) > _FEW:
-            near = np.flatnonzero(((self.starts < stop) & (self.stops > start)).all(axis=1))
-            return list(map(self._made, near.tolist()))
         if self._few is None:
             self._few = [(tile, tile.box.stop) for tile in map(self._made, range(len(self.starts)))]
         return [tile for tile, end in self._few if all(map(lt, tile.start, stop)) and all(map(lt, start, end))]

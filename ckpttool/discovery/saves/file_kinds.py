@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum
+from functools import lru_cache
 
 from ckpttool.containers.signatures import wrong_content
 from ckpttool.containers.torch.read import is_pickled, is_torch_file
@@ -40,9 +41,16 @@ _USUAL_BIN = re.compile(
     r"(optimizer|scheduler|sampler|scaler|dl_state_dict|training_args|\w*(pytorch|adapter)_\w*(model|weights)).*\.bin"
     r"|.*\.(pkl|pickle)"
 )
+_NUMBER = re.compile(r"\d+")
 
 
 def kind_by_name(name: str) -> FileKind:
+    return _kind_of_pattern(_NUMBER.sub("0", name))
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_pattern(name: str) -> FileKind:
+    """Thousands of rank files have a few names, but for their numbers."""
     kind = next((kind for kind, names in _BY_NAME.items() if re.fullmatch(names, name, re.IGNORECASE | re.S)), None)
     if kind is None and _USUAL_BIN.fullmatch(name):
         return FileKind.CONTAINER

@@ -66,8 +66,14 @@ class Ledger:
         if record.crc is None:
             self.unprotected.add(record)
             return
+        if record in self.verdicts or not len(data):
+            return
+        crc = zlib_ng.crc32(data) if len(data) == record.length else None
         with self._lock:
-            if record in self.verdicts or not len(data):
+            if record in self.verdicts:
+                return
+            if crc is not None and record not in self._open:
+                self.verdicts[record] = crc
                 return
             account = self._open.setdefault(record, _Account())
             fresh = account.claim(start, start + len(data))

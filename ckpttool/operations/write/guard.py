@@ -11,7 +11,6 @@ from functools import partial
 from ckpttool.checks.base import Checker, SuspectTensor
 from ckpttool.checks.saves.seal import Expectation, SealCheck
 from ckpttool.checks.suite import CHECKS
-from ckpttool.checks.tensors.checksums import open_containers
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Finding, merged
@@ -21,8 +20,10 @@ from ckpttool.engine.checksums.ledger import Sum
 from ckpttool.engine.distributed.nodes import holders_of
 from ckpttool.engine.distributed.team import ALONE
 from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.opening import open_containers
 from ckpttool.engine.placements import ByteMap, place
-from ckpttool.engine.scan import Digests, observe_placements
+from ckpttool.engine.scan import observe_placements
+from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
 from ckpttool.operations.opening import ensure_unchanged, raise_failures, settled_checksums
 

@@ -68,8 +68,8 @@ def test_a_hundred_small_items_take_a_few_requests_a_file(s3):
     url, checkpoint = s3.upload(local, f"{s3.url}/run"), damage.read(local)
     with s3.watching() as requests:
         assert ckpttool.verify(url).ok
-    assert len(checkpoint.containers) > 100
-    assert len(requests) <= 12 * len(checkpoint.files)
+    assert sum(len(tensor.array.starts) for tensor in checkpoint.tensors.values()) > 100
+    assert len(requests) <= 3 * len(checkpoint.files)
 
 
 def test_the_rows_of_a_column_slice_are_fetched_together(s3):

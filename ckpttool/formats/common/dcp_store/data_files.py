@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from operator import add, attrgetter, itemgetter
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.containers.signatures import wrong_content
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import damaged
 from ckpttool.core.findings import Code, Finding, some_of
-from ckpttool.core.grouping import grouped
+from ckpttool.core.grouping import collected
 from ckpttool.core.limits import RANKS
 from ckpttool.formats.common.agreement import missing_ranks
 from ckpttool.formats.common.dcp_store import INDEX, RANK_INDEX
-from ckpttool.formats.common.dcp_store.index import Item
+from ckpttool.formats.common.dcp_store.places import Item, Places
 from ckpttool.storage.files import File, Folder
 
 UNLISTED = "bytes that the index does not mention"
@@ -42,45 +40,47 @@ def index_files(folder: Folder) -> list[File]:
     raise damaged(Code.SAVE_INCOMPLETE, f"is missing: {cause}", folder.path_of(INDEX))
 
 
-class DataFiles(NamedTuple):
-    files: dict[str, File]
-    """Those that the index names."""
-    findings: list[Finding]
-    filled: set[str]
-    """Those that their items fill from end to end, which leaves no room for the header of a safetensors image."""
+class DataFiles:
+    """These are the files that the indexes name. `prefix` is taken off the keys."""
 
+    def __init__(self, folder: Folder, indexes: Iterable[Places], prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
+        self._listing = collected((name, places) for places in indexes for name in places.by_file)
+        self.files = {name: file for name in self._listing if (file := folder.find(name))}
+        listed_once = (
+            (name, file, own[0]) for name, file in self.files.items() if len(own := self._listing[name]) == 1
+        )
+        self.filled = {name: places for name, file, places in listed_once if places.fill(name, file.size)}
+        """Those that their items fill from end to end, which leaves no room for the header of a safetensors image."""
 
-def check_data_files(folder: Folder, keyed_items: Iterable[tuple[str, Item]]) -> DataFiles:
-    by_file = grouped(keyed_items, lambda pair: pair[1].file)
-    files = {name: file for name in by_file if (file := folder.find(name))}
-    filled = {name for name, file in files.items() if _fill_exactly(list(map(itemgetter(1), by_file[name])), file.size)}
-    findings = [
-        finding
-        for name, file in files.items()
-        if name not in filled
-        for finding in _extent_faults(file, sorted((item, key) for key, item in by_file[name]))
-    ]
-    absent = sorted(by_file.keys() - files.keys())
-    world = rank_count(by_file) or 0
-    for name in absent:
-        keys = tuple(dict.fromkeys(key for key, _ in by_file[name]))
-        outside = name.startswith("/") or ".." in name.split("/")
-        message = "is named by the index, and lies outside the checkpoint" if outside else "is missing"
-        message += "" if (rank := rank_of(name)) is None else f" (rank {rank} of {world})"
-        findings.append(Finding(Code.FILE_MISSING, message, folder.path_of(name), keys))
-    gone = [(rank, name) for name in absent if (rank := rank_of(name)) is not None]
-    findings += (remark for remark in missing_ranks(gone, world) if remark.file is None)
-    return DataFiles(files, findings, filled)
+    @property
+    def names(self) -> Collection[str]:
+        return self._listing
+
+    def items(self, name: str) -> list[tuple[str, Item]]:
+        found = (pair for places in self._listing[name] for pair in places.in_file(name))
+        return [(key.removeprefix(self._prefix), item) for key, item in found]
+
+    def is_plain(self, name: str) -> bool:
+        """Says whether a file is nothing but zips, none of them encoded."""
+        return name in self.filled and not self.filled[name].transforms
+
+    def faults(self) -> Iterator[Finding]:
+        for name in (name for name in self.files if name not in self.filled):
+            yield from _extent_faults(self.files[name], sorted((item, key) for key, item in self.items(name)))
+        absent, world = sorted(self._listing.keys() - self.files.keys()), rank_count(self._listing) or 0
+        for name in absent:
+            keys = tuple(dict.fromkeys(key for key, _ in self.items(name)))
+            outside = name.startswith("/") or ".." in name.split("/")
+            message = "is named by the index, and lies outside the checkpoint" if outside else "is missing"
+            message += "" if (rank := rank_of(name)) is None else f" (rank {rank} of {world})"
+            yield Finding(Code.FILE_MISSING, message, self._folder.path_of(name), keys)
+        gone = [(rank, name) for name in absent if (rank := rank_of(name)) is not None]
+        yield from (remark for remark in missing_ranks(gone, world) if remark.file is None)
 
 
 def rank_count(names: Iterable[str]) -> int | None:
     return max((rank + 1 for name in names if (rank := rank_of(name)) is not None), default=None)
-
-
-def _fill_exactly(items: list[Item], size: int) -> bool:
-    """Says quickly whether the items fill the file, as they usually do."""
-    starts, lengths = list(map(attrgetter("offset"), items)), list(map(attrgetter("length"), items))
-    return all(lengths) and [*sorted(starts), size] == [0, *sorted(map(add, starts, lengths))]
 
 
 def _extent_faults(file: File, items: list[tuple[Item, str]]) -> Iterator[Finding]:

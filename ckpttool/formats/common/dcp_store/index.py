@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from ckpttool.containers.pickle.cursors import Field, Instance
 from ckpttool.containers.pickle.inert import Global, Inert
 from ckpttool.containers.pickle.read import Name, collector_paused, integers, unpickle
+from ckpttool.containers.pickle.rows import Table, Unpickled, unpickle_rows
 from ckpttool.containers.signatures import wrong_content
 from ckpttool.containers.torch.read import checked_bytes
 from ckpttool.core.arrays.boxes import Box, Shape
@@ -21,7 +20,9 @@ from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.arrays.tiling import Corners
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
-from ckpttool.core.limits import ENCODINGS, PIECES, REPEATED_BYTES, TENSORS, check_shape
+from ckpttool.core.limits import ENCODINGS, REPEATED_BYTES, TENSORS, check_shape
+from ckpttool.formats.common.dcp_store.chunks import Chunks
+from ckpttool.formats.common.dcp_store.places import Item, Items, Places
 from ckpttool.formats.state_dict.flatten import KeyPath
 
 METADATA = "torch.distributed.checkpoint.metadata"
@@ -31,15 +32,16 @@ _PLANNER = "torch.distributed.checkpoint.planner"
 _CORE_ATTRIBUTES = ("state_dict_metadata", "storage_data", "planner_data")
 _BEST_COMPRESSION = 1 << 15  # zstd's, on zeros
 _PACKED_DTYPES = ("float4_e2m1fn_x2", "complex32", "qint8", "quint8", "qint32")
-
-
-class Item(NamedTuple):
-    """One `torch.save` zip within a data file."""
-
-    file: str
-    offset: int
-    length: int
-    transforms: tuple[str, ...]
+_CHUNK = (Instance((METADATA, "ChunkStorageMetadata"), {"offsets": Field.SHAPE, "sizes": Field.SHAPE}),)
+_PLACE = (
+    Instance((METADATA, "MetadataIndex"), {"fqn": Field.TEXT, "index": Field.HINT, "offset": Field.SHAPE}),
+    Instance(
+        (FILESYSTEM, "_StorageInfo"), {"relative_path": Field.TEXT, "offset": Field.NATURAL, "length": Field.NATURAL}
+    ),
+)
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError, IndexError, OverflowError)
+LARGE = 1 << 20
+"""Bytes of an index from which it pays to read its rows straight into columns."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class ChunkedTensor:
 class Index:
     entries: Mapping[str, ChunkedTensor | Item]
     """By stored key. A bare item is a value that is not a tensor."""
+    places: Places
     paths: Mapping[str, KeyPath]
     """Where each key was in the nested state dict. Empty if the planner did not record it."""
     attributes: Mapping[str, Any]
@@ -119,72 +122,59 @@ def _stand_ins() -> dict[Name, Any]:
     }
 
 
+@collector_paused()
 def read_index(file: Source) -> Index:
     whole = Record(file, 0, file.size)
     if finding := wrong_content(whole):
         raise DamagedError(finding)
+    if file.size >= LARGE:
+        with suppress(DamagedError, UnsupportedError, *_MALFORMED):
+            return _index(unpickle_rows(file, (_CHUNK, _PLACE), _stand_ins()), file.path)
     try:
-        with collector_paused():
-            return _index(unpickle(checked_bytes(whole), file.path, _stand_ins()), file.path)
-    except (AttributeError, KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
+        return _index(Unpickled(unpickle(checked_bytes(whole), file.path, _stand_ins()), (Table(), Table())), file.path)
+    except _MALFORMED as error:
         cause = f"lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(Code.FILE_CORRUPT, f"is not a valid DCP index: {cause!s:.300}", file.path) from error
 
 
-def _index(metadata: Inert, path: str) -> Index:
-    fields = metadata.fields
-    stored: dict[str, dict[Shape | None, Item]] = defaultdict(dict)
-    storage_data = fields["storage_data"]
-    while storage_data:
-        index, info = storage_data.popitem()
-        stored[index.fqn].setdefault(index.offset, info.item)
-
-    entries: dict[str, ChunkedTensor | Item] = {}
-    old_names = False
-    TENSORS.check(len(fields["state_dict_metadata"]), path)
-    for key, entry in fields["state_dict_metadata"].items():
-        items = stored.get(key, {})
+def _index(unpickled: Unpickled, path: str) -> Index:
+    fields = unpickled.value.fields
+    described = fields["state_dict_metadata"]
+    TENSORS.check(len(described), path)
+    chunks, tensors, old_names = Chunks(unpickled, path), {}, False
+    for key, entry in described.items():
         if not isinstance(key, str):
             raise ValueError(f"the key {key!r} is not text")
-        if "chunks" in entry.fields:
-            entries[key] = _tensor(key, entry.fields, items, path)
-            old_names |= entry.fields["properties"].origin.module == SHARDED_TENSOR
+        if "chunks" in (own := entry.fields):
+            tensors[key] = _shape(key, own["size"], path), _dtype(key, own["properties"])
+            old_names |= own["properties"].origin.module == SHARDED_TENSOR
         elif entry.origin.name != "BytesStorageMetadata":
             raise ValueError(f"{key} is neither a tensor nor a value")
-        elif None not in items:
-            raise damaged(Code.TENSOR_MISSING, "lists a value without saying where it is stored", path, key)
-        else:
-            entries[key] = items[None]
-    if unlisted := sorted(map(str, stored.keys() - entries.keys())):
-        raise damaged(Code.TENSOR_MISSING, "has places for data that it does not describe", path, *unlisted)
+        chunks.add(key, own["chunks"] if key in tensors else None)
+    places = chunks.placed(fields["storage_data"])
+
+    entries: dict[str, ChunkedTensor | Item] = {}
+    for key, numbers in chunks.numbers.items():
+        if key not in tensors:
+            entries[key] = places.item(numbers.start)
+            continue
+        shape, dtype = tensors[key]
+        starts, stops, elements = chunks.boxes(numbers, len(shape))
+        claimed = elements * dtype.itemsize
+        if claimed > REPEATED_BYTES.most and claimed > _BEST_COMPRESSION * places.lengths[
+            numbers.start : numbers.stop
+        ].sum(dtype=float):
+            raise damaged(Code.LAYOUT_MISMATCH, "lists chunks that are far larger than their items", path, key)
+        entries[key] = ChunkedTensor(dtype, shape, starts, stops, Items(places, numbers))
     attributes = {name: value for name, value in fields.items() if name not in _CORE_ATTRIBUTES}
-    return Index(entries, _paths(fields.get("planner_data")), attributes, old_names)
+    return Index(entries, places, _paths(fields.get("planner_data")), attributes, old_names)
 
 
-def _tensor(key: str, fields: Mapping[str, Any], items: Mapping[Shape | None, Item], path: str) -> ChunkedTensor:
-    shape, chunks = tuple(fields["size"]), fields["chunks"]
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError(f"{key} has the shape {shape}")
-    check_shape(shape, f"{path}: {key}")
-    PIECES.check(len(chunks), f"{path}: {key}")
-    offsets = [chunk.offsets for chunk in chunks]
-    starts, sizes = _table(offsets, len(shape)), _table([chunk.sizes for chunk in chunks], len(shape))
-    try:
-        places = list(map(items.__getitem__, offsets))
-    except KeyError as error:
-        message = f"lists a chunk at {list(error.args[0])} without saying where it is stored"
-        raise damaged(Code.COVERAGE_GAP, message, path, key) from None
-    dtype = _dtype(key, fields["properties"])
-    claimed = sizes.prod(axis=1, dtype=np.float64).sum() * dtype.itemsize
-    if claimed > REPEATED_BYTES.most and claimed > _BEST_COMPRESSION * sum(item.length for item in places):
-        raise damaged(Code.LAYOUT_MISMATCH, "lists chunks that are far larger than their items", path, key)
-    return ChunkedTensor(dtype, shape, starts, starts + sizes, places)
-
-
-def _table(rows: list[Shape], width: int) -> Corners:
-    if set(map(len, rows)) - {width}:
-        raise ValueError(f"a chunk of a tensor of {width} dimensions has another number of them")
-    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width).reshape(len(rows), width)
+def _shape(key: str, size: Any, path: str) -> Shape:
+    if not all(type(length) is int and length >= 0 for length in size):
+        raise ValueError(f"{key} has the shape {tuple(size)}")
+    check_shape(shape := tuple(size), f"{path}: {key}")
+    return shape
 
 
 def _dtype(key: str, properties: Inert) -> DType:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,20 +17,21 @@ from ckpttool.containers.pickle.walk import is_tensor_object
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
 from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import TorchFile
-from ckpttool.core.arrays.boxes import Box
+from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.arrays.tiling import Tile, Tiled
 from ckpttool.core.arrays.views import crop
-from ckpttool.core.checkpoint import Container
+from ckpttool.core.checkpoint import Container, InFile
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
-from ckpttool.core.findings import Code
+from ckpttool.core.findings import Code, Finding
 from ckpttool.engine.fetch import fetch, same_bits
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.dcp_store import INDEX
-from ckpttool.formats.common.dcp_store.data_files import check_data_files, index_files, newer_than_index, rank_count
-from ckpttool.formats.common.dcp_store.index import ChunkedTensor, Item, read_index
+from ckpttool.formats.common.dcp_store.data_files import DataFiles, index_files, newer_than_index, rank_count
+from ckpttool.formats.common.dcp_store.index import ChunkedTensor, read_index
+from ckpttool.formats.common.dcp_store.places import Item
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.storage.files import File, Folder
 
@@ -57,7 +58,8 @@ class Store:
             for key, entry in index.entries.items():
                 self._entries.setdefault(key.removeprefix(prefix), []).append(entry)
 
-        self._files, self.findings, self._only_zips = check_data_files(folder, self._items(self._entries))
+        self._data = DataFiles(folder, (index.places for index in indexes), prefix)
+        self._files, self.findings = self._data.files, list(self._data.faults())
         is_salvage = options is not None and options.salvage
         if any(finding.failed for finding in self.findings) and not is_salvage:
             raise DamagedError(*self.findings)
@@ -107,12 +109,13 @@ class Store:
 
     @property
     def containers(self) -> list[Container]:
-        """Returns a container for each key. Its items are opened only when it is called."""
-        return [partial(self._records, key) for key in self._entries]
+        """Returns a container for each file. Its items are opened only when it is called."""
+        opens = ((name, partial(self._file_records, name)) for name in self._data.names)
+        return [InFile(self._files[name], own) if self._data.is_plain(name) else own for name, own in opens]
 
     @property
     def value_containers(self) -> list[Container]:
-        return [partial(self._records, key) for key in self.value_keys]
+        return [partial(self._value_records, key) for key in self.value_keys]
 
     def _lost_values(self) -> list[str]:
         """Returns the keys that readers open as they go, and that cannot be opened: objects, and counters."""
@@ -133,12 +136,6 @@ class Store:
     def _file(self, item: Item) -> File:
         return self._files.get(item.file) or self.folder.require(item.file)
 
-    def _items(self, keys: Iterable[str]) -> Iterator[tuple[str, Item]]:
-        for key in keys:
-            for entry in self._entries[key]:
-                for item in entry.items if isinstance(entry, ChunkedTensor) else [entry]:
-                    yield key, item
-
     def _value_items(self, key: str) -> list[Item]:
         items = [entry for entry in self._entries.get(key, ()) if isinstance(entry, Item)]
         if not items:
@@ -156,7 +153,9 @@ class Store:
             first: dict[Box, Item] = {}
             chunks = [(part.box(i), item) for part in parts for i, item in enumerate(part.items)]
             again = [(box, item) for box, item in chunks if first.setdefault(box, item) is not item]
-            self.replicas[key] = tuple(Tile(b.start, self._chunk(key, tensor.dtype, b, item)) for b, item in again)
+            self.replicas[key] = tuple(
+                Tile(b.start, self._chunk(key, tensor.dtype, b.shape, item)) for b, item in again
+            )
             table = (len(first), len(tensor.shape))
             starts = np.array([box.start for box in first], np.int64).reshape(table)
             stops = np.array([box.stop for box in first], np.int64).reshape(table)
@@ -166,24 +165,25 @@ class Store:
 
     def _tile(self, key: str, chunk: int) -> Array:
         tensor = self.tensors[key]
-        return self._chunk(key, tensor.dtype, tensor.box(chunk), tensor.items[chunk])
+        shape = tuple((tensor.stops[chunk] - tensor.starts[chunk]).tolist())
+        return self._chunk(key, tensor.dtype, shape, tensor.items[chunk])
 
-    def _chunk(self, key: str, dtype: DType, box: Box, item: Item) -> Array:
-        return Deferred(dtype, box.shape, partial(self._locate, key, box, item))
+    def _chunk(self, key: str, dtype: DType, shape: Shape, item: Item) -> Array:
+        container = Record(self._files[item.file], item.offset, item.length) if self._data.is_plain(item.file) else None
+        return Deferred(dtype, shape, partial(self._locate, key, dtype, shape, item), container)
 
-    def _locate(self, key: str, box: Box, item: Item) -> Array:
-        found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item).value
-        dtype = self.tensors[key].dtype
+    def _locate(self, key: str, dtype: DType, shape: Shape, item: Item, content: memoryview | None = None) -> Array:
+        found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item, content).value
+        if isinstance(found, Array) and found.dtype is dtype and found.shape == shape:
+            return found
         if is_tensor_object(found):
             raise UnsupportedError(f"{self._file(item).path} holds {key} as a kind of tensor that is not read")
-        if not isinstance(found, Array) or (found.dtype, found.shape) != (dtype, box.shape):
-            held = f"{found.dtype} {list(found.shape)}" if isinstance(found, Array) else "no such tensor"
-            message = f"holds {held} where the index expects {dtype} {list(box.shape)}"
-            raise damaged(Code.LAYOUT_MISMATCH, message, self._file(item).path, key)
-        return found
+        held = f"{found.dtype} {list(found.shape)}" if isinstance(found, Array) else "no such tensor"
+        message = f"holds {held} where the index expects {dtype} {list(shape)}"
+        raise damaged(Code.LAYOUT_MISMATCH, message, self._file(item).path, key)
 
     def _in_image(self, item: Item) -> bool:
-        is_zip = item.file in self._only_zips or item in self._opened or item.transforms
+        is_zip = item.file in self._data.filled or item in self._opened or item.transforms
         return not is_zip and is_safetensors(self._file(item), item.offset)
 
     def _image(self, item: Item) -> Safetensors:
@@ -191,15 +191,28 @@ class Store:
             self._images[item.file] = read_safetensors(self._file(item), item.offset)
         return self._images[item.file]
 
-    def _records(self, key: str) -> Iterable[Record]:
-        zips = (self._open(key, item) for _, item in self._items([key]) if not self._in_image(item))
-        return [record for opened in zips for record in opened.records()]
+    def _value_records(self, key: str) -> Iterable[Record]:
+        return self._records((key, item) for item in self._value_items(key))
 
-    def _open(self, key: str, item: Item) -> TorchFile:
-        if item in self._opened:
-            return self._opened[item]
+    def _file_records(self, name: str) -> Iterable[Record]:
+        return self._records(pair for pair in self._data.items(name) if pair[0] in self._entries)
+
+    def _records(self, items: Iterable[tuple[str, Item]]) -> Iterable[Record]:
+        records, faults = list[Record](), list[Finding]()
+        for key, item in items:
+            try:
+                records += () if self._in_image(item) else self._open(key, item).records()
+            except DamagedError as error:
+                faults += error.findings
+        if faults:
+            raise DamagedError(*faults)
+        return records
+
+    def _open(self, key: str, item: Item, content: memoryview | None = None) -> TorchFile:
+        if opened := self._opened.get(item):
+            return opened
         try:
-            opened = self._templates.read(self._record(key, item))
+            opened = self._templates.read(self._record(key, item), content)
             # Threads may race here. All must end up with the same object, as the ledger knows records by their source.
             return self._opened.setdefault(item, opened)
         except DamagedError as error:

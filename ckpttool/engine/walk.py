@@ -1,0 +1,181 @@
+"""Walks through one file, window by window. Each is read once, for the hashers, the ledger and the observers."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from math import lcm
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpttool.containers.compressed import Inflated
+from ckpttool.core.arrays.boxes import Box
+from ckpttool.core.arrays.dtypes import UINT8, Values
+from ckpttool.core.arrays.lazy import Unopened
+from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.errors import DamagedError
+from ckpttool.core.findings import Finding
+from ckpttool.engine.checksums.digests import BlockHasher, Hashing
+from ckpttool.engine.gather import BAND, Gatherer
+from ckpttool.engine.placements import Band, Observer, Placement
+from ckpttool.engine.workers import Task, Workers
+
+UNIT = 32 << 20
+"""Bytes of a file that one worker takes at a time."""
+Digests = dict[tuple[Source, Hashing], dict[int, str]]
+
+
+class _Run(NamedTuple):
+    start: int
+    stop: int
+    placement: Placement
+    box: Box
+    partner: Placement | None = None
+
+
+@dataclass
+class Contents:
+    """This lists what is wanted from one file."""
+
+    runs: list[_Run] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    hashings: Sequence[Hashing] = ()
+    read_along: list[tuple[int, int]] = field(default_factory=list)
+    """Ranges that are read with their partners, so that the walk can leave them out."""
+
+    def add(self, placement: Placement, record: Record, partner: Placement | None, is_read_along: bool) -> None:
+        if isinstance(record, Unopened):
+            self.runs.append(_Run(record.offset, record.offset + record.length, placement, placement.piece.box))
+        elif is_read_along:
+            runs = _runs(placement, record, None)
+            self.read_along.append((runs[0].start, runs[-1].stop))
+        else:
+            self.runs += _runs(placement, record, partner)
+
+    def windows(self, start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+        """Yields the windows of a range, around what is read along."""
+        first = max(0, bisect_right(self.read_along, start, key=lambda extent: extent[0]) - 1)
+        for low, high in self.read_along[first : bisect_left(self.read_along, stop, key=lambda extent: extent[0])]:
+            before = bisect_left(runs, low, key=lambda run: run.start)
+            yield from _windows(start, low, runs[:before])
+            start, runs = max(start, high), runs[before:]
+        yield from _windows(start, stop, runs)
+
+
+def _runs(placement: Placement, record: Record, partner: Placement | None) -> list[_Run]:
+    itemsize = placement.tensor.dtype.itemsize
+    start = record.offset + placement.piece.offset * itemsize
+    return [_Run(start, start := start + box.size * itemsize, placement, box, partner) for box in placement.bands(BAND)]
+
+
+def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+    """Yields windows that cover [start, stop) and hold each run whole. The last run may reach beyond `stop`."""
+    covered, index = start, 0
+    while covered < stop or index < len(runs):
+        low = min(covered, runs[index].start) if index < len(runs) else covered
+        first = index
+        while index < len(runs) and runs[index].stop <= low + BAND:
+            index += 1
+        inside = list(runs[first:index])
+        high = min(low + BAND, runs[index].start if index < len(runs) else stop)
+        high = max([high, *(run.stop for run in inside)])
+        yield low, high, inside
+        covered = max(covered, high)
+
+
+class Walk:
+    def __init__(
+        self, observers: Sequence[Observer], pairs: Mapping[str, str], gatherer: Gatherer, workers: Workers
+    ) -> None:
+        self._observers, self._pairs, self._gatherer, self._progress = observers, pairs, gatherer, workers.progress
+        # Small chunks are nearly all Python. Threads that took turns at each call of NumPy would only lose time.
+        self._turn = nullcontext() if workers.uses_store else threading.Lock()
+        self.digests: Digests = {}
+        self.faults: list[Finding] = []
+        self.scattered: list[Placement] = []
+        """Those that have to be gathered, as they do not lie in a file in their own order."""
+
+    def tasks(self, source: Source, contents: Contents) -> Iterator[Task]:
+        runs = sorted(contents.runs, key=lambda run: run.start)
+        contents.records = sorted(dict.fromkeys(contents.records), key=lambda record: record.offset)
+        contents.read_along.sort()
+        for hashing in contents.hashings:
+            self.digests[source, hashing] = {}
+        # A unit holds whole blocks, so that one worker hashes each.
+        blocks = lcm(*(hashing.block_size for hashing in contents.hashings))
+        unit = blocks * max(1, UNIT // blocks)
+        for start in range(0, source.size, unit):
+            low, high = (bisect_left(runs, at, key=lambda run: run.start) for at in (start, start + unit))
+            stop = min(start + unit, source.size)
+            yield partial(self._read_unit, source, start, stop, runs[low:high], contents)
+
+    def _read_unit(self, source: Source, start: int, stop: int, runs: Sequence[_Run], contents: Contents) -> None:
+        hashers, hashed = [BlockHasher(hashing) for hashing in contents.hashings], start
+        with self._gatherer.scratch(UINT8, BAND) as buffer:
+            for low, high, inside in contents.windows(start, stop, runs):
+                window = buffer[: high - low]
+                source.read_into(low, window.data)
+                for hasher in hashers:
+                    hasher.update(window.data[hashed - low : max(0, stop - low)])
+                hashed = max(hashed, high)
+                self._account(contents.records, low, window.data)
+                if inside:
+                    self._observe(inside, low, window)
+        for hashing, hasher in zip(contents.hashings, hashers, strict=True):
+            self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
+        self._progress.advance(stop - start)
+
+    def _observe(self, runs: Sequence[_Run], position: int, window: Values) -> None:
+        with self._gatherer.kernels.prefetched(window):
+            if small := [run for run in runs if isinstance(run.placement.piece.origin, Unopened)]:
+                with self._turn:
+                    self._observe_small(small, position, window)
+            for run in (run for run in runs if not isinstance(run.placement.piece.origin, Unopened)):
+                values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
+                if run.partner is None:
+                    self._show(Band(run.placement, run.box, values))
+                    continue
+                with self._gatherer.values(run.partner.copy.array, run.box) as theirs:
+                    self._show(Band(run.partner, run.box, theirs))
+                    self._show(Band(run.placement, run.box, values, theirs))
+
+    def _observe_small(self, runs: Sequence[_Run], position: int, window: Values) -> None:
+        """Opens containers that lie whole in the window."""
+        data, found = window.data, list[Band]()
+        for start, stop, unopened, box, _ in runs:
+            try:
+                placement = unopened.opened(data[start - position : stop - position])
+            except DamagedError as error:
+                self.faults += error.findings
+                continue
+            if not isinstance(record := placement.piece.origin, Record) or isinstance(record.source, Inflated):
+                self.scattered.append(placement)
+                continue
+            at, dtype = record.offset - position, placement.tensor.dtype
+            self._gatherer.ledger.note(record, 0, data[at : at + record.length])
+            found.append(
+                Band(
+                    placement,
+                    box,
+                    np.frombuffer(data, dtype.numpy, box.size, at + placement.piece.offset * dtype.itemsize),
+                )
+            )
+        at_hand = {(own.tensor.key, box): values for own, box, values, _ in found if not own.is_replica}
+        for placement, box, values, _ in found:
+            self._show(Band(placement, box, values, at_hand.get((self._pairs.get(placement.tensor.key, ""), box))))
+
+    def _show(self, band: Band) -> None:
+        for observer in self._observers:
+            observer(band)
+
+    def _account(self, records: Sequence[Record], position: int, data: memoryview) -> None:
+        first = max(0, bisect_right(records, position, key=lambda record: record.offset) - 1)
+        for record in records[first : bisect_left(records, position + len(data), key=lambda record: record.offset)]:
+            low, high = max(position, record.offset), min(position + len(data), record.offset + record.length)
+            if low < high:
+                self._gatherer.ledger.note(record, low - record.offset, data[low - position : high - position])
