@@ -71,9 +71,9 @@ class Header:
         return (header := self.to_bytes()) + _LENGTH.pack(len(header))
 
 
-def stripe_bytes(digests: bytes, cell: bytes | memoryview) -> bytes:
+def stripe_parts(digests: bytes, cell: memoryview) -> tuple[bytes, bytes, memoryview]:
     digests += cell_digest(cell)
-    return b"".join((digests, cell_digest(digests), cell))
+    return digests, cell_digest(digests), cell
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+import numpy as np
+
+from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.records import Source
+
+_ISA_L = ("libisal-pyeclib.so.2", "libisal.so.2")
+"""As pyeclib's wheels name it, and as a system does."""
+_TABLE = 32
+
+
+def _loaded_isa_l() -> ctypes.CDLL | None:
+    for name in _ISA_L:
+        with suppress(OSError):
+            return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    return None
 
 
 class Coder:
@@ -16,10 +33,20 @@ class Coder:
         self._driver, self._columns = ECDriver(k=columns, m=shares, ec_type="isa_l_rs_cauchy"), columns
         # The library puts a header before each cell. It depends on sizes alone, so it need not be stored.
         self._headers = [coded[:-cell] for coded in self._driver.encode(bytes(columns * cell))]
+        # pyeclib encodes under the GIL, and copies each byte twice. So the ISA-L that it has loaded is called as it is.
+        self._isa_l, self._tables = _loaded_isa_l(), ctypes.create_string_buffer(_TABLE * columns * shares)
+        if self._isa_l:
+            matrix = ctypes.create_string_buffer((columns + shares) * columns)
+            self._isa_l.gf_gen_cauchy1_matrix(matrix, columns + shares, columns)
+            self._isa_l.ec_init_tables(columns, shares, ctypes.byref(matrix, columns * columns), self._tables)
 
-    def parity(self, data: Sequence[bytes | memoryview]) -> list[memoryview]:
-        coded = self._driver.encode(b"".join(data))[self._columns :]
-        return [memoryview(own)[len(self._headers[0]) :] for own in coded]
+    def encode(self, data: Values, parity: Values) -> None:
+        """Fills a row of `parity` for each share, from a row of `data` for each column. A row is any whole cells."""
+        if self._isa_l:
+            self._isa_l.ec_encode_data(data.shape[1], len(data), len(parity), self._tables, _rows(data), _rows(parity))
+            return
+        for row, coded in zip(parity, self._driver.encode(data.tobytes())[self._columns :], strict=True):
+            row[:] = np.frombuffer(coded, np.uint8)[-len(row) :]
 
     def data(self, sound: Mapping[int, bytes]) -> bytes:
         """Returns all data cells end to end, from as many sound cells as there are columns."""
@@ -27,6 +54,11 @@ class Coder:
 
     def close(self) -> None:
         self._driver.close()
+
+
+def _rows(matrix: Values) -> ctypes.Array[ctypes.c_void_p]:
+    first, stride = matrix.ctypes.data, matrix.strides[0]
+    return (ctypes.c_void_p * len(matrix))(*range(first, first + len(matrix) * stride, stride))
 
 
 def read_column(files: Sequence[tuple[Source | None, int]], start: int, buffer: memoryview) -> None:

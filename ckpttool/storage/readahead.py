@@ -18,6 +18,8 @@ Fetch = Callable[[int, int], bytes]
 
 _SMALLEST, _LARGEST = 16 << 10, 4 << 20
 _STILL_CONTINUES = 64 << 10
+_WHOLE = 512 << 10
+"""A file of this size arrives in less time than a second request takes."""
 
 
 @dataclass(eq=False)
@@ -64,6 +66,12 @@ class ReadAhead:
         start = max(before.stop, offset - _SMALLEST // 2)
         border = (offset // _LARGEST + 1) * _LARGEST  # where another worker's share may begin
         stop = max(offset + min(length, _LARGEST), min(offset + max(ahead, _SMALLEST // 2), border))
+        if size <= _WHOLE:
+            start, stop = before.stop, size
+        # To fetch a few kB again costs less than a request for each gap between them.
+        while index < len(extents) and extents[index].stop < min(stop, extents[index].start + _STILL_CONTINUES):
+            self._drop(extents[index])
+        self._by_file[file] = extents
         extent = _Extent(start, min(stop, extents[index].start if index < len(extents) else size))
         extents.insert(index, extent)
         self._by_age[extent] = file

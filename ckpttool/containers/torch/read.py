@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, TypeVar
 
 from zlib_ng import zlib_ng
 
@@ -24,6 +24,10 @@ from ckpttool.core.arrays.records import Record, Remains, Source, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_PICKLE, PICKLE_BYTES, REPEATED_BYTES, Allowance
+from ckpttool.storage.lookahead import looking_ahead
+from ckpttool.storage.urls import is_url
+
+S = TypeVar("S", bound=Source)
 
 # The old format starts with this number, pickled under whichever protocol the caller chose.
 LEGACY_MAGICS = tuple(pickle.dumps(0x1950A86A20F9469CFC6C, protocol)[:-1] for protocol in range(1, 6))
@@ -62,6 +66,16 @@ def read_torch(source: Source, offset: int = 0, length: int | None = None) -> To
     if head.startswith(LEGACY_MAGICS):
         return _read_legacy(whole)
     raise not_a("torch file", whole)
+
+
+def in_turn(files: Sequence[S]) -> Iterable[S]:
+    """Yields torch files for a loop that opens each. In an object store, the next ones' headers come meanwhile."""
+
+    def read_headers(file: Source) -> None:
+        is_torch_file(file)
+        checked_bytes(zip_records(Record(file, 0, file.size))["data.pkl"])
+
+    return looking_ahead(files, read_headers) if len(files) > 1 and is_url(files[0].path) else files
 
 
 def checked_bytes(record: Record) -> bytes:

@@ -10,7 +10,6 @@ from ckpttool.engine.distributed.team import deal
 
 _MOST_COLUMNS = 16
 _SMALLEST_CELL, _LARGEST_CELL, _STRIPES_WANTED = 512, 32 << 10, 64
-"""A stripe of the largest cells stays in a core's cache, where it is coded four times as fast as from memory."""
 
 
 def groups_of(sizes: Mapping[str, int], nodes: Mapping[str, Hashable], shares: int, apart: bool = False) -> list[Group]:

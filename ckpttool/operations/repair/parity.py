@@ -9,10 +9,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+
+import numpy as np
 
 from ckpttool.containers import parity
-from ckpttool.containers.parity import Group, Header, ParityFile, cell_digest, read_parity, stripe_bytes
+from ckpttool.containers.parity import Group, Header, ParityFile, cell_digest, read_parity, stripe_parts
 from ckpttool.containers.seal import PARITY, SEAL, read_manifest
+from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.records import InMemory, read_bytes
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import Code, Finding
@@ -116,8 +120,8 @@ def _write_group(paths: Sequence[str], header: Header, files: Mapping[str, File]
         try:
             if not hasattr(local, "coder"):
                 local.coder = stack.enter_context(closing(Coder(len(columns), group.shares, group.cell)))
-                local.buffers = [memoryview(bytearray(_READ_AT_ONCE)) for _ in columns]
-            coded = _coded(columns, group, range(first, min(first + step, group.stripes)), local.coder, local.buffers)
+                local.buffer = np.empty((len(columns) + group.shares, _READ_AT_ONCE), np.uint8)
+            coded = _coded(columns, group, range(first, min(first + step, group.stripes)), local.coder, local.buffer)
             with turn:
                 turn.wait_for(lambda: position["next"] in (first, -1))
                 for sink, data in zip(sinks, coded, strict=True) if position["next"] >= 0 else ():
@@ -144,21 +148,23 @@ def _write_group(paths: Sequence[str], header: Header, files: Mapping[str, File]
 
 
 def _coded(
-    columns: Sequence[Sequence[tuple[File, int]]],
-    group: Group,
-    stripes: range,
-    coder: Coder,
-    buffers: Sequence[memoryview],
+    columns: Sequence[Sequence[tuple[File, int]]], group: Group, stripes: range, coder: Coder, buffer: Values
 ) -> list[bytes]:
-    """Returns what each parity file gets for some stripes."""
-    for column, buffer in zip(columns, buffers, strict=True):
-        read_column(column, stripes.start * group.cell, buffer[: len(stripes) * group.cell])
-    coded = []
-    for at in range(0, len(stripes) * group.cell, group.cell):
-        cells = [buffer[at : at + group.cell] for buffer in buffers]
-        digests = b"".join(map(cell_digest, cells))
-        coded.append([stripe_bytes(digests, cell) for cell in coder.parity(cells)])
-    return [b"".join(own) for own in zip(*coded, strict=True)]
+    """Returns what each parity file gets for some stripes. `buffer` has a row for each column and each share."""
+    filled = buffer[:, : len(stripes) * group.cell]
+    data, shares = filled[: len(columns)], filled[len(columns) :]
+    digests = []
+    for column, row in zip(columns, data, strict=True):
+        read_column(column, stripes.start * group.cell, row.data)
+        digests.append(list(map(cell_digest, _cells(row, group.cell))))
+    coder.encode(data, shares)
+    by_stripe = list(map(b"".join, zip(*digests, strict=True)))
+    return [b"".join(chain.from_iterable(map(stripe_parts, by_stripe, _cells(row, group.cell)))) for row in shares]
+
+
+def _cells(row: Values, size: int) -> list[memoryview]:
+    data = row.data
+    return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 def read_all(home: Folder, seal_name: str) -> list[ParityFile]:

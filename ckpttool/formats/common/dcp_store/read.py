@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
-from ckpttool.core.arrays.records import Record, Source
+from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.arrays.tiling import Tile, Tiled
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.checkpoint import Container, InFile
@@ -34,8 +36,11 @@ from ckpttool.formats.common.dcp_store.index import ChunkedTensor, read_index
 from ckpttool.formats.common.dcp_store.places import Item
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.storage.files import File, Folder
+from ckpttool.storage.lookahead import looking_ahead
+from ckpttool.storage.urls import is_url
 
 _ZSTD = "stream.zstd/1"
+_SMALL_ITEM, _MOST_SMALL_ITEMS = 16 << 10, 2048  # as many as the read-ahead holds
 _OF_AN_OPTIMIZER = re.compile(r"^(\w+\.)?optim(izers?)?[._]")
 
 
@@ -80,6 +85,8 @@ class Store:
         self._opened: dict[Item, TorchFile] = {}
         self._templates = ChunkTemplates()
         self._images: dict[str, Safetensors] = {}
+        if is_url(folder.path):
+            self._fetch_small_items()
         if options and is_salvage:
             self._leave_out(self._lost_values(), options.optimizer)
         self.keys = list(self._entries)
@@ -116,6 +123,13 @@ class Store:
     @property
     def value_containers(self) -> list[Container]:
         return [partial(self._value_records, key) for key in self.value_keys]
+
+    def _fetch_small_items(self) -> None:
+        """Readers open counters and values one by one. In an object store they come side by side, and beforehand."""
+        entries = (entry for own in self._entries.values() for entry in own)
+        items = (i for e in entries for i in ([e] if isinstance(e, Item) else () if e.shape else e.items))
+        small = list(islice((item for item in items if item.length <= _SMALL_ITEM), _MOST_SMALL_ITEMS))
+        deque(looking_ahead(small, lambda item: read_bytes(self._file(item), item.offset, item.length)), 0)
 
     def _lost_values(self) -> list[str]:
         """Returns the keys that readers open as they go, and that cannot be opened: objects, and counters."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
+from ckpttool.containers.torch.read import in_turn
 from ckpttool.containers.torch.tensors import storage_identity
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.casting import cast
@@ -109,7 +110,7 @@ def _read_rank(reading: Reading, files: Sequence[File], counters: dict[str, dict
     clients, schedulers = [_client_state(first)], {}
     usual = fingerprint(clients[0])
     fragments: dict[str, list[Array]] = {name: [] for name in first.get("frozen_param_fragments") or ()}
-    for rank, file in enumerate(files):
+    for rank, file in enumerate(in_turn(files)):
         saved = reading.load(file) if rank else first
         counters[file.path] = {key: comparable(saved.get(key)) for key in _MUST_AGREE}
         schedulers[file.path] = comparable(saved.get("lr_scheduler"))

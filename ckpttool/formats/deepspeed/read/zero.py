@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool.containers.torch.read import in_turn
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import reshape
@@ -88,7 +89,7 @@ def read_shards(reading: Reading, files: Sequence[File]) -> Shards:
     facts: dict[str, dict[str, Any]] = {}
     shards: list[Shards] = []
     partitions: list[list[_Partition]] = []
-    for file in files:
+    for file in in_turn(files):
         shard = _read_shard(reading.load(file), file)
         beside = other_entries(shard.first, ("optimizer_state_dict", "ds_config", "param_shapes"))
         reading.unknown += (*unread_entries(shard.saved, file), *unread_entries(beside, file))

@@ -1,0 +1,25 @@
+"""Hides the round trips of a loop over distant files. Threads read into the read-ahead what the loop will soon want."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+
+AT_ONCE = 64
+
+
+def looking_ahead(items: Sequence[T], read: Callable[[T], object]) -> Iterator[T]:
+    """Yields the items, each once `read` has run on it. Its errors are left for the caller's own read to meet."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        started = (threads.submit(read, item) for item in items)
+        running = deque(islice(started, AT_ONCE))
+        for item in items:
+            running.popleft().exception()
+            running.extend(islice(started, 1))
+            yield item
