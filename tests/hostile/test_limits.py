@@ -422,7 +422,7 @@ def test_past_a_limit_the_command_exits_2_and_names_it(name, tmp_path):
     [
         ("TENSORS", "discovery.locate", "hf/qwen3"),
         ("TENSORS", "formats.common.dcp_store.index", "dcp/fsdp2-dp3"),
-        ("PIECES", "formats.common.dcp_store.index", "dcp/fsdp2-dp3"),
+        ("PIECES", "formats.common.dcp_store.chunks", "dcp/fsdp2-dp3"),
     ],
 )
 def test_counts_that_only_a_large_file_can_pass_are_checked(name, module, fixture, run):

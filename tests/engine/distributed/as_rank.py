@@ -16,10 +16,11 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from ckpttool import cli
-from ckpttool.engine import scan, write
+from ckpttool.engine import write
 from ckpttool.engine.distributed import nodes
 from ckpttool.engine.distributed.launch import launch_of
 from ckpttool.engine.distributed.team import CURRENT
+from ckpttool.engine.walk import Walk
 
 
 def batch(path):
@@ -27,13 +28,13 @@ def batch(path):
 
     CURRENT.set(team := TreeTeam(launch_of(os.environ)))
     nodes._PAUSES = ()  # a folder that is not shared would be waited for
-    results, scanned, tasks = {}, [], scan._Walk.tasks
+    results, scanned, tasks = {}, [], Walk.tasks
 
     def noting(walk, source, contents):
         scanned.append(os.path.basename(source.path))
         return tasks(walk, source, contents)
 
-    scan._Walk.tasks = noting
+    Walk.tasks = noting
     for name, job in json.loads(Path(path).read_text()).items():
         os.chdir(job["folders"][team.rank])
         scanned.clear()
