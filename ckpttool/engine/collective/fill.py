@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ckpttool.core.arrays.boxes import even_split
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.grouping import collected
 from ckpttool.engine.collective.deal import Blocks, dealt
@@ -31,6 +32,8 @@ SLAB = 16 << 20
 """Bytes of blocks that a rank takes in one round."""
 MESSAGES = 64 << 20
 """Bytes that a rank sends, or receives, in one collective. A slab that many ranks want takes several."""
+_Wanted = tuple[int, Place, Window]
+"""A rank, and what it wants."""
 
 
 class _Read(NamedTuple):
@@ -39,6 +42,8 @@ class _Read(NamedTuple):
     stop: int
     at: int
     """The position in the slab."""
+    memory: memoryview | None = None
+    """That of one of this rank's tensors, if the bytes go straight there and not into the slab."""
 
 
 class _Copy(NamedTuple):
@@ -50,6 +55,7 @@ class _Copy(NamedTuple):
 @dataclass
 class _Round:
     reads: list[_Read] = field(default_factory=list)
+    direct: list[_Read] = field(default_factory=list)
     size: int = 0
     given: dict[int, list[Window]] = field(default_factory=dict)
     """What each rank wants of the slab."""
@@ -84,10 +90,10 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     parts = [part for target in targets for part in lowered(target, numbers, blocks.size)]
     rounds = _planned([part for part in parts if isinstance(part, Wish)], blocks, files, team)
     device = team.device or next((t.tensor.device for t in targets if t.tensor.device.type != "cpu"), "cpu")
-    _Rounds(rounds, torch.device(device), gatherer, team).run(threads)
+    _Rounds(rounds, torch.device(device), gatherer, team, threads).run()
     for target in (part for part in parts if isinstance(part, Target)):
         fill_alone(target, gatherer)
-    return sum(read.stop - read.start for own in rounds for read in own.reads)
+    return sum(read.stop - read.start for own in rounds for read in (*own.reads, *own.direct))
 
 
 def _planned(wishes: Sequence[Wish], blocks: Blocks, files: Sequence[Source], team: GroupTeam) -> list[_Round]:
@@ -101,17 +107,41 @@ def _planned(wishes: Sequence[Wish], blocks: Blocks, files: Sequence[Source], te
         rounds[number].taken.setdefault(reader, []).append(wish)
         requests.setdefault(reader, []).append((number, wish.place, wish.window))
     asked = team.swapped(requests)
-    served = collected((number, (rank, *wish)) for rank, own in asked.items() for number, *wish in own)
+    served = collected((number, (rank, place, window)) for rank, own in asked.items() for number, place, window in own)
     for number, own in served.items():
-        _lay_out_slab(rounds[number], own, files)
+        _lay_out_slab(rounds[number], _not_read_in_place(rounds[number], own, files, team.rank), files)
     return rounds
 
 
-def _lay_out_slab(slab: _Round, wanted: Sequence[tuple[Any, ...]], files: Sequence[Source]) -> None:
+def _not_read_in_place(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Source], rank: int) -> list[_Wanted]:
+    """Bytes that no one else wants, and that a tensor on the host takes as they lie, need no slab. Returns the others."""
+    order = _in_file_order(wanted)
+    shared, reach = set[int](), order[0]
+    for index in order[1:]:
+        (_, place, window), (_, last_place, last) = wanted[index], wanted[reach]
+        shared |= {index, reach} if place == last_place and window.start < last.stop else set()
+        reach = reach if place == last_place and window.stop < last.stop else index
+    own = dict(
+        zip((i for i, (asker, _, _) in enumerate(wanted) if asker == rank), slab.taken.get(rank, ()), strict=True)
+    )
+    direct = {index: memory for index, wish in own.items() if index not in shared and (memory := wish.memory)}
+    for index in (index for index in order if index in direct):
+        _, place, window = wanted[index]
+        slab.direct.append(_Read(Record(files[place.file], *place[1:]), window.start, window.stop, 0, direct[index]))
+    slab.taken[rank] = [wish for index, wish in own.items() if index not in direct]
+    return [each for index, each in enumerate(wanted) if index not in direct]
+
+
+def _in_file_order(wanted: Sequence[_Wanted]) -> list[int]:
+    return sorted(range(len(wanted)), key=lambda index: (wanted[index][1][:3], wanted[index][2].start))
+
+
+def _lay_out_slab(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Source]) -> None:
     """Joins windows that touch or overlap, as those of replicas and of a split by columns do, into one read."""
     moved: dict[int, Window] = {}
     last = None
-    for index, (_, place, window) in sorted(enumerate(wanted), key=lambda pair: (pair[1][1][:3], pair[1][2].start)):
+    for index in _in_file_order(wanted):
+        _, place, window = wanted[index]
         if place == last and window.start <= (read := slab.reads[-1]).stop:
             slab.reads[-1] = read = read._replace(stop=max(read.stop, window.stop))
         else:
@@ -126,8 +156,10 @@ def _lay_out_slab(slab: _Round, wanted: Sequence[tuple[Any, ...]], files: Sequen
 class _Rounds:
     """Has all its memory before the first round. A rank that fails after that goes on swapping, so that none hangs."""
 
-    def __init__(self, rounds: Sequence[_Round], device: Any, gatherer: Gatherer, team: GroupTeam) -> None:
-        self._rounds, self._gatherer, self._team = rounds, gatherer, team
+    def __init__(
+        self, rounds: Sequence[_Round], device: Any, gatherer: Gatherer, team: GroupTeam, threads: int
+    ) -> None:
+        self._rounds, self._gatherer, self._team, self._threads = rounds, gatherer, team, threads
         self._error: Exception | None = None
         traffic = np.array([self._traffic(own) for own in rounds], np.int64)
         counts = (-(-team.reduced(traffic, "MAX") // MESSAGES)).tolist()
@@ -142,9 +174,9 @@ class _Rounds:
         self._outgoing = buffer((out.size for swaps in self._swaps for out, _ in swaps), device=device)
         self._incoming = buffer((into.size for swaps in self._swaps for _, into in swaps), device=device)
 
-    def run(self, threads: int) -> None:
+    def run(self) -> None:
         self._team.exchange("buffers", None)
-        with ThreadPoolExecutor(threads) as pool, self._team.collective():
+        with ThreadPoolExecutor(self._threads) as pool, self._team.collective():
             reading = self._start_reads(pool, 0)
             for number in range(len(self._rounds)):
                 ahead = self._start_reads(pool, number + 1)
@@ -181,12 +213,18 @@ class _Rounds:
     def _start_reads(self, pool: ThreadPoolExecutor, number: int) -> list[Future[None]]:
         if self._error or number >= len(self._rounds):
             return []
-        host = self._host[number % 2].numpy().data
-        return [
-            pool.submit(self._gatherer.read, record, low, host[at + low - start :][: min(BLOCK, stop - low)])
-            for record, start, stop, at in self._rounds[number].reads
+        host, own = self._host[number % 2].numpy().data, self._rounds[number]
+        reads = [
+            (record, low, (memory or host)[at + low - start :][: min(BLOCK, stop - low)])
+            for record, start, stop, at, memory in (*own.reads, *own.direct)
             for low in range(start, stop, BLOCK)
         ]
+
+        def read(part: int) -> None:
+            for arguments in reads[slice(*even_split(len(reads), self._threads, part))]:
+                self._gatherer.read(*arguments)
+
+        return [pool.submit(read, part) for part in range(self._threads)]
 
     def _arrived(self, number: int, reading: Sequence[Future[None]]) -> Any:
         """Returns the slab on the device. The copy there is waited for, since the host's buffer is used again."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, replaced, row_major_strides, span
+from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, is_row_major, replaced, row_major_strides, span
 from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array
@@ -84,6 +84,16 @@ class Wish(NamedTuple):
     place: Place
     window: Window
     tensor: Any
+
+    @property
+    def memory(self) -> memoryview | None:
+        """Returns the tensor's bytes, if they are on the host and just as the record has them."""
+        window, tensor = self.window, self.tensor
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype is getattr(torch, window.dtype)
+        if not (is_plain and tensor.is_contiguous() and is_row_major(window.shape, window.strides)):
+            return None
+        data: memoryview = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+        return data
 
 
 def aligned(size: int) -> int:

@@ -11,13 +11,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
+
 from ckpttool.containers.seal import SEAL, Manifest, seal_name
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.digests import digest
 from ckpttool.core.output_files import OutputFile
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.distributed.nodes import once_visible
-from ckpttool.engine.distributed.team import deal
+from ckpttool.engine.distributed.team import bytes_by_rank, deal
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import digests_of, write_files
 from ckpttool.formats.plan import Plan
@@ -31,6 +33,9 @@ from ckpttool.storage.files import File, entry_at, folder_of
 from ckpttool.storage.urls import is_url, joined, real_path
 
 _MOST_ABREAST = 16
+_SIDE_FILE = 64
+"""A file this many times smaller than the largest is taken for no rank's shard."""
+_UNEVEN = 1.34
 
 
 def job_of(plan: Plan, read: Sequence[Source], options: object, destination: str) -> Job:
@@ -46,7 +51,20 @@ def owners_of(plan: Plan, destination: str, ranks: int) -> list[int]:
 
 
 def _owners(plan: Plan, held: Sequence[str], ranks: int) -> list[int]:
-    return deal([file.size for file in plan.files], ranks, [(0,) if f.path in held else None for f in plan.files])
+    """The files of one tensor-parallel group take columns of the same rows. A rank that has all reads those once."""
+    sizes, holders = [file.size for file in plan.files], [(0,) if f.path in held else None for f in plan.files]
+    singly, least = deal(sizes, ranks, holders), max(sizes, default=0) // _SIDE_FILE
+    if ranks == 1 or (tp := plan.topology.tp or 1) == 1:
+        return singly
+    shards = [at for at, size in enumerate(sizes) if size > least and holders[at] is None]
+    first = {at: at for at in range(len(sizes))} | {
+        at: shards[number - number % tp] for number, at in enumerate(shards)
+    }
+    joined_sizes = np.bincount(list(first.values()), sizes, len(sizes)).astype(np.int64).tolist()
+    owners = deal(joined_sizes, ranks, holders)
+    together = [owners[at] for at in first.values()]
+    is_even = max(bytes_by_rank(sizes, together, ranks)) <= _UNEVEN * max(bytes_by_rank(sizes, singly, ranks))
+    return together if is_even else singly
 
 
 def carry_out(plan: Plan, destination: str, job: Job, guard: Guard, workers: Workers, force: bool) -> tuple[str, ...]:
