@@ -1,6 +1,7 @@
 """Time whole processes in pairs, in one run, and print Markdown tables.
 
     scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [load] [devices]
+        [limits] [gil] [ranks] [store]
 
 Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
 """
@@ -12,17 +13,14 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
-OURS = f"{shlex.quote(sys.executable)} -m ckpttool"
+from limits import gil, limits, ranks, store
+from timing import ORACLES, OURS, ROOT, best, cat, copy, evict, files_of, heading, row, run, script, size_of, warm
+
 SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
 SAVES = {
     "zero2": ("deepspeed", "deepspeed", "--intermediate 2816 --head-dim 64 --dp 4 --dtype fp16"),
@@ -31,73 +29,11 @@ SAVES = {
 }
 
 
-@dataclass(frozen=True)
-class Run:
-    seconds: float
-    peak_mib: float
-    bytes_read: int
-
-    @property
-    def time(self) -> str:
-        return f"{self.seconds:.2f} s"
-
-    @property
-    def peak(self) -> str:
-        return f"{self.peak_mib:.0f} MiB"
-
-
-def run(command: str) -> Run:
-    """Peak memory is that of the largest process; bytes are those that all of them asked the kernel for."""
-    # An installed package has its bytecode, and so must this one.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    with tempfile.TemporaryFile("w+") as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, shell=True, stdout=subprocess.DEVNULL, stderr=log, env=environment)
-        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        seconds, counters = time.perf_counter() - started, Path(f"/proc/{process.pid}/io").read_text().split()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = status
-        if status:
-            log.seek(0)
-            sys.exit(f"failed: {command}\n{log.read()[-2000:]}")
-    return Run(seconds, usage.ru_maxrss / 1024, int(counters[counters.index("rchar:") + 1]))
-
-
-def files_of(folder: str) -> list[Path]:
-    return [path for path in Path(folder).rglob("*") if path.is_file()]
-
-
-def size_of(folder: str) -> int:
-    return sum(path.stat().st_size for path in files_of(folder))
-
-
-def warm(folder: str) -> None:
-    run(f"find {folder} -type f -exec cat {{}} +")
-
-
-def evict(folder: str) -> None:
-    for path in files_of(folder):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def best(commands: list[str], source: str, repeat: int, prepare: Callable[[str], None] = warm) -> list[Run]:
-    """The fastest run of each command. They take turns, so that a slow spell of the machine hits them all."""
-    runs: list[list[Run]] = [[] for _ in commands]
-    for _ in range(repeat):
-        for command, found in zip(commands, runs, strict=True):
-            run("rm -rf out; sync")
-            prepare(source)
-            found.append(run(command))
-    run("rm -rf out")
-    return [min(found, key=lambda each: each.seconds) for found in runs]
-
-
 def saved(name: str) -> str:
     launcher, folder, options = SAVES[name]
     if not Path(name, "checkpoint").exists():
-        script = shlex.quote(str(ROOT / "tests/reference" / folder / "save.py"))
-        run(f"rm -rf {name}; {shlex.quote(str(ORACLES / launcher))} {script} {name} {SHAPE} {options}")
+        saver = shlex.quote(str(ROOT / "tests/reference" / folder / "save.py"))
+        run(f"rm -rf {name}; {shlex.quote(str(ORACLES / launcher))} {saver} {name} {SHAPE} {options}")
     return f"{name}/checkpoint"
 
 
@@ -111,26 +47,6 @@ def saved_wide() -> str:
     return "wide"
 
 
-def _cat(source: str) -> tuple[str, str]:
-    return "`cat`", f"find {source} -type f -exec cat {{}} +"
-
-
-def _copy(source: str) -> tuple[str, str]:
-    return "`cp -r`, `sync`", f"cp -r {source} out && sync"
-
-
-def _script(name: str) -> str:
-    return shlex.join([sys.executable, str(ROOT / "scripts" / name)])
-
-
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _heading(*cells: str) -> str:
-    return f"{_row(*cells)}\n{'|---' * len(cells)}|"
-
-
 def _shown(command: str) -> str:
     return f"`{' '.join(word for word in command.split() if word not in ('{}', '{0}', 'out'))}`"
 
@@ -138,15 +54,13 @@ def _shown(command: str) -> str:
 def _compared(
     rows: list[tuple[str, str, str, tuple[str, str], str]], repeat: int, prepare: Callable[[str], None]
 ) -> Iterator[str]:
-    yield _heading(
-        "Ours", "Input", "Time", "Peak", "Read / input", "Against", "Its time", "Its peak", "Ratio", "Target"
-    )
+    yield heading("Ours", "Input", "Time", "Peak", "Read / input", "Against", "Its time", "Its peak", "Ratio", "Target")
     for arguments, label, source, (name, other), target in rows:
         command, *options = arguments.split()
         out = "out" if command in ("reshard", "convert") else ""
         ours, theirs = best([f"{OURS} {command} {source} {out} {' '.join(options)}", other], source, repeat, prepare)
         read, ratio = f"{ours.bytes_read / size_of(source):.2f}", f"{ours.seconds / theirs.seconds:.2f}"
-        yield _row(f"`{arguments}`", label, ours.time, ours.peak, read, name, theirs.time, theirs.peak, ratio, target)
+        yield row(f"`{arguments}`", label, ours.time, ours.peak, read, name, theirs.time, theirs.peak, ratio, target)
 
 
 def pairs(repeat: int) -> Iterator[str]:
@@ -160,19 +74,19 @@ def pairs(repeat: int) -> Iterator[str]:
     wide, sealed = saved_wide(), "sealed"
     run(f"rm -rf {sealed}; cp -rl {dcp} {sealed}; {OURS} verify {sealed} --seal")
     rows = [
-        ("verify", "ZeRO-2", zero, _cat(zero), "4"),
-        ("verify", "DCP", dcp, _cat(dcp), "4"),
+        ("verify", "ZeRO-2", zero, cat(zero), ""),
+        ("verify", "DCP", dcp, cat(dcp), ""),
         ("inspect", "DCP", dcp, ("`read_metadata`", metadata), "0.1"),
-        ("reshard --dp 3", "ZeRO-2", zero, _copy(zero), "1.25"),
+        ("reshard --dp 3", "ZeRO-2", zero, copy(zero), "1.1"),
         ("reshard --dp 3", "ZeRO-2", zero, ("`ds_to_universal`", universal), "0.33"),
-        ("reshard --dp 3", "DCP", dcp, _copy(dcp), "1.25"),
-        ("reshard --dp 1 --tp 4", "DCP", dcp, _copy(dcp), "1.25"),
-        ("reshard --dp 3", "DCP, sealed", sealed, _copy(sealed), "1.25"),
-        ("reshard --tp 8", "wide rows", wide, _copy(wide), "1.25"),
+        ("reshard --dp 3", "DCP", dcp, copy(dcp), "1.1"),
+        ("reshard --dp 1 --tp 4", "DCP", dcp, copy(dcp), "1.1"),
+        ("reshard --dp 3", "DCP, sealed", sealed, copy(sealed), "1.1"),
+        ("reshard --tp 8", "wide rows", wide, copy(wide), "1.1"),
         ("convert --to safetensors --weights-only --dtype fp32", "ZeRO-2", zero, ("`zero_to_fp32`", to_fp32), "0.33"),
         ("convert --to torch", "DCP", dcp, ("`dcp_to_torch_save`", to_torch), "0.5"),
-        ("reshard --tp 4 --pp 2 --allow-loss vocab", "Megatron", megatron, _copy(megatron), "1.5"),
-        ("convert --to deepspeed --dp 4", "Megatron", megatron, _copy(megatron), "1.5"),
+        ("reshard --tp 4 --pp 2 --allow-loss vocab", "Megatron", megatron, copy(megatron), "1.1"),
+        ("convert --to deepspeed --dp 4", "Megatron", megatron, copy(megatron), "1.1"),
     ]
     yield from _compared(rows, repeat, warm)
 
@@ -180,7 +94,7 @@ def pairs(repeat: int) -> Iterator[str]:
 def cold(repeat: int) -> Iterator[str]:
     zero = saved("zero2")
     yield from _compared(
-        [("verify", "ZeRO-2", zero, _cat(zero), ""), ("reshard --dp 3", "ZeRO-2", zero, _copy(zero), "")], repeat, evict
+        [("verify", "ZeRO-2", zero, cat(zero), ""), ("reshard --dp 3", "ZeRO-2", zero, copy(zero), "")], repeat, evict
     )
 
 
@@ -197,7 +111,7 @@ def extras(repeat: int) -> Iterator[str]:
         "write = os.write; os.write = lambda to, data: len(data) if len(data) > 9999 else write(to, data)"
     )
     par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
-    yield _heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
+    yield heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
     for label, name in (("ZeRO-2", "zero2"), ("DCP", "dcp")):
         source, linked = Path(saved(name)).resolve(), tempfile.mkdtemp(dir="/dev/shm")
         files, seal = files_of(str(source)), f"verify {linked} --seal"
@@ -218,40 +132,40 @@ def extras(repeat: int) -> Iterator[str]:
             ("`verify --seal --parity 1`", f"`par2 {theirs}`", "1"),
         ]
         for (shown, against, target), ours, its in zip(rows, runs[::2], runs[1::2], strict=True):
-            yield _row(shown, label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
+            yield row(shown, label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
         shutil.rmtree(linked)
 
 
 def growth(repeat: int) -> Iterator[str]:
     """No framework can train the larger model on a small machine, so both sizes are generated."""
-    yield _heading("Size", "Command", "Time", "Time for each GB", "Peak")
+    yield heading("Size", "Command", "Time", "Time for each GB", "Peak")
     try:
         for times in (1, 10):
-            run(f"rm -rf grown; {_script('synthetic.py')} grown {times}")
+            run(f"rm -rf grown; {script('synthetic.py')} grown {times}")
             size = size_of("grown") / 1e9
             for command, rest in (("verify", ""), ("reshard", "out --dp 3")):
                 (found,) = best([f"{OURS} {command} grown {rest}"], "grown", 1, evict)
-                yield _row(f"{size:.1f} GB", f"`{command}`", found.time, f"{found.seconds / size:.2f} s", found.peak)
+                yield row(f"{size:.1f} GB", f"`{command}`", found.time, f"{found.seconds / size:.2f} s", found.peak)
     finally:
         shutil.rmtree("grown", ignore_errors=True)
 
 
 def scale(repeat: int) -> Iterator[str]:
-    """With its norms stored once for each TP group, 405B is 2.8M items as DCP. 160 layers make it 3.5M."""
-    yield _heading("Format", "Layers", "Index", "Command", "Time", "Peak")
-    for name, layers in (("dcp", 126), ("dcp", 160), ("megatron", 126)):
+    """With its norms stored once for each TP group, 405B is 2.8M items as DCP."""
+    yield heading("Format", "Layers", "Index", "Command", "Time", "Peak")
+    for name, layers in (("dcp", 126), ("megatron", 126)):
         folder = f"405b-{name}-{layers}"
         if not Path(folder).exists():
-            run(f"{_script('scale_index.py')} {folder} {name} --layers {layers}")
+            run(f"{script('scale_index.py')} {folder} {name} --layers {layers}")
         index = f"{next(Path(folder).rglob('.metadata')).stat().st_size / 1e6:.0f} MB"
         for command in ("inspect {}", "verify {} --quick", "reshard {} out --dry-run --tp 8 --pp 16 --dp 64"):
             found = run(f"ulimit -n 256; {OURS} {command.format(folder)}")
-            yield _row(name, str(layers), index, _shown(command), found.time, found.peak)
+            yield row(name, str(layers), index, _shown(command), found.time, found.peak)
 
 
 def deepseek(repeat: int) -> Iterator[str]:
     """Plans conversions of DeepSeek-V3 at full size."""
-    yield _heading("Source", "Command", "Time", "Peak")
+    yield heading("Source", "Command", "Time", "Peak")
     layout = f"--dp 64 --ep 64 --pp-layout 3,{'4,' * 14}2"
     for name, target in (
         ("hf", f"megatron {layout}"),
@@ -259,38 +173,41 @@ def deepseek(repeat: int) -> Iterator[str]:
         ("megatron", "dcp --set mtp=false --allow-loss all"),
     ):
         if not Path(folder := f"deepseek-{name}").exists():
-            run(f"{_script('deepseek_v3.py')} {folder} {name}")
+            run(f"{script('deepseek_v3.py')} {folder} {name}")
         found = run(f"{OURS} convert {folder} out --dry-run --to {target}")
-        yield _row(name, f"`convert --dry-run --to {target}`", found.time, found.peak)
+        yield row(name, f"`convert --dry-run --to {target}`", found.time, found.peak)
 
 
 def load(repeat: int) -> Iterator[str]:
     """Times the call alone, inside a job on gloo, since a job has paid for its imports by then."""
-    yield _heading(
+    yield heading(
         "Job", "`load_into`", "Its CPU", "Read / input", "`dcp.load`", "Its CPU", "Read / input", "Ratio", "Target"
     )
     warm(source := saved("dcp"))
     for label, mesh in (("DP 2", "1 2 1"), ("DP 3", "1 3 1"), ("TP 4", "1 1 4"), ("2 replicas x DP 2", "2 2 1")):
-        run(f"{_script('time_load.py')} {source} {mesh} {repeat} > load.json")
+        run(f"{script('time_load.py')} {source} {mesh} {repeat} > load.json")
         ours, theirs = json.loads(Path("load.json").read_text())
         cells = ((f"{s:.2f} s", f"{cpu:.2f} s", f"{read / size_of(source):.2f}") for s, cpu, read in (ours, theirs))
-        yield _row(label, *(cell for own in cells for cell in own), f"{ours[0] / theirs[0]:.2f}", "0.5")
+        yield row(label, *(cell for own in cells for cell in own), f"{ours[0] / theirs[0]:.2f}", "0.5")
 
 
 def devices(repeat: int) -> Iterator[str]:
     """Needs no framework, and so runs offline."""
     names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
     if not Path("synthetic").exists():
-        run(f"{_script('synthetic.py')} synthetic 1")
-    yield _heading("Command", *names, "Ratio")
+        run(f"{script('synthetic.py')} synthetic 1")
+    yield heading("Command", *names, "Ratio")
     writes = ("reshard {} out --dp 3", "convert {} out --to dcp --tp 4")
     for command in ("verify {}", "inspect {} --stats", "diff {0} {0}", *writes):
         cpu, other = best([f"{OURS} {command.format('synthetic')} --device {n}" for n in names], "synthetic", repeat)
-        yield _row(_shown(command), cpu.time, other.time, f"{other.seconds / cpu.seconds:.2f}")
+        yield row(_shown(command), cpu.time, other.time, f"{other.seconds / cpu.seconds:.2f}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (pairs, cold, extras, growth, scale, deepseek, load, devices)}
+    parts = {
+        part.__name__: part
+        for part in (pairs, cold, extras, growth, scale, deepseek, load, devices, limits, gil, ranks, store)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")
     parser.add_argument("--work", type=Path, default=ROOT / ".benchmark")

@@ -2,7 +2,7 @@
 
 TIMES = 1 is about 2.2 GB, as ZeRO-2 at DP 4 by default. A larger one has wider tensors as well as more of them.
 In place of TIMES, `narrow` is 33 layers of 768, which DP 64 cuts into 57,000 chunks of about 32 kB.
-`tiny` is 2 layers of 256.
+`small` is 2 layers of 1024, and `tiny` 2 of 256.
 """
 
 from __future__ import annotations
@@ -24,7 +24,11 @@ from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import TARGETS
 from ckpttool.storage.commit.staging import staged
 
-NAMED = {"narrow": Llama(33, 768, 1024, 768, 12, 12, 64), "tiny": Llama(2, 256, 512, 256, 4, 4, 64)}
+NAMED = {
+    "narrow": Llama(33, 768, 1024, 768, 12, 12, 64),
+    "small": Llama(2, 1024, 2816, 1024, 16, 4, 64),
+    "tiny": Llama(2, 256, 512, 256, 4, 4, 64),
+}
 
 
 def repeated(values: Array, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-AT_ONCE = 64
+AT_ONCE = 100
 
 
 def looking_ahead(items: Sequence[T], read: Callable[[T], object]) -> Iterator[T]:

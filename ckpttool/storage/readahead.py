@@ -18,7 +18,7 @@ Fetch = Callable[[int, int], bytes]
 
 _SMALLEST, _LARGEST = 16 << 10, 4 << 20
 _STILL_CONTINUES = 64 << 10
-_WHOLE = 512 << 10
+_WHOLE = 384 << 10
 """A file of this size arrives in less time than a second request takes."""
 
 

@@ -114,7 +114,7 @@ def _planned(wishes: Sequence[Wish], blocks: Blocks, files: Sequence[Source], te
 
 
 def _not_read_in_place(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Source], rank: int) -> list[_Wanted]:
-    """Bytes that no one else wants, and that a tensor on the host takes as they lie, need no slab. Returns the others."""
+    """Bytes that no one else wants, and that a tensor on the host takes as they lie, need no slab. Returns the rest."""
     order = _in_file_order(wanted)
     shared, reach = set[int](), order[0]
     for index in order[1:]:

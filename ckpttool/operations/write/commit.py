@@ -35,7 +35,7 @@ from ckpttool.storage.urls import is_url, joined, real_path
 _MOST_ABREAST = 16
 _SIDE_FILE = 64
 """A file this many times smaller than the largest is taken for no rank's shard."""
-_UNEVEN = 1.34
+_UNEVEN = 1.2
 
 
 def job_of(plan: Plan, read: Sequence[Source], options: object, destination: str) -> Job:

@@ -23,9 +23,10 @@ from botocore import exceptions as boto
 from ckpttool.core.errors import StorageError, UnsupportedError
 from ckpttool.storage.backends.base import DeniedError
 from ckpttool.storage.backends.object_store import Listing, Stat, Store, Upload, whole
+from ckpttool.storage.lookahead import AT_ONCE
 
 SMALLEST_PART, LARGEST_PART, MOST_PARTS = 8 << 20, 5 << 30, 10_000
-_PARTS_IN_FLIGHT, _CONNECTIONS = 4, 64
+_PARTS_IN_FLIGHT, _CONNECTIONS = 4, AT_ONCE
 _PASSING_CODES = {"SlowDown", "RequestTimeout", "InternalError", "Throttling", "IncompleteBody", "BadDigest"}
 _DROPPED = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, aiohttp.ClientError)
 _CREDENTIALS = (

@@ -10,8 +10,15 @@ from pathlib import Path
 import pytest
 
 import ckpttool
+from ckpttool.checks.suite import scan_checkpoint
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Topology
 from ckpttool.engine.distributed.launch import first_host, launch_of
-from ckpttool.engine.distributed.team import bytes_by_rank, deal
+from ckpttool.engine.distributed.team import Team, bytes_by_rank, deal
+from ckpttool.engine.workers import Workers
+from ckpttool.formats.plan import Plan
+from ckpttool.operations.write.commit import owners_of
+from ckpttool.storage.backends.local import LocalFile
 from tests import damage
 from tests.corpus import case, snapshot
 from tests.engine.distributed.test_parts import on_nodes
@@ -248,3 +255,24 @@ def test_work_is_dealt_by_bytes_among_those_who_hold_it():
     sizes = [1, 9, 5, 4, 8]
     assert bytes_by_rank(sizes, deal(sizes, 3), 3) == (9, 9, 9)
     assert deal([9, 9, 1], 3, [None, (0,), (0, 2)]) == [1, 0, 2]
+
+
+@pytest.mark.parametrize(("ranks", "together"), [(2, True), (4, True), (8, False), (3, False)])
+def test_a_rank_gets_all_files_of_a_column_split_where_that_is_fair(ranks, together):
+    files = [OutputFile.of(f"rank{at}", [bytes(6400 + at)]) for at in range(16)]
+    plan = Plan([OutputFile.of("config", [b"{}"]), *files], Topology(tp=4))
+    _, *owners = owners_of(plan, "out", ranks)
+    assert max(map(owners.count, range(ranks))) <= 16 / ranks * 1.2
+    assert all(len(set(owners[at : at + 4])) == 1 for at in range(0, 16, 4)) is together
+
+
+def test_a_rank_opens_no_chunk_in_another_s_file(monkeypatch):
+    class Second(Team):
+        rank, size = 1, 3
+
+    checkpoint, read = damage.read(case("dcp/fsdp2-dp3").checkpoint), []
+    monkeypatch.setattr(
+        LocalFile, "_read", lambda file, *a, real=LocalFile._read: (read.append(file.name), real(file, *a))
+    )
+    scan_checkpoint(checkpoint, {}, Workers.within(team=Second()))
+    assert len(set(read)) == 1
