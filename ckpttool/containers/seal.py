@@ -12,6 +12,7 @@ from ckpttool.containers.text import EncodingError, read_json
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
+from ckpttool.core.state import Edit
 
 SEAL = "ckpttool-seal.json"
 PARITY = "ckpttool-parity"
@@ -33,10 +34,13 @@ class Manifest:
     algorithm: str
     files: Mapping[str, SealedFile]
     """By path relative to the manifest."""
+    edits: Sequence[Edit] = ()
+    """Oldest first. A reader that does not know this field passes over it."""
 
     def to_bytes(self) -> bytes:
         files = {path: _fields(file) for path, file in sorted(self.files.items())}
-        body = {"format": "ckpttool-seal", "version": VERSION, "algorithm": self.algorithm}
+        body: dict[str, Any] = {"format": "ckpttool-seal", "version": VERSION, "algorithm": self.algorithm}
+        body |= {"edits": list(map(asdict, self.edits))} if self.edits else {}
         head = json.dumps(body | {"digest": _digest(body | {"files": files})})[:-1]
         lines = (f"{json.dumps(path)}: {json.dumps(file)}" for path, file in files.items())
         return (head + ', "files": {\n' + ",\n".join(lines) + "\n}}\n").encode()

@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import Finding
-from ckpttool.core.state import Part, Topology, TrainingState
+from ckpttool.core.state import Edit, Part, Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 
 Container = Callable[[], Iterable[Record]]
@@ -71,6 +71,8 @@ class Checkpoint:
     lazy_pickles: Sequence[Container] = ()
     """Those containers inside files that hold more than a tensor, and that the reader may not have opened."""
     opaque: tuple[Opaque, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    """What transforms have changed of the run."""
 
     def role(self, role: str) -> dict[str, Tensor]:
         """Returns the tensors of one role, by name."""

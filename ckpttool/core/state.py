@@ -43,6 +43,19 @@ class Topology:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """This is a value of the run that the user has changed. The seal records it."""
+
+    what: str
+    before: int | float
+    after: int | float
+    note: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.what} from {self.before} to {self.after}"
+
+
+@dataclass(frozen=True)
 class ParameterState:
     """This is the optimizer's view of one trained parameter."""
 

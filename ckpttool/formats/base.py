@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ckpttool.formats.plan import Outcome, Plan, Request
     from ckpttool.mapping.architecture import Model
     from ckpttool.training.counters import Counters
+    from ckpttool.training.revision import Revision
 
 T = TypeVar("T")
 
@@ -222,6 +223,18 @@ class Format:
     def adapter_in(self, checkpoint: Checkpoint) -> Collection[str]:
         """Returns the names of the weights, if they are an adapter that is stored without its model."""
         return ()
+
+    # Editing. The tensors and the state are edited already, and these bring `native` in line.
+
+    def reshards_edits(self, checkpoint: Checkpoint, request: Request) -> bool:
+        """Says whether `reshard` can write these edits. If not, they go by way of the neutral form."""
+        return False
+
+    def revised(self, checkpoint: Checkpoint, revision: Revision) -> Checkpoint:
+        return checkpoint
+
+    def with_vocabulary(self, checkpoint: Checkpoint, tokens: int) -> Checkpoint:
+        return checkpoint
 
     # Writing. A plan takes every value from `source.tensors`, never from `source.native`: they carry the checks.
 

@@ -16,12 +16,28 @@ from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
-from ckpttool.core.state import Part, Topology
+from ckpttool.core.state import Edit, Part, Topology
 from ckpttool.mapping.catalog import Catalog, builtin
 from ckpttool.mapping.name_edits import NameEdits
+from ckpttool.training.revision import UNCHANGED, Revision
 from ckpttool.training.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class StateEdits:
+    """These are the user's edits of the training state. None leaves a value as it is."""
+
+    lr: float | None = None
+    step: int | None = None
+    consumed_samples: int | None = None
+    skip_samples: int | None = None
+
+    @property
+    def option(self) -> str | None:
+        """Names the first that is given, if any is."""
+        return next((f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value is not None), None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,11 @@ class Request:
     scheme: Checkpoint | None = None
     """The model at `quantise_like`, once it is open."""
     edits: NameEdits = field(default_factory=NameEdits)
+    tower: str | None = None
+    resize_vocab: int | None = None
+    state_edits: StateEdits = StateEdits()
+    revision: Revision = UNCHANGED
+    """What `state_edits` come to. It is applied already, except to what a writer takes from the source's files."""
     plain: bool = False
     """A one-file export has the weights under their bare names, and no notes."""
     has_new_values: bool = False
@@ -71,6 +92,15 @@ class Request:
     @cached_property
     def catalog(self) -> Catalog:
         return reduce(Catalog.extended, self.families, builtin())
+
+    @property
+    def takes_a_part(self) -> bool:
+        """Says whether the output has other parameters than the source, or other names for them."""
+        return bool(self.edits) or self.tower is not None
+
+    @property
+    def edits_run(self) -> bool:
+        return self.resize_vocab is not None or self.state_edits.option is not None
 
     def allows_loss(self, what: str) -> bool:
         return bool({what, "all"} & self.allow_loss)
@@ -148,3 +178,5 @@ class Plan:
     """Settings that the new job needs, in the framework's words; among them those that keep the global batch."""
     keystone: str | None = None
     """For a step that has no marker of its own: a file without which nothing loads."""
+    edits: Sequence[Edit] = ()
+    """For the seal."""

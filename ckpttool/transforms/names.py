@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ckpttool.core.checkpoint import Checkpoint, by_key
@@ -22,10 +22,7 @@ class EditNames(Transform):
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         weights = checkpoint.role(Role.MODEL)
         new = self.request.edits.new_names(weights)
-        # A tied weight whose owner goes takes its place, and with it the optimizer's state.
-        heirs = {w.alias_of: name for name, w in reversed(weights.items()) if name in new and w.alias_of}
-        heirs = {owner: name for owner, name in heirs.items() if owner not in new}
-        model = _only({**new, **{owner: new[name] for owner, name in heirs.items()}}, heirs.values(), checkpoint)
+        model = only(new, Model(checkpoint.tensors, checkpoint.state.parameters))
         left_out = [name for name in weights if name not in new]
         notes = [f"left out: {some_of(left_out)}"] * bool(left_out)
         config = checkpoint.state.model_config if self._needs_config(checkpoint) else None
@@ -41,11 +38,11 @@ class EditNames(Transform):
         return namer_of(checkpoint).has_own_settings or target.is_model_folder or self.request.to in target.needs_family
 
 
-def _only(new: Mapping[str, str], replaced: Collection[str], checkpoint: Checkpoint) -> Model:
-    def stays(name: str) -> bool:
-        return name in new and name not in replaced
-
-    tensors = by_key(
-        tensor for tensor in checkpoint.tensors.values() if tensor.role == Role.EXTRA or stays(tensor.name)
-    )
-    return renamed(Model(tensors, {n: own for n, own in checkpoint.state.parameters.items() if stays(n)}), new)
+def only(names: Mapping[str, str], model: Model) -> Model:
+    """Keeps these weights, under their new names. A tied one whose owner goes takes its place and its state."""
+    heirs = {w.alias_of: name for name, w in reversed(model.weights.items()) if name in names and w.alias_of}
+    heirs = {owner: name for owner, name in heirs.items() if owner not in names}
+    new = {**names, **{owner: names[name] for owner, name in heirs.items()}}
+    staying = new.keys() - heirs.values()
+    tensors = by_key(tensor for tensor in model.tensors.values() if tensor.role == Role.EXTRA or tensor.name in staying)
+    return renamed(Model(tensors, {name: own for name, own in model.parameters.items() if name in staying}), new)

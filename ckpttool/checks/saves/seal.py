@@ -14,6 +14,7 @@ from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Check, Code, Finding, Status
 from ckpttool.core.grouping import collected
+from ckpttool.core.state import Edit
 from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.discovery.saves.save import Save
 from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
@@ -42,6 +43,7 @@ class SealCheck:
     def __init__(self, save: Save) -> None:
         self.findings: list[Finding] = []
         self.expectations: list[Expectation] = []
+        self.edits: list[Edit] = []
         self._sealed_folders: list[str] = []
         self._listed: set[str] = set()
         self._witnesses: list[str] = []
@@ -86,7 +88,8 @@ class SealCheck:
         if digests is None:
             return Verdict(Check.SEAL, self.findings, Status.NOT_CHECKED, "only the sizes")
         changes = [finding for expected in self.expectations for finding in _changes(expected, digests, byte_map)]
-        return Verdict(Check.SEAL, [*self.findings, *changes], note=", ".join(self._witnesses))
+        edited = f"; edited: {', '.join(map(str, self.edits))}" * bool(self.edits)
+        return Verdict(Check.SEAL, [*self.findings, *changes], note=", ".join(self._witnesses) + edited)
 
     def _load(self, folder: Folder, source: File, read: Callable[[File], Manifest], only: File | None) -> None:
         self._witnesses.append(source.name)
@@ -103,6 +106,7 @@ class SealCheck:
                 message = "is older than the save, which was written again; --seal replaces it"
                 self.findings.append(Finding(Code.SEAL_OUTDATED, message, source.path))
                 return
+            self.edits += manifest.edits
             places = folder.places if source.name == SEAL else ()
             self._sealed_folders += (os.path.join(os.path.abspath(place.path), "") for place in places)
         for path, sealed in manifest.files.items():

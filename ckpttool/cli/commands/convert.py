@@ -91,6 +91,12 @@ def reshard_command(**options: Any) -> None:
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the parameters whose names match.")
 @click.option("--rename", multiple=True, metavar="PATTERN=NEW", help="Replace a regular expression in the names.")
 @click.option("--plain", is_flag=True, help="A bare state dict of the weights, for load_state_dict.")
+@click.option("--tower", metavar="NAME", help="One tower, such as text or vision, as a model of its own.")
+@click.option("--resize-vocab", type=int, metavar="N", help="The new number of tokens. New ones start as the mean.")
+@click.option("--lr", type=float, metavar="X", help="The new peak learning rate. Every saved rate is scaled alike.")
+@click.option("--step", type=int, metavar="N", help="The new step. The scheduler and the optimizer's count follow.")
+@click.option("--consumed-samples", type=int, metavar="N", help="The new data position.")
+@click.option("--skip-samples", type=int, metavar="N", help="Move the data position on by so many samples.")
 @click.option("--salvage", is_flag=True, help="Write what is whole in a damaged source, and list what is lost.")
 @write_options
 def convert_command(**options: Any) -> None:
@@ -123,6 +129,7 @@ def run_write(operation: Callable[..., WriteReport], src: object, dst: str, as_j
     if report.kept_files:
         say(f"Kept {counted(len(report.kept_files), 'file')} of an interrupted run")
     say_table((part.label, outcome.fate.value, outcome.note) for part, outcome in report.resume.items())
+    say_each("Edited", (f"{edit} ({edit.note})" if edit.note else edit for edit in report.edits))
     if report.salvage:
         _show_salvage(report.salvage, report.source.path)
     say_each("Warning", (finding_text(finding, report.source.path) for finding in report.warnings))

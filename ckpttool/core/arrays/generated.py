@@ -1,14 +1,15 @@
-"""Builds arrays that depend on other positions of their sources: a matrix product, and a grid blown up to blocks."""
+"""Builds arrays that depend on other positions of their sources: a matrix product, a mean, a blown-up grid."""
 
 from __future__ import annotations
 
+import threading
 from functools import partial
 
 import numpy as np
 
-from ckpttool.core.arrays.boxes import Box, Shape
-from ckpttool.core.arrays.casting import cast
-from ckpttool.core.arrays.dtypes import FLOAT32, Values
+from ckpttool.core.arrays.boxes import Box, Shape, bands, replaced
+from ckpttool.core.arrays.casting import cast, cast_into
+from ckpttool.core.arrays.dtypes import FLOAT32, DType, Values
 from ckpttool.core.arrays.lazy import Array, Generated, Read
 
 _TILE, _FEWEST_ROWS, _FACTOR_AT_ONCE = 1 << 16, 16, 1 << 18
@@ -43,6 +44,23 @@ def _in_small_calls(left: Values, right: Values) -> Values:
         for at in range(0, right.shape[1], step):
             np.matmul(left, right[:, at : at + step], out=tile[:, at : at + step])
     return tile
+
+
+def mean_repeated(array: Array, axis: int, count: int, dtype: DType) -> Array:
+    """Returns the mean along an axis, `count` times over. It is summed once, in float64 and in a fixed order."""
+    lock, means = threading.Lock(), list[Values]()
+    shape = replaced(array.shape, axis, count)
+
+    def fill(out: Values, box: Box, read: Read) -> None:
+        with lock:
+            if not means:
+                total = np.zeros(replaced(shape, axis, 1))
+                for band in bands(array.box, _FACTOR_AT_ONCE):
+                    total[band.along(axis, 0, 1).slices] += read(array, band).astype(float).sum(axis, keepdims=True)
+                means.append(total / array.shape[axis])
+        cast_into(out, np.broadcast_to(means[0], shape)[box.slices].copy())
+
+    return Generated(dtype, shape, fill, array)
 
 
 def repeated(grid: Array, block: Shape, shape: Shape) -> Array:

@@ -112,7 +112,7 @@ def translated(
         require_family(model, f"--set {MTP_KEY}")
     request = replace(request, settings=other_entries(request.settings, [MTP_KEY]), taken_settings=(MTP_KEY,))
     counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
-    plan = lay_out(model, counters, request)
+    plan = lay_out(model, replace(counters, global_batch=request.revision.batch or counters.global_batch), request)
 
     lost = {Part.RNG: "the frameworks keep different generators"}
     if counters.consumed_samples is None:

@@ -52,6 +52,12 @@ class Dcp(TrainerBackEnd):
     def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
         return super().keeps_layout(source, request) and not (request.weights_only or request.dtype)
 
+    def reshards_edits(self, checkpoint: Checkpoint, request: Request) -> bool:
+        """A reshard copies the files in which accelerate and Lightning keep their counters, and a model's config."""
+        if checkpoint.dialect == "hf-shards" or request.like:
+            return False
+        return not (checkpoint.native.companions.dialect or checkpoint.state.model_config)
+
     def state_dict_of(self, source: Checkpoint, origin: Origin, request: Request) -> Model:
         from ckpttool.mapping.architecture import Model
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
     from ckpttool.training.counters import Counters
+    from ckpttool.training.revision import Revision
 
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin", "rng_state.pth", "rng_state_0.pth", "random_states_0.pkl")
 
@@ -69,6 +71,16 @@ class DeepSpeed(TrainerBackEnd):
         from ckpttool.formats.deepspeed.convert.translator import counters_of
 
         return counters_of(source)
+
+    def reshards_edits(self, checkpoint: Checkpoint, request: Request) -> bool:
+        """A reshard copies a Trainer's files, and keeps the cuts of tensor parallelism."""
+        job = checkpoint.native
+        return job.trainer is None and (request.resize_vocab is None or job.layout.tp == 1)
+
+    def revised(self, checkpoint: Checkpoint, revision: Revision) -> Checkpoint:
+        from ckpttool.formats.deepspeed.write.edits import revised
+
+        return replace(checkpoint, native=revised(checkpoint.native, revision))
 
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan:
         from ckpttool.formats.deepspeed.write.writer import plan

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ckpttool.formats.plan import Plan, Request
     from ckpttool.mapping.architecture import Model
     from ckpttool.training.counters import Counters
+    from ckpttool.training.revision import Revision
 
 
 class Nanotron(Format):
@@ -54,6 +55,19 @@ class Nanotron(Format):
         from ckpttool.formats.nanotron.convert.translator import counters_of
 
         return counters_of(source)
+
+    def reshards_edits(self, checkpoint: Checkpoint, request: Request) -> bool:
+        return True
+
+    def revised(self, checkpoint: Checkpoint, revision: Revision) -> Checkpoint:
+        from ckpttool.formats.nanotron.write.edits import revised
+
+        return revised(checkpoint, revision)
+
+    def with_vocabulary(self, checkpoint: Checkpoint, tokens: int) -> Checkpoint:
+        from ckpttool.formats.nanotron.write.edits import with_vocabulary
+
+        return with_vocabulary(checkpoint, tokens)
 
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan:
         from ckpttool.formats.nanotron.write.writer import plan

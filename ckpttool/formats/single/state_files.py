@@ -33,8 +33,9 @@ from ckpttool.formats.single.reader import from_safetensors, from_torch
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened, joined
 from ckpttool.formats.state_dict.interpret import interpret
 from ckpttool.formats.state_dict.optimizer import find_optimizers
-from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_training_state, training_state
+from ckpttool.formats.state_dict.remainder import is_training_state, training_state
 from ckpttool.storage.files import File, Folder
+from ckpttool.training.revision import STEP_NAMES
 
 _WEIGHT = re.compile(r"\.|^(weight|bias)$")
 # The word under which `training_state` recognises a file's content, by the file's name or by a key at its top.

@@ -10,13 +10,12 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.state import Part, TrainingState
 from ckpttool.engine.fetch import number
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.training.revision import SAMPLE_NAMES, STEP_NAMES
 
 _RNG = re.compile(r"(^|_)(rng|random_states?)(_|$)")
 _SCHEDULER = re.compile(r"(^|_)sched(ulers?)?(_|$)")
 _DATALOADER = re.compile(r"(^|_)(data_?loaders?|sampler|combined_loader|dl_state_dict)(_|$)")
 _OF_ONE_RANK = re.compile(r"(?:^|_)rank_?(\d+)$")
-STEP_NAMES = ("global_step", "step", "global_steps", "iteration", "iter_num", "train_step", "completed_steps", "steps")
-_SAMPLE_NAMES = ("consumed_samples", "consumed_train_samples")
 
 
 def _under(pattern: re.Pattern[str], path: KeyPath) -> bool:
@@ -52,7 +51,7 @@ def owning_rank(path: KeyPath) -> int | None:
 
 def is_training_state(path: KeyPath, array: Array) -> bool:
     """Says whether a tensor is a counter, or part of the RNG's, the scheduler's or a dataloader's state."""
-    is_counter = array.size == 1 and path[-1] in (*STEP_NAMES, *_SAMPLE_NAMES)
+    is_counter = array.size == 1 and path[-1] in (*STEP_NAMES, *SAMPLE_NAMES)
     is_generator = is_rng(path) and not array.dtype.is_float
     return is_counter or is_generator or is_dataloader(path[:-1]) or is_scheduler(path)
 
@@ -68,7 +67,7 @@ def training_state(leaves: Mapping[KeyPath, Any]) -> TrainingState:
             scheduler[joined(path[scheduler_depth(path) :])] = value
         else:
             other[path] = value
-    step, samples = _take_counter(other, STEP_NAMES), _take_counter(other, _SAMPLE_NAMES)
+    step, samples = _take_counter(other, STEP_NAMES), _take_counter(other, SAMPLE_NAMES)
     return TrainingState(
         step,
         scheduler=scheduler or None,

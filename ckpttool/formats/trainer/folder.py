@@ -64,7 +64,11 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
 
 def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) -> Plan:
     """Translates a run. A Trainer's own files go along outside the neutral form, so what they hold is not lost."""
-    is_own = bool((save := TrainerSave.of(source)).files)
+    # Its groups and its arguments describe the whole model, so a part of that starts a folder of its own.
+    save = TrainerSave(source, {}) if request.takes_a_part else TrainerSave.of(source, request.revision)
+    is_own = bool(save.files)
+    if request.revision.samples:
+        raise UsageError("a Trainer finds its place in the data from the step, so only --step moves it")
     model = _own_model(save, request) if is_own else neutral_model(origin.names, source, request)
     whole = translated(source, model, origin.counts, title, request, partial(plan, save=save), is_own)
     return with_untranslated(whole, source, carried=("trainer_state",) if is_own else ())
@@ -81,6 +85,8 @@ def _own_model(save: TrainerSave, request: Request) -> Model:
 
 def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) -> Plan:
     back_end, config = BACK_ENDS[request.to or ""], request.config
+    if request.resize_vocab and not config:
+        config = save.checkpoint.state.model_config
     like = TrainerSave.of(request.like) if request.like else None
     if not save.files:
         config = config_of(model, family_of(model, request.catalog)) if model.architecture else model.config
@@ -143,6 +149,7 @@ def _progress(
         progress |= {key: theirs[key] for key in _INTERVALS if key in theirs}
         if not theirs:
             assumptions.append(f"the job logs and saves every 500 steps, unless {STATE} is given {_INTERVALS}")
+    progress["global_step"] = step
     if per_device:
         progress["train_batch_size"] = per_device
     else:

@@ -18,6 +18,7 @@ from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.deepspeed.layout.job import Job
 from ckpttool.storage.files import File
 from ckpttool.training.groups import Group
+from ckpttool.training.revision import UNCHANGED, Revision
 
 SCHEDULER, SCALER, OPTIMIZER = "scheduler.pt", "scaler.pt", "optimizer.pt"
 
@@ -27,18 +28,21 @@ class TrainerSave:
     checkpoint: Checkpoint
     files: Mapping[str, File]
     """Those beside `trainer_state.json`, by name. Empty if no Trainer saved the checkpoint."""
+    revision: Revision = UNCHANGED
+    """The user's edits, which the files do not have."""
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> TrainerSave:
+    def of(checkpoint: Checkpoint, revision: Revision = UNCHANGED) -> TrainerSave:
         files = [file for file in checkpoint.files if isinstance(file, File)]
         home = min((os.path.dirname(file.path) for file in files if file.name == STATE), key=len, default=None)
-        return TrainerSave(checkpoint, {file.name: file for file in files if os.path.dirname(file.path) == home})
+        own = {file.name: file for file in files if os.path.dirname(file.path) == home}
+        return TrainerSave(checkpoint, own, revision)
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json(self.files[name]) if name in self.files else {}
 
     def pickled(self, name: str) -> Any:
-        return read_torch(self.files[name]).value if name in self.files else None
+        return self.revision(read_torch(self.files[name]).value) if name in self.files else None
 
     @cached_property
     def arguments(self) -> Mapping[str, Any]:
@@ -63,7 +67,9 @@ class TrainerSave:
             for key in native.keys:
                 if len(key.path) == 4 and key.path[1] == "param_groups" and key.key not in key.store.arrays:
                     stored.setdefault(int(key.path[2]), {})[str(key.path[3])] = key.store.value(key.key)
-            return [Group(fields, tuple(fields.get("params", ()))) for _, fields in sorted(stored.items())]
+            return [
+                Group(self.revision(fields), tuple(fields.get("params", ()))) for _, fields in sorted(stored.items())
+            ]
         saved = self.pickled(OPTIMIZER) or self.pickled("optimizer.bin") or {}
         names = iter(self.checkpoint.state.parameters)
         return [Group(own, tuple(islice(names, len(own["params"])))) for own in saved.get("param_groups", ())]

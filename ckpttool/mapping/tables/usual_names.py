@@ -9,6 +9,13 @@ ANY_EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|shared)\.weight")
 HEAD = re.compile(r"(.+\.)?lm_head\.weight")
 BY_TOKEN = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|embed_out|lm_head)\.(weight|bias)")
 """A tensor with a row for each token."""
+TOKEN_EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|shared|token_embedding|tok_emb|embed(dings?)?)\.weight")
+TOKEN_HEAD = re.compile(
+    r"(.+\.)?((lm_head|predictions)(\.pp_block|\.decoder)?|embed_out|output_layer|proj_out)\.(weight|bias)"
+    r"|(model\.)?(output|head)\.(weight|bias)|final_logits_bias"
+)
+"""These two are wider, for a caller that also knows the size of the vocabulary."""
+BY_POSITION = re.compile(r"\b(wpe|pos\w*|embed_positions)(\.weight)?$")
 # DeepSpeed's AutoTP and peft know only these two names.
 PLAIN_EMBEDDING = re.compile(r"(.+\.)?embed_tokens\.weight")
 PLAIN_BY_TOKEN = re.compile(rf"{PLAIN_EMBEDDING.pattern}|(.+\.)?lm_head\.(weight|bias)")

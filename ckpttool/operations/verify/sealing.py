@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from ckpttool.checks.saves.seal import OF_COMPONENT, component_seals
+from ckpttool.checks.saves.seal import OF_COMPONENT, SealCheck, component_seals
 from ckpttool.checks.whole_save import Judged
 from ckpttool.containers.seal import PARITY, FileKind, Manifest, SealedFile, seal_name
 from ckpttool.core.arrays.records import read_bytes
@@ -77,7 +77,8 @@ def write_seal(
         for path, file in save.files.items()
         if (blocks := found.digests.get((file, Hashing.for_size(file.size, algorithm)))) is not None
     ]
-    manifest = Manifest(algorithm, dict(workers.team.pooled("digests", mine)))
+    edits = () if component else SealCheck(save).edits
+    manifest = Manifest(algorithm, dict(workers.team.pooled("digests", mine)), edits)
     home, name, text = save.located.home, _seal_name(save, component), manifest.to_bytes()
     target, is_same = home.path_of(name), name in home.files and read_bytes(home.files[name]) == text
     workers.team.exchange("the old seal", None)

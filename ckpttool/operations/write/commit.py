@@ -138,4 +138,4 @@ def _seal(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
         for file in plan.files
         if file.path.startswith(prefix) and (receipt := receipts[file.path])
     }
-    return OutputFile.of(prefix + SEAL, [Manifest(XXH3, files).to_bytes()], commits=True)
+    return OutputFile.of(prefix + SEAL, [Manifest(XXH3, files, plan.edits).to_bytes()], commits=True)

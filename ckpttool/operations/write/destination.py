@@ -53,6 +53,7 @@ class Destination:
         """An interrupted write goes on where it stopped, if its `command`, options and source were the same."""
         source, team, path = self.source, self.workers.team, self.path
         force, dry_run = self.options.get("force", False), self.options.get("dry_run", False)
+        plan = replace(plan, edits=(*source.guard.earlier_edits, *taken.edits))
         if not is_one_file(plan):
             added = (OutputFile.text(posixpath.join(plan.home, name), text) for name, text in self.notes.items())
             plan = replace(plan, files=[*added, *plan.files])
@@ -87,6 +88,7 @@ class Destination:
             kept_files=kept,
             replaces=replaces,
             salvage=source.salvage,
+            edits=taken.edits,
             parity_written=() if dry_run else self._protect(plan),
         )
 

@@ -40,6 +40,7 @@ class Guard:
     ) -> None:
         """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
         self.gatherer = gatherer or workers.gatherer()
+        self.earlier_edits = tuple(seals.edits)
         self._seals, self._source, self._workers, self._whole = seals, source, workers, whole
         self._checks = [c(source, self.gatherer, workers.team) for c in CHECKS if c.stops_writes and c.reads_data]
         self._heeded = [check for check in self._checks if heed_masters or check.line is not Check.MASTERS]

@@ -13,7 +13,7 @@ from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.base import FileFormat, ReadOptions
-from ckpttool.formats.plan import Request
+from ckpttool.formats.plan import Request, StateEdits
 from ckpttool.formats.registry import TARGETS, target_name
 from ckpttool.mapping.name_edits import NameEdits
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config
@@ -65,6 +65,9 @@ class Conversion:
     merges_lora: bool = False
     edits: NameEdits = field(default_factory=NameEdits)
     plain: bool = False
+    tower: str | None = None
+    resize_vocab: int | None = None
+    state_edits: StateEdits = field(default_factory=StateEdits)
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
@@ -73,7 +76,11 @@ class Conversion:
         weights_only = self.weights_only or self.merges_lora or self.plain
         request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
         request = replace(request, merges_lora=self.merges_lora, edits=self.edits, plain=self.plain)
-        return TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
+        request = replace(request, tower=self.tower, resize_vocab=self.resize_vocab, state_edits=self.state_edits)
+        request = TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
+        if (option := self.state_edits.option) and (request.weights_only or request.leaves_out):
+            raise UsageError(f"{option} edits a run that goes on, and no job resumes from an export or weights alone")
+        return request
 
 
 def workers_for(options: WriteOptions, team: Team, paths: Sequence[PathLike]) -> Workers:

@@ -13,7 +13,7 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.engine.workers import Workers
-from ckpttool.formats.plan import Request
+from ckpttool.formats.plan import Request, StateEdits
 from ckpttool.formats.registry import format_of, variant_of
 from ckpttool.mapping.name_edits import NameEdits
 from ckpttool.operations.opening import closing_files
@@ -28,10 +28,13 @@ from ckpttool.storage.urls import plain_path
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import CastWeights
 from ckpttool.transforms.dequantise import Dequantise
+from ckpttool.transforms.edit_state import EditState
 from ckpttool.transforms.fill_frozen import FillFrozen
 from ckpttool.transforms.merge_lora import MergeLora
 from ckpttool.transforms.names import EditNames
 from ckpttool.transforms.plain_moments import PlainMoments
+from ckpttool.transforms.resize_vocabulary import ResizeVocabulary
+from ckpttool.transforms.tower import Tower
 from ckpttool.transforms.weights_only import WeightsOnly
 
 
@@ -57,6 +60,12 @@ def convert(
     exclude: str | Iterable[str] = (),
     rename: str | Iterable[str] = (),
     plain: bool = False,
+    tower: str | None = None,
+    resize_vocab: int | None = None,
+    lr: float | None = None,
+    step: int | None = None,
+    consumed_samples: int | None = None,
+    skip_samples: int | None = None,
     component: str | None = None,
     **options: Unpack[WriteOptions],
 ) -> WriteReport:
@@ -66,7 +75,9 @@ def convert(
     the model that the adapter names. Otherwise it gives the frozen weights that the save left out. `quantise_like`
     names an FP8 or MXFP4 model, in whose scheme the weights are stored. `salvage` writes what is whole in a damaged
     source, and reports the rest as lost. `include` and `exclude` are globs of the source's names, and `rename` has
-    rules "PATTERN=REPLACEMENT". `plain` writes a bare state dict.
+    rules "PATTERN=REPLACEMENT". `plain` writes a bare state dict. `tower` names a section of the model's config, such
+    as "vision", which becomes a model of its own. `resize_vocab` is the new number of tokens. `lr` is the new peak of
+    the schedule; it and the counters after it edit the run before a resume.
     """
     if merge_lora and salvage:
         raise UsageError("--salvage may leave out a part of an adapter; salvage it --to peft first, and merge that")
@@ -74,6 +85,8 @@ def convert(
     merged, frozen = (base, None) if merge_lora else (None, base)
     edits = NameEdits(*((own,) if isinstance(own, str) else tuple(own) for own in (include, exclude, rename)))
     conversion = Conversion(to, dtype, weights_only, merged, scheme, frozen, salvage, merge_lora, edits, plain)
+    state_edits = StateEdits(lr, step, consumed_samples, skip_samples)
+    conversion = replace(conversion, tower=tower, resize_vocab=resize_vocab, state_edits=state_edits)
     return _write(source, plain_path(destination), component, conversion, options)
 
 
@@ -92,16 +105,27 @@ def _write(
             source, request = salvage_source(path, component, request, options, workers)
         else:
             source = open_source(path, component, request, options, workers)
-        source = with_further(source, request, workers)
+        source, request = with_further(source, request, workers), _at_saved_degrees(request, source)
         try:
             return transform_and_write(source, (), out, request, options, workers, (component, conversion))
         except OtherOptimizerError as error:
-            if not _gives_up_optimizer(request):
+            if not _gives_up_optimizer(request) or request.state_edits.option:
                 raise
             why = str(error).partition(";")[0].partition(". ")[0]
     to = conversion or Conversion(variant_of(source.save.main.checkpoint), None, False)
     report = _write(path, out, component, replace(to, weights_only=True), options)
     return replace(report, assumptions=(f"only the weights are written: {why}", *report.assumptions))
+
+
+def _at_saved_degrees(request: Request, source: Source) -> Request:
+    """An edit within one format keeps the job's topology, also where it goes by way of the neutral form."""
+    saved = source.whole.topology
+    if source.is_reshard or not request.edits_run or request.to != variant_of(source.whole):
+        return request
+    stage = saved.zero_stage if request.zero_stage is None else request.zero_stage
+    tp, pp = request.tp or saved.tp, request.pp or saved.pp
+    dp = request.dp or saved.dp or (saved.ranks and max(saved.ranks // (tp or 1) // (pp or 1), 1))
+    return replace(request, tp=tp, pp=pp, dp=dp, ep=request.ep or saved.ep, zero_stage=stage)
 
 
 def _gives_up_optimizer(request: Request) -> bool:
@@ -144,6 +168,8 @@ def transform_and_write(
 def _transforms(source: Source, request: Request) -> Iterator[Transform]:
     """Yields the transforms that a request asks for, in the order in which they apply."""
     stored = source.guard.checkpoint
+    if request.state_edits.option:
+        yield EditState.of(request.state_edits, stored, source.origin(stored).counts)
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
     if _gives_up_optimizer(request) and not request.leaves_out and any(state.is_decoded for state in stored.opaque):
@@ -157,6 +183,11 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
         yield MergeLora(base.checkpoint, base.save.located.path, source.save.main.head.located.place, request)
     elif (request.dtype or request.quantise_like) and not source.is_reshard and format_of(stored).is_quantised(stored):
         yield Dequantise(request.config)
+    if request.resize_vocab is not None:
+        yield (resize := ResizeVocabulary(request.resize_vocab, request))
+        request = resize.answered(request)
+    if request.tower is not None:
+        yield Tower(request.tower, request)
     if request.edits:
         yield EditNames(request)
     if request.dtype:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool.core.findings import Finding
-from ckpttool.core.state import Part, Topology
+from ckpttool.core.state import Edit, Part, Topology
 from ckpttool.formats.plan import Outcome
 from ckpttool.operations.results import Identity, Result
 
@@ -66,3 +66,4 @@ class WriteReport(Result):
     parity_written: tuple[str, ...] = ()
     averaged: tuple[AveragedSave, ...] = ()
     salvage: Salvage | None = None
+    edits: tuple[Edit, ...] = ()

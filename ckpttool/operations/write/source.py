@@ -97,7 +97,10 @@ def open_source(
             f"{located.path} is a {head.located.format.title} export and has no topology; use convert --to"
         )
     target = named or head.located.format
-    is_own = target is head.located.format and not (request.merges_lora or request.frozen_from or request.edits)
+    is_own = target is head.located.format and not (request.merges_lora or request.frozen_from or request.takes_a_part)
+    if is_own and request.edits_run:  # the other components would be copied, without the edits
+        is_own = len(save.main.components) == 1 and target.reshards_edits(save.main.checkpoint, request)
+        is_own = is_own and not save.further_models
     is_reshard = named is None or (is_own and target.keeps_layout(save.main.checkpoint, request))
     takes_all = is_reshard and not request.weights_only
     whole = save.as_one(save.models[1:]) if takes_all else _models_for(target, save, request)

@@ -32,6 +32,7 @@ from ckpttool.formats.state_dict.remainder import (
     scheduler_depth,
 )
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.revision import STEP_NAMES
 from ckpttool.training.settings import Settings
 
 _MEMBERS = ("params", "param_names")

@@ -13,8 +13,9 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.formats.state_dict.optimizer import find_optimizers
-from ckpttool.formats.state_dict.remainder import STEP_NAMES, is_scheduler, scheduler_depth
+from ckpttool.formats.state_dict.remainder import is_scheduler, scheduler_depth
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.revision import STEP_NAMES
 
 
 @dataclass(frozen=True)

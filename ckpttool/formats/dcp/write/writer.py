@@ -38,6 +38,7 @@ from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, owning_rank, part_of
 from ckpttool.mapping.catalog import builtin
 from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.revision import UNCHANGED, Revision
 from ckpttool.training.settings import Settings
 
 _STATE_FIELDS = ("step", *ADAM.roles)
@@ -57,7 +58,7 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
 def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[Settings]) -> Plan:
     request, weights = draft.request, source.role(Role.MODEL)
     sharding = shard_weights(weights, mesh, request, request.config or source.state.model_config)
-    home = f"{place.folder.name}/" if place.run else ""
+    home = f"{request.revision.folder(place.folder.name)}/" if place.run else ""
     titan = source.dialect == "torchtitan"
     draft.launch = launch_settings(mesh, titan) | _batch(source, mesh, titan)
     draft.launch |= _titan(source).experts_of(weights, mesh, request.ep) if titan else {}
@@ -78,7 +79,7 @@ def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[
     files = list(_companion_files(native.companions, mesh, home, draft))
     _note_losses(source, lost, draft)
     keys = _in_state_dict_order([key for key in native.keys if key not in lost], sharding.placements)
-    contents: Mapping[StoredKey, StoredKey | Value] = {key: key for key in keys}
+    contents: Mapping[StoredKey, StoredKey | Value] = {key: _revised(key, request.revision) for key in keys}
     if request.like:
         found = rekeyed(source, keys, request.like, draft)
         position = {key: index for index, key in enumerate(keys)}
@@ -94,6 +95,14 @@ def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[
     if titan and lost:
         draft.launch[_titan(source).excluded] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
     return draft.plan(files, mesh.topology, home.rstrip("/"))
+
+
+def _revised(key: StoredKey, revision: Revision) -> StoredKey | Value:
+    if revision is UNCHANGED or key.tensor or part_of(key.path):
+        return key
+    name, saved = str(key.path[-2] if isinstance(key.path[-1], int) else key.path[-1]), key.content
+    value = revision({name: saved})[name]
+    return key if value is saved else Value(value)
 
 
 def _translated(source: Checkpoint, request: Request, assumed: Sequence[str]) -> Plan:

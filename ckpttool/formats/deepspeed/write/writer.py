@@ -50,8 +50,9 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     if job.layout.tp == 1 or not is_cut_anew or draft.given.num_key_value_heads:
         draft.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
     suffix = names.UNIVERSAL_SUFFIX if saved.layout.universal else ""
-    tag = place.folder.name.removesuffix(suffix) if place.run else None
-    return plan_job(job, model.tensors, draft, tag, saved.global_batch, saved.settings.train_micro_batch_size_per_gpu)
+    tag = request.revision.folder(place.folder.name.removesuffix(suffix)) if place.run else None
+    total = request.revision.batch or saved.global_batch
+    return plan_job(job, model.tensors, draft, tag, total, saved.settings.train_micro_batch_size_per_gpu)
 
 
 def _as_like(job: Job, like: Job) -> Job:

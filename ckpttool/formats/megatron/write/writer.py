@@ -70,7 +70,7 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     source = in_job_precision(source, request.dtype, needs_masters=not is_for_fsdp(source.native, draft))
     copied = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items() if name in source.native.copied}
     job = job_to_write(source, draft.launch)
-    name = place.folder.name if place.run else ""
+    name = request.revision.folder(place.folder.name) if place.run else ""
     if name and not (place.wrapped or name == RELEASE or STEP_FOLDER.fullmatch(name)):
         name = step_folder_name(str(job.step or RELEASE))
     files, target = job_files(job, by_role(source.tensors.values()), draft, name, copied)
