@@ -22,6 +22,8 @@ from ckpttool.storage.files import Folder, entry_at
 from ckpttool.storage.urls import is_url
 
 T = TypeVar("T")
+_Found = tuple[str | None, int | None]
+_NONE: _Found = None, None
 
 
 @dataclass
@@ -50,18 +52,22 @@ class CheckpointGuard:
         self._in_turn = ThreadPoolExecutor(1, "ckpttool-guard")
         self._checks: list[Future[BackgroundResult]] = []
         self._pruned: set[str] = set()
+        self._found: _Found | None = None
 
     def resume_path(self) -> str | None:
         """Returns the newest good save, or None for a first start. A run whose saves are all bad raises.
 
         The framework's pointer file is set to it, since some load nothing else.
         """
-        if isinstance(found := _from_first_rank(self._latest() if _rank() == 0 else None), Exception):
-            raise found
-        return found
+        return self._resume_from()[0]
+
+    def resume_step(self) -> int | None:
+        """Returns the step of that save, for a framework that is told a step, as torchtitan is."""
+        return self._resume_from()[1]
 
     def saved(self, path: PathLike, wait: Duration = 0) -> None:
         """Starts the check, and returns at once. `wait` gives an asynchronous save time to finish."""
+        self._found = None
         if group := _group():
             group.barrier()
         if _rank() == 0:
@@ -78,10 +84,17 @@ class CheckpointGuard:
         """Returns the verdicts on all saves so far. Only rank 0 has any."""
         return [check.result() for check in self._checks]
 
-    def _latest(self) -> str | Exception | None:
+    def _resume_from(self) -> _Found:
+        if self._found is None:
+            if isinstance(found := _from_first_rank(self._latest() if _rank() == 0 else _NONE), Exception):
+                raise found
+            self._found = found
+        return self._found
+
+    def _latest(self) -> _Found | Exception:
         try:
             if not isinstance(folder := entry_at(self._run), Folder) or not (folder.files or folder.folders):
-                return None
+                return _NONE
             has_pointer, mends = any(name in folder.files for name in POINTER_FILES), bool(self.parity)
             report = latest(
                 self._run, resumable=self.resumable, healthy=self.diagnose, repair=mends, set_pointer=has_pointer
@@ -94,7 +107,7 @@ class CheckpointGuard:
             return DamagedError(
                 Finding(Code.SAVE_INCOMPLETE, "has saves, and none is good; move them away to start anew", self._run)
             )
-        return report.path
+        return report.path, report.step
 
     def _look_after(self, path: str, wait: float) -> BackgroundResult:
         if path in self._pruned and not entry_at(path):  # checks lag behind the saves, and prune has verified it

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +105,7 @@ class Nanotron:
         return [state[role] for state in states for role in recipe.MOMENTS]
 
 
-def launch(job: recipe.Job) -> bool:
+def launch(job: recipe.Job, work: Callable[[], bool] | None = None) -> bool:
     assert harness.SEQ == recipe.SEQUENCE
     out, topology = Path(job.out), harness.Topology(*map(job.degree, ("tp", "pp", "dp")))
     path = out / harness.write_config(out, settings_of(job), topology, job.resume and Path(job.resume))
@@ -120,7 +120,7 @@ def launch(job: recipe.Job) -> bool:
         "lr_decay_steps": recipe.TOTAL_STEPS - recipe.WARMUP_STEPS,
     }
     path.write_text(yaml.safe_dump(config))
-    return harness.launch(topology, job.out, lambda: recipe.run(job, Nanotron)) == 0
+    return harness.launch(topology, job.out, work or (lambda: recipe.run(job, Nanotron))) == 0
 
 
 if __name__ == "__main__":

@@ -24,7 +24,6 @@ from ckpttool.formats.draft import Draft
 from ckpttool.formats.state_dict.flatten import joined
 from ckpttool.formats.state_dict.optimizer import Optimizer, find_optimizers, split_path
 from ckpttool.formats.state_dict.remainder import (
-    STEP_NAMES,
     is_dataloader,
     is_scheduler,
     owning_rank,
