@@ -41,9 +41,9 @@ def steps_in(names):
 @pytest.mark.parametrize("name", GUARDED)
 def test_a_job_that_was_killed_inside_a_save_has_the_uninterrupted_losses(name, folder_of):
     whole, killed, restarted = (result(folder_of(name), job) for job in ("whole", "killed", "restarted"))
-    assert steps_in(killed["left"]) == {2, 4, 6}
-    assert restarted["losses"] == whole["losses"][4:8]
-    assert steps_in(restarted["left"]) == {6, 8}
+    assert steps_in(killed["left"]) == {2, 4}
+    assert restarted["losses"] == whole["losses"][2:6]
+    assert steps_in(restarted["left"]) == {4, 6}
 
 
 @pytest.mark.parametrize("name", LAUNCHERS)
@@ -52,9 +52,9 @@ def test_a_job_resumes_at_the_edited_step_rate_and_position(name, folder_of):
     counters = edited["counters"]
     assert (counters["step"], counters["adam_steps"], counters["scheduler_step"]) == (11, [11], 11)
     assert counters.get("consumed_samples") == (None if name in ("dcp", "torchtitan") else 5 * 12 + 36)
-    # The uninterrupted run's rates start after step 8. Only Megatron works out the first one anew as it loads.
-    first = int(name != "megatron")
-    for rates, (rate, *_) in zip(edited["rates"][first:], whole["rates"][3 + first :], strict=True):
+    # Megatron works the first rate out as it loads. The others take the one that was saved.
+    first = whole["rates"][11 if name == "megatron" else 5]
+    for rates, (rate, *_) in zip(edited["rates"], [first, *whole["rates"][12:]], strict=True):
         assert rates == pytest.approx([SHARE_OF_RATE * rate] * len(rates), rel=1e-9)
     assert all(loss < 6 for loss in edited["losses"])
 

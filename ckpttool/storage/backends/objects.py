@@ -125,6 +125,10 @@ def _store(scheme: str, top: str, circumstances: object) -> Store:
             from ckpttool.storage.backends.s3 import S3Store
 
             return S3Store.connected()
+        if scheme == "hf":
+            from ckpttool.storage.backends.hub import HubStore
+
+            return HubStore()
         from fsspec.core import url_to_fs
 
         if scheme in _CLOUDS:
@@ -132,7 +136,7 @@ def _store(scheme: str, top: str, circumstances: object) -> Store:
         return Store(url_to_fs(f"{scheme}://{top}")[0])
     except ImportError as error:
         remedy = "it needs s3fs; install ckpttool's `s3` extra, or `pip install s3fs`" if "s3" in scheme else error
-        if extra := _CLOUDS.get(scheme):
+        if extra := {**_CLOUDS, "hf": "hf"}.get(scheme):
             remedy = f"{error}; install ckpttool's `{extra}` extra"
         raise UsageError(f"cannot use {scheme}://: {remedy}") from error
     except Exception as error:

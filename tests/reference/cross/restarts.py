@@ -20,7 +20,7 @@ import recipe
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-STEPS, EVERY, KILLED_AT, KEEP = 8, 2, 6, 2
+STEPS, EVERY, KILLED_AT, KEEP = 6, 2, 4, 2
 EDITS = {"lr": 0.004, "step": 11, "resize_vocab": 80}
 SKIPPED_SAMPLES = 36
 
@@ -132,7 +132,7 @@ class Torchtitan(Framework):
 
         class Side(titan.Job):
             def train(self, steps):
-                self.rates, losses = [], []
+                losses = []
                 for _ in range(steps):
                     self.rates.append([group["lr"] for group in self.optimizers.optimizers[0].param_groups])
                     losses += super().train(1)
@@ -150,6 +150,7 @@ class Torchtitan(Framework):
         titan.TOTAL_STEPS = recipe.TOTAL_STEPS
         args = argparse.Namespace(dp=2, tp=1, pp=1, seed=int(bool(resume)), own_checkpointer=False)
         side = Side(recipe.MODEL, args, str(folder / self.saves if guard or not resume else resume))
+        side.rates = []
         if resume:
             assert side.manager.load(guard.resume_step() if guard else -1)
         return side
@@ -167,6 +168,8 @@ def note(path: Path, result: object) -> bool:
 
 def die_while_writing() -> None:
     """The kernel kills the process as soon as a file of it passes this size."""
+    for descriptor in 1, 2:  # the launcher may keep them in a file
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
@@ -205,9 +208,8 @@ def uninterrupted(framework: Framework, out: Path) -> None:
         tensors = side.tensors()
         if dist.get_rank() == 0:
             save_file(tensors, out / "whole.safetensors")
-        losses += side.train(STEPS - recipe.STEPS)
-        losses += side.train(recipe.TOTAL_STEPS - 1 - STEPS)
-        return note(out / "whole.json", {"losses": losses, "rates": side.rates[-(recipe.TOTAL_STEPS - 1 - STEPS) :]})
+        losses += side.train(EDITS["step"] + recipe.NEXT_STEPS - recipe.STEPS)
+        return note(out / "whole.json", {"losses": losses, "rates": side.rates})
 
     (folder := out / "whole").mkdir()
     assert framework.launch(work, folder)
