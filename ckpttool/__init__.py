@@ -128,7 +128,8 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for an obje
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        api, module = (importlib.import_module(f"{__name__}.{own}") for own in ("api", _MODULES[name]))
+        return globals().setdefault(name, api.public(getattr(module, name)))
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from click.testing import CliRunner
 
-from ckpttool.cli import cli
+from ckpttool.cli import cli, keywords
 from ckpttool.storage.files import File
 from tests.corpus import ROOT
 from tests.manual import make_examples
@@ -46,6 +46,13 @@ def pytest_collection_modifyitems(items):
 def pytest_xdist_auto_num_workers():
     """Returns one more than the cores, since many tests wait for a disk, a server or a rank."""
     return (os.cpu_count() or 1) + 1
+
+
+@pytest.fixture(autouse=True)
+def flags_in_errors(request, monkeypatch):
+    """A test quotes a message as its source has it, through whichever door. `test_python.py` tests the rewording."""
+    if request.path.name != "test_python.py":
+        monkeypatch.setattr(keywords, "in_keywords", lambda message: message)
 
 
 @pytest.fixture

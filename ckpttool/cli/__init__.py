@@ -13,23 +13,31 @@ import click
 
 from ckpttool import __version__
 
-_SUMMARIES = {
-    "inspect": "Say what a checkpoint holds.",
-    "verify": "Check that a checkpoint is whole and can be resumed from.",
-    "repair": "Mend a damaged checkpoint, byte for byte.",
-    "diff": "Say what differs between two checkpoints.",
-    "reshard": "Write a checkpoint for another number of GPUs.",
-    "convert": "Write a checkpoint in another format.",
-    "average": "Write the mean of several checkpoints' weights.",
-    "latest": "Print the path of a run's newest good checkpoint.",
-    "prepare": "Print the path that a restarted job must load.",
-    "watch": "Verify each save of a running job, until a signal stops it.",
-    "diagnose": "Find the step, the tensor and the rank where a run went wrong.",
-    "prune": "Delete old checkpoints, keeping enough that verify.",
-    "interval": "Work out what failures and saves cost, and how often to save.",
+_GROUPS = {
+    "Look at a checkpoint": {
+        "inspect": ("Say what a checkpoint holds.", "run --tensors"),
+        "verify": ("Check that a checkpoint is whole and can be resumed from.", "run --resumable --seal"),
+        "diff": ("Say what differs between two checkpoints.", "run megatron"),
+    },
+    "Write it anew": {
+        "reshard": ("Write a checkpoint for another number of GPUs.", "run next --tp 4 --dp 16"),
+        "convert": ("Write a checkpoint in another format.", "run model --to hf"),
+        "average": ("Write the mean of several checkpoints' weights.", "finetune merged --last 3 --to hf"),
+    },
+    "Look after a run": {
+        "watch": ("Verify each save of a running job, until a signal stops it.", "run --seal"),
+        "prune": ("Delete old checkpoints, keeping enough that verify.", "run --keep 3 --yes"),
+        "interval": ("Work out what failures and saves cost, and how often to save.", "--mtbf 3h --pause 2m"),
+    },
+    "Recover": {
+        "latest": ("Print the path of a run's newest good checkpoint.", "run --set-pointer"),
+        "prepare": ("Print the path that a restarted job must load.", "run work --dp 4"),
+        "diagnose": ("Find the step, the tensor and the rank where a run went wrong.", "finetune"),
+        "repair": ("Mend a damaged checkpoint, byte for byte.", "run --yes"),
+    },
 }
-"""The first line of each command's help. They stand here so that `--help` imports no command, nor NumPy."""
-COMMANDS = tuple(_SUMMARIES)
+"""The first line of each command's help, and an example. They stand here so that `--help` imports no command."""
+COMMANDS = tuple(name for commands in _GROUPS.values() for name in commands)
 
 
 def load_command(name: str) -> click.Command:
@@ -46,8 +54,10 @@ class _Commands(click.Group):
         return load_command(cmd_name) if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_SUMMARIES.items()))
+        for title, commands in _GROUPS.items():
+            with formatter.section(title):
+                for name, (summary, example) in commands.items():
+                    formatter.write(f"  {name:<10}{summary}\n  {'':<10}  ckpttool {name} {example}\n")
 
     def invoke(self, ctx: click.Context) -> Any:
         from ckpttool.cli.failures import reporting_failures
@@ -59,10 +69,6 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def cli() -> None:
     """Verify, reshard and convert distributed training checkpoints.
-
-    \b
-    Example:
-      ckpttool verify run
 
     `ckpttool COMMAND --help` has each command's options.
 

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -22,9 +23,12 @@ from ckpttool.operations.results import Identity, Result
 
 if TYPE_CHECKING:
     from ckpttool.operations.inspect.pickled_names import PickledName
+    from ckpttool.operations.runs.latest import LatestReport
+    from ckpttool.operations.runs.prepare import PrepareReport
     from ckpttool.operations.verify.component_reports import ComponentInfo
 
 R = TypeVar("R", bound=Result)
+_COLLECTED = ContextVar[list[str] | None]("collected", default=None)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
@@ -37,13 +41,26 @@ def say(line: str = "", err: bool = False) -> None:
     """Prints a line. Names come from the checkpoint, and must not be able to drive the terminal."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
     text = visible(line.rstrip(" "))
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
+    if (lines := _COLLECTED.get()) is not None:
+        lines.append(text)
+    else:
+        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
-def say_path(path: str | None) -> None:
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """Keeps the lines that the block says, and prints none."""
+    token = _COLLECTED.set(lines := list[str]())
+    try:
+        yield lines
+    finally:
+        _COLLECTED.reset(token)
+
+
+def show_path(report: LatestReport | PrepareReport) -> None:
     """Prints a command's answer. A script gets the name as it is, and a terminal gets it made safe."""
-    if path is not None:
-        say(path) if sys.stdout.isatty() else click.echo(os.fsencode(path))
+    if (path := report.path) is not None:
+        say(path) if sys.stdout.isatty() or _COLLECTED.get() is not None else click.echo(os.fsencode(path))
 
 
 def print_json(value: Any, one_line: bool = False) -> None:

@@ -25,11 +25,11 @@ def save_row(save: SaveReport) -> list[str]:
     return [name, step_text(save.step), size_text(save.bytes), state, "; ".join(filter(None, notes))]
 
 
-def show_run(report: RunReport, quick: bool) -> None:
+def show_run(report: RunReport) -> None:
     say_table(map(save_row, report.saves), indent="")
     for finding in report.findings:
         say(finding_text(finding, report.run))
     if report.others:
         say(f"Not saves of this run: {some_of(report.others, 8)}")
     good = sum(save.ok for save in report.saves)
-    say(f"{good} of {counted(len(report.saves), 'save')} good{'; no tensor data was read' * quick}.")
+    say(f"{good} of {counted(len(report.saves), 'save')} good{'; no tensor data was read' * report.quick}.")

@@ -18,6 +18,11 @@ class CkpttoolError(Exception):
     """The command could not run. That says nothing about the checkpoint's health."""
 
     exit_code = 2
+    reworded: str | None = None
+    """The message for a caller in Python, once the error has left a public function."""
+
+    def __str__(self) -> str:
+        return self.reworded or super().__str__()
 
 
 class NotACheckpointError(CkpttoolError):
@@ -53,7 +58,7 @@ class DamagedError(CkpttoolError):
         lines = [str(finding) for finding in self.findings[:_FINDINGS_SHOWN]]
         if len(self.findings) > _FINDINGS_SHOWN:
             lines.append(f"and {len(self.findings) - _FINDINGS_SHOWN} more")
-        return "\n".join(lines)
+        return self.reworded or "\n".join(lines)
 
 
 def damaged(code: Code, message: str, file: str | None = None, *tensors: str) -> DamagedError:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from ckpttool.core.findings import Finding
 from ckpttool.core.state import Topology
@@ -18,6 +18,12 @@ PathLike = str | os.PathLike[str]
 
 
 class Result:
+    printer: ClassVar[Callable[[Any], str]] = repr
+    """The public API puts the commands' own wording here, which lies in a layer above."""
+
+    def __str__(self) -> str:
+        return Result.printer(self)
+
     def to_json(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
         return {name: as_json(getattr(self, name)) for name in (*self._derived, *(f.name for f in fields(self)))}  # type: ignore[arg-type]

@@ -109,6 +109,22 @@ def test_the_example_in_each_help_runs(name, examples, run):
             assert (done := run(*arguments)).exit_code == 0, done.output
 
 
+def test_the_overview_has_an_example_of_each_command_that_runs(examples, run):
+    shown = calls("\n".join(re.findall(r"^ +ckpttool .*", run("--help").stdout, re.MULTILINE)))
+    assert [name for name, *_ in shown] == list(COMMANDS)
+    for arguments in shown:
+        manual.parse(arguments)
+        assert arguments[0] == "watch" or (done := run(*arguments)).exit_code == 0, done.output
+
+
+@pytest.mark.parametrize("line", [line for lines in surface.WRITERS.values() for line in lines])
+def test_the_help_lists_the_keys_that_a_writer_takes(line, examples, run):
+    name, source, *target = line.split()
+    listed = run(name, "--help").stdout.partition("Keys of --set")[2]
+    keys = re.search(rf"^  {target[1] if target else ckpttool.inspect(source).format} +(.+(\n   .+)*)", listed, re.M)
+    assert set(keys[1].replace(",", "").split()) - {"trainer"} == set(surface.set_keys(line))
+
+
 def test_the_overview_cuts_no_line_short(run):
     assert not re.search(r"\w\.\.\.$", run("--help").stdout, re.MULTILINE)
 

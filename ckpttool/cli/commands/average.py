@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ckpttool.cli.commands.convert import run_write, to_option, write_options
+from ckpttool.cli.sections import WritingCommand
 from ckpttool.operations.write.average import average
 
 
@@ -14,7 +15,7 @@ def numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
-@click.command("average")
+@click.command("average", cls=WritingCommand)
 @click.argument("src", nargs=-1, required=True)
 @click.argument("dst")
 @to_option

@@ -12,8 +12,8 @@ from ckpttool.cli import options as o
 from ckpttool.cli.output import (
     counted,
     finding_text,
+    finish,
     headline,
-    print_json,
     progress_bar,
     say,
     say_each,
@@ -21,6 +21,7 @@ from ckpttool.cli.output import (
     size_text,
     step_text,
 )
+from ckpttool.cli.sections import WritingCommand
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Role
@@ -41,7 +42,12 @@ write_options = o.together(
     click.option("--pp-layout", type=o.layer_counts, metavar="LAYERS,...", help="Layers on each pipeline stage."),
     click.option("--zero-stage", type=int, metavar="N", help="ZeRO stage."),
     click.option(
-        "--set", "settings", type=o.setting, multiple=True, metavar="KEY=VALUE", help="A writer's own option."
+        "--set",
+        "settings",
+        type=o.setting,
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A writer's own option; see below.",
     ),
     click.option("--like", metavar="PATH", help="A checkpoint of the target job, for its order, groups and arguments."),
     o.component_option,
@@ -62,7 +68,7 @@ _paths = o.together(click.argument("src"), click.argument("dst"))
 to_option = click.option("--to", required=True, metavar="FORMAT", help=f"One of: {', '.join(WRITTEN)}.")
 
 
-@click.command("reshard")
+@click.command("reshard", cls=WritingCommand)
 @_paths
 @write_options
 def reshard_command(**options: Any) -> None:
@@ -77,7 +83,7 @@ def reshard_command(**options: Any) -> None:
     run_write(reshard, **options)
 
 
-@click.command("convert")
+@click.command("convert", cls=WritingCommand)
 @to_option
 @_paths
 @click.option("--dtype", metavar="TYPE", help="Type of the weights. A wider one is taken from the masters.")
@@ -106,6 +112,7 @@ def convert_command(**options: Any) -> None:
     Example:
       ckpttool convert run fsdp-run --to dcp --dp 64
       ckpttool convert run weights.safetensors --to safetensors --weights-only --dtype fp32
+      ckpttool convert run calmer --to megatron --lr 0.003 --skip-samples 240
     """
     run_write(convert, **options)
 
@@ -113,9 +120,10 @@ def convert_command(**options: Any) -> None:
 def run_write(operation: Callable[..., WriteReport], src: object, dst: str, as_json: bool, **options: Any) -> None:
     with progress_bar() as progress:
         report = operation(src, dst, progress=progress, **options | {"settings": dict(options["settings"])})
-    if as_json:
-        print_json(report.to_json())
-        return
+    finish(report, as_json, show)
+
+
+def show(report: WriteReport) -> None:
     say(f"From {headline(report.source)}")
     say_table((own.path, step_text(own.step), f"weight {own.weight:.4g}") for own in report.averaged)
     target = [report.format, str(report.topology), counted(len(report.files), "file"), size_text(report.bytes)]

@@ -35,10 +35,10 @@ def diagnose_command(run: tuple[str, ...], html: str | None, as_json: bool, **op
         report = diagnose(run, progress=progress, **options)
     if html is not None:
         write_page(html, diagnosis_page(report))
-    finish(report, as_json, _show, report.exit_code)
+    finish(report, as_json, show, report.exit_code)
 
 
-def _show(report: DiagnoseReport) -> None:
+def show(report: DiagnoseReport) -> None:
     say_table(save_rows(report), indent="")
     for finding in report.findings:
         heading, *details = finding_rows(finding)

@@ -36,10 +36,10 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """
     with progress_bar() as progress:
         report = diff(a, b, progress=progress, **options)
-    finish(report, as_json, _show, 0 if report.equal else 1)
+    finish(report, as_json, show, 0 if report.equal else 1)
 
 
-def _show(report: DiffReport) -> None:
+def show(report: DiffReport) -> None:
     kinds = Counter(change.change for change in report.tensors)
     summary = [f"{counted(report.compared, 'tensor')} compared"]
     summary += [f"{count} {_WORDS.get(kind, 'with other values')}" for kind, count in kinds.items()]

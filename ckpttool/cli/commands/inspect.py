@@ -56,7 +56,7 @@ def inspect_command(path: str, tensors: str | None, html: str | None, as_json: b
             report = inspect_into_page(
                 html, Survey(path, tensors, stats, fingerprint, options | {"progress": progress})
             )
-    finish(report, as_json, _show, int(any(finding.failed for finding in report.findings)))
+    finish(report, as_json, show, int(any(finding.failed for finding in report.findings)))
 
 
 def _show_one(own: Shown) -> None:
@@ -68,7 +68,7 @@ def _show_one(own: Shown) -> None:
     say_table([f"{value: .6g}" for value in row] for row in rows)
 
 
-def _show(report: InspectReport) -> None:
+def show(report: InspectReport) -> None:
     if report.shown:
         _show_one(report.shown)
         return

@@ -8,8 +8,8 @@ import click
 
 from ckpttool.cli import options as o
 from ckpttool.cli.intervals import interval_rows
-from ckpttool.cli.output import print_json, say_each, say_table
-from ckpttool.operations.runs.interval import interval
+from ckpttool.cli.output import finish, say_each, say_table
+from ckpttool.operations.runs.interval import IntervalReport, interval
 
 
 @click.command("interval")
@@ -41,9 +41,10 @@ def interval_command(html: str | None, as_json: bool, **options: Any) -> None:
         from ckpttool.cli.html.page import write_page
 
         write_page(html, interval_page(report))
-    if as_json:
-        print_json(report.to_json())
-        return
+    finish(report, as_json, show)
+
+
+def show(report: IntervalReport) -> None:
     say_table(interval_rows(report), indent="")
     say_each("Assumed", report.assumptions)
     say_each("Warning", report.warnings)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.output import finish, progress_bar, say, say_path
+from ckpttool.cli.output import finish, progress_bar, say, show_path
 from ckpttool.cli.saves import passed_over_text
 from ckpttool.operations.runs.latest import latest
 
@@ -45,4 +45,4 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
         lines += [f"ckpttool: {report.run} holds no checkpoint that verifies"]
     for line in lines:
         say(line, err=True)
-    finish(report, as_json, lambda found: say_path(found.path), report.exit_code)
+    finish(report, as_json, show_path, report.exit_code)

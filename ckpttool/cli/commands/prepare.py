@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from ckpttool.cli.commands.convert import reshard_command
-from ckpttool.cli.output import finish, progress_bar, say, say_path
+from ckpttool.cli.output import finish, progress_bar, say, show_path
 from ckpttool.cli.saves import passed_over_text
+from ckpttool.cli.sections import WritingCommand
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.runs.prepare import PrepareReport, prepare
 
@@ -16,7 +17,7 @@ _OWN_HELP = {"force": "Reshard again, although an earlier result is there."}
 _DONE = {"unchanged": "The job loads {} as it is", "resharded": "Resharded {}", "reused": "Reused the reshard of {}"}
 
 
-@click.command("prepare")
+@click.command("prepare", cls=WritingCommand)
 @click.argument("run")
 @click.argument("workdir")
 def prepare_command(run: str, workdir: str, as_json: bool, **options: Any) -> None:
@@ -34,7 +35,7 @@ def prepare_command(run: str, workdir: str, as_json: bool, **options: Any) -> No
         report = prepare(run, workdir, progress=progress, **options)
     for line in _account(report) if CURRENT.get().leads else ():
         say(line, err=True)
-    finish(report, as_json, lambda found: say_path(found.path), 0 if report.ok else 1)
+    finish(report, as_json, show_path, 0 if report.ok else 1)
 
 
 def _account(report: PrepareReport) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from ckpttool.cli import options as o
-from ckpttool.cli.output import counted, print_json, progress_bar, say, say_table, size_text, step_text
+from ckpttool.cli.output import counted, finish, progress_bar, say, say_table, size_text, step_text
 from ckpttool.core.findings import some_of
-from ckpttool.operations.runs.prune import Action, Decision, prune
+from ckpttool.operations.runs.prune import Action, Decision, PruneReport, prune
 from ckpttool.operations.runs.save_state import SaveState
 
 _DONE = {Action.REMOVE: "removed", Action.SLIM: "slimmed"}
@@ -34,14 +34,16 @@ def prune_command(run: str, as_json: bool, **options: Any) -> None:
     """
     with progress_bar() as progress:
         report = prune(run, progress=progress, **options)
-    if as_json:
-        print_json(report.to_json())
-        return
+    finish(report, as_json, show)
+
+
+def show(report: PruneReport) -> None:
     say_table((_row(save, report.deleted) for save in report.saves), indent="")
     if report.others:
         say(f"Not saves of this run, and left: {some_of(report.others, 8)}")
     count = sum(save.action in (Action.REMOVE, Action.SLIM) for save in report.saves)
-    of_what = f"{report.component} from " if report.component else "the optimizer from " * options["slim"]
+    slims = any(save.action is Action.SLIM for save in report.saves)
+    of_what = f"{report.component} from " if report.component else "the optimizer from " * slims
     amount = f"{of_what}{counted(count, 'save')}, {size_text(report.bytes_freed)}"
     done = f"Removed {amount}." if report.deleted else f"Would remove {amount}; --yes does it."
     say(done if count else "Nothing to remove.")

@@ -30,10 +30,10 @@ def repair_command(path: str, as_json: bool, **options: Any) -> None:
     """
     with progress_bar() as progress:
         report = repair(path, progress=progress, **options)
-    finish(report, as_json, _show, 0 if report.ok else 1)
+    finish(report, as_json, show, 0 if report.ok else 1)
 
 
-def _show(report: RepairReport) -> None:
+def show(report: RepairReport) -> None:
     home = os.path.join(report.path, "")
     say_each("Damaged", (finding_text(finding, report.path) for finding in report.damage[:_FINDINGS_SHOWN]))
     say_table(

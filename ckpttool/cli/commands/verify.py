@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -27,6 +27,9 @@ from ckpttool.core.findings import Check, Status, some_of
 from ckpttool.engine.checksums.digests import ALGORITHMS, XXH3
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.operations.verify.save import VerifyReport, verify
+
+if TYPE_CHECKING:
+    from ckpttool.operations.runs.save_state import SaveReport
 
 _FINDINGS_SHOWN = 12
 
@@ -68,7 +71,6 @@ def _is_repairable(path: str, options: dict[str, Any]) -> bool | None:
 def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, options: dict[str, Any]) -> int:
     # Imported here, since start-up is a third of a plain `verify`.
     from ckpttool.cli.saves import show_run
-    from ckpttool.operations.runs.save_state import SaveState
     from ckpttool.operations.verify.run import RunReport, verify_all, verify_when_done
 
     with progress_bar() as progress:
@@ -80,17 +82,23 @@ def _verify_saves(path: str, every: bool, wait: str | None, as_json: bool, optio
     if as_json:
         print_json(report.to_json())
     elif isinstance(report, RunReport):
-        show_run(report, options["quick"])
+        show_run(report)
     else:
-        if report.may_be_unfinished and report.state is SaveState.DAMAGED:
-            say("The save is not whole, and nothing is writing to it.")
-        if report.verified is not None:
-            show_report(report.verified)
-        elif report.state is SaveState.WRITING:
-            say(f"{report.path} is still being written; give it a longer --wait.")
-        else:
-            say(f"{report.path}: {report.state.value}: {report.reason}")
+        show_save(report)
     return report.exit_code
+
+
+def show_save(report: SaveReport) -> None:
+    from ckpttool.operations.runs.save_state import SaveState
+
+    if report.may_be_unfinished and report.state is SaveState.DAMAGED:
+        say("The save is not whole, and nothing is writing to it.")
+    if report.verified is not None:
+        show_report(report.verified)
+    elif report.state is SaveState.WRITING:
+        say(f"{report.path} is still being written; give it a longer --wait.")
+    else:
+        say(f"{report.path}: {report.state.value}: {report.reason}")
 
 
 def show_report(report: VerifyReport) -> None:

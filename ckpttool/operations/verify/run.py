@@ -46,6 +46,7 @@ class RunReport(Result):
     """About the pointer files."""
     others: tuple[str, ...]
     """Names of the folders that are no saves of this run."""
+    quick: bool = False
 
     _derived = ("ok",)
 
@@ -85,7 +86,8 @@ def verify_all(
                 report = replace(report, findings=(*report.findings, dropped))
             before = save, keys
         reports.append(report)
-    return RunReport(found.folder.path, tuple(reports), tuple(_broken_pointers(found)), found.others)
+    broken = tuple(_broken_pointers(found))
+    return RunReport(found.folder.path, tuple(reports), broken, found.others, options.get("quick", False))
 
 
 def _tensor_keys(save: RunEntry, report: SaveReport, checking: Checking) -> list[str] | None:
