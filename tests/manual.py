@@ -1,8 +1,10 @@
 """The manual as data, and the folder in which its commands run."""
 
+import os
 import re
 import runpy
 import shlex
+import subprocess
 from dataclasses import dataclass
 
 import click
@@ -12,6 +14,7 @@ from tests.corpus import ROOT
 
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 PAGES = dict(sorted(PAGES.items()))
+GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _CALL = re.compile(r"(?<![\w./-])ckpttool ((?:'[^']*'|\"[^\"]*\"|[^\n#&|;)])+)")
 
@@ -51,7 +54,7 @@ def table_rows(text, first_heading):
 
 
 def steps(text):
-    """The commands of a page's `sh` and `console` blocks. A `bash` block is a script for a cluster."""
+    """The commands of a page's `sh` and `console` blocks. A `bash` block is a launch script."""
     for language, body in _BLOCK.findall(text):
         if language == "sh":
             yield from map(Step, body.splitlines())
@@ -65,14 +68,27 @@ def follow(text, run):
         program, *arguments = shlex.split(step.line, comments=True)
         if (
             program != "ckpttool"
-            # `tests/engine/distributed/test_manual.py` runs torchrun, and `tests/promises/test_packaging.py` the demo
+            # `tests/engine/distributed/test_manual.py` runs torchrun, and `test_packaging.py` pip and the demo
         ):
             script = arguments[0] if program == "python" else program
-            assert program == "torchrun" or (ROOT / script).is_file(), step.line
+            assert program in ("torchrun", "pip") or (ROOT / script).is_file(), step.line
         elif step.printed is None:
             assert (done := run(*arguments)).exit_code == 0, f"{step.line}\n{done.output}"
         else:
             assert step.shows(output := run(*arguments).output), f"$ {step.line}\n{output}"
+
+
+def launch(script, folder, programs):
+    """Runs a launch script on the run `crashed`. `programs` has ckpttool; the job only waits for the first metrics."""
+    (folder / "bin").mkdir()
+    (folder / "bin/torchrun").write_text('#!/bin/sh\necho "$@"\nuntil [ -e run.prom ]; do sleep 0.1; done\n')
+    (folder / "bin/torchrun").chmod(0o755)
+    variables = {"RUN": "crashed", "PATH": f"{folder / 'bin'}:{programs}:{os.defpath}"}
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def calls(script):

@@ -30,7 +30,7 @@ RUNS = {
     "verify": ["verify run --seal", "verify crashed", "verify crashed/global_step5", "verify llama --resumable"],
     "diff": ["diff zero zero", "diff zero trainer", "diff dcp verl", "diff zero crashed/global_step5"],
     "reshard": ["reshard zero dp3 --dp 3", "reshard nanotron dry --dry-run"],
-    "convert": ["convert run model --to hf"],
+    "convert": ["convert run model --to hf", "convert zero edited --to deepspeed --lr 0.5"],
     "salvage": ["convert crashed/global_step8 rest --to torch --salvage"],
     "average": ["average finetune mean --last 2 --to hf"],
     "repair": ["repair crashed/global_step5", "repair crashed/global_step5 --from zero/global_step3"],

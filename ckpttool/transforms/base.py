@@ -12,6 +12,8 @@ from ckpttool.formats.plan import Request
 class Transform(ABC):
     loses: frozenset[Part] = frozenset()
     """The parts of a resume that it drops. The user asked for that, so they need no `--allow-loss`."""
+    edits_parts: frozenset[Part] = frozenset()
+    """Those that it changes at the user's word, and that therefore are not called kept."""
 
     @abstractmethod
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:

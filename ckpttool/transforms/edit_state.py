@@ -23,16 +23,19 @@ _RECURSIVE = {"T_max", "T_0", "gamma", "total_iters", "_milestones", "num_bad_ep
 class EditState(Transform):
     revision: Revision
     edits: tuple[Edit, ...]
+    edits_parts: frozenset[Part] = frozenset()
 
     @staticmethod
-    def of(wanted: StateEdits, checkpoint: Checkpoint, counts: Format) -> EditState:
+    def of(request: Request, checkpoint: Checkpoint, counts: Format) -> EditState:
         """`counts` is the format that can interpret the checkpoint's counters."""
+        wanted = request.state_edits
         if Part.OPTIMIZER not in checkpoint.parts:
             raise UsageError(f"{wanted.option} edits a run that goes on, and the source has no optimizer")
         counters, edits = counts.counters_of(checkpoint), []
         revision = Revision(old_step=counters.step, batch=counters.batch)
         if wanted.lr is not None:
             peak = _peak(wanted.lr, checkpoint, counters)
+            _require_unopposed(wanted.lr, checkpoint, request)
             revision = replace(revision, rate=wanted.lr / peak)
             least = counters.schedule and counters.schedule.min_lr
             also = f", and a least rate of {revision.scaled(least)}" if least else ""
@@ -47,7 +50,9 @@ class EditState(Transform):
             before, after = _samples(wanted, checkpoint, counters)
             revision = replace(revision, samples=after - before)
             edits.append(Edit("consumed samples", before, after))
-        return EditState(revision, tuple(edits))
+        moves = revision.steps or revision.rate != 1
+        parts = {Part.OPTIMIZER: moves, Part.SCHEDULER: moves, Part.STEP: revision.steps, Part.DATA: revision.samples}
+        return EditState(revision, tuple(edits), frozenset(part for part in parts if parts[part]))
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         revision, state = self.revision, checkpoint.state
@@ -81,6 +86,17 @@ def _peak(wanted: float, checkpoint: Checkpoint, counters: Counters) -> float:
     if not peak:
         raise UnsupportedError("--lr: the source does not record its peak learning rate; set it in the job instead")
     return float(peak)
+
+
+def _require_unopposed(peak: float, checkpoint: Checkpoint, request: Request) -> None:
+    """`--set` comes before the source's schedule, and so does `--like` for a target that saves its job's settings."""
+    for key in request.settings.keys() & {"lr", "learning_rate"}:
+        raise UsageError(f"--lr and --set {key} both give the peak; leave the second out")
+    like = request.like
+    if like and like.format != checkpoint.format and (theirs := format_of(like)).has_own_settings:
+        schedule = theirs.counters_of(like).schedule
+        if schedule and schedule.peak_lr not in (None, peak):
+            raise UsageError(f"--lr {peak} contradicts --like, whose job has a peak of {schedule.peak_lr}")
 
 
 def _movable_step(wanted: int, checkpoint: Checkpoint, counters: Counters) -> int:

@@ -14,7 +14,7 @@ from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
-from ckpttool.core.state import Edit
+from ckpttool.core.state import Edit, Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of
@@ -36,6 +36,7 @@ class ResizeVocabulary(Transform):
 
     tokens: int
     request: Request
+    edits_parts = frozenset({Part.WEIGHTS, Part.OPTIMIZER})
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         if self.tokens < 1:

@@ -50,8 +50,8 @@ class Tower(Transform):
         config |= {key: own for key, own in (whole or {}).items() if key in inherited and section.get(key) is None}
         if head := tower.weights.get(HEAD):
             config["tie_word_embeddings"] = head.alias_of is not None
-        left_out = some_of(name for name in model.weights if name not in names)
-        notes = (*checkpoint.assumptions, f"the {self.name} tower is a {kind.name}; left out: {left_out}")
+        share = f"{len(names)} of the model's {len(model.weights)} weights"
+        notes = (*checkpoint.assumptions, f"the {self.name} tower is a {kind.name}, with {share}")
         state = replace(checkpoint.state, parameters=tower.parameters, model_config=config)
         return replace(checkpoint, tensors=tower.tensors, state=state, names_from=PLAIN_EXPORT, assumptions=notes)
 

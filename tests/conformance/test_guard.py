@@ -9,11 +9,13 @@ import pytest
 
 from tests.corpus import ROOT
 from tests.judges import judge
+from tests.manual import PAGES, blocks
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("guarded")
+    (scratch / "snippets.json").write_text(json.dumps(blocks(PAGES["docs/guides/guard.md"], "python")))
     paths = [sys.executable, ROOT, sysconfig.get_path("purelib")]
     return json.loads(judge("deepspeed", "field/guarded_job.py", scratch, *paths).splitlines()[-1])
 
@@ -23,3 +25,7 @@ def test_the_job_goes_on_from_the_last_good_save_and_keeps_two(results, job):
     whole, again, left = results[job]
     assert again == whole[4:] and len(again) == 4
     assert {int(step) for name in left for step in re.findall(r"(?:step=?|checkpoint-)(\d+)", name)} == {6, 8}
+
+
+def test_the_snippets_of_the_guide_run_and_seal_their_saves(results):
+    assert results["snippets"] == [1, 1, 1]

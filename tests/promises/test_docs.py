@@ -8,32 +8,40 @@ import subprocess
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ckpttool
 from ckpttool import Code
 from ckpttool.checks.progress.symptoms import Sign
 from ckpttool.cli import COMMANDS
 from ckpttool.formats.registry import TARGETS
-from tests import manual, surface
+from tests import manual, options_page, surface
 from tests.corpus import ROOT, case
 from tests.manual import PAGES, blocks, calls, section, spans, table_rows
 
-NEEDS_A_STORE = "docs/object-stores.md"
+NEEDS_A_STORE = "docs/object-stores.md"  # test_manual.py and test_hub.py follow it
 OF_OTHER_PROGRAMS = {"--fast", "--finetune", "--vocab-file", "--resume_from_checkpoint", "--async-save"}
 OF_OTHER_PROGRAMS |= {"--allow-overwrite", "--fixtures", "--judges"}
 OF_OTHER_PROGRAMS |= {"--load", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"}
 JSON_SECTIONS = {
-    ("docs/commands.md", "inspect"): ["inspect", "shown"],
-    ("docs/commands.md", "verify"): ["verify"],
-    ("docs/commands.md", "reshard and convert"): ["reshard", "convert", "salvage", "average"],
-    ("docs/commands.md", "diff"): ["diff"],
-    ("docs/runs.md", "JSON and Python"): ["latest", "verify --all", "verify --wait", "prune"],
-    ("docs/repair.md", "repair"): ["repair"],
-    ("docs/diagnose.md", "JSON and Python"): ["diagnose"],
-    ("docs/scale.md", "prepare"): ["prepare"],
-    ("docs/interval.md", "JSON and Python"): ["interval"],
+    "inspect": ["inspect", "shown"],
+    "verify": ["verify"],
+    "reshard and convert": ["reshard", "convert", "salvage", "average"],
+    "diff": ["diff"],
+    "latest, watch and prune": ["latest", "verify --all", "verify --wait", "prune"],
+    **{name: [name] for name in ("repair", "diagnose", "prepare", "interval")},
 }
+RUN_ELSEWHERE = {
+    ("docs/api.md", "python"): 4,
+    ("docs/formats/exports.md", "python"): 1,
+    ("docs/scale.md", "python"): 1,
+    ("docs/guides/guard.md", "python"): 3,  # conformance/test_guard.py
+    ("docs/guides/guard.md", "bash"): 1,  # test_packaging.py
+    ("docs/scale.md", "bash"): 1,  # engine/distributed/test_slurm.py
+}
+"""The snippets that need more than a folder of examples, and so have tests of their own."""
 SOURCE = "\n".join(path.read_text() for path in (ROOT / "ckpttool").rglob("*.py"))
 
 each_page = pytest.mark.parametrize("page", PAGES)
@@ -137,6 +145,25 @@ def test_examples_of_the_api(examples, capsys):
     ]
 
 
+def test_no_snippet_is_without_a_test():
+    found = {(page, kind): len(blocks(PAGES[page], kind)) for page in PAGES for kind in ("python", "bash")}
+    assert {where: count for where, count in found.items() if count} == RUN_ELSEWHERE
+
+
+def test_the_example_of_load_into(examples):
+    def job():
+        optimizer = torch.optim.AdamW((model := torch.nn.Linear(3, 2)).parameters())
+        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, abs)}
+
+    saved, names = job(), job() | {"run": "saved"}
+    saved["model"](torch.ones(3)).sum().backward()
+    saved["optimizer"].step()
+    weights, moments = get_state_dict(saved["model"], saved["optimizer"])
+    dcp.save(saved | {"model": weights, "optimizer": moments, "step": 1}, checkpoint_id="saved")
+    exec(blocks(PAGES["docs/scale.md"], "python")[0], names)
+    assert torch.equal(names["model"].weight, saved["model"].weight) and names["state"]["step"] == 1
+
+
 def test_the_example_of_h5py(examples):
     ckpttool.convert("run", "state.h5", "hdf5")
     exec(blocks(PAGES["docs/formats/exports.md"], "python")[0], names := {})
@@ -145,7 +172,7 @@ def test_the_example_of_h5py(examples):
 
 @each_page
 def test_calls_in_python_fit_the_signatures(page):
-    """Also those in a framework's training loop, which cannot run here."""
+    """Also those in running text."""
     for code in [*blocks(PAGES[page], "python"), *(s for s in spans(PAGES[page]) if re.match(r"ckpttool\.\w+\(", s))]:
         for call in (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)):
             if name := re.fullmatch(r"ckpttool\.(\w+)", ast.unparse(call.func)):
@@ -157,10 +184,8 @@ def test_every_public_name_is_documented():
     assert set(ckpttool.__all__) - set(re.findall(r"\w+", " ".join(spans(PAGES["docs/api.md"])))) == set()
 
 
-def test_every_option_is_documented():
-    pages = (f"docs/{name}.md" for name in ("commands", "diagnose", "repair", "runs", "interval", "scale"))
-    named = set(re.findall(r"--[\w-]+", "\n".join(PAGES[page] for page in pages)))
-    assert {flag for name in COMMANDS for flag in manual.flags_of(name)} - named == set()
+def test_the_page_of_options_is_the_command_lines():
+    assert options_page.PAGE.read_text() == options_page.page(), "python -m tests.options_page writes it again"
     assert set(TARGETS) <= set(spans(section("docs/commands.md", "reshard and convert").replace("[", "")))
 
 
@@ -180,15 +205,15 @@ def test_the_documented_settings_are_the_writers(name, examples):
     listed = {key for row in table_rows(page, "`--set`(?: key)?") for key in spans(row[0])}
     listed |= set(re.findall(r"--set (\w+)", page))
     assert listed - taken == set()
-    assert taken - listed - set(spans(page)) == set()
+    assert taken - listed - set(spans(page)) - {"mtp"} == set()  # that one is described with the families
 
 
-@pytest.mark.parametrize(("page", "heading"), JSON_SECTIONS)
-def test_the_documented_json_is_what_is_printed(page, heading, printed):
+@pytest.mark.parametrize("heading", JSON_SECTIONS)
+def test_the_documented_json_is_what_is_printed(heading, printed):
     def keys(*kinds):
         return {key for kind in kinds for path in printed[kind] for key in path.split(".")} - {"", "*"}
 
-    text, own = section(page, heading), keys(*JSON_SECTIONS[page, heading])
+    text, own = section("docs/json.md", heading), keys(*JSON_SECTIONS[heading])
     # These are described once, and other sections point there.
     shared = {"path", "format", "dialect", "version", "step", "files", "bytes", "topology"}
     shared |= {
@@ -199,7 +224,7 @@ def test_the_documented_json_is_what_is_printed(page, heading, printed):
     }
     described = set(spans(text))
     assert own - described - shared == set()
-    assert shared <= set(spans(section("docs/commands.md", "inspect") + section("docs/commands.md", "verify")))
+    assert shared <= set(spans(section("docs/json.md", "inspect") + section("docs/json.md", "verify")))
 
     rows = table_rows(text, "JSON|Fields") or [row[2:] for row in table_rows(text, "Command")]
     values = {*(part.value for part in ckpttool.Part), "missing", "added", "reshaped", "values", "dtype"}
@@ -208,7 +233,7 @@ def test_the_documented_json_is_what_is_printed(page, heading, printed):
 
 
 def test_the_documented_error_object_is_what_is_printed(printed):
-    (shown,) = (span for span in spans(PAGES["docs/commands.md"]) if span.startswith('{"ok"'))
+    (shown,) = (span for span in spans(PAGES["docs/json.md"]) if span.startswith('{"ok"'))
     assert set(re.findall(r'"(\w+)"', shown)) == {path.split(".")[1] for path in printed["error"]}
 
 
@@ -257,6 +282,7 @@ def test_links_and_paths_lead_somewhere(page):
     for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", PAGES[page])):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
+        assert page == "README.md" or ROOT / "docs" in target.resolve().parents, f"the site lacks {path}"
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

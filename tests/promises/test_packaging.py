@@ -5,11 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import ckpttool
-from tests import damage
+from tests import damage, manual
 from tests.corpus import ROOT, case, differing, raw_tensors
 
 pytestmark = pytest.mark.slow
@@ -53,6 +54,25 @@ def check_types(python, scratch):
     assert flagged == {number for number, line in enumerate(script, 1) if line.endswith("# wrong")}, said
 
 
+def follow_the_guides(tool, scratch):
+    """Their Python needs a framework, so `conformance/test_guard.py` runs that."""
+
+    def run(*arguments):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run([tool, *arguments], cwd=folder, env={}, text=True, check=False, **streams)
+        return SimpleNamespace(exit_code=done.returncode, output=done.stdout)
+
+    assert len(manual.GUIDES) == 6
+    for page in manual.GUIDES:
+        manual.make_examples(folder := scratch / page)
+        manual.follow(manual.PAGES[page], run)
+        for script in manual.blocks(manual.PAGES[page], "bash"):
+            assert (
+                manual.launch(script, folder, tool.parent)
+                == "crashed/global_step7\ntrain.py --save crashed --load crashed\n"
+            )
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_does_the_main_job(origin, environment, tmp_path):
     python, tool = environment / "venv/bin/python", environment / "venv/bin/ckpttool"
@@ -66,6 +86,7 @@ def test_an_installed_copy_does_the_main_job(origin, environment, tmp_path):
     assert len(list(environment.glob("venv/lib/*/site-packages/ckpttool/py.typed"))) == 1
     if origin == "wheel":
         check_types(python, tmp_path)
+        follow_the_guides(tool, tmp_path)
 
     zero = case("deepspeed/zero2_bf16_dp2")
     for command in (

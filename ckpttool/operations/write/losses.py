@@ -20,7 +20,9 @@ def allowed_losses(allowed: str | Iterable[str]) -> frozenset[str]:
     return losses
 
 
-def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part, Outcome]:
+def outcomes_of(
+    source: Checkpoint, taken: Checkpoint, plan: Plan, edited: Set[Part] = frozenset()
+) -> dict[Part, Outcome]:
     """Says what becomes of each part, where the writer was given `taken` of all that the `source` has."""
     had, has = source.parts, taken.parts
     usual = {part: Outcome(Fate.KEPT if part in has else Fate.DROPPED if part in had else Fate.ABSENT) for part in Part}
@@ -31,6 +33,8 @@ def outcomes_of(source: Checkpoint, taken: Checkpoint, plan: Plan) -> dict[Part,
             outcomes[state.part] = Outcome(Fate.REMAPPED, "dequantised")
         elif state.part and outcomes[state.part].fate is not Fate.DROPPED:
             outcomes[state.part] = Outcome(Fate.COPIED, f"not understood: {state.reason}")
+    for part in (part for part in edited if outcomes[part].fate is Fate.KEPT):
+        outcomes[part] = Outcome(Fate.REMAPPED, "; ".join(filter(None, ("edited", outcomes[part].note))))
     return outcomes
 
 

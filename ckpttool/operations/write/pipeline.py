@@ -147,9 +147,10 @@ def transform_and_write(
     destination = Destination(out, source, options, workers, notes or {})
 
     # Transform.
-    checkpoint, excused = source.guard.checkpoint, request.leaves_out
+    checkpoint, excused, edited = source.guard.checkpoint, request.leaves_out, frozenset[Part]()
     for transform in [*first, *_transforms(source, request)]:
         checkpoint, request, excused = transform(checkpoint), transform.answered(request), excused | transform.loses
+        edited |= transform.edits_parts
 
     # Lay out.
     with unless_malformed(f"a setting of {source.save.located.path} has a value that cannot be carried over"):
@@ -158,7 +159,7 @@ def transform_and_write(
         else:
             request = source.completed(request, options.get("config"), checkpoint)
             plan = source.target.lay_out(checkpoint, source.origin(checkpoint), request)
-    outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan)
+    outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan, edited)
     require_consent(outcomes, source.whole, request, excused)
 
     # Write.
@@ -169,7 +170,7 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
     """Yields the transforms that a request asks for, in the order in which they apply."""
     stored = source.guard.checkpoint
     if request.state_edits.option:
-        yield EditState.of(request.state_edits, stored, source.origin(stored).counts)
+        yield EditState.of(request, stored, source.origin(stored).counts)
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
     if _gives_up_optimizer(request) and not request.leaves_out and any(state.is_decoded for state in stored.opaque):

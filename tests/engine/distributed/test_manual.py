@@ -25,5 +25,5 @@ def test_the_transcripts_under_torchrun(examples):
 def test_the_commands_for_object_stores(examples, s3, run):
     for path, data in snapshot(examples / "run").items():
         s3.client.put_object(Bucket=s3.url.removeprefix("s3://"), Key=f"run/{path}", Body=data)
-    manual.follow(manual.PAGES["docs/object-stores.md"].replace("s3://bucket", s3.url), run)
+    manual.follow(manual.PAGES["docs/object-stores.md"].partition("\n## ")[0].replace("s3://bucket", s3.url), run)
     assert (examples / "model/config.json").is_file()

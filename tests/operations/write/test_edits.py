@@ -114,6 +114,8 @@ def test_masters_and_moments_follow_a_tower(edits, tmp_path):
         ("zero --to hf --lr 0.1", "no job resumes from an export"),
         ("zero --to deepspeed --weights-only --step 1", "no job resumes"),
         ("llama --to dcp --lr 0.1", "has no optimizer"),
+        ("run --to dcp --lr 0.1 --set lr=0.2", "both give the peak"),
+        ("nanotron --to megatron --lr 0.1 --like run", "contradicts --like"),
         ("zero --to deepspeed --lr nan", "above zero"),
         ("zero --to deepspeed --step -1", "at least 0"),
         ("dcp --to dcp --step 9", "works from its last rate"),

@@ -2,7 +2,8 @@
 
 guarded_job.py OUT PYTHON PATH...
 
-PYTHON runs ckpttool, which is imported from the paths. It prints the losses, and the saves that are left.
+PYTHON runs ckpttool, which is imported from the paths. It prints the losses, and the saves that are left. It
+also runs the snippets in OUT/snippets.json.
 """
 
 import json
@@ -140,6 +141,17 @@ def with_deepspeed(run):
     loop(run, guard, engine.global_steps, train, lambda path, _: engine.save_checkpoint(run.saves, path.name))
 
 
+def snippet(code, run):
+    """Runs a snippet of the manual, with the names that it takes for granted."""
+    run.saves.mkdir()
+    os.chdir(run.saves)
+    quiet = {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 1}
+    names = {"args": transformers.TrainingArguments("saves", max_steps=1, **quiet), "data": [{"x": DATA[0]}]}
+    names |= {"last_step": 2, "train_until_the_next_save": lambda step: step + 2}
+    (model := Model(run)).training_step = lambda batch, _: model.layer(batch).sum()
+    exec(code, names | {"model": model, "loader": torch.utils.data.DataLoader(DATA[:1].repeat(500, 1))})
+
+
 def finished(job, run):
     job(run)
     return True
@@ -155,4 +167,9 @@ if __name__ == "__main__":
         assert all(launch(partial(finished, job, run), ranks) for run in runs), job
         losses = [list(map(json.loads, run.log.read_text().splitlines())) for run in runs[::2]]
         results[job.__name__] = [*losses, sorted(path.name for path in folder.iterdir())]
+    results["snippets"] = []
+    for index, code in enumerate(json.loads((out / "snippets.json").read_text())):
+        run = Run(out / str(index), "log", 0, False)
+        assert launch(partial(finished, partial(snippet, code), run), 1), code
+        results["snippets"].append(len(list(run.saves.rglob("*ckpttool-seal.json"))))
     print(json.dumps(results))

@@ -13,6 +13,7 @@ from safetensors.numpy import save
 
 import ckpttool
 from ckpttool.storage.backends import object_store, objects
+from tests import manual
 from tests.corpus import case
 
 LLAMA = case("hf/llama-sharded").checkpoint
@@ -74,8 +75,8 @@ def hub(monkeypatch):
     objects._store.cache_clear()
 
 
-def push(hub, **files):
-    hub.commits[SECOND], hub.branches["main"] = {name.replace("_", "."): data for name, data in files.items()}, SECOND
+def push(hub, files):
+    hub.commits[SECOND], hub.branches["main"] = files, SECOND
 
 
 def test_a_model_on_the_hub_is_verified_compared_and_converted(hub, tmp_path):
@@ -87,16 +88,22 @@ def test_a_model_on_the_hub_is_verified_compared_and_converted(hub, tmp_path):
 
 def test_inspect_and_a_diff_of_one_tensor_fetch_little(hub, tmp_path):
     weights = save({"large.weight": np.ones((4096, 2048), np.float32), "small.weight": np.ones((4, 4), np.float32)})
-    push(hub, model_safetensors=weights)
+    push(hub, {"model.safetensors": weights})
     (tmp_path / "model.safetensors").write_bytes(weights)
     assert ckpttool.inspect("hf://org/model/model.safetensors").parameters == 4096 * 2048 + 16
     assert ckpttool.diff("hf://org/model/model.safetensors", tmp_path / "model.safetensors", tensors="small.*").equal
     assert hub.sent < len(weights) / 100
 
 
+def test_the_commands_of_the_manual(hub, examples, run):
+    push(hub, {file.name: file.read_bytes() for file in (examples / "llama").iterdir()})
+    manual.follow(manual.section("docs/object-stores.md", "The Hugging Face Hub"), run)
+    assert hub.sent
+
+
 def test_a_push_does_not_change_what_is_open(hub):
     with ckpttool.open("hf://org/model") as checkpoint:
-        push(hub, config_json=b"{}")
+        push(hub, {"config.json": b"{}"})
         expected = ckpttool.open(LLAMA)["model/lm_head.weight"].numpy()
         assert checkpoint["model/lm_head.weight"].numpy().tobytes() == expected.tobytes()
 
@@ -126,7 +133,7 @@ def test_what_goes_wrong_there_is_no_damage(words, state, said, hub, run):
 
 
 def test_a_mirror_that_ignores_ranges_is_not_downloaded(hub):
-    push(hub, model_safetensors=save({"a.weight": np.ones((512, 512), np.float32)}))
+    push(hub, {"model.safetensors": save({"a.weight": np.ones((512, 512), np.float32)})})
     hub.ranges = False
     with pytest.raises(ckpttool.StorageError, match="whole files only"):
         ckpttool.inspect("hf://org/model/model.safetensors")
