@@ -23,12 +23,12 @@ from tests.manual import PAGES, blocks, calls, section, spans, table_rows
 
 NEEDS_A_STORE = "docs/object-stores.md"  # test_manual.py and test_hub.py follow it
 OF_OTHER_PROGRAMS = {"--fast", "--finetune", "--vocab-file", "--resume_from_checkpoint", "--async-save"}
-OF_OTHER_PROGRAMS |= {"--allow-overwrite", "--fixtures", "--judges"}
+OF_OTHER_PROGRAMS |= {"--allow-overwrite", "--fixtures", "--judges", "--strict"}
 OF_OTHER_PROGRAMS |= {"--load", "--ckpt-format", "--dist-ckpt-optim-fully-reshardable"}
 JSON_SECTIONS = {
     "inspect": ["inspect", "shown"],
     "verify": ["verify"],
-    "reshard and convert": ["reshard", "convert", "salvage", "average"],
+    "reshard and convert": ["reshard", "convert", "edit", "salvage", "average"],
     "diff": ["diff"],
     "latest, watch and prune": ["latest", "verify --all", "verify --wait", "prune"],
     **{name: [name] for name in ("repair", "diagnose", "prepare", "interval")},
@@ -153,7 +153,7 @@ def test_no_snippet_is_without_a_test():
 def test_the_example_of_load_into(examples):
     def job():
         optimizer = torch.optim.AdamW((model := torch.nn.Linear(3, 2)).parameters())
-        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, abs)}
+        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
 
     saved, names = job(), job() | {"run": "saved"}
     saved["model"](torch.ones(3)).sum().backward()

@@ -17,6 +17,7 @@ from ckpttool.storage.readahead import READ_AHEAD
 from ckpttool.storage.urls import joined
 
 _SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
+_HUB = "hf://"
 _CLOUDS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 """The extra that each of these schemes needs."""
 
@@ -125,7 +126,7 @@ def _store(scheme: str, top: str, circumstances: object) -> Store:
             from ckpttool.storage.backends.s3 import S3Store
 
             return S3Store.connected()
-        if scheme == "hf":
+        if f"{scheme}://" == _HUB:
             from ckpttool.storage.backends.hub import HubStore
 
             return HubStore()
@@ -136,7 +137,7 @@ def _store(scheme: str, top: str, circumstances: object) -> Store:
         return Store(url_to_fs(f"{scheme}://{top}")[0])
     except ImportError as error:
         remedy = "it needs s3fs; install ckpttool's `s3` extra, or `pip install s3fs`" if "s3" in scheme else error
-        if extra := {**_CLOUDS, "hf": "hf"}.get(scheme):
+        if extra := _CLOUDS.get(scheme, scheme if f"{scheme}://" == _HUB else None):
             remedy = f"{error}; install ckpttool's `{extra}` extra"
         raise UsageError(f"cannot use {scheme}://: {remedy}") from error
     except Exception as error:

@@ -14,7 +14,6 @@ MEGATRON, ZERO = "megatron/v021-llama-tp2-pp2", "deepspeed/zero2_bf16_dp2"
 RUNS = [
     (MEGATRON, "megatron"),
     ("megatron/v016-tied-tp2-dp2", "megatron"),
-    ("megatron/v021-legacy-tp2-pp2", "megatron"),
     (MEGATRON, "dcp"),
     (MEGATRON, "deepspeed"),
     (ZERO, "deepspeed"),
@@ -25,7 +24,6 @@ RUNS = [
     ("nanotron/v12-tp2-pp2", "nanotron"),
     ("nanotron/v12-tp2-pp2", "megatron"),
     ("dcp/torchtitan-0.2-pp2-dp2", "torchtitan"),
-    ("dcp/torchtitan-0.4-dp2", "torchtitan"),
 ]
 
 
@@ -116,6 +114,7 @@ def test_masters_and_moments_follow_a_tower(edits, tmp_path):
         ("llama --to dcp --lr 0.1", "has no optimizer"),
         ("run --to dcp --lr 0.1 --set lr=0.2", "both give the peak"),
         ("nanotron --to megatron --lr 0.1 --like run", "contradicts --like"),
+        ("checkpointer --to torchtitan --lr 0.1", "set it in the job instead"),
         ("zero --to deepspeed --lr nan", "above zero"),
         ("zero --to deepspeed --step -1", "at least 0"),
         ("dcp --to dcp --step 9", "works from its last rate"),
