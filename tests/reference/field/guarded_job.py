@@ -148,7 +148,7 @@ def snippet(code, run):
     quiet = {"use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 1}
     names = {"args": transformers.TrainingArguments("saves", max_steps=1, **quiet), "data": [{"x": DATA[0]}]}
     names |= {"last_step": 2, "train_until_the_next_save": lambda step: step + 2}
-    (model := Model(run)).training_step = lambda batch, _: model.layer(batch).sum()
+    (model := Model(run)).training_step = lambda batch, *_: model.layer(batch).sum()
     exec(code, names | {"model": model, "loader": torch.utils.data.DataLoader(DATA[:1].repeat(500, 1))})
 
 
