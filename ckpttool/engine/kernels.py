@@ -87,7 +87,8 @@ class Kernels:
 
         `scratch` has the master's dtype and length.
         """
-        at = self._doubtful(master, weight, scratch)
+        if not len(at := self._doubtful(master, weight, scratch)):
+            return NOWHERE
         cast_into(rounded := np.empty(len(at), weight.dtype), master[at])
         if not len(at := at[NUMPY.differing_bits(rounded, weight[at])]):
             return NOWHERE

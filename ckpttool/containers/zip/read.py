@@ -15,8 +15,12 @@ from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.errors import DamagedError, UnsupportedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_BYTES, ZIP_DIRECTORY_BYTES, ZIP_ENTRIES
+from ckpttool.storage.lookahead import looking_ahead
+from ckpttool.storage.urls import is_url
 
 _READ_AHEAD = 1024
+_FEW = 8
+"""Records of a zip with one tensor."""
 _LONGEST_COMMENT = 0xFFFF
 _TORCH_TAIL = z.END64.size + z.LOCATOR.size + z.END.size
 
@@ -67,13 +71,18 @@ class _Zip:
             )
         records = {
             (name.partition(b"/")[2] if below_top else name).decode(errors="replace"): self._record(entry, name)
-            for entry, name in entries
+            for entry, name in (
+                looking_ahead(entries, self._fetch_header) if is_url(path) and count > _FEW else entries
+            )
         }
         # Records that share their bytes would let a small file hold any amount of data.
         self._expect(sum(entry.stored_size for entry, _ in entries) <= offset, "has zip records that overlap")
         INFLATED_BYTES.check(sum(entry.size for entry, _ in entries if entry.method != z.STORED), path)
         records.pop("", None)
         return records
+
+    def _fetch_header(self, entry: tuple[z.Central, bytes]) -> None:
+        read_bytes(self._whole.source, self._whole.offset + entry[0].offset, z.LOCAL.size)
 
     def _directory(self) -> tuple[int, int, int, bytes]:
         """Returns the central directory's entry count, size and offset, and the bytes that follow it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -23,7 +24,7 @@ class DType:
     itemsize: int
     is_float: bool
 
-    @property
+    @cached_property
     def bits(self) -> np.dtype[Any]:
         """Returns a type of the same width under which equality means the same bits."""
         return np.dtype(f"<u{self.itemsize}" if self.itemsize <= 8 else f"V{self.itemsize}")

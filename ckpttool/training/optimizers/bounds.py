@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +27,7 @@ EVERYWHERE = "the bound fails all over, so this is another optimizer than Adam, 
 _CORRECTED_STEPS = np.arange(1, 10_000)
 
 
+@cache
 def spacing(dtype: DType) -> float:
     """Returns the gap between neighbouring numbers, relative to them. Stochastic rounding may err by all of it."""
     return float(ml_dtypes.finfo(dtype.numpy).eps)  # type: ignore[no-untyped-call]
