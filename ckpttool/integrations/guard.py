@@ -7,23 +7,31 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from types import ModuleType
 from typing import TypeVar
 
+from ckpttool.containers.seal import SEAL, seal_name
 from ckpttool.core.durations import Duration, seconds
-from ckpttool.core.errors import DamagedError, UsageError
+from ckpttool.core.errors import DamagedError, StorageError, UsageError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.pointers import POINTER_FILES
+from ckpttool.discovery.saves.pruned import OUR_FILES
+from ckpttool.operations.diagnose.history import Health
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.runs.latest import latest
 from ckpttool.operations.verify.background import BackgroundResult, run_command
-from ckpttool.storage.files import Folder, entry_at
+from ckpttool.storage.commit.staging import remove_file
+from ckpttool.storage.files import File, Folder, entry_at
 from ckpttool.storage.urls import is_url
 
 T = TypeVar("T")
 _Found = tuple[str | None, int | None]
 _NONE: _Found = None, None
+_FAILED, _NOT_CHECKED = 1, 2
 
 
 @dataclass
@@ -77,7 +85,7 @@ class CheckpointGuard:
 
     def should_stop(self) -> bool:
         """Gives every rank the same answer, without waiting for a check that is under way."""
-        has_failed = any(check.done() and not check.result() for check in self._checks)
+        has_failed = any(check.done() and check.result().exit_code == _FAILED for check in self._checks)
         return self.stop_on_failure and _from_first_rank(has_failed)
 
     def wait(self) -> list[BackgroundResult]:
@@ -86,25 +94,31 @@ class CheckpointGuard:
 
     def _resume_from(self) -> _Found:
         if self._found is None:
-            if isinstance(found := _from_first_rank(self._latest() if _rank() == 0 else _NONE), Exception):
+            found: _Found | Exception
+            try:
+                found = self._latest() if _rank() == 0 else _NONE
+            except Exception as error:  # the other ranks are waiting
+                found = error
+            if isinstance(found := _from_first_rank(found), Exception):
                 raise found
             self._found = found
         return self._found
 
-    def _latest(self) -> _Found | Exception:
-        try:
-            if not isinstance(folder := entry_at(self._run), Folder) or not (folder.files or folder.folders):
-                return _NONE
-            has_pointer, mends = any(name in folder.files for name in POINTER_FILES), bool(self.parity)
-            report = latest(
-                self._run, resumable=self.resumable, healthy=self.diagnose, repair=mends, set_pointer=has_pointer
-            )
-        except Exception as error:  # the other ranks are waiting
-            return error
+    def _latest(self) -> _Found:
+        if not isinstance(folder := entry_at(self._run), Folder) or not (folder.files or folder.folders):
+            return _NONE
+        search = partial(latest, self._run, resumable=self.resumable, healthy=self.diagnose, repair=bool(self.parity))
+        has_pointer = any(name in folder.files for name in POINTER_FILES)
+        report = search(set_pointer=has_pointer)
+        if report.path and not has_pointer and _is_found_by_pointer(report.path):
+            report = search(set_pointer=True)  # the job died before its first one, and would start from scratch
         for save in report.passed_over:
             self.logger.warning("passed over %s: %s", save.path, save.reason)
+        if report.exit_code == _NOT_CHECKED:
+            save = next(save for save in reversed(report.passed_over) if save.exit_code == _NOT_CHECKED)
+            raise StorageError(f"{save.path} may be good, and could not be checked: {save.reason}")
         if report.path is None and report.passed_over:
-            return DamagedError(
+            raise DamagedError(
                 Finding(Code.SAVE_INCOMPLETE, "has saves, and none is good; move them away to start anew", self._run)
             )
         return report.path, report.step
@@ -112,27 +126,64 @@ class CheckpointGuard:
     def _look_after(self, path: str, wait: float) -> BackgroundResult:
         if path in self._pruned and not entry_at(path):  # checks lag behind the saves, and prune has verified it
             return BackgroundResult(path, 0, "", {})
+        with suppress(StorageError):  # the check will meet the same error, and report it
+            _remove_earlier_seal(path)
         common = [f"--workers={self.workers}", *["--resumable"] * self.resumable, "--device=cpu"]
         parity = [f"--parity={self.parity}"] * bool(self.parity)
         result = run_command(["verify", "--seal", f"--wait={wait:f}", *parity, *common], path)
-        if result and self.diagnose and not (health := run_command(["diagnose", common[0]], self._run)):
-            messages = [finding["message"] for finding in health.report.get("findings", ())]
-            result = replace(health, path=path, reason=health.reason or "; ".join(messages[:3]))
-        if not result:
+        if result and self.diagnose:
+            result = _diagnosed(result, run_command(["diagnose", f"--workers={self.workers}"], self._run))
+        if result:
+            self.logger.info("%s is good, and sealed", path)
+            if self.keep:
+                self._prune(common)
+        elif result.exit_code == _FAILED:
             self.logger.error("%s is not good: %s", path, result.reason)
+            self._call_back(result)
+        else:
+            self.logger.error("%s could not be checked, so nothing is pruned: %s", path, result.reason)
+        return result
+
+    def _call_back(self, result: BackgroundResult) -> None:
+        try:
             if self.on_failure:
                 self.on_failure(result)
-            return result
-        self.logger.info("%s is good, and sealed", path)
-        if self.keep:
-            self._prune(common)
-        return result
+        except Exception:  # raised on rank 0 alone, it would leave the others waiting
+            self.logger.exception("on_failure failed")
 
     def _prune(self, options: list[str]) -> None:
         rules = [f"--keep={self.keep}", *[f"--keep-every={self.keep_every}"] * bool(self.keep_every)]
         if not (pruned := run_command(["prune", "--yes", *rules, *["--healthy"] * self.diagnose, *options], self._run)):
             self.logger.warning("pruning stopped: %s", pruned.reason)
         self._pruned |= {save["path"] for save in pruned.report.get("saves", ()) if save["action"] == "remove"}
+
+
+def _is_found_by_pointer(save: str) -> bool:
+    located = locate(save)
+    return not located.place.run and located.format.can_point_at(os.path.basename(save))
+
+
+def _remove_earlier_seal(save: str) -> None:
+    """A job that goes over the same steps again may save the same large files, and then the old seal would apply."""
+    entry = entry_at(save)
+    seal: File | Folder | None
+    if isinstance(entry, Folder):
+        seal, files = entry.files.get(SEAL), [file for name, file in entry.walk() if not name.endswith(OUR_FILES)]
+    else:
+        seal, files = entry_at(seal_name(save)), [entry] if entry else []
+    if isinstance(seal, File) and any(file.modified_ns > seal.modified_ns for file in files):
+        remove_file(seal.path)
+
+
+def _diagnosed(verified: BackgroundResult, diagnosis: BackgroundResult) -> BackgroundResult:
+    """Only this save's health counts. The run may also hold an old torn save, or one that is being written."""
+    name = os.path.basename(verified.path)
+    own = next((save for save in diagnosis.report.get("saves", ()) if os.path.basename(save["path"]) == name), None)
+    if own and own["health"] == Health.HEALTHY:
+        return verified
+    has_failed = own and own["health"] in (Health.UNHEALTHY, Health.TAINTED, Health.DAMAGED)
+    reason = own["reason"] if own else diagnosis.reason or "it is no save of the run"
+    return replace(diagnosis, path=verified.path, exit_code=_FAILED if has_failed else _NOT_CHECKED, reason=reason)
 
 
 def _absolute(path: PathLike) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from ckpttool.core.errors import UsageError
 from ckpttool.integrations import guard
 from ckpttool.operations.results import PathLike
 
@@ -18,6 +19,8 @@ class CheckpointGuard(ModelCheckpoint):  # type: ignore[misc]
     def __init__(self, dirpath: PathLike, **options: Any) -> None:
         own = {field.name: options.pop(field.name) for field in fields(guard.CheckpointGuard) if field.name in options}
         self.guard = guard.CheckpointGuard(dirpath, **{"logger": logging.getLogger("lightning.pytorch"), **own})
+        if self.guard.keep and options.get("save_top_k", -1) != -1:
+            raise UsageError("save_top_k deletes saves unchecked; leave it out, as keep spares the best one too")
         # A save that is made again after a restart takes the place of the torn one.
         super().__init__(dirpath, **{"save_top_k": -1, "enable_version_counter": False, **options})
 

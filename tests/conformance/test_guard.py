@@ -29,3 +29,7 @@ def test_the_job_goes_on_from_the_last_good_save_and_keeps_two(results, job):
 
 def test_the_snippets_of_the_guide_run_and_seal_their_saves(results):
     assert results["snippets"] == [1, 1, 1]
+
+
+def test_lightnings_own_rotation_does_not_go_with_keep(results):
+    assert "save_top_k deletes saves unchecked" in results["refused"]

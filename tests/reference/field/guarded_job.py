@@ -24,6 +24,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from ckpttool import UsageError
 from ckpttool.integrations import CheckpointGuard
 from ckpttool.integrations import lightning as for_lightning
 from ckpttool.integrations import transformers as for_trainer
@@ -167,6 +168,10 @@ if __name__ == "__main__":
         assert all(launch(partial(finished, job, run), ranks) for run in runs), job
         losses = [list(map(json.loads, run.log.read_text().splitlines())) for run in runs[::2]]
         results[job.__name__] = [*losses, sorted(path.name for path in folder.iterdir())]
+    try:
+        for_lightning.CheckpointGuard(out, keep=KEEP, monitor="loss", save_top_k=1)
+    except UsageError as error:
+        results["refused"] = str(error)
     results["snippets"] = []
     for index, code in enumerate(json.loads((out / "snippets.json").read_text())):
         run = Run(out / str(index), "log", 0, False)
