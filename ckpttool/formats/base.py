@@ -139,6 +139,9 @@ class Format:
 
     # Pointing a job at a save.
 
+    implied_degrees: tuple[str, ...] = ("tp", "pp", "ep", "vpp")
+    """One of these that a checkpoint does not record was not used."""
+
     @property
     def pointer_files(self) -> tuple[str, ...]:
         return tuple(pointer.name for pointer in self.pointers)
@@ -164,9 +167,9 @@ class Format:
         return True
 
     def saved_degree(self, checkpoint: Checkpoint, degree: str) -> int | None:
-        """Returns a degree such as "tp" of the job that saved. A model axis that is not recorded was not used."""
+        """Returns a degree such as "tp" of the job that saved, or None if the checkpoint does not tell."""
         recorded: int | None = getattr(checkpoint.topology, degree)
-        return 1 if recorded is None and degree not in ("dp", "zero_stage") else recorded
+        return 1 if recorded is None and degree in self.implied_degrees else recorded
 
     def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
         """Says whether a job loads the checkpoint at another topology by itself. `planned` is from a dry run."""

@@ -25,6 +25,7 @@ class Dcp(TrainerBackEnd):
     dialects = needs_family = (TORCHTITAN,)
     own_files = STORE_FILE
     markers = (".metadata", ".metadata.json")  # the second is OLMo-core's
+    implied_degrees = ()  # the index may leave any axis out
 
     def recognises(self, folder: Folder) -> bool:
         return is_store(folder) or bool(accelerate_stores(folder)) or any(map(HF_SHARD.fullmatch, folder.files))
@@ -38,11 +39,6 @@ class Dcp(TrainerBackEnd):
             if first is not None and is_safetensors(store.folder.require(first.file), first.offset):
                 return False
         return True
-
-    def saved_degree(self, checkpoint: Checkpoint, degree: str) -> int | None:
-        """The index may leave any axis out."""
-        recorded: int | None = getattr(checkpoint.topology, degree)
-        return recorded
 
     def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
         """`dcp.load` reads any tiling, given one index for all ranks. State of single ranks is what cannot follow."""

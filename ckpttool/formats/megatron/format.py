@@ -45,6 +45,7 @@ class Megatron(Format):
     twin_rank = re.compile(r"(?<=mp_rank_)\d\d(?=[\d_]*/model_optim_rng)")
     markers = (BACKEND, ".metadata")
     digest_list = DigestList(INTEGRITY, read_integrity)
+    implied_degrees = ()  # the saved arguments may leave any axis out
     has_own_settings = True
     needs_family = (name,)
 
@@ -88,11 +89,6 @@ class Megatron(Format):
 
     def pointed_name(self, name: str, step: int) -> str:
         return name if is_step_name(name) else step_folder_name(str(step))
-
-    def saved_degree(self, checkpoint: Checkpoint, degree: str) -> int | None:
-        """The saved arguments may leave any axis out."""
-        recorded: int | None = getattr(checkpoint.topology, degree)
-        return recorded
 
     def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
         from ckpttool.formats.megatron.write.target import loads_at
