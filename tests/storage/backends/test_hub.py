@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -63,6 +64,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch):
+    def only_loopback(host, *others, resolve=socket.getaddrinfo, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"a request was about to go to {host}")
+        return resolve(host, *others, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
