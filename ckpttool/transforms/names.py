@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import TARGETS, namer_of
@@ -18,6 +19,7 @@ from ckpttool.transforms.base import Transform
 @dataclass(frozen=True)
 class EditNames(Transform):
     request: Request
+    edits_parts = frozenset({Part.WEIGHTS, Part.OPTIMIZER})
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         weights = checkpoint.role(Role.MODEL)
@@ -25,6 +27,8 @@ class EditNames(Transform):
         model = only(new, Model(checkpoint.tensors, checkpoint.state.parameters))
         left_out = [name for name in weights if name not in new]
         notes = [f"left out: {some_of(left_out)}"] * bool(left_out)
+        if changed := [f"{name} to {now}" for name, now in new.items() if now != name]:
+            notes.append(f"renamed: {some_of(changed, 2)}")
         config = checkpoint.state.model_config if self._needs_config(checkpoint) else None
         state = replace(checkpoint.state, parameters=model.parameters, model_config=config)
         return replace(checkpoint, tensors=model.tensors, state=state, assumptions=(*checkpoint.assumptions, *notes))

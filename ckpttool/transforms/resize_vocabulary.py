@@ -27,6 +27,7 @@ from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import master_of
 
 _SIZE, _TEXT = "vocab_size", "text_config"
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
@@ -51,6 +52,8 @@ class ResizeVocabulary(Transform):
                 f"--resize-vocab {self.tokens} would cut trained rows from {real}; --allow-loss vocab accepts that. "
                 "If the last rows are padding, --config FILE gives the real size"
             )
+        for section in config, config.get(_TEXT) or {}:
+            _require_special_tokens(section, self.tokens, real)
         # Padding has been trained too, so what the new tokens do not take of it stays.
         length = rows if real <= self.tokens <= rows else self.tokens
         if self.request.weights_only:
@@ -90,6 +93,13 @@ class ResizeVocabulary(Transform):
         if config and isinstance(config.get(_TEXT), Mapping):
             return {**config, **(size if _SIZE in config else {}), _TEXT: {**config[_TEXT], **size}}
         return config and {**config, **size}
+
+
+def _require_special_tokens(config: Config, tokens: int, real: int) -> None:
+    for key in _SPECIAL_TOKENS:
+        ids = own if isinstance(own := config.get(key), list) else [own]
+        for cut in (token for token in ids if isinstance(token, int) and tokens <= token < real):
+            raise UsageError(f"--resize-vocab {tokens} would cut the config's {key}, {cut}; --config FILE gives others")
 
 
 def _without_slots(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from itertools import accumulate, product
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
 from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.common.translation import neutral_model
 from ckpttool.formats.plan import Request
@@ -33,6 +34,7 @@ class Tower(Transform):
 
     name: str
     request: Request
+    edits_parts = frozenset({Part.WEIGHTS, Part.OPTIMIZER})
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         format_of(checkpoint).require_unquantised(checkpoint)

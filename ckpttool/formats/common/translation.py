@@ -114,7 +114,8 @@ def translated(
     counters = counts.counters_of(source) if Part.OPTIMIZER in source.parts else Counters(step=source.state.step)
     plan = lay_out(model, replace(counters, global_batch=request.revision.batch or counters.global_batch), request)
 
-    lost = {Part.RNG: "the frameworks keep different generators"}
+    is_edit = request.takes_a_part or (request.edits_run and request.to == source.format)
+    lost = {Part.RNG: "this edit does not carry it over" if is_edit else "the frameworks keep different generators"}
     if counters.consumed_samples is None:
         lost[Part.DATA] = _OWN_LOADER
     if counters.schedule is None:

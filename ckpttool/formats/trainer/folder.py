@@ -168,9 +168,12 @@ def _documents(save: TrainerSave, config: Mapping[str, Any] | None, request: Req
     """Not DeepSpeed's scripts, nor an index of weight files that are not written again."""
     documents = (name for name in save.files if hf.is_document(name) and not re.search(r"^zero_to_|\.index\.", name))
     own = {name: save.files[name] for name in (ARGUMENTS, *documents) if name in save.files}
-    for name, file in {**request.tokenizer_files, **own}.items():
-        if not (config and name == hf.CONFIG):
-            yield OutputFile.copy(name, file)
+    copied = {**request.tokenizer_files, **own}
+    if config:
+        copied.pop(hf.CONFIG, None)
+    elif hf.CONFIG not in copied:  # alone, this file marks a model folder that has lost its config
+        copied.pop("generation_config.json", None)
+    yield from (OutputFile.copy(name, file) for name, file in copied.items())
     if config:
         yield replace(json_file(hf.CONFIG, config), commits=False)
 

@@ -43,7 +43,8 @@ def shown(checkpoint: Checkpoint, key: str, pool: Workers) -> Shown:
         return Shown(key, plain(values[key], lambda array: number(array) if array.size == 1 else repr(array)))
     from difflib import get_close_matches
 
-    near = get_close_matches(key, [*checkpoint.tensors, *values]) or state
+    known = [*checkpoint.tensors, *values]
+    near = [path for path in known if path.endswith(f".{key}")] or get_close_matches(key, known) or state
     raise UsageError(f"--show {key}: there is no such tensor or value; try {some_of(near)}")
 
 

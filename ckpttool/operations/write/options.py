@@ -71,6 +71,9 @@ class Conversion:
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
+        counts = {"resize_vocab": self.resize_vocab, **vars(self.state_edits), "lr": None}
+        for name in (name for name, count in counts.items() if count is not None and type(count) is not int):
+            raise UsageError(f"--{name.replace('_', '-')} must be an int, and is {counts[name]!r}")
         if self.plain and not isinstance(TARGETS[to], FileFormat):
             raise UsageError("--plain applies to one file, with --to safetensors or torch")
         weights_only = self.weights_only or self.merges_lora or self.plain

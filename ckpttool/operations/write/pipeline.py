@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from typing_extensions import Unpack
 
+from ckpttool.checks.config import ConfigCheck
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import OtherOptimizerError, UsageError, unless_malformed
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
@@ -120,7 +122,7 @@ def _write(
 def _at_saved_degrees(request: Request, source: Source) -> Request:
     """An edit within one format keeps the job's topology, also where it goes by way of the neutral form."""
     saved = source.whole.topology
-    if source.is_reshard or not request.edits_run or request.to != variant_of(source.whole):
+    if source.is_reshard or not (request.edits_run or request.takes_a_part) or request.to != variant_of(source.whole):
         return request
     stage = saved.zero_stage if request.zero_stage is None else request.zero_stage
     tp, pp = request.tp or saved.tp, request.pp or saved.pp
@@ -151,6 +153,8 @@ def transform_and_write(
     for transform in [*first, *_transforms(source, request)]:
         checkpoint, request, excused = transform(checkpoint), transform.answered(request), excused | transform.loses
         edited |= transform.edits_parts
+    if request.edits and checkpoint.state.model_config and source.target is format_of(checkpoint):
+        _require_fitting_config(checkpoint, request)
 
     # Lay out.
     with unless_malformed(f"a setting of {source.save.located.path} has a value that cannot be carried over"):
@@ -164,6 +168,16 @@ def transform_and_write(
 
     # Write.
     return destination.write(replace(plan, outcomes={**outcomes, **source.outcomes}), checkpoint, request, command)
+
+
+def _require_fitting_config(part: Checkpoint, request: Request) -> None:
+    """A model folder that keeps its names goes through no table, so nothing else holds the part against its config."""
+    state = replace(part.state, model_config=request.config or part.state.model_config)
+    for finding in (found for found in ConfigCheck(replace(part, state=state)).verdict().findings if found.failed):
+        raise UsageError(
+            f"the edited model does not fit its config: {finding.message}; "
+            "give its own with --config FILE, or write one file, with --to safetensors"
+        )
 
 
 def _transforms(source: Source, request: Request) -> Iterator[Transform]:

@@ -124,6 +124,9 @@ def test_masters_and_moments_follow_a_tower(edits, tmp_path):
         ("finetune --to trainer --skip-samples 8", "use --step"),
         ("trainer --to deepspeed --skip-samples 8", "only --step moves it"),
         ("llama --to hf --resize-vocab 20", "--allow-loss vocab"),
+        ("llama --to hf --resize-vocab 2 --allow-loss vocab", "would cut the config's eos_token_id, 2"),
+        ("llama --to hf --exclude lm_head.*", "the head is not stored"),
+        ("llama --to hf --rename layers.1=layers.5", "does not fit its config"),
         ("llama --to hf --resize-vocab 0", "at least 1"),
         ("lora --to peft --resize-vocab 99", "--merge-lora"),
         ("pipeline --to safetensors --component unet --resize-vocab 99", "no token embedding"),
@@ -136,3 +139,9 @@ def test_what_cannot_be_done_is_refused(words, said, examples, run):
     source, *options = words.split()
     result = run("convert", source, "out", *options)
     assert (result.exit_code, said in result.stderr, (examples / "out").exists()) == (2, True, False), result.output
+
+
+@pytest.mark.parametrize("count", ["step", "skip_samples", "consumed_samples", "resize_vocab"])
+def test_a_count_from_python_must_be_whole(count, tmp_path):
+    with pytest.raises(ckpttool.UsageError, match=r"must be an int, and is 100\.5"):
+        ckpttool.convert(case(ZERO).checkpoint, tmp_path / "out", "deepspeed", **{count: 100.5})

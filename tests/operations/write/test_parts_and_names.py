@@ -38,9 +38,22 @@ def test_a_tied_weight_inherits_the_state_of_an_owner_that_is_left_out(tmp_path)
     assert got == {f"{key.partition('/')[0]}/lm_head.weight": own for key, own in truth.items() if key.endswith(owner)}
 
 
-def test_a_model_folder_keeps_its_config(tmp_path):
-    ckpttool.convert(case("hf/llama-sharded").checkpoint, tmp_path / "out", "hf", exclude="lm_head.weight")
-    assert len(load_file(tmp_path / "out/model.safetensors")) == 20 and (tmp_path / "out/config.json").exists()
+def test_a_model_folder_takes_a_part_under_a_config_that_fits(tmp_path):
+    llama, config = case("hf/llama-sharded").checkpoint, tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads((llama / "config.json").read_text()) | {"num_hidden_layers": 1}))
+    ckpttool.convert(llama, tmp_path / "out", "hf", exclude="*.layers.1.*", config=config)
+    assert len(load_file(tmp_path / "out/model.safetensors")) == 12 and ckpttool.verify(tmp_path / "out").ok
+
+
+def test_a_part_keeps_the_topology_and_is_not_called_kept(tmp_path):
+    report = ckpttool.convert(ZERO.checkpoint, tmp_path / "out", "deepspeed", rename="lm_head=out")
+    assert (str(report.topology), report.resume[ckpttool.Part.OPTIMIZER].note) == ("ZeRO-2, DP 2", "edited")
+    assert "renamed: lm_head.weight to out.weight" in report.assumptions
+
+
+def test_a_part_of_a_trainers_save_verifies(tmp_path):
+    ckpttool.convert(FIXTURES / "trainers/trainer/run", tmp_path / "out", "trainer", exclude="*.layers.1.*")
+    assert ckpttool.verify(tmp_path / "out", resumable=True).ok
 
 
 @pytest.mark.parametrize(
@@ -84,6 +97,7 @@ def test_inspect_shows_a_corner_or_a_value(run):
     assert run("inspect", ZERO.checkpoint, "--show", "step").stdout == "3\n"
     assert run("inspect", ZERO.checkpoint, "--show", "parameters.lm_head.weight.betas").stdout == "[0.9, 0.95]\n"
     assert "model/lm_head.weight" in run("inspect", ZERO.checkpoint, "--show", "model/lm_haed.weight").stderr
+    assert "try parameters.model.embed_tokens.weight.lr" in run("inspect", ZERO.checkpoint, "--show", "lr").stderr
 
 
 def test_diff_says_how_far_the_chosen_tensors_have_moved():
