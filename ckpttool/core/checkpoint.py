@@ -42,7 +42,7 @@ class Opaque:
     portable: bool = False
     """Its tensors are whole and belong to no rank, so the format's own writer can copy them to another topology."""
     is_decoded: bool = False
-    """Its tensors have their true roles and values. Only the way that they were stored cannot be written."""
+    """Its tensors have their true roles and values. They were stored as codes, which only some writers keep."""
 
 
 @dataclass(frozen=True)

@@ -261,6 +261,10 @@ class Format:
         """Returns those of a save's further models that a conversion can store beside the main one."""
         return ()
 
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        """Says whether its job can run torchao's or bitsandbytes' optimizers. Its writer then uses `request.coder`."""
+        return False
+
     def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
         """Says whether a conversion to this format is a reshard, which carries the source's own layout over."""
         return source.format == self.name and request.to == self.variant_of(source)
@@ -277,9 +281,10 @@ class Format:
     def lay_out(self, source: Checkpoint, origin: Origin, request: Request) -> Plan:
         """Lays out a checkpoint of any format, by way of the neutral form."""
         from ckpttool.formats.common.translation import neutral_model, translated, with_untranslated
+        from ckpttool.training.optimizers.factors import spread
 
         self.admit(source, origin, request)
-        model = neutral_model(origin.names, source, request)
+        model = neutral_model(origin.names, spread(source), request)
         plan = translated(source, model, origin.counts, self.title, request, self.from_neutral)
         return plan if request.leaves_out else with_untranslated(plan, source)
 
@@ -294,7 +299,7 @@ class Format:
                 "or add --merge-lora --base PATH for the whole model"
             )
         origin.format.require_unquantised(source)
-        require_understood(source, same_format=False)
+        require_understood(source, request, same_format=False)
 
     def require_unquantised(self, source: Checkpoint) -> None:
         if self.is_quantised(source):
@@ -322,6 +327,9 @@ class Export(Format):
 
     def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
         return False
+
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        return is_reshard  # the optimizer's file is copied
 
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> None:
         return None

@@ -19,6 +19,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Edit, Part, Topology
 from ckpttool.mapping.catalog import Catalog, builtin
 from ckpttool.mapping.name_edits import NameEdits
+from ckpttool.training.optimizers.low_bit import Coder
 from ckpttool.training.revision import UNCHANGED, Revision
 from ckpttool.training.settings import Settings
 
@@ -84,6 +85,8 @@ class Request:
     """A one-file export has the weights under their bare names, and no notes."""
     has_new_values: bool = False
     """A transform has changed the weights, which keep the source's kind of names."""
+    coder: Coder = field(default_factory=Coder)
+    """Spells the state of an optimizer that quantises it."""
     families: Sequence[Source] = ()
     """The user's own family files."""
     tokenizer_files: Mapping[str, Source] = field(default_factory=dict)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
@@ -15,6 +14,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import BOOKKEEPING
+from ckpttool.training.optimizers.factors import gathered, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.schedules import peak_of_group, scheduler_at
@@ -137,7 +137,7 @@ def torch_groups(
         job.assume(f"the job's parameter groups have the weight decays {decays}{remedy and f'; {remedy} gives others'}")
     if left := settings.keys() - {name for names in members for name in names}:
         raise UsageError(f"only the source trains {some_of(sorted(left))}; the optimizer of --like does not")
-    highest, groups = max(own["lr"] for own in settings.values()), []
+    highest, groups = max(own["lr"] or 0.0 for own in settings.values()), []  # Adafactor may have no rate
     # A torch scheduler loads its peak from the checkpoint. Without a scheduler, the present rate is the peak.
     recorded = counters.schedule.peak_lr if counters.schedule else highest
     say = "the source does not record its schedule's peak, which"
@@ -145,7 +145,7 @@ def torch_groups(
     for names in members:
         known = [name for name in names if name in settings] or list(settings)[:1]
         values = shared_settings(job, model, {name: settings[name] for name in known})
-        initial = values["lr"] if peak == highest else peak_of_group(values["lr"], highest, peak)
+        initial = values["lr"] if peak == highest else peak_of_group(values["lr"] or 0.0, highest, peak)
         if "step" in usual:  # fused optimizers count in the group
             usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
         entries = usual or job.group_entries(known[0])
@@ -153,14 +153,18 @@ def torch_groups(
     return groups
 
 
-def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Array]:
+def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Any]:
     """Returns one parameter's entry in the state dict of a torch optimizer. It is empty before the first update."""
-    slots = {role: tensor.array for role in roles if (tensor := model.tensors.get(tensor_key(role, name)))}
-    state = model.parameters.get(name)
-    table = optimizer_with(slots, state.optimizer if state else None)
+    state, tensors = model.parameters.get(name), (model.tensors.get(tensor_key(role, name)) for role in roles)
+    shown = state.optimizer if state else None
+    slots = {tensor.role: gathered(tensor, shown) for tensor in tensors if tensor}
+    if (table := optimizer_with(slots, shown)) and table.is_factored:
+        shapes = {role: array.shape for role, array in slots.items()}
+        require_factors(table, name, model.weights[name].shape, shapes, is_flat=False)
     if not slots or (table and not table.counts_steps and (state is None or state.step is None or table.shown_by)):
         return dict(slots)
-    return {"step": step_tensor(steps_taken(model, name)), **slots}
+    step = steps_taken(model, name)
+    return {"step": step if table and not table.step_is_tensor else step_tensor(step), **slots}
 
 
 def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.mapping.architecture import Model
-from ckpttool.training.optimizers.builtin import ADAM, MUON
+from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
 from ckpttool.training.optimizers.table import Optimizer, Words
 from ckpttool.training.settings import Settings
@@ -113,18 +113,19 @@ class TargetJob(Generic[S_co]):
         """
         own, theirs, by_name = slot_roles(model.tensors), slot_roles(like or {}), _optimizers_of(model)
         found = {table.name: table for table in by_name.values() if table}
-        is_mixed = len(found) == 2 and found.keys() == {ADAM.name, MUON.name} and mixes
+        is_mixed = mixes and len(found) == 2 and ADAM.name in found and any(t.needs_adam for t in found.values())
         is_known = all(table and self.framework in table.frameworks for table in by_name.values())
         if is_known and (len(found) == 1 or is_mixed):
             self.optimizer = ADAM if is_mixed else next(iter(found.values()))
-            self.optimizers = dict.fromkeys((n for n, table in by_name.items() if is_mixed and table is MUON), MUON)
+            self.optimizers = {name: table for name, table in by_name.items() if table and table is not self.optimizer}
             for table in (table for table in found.values() if table.frameworks[self.framework].traits):
                 self.assume(f"the job's {table.name} {table.frameworks[self.framework].traits}")
         elif found and None not in by_name.values() and own != theirs:
             raise OtherOptimizerError(
                 f"the optimizer is {' beside '.join(sorted(found))}, which this target does not have; {_WITHOUT}"
             )
-        wanted = theirs or {*self.optimizer.roles, *(MUON.roles if self.optimizers else ())}
+        tables = {table.name: table for table in (self.optimizer, *self.optimizers.values())}.values()
+        wanted = theirs or {role for table in tables for role in table.roles if role in own or not table.slots_vary}
         if own and own != wanted:
             kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
             other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "

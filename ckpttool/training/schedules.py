@@ -86,7 +86,8 @@ def peak_rate(fields: Mapping[str, Any]) -> float | None:
     """A SequentialLR has no rates of its own, only those of the schedulers in it."""
     first = (fields.get("_schedulers") or [{}])[0]
     rates: Sequence[float] = fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs", ())
-    return max(map(number, rates), default=None)
+    opened = (rate for key, rate in fields.items() if key.startswith("base_lrs."))  # DCP opens a list of tensors
+    return max(map(number, rates or opened), default=None)
 
 
 def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:

@@ -39,7 +39,7 @@ class ResumeCheck(Checker):
 
 
 def _inventory(checkpoint: Checkpoint) -> str:
-    parts, opaque = checkpoint.parts, {state.part for state in checkpoint.opaque}
+    parts, opaque = checkpoint.parts, {state.part for state in checkpoint.opaque if not state.is_decoded}
     present = ", ".join(part.label + " (not understood)" * (part in opaque) for part in Part if part in parts)
     absent = ", ".join(part.label for part in Part if part not in parts)
     return f"{present}; absent: {absent}" if absent else present

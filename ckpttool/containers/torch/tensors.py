@@ -14,7 +14,7 @@ import numpy as np
 from ckpttool.containers.pickle.inert import Global, named
 from ckpttool.containers.pickle.read import Builder, Name, integers
 from ckpttool.containers.pickle.write import Persistent
-from ckpttool.containers.torch.quantised import CODES_IN_A_BYTE, dequantised
+from ckpttool.containers.torch.quantised import CODES_IN_A_BYTE, from_torchao
 from ckpttool.core.arrays.boxes import Box, Shape, row_major_strides
 from ckpttool.core.arrays.dtypes import DTYPES, UINT8, DType, dtype_named
 from ckpttool.core.arrays.lazy import Array, Computed, Piece, Stored
@@ -140,7 +140,7 @@ def _from_type(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> An
         return tensor
     if isinstance(kind, Global) and kind.name in CODES_IN_A_BYTE and isinstance(state, dict):
         _, dtype, shape, *_ = args
-        if values := dequantised(kind.name, dtype_named(dtype.name), integers(shape), state):
+        if values := from_torchao(kind, dtype_named(dtype.name), integers(shape), state):
             return TorchTensor(values)
     return named("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, args, state)
 

@@ -233,6 +233,11 @@ def zeros(dtype: DType, shape: Shape) -> Array:
     return Stored(dtype, shape, _ZERO, strides=(0,) * len(shape))
 
 
+def is_zeros(piece: Piece) -> bool:
+    """Tells whether a piece comes from `zeros`, as padding does."""
+    return piece.origin is _ZERO
+
+
 def raw_bytes(source: Source, offset: int = 0, length: int | None = None) -> Array:
     """Returns a file, or a part of one, to be copied as it is."""
     length = source.size - offset if length is None else length

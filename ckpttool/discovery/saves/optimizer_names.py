@@ -10,22 +10,25 @@ from ckpttool.containers.text import read_json
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common import lora
 from ckpttool.formats.common.trainer_files import is_undecayed
 from ckpttool.formats.state_dict.numbered import placings
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.wrappers import unwrapped
-from ckpttool.training.optimizers.registry import moment_of
+from ckpttool.training.optimizers.registry import moment_of, weight_shape
 
 IN_MODULE_ORDER = "the optimizer holds the model's parameters in module order; --param-order FILE gives another"
 _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
 
 
 def state_shapes(optimizer: Checkpoint) -> dict[str, Shape]:
-    """Returns the shape of each parameter that has state like its weight."""
+    """Returns the shape of each parameter that has state like its weight, or for its rows and its columns."""
+    slots = nested((t.name, t.role, t.shape) for t in optimizer.tensors.values() if t.is_optimizer_state)
+    shown = {name: shape for name, own in slots.items() if (shape := weight_shape(own)) is not None}
     like_the_weight = (t for t in optimizer.tensors.values() if t.role == Role.MASTER or moment_of(t.role) == 1)
-    return {tensor.name: tensor.shape for tensor in like_the_weight}
+    return shown | {tensor.name: tensor.shape for tensor in like_the_weight}
 
 
 def fit(optimizer: Checkpoint, model: Checkpoint) -> float:

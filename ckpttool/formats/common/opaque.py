@@ -24,9 +24,9 @@ from ckpttool.core.limits import NAME_LENGTH
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import fetch
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.builtin import ADAM, BITSANDBYTES_ADAM
 
-NOT_BY_ELEMENT = "the optimizer's state is not one value for each element, as under bitsandbytes"
+NOT_BY_ELEMENT = "the optimizer is not known, and its state is not one value for each element, as under Shampoo"
 OWN_SCALARS = "the optimizer keeps scalars whose meaning is not known"
 UNREAD_ENTRIES = "the optimizer's file has entries that are not known"
 
@@ -78,16 +78,17 @@ def entries_of_ranks(
 
 
 def quantised_moments(tensors: Iterable[Tensor]) -> tuple[Opaque, ...]:
-    """Declares torchao's moments. Their values are known, but no writer can turn those into codes again.
+    """Declares the moments that are stored as codes. A write must keep those, or have consent to dequantise them.
 
     An optimizer goes by a tensor's size, so one of each shape is opened.
     """
-    alike = grouped((tensor for tensor in tensors if tensor.role in ADAM.roles), lambda tensor: tensor.shape)
+    roles = (*ADAM.roles, *BITSANDBYTES_ADAM.roles)
+    alike = grouped((tensor for tensor in tensors if tensor.role in roles), lambda tensor: tensor.shape)
     keys: list[str] = []
     for same in alike.values():
         with suppress(DamagedError, StopIteration):  # a broken or absent chunk is for the checks to report
             keys += [tensor.key for tensor in same] if is_quantised(same[0].array) else []
-    reason = "torchao keeps these moments quantised; they are read as the values that they stand for"
+    reason = "torchao or bitsandbytes keeps these moments quantised; they are read as the values that they stand for"
     return (Opaque(tuple(keys), reason, Part.OPTIMIZER, is_decoded=True),) if keys else ()
 
 

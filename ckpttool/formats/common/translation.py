@@ -78,15 +78,15 @@ def _same_blocks(own: Architecture, given: Architecture) -> bool:
     )
 
 
-def require_understood(source: Checkpoint, same_format: bool) -> None:
+def require_understood(source: Checkpoint, request: Request, same_format: bool) -> None:
     """Refuses state that is not understood: it cannot be cut anew, nor given another framework's names."""
     for state in source.opaque:
-        if not (state.portable and (same_format or state.part is None)):
+        keeps_codes = state.is_decoded and request.coder.library
+        if not (keeps_codes or (state.portable and (same_format or state.part is None))):
             what = f"the {state.part.label}" if state.part else "some state"
             raise (OtherOptimizerError if state.part is Part.OPTIMIZER else UnsupportedError)(
                 f"{what} is not understood, so it cannot follow: {state.reason} ({some_of(state.keys, 2)}). "
-                + "--allow-loss optimizer writes them dequantised, and " * state.is_decoded
-                + "convert --weights-only takes the weights without it"
+                "convert --weights-only takes the weights without it"
             )
 
 

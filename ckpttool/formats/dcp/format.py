@@ -45,6 +45,10 @@ class Dcp(TrainerBackEnd):
         has_one_index = all(INDEX in store.folder.files for store in checkpoint.native.stores.values())
         return has_one_index and all(outcome.is_unchanged for outcome in planned.values())
 
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        """bitsandbytes does not run under FSDP2, and torchtitan has neither library."""
+        return is_reshard or (library == "torchao" and request.to != TORCHTITAN)
+
     def keeps_layout(self, source: Checkpoint, request: Request) -> bool:
         return super().keeps_layout(source, request) and not (request.weights_only or request.dtype)
 

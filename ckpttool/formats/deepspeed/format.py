@@ -82,6 +82,12 @@ class DeepSpeed(TrainerBackEnd):
 
         return replace(checkpoint, native=revised(checkpoint.native, revision))
 
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        """The universal layout holds plain tensors alone."""
+        from ckpttool.formats.deepspeed.write.settings import ZeroSettings
+
+        return not ZeroSettings.decode(request.settings).universal
+
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan:
         from ckpttool.formats.deepspeed.write.writer import plan
 

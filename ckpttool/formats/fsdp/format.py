@@ -70,6 +70,9 @@ class Fsdp(Format):
 
         return counters_of(source)
 
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        return True
+
     def reshard(self, source: Checkpoint, place: Place, request: Request) -> Plan:
         from ckpttool.formats.fsdp.writer import plan
 

@@ -25,6 +25,7 @@ from ckpttool.formats.fsdp.reader import SavedModel
 from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Cut
 from ckpttool.formats.fsdp.wrapping import Grid, Wrapper
 from ckpttool.formats.plan import require_divisor
+from ckpttool.training.optimizers.low_bit import Coder
 from ckpttool.training.settings import Count, Settings
 
 _Place = Callable[[Array, Cut | None], Any]
@@ -58,6 +59,7 @@ class Target:
     tensors: Mapping[str, Tensor]
     optimizer: Mapping[str, Any] | None
     """A state dict. Each field that is a role in `tensors` is taken from there."""
+    coder: Coder
 
     def files(self, prefix: str) -> Iterator[OutputFile]:
         for kind in (MODEL, OPTIMIZER) if self.optimizer else (MODEL,):
@@ -80,14 +82,16 @@ class Target:
         return Wrapper(pattern, self.grid, rank) if pattern else None
 
     def _segments(self, kind: str, rank: int) -> list[Segment]:
-        wrapper = self._wrapper(rank)
+        wrapper, label = self._wrapper(rank), f"the shards of rank {rank}"
+        spelled = partial(self.coder.tensor, label) if kind == OPTIMIZER else lambda local: local
 
         @cache  # tied weights share their storage
         def place(array: Array, cut: Cut | None) -> Any:
-            return wrapper.wrap(array, cut.axis) if wrapper and cut else array
+            return wrapper.wrap(array, cut.axis, spelled) if wrapper and cut else array
 
         if kind == OPTIMIZER and self.optimizer:
-            return torch_segments({**self.optimizer, "state": dict(self._states(place, rank % self.grid.shards))})
+            saved = {**self.optimizer, "state": dict(self._states(place, rank % self.grid.shards))}
+            return torch_segments(self.coder.state_dict(saved, label))
         state = copy.copy(self.saved.ranks.first[MODEL])  # with its record of modules
         for name in self.saved.shares:
             state[name] = place(self.tensors[tensor_key(Role.MODEL, name)].array, self.job.shares[name].cut)

@@ -14,6 +14,7 @@ from ckpttool.formats.common.reading import Reading, missing_rank_files, stop_at
 from ckpttool.formats.fsdp import FACTS, KINDS, MODEL, OPTIMIZER, RANK_FILE, rank_file_name
 from ckpttool.formats.fsdp.shares import Holder
 from ckpttool.storage.files import File, Folder
+from ckpttool.training.optimizers.low_bit import decoded
 
 
 @dataclass(frozen=True)
@@ -80,5 +81,5 @@ def _with_shares(kind: str, holder: Holder, saved: Mapping[str, Any]) -> Mapping
         except UnsupportedError:
             return value  # the optimizer's reader sets it aside
 
-    state = {i: {name: opened(i, name, value) for name, value in own.items()} for i, own in saved["state"].items()}
+    state = {i: {key: opened(i, key, v) for key, v in decoded(own).items()} for i, own in saved["state"].items()}
     return {**saved, "state": state}

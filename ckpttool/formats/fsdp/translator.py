@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
@@ -21,6 +21,7 @@ from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
 from ckpttool.training.groups import Group, scheduler_for, steps_taken, torch_groups
+from ckpttool.training.optimizers.factors import is_factor
 from ckpttool.training.optimizers.registry import slot_roles
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.settings import Settings
@@ -61,7 +62,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     draft.dropped("the job keeps it as its dataloader's own state", Part.DATA)
     if config := job.folder.find(CONFIG):
         files.append(OutputFile.copy(prefix + CONFIG, config))
-    files += Target(job, job, grid, model.tensors, optimizer).files(prefix)
+    files += Target(job, job, grid, model.tensors, optimizer, request.coder).files(prefix)
     files.append(OutputFile.text(TRACKER, str(counters.step or 0), commits=True))
     return draft.plan(files, Topology(dp=grid.world, ranks=grid.world), home)
 
@@ -71,6 +72,11 @@ def _groups(draft: Draft[Settings], model: Model, counters: Counters, job: Saved
         why = job.why_not_cut or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
     draft.adopt_optimizer(model, draft.like_tensors)
+    if factors := sorted(filter(is_factor, slot_roles(model.tensors))):
+        raise OtherOptimizerError(
+            f"{draft.optimizer.name} keeps {some_of(factors)} for whole rows or columns, which FSDP's shards lack; "
+            "--weights-only leaves the optimizer out"
+        )
     draft.assume(*job.optimizer.assumptions)
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]

@@ -5,6 +5,7 @@ Loading does not reshard, and compares the pickled mesh with the live one, so th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,11 +42,13 @@ class Wrapper:
     grid: Grid
     rank: int
 
-    def wrap(self, array: Array, axis: int) -> Any:
+    def wrap(self, array: Array, axis: int, spelled: Callable[[Array], Any] = lambda local: local) -> Any:
+        """`spelled` turns the local part of a DTensor into what is pickled."""
         dtype, strides = named("torch", array.dtype.name), row_major_strides(array.shape)
         rebuild, kind, (_, _, _, _, _, layout, _, *rest), _ = self.pattern.args
         if subclass_name(self.pattern) == DTENSOR:
             state: Any = self._dtensor(array, axis, (Size(array.shape), strides, dtype))
+            state[1]["_local_tensor"] = spelled(state[1]["_local_tensor"])
         else:
             state = self._sharded_tensor(array)
         outer = (kind, dtype, Size(array.shape), strides, 0, layout, _CPU, *rest)

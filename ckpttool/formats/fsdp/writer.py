@@ -37,7 +37,7 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
         draft.generators_in_turn(saved)
     in_turn = zip(range(grid.world), cycle(model.ranks.files.get(EXTRA, []) if resumes else ()), strict=False)
     files = [OutputFile.copy(root + rank_file_name(EXTRA, grid.world, rank), file) for rank, file in in_turn]
-    files += Target(model, job, grid, source.tensors, optimizer).files(root)
+    files += Target(model, job, grid, source.tensors, optimizer, request.coder).files(root)
     if step_folder_name(source.state.step or 0) == home:
         tracker = place.pointer.name if place.pointer else TRACKER
         files.append(OutputFile.text(tracker, str(source.state.step), commits=True))

@@ -28,6 +28,7 @@ from ckpttool.formats.state_dict.optimizer import split_path
 from ckpttool.formats.state_dict.remainder import is_scheduler, owning_rank
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
+from ckpttool.training.optimizers.factors import spread
 from ckpttool.training.settings import Settings
 
 _JOB = "the job"
@@ -143,7 +144,7 @@ def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request, 
     def lay_out(model: Model, counters: Counters, request: Request) -> Plan:
         return _lay_out(model, counters, request, job, contents, unexpected)
 
-    plan = translated(taken, neutral_model(origin.names, taken, request), origin.counts, _JOB, request, lay_out)
+    plan = translated(taken, neutral_model(origin.names, spread(taken), request), origin.counts, _JOB, request, lay_out)
     schedule = plan.outcomes.get(Part.SCHEDULER)
     loses_schedule = schedule and schedule.fate is Fate.DROPPED and not request.allows_loss(Part.SCHEDULER.value)
     if schedule and loses_schedule and any(is_scheduler(key.path) for key in job.keys.values()):

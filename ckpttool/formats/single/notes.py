@@ -28,6 +28,7 @@ def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in state.parameters.items():
         group = {"step": parameter.step, "settings": plain(parameter.settings)}
+        group |= {"optimizer": parameter.optimizer} if parameter.optimizer else {}
         groups.setdefault(repr(group), group | {"names": []})["names"].append(name)
     notes = {
         "version": VERSION,
@@ -38,8 +39,8 @@ def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
         "tensors": {key: _marks(tensor) for key, tensor in checkpoint.tensors.items()},
         **carried,
     }
-    if checkpoint.opaque:
-        notes["opaque"] = [{"keys": own.keys, "reason": own.reason, "part": own.part} for own in checkpoint.opaque]
+    if opaque := [state for state in checkpoint.opaque if not state.is_decoded]:
+        notes["opaque"] = [{"keys": own.keys, "reason": own.reason, "part": own.part} for own in opaque]
     return json.dumps(notes, separators=(",", ":"), default=repr)
 
 
@@ -71,7 +72,9 @@ def with_notes(bare: Checkpoint, arrays: Mapping[str, Array], text: str | bytes)
         tensors = by_key(_tensor(key, arrays[key], marks.get(key, {})) for key in keys)
         parameters = {
             name: ParameterState(
-                group["step"], {k: tuple(v) if isinstance(v, list) else v for k, v in group["settings"].items()}
+                group["step"],
+                {k: tuple(v) if isinstance(v, list) else v for k, v in group["settings"].items()},
+                str(group.get("optimizer", "")) or None,
             )
             for group in notes["groups"]
             for name in group["names"]

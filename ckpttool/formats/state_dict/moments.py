@@ -15,6 +15,8 @@ from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.formats.state_dict.optimizer import NAMELESS, Optimizer
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.factors import fits_weight
+from ckpttool.training.optimizers.low_bit import NESTED, decoded
 from ckpttool.training.optimizers.registry import slot_named
 from ckpttool.training.optimizers.state import hyperparameter_names, parameter_state
 
@@ -78,7 +80,7 @@ class Moments:
         return self._by_bare_name.get(unwrapped(name), name)
 
     def _add_fields(self, name: str, fields: Mapping[str, KeyPath]) -> None:
-        values = {field: self._leaves[path] for field, path in fields.items() if field != "step"}
+        fields, values = self._decoded(name, fields)
         arrays = {field: value for field, value in values.items() if isinstance(value, Array)}
         like = self._weights.get(name) or max(arrays.values(), key=lambda array: array.size, default=None)
         roles = {field for field, array in arrays.items() if _is_role(field) and _fits(field, array, like)}
@@ -92,9 +94,22 @@ class Moments:
             elif field in roles and (field in _MASTER_FIELDS or not is_foreign):
                 role = Role.MASTER if field in _MASTER_FIELDS else field
                 tensor = Tensor(role, name, arrays[field], replicas=self._replicas.get(path, ()))
-                self.tensors[tensor.key], self.keys[path] = tensor, tensor.key
+                self.tensors[tensor.key] = tensor
+                if arrays[field] is self._leaves[path]:
+                    self.keys[path] = tensor.key
             elif values[field] is not None:
                 self.unknown[path] = NOT_BY_ELEMENT if is_foreign else OWN_SCALARS
+
+    def _decoded(self, name: str, fields: Mapping[str, KeyPath]) -> tuple[Mapping[str, KeyPath], Mapping[str, Any]]:
+        """Returns the fields' paths and values. No key stands for decoded values, so a reshard copies the codes."""
+        bare = {field.removeprefix(f"{NESTED}."): path for field, path in fields.items()}
+        bare = bare if len(bare) == len(fields) else dict(fields)
+        stored = {field: self._leaves[path] for field, path in bare.items() if field != "step"}
+        values = decoded(stored)
+        coded = {bare[field]: name for field, value in stored.items() if values.get(field) is not value}
+        self.owners |= coded
+        self.understood |= coded.keys()
+        return {field: path for field, path in bare.items() if field in values or field == "step"}, values
 
     def kind_of(self, name: str) -> Kind:
         return Kind.TRAINED if name in self.stateful else Kind.FROZEN if name in self.parameters else Kind.UNKNOWN
@@ -111,7 +126,7 @@ def _is_role(field: str) -> bool:
 
 
 def _fits(field: str, array: Array, like: Array | None) -> bool:
-    if field in _MASTER_FIELDS or (like is not None and array.shape == like.shape):
+    if field in _MASTER_FIELDS or (like is not None and fits_weight(field, array.shape, like.shape)):
         return True
     return bool((slot := slot_named(field)) and not slot.loose)
 

@@ -19,7 +19,7 @@ from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.dcp.convert import translator as dcp_neutral
 from ckpttool.formats.dcp.convert.template import Template
 from ckpttool.formats.dcp.read.reader import Native
-from ckpttool.formats.dcp.write.assemble import files_of_store, launch_settings
+from ckpttool.formats.dcp.write.assemble import coded, files_of_store, launch_settings
 from ckpttool.formats.deepspeed.convert import translator as deepspeed_neutral
 from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO
 from ckpttool.formats.draft import Draft
@@ -61,7 +61,8 @@ def _single(run: Run, request: Request) -> Plan:
     draft.adopt_optimizer(run.model, {})
     model = draft.masters_as_weights(run.model, "a Trainer without DeepSpeed")
     files, assumptions = _weight_files(model, run.source, request)
-    files.append(torch_file(OPTIMIZER, _optimizer_state(model, run.groups, draft.optimizer.roles)))
+    saved = _optimizer_state(model, run.groups, draft.optimizer.roles)
+    files.append(torch_file(OPTIMIZER, request.coder.state_dict(saved)))
     dp = request.dp or 1
     return Plan(files, Topology(dp=dp, ranks=dp), draft.outcomes, "", assumptions, {"world_size": dp}, files[0].path)
 
@@ -100,7 +101,7 @@ def _fsdp(run: Run, request: Request) -> Plan:
     sharding = shard_weights(model.weights, mesh, request, request.config or run.source.checkpoint.state.model_config)
     placed = sharding.placements
     weights = [dcp_neutral.leaf(("model", as_saved(n)), w.array, placed[n]) for n, w in model.weights.items()]
-    moments = list(dcp_neutral.optimizer_leaves(model, run.groups, Template(), placed))
+    moments = list(coded(dcp_neutral.optimizer_leaves(model, run.groups, Template(), placed), request.coder))
     files = [*files_of_store(weights, mesh, "pytorch_model_fsdp_0/"), *files_of_store(moments, mesh, "optimizer_0/")]
     launch = launch_settings(mesh, titan=False) | {"fsdp_config.state_dict_type": "SHARDED_STATE_DICT"}
     return Plan(files, mesh.topology, draft.outcomes, "", sharding.assumptions, launch)

@@ -31,6 +31,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.in_memory import as_trained, in_memory
 from ckpttool.training.counters import Counters
+from ckpttool.training.optimizers.factors import spread
 from ckpttool.training.settings import Settings
 
 _INTERVALS = ("logging_steps", "eval_steps", "save_steps")
@@ -69,7 +70,7 @@ def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) ->
     is_own = bool(save.files)
     if request.revision.samples:
         raise UsageError("a Trainer finds its place in the data from the step, so only --step moves it")
-    model = _own_model(save, request) if is_own else neutral_model(origin.names, source, request)
+    model = _own_model(save, request) if is_own else neutral_model(origin.names, spread(source), request)
     whole = translated(source, model, origin.counts, title, request, partial(plan, save=save), is_own)
     return with_untranslated(whole, source, carried=("trainer_state",) if is_own else ())
 

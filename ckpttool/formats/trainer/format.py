@@ -32,6 +32,9 @@ class Trainer(TrainerBackEnd):
     name, title = NAME, TITLE
     markers = (STATE,)
 
+    def keeps_codes(self, library: str, request: Request, is_reshard: bool) -> bool:
+        return True
+
     def after_reshard(self, source: Checkpoint, plan: Plan) -> Plan:
         from ckpttool.formats.trainer.folder import after_reshard
 

@@ -23,6 +23,7 @@ from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.factors import is_factor
 from ckpttool.training.schedules import regrouped
 from ckpttool.training.settings import Settings
 
@@ -69,7 +70,8 @@ def with_idle_state(model: Model) -> Model:
     """Gives state to parameters that never had a gradient, since ZeRO and FSDP2 load some for every one."""
     saved = [tensor for tensor in model.tensors.values() if tensor.is_optimizer_state and tensor.role != Role.MASTER]
     stateful, dtypes = {tensor.name for tensor in saved}, {tensor.role: tensor.dtype for tensor in saved}
-    if not (idle := [name for name, state in model.parameters.items() if name not in stateful and not state.step]):
+    idle = [name for name, state in model.parameters.items() if name not in stateful and not state.step]
+    if not idle or any(map(is_factor, dtypes)):  # such an optimizer runs under neither
         return model
     fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
     step = max(state.step or 0 for state in model.parameters.values())

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Set
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
+from ckpttool.training.optimizers.low_bit import Coder
 
 LOSSES = ("optimizer", "scheduler", "data", "vocab", "all")
 
@@ -21,7 +23,7 @@ def allowed_losses(allowed: str | Iterable[str]) -> frozenset[str]:
 
 
 def outcomes_of(
-    source: Checkpoint, taken: Checkpoint, plan: Plan, edited: Set[Part] = frozenset()
+    source: Checkpoint, taken: Checkpoint, plan: Plan, coder: Coder, edited: Set[Part] = frozenset()
 ) -> dict[Part, Outcome]:
     """Says what becomes of each part, where the writer was given `taken` of all that the `source` has."""
     had, has = source.parts, taken.parts
@@ -29,10 +31,14 @@ def outcomes_of(
     told = {part: o for part, o in plan.outcomes.items() if not (o.fate is Fate.ABSENT and part in had)}
     outcomes = usual | {p: o if p in had or o.fate is not Fate.DROPPED else usual[p] for p, o in told.items()}
     for state in dict.fromkeys((*taken.opaque, *(own for own in source.opaque if own.is_decoded))):
-        if state.is_decoded and state.part and outcomes[state.part].fate is not Fate.DROPPED:
-            outcomes[state.part] = Outcome(Fate.REMAPPED, "dequantised")
-        elif state.part and outcomes[state.part].fate is not Fate.DROPPED:
+        if not state.part or outcomes[state.part].fate is Fate.DROPPED:
+            continue
+        if not state.is_decoded:
             outcomes[state.part] = Outcome(Fate.COPIED, f"not understood: {state.reason}")
+        elif not coder.library:
+            outcomes[state.part] = Outcome(Fate.REMAPPED, "dequantised")
+        elif coder.cut:
+            outcomes[state.part] = Outcome(Fate.REMAPPED, f"dequantised where blocks are cut: {some_of(coder.cut, 2)}")
     for part in (part for part in edited if outcomes[part].fate is Fate.KEPT):
         outcomes[part] = Outcome(Fate.REMAPPED, "; ".join(filter(None, ("edited", outcomes[part].note))))
     return outcomes

@@ -32,9 +32,9 @@ from ckpttool.transforms.cast import CastWeights
 from ckpttool.transforms.dequantise import Dequantise
 from ckpttool.transforms.edit_state import EditState
 from ckpttool.transforms.fill_frozen import FillFrozen
+from ckpttool.transforms.low_bit_state import low_bit_state
 from ckpttool.transforms.merge_lora import MergeLora
 from ckpttool.transforms.names import EditNames
-from ckpttool.transforms.plain_moments import PlainMoments
 from ckpttool.transforms.resize_vocabulary import ResizeVocabulary
 from ckpttool.transforms.tower import Tower
 from ckpttool.transforms.weights_only import WeightsOnly
@@ -163,7 +163,8 @@ def transform_and_write(
         else:
             request = source.completed(request, options.get("config"), checkpoint)
             plan = source.target.lay_out(checkpoint, source.origin(checkpoint), request)
-    outcomes = outcomes_of(source.whole, source.whole if source.takes_all else checkpoint, plan, edited)
+    taken = source.whole if source.takes_all else checkpoint
+    outcomes = outcomes_of(source.whole, taken, plan, request.coder, edited)
     require_consent(outcomes, source.whole, request, excused)
 
     # Write.
@@ -187,8 +188,8 @@ def _transforms(source: Source, request: Request) -> Iterator[Transform]:
         yield EditState.of(request, stored, source.origin(stored).counts)
     if not heeds_masters(request):
         yield WeightsOnly()  # first, so that no value is taken from a master
-    if _gives_up_optimizer(request) and not request.leaves_out and any(state.is_decoded for state in stored.opaque):
-        yield PlainMoments()
+    if not (request.weights_only or request.leaves_out):
+        yield from low_bit_state(source.whole, source.target, request, source.is_reshard, _gives_up_optimizer(request))
     if source.frozen:
         lost = {own.name for own in source.salvage.lost} if source.salvage else set()
         frozen = {key for key, tensor in source.save.main.checkpoint.tensors.items() if tensor.kind is Kind.FROZEN}

@@ -39,7 +39,7 @@ def plan_save(source: Source, main: Checkpoint, request: Request, like: PathLike
     save, weights_only = source.save, request.weights_only
     taken, request_for = {save.main.head: main, **source.components}, _requests(save, request, like)
     for checkpoint in taken.values():
-        require_understood(checkpoint, same_format=True)
+        require_understood(checkpoint, request, same_format=True)
     laid_out = ((c, c.located.format.reshard(own, c.located.place, request_for(c))) for c, own in taken.items())
     plans = {component: plan for component, plan in laid_out if plan}
     for component in plans.keys() - {save.main.head} if request.dtype else ():

@@ -27,11 +27,14 @@ def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
 _ENTRIES = json.loads(resources.files(__package__).joinpath("builtin.json").read_bytes(), object_hook=_with_tuples)
 BUILTIN = tuple(_table(name, entry) for name, entry in _ENTRIES.items())
 ADAM, SGD, MUON = BUILTIN[:3]
+BITSANDBYTES_ADAM = next(table for table in BUILTIN if table.name == "bitsandbytes' Adam")
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""
 FOLLOW_THE_STEP = ("step", "mu_product", "mu", "eta")
 """These scalars of Adam, NAdam and ASGD depend on the number of updates alone, and so not on how a tensor is cut."""
+RECOMPUTED = ("RMS",)
+"""Adafactor works this scalar out anew in each step before it uses it, so any rank's will do."""
 BOOKKEEPING = frozenset(
     {"params", "param_names", "name", "step", "initial_lr", "max_lr", "min_lr", "moe", "foreach", "fused", "capturable"}
 )

@@ -72,11 +72,16 @@ def optimizer_with(roles: Collection[str], shown: str | None = None) -> Optimize
     """
     wanted = set(roles) - set(NO_SLOTS)
     named = (table for table in tables() if (table.name == shown if shown else not table.shown_by))
-    return next((t for t in named if t.hyperparameters and (set(t.roles) == wanted or not wanted)), None)
+    return next((t for t in named if t.hyperparameters and (t.has(wanted) or not wanted)), None)
 
 
 def shown_in(group: Mapping[str, Any]) -> Optimizer | None:
-    return next((t for t in BUILTIN if any(group.get(key, False) is not False for key in t.shown_by)), None)
+    """Finds the table that a group shows. A variant, such as NorMuon, comes after its original and wins."""
+
+    def shows(keys: str) -> bool:
+        return all(group.get(key, False) is not False for key in keys.split())
+
+    return next((table for table in reversed(BUILTIN) if any(map(shows, table.shown_by))), None)
 
 
 def bounds_of(roles: Collection[str]) -> Bounds:
@@ -96,5 +101,5 @@ def weight_shape(slots: Mapping[str, Shape]) -> Shape | None:
     if rows is None or columns is None:
         return shapes.get(Geometry.ELEMENT)
     # torch's Adafactor keeps the other axis with a length of 1, and transformers' drops it.
-    keeps_axes = len(rows) > 1 and rows[-1] == columns[-2] == 1
+    keeps_axes = len(rows) > 1 and len(columns) > 1 and rows[-1] == columns[-2] == 1
     return (rows[:-1] if keeps_axes else rows) + columns[-1:]

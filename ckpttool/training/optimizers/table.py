@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from ckpttool.core.arrays.boxes import Shape
+
 
 class Geometry(Enum):
     """Says which values of a slot belong to which elements of its weight."""
@@ -15,6 +17,7 @@ class Geometry(Enum):
     ELEMENT = "one value for each element"
     ROW = "one value for each row"
     COLUMN = "one value for each column"
+    LONGER_SIDE = "one value for each row, or for each column if there are more of those"
     SCALAR = "one value for the whole weight"
 
 
@@ -30,6 +33,20 @@ class Slot:
     """A value beyond this is suspect. It lies far above a healthy run's, and far below what a flipped bit gives."""
     loose: bool = False
     """Other optimizers give this name to state of other shapes, so an unexpected shape is no damage."""
+    drops_axis: bool = False
+    """A slot by row or column lacks the other axis. Otherwise it has that with a length of 1."""
+
+    def axis_for(self, weight: Shape) -> int | None:
+        """Returns the axis of a weight along which one value serves, if there is just one such."""
+        if self.geometry in (Geometry.ELEMENT, Geometry.SCALAR) or len(weight) < 2:
+            return None
+        is_wide = self.geometry is Geometry.LONGER_SIDE and weight[-1] > weight[-2]
+        return len(weight) - (2 if is_wide or self.geometry is Geometry.COLUMN else 1)
+
+    def shape_for(self, weight: Shape) -> Shape:
+        if (axis := self.axis_for(weight)) is None:
+            return () if self.geometry is Geometry.SCALAR else weight
+        return (*weight[:axis], *[1] * (not self.drops_axis), *weight[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -85,9 +102,25 @@ class Optimizer:
     """Those that have it, of `torch`, `torchtitan`, `deepspeed`, `megatron` and `nanotron`."""
     bounds: Bounds = Bounds()
     shown_by: tuple[str, ...] = ()
-    """Where others have the same slots: the entries of a group, of which any shows that it is this one's."""
+    """Where others have the same slots: the entries of a group, of which any shows that it is this one's.
+
+    Several that show it only together are joined by spaces.
+    """
     counts_steps: bool = True
+    step_is_tensor: bool = True
+    slots_vary: bool = False
+    """A parameter has only some of the slots, according to its shape and the settings."""
+    needs_adam: bool = False
+    """It takes matrices alone, and AdamW serves beside it."""
 
     @property
     def roles(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.slots)
+
+    @property
+    def is_factored(self) -> bool:
+        """Tells whether it keeps a matrix's state as rows and columns, and a vector's by element."""
+        return any(slot.geometry is Geometry.COLUMN for slot in self.slots)
+
+    def has(self, roles: set[str]) -> bool:
+        return roles <= set(self.roles) if self.slots_vary else roles == set(self.roles)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -29,6 +29,16 @@ class Chunk(NamedTuple):
 class TensorEntry:
     array: Array
     chunks: Sequence[Chunk]
+    spelled: Callable[[Array], Any] | None = None
+    """Turns a chunk into what is pickled, where that may be a tensor subclass."""
+
+    def segments(self, box: Box) -> list[Segment]:
+        # A plain tensor, whatever marks the array had where it came from: `item_size` counts on that.
+        chunk = crop(self.array, box)
+        return torch_segments(self.spelled(chunk) if self.spelled else chunk, keep_marks=False)
+
+    def size_of(self, box: Box) -> int:
+        return sum(map(segment_size, self.segments(box))) if self.spelled else item_size(self.array.dtype, box.shape)
 
 
 @dataclass(frozen=True)
@@ -76,9 +86,7 @@ def store_files(
             described[key] = instance(METADATA, "BytesStorageMetadata")
         else:
             dtype, (before, after) = entry.array.dtype, fragments.around(_position(key, offset=HOLE))
-            items = [
-                (b, rank, item_size(dtype, b.shape), before + size_of(b.start) + after) for b, rank in entry.chunks
-            ]
+            items = [(b, rank, entry.size_of(b), before + size_of(b.start) + after) for b, rank in entry.chunks]
             chunks = (
                 before_start + size_of(b.start) + before_shape + size_of(b.shape) + after_shape for b, _ in entry.chunks
             )
@@ -115,8 +123,7 @@ def _segments(items: list[tuple[TensorEntry | ValueEntry, Box | None]]) -> Itera
         if isinstance(entry, ValueEntry):
             yield from entry.segments
         elif box is not None:
-            # A plain tensor, whatever marks the array had where it came from: `item_size` counts on that.
-            yield from torch_segments(crop(entry.array, box), keep_marks=False)
+            yield from entry.segments(box)
 
 
 @cache

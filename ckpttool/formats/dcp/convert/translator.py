@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, Literal
 
 import msgspec
@@ -22,13 +23,14 @@ from ckpttool.formats.dcp.convert.template import TORCHTITAN, Template, template
 from ckpttool.formats.dcp.convert.titan import into_titan, out_of_titan
 from ckpttool.formats.dcp.convert.titan_options import TitanOptions
 from ckpttool.formats.dcp.read.reader import Native
-from ckpttool.formats.dcp.write.assemble import Leaf, files_of_store, launch_settings
+from ckpttool.formats.dcp.write.assemble import Leaf, coded, files_of_store, launch_settings
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
 from ckpttool.training.groups import Group, Grouping, optimized_names, scheduler_for, torch_groups, torch_state
+from ckpttool.training.optimizers.low_bit import Coder
 from ckpttool.training.settings import Count, Settings
 
 _FIRST_OF_GROUP = (
@@ -80,7 +82,7 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
         counters = replace(counters, sequence_length=draft.settle("sequence_length", source=counters.sequence_length))
         groups, scheduled = groups_of(draft, model, counters, template, words)
         values = counter_values(counters, scheduled, template, titan, mesh)
-        leaves += optimizer_leaves(model, groups, template, sharding.placements)
+        leaves += coded(optimizer_leaves(model, groups, template, sharding.placements), request.coder)
         _data_position(draft, counters, template, words)
         written = {*(own.key for own in leaves), *map(joined, values)}
         lacking = [key.key for key in like.keys if key.key not in written] if like else []
@@ -93,7 +95,7 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
     # torchtitan takes only the weights from step 0.
     home = f"step-{(counters.step or 0) if model.has_optimizer_state else 0}" if titan else ""
     folder = f"{home}/" if home else ""
-    stored = files(leaves, values, folder) if files else _files(leaves, values, template, mesh, folder)
+    stored = files(leaves, values, folder) if files else _files(leaves, values, template, mesh, folder, request.coder)
     return draft.plan(stored, mesh.topology, home)
 
 
@@ -157,7 +159,8 @@ def optimizer_entries(
     roles = dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.is_optimizer_state)
     for name in (name for group in groups for name in group.names):
         for key, array in torch_state(model, name, roles).items():
-            placement = Placement(placements[name].stage) if key == "step" else placements[name]
+            is_cut = key != "step" and array.shape == model.weights[name].shape
+            placement = placements[name] if is_cut else Placement(placements[name].stage)
             yield path("state", stored(name), key), array, placement
     for index, group in enumerate(groups):
         if not template.flat_optimizer:
@@ -188,10 +191,10 @@ def counter_values(
 
 
 def _files(
-    leaves: list[Leaf], values: dict[KeyPath, Any], template: Template, mesh: Mesh, home: str
+    leaves: list[Leaf], values: dict[KeyPath, Any], template: Template, mesh: Mesh, home: str, coder: Coder
 ) -> list[OutputFile]:
     if not template.accelerate:
-        return files_of_store([*leaves, *(leaf(path, value) for path, value in values.items())], mesh, home)
+        return files_of_store([*leaves, *coded(starmap(leaf, values.items()), coder)], mesh, home)
     weights = [own for own in leaves if own.path[0] != template.optimizer[0]]
     files = files_of_store(weights, mesh, f"{home}pytorch_model_fsdp_0/")
     if moments := leaves[len(weights) :]:

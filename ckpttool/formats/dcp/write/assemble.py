@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ckpttool.containers.pickle.read import collector_paused
@@ -12,6 +13,10 @@ from ckpttool.core.output_files import OutputFile, Segment
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
 from ckpttool.formats.state_dict.flatten import KeyPath
+from ckpttool.formats.state_dict.optimizer import split_path
+from ckpttool.training.optimizers.low_bit import RATES, TORCHAO, Coder, as_tensor
+
+_SCHEDULED_RATES = ("base_lrs", "_last_lr")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Leaf:
     placement: Placement = EVERYWHERE
     value: Any = None
     """What `content` was made from, for a writer that pickles many leaves together."""
+    spelled: Callable[[Array], Any] | None = None
 
     @property
     def placed(self) -> Placed:
@@ -31,7 +37,21 @@ class Leaf:
 
     def entry(self, chunks: Sequence[Chunk]) -> TensorEntry | ValueEntry:
         own = self.content
-        return TensorEntry(own, chunks) if isinstance(own, Array) else ValueEntry(own, chunks[0].rank)
+        return TensorEntry(own, chunks, self.spelled) if isinstance(own, Array) else ValueEntry(own, chunks[0].rank)
+
+
+def coded(leaves: Iterable[Leaf], coder: Coder) -> Iterator[Leaf]:
+    """Serves a job on torchao's optimizer, whose moments are codes and whose rates are tensors."""
+    for leaf in leaves:
+        _, section, _, name = (coder.library == TORCHAO and split_path(leaf.path)) or ((), "", "", "")
+        if section == "state" and isinstance(leaf.content, Array):
+            yield replace(leaf, spelled=partial(coder.tensor, leaf.key))
+        elif section == "param_groups" and name in RATES and isinstance(leaf.value, float):
+            yield replace(leaf, content=as_tensor(leaf.value))
+        elif coder.library == TORCHAO and leaf.path[-1] in _SCHEDULED_RATES and isinstance(leaf.value, list):
+            yield from (Leaf(f"{leaf.key}.{at}", (*leaf.path, at), as_tensor(v)) for at, v in enumerate(leaf.value))
+        else:
+            yield leaf
 
 
 def entries_of(leaves: Iterable[Leaf], mesh: Mesh) -> dict[str, TensorEntry | ValueEntry]:

@@ -32,12 +32,14 @@ from ckpttool.formats.dcp.convert.titan_options import TitanOptions, titan_optio
 from ckpttool.formats.dcp.read import hf_shards
 from ckpttool.formats.dcp.read.companions import RNG_FILE, Companions
 from ckpttool.formats.dcp.read.reader import Native, StoredKey
-from ckpttool.formats.dcp.write.assemble import Leaf, entries_of, files_of_store, launch_settings
+from ckpttool.formats.dcp.write.assemble import Leaf, coded, entries_of, files_of_store, launch_settings
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.state_dict.remainder import is_dataloader, owning_rank, part_of
 from ckpttool.mapping.catalog import builtin
 from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.factors import spread
+from ckpttool.training.optimizers.low_bit import TORCHAO
 from ckpttool.training.revision import UNCHANGED, Revision
 from ckpttool.training.settings import Settings
 
@@ -91,6 +93,7 @@ def _with_own_values(source: Checkpoint, place: Place, mesh: Mesh, draft: Draft[
         own = (item for item in contents.items() if prefixes[item[0].store] == prefix)
         leaves = [_leaf_under(key, content, source, sharding.placements) for key, content in own]
         attributes = {"version": store.attributes["version"]} if "version" in store.attributes else None
+        leaves = list(coded(leaves, request.coder))
         files += files_of_store(leaves, mesh, home + prefix, bool(store.paths), attributes, store.old_names)
     if titan and lost:
         draft.launch[_titan(source).excluded] = ",".join(dict.fromkeys(str(key.path[0]) for key in lost))
@@ -107,12 +110,13 @@ def _revised(key: StoredKey, revision: Revision) -> StoredKey | Value:
 
 def _translated(source: Checkpoint, request: Request, assumed: Sequence[str]) -> Plan:
     """Serves a job that fuses or groups its parameters in another way. Only the neutral form's state follows."""
-    for state in (state for state in source.opaque if state.part or not request.allows_loss("all")):
+    unread = (state for state in source.opaque if not (state.is_decoded and request.coder.library == TORCHAO))
+    for state in (state for state in unread if state.part or not request.allows_loss("all")):
         cause = f"--like differs from the source in more than its keys, and {some_of(state.keys, 2)} cannot be remapped"
         raise UnsupportedError(f"{cause}: {state.reason}")
     tensors = {key: tensor for key, tensor in source.tensors.items() if tensor.role != Role.EXTRA}
     counters = neutral.counters_of(source)
-    planned = neutral.plan(neutral.model_of(replace(source, tensors=tensors), request), counters, request)
+    planned = neutral.plan(neutral.model_of(spread(replace(source, tensors=tensors)), request), counters, request)
     lost = [Part.RNG, *[Part.DATA] * (counters.consumed_samples is None), *[Part.SCHEDULER] * (not counters.schedule)]
     outcomes = dict.fromkeys(lost, Outcome(Fate.DROPPED, "--like differs from the source in more than its keys"))
     left_out = [f"left out: {some_of(extras)}"] if (extras := sorted(source.tensors.keys() - tensors.keys())) else []

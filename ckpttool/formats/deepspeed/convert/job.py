@@ -201,7 +201,7 @@ def _experts(model: Model) -> Experts | None:
 
 def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters: Counters) -> dict[str, Any]:
     """DeepSpeed's own Lion counts steps, though no update depends on them."""
-    if (table := draft.optimizer_of(name)).shown_by:
+    if (table := draft.optimizer_of(name)).shown_by and not table.counts_steps:
         return {}
     step = steps_taken(model, name) if table.counts_steps else counters.step or 0
     is_tensor = like is not None and isinstance(like.scalars.get(name, {}).get("step"), np.ndarray)
@@ -211,7 +211,7 @@ def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters:
 
 def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) -> Mapping[str, Any] | None:
     """Without `--like`, a state that both DeepSpeed's own schedulers and torch's load."""
-    schedule, rates = counters.schedule, [group.settings.get("lr", 0.0) for group in groups]
+    schedule, rates = counters.schedule, [group.settings.get("lr") or 0.0 for group in groups]
     position, theirs = counters.position or 0, like.engine.get("lr_scheduler") if like else None
     state: dict[str, Any] = {"last_epoch": position, "_step_count": position + 1, "_last_lr": rates}
     state["lr_lambdas"] = [None] * len(rates)

@@ -29,6 +29,7 @@ from ckpttool.mapping.hf_config import family_named
 from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group
+from ckpttool.training.optimizers.factors import gathered, is_factor
 from ckpttool.training.schedules import Schedule, peak_rate, schedule_in
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -106,7 +107,7 @@ def plan(
         draft.remapped(Part.WEIGHTS, f"{dtype}, rounded from masters that keep every bit")
     batch = settled_batch(draft, counters.batch, like.global_batch if like else None, of_run=True)
     if resumes:
-        model = with_masters(model, dtype)
+        model = with_masters(_with_own_shapes(model), dtype)
         counters = replace(counters, consumed_samples=consumed_samples(draft, counters, batch))
     job, model = new_job(model, counters, draft, dtype, pipeline, is_known, groups)
     micro_batch = job.settings.train_micro_batch_size_per_gpu or micro_batch
@@ -114,6 +115,13 @@ def plan(
     if not resumes:
         job, draft.outcomes[Part.STEP] = weights_alone(job, draft), STARTS_ANEW
     return plan_job(job, model.tensors, draft, f"global_step{job.engine['global_steps']}", batch, micro_batch)
+
+
+def _with_own_shapes(model: Model) -> Model:
+    shown = {name: state.optimizer for name, state in model.parameters.items()}
+    factors = (tensor for tensor in model.tensors.values() if is_factor(tensor.role))
+    own = {tensor.key: replace(tensor, array=gathered(tensor, shown.get(tensor.name))) for tensor in factors}
+    return replace(model, tensors={**model.tensors, **own})
 
 
 def _dtype(model: Model, request: Request) -> DType:

@@ -39,6 +39,11 @@ class Wrapper(Enum):
         """Each data-parallel rank has an optimizer file."""
         return self not in (Wrapper.PLAIN, Wrapper.UNFUSED, Wrapper.FUSED)
 
+    @property
+    def is_flat(self) -> bool:
+        """The optimizer sees vectors of joined weights, and not the weights themselves."""
+        return self not in (Wrapper.PLAIN, Wrapper.UNFUSED)
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -23,6 +23,7 @@ from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
 from ckpttool.formats.deepspeed.read.context import comparable, entry
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.low_bit import decoded
 from ckpttool.training.optimizers.registry import must_fit_weight
 
 STAGE0_SCALER_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
@@ -138,7 +139,7 @@ def torch_groups(inner: Any, file: File) -> list[tuple[dict[str, Any], list[Mapp
         members = [states.get(index, {}) for index in entry(group, "params", list, file)]
         if not all(isinstance(state, Mapping) for state in members):
             raise mismatch("holds optimizer state that is no dict", file)
-        groups.append((other_entries(group, ["params"]), members))
+        groups.append((other_entries(group, ["params"]), list(map(decoded, members))))
     return groups
 
 

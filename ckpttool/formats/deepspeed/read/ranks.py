@@ -27,6 +27,7 @@ from ckpttool.formats.deepspeed.read.slice_order import order_from_slices
 from ckpttool.formats.deepspeed.read.stage0 import WholeOptimizer, join_expert_ranks, name_whole, read_whole
 from ckpttool.formats.deepspeed.read.unnamed_state import Nameless, UnknownOrderError, find_order, settle
 from ckpttool.formats.deepspeed.read.zero import Shapes, Shards, name_flat, name_stage3, read_shards
+from ckpttool.training.optimizers.factors import fits_weight
 
 Saved = Shards | WholeOptimizer
 _ANONYMOUS = "(unnamed) "
@@ -197,7 +198,7 @@ def _name(
     model: ModelFile, saved: Saved, shapes: Shapes, module_order: Sequence[str], experts: Experts | None
 ) -> OptimizerState:
     if isinstance(saved, WholeOptimizer):
-        return name_whole(saved, shapes)
+        return name_whole(saved, shapes, is_alone=model.saved.get("mp_world_size") == 1)
     return name_flat(saved, shapes, module_order, experts, model.asks_for_round_robin)
 
 
@@ -243,6 +244,6 @@ def _checked_rank(
         if tensor.name not in weights:
             message = "a trained parameter has optimizer state, but no weight"
             raise damaged(Code.TENSOR_MISSING, message, model.file.path, key)
-        if (shape := weights[tensor.name].shape) != tensor.shape:
+        if not fits_weight(tensor.role, tensor.shape, shape := weights[tensor.name].shape):
             raise mismatch(f"a weight of shape {list(shape)} is listed as {list(tensor.shape)}", model.file, key)
     return Rank(model, list(whole_weights(model, weights, trained, aliases)), optimizer)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.pickle.plain import plain
+from ckpttool.containers.pickle.walk import holds_tensors
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import nested
@@ -14,7 +15,7 @@ from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.agreement import all_disagreements
-from ckpttool.formats.common.opaque import OWN_SCALARS, Unknown, fingerprint, other_entries
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS, Unknown, fingerprint, other_entries
 from ckpttool.formats.deepspeed import names
 from ckpttool.formats.deepspeed.layout.client_state import client_state, is_rng, module_state
 from ckpttool.formats.deepspeed.layout.job import TIED, Job, Layout, Pipeline, Split, Trainer, Wrapper, owner_of
@@ -28,7 +29,7 @@ from ckpttool.formats.deepspeed.read.model_file import KEPT_KEYS, ModelFile, cou
 from ckpttool.formats.deepspeed.read.ranks import Rank, read_pipeline_ranks, read_plain_rank
 from ckpttool.formats.deepspeed.read.universal import read_universal
 from ckpttool.storage.files import File
-from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP, RECOMPUTED
 from ckpttool.training.optimizers.registry import slot_roles
 from ckpttool.training.optimizers.state import group_remarks, hyperparameter_names, parameter_state
 from ckpttool.training.schedules import PER_GROUP
@@ -66,9 +67,10 @@ def _unknown_optimizer_state(job: Job, ranks: Sequence[Rank]) -> Iterator[Unknow
     for rank in ranks:
         yield from rank.optimizer.unknown if rank.optimizer else ()
     for name, scalars in job.scalars.items():
-        for key in (key for key in scalars if key != "step"):
+        reason = NOT_BY_ELEMENT if holds_tensors(scalars) else OWN_SCALARS
+        for key in (key for key in scalars if key not in ("step", *RECOMPUTED)):
             portable = key in FOLLOW_THE_STEP or job.layout.tp == 1
-            yield Unknown(f"optimizer.{name}.{key}", scalars[key], OWN_SCALARS, Part.OPTIMIZER, portable)
+            yield Unknown(f"optimizer.{name}.{key}", scalars[key], reason, Part.OPTIMIZER, portable)
 
 
 def _with_settings(reading: Reading, model: ModelFile, optimizer_files: Sequence[File]) -> ModelFile:

@@ -8,10 +8,13 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
+from ckpttool.containers.pickle.walk import holds_tensors
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role
+from ckpttool.engine.fetch import fetch
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.reading import mismatch
 from ckpttool.formats.common.shards import with_copies
 from ckpttool.formats.deepspeed.layout.job import Group, Wrapper
@@ -19,6 +22,8 @@ from ckpttool.formats.deepspeed.layout.optimizer_state import OptimizerState, St
 from ckpttool.formats.deepspeed.read.context import entry
 from ckpttool.formats.deepspeed.read.unnamed_state import Nameless, Slot
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.factors import fits_weight, is_factor
+from ckpttool.training.optimizers.registry import weight_shape
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class WholeOptimizer:
 
 
 def _shape(state: Mapping[str, Any]) -> Shape | None:
-    shapes = [value.shape for key, value in state.items() if isinstance(value, Array) and key != "step"]
-    return max(shapes, key=len, default=None)
+    shapes = {key: value.shape for key, value in state.items() if isinstance(value, Array) and key != "step"}
+    return shapes.get(Role.MASTER) or weight_shape(shapes) or max(shapes.values(), key=len, default=None)
 
 
 def read_whole(saved: Mapping[str, Any], file: File) -> WholeOptimizer:
@@ -60,7 +65,10 @@ def read_whole(saved: Mapping[str, Any], file: File) -> WholeOptimizer:
     return WholeOptimizer(file, saved, wrapper, joined)
 
 
-def name_whole(whole: WholeOptimizer, shapes: Sequence[Mapping[str, Shape]], ep: int = 1) -> OptimizerState:
+def name_whole(
+    whole: WholeOptimizer, shapes: Sequence[Mapping[str, Shape]], ep: int = 1, is_alone: bool = False
+) -> OptimizerState:
+    """`is_alone` says that no other rank holds a part of the model."""
     optimizer = OptimizerState.around(whole.saved, whole.wrapper, whole.file)
     optimizer.unknown += unread_entries(whole.saved, whole.file)
     is_flat = whole.wrapper is Wrapper.FUSED
@@ -69,12 +77,24 @@ def name_whole(whole: WholeOptimizer, shapes: Sequence[Mapping[str, Shape]], ep:
         for members, state in zip(tables, states, strict=True):
             *starts, size = accumulate(map(prod, members.values()), initial=0)
             stored = StoredState(whole.file, number if is_flat else next(iter(members)), settings, state)
+            if is_alone and not is_flat and (any(map(is_factor, state)) or not stored.is_by_element([size])):
+                _add_as_it_is(optimizer, *next(iter(members.items())), state)
+                continue
             is_scalar = not is_flat and not any(members.values())
             flats, scalars = optimizer.understood(stored, [size], stored.is_by_element([size]), is_scalar)
             optimizer.add_flat(members, starts, flats, scalars)
         is_expert = settings.get("moe") or any("deepspeed_experts." in name for name in table)
         optimizer.groups.append(Group(settings, tuple(table), ep if is_expert else None))
     return optimizer
+
+
+def _add_as_it_is(optimizer: OptimizerState, name: str, shape: Shape, state: Mapping[str, Any]) -> None:
+    """State by row or column keeps its shape. State that is not known goes with its parameter, as its step does."""
+    held = {key: value for key, value in state.items() if key != "step" and holds_tensors(value)}
+    is_known = all(isinstance(value, Array) and fits_weight(key, value.shape, shape) for key, value in held.items())
+    arrays = {key: value for key, value in held.items() if is_known or key == Role.MASTER}
+    rest = other_entries(state, arrays)
+    optimizer.add(name, arrays, rest | {"step": fetch(step)} if isinstance(step := rest.get("step"), Array) else rest)
 
 
 def join_expert_ranks(ranks: Sequence[OptimizerState]) -> OptimizerState:

@@ -29,7 +29,7 @@ from ckpttool.formats.deepspeed.layout.partitions import FlatGroup, Gathered, sh
 from ckpttool.formats.deepspeed.read.context import Reading, comparable, entry
 from ckpttool.formats.deepspeed.read.model_file import shapes_by_group
 from ckpttool.storage.files import File
-from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP
+from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP, RECOMPUTED
 
 Shapes = Sequence[Mapping[str, Shape]]
 
@@ -265,10 +265,10 @@ def _by_role(
 
 
 def _is_shared(key: str, by_rank: Sequence[Mapping[str, Any]]) -> bool:
-    """A scalar may be a sum over its partition, as Adafactor's `RMS` is. One rank alone cannot show that it is not."""
+    """A scalar may be a sum over its partition. One rank alone cannot show that it is not."""
     held = (own.get(key) for own in by_rank)
     values = {repr(value.tolist() if isinstance(value, np.ndarray) else value) for value in held}
-    return key in FOLLOW_THE_STEP or values == {"None"} or len(values) == 1 < len(by_rank)
+    return key in (*FOLLOW_THE_STEP, *RECOMPUTED) or values == {"None"} or len(values) == 1 < len(by_rank)
 
 
 def _shows_round_robin(

@@ -26,6 +26,7 @@ from ckpttool.formats.deepspeed.write.rank_shards import Holding
 from ckpttool.training.groups import numbered_state
 
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
+_PARTITIONS = "the flat partitions"
 
 
 def _scaler_entries(job: Job) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
     else:
         tensors = [[(held.states[name], held.scalars([name])) for name in names] for names in members]
     states = [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
-    inner = numbered_state(held.groups, states)
+    inner = held.coder.state_dict(numbered_state(held.groups, states))
     if wrapper is Wrapper.PLAIN:
         return inner
     masters = [[arrays[Role.MASTER] for arrays, _ in group] for group in tensors]
@@ -170,10 +171,11 @@ class FlatStates:
         state = _scaler_entries(job) if is_zero else {}
         state |= job.clipping
         if wrapper is Wrapper.ELASTIC:
-            state["base_optimizer_state"] = states
+            state["base_optimizer_state"] = [held.coder.state(_PARTITIONS, one) for one in states]
             state |= {key: value for key, value in job.wrapper_state.items() if key == "base_optimizer_state_step"}
         else:
-            state["base_optimizer_state"] = numbered_state(held.groups, [[one] for one in states])
+            inner = numbered_state(held.groups, [[one] for one in states])
+            state["base_optimizer_state"] = held.coder.state_dict(inner, _PARTITIONS)
         state["single_partition_of_fp32_groups"] = masters
         if is_zero:
             state["zero_stage"] = _stage_entry(job.layout.stage)
@@ -205,11 +207,12 @@ class Stage3States:
         def own(names: list[str], flats: Mapping[str, Scattered]) -> dict[str, Any]:
             return {**self._held.scalars(names), **_moments({role: f.partition(rank) for role, f in flats.items()})}
 
+        inner = numbered_state(self._held.groups, [[*starmap(own, group)] for group in self._groups])
         return {
             "zero_stage": _stage_entry(3),
             **_scaler_entries(self._held.job),
             "partition_count": self._held.job.layout.dp,
-            "optimizer_state_dict": numbered_state(self._held.groups, [[*starmap(own, g)] for g in self._groups]),
+            "optimizer_state_dict": self._held.coder.state_dict(inner, _PARTITIONS),
             "fp32_flat_groups": [flats[Role.MASTER].partition(rank) for group in self._groups for _, flats in group],
         }
 

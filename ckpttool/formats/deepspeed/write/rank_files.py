@@ -27,17 +27,19 @@ from ckpttool.formats.deepspeed.read.merge import scheduler_of_groups
 from ckpttool.formats.deepspeed.read.universal import MASTER_FILE, STEP_FILE
 from ckpttool.formats.deepspeed.write.optimizer import FlatStates, Stage3States, universal_index, whole_state
 from ckpttool.formats.deepspeed.write.rank_shards import ByName, Holding, by_name, holding
+from ckpttool.training.optimizers.low_bit import Coder
 
 UNIVERSAL_VERSION = {"universal_checkpoint_version": 0.4}
 
 States = FlatStates | Stage3States | None
 
 
-def lay_out(job: Job, tensors: Mapping[str, Tensor]) -> list[OutputFile]:
+def lay_out(job: Job, tensors: Mapping[str, Tensor], coder: Coder) -> list[OutputFile]:
     job, named = _with_checked_extras(job, tensors), by_name(tensors)
     if job.layout.universal:
         return list(_universal_files(job, named))
-    return [file for mp in range(job.layout.tp * job.layout.pp) for file in _rank_files(holding(job, named, mp))]
+    ranks = (replace(holding(job, named, mp), coder=coder) for mp in range(job.layout.tp * job.layout.pp))
+    return [file for held in ranks for file in _rank_files(held)]
 
 
 def _with_checked_extras(job: Job, tensors: Mapping[str, Tensor]) -> Job:

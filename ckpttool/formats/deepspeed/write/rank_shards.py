@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.deepspeed.layout.job import Group, Job, owner_of
 from ckpttool.formats.deepspeed.layout.splits import cut, shard_name
 from ckpttool.formats.deepspeed.read.merge import stage_copy
+from ckpttool.training.optimizers.low_bit import Coder
 
 ByName = Mapping[str, Mapping[str, Tensor]]
 """A checkpoint's tensors by name, then by role."""
@@ -35,6 +36,7 @@ class Holding:
     states: Mapping[str, Mapping[str, Array]]
     """For each trained parameter, by role. There is always a master."""
     groups: Sequence[Group]
+    coder: Coder = field(default_factory=Coder)
 
     @property
     def is_bf16(self) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.pickle.inert import named
+from ckpttool.containers.pickle.walk import holds_tensors
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Kind, Role, Tensor
 from ckpttool.formats.common.opaque import other_entries
@@ -22,6 +23,8 @@ from ckpttool.formats.deepspeed.write.rank_shards import by_name, holding
 from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.deepspeed.write.stages import repartition
 from ckpttool.formats.plan import require_divisor
+from ckpttool.training.optimizers.factors import require_factors
+from ckpttool.training.optimizers.registry import NO_SLOTS, shown_in
 
 _SECTIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 _FIRST_SCALE = 2.0**16
@@ -34,6 +37,7 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
     source = job.layout
     layout = _layout(job, draft, dtypes)
     _refuse_impossible(job, layout)
+    _check_whole_state(job, tensors, layout, draft)
     draft.assumptions += _idle_settings(job, layout, draft)
     if layout.stage == 3:
         _check_sub_group_size(job, tensors, layout, draft)
@@ -165,6 +169,28 @@ def _refuse_impossible(job: Job, layout: Layout) -> None:
         raise UnsupportedError("elastic_checkpoint saves no hyperparameters, and only stages 1 and 2 load without them")
     if not job.groups and (layout.universal or (layout.stage == 3) != (saved.stage == 3)):
         raise UnsupportedError("without optimizer state, neither stage 3 nor the universal layout has any weights")
+
+
+def _check_whole_state(job: Job, tensors: Mapping[str, Tensor], layout: Layout, draft: ZeroDraft) -> None:
+    """State that is not one value for each element needs an optimizer that sees each weight whole."""
+    is_whole, named = not layout.wrapper.is_flat and layout.tp * layout.pp == 1, by_name(tensors)
+    if not is_whole and (unknown := [name for name, own in job.scalars.items() if holds_tensors(own)]):
+        kinds = some_of(key for key, value in job.scalars[unknown[0]].items() if holds_tensors(value))
+        raise OtherOptimizerError(
+            f"the optimizer is not understood, so its {kinds} for {some_of(unknown, 2)} can follow only to stage 0, "
+            "without TP, PP or a fused optimizer; convert --weights-only takes the weights without it"
+        )
+    shown = {
+        name: t for group in job.groups if (t := shown_in(group.settings)) and t.slots_vary for name in group.names
+    }
+    for name, table in shown.items():
+        if name in named:
+            slots = {role: tensor.shape for role, tensor in named[name].items() if role not in NO_SLOTS}
+            weight = named[name][Role.MODEL].shape
+            require_factors(table, name, weight, slots, layout.wrapper.is_flat)
+            require_factors(table, name, weight, slots, not is_whole)
+    if any(table.is_factored for table in shown.values()) and not is_whole and layout != job.layout:
+        draft.assume("Adafactor clips and scales the update of each partition as a whole, so the next steps differ")
 
 
 def _idle_settings(job: Job, layout: Layout, draft: ZeroDraft) -> list[str]:

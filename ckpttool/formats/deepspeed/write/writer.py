@@ -112,7 +112,7 @@ def plan_job(
     batch = dict(zip((MICRO, ACCUMULATION), split_batch(draft, total, micro, layout.dp), strict=False))
     if job.config:
         job = replace(job, engine={**job.engine, "ds_config": saved_config(job, batch)})
-    files = lay_out(job, tensors)
+    files = lay_out(job, tensors, draft.request.coder)
     if tag is not None:
         tag += names.UNIVERSAL_SUFFIX if layout.universal else ""
         files = [replace(file, path=f"{tag}/{file.path}") for file in files]
