@@ -10,42 +10,74 @@ from tests.corpus import case
 from tests.formats.megatron.files import frontier_case
 from tests.judges import judge
 
-NAMES = ("sgd", "amsgrad", "lion", "schedulefree", "muon")
-MOVES = {"dcp to dcp": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "zero2 to dcp": 1, "dcp to zero2": 3}
-ROUNDING, OTHER_MUON = 1e-4, 0.1
+ROUNDING, OTHER_MUON, REQUANTISED = 1e-4, 0.1, 0.05
 """Shares of the distance that a weight moves in three steps. The two Muons iterate differently, and in 16 bits."""
+BY_ELEMENT = {"dcp to dcp": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "zero2 to dcp": 1, "dcp to zero2": 3}
+MOVES = {
+    **dict.fromkeys(("sgd", "amsgrad", "lion", "schedulefree", "muon"), BY_ELEMENT),
+    "adafactor": {"dcp to dcp": 3, "dcp to zero0": 3, "zero0 to zero0": 3, "zero0 to dcp": 1, "export to dcp": 1},
+    "hfadafactor": {"dcp to dcp": 1, "dcp to zero0": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "export to dcp": 3},
+    "hfrelative": {"dcp to zero0": 1, "export to dcp": 1},
+    "normuon": {"dcp to dcp": 3, "export to dcp": 1},
+    "soap": {"dcp to dcp": 3, "zero0 to zero0": 1},
+    "ao8": {"dcp to dcp": 1, "fsdp2 to fsdp2": 1, "fsdp2 to dcp": 1, "zero2 to zero3": 1, "zero3 to zero2": 1},
+    "ao4": {"dcp to dcp": 1},
+    "aofp8": {"dcp to dcp": 1},
+    "bnb8": {"dcp to dcp": 3, "zero2 to zero2": 1, "zero2 to zero3": 1, "fsdp1 to zero2": 1, "fsdp1 to fsdp1": 1},
+    "bnblion": {"zero3 to zero2": 1},
+}
+"""The ranks of each new job. Those that saved were two."""
+DEQUANTISED = {
+    "ao8: dcp to dcp": ("ao8", 3),
+    "ao8: dcp to zero2": ("ao8", 1),
+    "ao8: fsdp2 to fsdp2": ("ao8", 3),
+    "bnb8: zero2 to zero2": ("bnb8", 3),
+    "bnb8: fsdp1 to fsdp1": ("bnb8", 3),
+    "bnb8: zero2 to dcp": ("plain", 3),
+}
+"""The optimizer and the ranks of jobs for which the blocks do not stay whole."""
+EXACT = [f"{name}: {move}" for name, moves in MOVES.items() for move in moves]
 
 
-def written(source, out, framework, ranks):
-    target = {"to": "dcp"} if framework == "dcp" else {"to": "deepspeed", "zero_stage": int(framework[-1])}
-    is_new = framework != "dcp" and "dcp" in source.name and "muon" not in source.name
-    settings = {"param_groups": "one"} if is_new else {}
-    ckpttool.convert(source.checkpoint, out, **target, dp=ranks, settings=settings, allow_loss="data")
-    return out
+def written(label, out, ranks, job=None, allow_loss="data"):
+    """Returns what the judge needs. By way of an export, a run is translated where it would be resharded."""
+    name, old, _, new = label.replace(":", "").split()
+    source = case(f"optimizers/{name}-{old.replace('export', 'dcp')}")
+    path, options = source.checkpoint, {"to": new.rstrip("12")}
+    if old == "export":
+        ckpttool.convert(source.checkpoint, path := out.with_suffix(".pt"), "torch")
+    if new.startswith("zero"):
+        is_new = not old.startswith("zero") and name != "muon"
+        options = {"to": "deepspeed", "zero_stage": int(new[-1]), "settings": {"param_groups": "one"} if is_new else {}}
+    ckpttool.convert(path, out, **options, dp=ranks, allow_loss=allow_loss)
+    return [str(source.folder), str(out), f"{job or name}-{new}", ranks]
 
 
 @pytest.fixture(scope="module")
 def gaps(tmp_path_factory):
     scratch, runs = tmp_path_factory.mktemp("optimizers"), {}
-    for name in NAMES:
-        for move, ranks in MOVES.items():
-            (old, _, new), label = move.split(), f"{name}: {move}"
-            source = case(f"optimizers/{name}-{old}")
-            runs[label] = [str(source.folder), str(written(source, scratch / label, new, ranks)), new, ranks]
-    source = case("optimizers/muon-zero2")
-    control = written(source, scratch / "control", "dcp", 1)
-    damage.save_instead(damage.spots(control, "momentum_buffer")[0], lambda value: value + 1)
-    runs["control"] = [str(source.folder), str(control), "dcp", 1]
+    for label in EXACT:
+        name, _, move = label.partition(": ")
+        runs[label] = written(label, scratch / label, MOVES[name][move])
+    for label, (job, ranks) in DEQUANTISED.items():
+        runs[f"cut {label}"] = written(label, scratch / f"cut {label}", ranks, job, "data,optimizer")
+    runs["control"] = written("muon: zero2 to dcp", scratch / "control", 1)
+    damage.save_instead(damage.spots(scratch / "control", "momentum_buffer")[0], lambda value: value + 1)
     (scratch / "runs").write_text(json.dumps(runs))
     judge("deepspeed", "optimizers/job.py", "resume", scratch / "runs")
-    return dict(map(json.loads, (scratch / "runs.results").read_text().splitlines()))
+    lines = map(json.loads, (scratch / "runs.results").read_text().splitlines())
+    return {label: max(by_weight.values()) for label, by_weight in lines}
 
 
-@pytest.mark.parametrize("move", MOVES)
-@pytest.mark.parametrize("name", NAMES)
-def test_the_next_steps_are_the_uninterrupted_runs(gaps, name, move):
-    changes_muon = name == "muon" and move.count("dcp") == 1
-    assert gaps[f"{name}: {move}"] < (OTHER_MUON if changes_muon else ROUNDING)
+@pytest.mark.parametrize("label", EXACT)
+def test_the_next_steps_are_the_uninterrupted_runs(gaps, label):
+    changes_muon = label.startswith("muon") and label.count("dcp") == 1
+    assert gaps[label] < (OTHER_MUON if changes_muon else ROUNDING)
+
+
+@pytest.mark.parametrize("label", DEQUANTISED)
+def test_dequantised_state_differs_only_by_the_rounding_of_the_codes(gaps, label):
+    assert ROUNDING < gaps[f"cut {label}"] < REQUANTISED
 
 
 def test_one_wrong_element_of_momentum_shows(gaps):

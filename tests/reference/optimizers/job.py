@@ -63,7 +63,7 @@ OPTIMIZERS = {
 UNDER_FSDP2 = ("sgd", "amsgrad", "lion", "schedulefree", "ao8", "ao4", "aofp8", "plain")
 CASES = [f"{name}-{kind}" for name in ("sgd", "amsgrad", "lion", "schedulefree", "muon") for kind in ("dcp", "zero2")]
 CASES += ["adafactor-dcp", "adafactor-zero0", "hfadafactor-dcp", "hfadafactor-zero2", "hfrelative-dcp", "normuon-dcp"]
-CASES += ["soap-dcp", "soap-zero0", "ao8-dcp", "ao8-fsdp2", "ao8-zero3", "ao4-dcp", "aofp8-dcp"]
+CASES += ["soap-dcp", "soap-zero0", "ao8-dcp", "ao8-fsdp2", "ao8-zero2", "ao8-zero3", "ao4-dcp", "aofp8-dcp"]
 CASES += ["bnb8-dcp", "bnb8-fsdp1", "bnb8-zero2", "bnblion-zero3"]
 ADAM = {"lr": 0.004, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.01}
 
