@@ -33,7 +33,7 @@ class PlainMoments(Transform):
         checkpoint = as_adam(checkpoint) if self.library == BITSANDBYTES else checkpoint
         if not self.has_consent:
             raise UnsupportedError(
-                f"the optimizer is {self.library}'s Adam, which this job does not have. --allow-loss optimizer writes "
+                f"the optimizer is the Adam of {self.library}, which this job does not have. --allow-loss optimizer writes "
                 "its moments dequantised for a plain AdamW, and convert --weights-only takes the weights without them"
             )
         note = "the moments are written dequantised, so the job needs an optimizer that keeps plain ones"

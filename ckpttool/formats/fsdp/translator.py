@@ -21,7 +21,7 @@ from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
 from ckpttool.training.groups import Group, scheduler_for, steps_taken, torch_groups
-from ckpttool.training.optimizers.factors import is_factor
+from ckpttool.training.optimizers.factors import refuse_factors
 from ckpttool.training.optimizers.registry import slot_roles
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.settings import Settings
@@ -72,11 +72,7 @@ def _groups(draft: Draft[Settings], model: Model, counters: Counters, job: Saved
         why = job.why_not_cut or "it has none whose parameters are known"
         raise UsageError(f"--like must show the job's optimizer ({why}); --weights-only leaves the optimizer out")
     draft.adopt_optimizer(model, draft.like_tensors)
-    if factors := sorted(filter(is_factor, slot_roles(model.tensors))):
-        raise OtherOptimizerError(
-            f"{draft.optimizer.name} keeps {some_of(factors)} for whole rows or columns, which FSDP's shards lack; "
-            "--weights-only leaves the optimizer out"
-        )
+    refuse_factors(draft.optimizer, model.tensors, "FSDP")
     draft.assume(*job.optimizer.assumptions)
     saved, names = job.ranks.first[OPTIMIZER]["param_groups"], job.optimizer.names
     members = [[name for slot in group["params"] for name in names.get(slot, ())] for group in saved]

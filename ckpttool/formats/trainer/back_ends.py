@@ -32,6 +32,7 @@ from ckpttool.mapping.lora import as_saved, has_lora, in_base
 from ckpttool.mapping.tables import usual_names
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group, numbered_state, torch_state
+from ckpttool.training.optimizers.factors import refuse_factors
 
 _PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16}
 
@@ -96,6 +97,7 @@ def _fsdp(run: Run, request: Request) -> Plan:
     draft = Draft.of(request, "a Trainer under FSDP2", "torch", ["dp", "tp"], MeshSettings)
     draft.like(Native, "DCP")
     draft.adopt_optimizer(run.model, {})
+    refuse_factors(draft.optimizer, run.model.tensors, "FSDP2")
     model = draft.masters_as_weights(run.model, "DCP")
     mesh = mesh_of(request)
     sharding = shard_weights(model.weights, mesh, request, request.config or run.source.checkpoint.state.model_config)

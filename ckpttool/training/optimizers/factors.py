@@ -15,6 +15,7 @@ from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.arrays.views import crop, narrow
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import OtherOptimizerError
+from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Tensor
 from ckpttool.training.optimizers.registry import slot_named, slot_roles, weight_shape
@@ -98,6 +99,12 @@ def _repeats(array: Array, piece: Piece, axis: int) -> bool:
     first = next(array.pieces(piece.box.element(0).along(axis, 0, 1)))
     is_level = piece.box.shape[axis] == 1 or not piece.strides[axis]
     return is_level and (first.origin, first.offset) == (piece.origin, piece.offset)
+
+
+def refuse_factors(table: Optimizer, tensors: Mapping[str, Tensor], job: str) -> None:
+    """Serves a job in which no rank holds a whole weight."""
+    if factors := sorted(filter(is_factor, slot_roles(tensors))):
+        raise OtherOptimizerError(f"{table.name} keeps {some_of(factors)}, and does not run under {job}; {_WITHOUT}")
 
 
 def require_factors(table: Optimizer, name: str, weight: Shape, slots: Mapping[str, Shape], is_flat: bool) -> None:

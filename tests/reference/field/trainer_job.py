@@ -31,6 +31,8 @@ VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "n
 VISION |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
 CONFIGS = {
     "llama": SIZES,
+    # The low-bit optimizers quantise the state of this one's embedding and MLP.
+    "mistral": SIZES | {"vocab_size": 256, "intermediate_size": 256, "num_hidden_layers": 1},
     "qwen3_moe": SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     # No batch has an image, so the vision tower never gets a gradient.
     "gemma3": {"text_config": SIZES, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 95},
@@ -51,6 +53,7 @@ class Job:
     tied: str = ""
     state_dict: str = "SHARDED_STATE_DICT"
     save: str = "4"
+    optim: str = "adamw_torch"
 
 
 def model_for(job):
@@ -90,6 +93,8 @@ def with_fsdp(job):
 
 
 def train(job):
+    if job.optim.startswith("adamw_torch_"):  # torchao's compiles its step
+        torch.compiler.set_stance("force_eager")
     if job.mode != "single":
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
     back_end = with_zero(job) if job.mode[0] == "z" else with_fsdp(job) if job.mode == "fsdp" else {"use_cpu": True}
@@ -98,7 +103,7 @@ def train(job):
         output_dir=job.out,
         per_device_train_batch_size=GLOBAL_BATCH // int(job.dp) // ACCUMULATION,
         gradient_accumulation_steps=ACCUMULATION,
-        optim="adamw_torch",
+        optim=job.optim,
         learning_rate=1e-2,
         weight_decay=0.1,
         warmup_steps=3,
