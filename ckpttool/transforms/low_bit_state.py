@@ -33,8 +33,8 @@ class PlainMoments(Transform):
         checkpoint = as_adam(checkpoint) if self.library == BITSANDBYTES else checkpoint
         if not self.has_consent:
             raise UnsupportedError(
-                f"the optimizer is the Adam of {self.library}, which this job does not have. --allow-loss optimizer writes "
-                "its moments dequantised for a plain AdamW, and convert --weights-only takes the weights without them"
+                f"the optimizer is the Adam of {self.library}, which this job does not have. --allow-loss optimizer "
+                "writes its moments dequantised for a plain AdamW, and --weights-only leaves them out"
             )
         note = "the moments are written dequantised, so the job needs an optimizer that keeps plain ones"
         opaque = tuple(state for state in checkpoint.opaque if not state.is_decoded)

@@ -107,6 +107,33 @@ def test_megatron_resumes_muon_at_another_topology(name, tmp_path):
     resume_megatron(name, tmp_path / "out", MEGATRON[name][1])
 
 
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("lion-dp2", "--shim lion --preset gqa -- --optimizer lion"),
+        ("adamuon-distributed-dp2", "--shim muon --preset gqa dist -- --optimizer adaptive_muon"),
+    ],
+)
+def test_megatron_resumes_its_other_optimizers_of_matrices_at_another_dp(name, job, tmp_path):
+    ckpttool.reshard(frontier_case(name).checkpoint, out := tmp_path / "out", dp=1)
+    judge("megatron-muon", "megatron/modern_job.py", "resume", frontier_case(name).folder, "--from", out, *job.split())
+
+
+def test_torchtitan_resumes_muon_on_other_ranks_and_after_each_other_framework(tmp_path):
+    source = case("optimizers/muon-titan")
+    config, outs = {"config": source.folder / "config.json"}, [tmp_path / "resharded"]
+    ckpttool.reshard(source.checkpoint, outs[0], dp=1)
+    schedule = {"lr": 0.01, "min_lr": 0, "lr_decay_style": "linear", "lr_warmup_iters": 2, "lr_decay_iters": 10}
+    of_megatron = schedule | {"global_batch_size": 12, "params_dtype": "fp32", "make_vocab_size_divisible_by": 8}
+    for to, settings in {"dcp": {}, "deepspeed": {}, "megatron": of_megatron}.items():
+        ckpttool.convert(source.checkpoint, tmp_path / to, to, dp=3, settings=settings, **config)
+        outs.append(tmp_path / f"from {to}")
+        ckpttool.convert(tmp_path / to, outs[-1], "torchtitan", settings={"version": "0.4"}, **config)
+    lines = judge("torchtitan-0.4", "optimizers/titan_muon.py", "resume", source.folder, *outs).splitlines()
+    gaps = dict(json.loads(line[3:]) for line in lines if line.startswith("## "))
+    assert gaps == pytest.approx({out.name: 0 for out in outs}, abs=ROUNDING)
+
+
 def test_megatron_resumes_muon_that_has_been_through_dcp_and_deepspeed(tmp_path):
     source = frontier_case("muon-distributed-dp2").checkpoint
     ckpttool.convert(source, tmp_path / "model", "hf")

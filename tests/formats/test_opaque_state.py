@@ -59,8 +59,8 @@ def test_a_tensor_anywhere_is_declared_and_compared(place, nesting, container, t
 
 
 def test_an_export_remembers_what_was_not_understood(tmp_path):
-    ckpttool.convert(OPAQUE / "bnb-8bit.pt", tmp_path / "out.pt", "torch")
-    assert declared(tmp_path / "out.pt") == declared(OPAQUE / "bnb-8bit.pt")
+    ckpttool.convert(source := case("optimizers/soap-dcp").checkpoint, tmp_path / "out.pt", "torch")
+    assert declared(tmp_path / "out.pt") == declared(source) != {}
     with pytest.raises(ckpttool.UnsupportedError, match="optimizer is not understood"):
         ckpttool.convert(tmp_path / "out.pt", tmp_path / "dcp", "dcp")
 
@@ -75,11 +75,11 @@ def test_bitsandbytes_state_belongs_to_its_parameters():
     assert ckpttool.verify(OPAQUE / "bnb-8bit.pt").findings == ()
     assert {name: state.step for name, state in checkpoint.state.parameters.items()} == {"0.weight": 2, "0.bias": 2}
     stored = torch.load(OPAQUE / "bnb-8bit.pt")["optimizer"]["state"]
-    inner = "__bnb_optimizer_quant_state__"
-    expected = {
-        f"extra/optimizer.state.{n}.{inner}.{k}": t.tolist() for n in stored for k, t in stored[n][inner].items()
-    }
-    assert declared(OPAQUE / "bnb-8bit.pt") == expected
+    matrix, vector = (stored[number]["__bnb_optimizer_quant_state__"] for number in range(2))
+    for n in "12":
+        values = matrix[f"qmap{n}"][matrix[f"state{n}"].int()].view(-1, 256) * matrix[f"absmax{n}"][:, None]
+        assert fetch(checkpoint.get(f"state{n}", "0.weight").array).tobytes() == values.numpy().tobytes()
+        assert fetch(checkpoint.get(f"state{n}", "0.bias").array).tolist() == vector[f"state{n}"].tolist()
 
 
 @pytest.mark.parametrize("name", ["8bit.pt", "4bit.pt", "fp8.pt", "8bit-dcp"])
@@ -92,7 +92,7 @@ def test_torchao_moments_read_as_torchao_dequantises_them(name, tmp_path):
     moment = flatten(read(source).get("exp_avg", "0.weight").array)
     assert fetch(moment, Box((127,), (388,))).tobytes() == truth[f"{kind}/exp_avg"][2][127 * 4 : 515 * 4]
     with pytest.raises(ckpttool.UnsupportedError, match="torchao"):
-        ckpttool.convert(source, tmp_path / "out", "dcp")
+        ckpttool.convert(source, tmp_path / "out", "dcp", dp=3)
 
 
 @pytest.mark.parametrize("protocol", range(1, 6))
@@ -177,7 +177,6 @@ def ranks_that_differ(root, pattern, place, value):
         ("fsdp_ranks/fsdp2-dp3", "extra_state*.pt", ()),
         ("deepspeed/zero3_bf16_dp3", "*model_states.pt", ()),
         ("deepspeed/autotp_tp2_dp2_zero2", "*model_states.pt", ("module",)),
-        ("deepspeed/zero0_fp32_dp2", "*model_states.pt", ("optimizer", "state", 0)),
         ("nanotron/v12-tp2-dp2-zero1", "optimizer_*.pt", ("state", 0)),
         ("nanotron/v12-tp2-dp2-zero1", "optimizer_*.pt", ()),
     ],
@@ -191,6 +190,15 @@ def test_what_each_rank_keeps_is_listed_and_never_resharded(name, pattern, place
         ckpttool.reshard(root, tmp_path / "out", dp=4)
     weights = {key: tensor for key, tensor in case(name).truth().items() if key.startswith("model/")}
     assert exported(root, tmp_path, weights_only=True).keys() == weights.keys()
+
+
+def test_unknown_state_of_a_whole_optimizer_goes_to_any_dp_and_into_no_partition(tmp_path):
+    root = case("deepspeed/zero0_fp32_dp2").copy(tmp_path)
+    (mark,) = ranks_that_differ(root, "*model_states.pt", ("optimizer", "state", 0), lambda t: {"inner": (t,)})
+    assert ckpttool.reshard(root, tmp_path / "out", dp=4).resume["optimizer"].fate == "copied"
+    assert mark in declared(tmp_path / "out").values() and ckpttool.diff(root, tmp_path / "out").equal
+    with pytest.raises(ckpttool.UnsupportedError, match=r"not understood, so its .*only to stage 0"):
+        ckpttool.reshard(root, tmp_path / "cut", zero_stage=1)
 
 
 def test_an_fsdp_scalar_that_differs_between_ranks_is_not_copied(tmp_path):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ckpttool.checks.base import Checker, Verdict
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Code, Finding, Status
-from ckpttool.core.state import Part
+from ckpttool.core.state import ParameterState, Part
 from ckpttool.core.tensors import Kind, Role
-from ckpttool.training.optimizers.registry import complete_table
+from ckpttool.training.optimizers.registry import complete_table, optimizer_with
 from ckpttool.training.optimizers.state import keeps_moments
 
 _REQUIRED = (Part.WEIGHTS, Part.OPTIMIZER, Part.SCHEDULER, Part.STEP)
@@ -64,5 +64,13 @@ def _without_state(checkpoint: Checkpoint) -> Iterator[str]:
         if weight.kind is not Kind.TRAINED or weight.alias_of or step == 0 or not weight.array.size:
             continue
         expects_moments = bool(roles) or (state is not None and keeps_moments(state.settings))
-        if (expects_moments and not found) or any(found < slots for slots in complete):
+        if (expects_moments and not found) or (
+            any(found < slots for slots in complete) and not _is_another(found, state)
+        ):
             yield weight.key
+
+
+def _is_another(roles: set[str], state: ParameterState | None) -> bool:
+    """Tells Lion beside Adam from an Adam that has lost a moment, by the settings of its group."""
+    table = optimizer_with(roles, state.optimizer) if state and roles else None
+    return bool(table and state and state.settings and state.settings.keys() <= table.hyperparameters.keys())

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpttool.containers.torch.write import torch_file
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
+from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology

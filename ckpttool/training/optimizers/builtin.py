@@ -27,7 +27,7 @@ def _with_tuples(entries: dict[str, Any]) -> dict[str, Any]:
 _ENTRIES = json.loads(resources.files(__package__).joinpath("builtin.json").read_bytes(), object_hook=_with_tuples)
 BUILTIN = tuple(_table(name, entry) for name, entry in _ENTRIES.items())
 ADAM, SGD, MUON = BUILTIN[:3]
-BITSANDBYTES_ADAM = next(table for table in BUILTIN if table.name == "bitsandbytes' Adam")
+BITSANDBYTES_ADAM, NORMUON = (table for table in BUILTIN if table.name in ("bitsandbytes' Adam", "NorMuon"))
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""

@@ -13,7 +13,7 @@ from tests.damage import flip, read, save_instead, spots, swap
 from tests.formats.deepspeed.files import edit, one, saved
 
 QUANTISED = "__bnb_optimizer_quant_state__"
-each_job = pytest.mark.parametrize("name", ["zero2-bnb-8bit", "zero3-bnb-32bit", "zero1-adafactor"])
+each_job = pytest.mark.parametrize("name", ["zero2-ademamix", "zero3-lamb"])
 
 
 def copy_of(name, into):
@@ -25,7 +25,7 @@ def opaque_keys(root):
 
 
 def test_every_rank_has_its_own_tensors(tmp_path):
-    root = FIXTURES / "opaque/zero2-bnb-8bit"
+    root = FIXTURES / "opaque/zero2-ademamix"
     got, expected = exported(root, tmp_path), {}
     for rank in range(2):
         file = one(root, f"*_rank_{rank}_mp_*")
@@ -77,12 +77,10 @@ def test_nan_on_any_rank_fails(name, tmp_path):
 
 
 def test_diff_sees_the_moments_of_each_rank(tmp_path):
-    root = copy_of("zero3-bnb-32bit", tmp_path)
-    assert ckpttool.diff(FIXTURES / "opaque/zero3-bnb-32bit", root).equal
+    root = copy_of("zero3-lamb", tmp_path)
+    assert ckpttool.diff(FIXTURES / "opaque/zero3-lamb", root).equal
     swap(*sorted(root.rglob("*optim_states.pt")))
-    assert opaque_keys(root) <= {
-        change.key for change in ckpttool.diff(FIXTURES / "opaque/zero3-bnb-32bit", root).tensors
-    }
+    assert opaque_keys(root) <= {change.key for change in ckpttool.diff(FIXTURES / "opaque/zero3-lamb", root).tensors}
 
 
 def test_a_pipeline_whose_order_is_unknown_is_still_checked(tmp_path):

@@ -36,7 +36,7 @@ def changed(source, folder, pattern, value):
     return run
 
 
-@pytest.mark.parametrize("name", [*MUON, *HYBRID, "mla-moe-muon-ep2"])
+@pytest.mark.parametrize("name", [*MUON, *HYBRID, "mla-moe-muon-ep2", "lion-dp2", "adamuon-distributed-dp2"])
 def test_a_save_reads_to_its_truth(name, tmp_path):
     source = frontier_case(name)
     report = ckpttool.verify(source.checkpoint, resumable=True)

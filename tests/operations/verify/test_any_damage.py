@@ -20,6 +20,7 @@ from tests import damage
 from tests.corpus import DAMAGED, FIXTURES, writable_copy
 
 SAVES = [path for path in sorted(FIXTURES.glob("*/*/checkpoint")) if DAMAGED not in str(path)]
+SAVES += sorted(FIXTURES.glob("further/*/*/checkpoint"))
 SAVES += [
     max(path.iterdir(), key=lambda save: (save.name != "last.ckpt", save.name))
     for path in sorted(FIXTURES.glob("trainers/*/run"))
@@ -27,7 +28,7 @@ SAVES += [
 NO_STATE = re.compile(r".*\.(py|md)")
 """Scripts and model cards."""
 
-each_save = pytest.mark.parametrize("source", SAVES, ids=lambda path: "/".join(path.relative_to(FIXTURES).parts[:2]))
+each_save = pytest.mark.parametrize("source", SAVES, ids=lambda path: "/".join(path.relative_to(FIXTURES).parts[:-1]))
 
 
 def copy_of(source, tmp_path):

@@ -1,6 +1,6 @@
-"""Save the ZeRO jobs of `fixtures/opaque/`: optimizers whose state is not one value for each element.
+"""Save the ZeRO jobs of `fixtures/opaque/`: optimizers that keep more than plain values by element.
 
-python save_unusual.py OUT
+python save_unusual.py OUT [JOB ...]
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ JOBS = {
     "zero2-bnb-8bit": (2, partial(bitsandbytes.optim.AdamW8bit, lr=0.01, min_8bit_size=256)),
     "zero3-bnb-32bit": (3, partial(bitsandbytes.optim.AdamW32bit, lr=0.01)),
     "zero1-adafactor": (1, partial(transformers.Adafactor, lr=0.01, relative_step=False)),
+    "zero2-ademamix": (2, partial(bitsandbytes.optim.AdEMAMix8bit, lr=0.01, min_8bit_size=256)),
+    "zero3-lamb": (3, partial(bitsandbytes.optim.LAMB, lr=0.01)),
 }
 
 
@@ -45,9 +47,9 @@ def save(folder: Path, stage: int, optimizer_class: partial) -> bool:
 
 
 if __name__ == "__main__":
-    for name, job in JOBS.items():
+    for name in sys.argv[2:] or JOBS:
         folder = Path(sys.argv[1]) / name
-        if not launch(partial(save, folder, *job), RANKS):
+        if not launch(partial(save, folder, *JOBS[name]), RANKS):
             sys.exit(f"{name} failed")
         for script in folder.glob("*.py"):
             script.unlink()

@@ -50,6 +50,14 @@ def before_import_muon():
     sys.modules["emerging_optimizers.legacy_soap"] = emerging_optimizers.soap
 
 
+def before_import_lion():
+    """Its step is compiled, which the stand-ins for CUDA do not survive."""
+    import os
+
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    before_import_muon()
+
+
 def before_import_fsdp():
     import os
 

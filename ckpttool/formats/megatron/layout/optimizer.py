@@ -28,6 +28,8 @@ IS_EXPERT = "is_expert_parallel"
 ALGORITHM = "optimizer"
 SHARDING_TYPE = "param_state_sharding_type"
 _MUON, _LAYER_WISE = MUON.frameworks["megatron"], "dist_"
+_BEFORE_ADAM = (_MUON.name, "adaptive_muon", "lion")
+"""Megatron gives these its matrices, and chains an Adam for the rest. Their state has the weights' shapes."""
 _SCALES: dict[str | None, tuple[str, float]] = {None: ("shape_scaling", 1.0), "match_rms_adamw": ("spectral", 0.2)}
 
 
@@ -135,6 +137,12 @@ def unusual_optimizer(optimizer: Optimizer, settings: Settings) -> str | None:
     )
 
 
+def is_before_adam(optimizer: Optimizer, settings: Settings) -> bool:
+    others = {group.get(ALGORITHM) for group in optimizer.groups} - {None}
+    name = str(settings.get("optimizer")).removeprefix(_LAYER_WISE)
+    return name in _BEFORE_ADAM and others == {ADAM.frameworks["megatron"].name}
+
+
 def uses_muon(settings: Settings) -> bool:
     return str(settings.get("optimizer")).removeprefix(_LAYER_WISE) == _MUON.name
 
@@ -180,6 +188,8 @@ def groups_for(parameter: Parameter, groups: Iterable[Group], settings: Settings
 def state_of(parameter: Parameter, roles: Collection[str], optimizer: Optimizer, settings: Settings) -> ParameterState:
     """With the settings on which all groups agree that a parameter with state in these `roles` may belong to."""
     groups = [g for g in optimizer.groups if keeps_moments(g) == (ADAM.roles[0] in roles)] or optimizer.groups
+    if is_before_adam(optimizer, settings):  # Lion has the first of Adam's moments too
+        groups = [group for group in optimizer.groups if (ALGORITHM in group) == (ADAM.roles[-1] in roles)]
     keys = hyperparameter_names(roles)
     unsaid = _muon_settings(settings) if uses_muon(settings) and MUON.roles[0] in roles else {}
     states = [parameter_state({**unsaid, **group}, None, keys) for group in groups_for(parameter, groups, settings)]

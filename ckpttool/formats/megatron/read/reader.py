@@ -22,6 +22,7 @@ from ckpttool.formats.common.shards import Assembled
 from ckpttool.formats.megatron import BACKEND, RANK_FOLDER
 from ckpttool.formats.megatron.buffers.resolve import Named, name_states
 from ckpttool.formats.megatron.layout.job import Contents, Job
+from ckpttool.formats.megatron.layout.optimizer import is_before_adam
 from ckpttool.formats.megatron.layout.parameters import Parameter
 from ckpttool.formats.megatron.layout.remainders import are_remainders, completed
 from ckpttool.formats.megatron.layout.settings import Settings, keeps_quantized_weights, true_vocabulary
@@ -33,7 +34,7 @@ from ckpttool.formats.megatron.read.side_files import read_configs, second_point
 from ckpttool.formats.megatron.read.store import read_store
 from ckpttool.formats.megatron.read.training_state import counter_findings, training_state
 from ckpttool.formats.megatron.read.unknown_state import further_entries, larger_tensors, leave_over, outside_the_model
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.builtin import ADAM, MUON
 from ckpttool.training.optimizers.registry import complete_table, must_fit_weight
 
 _States = Mapping[str, Mapping[str, Assembled]]
@@ -51,7 +52,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         order = named.order or job.optimizer.order
         job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
 
-    reading.findings += _state_findings(job.parameters, named.states, place)
+    reading.findings += _state_findings(job, named.states, place)
     reading.findings += [*counter_findings(job, place.folder), *second_pointer_findings(place)]
     job = _without_foreign_tensors(job, contents, named, reading)
     # Under module names each stage counts its layers from 0.
@@ -99,7 +100,8 @@ def _contents(reading: Reading, config: Settings | None) -> Contents:
     return read_store(reading, config)
 
 
-def _state_findings(parameters: Mapping[str, Parameter], states: _States, place: Place) -> Iterator[Finding]:
+def _state_findings(job: Job, states: _States, place: Place) -> Iterator[Finding]:
+    parameters = job.parameters
     for role, tensors in states.items():
         for name, (array, _) in tensors.items():
             if name not in parameters:
@@ -112,6 +114,8 @@ def _state_findings(parameters: Mapping[str, Parameter], states: _States, place:
     roles = (complete_table(states.keys() - {Role.MASTER}) or ADAM).roles
     holders = {name for role in roles for name in states.get(role, ())}
     needed = dict.fromkeys(roles if states.get(roles[-1]) else (), holders)
+    if needed and job.optimizer and is_before_adam(job.optimizer, job.settings) and MUON.roles[0] not in states:
+        needed[roles[-1]] = {name for name in holders if parameters[name].is_vector or parameters[name].is_vocabulary}
     if states.get(Role.MASTER):
         needed = {Role.MASTER: {n for n in states.get(roles[0], ()) if parameters[n].dtype is not FLOAT32}, **needed}
     lacking = {role: names - states.get(role, {}).keys() for role, names in needed.items()}

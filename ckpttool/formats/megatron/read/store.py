@@ -54,6 +54,7 @@ from ckpttool.formats.megatron.read.unknown_state import (
 )
 from ckpttool.formats.megatron.read.zarr_store import ZarrStore
 from ckpttool.storage.files import Folder
+from ckpttool.training.optimizers.builtin import NORMUON
 
 _STORES: Mapping[str, type[Store]] = {"torch_dist": Store, "zarr": ZarrStore}
 _TRUE_SHAPE = "nd_reformulated_orig_global_shape"
@@ -85,7 +86,9 @@ def read_store(reading: Reading, run_config: Settings | None) -> Contents:
     states: dict[str, dict[str, Assembled]] = {}
     taken = {*model_keys, *stored.keys}
     for key in store.arrays:
-        if (match := _STATE_KEY.fullmatch(key)) and (role := role_of(match[1])):
+        if (match := _STATE_KEY.fullmatch(key)) and (
+            role := match[1] if match[1] in NORMUON.roles else role_of(match[1])
+        ):
             by_name = states.setdefault(role, {})
             layers = {name: Assembled(array) for name, array in _layers(store, key, match[2])}
             # Two optimizers of a chain may each hold state for one weight. The second is then left over.

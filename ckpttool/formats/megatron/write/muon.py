@@ -1,4 +1,4 @@
-"""Lays out Muon and the Adam that serves beside it. Muon's state is whole tensors, whichever layout Adam's has."""
+"""Lays out Muon, or another optimizer of matrices, and the Adam beside it. Only Adam has flat buffers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.formats.megatron.layout.optimizer import ALGORITHM, Layout
 from ckpttool.formats.megatron.write.optimizer import Entries, OptimizerWriter
 from ckpttool.formats.megatron.write.tensors import WholeTensors
-from ckpttool.training.optimizers.builtin import MUON
+from ckpttool.training.optimizers.builtin import ADAM
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class MuonWriter(OptimizerWriter):
         return replace(self._of(is_muon=False), links_before=len(self._muon_links()))
 
     def _of(self, is_muon: bool) -> OptimizerWriter:
-        matrices = self.arrays.get(MUON.roles[0], {})
+        slots = (own for role, own in self.arrays.items() if role not in (Role.MODEL, Role.MASTER))
+        matrices = {name for own in slots for name in own} - self.arrays.get(ADAM.roles[-1], {}).keys()
         states = {
             role: {n: a for n, a in own.items() if (n in matrices) == is_muon} for role, own in self.arrays.items()
         }

@@ -39,7 +39,7 @@ from ckpttool.formats.megatron.layout.engine_layers import ENGINE, LOCAL, norm_n
 from ckpttool.formats.megatron.layout.grid import Grid
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.objects import RNG_STATE, ObjectKey
-from ckpttool.formats.megatron.layout.optimizer import Layout, unusual_optimizer, uses_muon
+from ckpttool.formats.megatron.layout.optimizer import Layout, is_before_adam, unusual_optimizer, uses_muon
 from ckpttool.formats.megatron.layout.parameters import Parameter, split_key
 from ckpttool.formats.megatron.layout.remainders import weight_of
 from ckpttool.formats.megatron.layout.slots import Rank
@@ -98,7 +98,8 @@ def job_files(
     entry_of = cache(lambda load: ValueEntry(torch_segments(load())))  # each expert has an idle one
     entries |= {str(key): entry_of(load) for key, load in objects.items()}
     entries |= {key: TensorEntry(array, [Chunk(array.box, 0)]) for key, array in copied.items()}
-    writer = MuonWriter if uses_muon(job.settings) else OptimizerWriter
+    is_chain = uses_muon(job.settings) or (job.optimizer and is_before_adam(job.optimizer, job.settings))
+    writer = MuonWriter if is_chain else OptimizerWriter
     optimizer = writer(job.optimizer, parameters, arrays, target) if job.optimizer else None
     if optimizer:
         entries.update(optimizer.entries(whole))
@@ -172,8 +173,9 @@ def _require_writable(job: Job) -> None:
         obstacles.append("it was saved with singleton_local_shards")
     if any((job.settings.get(name) or 1) > 1 for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size")):
         obstacles.append("its weights are sharded beyond TP (gtp_weight_remat_size)")
-    if job.optimizer and (name := unusual_optimizer(job.optimizer, job.settings)):
-        obstacles.append(f"its optimizer is {name}, and only Adam, SGD and Muon are written")
+    name = job.optimizer and unusual_optimizer(job.optimizer, job.settings)
+    if job.optimizer and name and not is_before_adam(job.optimizer, job.settings):
+        obstacles.append(f"its optimizer is {name}, and only Adam, SGD, and Muon or Lion beside Adam are written")
     if job.optimizer and "pytorch-lightning_version" in job.common:
         obstacles.append("its optimizer state is wrapped by NeMo")
     if obstacles:
