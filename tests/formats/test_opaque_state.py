@@ -92,7 +92,7 @@ def test_torchao_moments_read_as_torchao_dequantises_them(name, tmp_path):
     moment = flatten(read(source).get("exp_avg", "0.weight").array)
     assert fetch(moment, Box((127,), (388,))).tobytes() == truth[f"{kind}/exp_avg"][2][127 * 4 : 515 * 4]
     with pytest.raises(ckpttool.UnsupportedError, match="torchao"):
-        ckpttool.convert(source, tmp_path / "out", "dcp", dp=3)
+        ckpttool.convert(source, tmp_path / "out", "dcp", dp=5)
 
 
 @pytest.mark.parametrize("protocol", range(1, 6))

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ckpttool
@@ -97,8 +98,7 @@ def test_the_codes_move_bit_for_bit_without_consent(name, options, tmp_path):
     source = case(f"optimizers/{name}").checkpoint
     report = ckpttool.convert(source, tmp_path / "out", allow_loss="data", **options)
     assert "dequantised" not in report.resume["optimizer"].note
-    order = {"param_order": ["weight", "bias"]} if options["to"] == "trainer" else {}
-    assert ckpttool.verify(tmp_path / "out", **order).findings == ()
+    assert ckpttool.verify(tmp_path / "out").ok
     assert stored_codes(tmp_path / "out") == stored_codes(source) != []
 
 
@@ -167,3 +167,12 @@ def test_damaged_codes_are_found_and_not_written_again(name, part, tmp_path):
     assert "checksum-mismatch" in {finding.code for finding in ckpttool.verify(root).findings}
     with pytest.raises(ckpttool.DamagedError):
         ckpttool.reshard(root, tmp_path / "out", dp=1)
+
+
+def test_a_dequantised_second_moment_of_zero_is_no_damage_unless_the_first_is_large(tmp_path):
+    ckpttool.convert(case("optimizers/aofp8-dcp").checkpoint, out := tmp_path / "out.safetensors", "safetensors")
+    tensors = load_file(out)
+    assert ((tensors["exp_avg_sq/weight"] == 0) & (tensors["exp_avg/weight"] != 0)).any()
+    assert ckpttool.verify(out).findings == ()
+    damage.save_instead(damage.spots(out, "exp_avg_sq", "weight")[0], lambda value: 0)
+    assert "bound-broken" in {finding.code for finding in ckpttool.verify(out).findings}

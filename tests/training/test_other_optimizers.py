@@ -106,7 +106,7 @@ def test_an_optimizer_that_cannot_follow_is_given_up_only_by_name(source, words,
 def test_inspect_and_diff_see_each_tensor_of_the_optimizer(name, tmp_path):
     source = case(f"optimizers/{name}")
     state = [tensor for tensor in damage.read(source.checkpoint).tensors.values() if tensor.role != "model"]
-    assert ckpttool.inspect(source.checkpoint).roles.keys() == {"model", *(tensor.role for tensor in state)}
+    assert ckpttool.inspect(source.checkpoint).bytes_by_role.keys() == {"model", *(tensor.role for tensor in state)}
     ckpttool.convert(source.checkpoint, export := tmp_path / "run.safetensors", "safetensors")
     damage.save_instead(spot := damage.spots(export, state[-1].role)[0], lambda value: value + 1)
     assert [change.key for change in ckpttool.diff(source.checkpoint, export).tensors] == [spot.key]

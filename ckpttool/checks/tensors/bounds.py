@@ -24,7 +24,14 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.placements import Band
 from ckpttool.formats.registry import format_of
-from ckpttool.training.optimizers.bounds import EVERYWHERE, UNBOUNDED, Decays, spacing, trained_parameters
+from ckpttool.training.optimizers.bounds import (
+    EVERYWHERE,
+    UNBOUNDED,
+    Decays,
+    before_rounding,
+    spacing,
+    trained_parameters,
+)
 
 MARGIN = 1.25
 """A schedule such as one-cycle moves the first beta, and only the last one is saved."""
@@ -109,7 +116,7 @@ class BoundsCheck(Checker):
         at = suspects[:: -(-len(suspects) // _LOOKED_AT)]
         dtype = max(precision(means), precision(squares), key=spacing)
         with np.errstate(all="ignore"):
-            allowed = moments.decays.ratio(dtype) * np.sqrt(squares[at].astype("f8") + moments.decays.lost(dtype))
+            allowed = moments.decays.ratio(dtype) * np.sqrt(before_rounding(squares, at) + moments.decays.lost(dtype))
             # What is not finite, and a negative second moment, are left to the check of values.
             excess = np.nan_to_num(np.abs(means[at].astype("f8")) / allowed, nan=0, posinf=0)
         count = int((excess > 1).sum()) * len(suspects) // len(at)

@@ -14,7 +14,7 @@ from functools import cache, lru_cache
 import ml_dtypes
 import numpy as np
 
-from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.arrays.dtypes import DType, Values
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.grouping import nested
 from ckpttool.core.state import ParameterState
@@ -24,6 +24,8 @@ from ckpttool.training.optimizers.table import Bounds
 
 UNBOUNDED = "no plain Adam moments with their betas"
 EVERYWHERE = "the bound fails all over, so this is another optimizer than Adam, or its betas were changed"
+_BLOCK, _BELOW_THE_LEAST_CODE = 256, 4e-5
+"""FP8 codes round 2e-6 of their block's largest value to zero, and may do so to each of many updates."""
 _CORRECTED_STEPS = np.arange(1, 10_000)
 
 
@@ -36,6 +38,14 @@ def spacing(dtype: DType) -> float:
 def underflow(dtype: DType) -> float:
     """Returns the magnitude below which a kernel may flush a number to zero."""
     return float(ml_dtypes.finfo(dtype.numpy).smallest_normal)  # type: ignore[no-untyped-call]
+
+
+def before_rounding(squares: Values, at: Values) -> Values:
+    """Returns the most that these second moments can have been. A zero among large ones may once have been a code."""
+    values = squares[at].astype("f8")
+    near = at[values == 0, None] + np.arange(1 - _BLOCK, _BLOCK)
+    values[values == 0] = _BELOW_THE_LEAST_CODE * squares.take(near, mode="clip").astype("f4").max(axis=1, initial=0)
+    return values
 
 
 @dataclass(frozen=True)

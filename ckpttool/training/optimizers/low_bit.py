@@ -5,8 +5,9 @@ In between it is the values that the codes stand for, so that every view and eve
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,11 @@ class Coder:
         """Returns what is pickled for one rank's part of a slot."""
         blocks = self._blocks(label, array) if self.library == TORCHAO else None
         return as_torchao(blocks, array.dtype, array.shape) if blocks else array
+
+    def for_all(self, label: str, parts: Iterable[Array]) -> Callable[[Array], Any] | None:
+        """Returns `tensor` for the parts of one slot, unless some must be dequantised. Then all of them are."""
+        has_codes = [self._blocks(label, part) is not None for part in parts]
+        return partial(self.tensor, label) if any(has_codes) and label not in self.cut else None
 
     def state(self, label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what is pickled for one tensor that the optimizer updates, which may be a flat partition."""

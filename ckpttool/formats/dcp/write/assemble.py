@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.views import crop
 from ckpttool.core.output_files import OutputFile, Segment
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placed, Placement, assign_chunks
 from ckpttool.formats.common.dcp_store.write import Chunk, TensorEntry, ValueEntry, store_files
@@ -28,7 +28,7 @@ class Leaf:
     placement: Placement = EVERYWHERE
     value: Any = None
     """What `content` was made from, for a writer that pickles many leaves together."""
-    spelled: Callable[[Array], Any] | None = None
+    coder: Coder | None = None
 
     @property
     def placed(self) -> Placed:
@@ -37,7 +37,10 @@ class Leaf:
 
     def entry(self, chunks: Sequence[Chunk]) -> TensorEntry | ValueEntry:
         own = self.content
-        return TensorEntry(own, chunks, self.spelled) if isinstance(own, Array) else ValueEntry(own, chunks[0].rank)
+        if not isinstance(own, Array):
+            return ValueEntry(own, chunks[0].rank)
+        parts = (crop(own, chunk.box) for chunk in chunks)
+        return TensorEntry(own, chunks, self.coder.for_all(self.key, parts) if self.coder else None)
 
 
 def coded(leaves: Iterable[Leaf], coder: Coder) -> Iterator[Leaf]:
@@ -45,7 +48,7 @@ def coded(leaves: Iterable[Leaf], coder: Coder) -> Iterator[Leaf]:
     for leaf in leaves:
         _, section, _, name = (coder.library == TORCHAO and split_path(leaf.path)) or ((), "", "", "")
         if section == "state" and isinstance(leaf.content, Array):
-            yield replace(leaf, spelled=partial(coder.tensor, leaf.key))
+            yield replace(leaf, coder=coder)
         elif section == "param_groups" and name in RATES and isinstance(leaf.value, float):
             yield replace(leaf, content=as_tensor(leaf.value))
         elif coder.library == TORCHAO and leaf.path[-1] in _SCHEDULED_RATES and isinstance(leaf.value, list):
