@@ -25,10 +25,16 @@ SAVES += [
     max(path.iterdir(), key=lambda save: (save.name != "last.ckpt", save.name))
     for path in sorted(FIXTURES.glob("trainers/*/run"))
 ]
-NO_STATE = re.compile(r".*\.(py|md)")
-"""Scripts and model cards."""
+NO_STATE = re.compile(
+    r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/manifest\.ocdbt)"
+)
+"""Scripts, model cards, and what Orbax does not need to restore."""
+EXCUSED = {("cut", ".yaml"), ("cut", ".nemo"), ("zeroed", ".swp")}
+"""Half of a YAML file is often valid YAML, half of a tiny archive is padding, and a swap file has no checksum."""
 
-each_save = pytest.mark.parametrize("source", SAVES, ids=lambda path: "/".join(path.relative_to(FIXTURES).parts[:-1]))
+
+def each_save(saves):
+    return pytest.mark.parametrize("source", saves, ids=lambda path: "/".join(path.relative_to(FIXTURES).parts[:-1]))
 
 
 def copy_of(source, tmp_path):
@@ -66,27 +72,33 @@ def kind_of_file(path):
     return path.suffix if "-rank-" in path.name or path.suffix == ".safetensors" else series_of(path.name)
 
 
-@each_save
+def is_spare(path):
+    """A process of Orbax also keeps the nodes of its own index, beside the one large file of its chunks."""
+    is_node = path.parent.match("ocdbt.process_0/d") and path != max(path.parent.iterdir(), key=os.path.getsize)
+    return is_node or NO_STATE.fullmatch(str(path))
+
+
+@each_save(SAVES)
 @pytest.mark.slow
 def test_any_file(source, tmp_path):
     save = copy_of(source, tmp_path)
     healthy, unnoticed = said(save), []
     home = save if save.is_file() else Path(ckpttool.inspect(save).path)
     files = [home] if home.is_file() else sorted(p for p in home.rglob("*") if p.is_file() and p.stat().st_size)
-    for path in one_of_each([p for p in files if not NO_STATE.fullmatch(p.name)], kind_of_file, source.parent.name):
+    for path in one_of_each([p for p in files if not is_spare(p)], kind_of_file, source.parent.name):
         for name, change in {
             "cut": lambda data: data[: len(data) // 2],
             "zeroed": lambda data: bytes(len(data)),
         }.items():
-            if (name, path.suffix) == ("cut", ".yaml"):
-                continue  # half of a YAML file is often valid YAML
+            if (name, path.suffix) in EXCUSED:
+                continue
             with restored(path) as whole:
                 damage.rewrite(path, change(whole))
                 unnoticed += [f"{name} {path.relative_to(tmp_path)}"] * (said(save) <= healthy)
     assert unnoticed == []
 
 
-@each_save
+@each_save([save for save in SAVES if save.parts[-3] not in ("orbax", "nemo")])  # their tensors lie in no plain file
 @pytest.mark.slow
 def test_any_stored_tensor(source, tmp_path):
     """A flipped bit in any record with a CRC, whether or not it is understood; and NaN under a valid CRC, or none."""
