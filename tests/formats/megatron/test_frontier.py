@@ -83,8 +83,8 @@ def test_a_target_without_muon_is_refused(tmp_path):
 
 def test_an_export_does_not_turn_muon_into_another_optimizer(tmp_path):
     ckpttool.convert(frontier_case("muon-dp2").checkpoint, tmp_path / "run.safetensors", to="safetensors")
-    with pytest.raises(ckpttool.UnsupportedError, match="momentum_buffer"):
-        ckpttool.convert(tmp_path / "run.safetensors", tmp_path / "out", to="dcp")
+    ckpttool.convert(tmp_path / "run.safetensors", tmp_path / "out", to="dcp")
+    assert "Muon" in {parameter.optimizer for parameter in ckpttool.inspect(tmp_path / "out").parameters}
 
 
 @pytest.mark.parametrize("name", HYBRID)

@@ -26,9 +26,9 @@ SAVES += [
     for path in sorted(FIXTURES.glob("trainers/*/run"))
 ]
 NO_STATE = re.compile(
-    r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/manifest\.ocdbt)"
+    r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/.*)"
 )
-"""Scripts, model cards, and what Orbax does not need to restore."""
+"""Scripts, model cards, and what Orbax may not need to restore. `test_further_faults.py` damages its chunks."""
 EXCUSED = {("cut", ".yaml"), ("cut", ".nemo"), ("zeroed", ".swp")}
 """Half of a YAML file is often valid YAML, half of a tiny archive is padding, and a swap file has no checksum."""
 
@@ -72,12 +72,6 @@ def kind_of_file(path):
     return path.suffix if "-rank-" in path.name or path.suffix == ".safetensors" else series_of(path.name)
 
 
-def is_spare(path):
-    """A process of Orbax also keeps the nodes of its own index, beside the one large file of its chunks."""
-    is_node = path.parent.match("ocdbt.process_0/d") and path != max(path.parent.iterdir(), key=os.path.getsize)
-    return is_node or NO_STATE.fullmatch(str(path))
-
-
 @each_save(SAVES)
 @pytest.mark.slow
 def test_any_file(source, tmp_path):
@@ -85,7 +79,7 @@ def test_any_file(source, tmp_path):
     healthy, unnoticed = said(save), []
     home = save if save.is_file() else Path(ckpttool.inspect(save).path)
     files = [home] if home.is_file() else sorted(p for p in home.rglob("*") if p.is_file() and p.stat().st_size)
-    for path in one_of_each([p for p in files if not is_spare(p)], kind_of_file, source.parent.name):
+    for path in one_of_each([p for p in files if not NO_STATE.fullmatch(str(p))], kind_of_file, source.parent.name):
         for name, change in {
             "cut": lambda data: data[: len(data) // 2],
             "zeroed": lambda data: bytes(len(data)),
