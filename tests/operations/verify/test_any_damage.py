@@ -25,9 +25,7 @@ SAVES += [
     max(path.iterdir(), key=lambda save: (save.name != "last.ckpt", save.name))
     for path in sorted(FIXTURES.glob("trainers/*/run"))
 ]
-NO_STATE = re.compile(
-    r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/.*)"
-)
+NO_STATE = re.compile(r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/.*)")
 """Scripts, model cards, and what Orbax may not need to restore. `test_further_faults.py` damages its chunks."""
 EXCUSED = {("cut", ".yaml"), ("cut", ".nemo"), ("zeroed", ".swp")}
 """Half of a YAML file is often valid YAML, half of a tiny archive is padding, and a swap file has no checksum."""
