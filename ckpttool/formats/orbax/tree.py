@@ -52,8 +52,9 @@ def read_tree(reading: Reading, folder: Folder) -> dict[Path, Any]:
         used += (f"{name}/{key}" for key in array.keys)
         is_counter = kind == "scalar" or (path[-1] == "step" and not array.array.shape)
         leaves[path] = number(array.array) if is_counter else array.array
-    if _SHARDING in files:
-        read_json(files[_SHARDING])
+    # A restore parses these too, and fails if it cannot.
+    for name in (name for name in files if name == _SHARDING or name.startswith("array_metadatas/process_")):
+        read_json(files[name])
     claim(reading, *map(files.get, used))
     return leaves
 

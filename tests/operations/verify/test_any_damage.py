@@ -6,10 +6,12 @@ The exceptions are those that `docs/faults.md` names. Each kind of file and of t
 import os
 import random
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
+import tensorstore
 
 import ckpttool
 from ckpttool.core.arrays.records import Record
@@ -25,10 +27,10 @@ SAVES += [
     max(path.iterdir(), key=lambda save: (save.name != "last.ckpt", save.name))
     for path in sorted(FIXTURES.glob("trainers/*/run"))
 ]
-NO_STATE = re.compile(r".*(\.py|\.md|/commit_success\.txt|/_sharding|/array_metadatas/\w+|/ocdbt\.process_0/.*)")
-"""Scripts, model cards, and what Orbax may not need to restore. `test_further_faults.py` damages its chunks."""
-EXCUSED = {("cut", ".yaml"), ("cut", ".nemo"), ("zeroed", ".swp")}
-"""Half of a YAML file is often valid YAML, half of a tiny archive is padding, and a swap file has no checksum."""
+NO_STATE = re.compile(r".*\.(py|md)|commit_success\.txt")
+"""Scripts, model cards and notes."""
+EXCUSED = {("cut", ".yaml"), ("zeroed", ".swp")}
+"""Half of a YAML file is often valid YAML, and a swap file has no checksum."""
 
 
 def each_save(saves):
@@ -70,6 +72,27 @@ def kind_of_file(path):
     return path.suffix if "-rank-" in path.name or path.suffix == ".safetensors" else series_of(path.name)
 
 
+def holds_state(path):
+    """Orbax leaves each process's own index behind. tensorstore says whether the merged database needs a file."""
+    if not (process := next((folder for folder in path.parents if folder.name.startswith("ocdbt.process_")), None)):
+        return not NO_STATE.fullmatch(path.name)
+
+    def contents():
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{process.parent}/"}).result()
+        return {key: store[key] for key in store.list().result()}
+
+    before = contents()
+    with restored(path) as whole, suppress(ValueError):
+        damage.rewrite(path, bytes(len(whole)))
+        return contents() != before
+    return True
+
+
+def halved(path, data):
+    """A tar archive is padded with zeros, which are half of a tiny one."""
+    return data[: len(data.rstrip(b"\0") if path.suffix == ".nemo" else data) // 2]
+
+
 @each_save(SAVES)
 @pytest.mark.slow
 def test_any_file(source, tmp_path):
@@ -77,11 +100,8 @@ def test_any_file(source, tmp_path):
     healthy, unnoticed = said(save), []
     home = save if save.is_file() else Path(ckpttool.inspect(save).path)
     files = [home] if home.is_file() else sorted(p for p in home.rglob("*") if p.is_file() and p.stat().st_size)
-    for path in one_of_each([p for p in files if not NO_STATE.fullmatch(str(p))], kind_of_file, source.parent.name):
-        for name, change in {
-            "cut": lambda data: data[: len(data) // 2],
-            "zeroed": lambda data: bytes(len(data)),
-        }.items():
+    for path in one_of_each(filter(holds_state, files), kind_of_file, source.parent.name):
+        for name, change in {"cut": partial(halved, path), "zeroed": lambda data: bytes(len(data))}.items():
             if (name, path.suffix) in EXCUSED:
                 continue
             with restored(path) as whole:
