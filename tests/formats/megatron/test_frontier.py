@@ -84,7 +84,10 @@ def test_a_target_without_muon_is_refused(tmp_path):
 def test_an_export_does_not_turn_muon_into_another_optimizer(tmp_path):
     ckpttool.convert(frontier_case("muon-dp2").checkpoint, tmp_path / "run.safetensors", to="safetensors")
     ckpttool.convert(tmp_path / "run.safetensors", tmp_path / "out", to="dcp")
-    assert "Muon" in {parameter.optimizer for parameter in ckpttool.inspect(tmp_path / "out").parameters}
+    with ckpttool.open(tmp_path / "out") as opened:
+        parameters = opened.state.parameters
+    assert parameters["model.layers.0.self_attn.q_proj.weight"].optimizer == "Muon"
+    assert parameters["lm_head.weight"].optimizer != "Muon"
 
 
 @pytest.mark.parametrize("name", HYBRID)
