@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Role
+from ckpttool.core.tensors import Role, Tensor
+from ckpttool.formats.common.fp8 import scales_of
+from ckpttool.formats.common.mxfp4 import packed_in
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import TARGETS, namer_of
 from ckpttool.mapping.architecture import Model
@@ -24,6 +27,7 @@ class EditNames(Transform):
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         weights = checkpoint.role(Role.MODEL)
         new = self.request.edits.new_names(weights)
+        _require_scales(weights, new)
         model = only(new, Model(checkpoint.tensors, checkpoint.state.parameters))
         left_out = [name for name in weights if name not in new]
         notes = [f"left out: {some_of(left_out)}"] * bool(left_out)
@@ -40,6 +44,16 @@ class EditNames(Transform):
         """The config describes the model as it was. Without it, a target keeps the names and asks for no others."""
         target = TARGETS[self.request.to or ""]
         return namer_of(checkpoint).has_own_settings or target.is_model_folder or self.request.to in target.needs_family
+
+
+def _require_scales(weights: Mapping[str, Tensor], kept: Mapping[str, str]) -> None:
+    """A quantised weight without its scale still loads, as other numbers."""
+    scales = scales_of(weights) | {blocks.name: scale for blocks, scale in packed_in(weights).values()}
+    if lost := [scale.name for name, scale in scales.items() if scale and name in kept and scale.name not in kept]:
+        raise UsageError(
+            f"quantised weights would lose their scales, {some_of(lost, 2)}; "
+            "take those too, or add --dtype bfloat16 to dequantise them"
+        )
 
 
 def only(names: Mapping[str, str], model: Model) -> Model:

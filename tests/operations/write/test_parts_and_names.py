@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckpttool
 from tests.corpus import FIXTURES, case, exported
@@ -49,6 +49,15 @@ def test_a_part_keeps_the_topology_and_is_not_called_kept(tmp_path):
     report = ckpttool.convert(ZERO.checkpoint, tmp_path / "out", "deepspeed", rename="lm_head=out")
     assert (str(report.topology), report.resume[ckpttool.Part.OPTIMIZER].note) == ("ZeRO-2, DP 2", "edited")
     assert "renamed: lm_head.weight to out.weight" in report.assumptions
+
+
+def test_a_quantised_weight_does_not_go_without_its_scale(tmp_path):
+    weights = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor(0.5)}
+    save_file(weights | {"b.weight": torch.ones(4)}, source := tmp_path / "fp8.safetensors")
+    with pytest.raises(ckpttool.UsageError, match=r"lose their scales, a\.weight_scale"):
+        ckpttool.convert(source, tmp_path / "out", "safetensors", include="a.weight")
+    ckpttool.convert(source, tmp_path / "out", "safetensors", include="a.weight", dtype="bf16", plain=True)
+    assert {name: own.tolist() for name, own in load_file(tmp_path / "out").items()} == {"a.weight": [[0.5] * 4] * 4}
 
 
 def test_a_part_of_a_trainers_save_verifies(tmp_path):
