@@ -22,8 +22,8 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("job", ["trainer", "with_lightning", "with_dcp", "with_deepspeed"])
 def test_the_job_goes_on_from_the_last_good_save_and_keeps_two(results, job):
-    whole, again, left = results[job]
-    assert again == whole[4:] and len(again) == 4
+    whole, killed, torn, again, left = results[job]
+    assert len(whole) == 8 and (killed, torn, again) == (whole[:6], whole[4:6], whole[4:])
     assert {int(step) for name in left for step in re.findall(r"(?:step=?|checkpoint-)(\d+)", name)} == {6, 8}
 
 

@@ -11,13 +11,12 @@ import argparse
 import importlib
 import json
 import os
-import resource
-import signal
 import sys
 from pathlib import Path
 
 import recipe
 import torch.distributed as dist
+from dying import die_while_writing
 from safetensors.torch import save_file
 
 STEPS, EVERY, KILLED_AT, KEEP = 6, 2, 4, 2
@@ -166,15 +165,6 @@ def note(path: Path, result: object) -> bool:
     return True
 
 
-def die_while_writing() -> None:
-    """The kernel kills the process as soon as a file of it passes this size."""
-    for descriptor in 1, 2:  # the launcher may keep them in a file
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
-
 def guarded(framework: Framework, out: Path) -> None:
     from ckpttool.integrations import CheckpointGuard
 
@@ -189,7 +179,7 @@ def guarded(framework: Framework, out: Path) -> None:
             if dies and step == KILLED_AT:
                 assert all(guard.wait())
                 dist.barrier()
-                die_while_writing()
+                die_while_writing(5000)
             guard.saved(framework.save(side, run))
             assert not guard.should_stop()
         assert all(guard.wait()), guard.wait()

@@ -1,4 +1,4 @@
-"""Jobs under a `CheckpointGuard`: each runs through, is killed in the middle of a save, and is started again.
+"""Jobs under a `CheckpointGuard`: each is killed inside a save, then loses half a finished one, and then runs on.
 
 guarded_job.py OUT PYTHON PATH...
 
@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "deepspeed"))
-sys.path.extend(sys.argv[3:])
+sys.path.extend([*sys.argv[3:], str(Path(__file__).parent.parent / "cross")])
 from ds_launch import launch  # isort: skip
 
 import deepspeed
@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from dying import die_while_writing
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from ckpttool import UsageError
@@ -51,17 +52,23 @@ class Model(lightning.LightningModule):
 
 
 class Run:
-    def __init__(self, folder, name, seed, dies):
-        self.saves, self.log, self.seed, self.dies = folder, folder.with_suffix(f".{name}"), seed, dies
+    def __init__(self, folder, fate, seed=0):
+        self.saves, self.log, self.seed, self.fate = folder, folder.with_suffix(f".{fate}"), seed, fate
 
     def note(self, x, loss):
         if not dist.is_initialized() or dist.get_rank() == 0:
             with self.log.open("a") as file:
                 print(json.dumps([int((x[0] == DATA).all(1).nonzero()), loss.item()]), file=file)
 
-    def may_die(self, step, save, guard):
-        """The save is left as a kill in the middle of it would leave it."""
-        if self.dies and step == KILLED_AT:
+    def before_save(self, step, guard):
+        if self.fate == "killed" and step == KILLED_AT:
+            guard.wait()
+            dist.barrier()
+            die_while_writing(1000)
+
+    def after_save(self, step, save, guard):
+        """The save is left as a node that lost its page cache would leave it."""
+        if self.fate == "torn" and step == KILLED_AT:
             guard.wait()
             dist.barrier()
             files = [save] if save.is_file() else [path for path in save.rglob("*") if path.suffix != ".py"]
@@ -73,8 +80,12 @@ class Run:
 
 def trainer(run):
     class Dying(for_trainer.CheckpointGuard):
+        def on_step_end(self, args, state, control, **others):
+            run.before_save(state.global_step, self.guard)
+            return super().on_step_end(args, state, control, **others)
+
         def on_save(self, args, state, control, **_):
-            run.may_die(state.global_step, run.saves / f"checkpoint-{state.global_step}", self.guard)
+            run.after_save(state.global_step, run.saves / f"checkpoint-{state.global_step}", self.guard)
             super().on_save(args, state, control)
 
     every = {"max_steps": STEPS, "save_steps": EVERY, "save_total_limit": 1, "per_device_train_batch_size": 1}
@@ -87,9 +98,10 @@ def trainer(run):
 def with_lightning(run):
     class Dying(for_lightning.CheckpointGuard):
         def _save_checkpoint(self, trainer, filepath):
-            if run.dies and trainer.global_step == KILLED_AT:
+            run.before_save(trainer.global_step, self.guard)
+            if run.fate == "torn" and trainer.global_step == KILLED_AT:
                 trainer.save_checkpoint(filepath)
-                run.may_die(KILLED_AT, Path(filepath), self.guard)
+                run.after_save(KILLED_AT, Path(filepath), self.guard)
             super()._save_checkpoint(trainer, filepath)
 
     guard = Dying(run.saves, keep=KEEP, every_n_train_steps=EVERY, filename="{step}")
@@ -101,8 +113,9 @@ def loop(run, guard, first, train, save):
     for step in range(first + 1, STEPS + 1):
         train(DATA[step - 1][None])
         if step % EVERY == 0:
+            run.before_save(step, guard)
             save(path := run.saves / f"step{step}", step)
-            run.may_die(step, path, guard)
+            run.after_save(step, path, guard)
             guard.saved(path)
             assert not guard.should_stop()
     assert all(guard.wait())
@@ -163,10 +176,10 @@ if __name__ == "__main__":
     out, results = Path(sys.argv[1]), {}
     for job, ranks in (trainer, 1), (with_lightning, 1), (with_dcp, 2), (with_deepspeed, 2):
         folder = out / job.__name__
-        runs = Run(out / f"{job.__name__}-whole", "whole", 0, False), Run(folder, "killed", 0, True)
-        runs += (Run(folder, "again", 1, False),)
-        assert all(launch(partial(finished, job, run), ranks) for run in runs), job
-        losses = [list(map(json.loads, run.log.read_text().splitlines())) for run in runs[::2]]
+        runs = Run(out / f"{job.__name__}-whole", "whole"), Run(folder, "killed")
+        runs += Run(folder, "torn", seed=1), Run(folder, "again", seed=2)
+        assert [launch(partial(finished, job, run), ranks) for run in runs] == [True, False, True, True], job
+        losses = [list(map(json.loads, run.log.read_text().splitlines())) for run in runs]
         results[job.__name__] = [*losses, sorted(path.name for path in folder.iterdir())]
     try:
         for_lightning.CheckpointGuard(out, keep=KEEP, monitor="loss", save_top_k=1)
@@ -174,7 +187,7 @@ if __name__ == "__main__":
         results["refused"] = str(error)
     results["snippets"] = []
     for index, code in enumerate(json.loads((out / "snippets.json").read_text())):
-        run = Run(out / str(index), "log", 0, False)
+        run = Run(out / str(index), "whole")
         assert launch(partial(finished, partial(snippet, code), run), 1), code
         results["snippets"].append(len(list(run.saves.rglob("*ckpttool-seal.json"))))
     print(json.dumps(results))
