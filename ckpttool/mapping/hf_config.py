@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -84,6 +84,11 @@ def _checked(config: Mapping[str, Any], key: str, kind: Any) -> Any:
     return config[key]
 
 
+def number_in(config: Mapping[str, Any], keys: Iterable[str]) -> float | None:
+    """Returns the first of these settings that has a value."""
+    return next((_checked(config, key, float) for key in keys if config.get(key) is not None), None)
+
+
 def family_named(config: Mapping[str, Any], catalog: Catalog) -> Family | None:
     """Returns the family of a config's `model_type`. A config that names none is taken for Llama's."""
     return catalog.families.get(_checked(config, "model_type", str) if "model_type" in config else "llama")
@@ -118,7 +123,11 @@ def architecture_from(whole: Mapping[str, Any], family: Family) -> Architecture:
     heads, hidden = get("num_attention_heads"), get("hidden_size")
     if not (isinstance(heads, int) and isinstance(hidden, int) and heads > 0):
         raise UsageError("the model's config lacks its hidden size or its number of attention heads, as whole numbers")
-    theta = rope.pop("rope_theta", None) or get("rope_theta")
+    theta = number_in(rope, ["rope_theta"]) or get("rope_theta")
+    rope.pop("rope_theta", None)
+    rotates = not {"positions", "no_positions"} & family.features
+    if rotates and theta is None:
+        raise UsageError("the model's config has rope_theta = null, and this family needs a number")
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     return Architecture(
         heads=heads,
@@ -128,7 +137,7 @@ def architecture_from(whole: Mapping[str, Any], family: Family) -> Architecture:
         max_positions=get("max_position_embeddings"),
         norm_eps=get("rms_norm_eps"),
         activation=get("hidden_act"),
-        rope_theta=None if {"positions", "no_positions"} & family.features else float(theta),
+        rope_theta=float(theta) if rotates else None,
         rope_scaling=None if kind == "default" else {"rope_type": kind, **rope},
         no_rope_layers=_no_rope_layers(config, family) if "no_rope" in family.may_have else (),
         sliding_window=window,

@@ -52,7 +52,7 @@ from ckpttool.mapping.architecture import EMBEDDING, Architecture, Model, dimens
 from ckpttool.mapping.blocks import ZERO_CENTRED
 from ckpttool.mapping.catalog import shipped
 from ckpttool.mapping.centring import recentred
-from ckpttool.mapping.hf_config import family_of, given_architecture
+from ckpttool.mapping.hf_config import family_of, given_architecture, number_in
 from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
@@ -225,8 +225,8 @@ def _under_stored_names(model: Model, settings: Settings) -> Model:
 def _dropouts(draft: Draft[ConvertSettings], architecture: Architecture, like: Job | None) -> dict[str, float]:
     """Megatron's default for both is 0.1, which few models were trained with."""
     config, theirs = architecture.hf_config or {}, like.settings if like else {}
-    own = {name: config[key] for name, keys in _DROPOUTS.items() for key in keys[::-1] if config.get(key) is not None}
-    return {n: float(draft.settle(n, like=theirs.get(n), source=own.get(n), default=0)) for n in _DROPOUTS}
+    own = {name: number_in(config, keys) for name, keys in _DROPOUTS.items()}
+    return {n: float(draft.settle(n, like=theirs.get(n), source=own[n], default=0)) for n in _DROPOUTS}
 
 
 def _weights_alone(model: Model, given: ConvertSettings) -> tuple[Model, DType]:
