@@ -423,7 +423,9 @@ def learn_tensors(name, rich, deep):
             {template_of(own): rich.memory[own].shape.index(hidden, 1) for own in rich.facts["either_way"]}.items()
         ),
         conv1d=templates(f"{module}.weight" for module in rich.facts["conv1d"]),
-        tp=learn_tp(rich),
+        tp=(tp := learn_tp(rich)),
+        tp_styles=tuple(sorted(set(rich.facts["tp_plan"].values()))) if tp else (),
+        own_embedding=rich.facts["own_embedding"] if tp else "",
     )
 
 

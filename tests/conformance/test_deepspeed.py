@@ -5,6 +5,7 @@ With `--same-files` it also saves again at once, and its files, keys and shapes 
 
 import json
 import shlex
+import sys
 
 import pytest
 
@@ -116,3 +117,7 @@ def test_deepspeed_resumes(label, judged):
 )
 def test_the_judge_can_fail(told, judged):
     assert judged[told]["status"] == 1 and told in judged[told]["log"], judged[told]["log"]
+
+
+def test_autotp_resumes_models_that_only_the_table_of_classes_can_cut(tmp_path):
+    judge("deepspeed", "deepspeed/autotp_classes.py", tmp_path, sys.executable)

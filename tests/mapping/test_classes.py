@@ -185,3 +185,17 @@ def test_tp_follows_the_plan_of_the_class(model_type, block, ends, tmp_path):
     other = folder(tmp_path / "bert", {"bert.pooler.dense.weight": torch.ones(8, 8)}, model_type="bert")
     with pytest.raises(ckpttool.UsageError, match="whose class has a plan"):
         ckpttool.convert(other, tmp_path / "refused", "dcp", tp=2)
+
+
+def test_autotp_is_refused_a_class_whose_plan_it_rejects(tmp_path):
+    weights = {"model.layers.0.self_attn.qkv_proj.weight": torch.ones(12, 4)}
+    source = folder(tmp_path / "in", weights, model_type="phi3")
+    with pytest.raises(ckpttool.UnsupportedError, match="rejects the tp_plan of Phi3ForCausalLM"):
+        ckpttool.convert(source, tmp_path / "out", "deepspeed", tp=2)
+
+
+def test_autotp_gets_the_plan_of_the_class_from_a_model_folder(tmp_path):
+    ckpttool.convert(SOURCE, tmp_path / "out", "deepspeed", tp=2)
+    saved = torch.load(next((tmp_path / "out").glob("*/mp_rank_01_model_states.pt")), weights_only=False)["module"]
+    rows, columns = HELD[queries := "model.layers.0.self_attn.q_proj.weight"].shape
+    assert (saved[queries].shape, saved[FUSED].shape) == ((rows // 2, columns), HELD[FUSED].shape)

@@ -168,6 +168,16 @@ def under_target_names(model: Model, request: Request, naming: str | None = None
     return replace(model, tensors={weights[name].key: weights[name] for name in like} | dict(model.tensors))
 
 
+def config_for_tp(model: Model, request: Request) -> Config | None:
+    """Returns what tensor parallelism needs of a model's config: its heads, and its class if that has the plan."""
+    if model.architecture is None:
+        return model.config or request.config
+    is_plain = not (model.architecture.blocks or model.architecture.experts_per_token)
+    family = None if is_plain or (request.tp or 1) == 1 else family_of(model, request.catalog)
+    named = {"model_type": family.name, "architectures": [family.model_class]} if family else {}
+    return {**named, "num_key_value_heads": model.architecture.kv_heads}
+
+
 def _with_blocks(model: Model, catalog: Catalog) -> Family | None:
     """Returns the model's family if it matters to the names, as it does for a block with settings."""
     return family_of(model, catalog) if model.architecture and model.architecture.blocks else None

@@ -69,6 +69,10 @@ class ModelClass(Struct, frozen=True, omit_defaults=True, dict=True):
     """The weights of linear layers that are `[in, out]`."""
     tp: Mapping[int, Names] = {}
     """By axis, the tensors that the class's own plan for tensor parallelism cuts."""
+    tp_styles: tuple[str, ...] = ()
+    """The kinds of entry in that plan, in transformers' words."""
+    own_embedding: str = ""
+    """For a class with a plan, the class of its embedding, if that does more than look rows up."""
     expects: Expectations | None = None
     irregular: tuple[str, ...] = ()
     """The rules of `verify` that hold for most models, and not for a healthy one of this class."""

@@ -16,6 +16,8 @@ TOKEN_HEAD = re.compile(
 )
 """These two are wider, for a caller that also knows the size of the vocabulary."""
 BY_POSITION = re.compile(r"\b(wpe|pos\w*|embed_positions)(\.weight)?$")
+PLANNED_EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|embeddings)\.\w+")
+"""An embedding among the tensors that a class's plan for tensor parallelism cuts."""
 # DeepSpeed's AutoTP and peft know only these two names.
 PLAIN_EMBEDDING = re.compile(r"(.+\.)?embed_tokens\.weight")
 PLAIN_BY_TOKEN = re.compile(rf"{PLAIN_EMBEDDING.pattern}|(.+\.)?lm_head\.(weight|bias)")

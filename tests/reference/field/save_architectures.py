@@ -295,6 +295,14 @@ def either_way(model, files):
         return [] if misloaded(type(model), model.state_dict(), folder) else stacked
 
 
+def own_embedding(model):
+    """The class of the input embedding, if that does more than look rows up."""
+    with suppress(NotImplementedError, AttributeError):
+        if (kind := type(model.get_input_embeddings())).forward is not torch.nn.Embedding.forward:
+            return kind.__name__
+    return ""
+
+
 def facts_of(model):
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return {
@@ -305,6 +313,7 @@ def facts_of(model):
         "conv1d": [name for name, module in model.named_modules() if type(module).__name__ == "Conv1D"],
         "ties": ties(model),
         "tp_plan": model.tp_plan or {},
+        "own_embedding": own_embedding(model),
         "base_model_prefix": model.base_model_prefix,
         "may_be_missing": sorted(model._keys_to_ignore_on_load_missing or ()),
         "may_be_surplus": sorted(model._keys_to_ignore_on_load_unexpected or ()),

@@ -16,12 +16,9 @@ from ckpttool.formats.common.dcp_store.grid import Mesh, Placement
 from ckpttool.formats.plan import Request, require_divisor
 from ckpttool.mapping.architecture import FINAL_NORM, HEAD
 from ckpttool.mapping.catalog import Recognised
-from ckpttool.mapping.classes.braces import expanded
-from ckpttool.mapping.classes.rules import template_of
-from ckpttool.mapping.classes.table import native_class_of
+from ckpttool.mapping.classes.parallel import class_with_plan, has_own_plan, planned_axes
 from ckpttool.mapping.naming import Fields, Rule
 from ckpttool.mapping.torchtitan import parts
-from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.settings import Count, Settings
 
 OPTIONS = ("dp", "tp", "pp", "pp_layout")
@@ -49,7 +46,9 @@ def shard_weights(
     weights: Mapping[str, Tensor], mesh: Mesh, request: Request, config: Mapping[str, Any] | None
 ) -> Sharding:
     found = request.catalog.recognise(weights)
-    planned = _plan_of_class(weights, config or {}, request) if mesh.tp > 1 else {}
+    follows_class = mesh.tp > 1 and not has_own_plan(config or {}, request.catalog)
+    kind = class_with_plan(weights, config or {}) if follows_class else None
+    planned = planned_axes(kind, weights) if kind else {}
     if found is None and not planned and mesh.ranks > mesh.dp and parts.is_language_model(weights):
         return _torchtitan_sharding(weights, mesh, request.pp_layout)
     if found is None:
@@ -92,16 +91,6 @@ def _torchtitan_sharding(weights: Mapping[str, Tensor], mesh: Mesh, layout: Shap
     stages = _stages(layer_of, [name for name in weights if not parts.is_input(name)], mesh.pp, layout)
     placements = {name: Placement(stages.get(name, 0), None, _shard_axis(w, 0)) for name, w in weights.items()}
     return Sharding(placements, ("TP cuts no tensor in the files; the job cuts them as it loads",) * (mesh.tp > 1))
-
-
-def _plan_of_class(weights: Mapping[str, Tensor], config: Mapping[str, Any], request: Request) -> dict[str, int]:
-    """Returns the axis of each weight that transformers' own plan cuts, for a model that keeps its own names."""
-    family = request.catalog.families.get(str(config.get("model_type")))
-    if (family and not family.blocks) or not (kind := native_class_of(config, weights)):
-        return {}
-    axes = {template: axis for axis, names in kind.tp.items() for template in expanded(names)}
-    found = {name: axes.get(template_of(unwrapped(name))) for name in weights}
-    return {name: axis for name, axis in found.items() if axis is not None and axis < len(weights[name].shape)}
 
 
 def _shard_axis(weight: Tensor, axis: int) -> int | None:

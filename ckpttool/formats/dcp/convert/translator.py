@@ -17,7 +17,7 @@ from ckpttool.core.state import Part
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh, Placement
 from ckpttool.formats.common.dcp_store.sharding import OPTIONS, MeshSettings, mesh_of, shard_weights
 from ckpttool.formats.common.neutral import STARTS_ANEW
-from ckpttool.formats.common.own_names import model_from_names, under_target_names
+from ckpttool.formats.common.own_names import config_for_tp, model_from_names, under_target_names
 from ckpttool.formats.dcp.convert.rekey import unfilled
 from ckpttool.formats.dcp.convert.template import TORCHTITAN, Template, template_of
 from ckpttool.formats.dcp.convert.titan import into_titan, out_of_titan
@@ -71,11 +71,11 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
     template = template_of(request.like, template) if request.like else template
     draft.launch = launch_settings(mesh, titan)
     model = draft.masters_as_weights(model, "DCP")
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else model.config
+    config = config_for_tp(model, request)
     model, words = into_titan(model, draft) if titan else (under_target_names(model, request), None)
     draft.assumptions[:0] = model.assumptions
     draft.launch |= words.experts_of(model.weights, mesh, request.ep) if words else {}
-    sharding = shard_weights(model.weights, mesh, request, heads)
+    sharding = shard_weights(model.weights, mesh, request, config)
     values: dict[KeyPath, Any] = {}
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:

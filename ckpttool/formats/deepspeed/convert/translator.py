@@ -14,7 +14,7 @@ from ckpttool.core.state import Part
 from ckpttool.core.tensors import Kind
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
-from ckpttool.formats.common.own_names import model_from_names
+from ckpttool.formats.common.own_names import config_for_tp, model_from_names
 from ckpttool.formats.deepspeed.config import Rates
 from ckpttool.formats.deepspeed.convert.job import new_job
 from ckpttool.formats.deepspeed.convert.structure import as_the_job_names_it, plain_model
@@ -94,7 +94,7 @@ def plan(
     like = draft.like(Job, "DeepSpeed")
     if like and like.splits is None:
         raise UsageError("--like needs a DeepSpeed checkpoint whose tensor-parallel shards can be joined")
-    heads = {"num_key_value_heads": model.architecture.kv_heads} if model.architecture else request.config or {}
+    config = config_for_tp(model, request) or {}
     # What is left out is 1, as the source's topology was another framework's.
     stages = len(request.pp_layout) if request.pp_layout else 1
     request = replace(request, dp=request.dp or 1, tp=request.tp or 1, pp=request.pp or stages, ep=request.ep or 1)
@@ -111,7 +111,7 @@ def plan(
         counters = replace(counters, consumed_samples=consumed_samples(draft, counters, batch))
     job, model = new_job(model, counters, draft, dtype, pipeline, is_known, groups)
     micro_batch = job.settings.train_micro_batch_size_per_gpu or micro_batch
-    job = retarget(job, model.tensors, draft, heads)
+    job = retarget(job, model.tensors, draft, config)
     if not resumes:
         job, draft.outcomes[Part.STEP] = weights_alone(job, draft), STARTS_ANEW
     return plan_job(job, model.tensors, draft, f"global_step{job.engine['global_steps']}", batch, micro_batch)

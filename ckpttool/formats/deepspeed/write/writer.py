@@ -47,8 +47,8 @@ def plan(source: Checkpoint, place: Place, request: Request) -> Plan:
     _note_outcomes(source, saved, job, draft)
     draft.not_needed("a reshard of DeepSpeed keeps the tensors' names", "family")
     is_cut_anew = job.layout.tp != saved.layout.tp or draft.given.vocab_parallel_embedding is not None
-    if job.layout.tp == 1 or not is_cut_anew or draft.given.num_key_value_heads:
-        draft.not_needed("a reshard of DeepSpeed takes only the heads from it, for a new --tp", "config")
+    if job.layout.tp == 1 or not is_cut_anew or (draft.given.num_key_value_heads and saved.splits):
+        draft.not_needed("a reshard of DeepSpeed takes only the heads and the plan from it, for a new --tp", "config")
     suffix = names.UNIVERSAL_SUFFIX if saved.layout.universal else ""
     tag = request.revision.folder(place.folder.name.removesuffix(suffix)) if place.run else None
     total = request.revision.batch or saved.global_batch
