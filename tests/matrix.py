@@ -47,7 +47,7 @@ def judged(family_of):
         yield family, framework_of(case(name)), "hf", How.LOGITS
     for name, _ in test_megatron_start.JOBS:
         yield family_of[name], framework_of(case(name)), "megatron", How.LOGITS
-    for name in (*frontier.TRAINED, *frontier.BRIDGED):
+    for name in (*frontier.TRAINED, *frontier.ALSO_OF_BRIDGE):
         yield frontier.model_type_of(name), "hf", "megatron", How.LOGITS
         yield frontier.model_type_of(name), "megatron", "hf", How.LOGITS
     for name in frontier.TRAINED:
@@ -89,7 +89,7 @@ def matrix(scratch):
     samples = {family_of[name]: case(name).checkpoint for name in in_order}
     samples |= {
         frontier.model_type_of(name): frontier.FAMILIES / name / "model"
-        for name in (*frontier.TRAINED, *frontier.BRIDGED)
+        for name in (*frontier.TRAINED, *frontier.ALSO_OF_BRIDGE)
     }
 
     def cell(family, framework):

@@ -231,3 +231,8 @@ def test_a_real_save_of_local_layers_exports_as_deepseek_v3(tmp_path):
 def test_a_real_hybrid_that_no_class_has_is_refused(name, cause, tmp_path):
     with pytest.raises(ckpttool.UnsupportedError, match=f"no class of transformers can express a model with {cause}"):
         ckpttool.convert(frontier_case(name).checkpoint, tmp_path / "hf", to="hf")
+
+
+def test_the_layers_that_a_vision_tower_feeds_must_be_on_the_first_stage(tmp_path):
+    with pytest.raises(ckpttool.UsageError, match="feeds the first 2 layers"):
+        ckpttool.convert(FAMILIES / "qwen3-vl" / "model", tmp_path / "out", "megatron", pp=2)

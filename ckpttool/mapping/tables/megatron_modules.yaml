@@ -19,6 +19,29 @@ order:
   - mlp.shared_experts.: [gate_weight, linear_fc1., linear_fc2.]
   - "": [final_layernorm., decoder.final_layernorm., decoder.final_norm., output_layer.]
 
+# The same for Megatron Bridge's vision towers, which come before the language model. A stack has each layer in turn.
+towers:
+  vision_model.patch_embed.: [proj.]
+  vision_model.pos_embed.: [weight]
+  vision_model.decoder.layers.: [
+    self_attention.linear_proj., self_attention.linear_qkv.layer_norm_, self_attention.linear_qkv.,
+    mlp.linear_fc1.layer_norm_, mlp.linear_fc1., mlp.linear_fc2.,
+  ]
+  vision_model.decoder.deepstack_merger_list.: &merger [patch_norm., linear_fc1., linear_fc2.]
+  vision_model.merger.: *merger
+  vision_tower.embeddings.: [patch_embedding., position_embedding.]
+  vision_tower.encoder.layers.: [
+    layer_norm1., self_attn.k_proj., self_attn.v_proj., self_attn.q_proj., self_attn.out_proj., layer_norm2., mlp.fc1., mlp.fc2.,
+  ]
+  vision_tower.: [post_layernorm.]
+  multi_modal_projector.: [mm_soft_embed_norm., proj.]
+
+# The settings of Bridge's providers that freeze a part of a model that sees. A name belongs to the first that matches.
+freezers:
+  freeze_vision_projection: merger|^multi_modal_projector\.
+  freeze_vision_model: ^vision_
+  freeze_language_model: ""
+
 # By a tensor that shows a module, the key of the norm before it. `engine` is Transformer Engine's. Local layers have the
 # same or else `local`, except that hybrid models and latent attention keep the norm `apart`.
 norms:
@@ -49,7 +72,7 @@ kinds:
   replicated:
     - (norm|router|position_embeddings|tokentype_embeddings)[._](weight|bias)$
     - gate_weight$
-    - (^|\.)vision_tower\.
+    - (^|\.)(vision_tower|vision_model\.(patch|pos)_embed)\.
     - \.(linear_proj|linear_fc2|out_proj)\.bias$
   linear:
     - ^(?!.*vision_tower\.).*(\.linear_\w+|eh_proj|\.in_proj|\.out_proj|multi_modal_projector\.proj)\.weight$

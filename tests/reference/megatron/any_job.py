@@ -31,8 +31,8 @@ def leaves(node):
 class Job:
     """One rank of a real Megatron job."""
 
-    def __init__(self, flags):
-        self.chunks, self.optimizer, self.scheduler = self.parts = training_run.set_up(flags)
+    def __init__(self, flags, parts=None):
+        self.chunks, self.optimizer, self.scheduler = self.parts = parts or training_run.set_up(flags)
         settings = get_model_config(self.chunks[0])
         settings.grad_scale_func = self.optimizer.scale_loss
         settings.finalize_model_grads_func = finalize_model_grads
@@ -116,14 +116,17 @@ class Job:
             for kind, values in state.items():
                 held = (local >= start) & (local < start + values.numel())
                 mine.append((f"{kind}/{key}", shape, where[held], values.detach().flatten()[local[held] - start]))
+        # NumPy's arrays pickle many times faster than torch's tensors.
+        mine = [(key, shape, own.dtype, at.numpy(), own.double().numpy()) for key, shape, at, own in mine]
         full = {}
-        for key, shape, where, values in (share for own in from_all_ranks(mine) for share in own):
-            full.setdefault(key, torch.zeros(shape, dtype=values.dtype)).view(-1)[where] = values
+        for key, shape, dtype, where, values in (share for own in from_all_ranks(mine) for share in own):
+            full.setdefault(key, torch.zeros(shape, dtype=dtype)).view(-1)[where] = torch.from_numpy(values).to(dtype)
         return full
 
-    def run(self, rows, training):
-        positions, mask = torch.arange(16)[None], torch.ones(1, 1, 16, 16, dtype=torch.bool).triu(1)
+    def forward(self, chunk, tokens, **targets):
+        return chunk(tokens, torch.arange(16)[None], torch.ones(1, 1, 16, 16, dtype=torch.bool).triu(1), **targets)
 
+    def run(self, rows, training):
         def finish(output):
             loss = output.float().mean()
             return loss, (loss if training else output).detach().clone()
@@ -131,7 +134,7 @@ class Job:
         def forward(data, chunk):
             row = next(data)[None]
             extra = {"labels": row[:, 1:], "loss_mask": torch.ones(1, 16)} if training else {}
-            return chunk(row[:, :-1], positions, mask, **extra), finish
+            return self.forward(chunk, row[:, :-1], **extra), finish
 
         return get_forward_backward_func()(
             forward_step_func=forward,

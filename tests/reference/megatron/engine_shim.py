@@ -33,7 +33,10 @@ def known_to(base, arguments):
 
 def norm_parameters(config, size, prefix=""):
     names = ("weight", "bias") if config.normalization == "LayerNorm" else ("weight",)
-    return {prefix + name: torch.nn.Parameter(torch.zeros(size, dtype=config.params_dtype)) for name in names}
+    parameters = {prefix + name: torch.nn.Parameter(torch.zeros(size, dtype=config.params_dtype)) for name in names}
+    for parameter in parameters.values():
+        parameter.sequence_parallel = config.sequence_parallel  # Megatron then sums its gradient over the ranks
+    return parameters
 
 
 def normalized(config, eps, x, weight, bias=None):

@@ -2,19 +2,20 @@
 
     family_job.py JOBS.json
 
-Each job has a `checkpoint`, the `launch` settings that its conversion printed, a `truth` file and a `way`:
+Each job has a `checkpoint`, a `truth` file and a `way`:
 
-- `start`: the printed command line builds the model, whose logits must be the truth's. It then trains, and saves to
+- `start`: the model's logits must be the truth's. It then trains, and saves to
   `save`, with a truth file there of its state, its logits and its next losses.
 - `resume`: the job loads such a save. Its state must be that truth's bit for bit, and its next losses must follow.
-- `bridge`: Megatron Bridge's provider builds the model from `run_config.yaml`. Its logits must be the truth's, and it
-  saves the model and its own config to `save`.
 
+The job is Megatron-LM's, built by the command `line`. With `bridge` it is Megatron Bridge's, built from
+`run_config.yaml` and the changes in `provider`.
 `layers` is `local`, or else Transformer Engine's specs are built from stand-ins.
 """
 
 # ruff: noqa: E402
 import contextlib
+import gc
 import io
 import json
 import shlex
@@ -31,12 +32,12 @@ modern_shims.before_import_hybrid()
 import cpu_shim
 
 # isort: split
-import bridge_model
+import bridge_run
 import engine_shim
 import torch
 import training_run
 from any_job import Job
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.utils import unwrap_model
 from run import from_all_ranks, report, same_bits
@@ -49,8 +50,7 @@ ON_CPU = """--distributed-backend gloo --no-persist-layer-norm --no-rope-fusion 
 --eval-iters 0 --eval-interval 1000 --train-iters 20 --seq-length 16 --save-interval 1000"""
 SCHEDULE = """--global-batch-size 4 --lr 0.01 --min-lr 0.001 --lr-warmup-iters 1 --lr-decay-style cosine
 --weight-decay 0.1 --use-distributed-optimizer"""
-KERNELS = """apply_rope_fusion gradient_accumulation_fusion masked_softmax_fusion bias_activation_fusion
-persist_layer_norm moe_permute_fusion moe_grouped_gemm"""
+IMAGES, FIRST_IMAGE_TOKEN = ("pixel_values", "image_grid_thw"), 60
 
 
 def agrees(what, logits, expected):
@@ -59,10 +59,43 @@ def agrees(what, logits, expected):
     return bool(error < 1e-4)
 
 
-def real_job(task, *more):
-    line = [word for word in shlex.split(task["line"]) if word != "--sequence-parallel"]
-    layers = ["--transformer-impl", task["layers"]] if task.get("layers") else []
-    return training(Job([*SCHEDULE.split(), *line, *ON_CPU.split(), *layers, *more]))
+class MegatronJob(Job):
+    def __init__(self, task, truth):
+        line = [word for word in shlex.split(task["line"]) if word != "--sequence-parallel"]
+        line += ["--transformer-impl", task["layers"]] if task.get("layers") else []
+        line += ["--save", task["save"]] if "save" in task else []
+        super().__init__([*SCHEDULE.split(), *line, *ON_CPU.split()])
+        self.iteration = training_run.load(self.parts, task["checkpoint"])
+
+    def save(self, _):
+        training_run.save(self.parts, self.iteration, self.iteration * 4)
+
+
+class BridgeJob(Job):
+    """A model that sees has the truth's image in every row."""
+
+    def __init__(self, task, truth):
+        self.trainer, parts = bridge_run.set_up(task["checkpoint"], task.get("provider", {}))
+        super().__init__(None, parts)
+        self.iteration = bridge_run.load(self.trainer, parts, weights_only=task["way"] == "start")
+        self.probe = truth["probe/input_ids"]
+        self.images = {key: truth[f"probe/{key}"] for key in IMAGES if f"probe/{key}" in truth}
+
+    def forward(self, chunk, tokens, **targets):
+        if not self.images:
+            return super().forward(chunk, tokens, **targets)
+        tokens = torch.where(self.probe < FIRST_IMAGE_TOKEN, tokens % FIRST_IMAGE_TOKEN, self.probe)
+        positions = None if "image_grid_thw" in self.images else torch.arange(16)[None]
+        output = chunk(input_ids=tokens, position_ids=positions, attention_mask=None, **self.images, **targets)
+        return output[0] if isinstance(output, tuple) else output
+
+    def save(self, folder):
+        bridge_run.save(self.trainer, self.parts, folder, self.iteration)
+
+
+def loaded(task):
+    truth = load_file(task["truth"])
+    return training((BridgeJob if task.get("bridge") else MegatronJob)(task, truth)), truth
 
 
 def training(job):
@@ -91,25 +124,26 @@ def logits_of(job, tokens):
 
 
 def start(task):
-    job, truth, folder = real_job(task, "--save", task["save"]), load_file(task["truth"]), Path(task["save"])
-    training_run.load(job.parts, task["checkpoint"])
+    job, truth = loaded(task)
     tokens = truth["probe/input_ids"]
     expected = {key: truth[key] for key in ("probe/logits", "probe/mtp_logits") if key in truth}
+    if "probe/pixel_values" in truth:  # the truth of its MTP layer was taken without the image
+        expected.pop("probe/mtp_logits", None)
     verdicts = [agrees(key, own, expected[key]) for key, own in zip(expected, logits_of(job, tokens), strict=True)]
     for _ in range(2):
         job.step(True)
-    state = job.gather() | {"probe/input_ids": tokens, "probe/logits": logits_of(job, tokens)[0].contiguous()}
-    training_run.save(job.parts, job.iteration, job.iteration * 4)
+    state = job.gather() | {key: tensor for key, tensor in truth.items() if "logits" not in key}
+    state["probe/logits"] = logits_of(job, tokens)[0].contiguous()
+    job.save(task["save"])
     state["probe/losses"] = torch.tensor([job.step(True) for _ in range(2)])
     if torch.distributed.get_rank() == 0:
-        save_file(state, folder.parent / f"{folder.name}.safetensors")
+        save_file(state, task["save"] + ".safetensors")
     return all(verdicts)
 
 
 def resume(task):
-    job, truth = real_job(task), load_file(task["truth"])
-    job.iteration, live = training_run.load(job.parts, task["checkpoint"]), job.gather()
-    step = job.iteration
+    job, truth = loaded(task)
+    step, live = job.iteration, job.gather()
 
     def is_right(key):
         own, expected = live[key], truth[key].to(live[key].dtype)
@@ -117,37 +151,14 @@ def resume(task):
         is_shifted = task.get("shifted") and key.startswith(("model/", "master/")) and key.endswith(task["shifted"])
         return torch.allclose(own, expected, rtol=0, atol=2**-23) if is_shifted else same_bits(own, expected)
 
-    keys = {key for key in truth if not key.startswith("probe/") and (task.get("mtp", True) or "/mtp." not in key)}
+    keys = {key for key in truth if not key.startswith("probe/") and (task.get("mtp", True) or "mtp." not in key)}
     wrong = sorted(keys ^ live.keys()) + sorted(key for key in keys & live.keys() if not is_right(key))
     gap = (torch.tensor([job.step(True) for _ in range(2)]) - truth["probe/losses"]).abs().max()
     report(f"{len(keys)} tensors, {len(wrong)} differ {wrong[:6]}; next losses off by {gap:.2g}")
     return not wrong and step == 2 and bool(gap < task["tolerance"])
 
 
-def bridge(task):
-    provider, truth = bridge_model.provider_of(task["checkpoint"]), load_file(task["truth"])
-    vars(provider).update(
-        dict.fromkeys(KERNELS.split(), False), gdn_kernel_backend="torch", use_cpu_initialization=True
-    )
-    provider.finalize()
-    parallel_state.initialize_model_parallel(provider.tensor_model_parallel_size)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
-    model, step = bridge_model.built(provider), next(Path(task["checkpoint"]).glob("*/run_config.yaml")).parent
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    loaded = dist_checkpointing.load(model.sharded_state_dict(metadata=metadata), str(step))
-    model.load_state_dict({key: loaded[key] for key in model.state_dict() if key in loaded}, strict=False)
-
-    tokens = truth["probe/input_ids"]
-    images = {key: truth[f"probe/{key}"] for key in ("pixel_values", "image_grid_thw") if f"probe/{key}" in truth}
-    with torch.no_grad():
-        positions = None if "image_grid_thw" in images else torch.arange(16)[None]
-        own = model.eval()(input_ids=tokens, position_ids=positions, attention_mask=None, **images)
-    own = own[0] if isinstance(own, tuple) else own
-    bridge_model.save(provider, model.sharded_state_dict(metadata=metadata), Path(task["save"]))
-    return agrees("probe/logits", torch.cat(from_all_ranks(own), -1).float(), truth["probe/logits"])
-
-
-WAYS = {"start": start, "resume": resume, "bridge": bridge}
+WAYS = {"start": start, "resume": resume}
 
 
 def main(jobs):
@@ -160,8 +171,9 @@ def main(jobs):
         # The local layers have had their turn. What is done here is done once for all the forks.
         if task.get("layers") != "local":
             engine_shim.install()
-        if task["way"] == "bridge":
-            bridge_model.import_providers()
+        if task.get("bridge"):
+            bridge_run.import_bridge()
+        gc.freeze()  # or each collection in each fork walks all that was imported, and so copies it
         with contextlib.redirect_stdout(io.StringIO()) as output:
             results[name] = [launch(partial(WAYS[task["way"]], task), task["ranks"]), output.getvalue()]
     print(json.dumps(results))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, DType
 from ckpttool.formats.megatron.convert.arguments import TANH_GELU
 from ckpttool.formats.megatron.layout.grid import FIRST, LAST, LAYOUT
+from ckpttool.formats.megatron.layout.parameters import MODULES
 from ckpttool.formats.megatron.layout.settings import DEGREES, Settings
 from ckpttool.formats.megatron.layout.switches import ARGUMENTS, arguments_of
 
@@ -63,6 +65,13 @@ def bridge_config(args: Settings, dtype: DType, features: Collection[str], state
     if "spec" in provider:
         model["transformer_layer_spec"] = provider["spec"]
     return {"model": model, "checkpoint": {"save_optim": True, "save_rng": False, "fully_parallel_save": True}}
+
+
+def frozen_parts(trained: Collection[str]) -> dict[str, bool]:
+    """Says which parts of a model that sees have no trained parameter. Some providers freeze most by default."""
+    patterns = MODULES["freezers"]
+    thawed = {next(key for key, pattern in patterns.items() if re.search(pattern, name)) for name in trained}
+    return {key: key not in thawed for key in patterns}
 
 
 def _named(target: str) -> dict[str, Any]:

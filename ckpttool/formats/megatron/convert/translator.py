@@ -22,7 +22,7 @@ from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import RELEASE, RUN_CONFIG, step_folder_name
 from ckpttool.formats.megatron.convert.architecture import architecture_of, spelled_out, untranslated
 from ckpttool.formats.megatron.convert.arguments import model_arguments
-from ckpttool.formats.megatron.convert.bridge import bridge_config, provider_of
+from ckpttool.formats.megatron.convert.bridge import bridge_config, frozen_parts, provider_of
 from ckpttool.formats.megatron.convert.command_line import command_line
 from ckpttool.formats.megatron.convert.pairs import are_pairs, in_pair, in_whole_layer
 from ckpttool.formats.megatron.convert.training import training_of
@@ -57,6 +57,7 @@ from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.counters import Counters
+from ckpttool.training.groups import optimized_names
 from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
@@ -191,6 +192,8 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     args.pop("layernorm_epsilon", None)  # 0.21's name for `norm_epsilon`, in what `--like` saved
     common["args"] = instance("argparse", "Namespace", args)
     objects, config = idle_extra_states(parameters.values()), bridge_config(args, dtype, size.features, launch)
+    if resumes and size.features & _TOWERS:
+        config["model"] |= frozen_parts(optimized_names(stored))
     job = Job(common, merged_settings(args, None), Grid(), parameters, optimizer, objects, {}, config)
     folder = step_folder_name(str(common.get("iteration", RELEASE)))
     if not (draft.given.make_vocab_size_divisible_by or (like and like.settings.get(MULTIPLE))):

@@ -23,6 +23,7 @@ HEAD = "output_layer.weight"
 EXPERTS = "mlp.experts.experts."
 _MEGATRON_TOWER, LANGUAGE = "vision_model.", "language_model."
 VISION = (_MEGATRON_TOWER, "vision_tower.", "multi_modal_projector.")
+DEEPSTACK = "deepstack_merger_list."
 MTP_LAYER = "transformer_layer."
 HYBRID_PATTERN, OLD_HYBRID_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
 

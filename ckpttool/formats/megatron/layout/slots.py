@@ -29,14 +29,24 @@ from ckpttool.formats.megatron.layout.parameters import (
 
 _INPUT_NORM = "self_attention.linear_qkv.layer_norm_"  # Transformer Engine moves it into `linear_qkv`
 _LOCAL_ORDER = [module + start for entry in MODULES["order"] for module, starts in entry.items() for start in starts]
+
+
+def _leaves(start: str) -> list[str]:
+    return [f"{start}weight", f"{start}bias"] if start.endswith((".", "_")) else [start]
+
+
 _PLACES = {
-    start + end: (float(place), end == "bias")
-    for place, start in enumerate(_LOCAL_ORDER)
-    for end in (("weight", "bias") if start.endswith((".", "_")) else ("",))
+    leaf: (float(place), leaf == f"{start}bias") for place, start in enumerate(_LOCAL_ORDER) for leaf in _leaves(start)
+}
+_TOWER_PLACES = {
+    module + leaf: (number, float(place), leaf == f"{start}bias")
+    for number, (module, starts) in enumerate(MODULES["towers"].items())
+    for place, start in enumerate(starts)
+    for leaf in _leaves(start)
 }
 _FUSED_INPUT_NORM = _LOCAL_ORDER.index("self_attention.linear_qkv.") - 0.5
 _CONVOLUTION_MODULE = _LOCAL_ORDER.index("mixer.in_proj.") + 0.5
-_Position = tuple[int, str, int, float, bool, tuple[int, int]]
+_Position = tuple[int, int, str, int, float, bool, tuple[int, int]]
 
 
 class Experts(str, Enum):
@@ -141,17 +151,24 @@ def wholes(slots: Iterable[Slot]) -> list[list[Slot]]:
 
 def has_known_place(parameter: Parameter) -> bool:
     leaf, piece = split_piece(within_layer(parameter.leaf))
-    return leaf in _PLACES and _piece_position(leaf, piece) is not None
+    return bool(_in_tower(parameter)) or (leaf in _PLACES and _piece_position(leaf, piece) is not None)
+
+
+def _in_tower(parameter: Parameter) -> tuple[int, float, bool] | None:
+    return _TOWER_PLACES.get(parameter.stack.removeprefix("module.") + parameter.leaf)
 
 
 def module_position(parameter: Parameter, order: Order | None = None) -> _Position:
     leaf, piece = split_piece(within_layer(parameter.leaf))
+    if in_tower := _in_tower(parameter):
+        return parameter.section, in_tower[0], "", parameter.layer, *in_tower[1:], (0, 0)
     place, is_bias = _PLACES.get(leaf, (len(_LOCAL_ORDER), False))
     if order and order.transformer_engine and leaf.startswith(_INPUT_NORM):
         place = _FUSED_INPUT_NORM
     if order and order.convolution_module and leaf.startswith("mixer.conv1d."):
         place = _CONVOLUTION_MODULE
-    return parameter.section, parameter.stack, parameter.layer, place, is_bias, _piece_position(leaf, piece) or (0, 0)
+    within = _piece_position(leaf, piece) or (0, 0)
+    return parameter.section, 0, parameter.stack, parameter.layer, place, is_bias, within
 
 
 def _piece_position(leaf: str, piece: str) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,9 @@ from ckpttool.formats.megatron.layout.optimizer import Layout
 from ckpttool.formats.megatron.layout.settings import DEGREES
 from ckpttool.formats.megatron.layout.switches import ARGUMENTS
 from ckpttool.formats.megatron.write.target import Target
+
+_OTHER_MODEL = re.compile("vision|audio|project")
+"""Such a section of `run_config.yaml` describes an encoder or its projector, whose topology is not the job's."""
 
 
 def job_to_write(source: Checkpoint, launch: dict[str, Any]) -> Job:
@@ -100,7 +104,8 @@ def run_config_text(config: Mapping[str, Any], changes: Mapping[str, Any]) -> st
     def updated(section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        return {key: changes.get(ARGUMENTS["of_fields"].get(key, key), updated(v)) for key, v in section.items()}
+        own = {key: value if _OTHER_MODEL.search(str(key)) else updated(value) for key, value in section.items()}
+        return {key: changes.get(ARGUMENTS["of_fields"].get(key, key), value) for key, value in own.items()}
 
     result = updated(dict(config))
     model = result.get("model")

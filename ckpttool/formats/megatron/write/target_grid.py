@@ -10,7 +10,7 @@ from ckpttool.core.divisors import divisors, nearest
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.formats.megatron.layout.grid import COUNT_EMBEDDING, COUNT_LOSS, Grid, Stages, counted_layers, stages_of
 from ckpttool.formats.megatron.layout.job import Job
-from ckpttool.formats.megatron.layout.parameters import MODULES
+from ckpttool.formats.megatron.layout.parameters import DEEPSTACK, MODULES
 from ckpttool.formats.megatron.layout.settings import DEGREES
 from ckpttool.formats.plan import Request, require_divisor
 
@@ -30,7 +30,14 @@ def target_grid(job: Job, request: Request, chosen: Mapping[str, int]) -> Grid:
     _require_tensor_parallelism(job, grid)
     _require_expert_parallelism(job, grid)
     layers, stride = counted_layers(job.parameters.values(), job.settings)
-    return replace(grid, stages=replace(_stages(job, grid, layers, request.pp_layout), stride=stride))
+    stages = replace(_stages(job, grid, layers, request.pp_layout), stride=stride)
+    fed = len({p.layer for p in job.parameters.values() if p.stack.endswith(DEEPSTACK)})
+    if stages.layers[0] < fed:
+        raise UsageError(
+            f"the vision tower feeds the first {fed} layers, which must be on the first stage, and that has "
+            f"{stages.layers[0]}; use a smaller --pp, or --pp-layout"
+        )
+    return replace(grid, stages=stages)
 
 
 def _pipeline(source: Grid, request: Request) -> tuple[int, int]:
