@@ -88,6 +88,8 @@ class TELinear(WithExtraState, torch.nn.Linear):
     def __init__(self, input_size, output_size, *, config, bias, parallel_mode, **_):
         assert parallel_mode == "duplicated"
         super().__init__(input_size, output_size, bias, dtype=config.params_dtype)
+        for parameter in self.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
 
     def forward(self, x):
         return super().forward(x), None
