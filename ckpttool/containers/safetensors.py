@@ -79,7 +79,7 @@ def read_safetensors(source: Source, offset: int = 0) -> Safetensors:
         metadata = header.pop(_METADATA, None) or {}
         if not all(isinstance(text, str) for text in metadata.values()):
             raise ValueError("metadata that is not text")
-        arrays = {name: _array(source, offset + 8 + length, name, entry) for name, entry in header.items()}
+        arrays = _arrays(source, offset + 8 + length, header)
     except RecursionError:
         raise NESTING.exceeded(source.path) from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,6 +101,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(entries) != len(pairs):
         raise ValueError("a name occurs twice")
     return entries
+
+
+def _arrays(source: Source, data_start: int, header: Mapping[str, Any]) -> dict[str, Stored]:
+    """Only the first tensor of each form is checked in full, since a model may have 100,000 alike."""
+    arrays, forms = {}, dict[tuple[Any, ...], Stored]()
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        form = entry["dtype"], repr(entry["shape"]), stop - start, type(start), type(stop)
+        if alike := forms.get(form):
+            arrays[name] = alike.moved_to(Record(source, data_start + start, stop - start))
+        else:
+            arrays[name] = forms[form] = _array(source, data_start, name, entry)
+    return arrays
 
 
 def _array(source: Source, data_start: int, name: str, entry: dict[str, Any]) -> Stored:

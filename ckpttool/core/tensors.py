@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
 from typing import Final
@@ -43,7 +43,7 @@ def tensor_key(role: str, name: str) -> str:
     return f"{role}/{name}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     role: str
     name: str
@@ -59,10 +59,10 @@ class Tensor:
     """Cast from the weight that was trained, so that its master need not round to it."""
     true_rows: int | None = None
     """Rows of axis 0 that are real vocabulary, where the rest is known to be padding."""
+    key: str = field(init=False, repr=False, compare=False)
 
-    @property
-    def key(self) -> str:
-        return tensor_key(self.role, self.name)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", tensor_key(self.role, self.name))
 
     @property
     def dtype(self) -> DType:

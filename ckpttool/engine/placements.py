@@ -79,6 +79,11 @@ def place(tensors: Iterable[Tensor], replicas_only: bool = False) -> tuple[list[
     placements: list[Placement] = []
     findings: list[Finding] = []
     for tensor in tensors:
+        if type(array := tensor.array) is Stored and not (tensor.replicas or replicas_only):  # the usual case, in short
+            if tensor.is_stored and (box := array.box).size:
+                piece = Piece(box, array.record, array.offset, array.strides)
+                placements.append(Placement(tensor, Tile(box.start, array), piece, False))
+            continue
         copies = [(tile, True) for tile in tensor.replicas]
         if tensor.is_stored and not replicas_only:
             copies.insert(0, (Tile(tensor.array.box.start, tensor.array), False))

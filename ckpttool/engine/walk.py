@@ -70,6 +70,8 @@ class Contents:
 def _runs(placement: Placement, record: Record, partner: Placement | None) -> list[_Run]:
     itemsize = placement.tensor.dtype.itemsize
     start = record.offset + placement.piece.offset * itemsize
+    if (size := placement.piece.box.size * itemsize) <= BAND:
+        return [_Run(start, start + size, placement, placement.piece.box, partner)]
     return [_Run(start, start := start + box.size * itemsize, placement, box, partner) for box in placement.bands(BAND)]
 
 

@@ -143,11 +143,16 @@ def _measure(model: Model) -> Dimensions:
     shapes: dict[str, Shape] = {}
     shown: dict[str, dict[int, set[str]]] = {"model": {}, "mtp": {}}
     experts = 0
+    seen: set[tuple[str, ...]] = set()
     for name, weight in weights.items():
+        if (found := _LAYER.match(name)) and found[3]:
+            experts = max(experts, int(found[3]) + 1)
+            if (alike := (found[1], found[2], name[found.end() :])) in seen:
+                continue  # an expert shows no more than the first of its layer
+            seen.add(alike)
         shapes.setdefault(template := template_of(name), weight.shape)
-        if found := _LAYER.match(name):
+        if found:
             shown[found[1]].setdefault(int(found[2]), set()).add(block_shown_by(template) or "")
-            experts = max(experts, int(found[3] or -1) + 1)
     layers, mtp = (
         [
             frozenset(own.get(layer, ())) - {"", "mtp"}

@@ -27,7 +27,7 @@ def require_complete(model: Model) -> None:
     if surplus := sorted(weights.keys() - expected.keys()):
         raise UnsupportedError(f"no known model family has a place for {some_of(surplus)}")
     for name, shape in expected.items():
-        if weights[name].shape != shape:
+        if weights[name].array.shape != shape:
             found = list(weights[name].shape)
             raise UsageError(f"{name} has the shape {found}, and the model's settings call for {list(shape)}")
     if architecture.vocab and architecture.vocab > size.rows:
@@ -50,8 +50,9 @@ def _expected(size: Dimensions) -> Iterator[tuple[str, Shape]]:
             prefix, placed = stack.format(layer=layer), _placed(shown, used, "single_blocks" in size.features)
             for name in (n for n, block in used.items() if (n if block.place else block.base) in (None, *placed)):
                 for template, shape in (pair for pair in shapes[name] if pair[0].startswith("~")):
-                    experts = range(size.experts or 1) if "{expert}" in template else [0]
-                    yield from ((prefix + template[1:].format(expert=expert), shape) for expert in experts)
+                    before, is_expert, after = template[1:].partition("{expert}")
+                    experts = range(size.experts or 1) if is_expert else [""]
+                    yield from [(f"{prefix}{before}{expert}{after}", shape) for expert in experts]
 
 
 def _placed(shown: Collection[str], used: dict[str, Block], is_single: bool) -> list[str]:

@@ -19,7 +19,6 @@ from ckpttool.mapping.architecture import Architecture
 from ckpttool.mapping.blocks import LAYER, MTP_LAYER, measured, rows_of
 
 _FIELDS = {"layer": r"\d+", "expert": r"\d+", "p": "weight|bias"}
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 Fields = Mapping[str, str]
 
 
@@ -28,12 +27,12 @@ def pattern_of(template: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\{(\w+)\\}", lambda key: f"(?P<{key[1]}>{_FIELDS[key[1]]})", re.escape(template)))
 
 
-def outline_of(name: str) -> str:
+def outline_of(name: str) -> bytes:
     """Returns a name without its numbers. A large model has few outlines, so rules are looked up by them."""
-    return name.translate(_NO_DIGITS)
+    return name.encode(errors="replace").translate(None, b"0123456789")  # many times faster than on text
 
 
-def outlines(template: str) -> set[str]:
+def outlines(template: str) -> set[bytes]:
     """Returns the outlines of the names that fit a template."""
     return {outline_of(template.format(layer="", expert="", p=leaf)) for leaf in ("weight", "bias")}
 
@@ -67,6 +66,10 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         return "{expert}" in self.parts[0] and "{expert}" not in self.stored
 
     @property
+    def only_renames(self) -> bool:
+        return len(self.parts) == 1 and self.join == "rows" and not (self.transpose or self.stacks_experts)
+
+    @property
     def is_attention(self) -> bool:
         return ".self_attn." in self.parts[0]
 
@@ -75,6 +78,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         return self.tp if self.tp is not None and self.tp < ndim else None
 
     def take_apart(self, array: Array, fields: Fields, architecture: Architecture) -> Iterator[tuple[str, Array]]:
+        if self.only_renames:
+            return iter([(self.parts[0].format_map(fields), array)])
         rows = self._rows(architecture)
         count = EXPERTS.check(array.shape[0], "the model") if self.stacks_experts else 1
         wholes = (select(array, 0, expert) for expert in range(count)) if self.stacks_experts else [array]
@@ -93,8 +98,10 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         return reshape(whole, (*whole.shape[:at], whole.shape[at] * count, *whole.shape[at + 2 :]))
 
     def part_names(self, fields: Fields, experts: int) -> list[str]:
-        each = [{**fields, "expert": str(e)} for e in range(experts)] if self.stacks_experts else [fields]
-        return [part.format(**values) for values in each for part in self.parts]
+        if not self.stacks_experts:
+            return [part.format_map(fields) for part in self.parts]
+        around = [part.format_map({**fields, "expert": "{}"}) for part in self.parts]
+        return [part.format(expert) for expert in range(experts) for part in around]
 
     def _is_turned(self, array: Array) -> bool:
         return self.transpose and len(array.shape) == 2
@@ -165,7 +172,7 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return [rule for rule in self.rules if rule.when is None or rule.when in flags]
 
     @cached_property
-    def _by_outline(self) -> dict[str, list[Rule]]:
+    def _by_outline(self) -> dict[bytes, list[Rule]]:
         return collected((outline, rule) for rule in self.rules for outline in outlines(rule.stored))
 
     @cached_property
@@ -178,6 +185,10 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
                 places.setdefault(rule.stored.partition(mark)[0], index)
         return places
 
+    @cached_property
+    def _rebuilt_by_outline(self) -> dict[bytes, list[str]]:
+        return collected((outline, template) for template in self.rebuilt for outline in outlines(template))
+
     def match(self, name: str, flags: Collection[str] = ()) -> tuple[Rule, Fields] | None:
         for whole in (name, self.root + name) if self.root else (name,):
             for rule in self._by_outline.get(outline_of(whole), ()):
@@ -186,7 +197,11 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return None
 
     def is_rebuilt(self, name: str) -> bool:
-        return any(self._fullmatch(template, name) for template in self.rebuilt)
+        for whole in (name, self.root + name) if self.root else (name,):
+            for template in self._rebuilt_by_outline.get(outline_of(whole), ()):
+                if pattern_of(template).fullmatch(whole):
+                    return True
+        return False
 
     def position(self, name: str, flags: Collection[str] = ()) -> tuple[int, ...]:
         """Sorts stored names into module order. Unknown ones come last."""
@@ -199,10 +214,6 @@ class Naming(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
             if key in fields:
                 place += [self._places[rule.stored.partition(f"{{{key}}}")[0]], int(fields[key])]
         return (*place, self._places[rule], name.endswith(".bias"))
-
-    def _fullmatch(self, template: str, name: str) -> re.Match[str] | None:
-        pattern = pattern_of(template)
-        return pattern.fullmatch(name) or (pattern.fullmatch(self.root + name) if self.root else None)
 
 
 def rope_reordered(array: Array, head_dim: int, to_interleaved: bool) -> Array:

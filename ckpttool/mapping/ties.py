@@ -31,8 +31,9 @@ def possible_tie(names: Collection[str]) -> Tie | None:
 
 def tied_head(config: Mapping[str, Any], names: Collection[str]) -> Tie | None:
     """Returns the head that a Hugging Face model has in memory and leaves out of its safetensors files."""
-    embedding = _only(usual_names.EMBEDDING, names)
-    if not embedding or any(_HEAD.fullmatch(name) for name in names):
+    if not config.get("tie_word_embeddings", True) or any(map(_HEAD.fullmatch, names)):
+        return None
+    if not (embedding := _only(usual_names.EMBEDDING, names)):
         return None
     kind, name = class_of(config, names), class_name(config)
     is_tied = config.get("tie_word_embeddings", kind and kind.is_tied_by_default)

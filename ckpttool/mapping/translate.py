@@ -27,11 +27,15 @@ _ROTATED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 def renamed(model: Model, names: Mapping[str, str] | Callable[[str], str]) -> Model:
     """Renames tensors. One that a table of `names` lacks keeps its own name, and a collision is an error."""
     new = names if callable(names) else lambda name: names.get(name, name)
-    tensors = (
-        t if t.role == Role.EXTRA else replace(t, name=new(t.name), alias_of=t.alias_of and new(t.alias_of))
-        for t in model.tensors.values()
-    )
-    return replace(model, tensors=by_key(tensors), parameters={new(n): p for n, p in model.parameters.items()})
+
+    def moved(tensor: Tensor) -> Tensor:
+        name, owner = new(tensor.name), tensor.alias_of and new(tensor.alias_of)
+        return (
+            tensor if name == tensor.name and owner == tensor.alias_of else replace(tensor, name=name, alias_of=owner)
+        )
+
+    tensors = by_key(tensor if tensor.role == Role.EXTRA else moved(tensor) for tensor in model.tensors.values())
+    return replace(model, tensors=tensors, parameters={new(n): p for n, p in model.parameters.items()})
 
 
 def to_neutral(stored: Model, naming: Naming, architecture: Architecture, flags: Collection[str] = ()) -> Model:
@@ -76,8 +80,8 @@ def _parts(
 ) -> list[tuple[str, Array]]:
     if tensor.dtype.itemsize == 1:
         raise UnsupportedError(f"{tensor.key} is {tensor.dtype}, which means nothing without its scales")
-    weight = stored.tensors.get(tensor_key(Role.MODEL, tensor.name))
-    if weight is None or weight.shape != tensor.shape:
+    weight = stored.weights.get(tensor.name)
+    if weight is None or weight.array.shape != tensor.array.shape:
         raise UnsupportedError(f"{tensor.key} does not have the shape of a weight, so it cannot follow one")
     try:
         return list(rule.take_apart(tensor.array, fields, architecture))
@@ -139,7 +143,7 @@ def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with
             rule, part_names = targets[name]
             parts = [tensor for part in part_names if (tensor := model.tensors.get(tensor_key(role, part)))]
             states = [model.parameters.get(part) for part in part_names]
-            if parts and (len(parts) < len(part_names) or any(state != states[0] for state in states)):
+            if parts and (len(parts) < len(part_names) or states.count(states[0]) < len(states)):
                 raise UnsupportedError(f"{some_of(part_names)} become one tensor, but were not trained alike")
             if parts:
                 tensor = _joined(name, rule, parts, naming, architecture)

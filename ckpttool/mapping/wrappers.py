@@ -16,5 +16,7 @@ def unwrapped_outside(name: str) -> str:
 
 
 def unwrapped(name: str) -> str:
-    *modules, leaf = name.split(".")
+    if _WRAPPERS.isdisjoint(parts := name.split(".")):
+        return name
+    *modules, leaf = parts
     return ".".join([*(part for part in modules if part not in _WRAPPERS), leaf])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ckpttool.checks.config.described import TEXT, Described, absent_numbers, count, sense_of
@@ -14,11 +15,12 @@ _NUMBERED = re.compile(r"(.+)(\.experts\.(?:expert_)?)(\d{1,6})\.(.+)")
 
 
 def expert_faults(model: Described) -> Iterator[Finding]:
-    numbered: dict[tuple[str, str], dict[int, set[str]]] = {}
+    numbered: dict[tuple[str, str], dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     own = {name: tensor for name, tensor in model.tensors.items() if "experts." in name or "put_linear." in name}
     for name, tensor in own.items():
         if match := _NUMBERED.fullmatch(name):
-            numbered.setdefault((match[1], match[2]), {}).setdefault(int(match[3]), set()).add(match[4])
+            block, infix, number, rest = match.groups()
+            numbered[block, infix][int(number)].add(rest)
         elif (match := usual_names.STACKED_EXPERTS.fullmatch(name)) and len(tensor.shape) >= 3:
             wanted, witness = _wanted(model, match[1])
             if tensor.shape[0] < wanted:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckpttool.checks.base import Checker, Verdict
 from ckpttool.core.arrays.boxes import Shape
-from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.lazy import Array, Stored
 from ckpttool.core.arrays.tiling import Tiled
 from ckpttool.core.findings import Check, Code, Finding
 
@@ -34,6 +34,7 @@ class CoverageCheck(Checker):
         findings = [
             replace(fault, tensors=(tensor.key,))
             for tensor in self.checkpoint.tensors.values()
+            if tensor.replicas or type(tensor.array) is not Stored
             for array in (tensor.array, *(replica.array for replica in tensor.replicas))
             for fault in faults(array)
         ]

@@ -22,10 +22,10 @@ _MOST_OPTIMIZERS = 4
 def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator[Finding]:
     """Reports zeros where training should have left values. `all_zero` has the key of each tensor that was scanned."""
     state, scanned = checkpoint.state, [tensor for key, tensor in checkpoint.tensors.items() if key in all_zero]
-    for tensor in scanned if state.step != 0 else ():
+    for tensor in (tensor for tensor in scanned if all_zero[tensor.key] and state.step != 0):
         is_weight = tensor.is_parameter and not tensor.name.endswith("bias")  # stacked experts have 2-D biases
         is_matrix = is_weight and sum(size > 1 for size in tensor.shape) > 1
-        if is_matrix and all_zero[tensor.key] and not _STARTS_AT_ZERO.search(tensor.name):
+        if is_matrix and not _STARTS_AT_ZERO.search(tensor.name):
             yield Finding(Code.VALUE_ALL_ZERO, "a weight matrix is all zeros", None, (tensor.key,))
     if not (steps := _steps_trained(state)):
         return

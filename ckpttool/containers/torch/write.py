@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ckpttool.containers.pickle.write import pickled
 from ckpttool.containers.torch.tensors import TorchTensor, describe_tensor
 from ckpttool.containers.zip.write import ALIGNMENT, zip_segments
-from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.dtypes import DType
+from ckpttool.core.arrays.lazy import Array, zeros
 from ckpttool.core.errors import UnsupportedError
-from ckpttool.core.output_files import OutputFile, Segment
+from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed
 
 
 def torch_segments(
@@ -34,6 +37,21 @@ def torch_segments(
     records += [(f"data/{key}", array) for key, array in enumerate(arrays)]
     records += [("version", b"3\n"), *(attachments or {}).items()]
     return zip_segments((f"archive/{name}", content) for name, content in records)
+
+
+def plain_tensor_segments(array: Array) -> list[Segment]:
+    """Lays out one tensor that needs no gradient, whatever marks the array had where it came from."""
+    data = Summed(array)
+    return [
+        own if isinstance(own, bytes) else data if isinstance(own, Summed) else CrcOf(data)
+        for own in _template(array.dtype, array.shape)
+    ]
+
+
+@lru_cache(maxsize=1 << 12)
+def _template(dtype: DType, shape: Shape) -> Sequence[Segment]:
+    """The files of two tensors of one dtype and shape differ only in their data and its CRC."""
+    return torch_segments(zeros(dtype, shape))
 
 
 def torch_file(path: str, value: Any) -> OutputFile:

@@ -63,6 +63,14 @@ def replaced(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], value, *shape[axis + 1 :])
 
 
+def inserted(shape: Shape, axis: int, value: int) -> Shape:
+    return (*shape[:axis], value, *shape[axis:])
+
+
+def removed(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
 def row_major_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
@@ -89,8 +97,11 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     """Returns the row-major range [start, stop) as at most 2 * ndim - 1 boxes, in order."""
     if start >= stop:
         return
+    if stop - start == prod(shape):
+        yield Box.whole(shape)
+        return
     if len(shape) <= 1:
-        yield Box((start,), (stop - start,)) if shape else Box((), ())
+        yield Box((start,), (stop - start,))
         return
     inner, row = shape[1:], prod(shape[1:])
     while start < stop:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Reshaped(View):
 
     def __init__(self, parent: Array, shape: Shape) -> None:
         super().__init__(parent, shape)
-        self._groups = list(_axis_groups(parent.shape, shape))
+        self._groups = _axis_groups(parent.shape, shape)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
         return self.parent.runs(start, stop)
@@ -72,14 +73,16 @@ class Reshaped(View):
                 offset += box.size * step
 
 
-def _axis_groups(old: Shape, new: Shape) -> Iterator[_Group]:
-    i = j = 0
+@lru_cache(maxsize=1024)
+def _axis_groups(old: Shape, new: Shape) -> Sequence[_Group]:
+    groups, i, j = [], 0, 0
     while i < len(old) or j < len(new):
         old_stop, new_stop = min(i + 1, len(old)), min(j + 1, len(new))
         while (old_size := prod(old[i:old_stop])) != (new_size := prod(new[j:new_stop])):
             old_stop, new_stop = (old_stop + 1, new_stop) if old_size < new_size else (old_stop, new_stop + 1)
-        yield _Group(slice(i, old_stop), slice(j, new_stop))
+        groups.append(_Group(slice(i, old_stop), slice(j, new_stop)))
         i, j = old_stop, new_stop
+    return groups
 
 
 def _joined(boxes: Sequence[Box]) -> Box:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from math import prod
 from operator import lt
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpttool.core.arrays.boxes import Box, Shape, replaced, row_major_strides
+from ckpttool.core.arrays.boxes import Box, Shape, removed, replaced, row_major_strides
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Piece, zeros
 from ckpttool.core.errors import DamagedError
@@ -146,11 +149,56 @@ def tiled(dtype: DType, shape: Shape, tiles: Iterable[Tile]) -> Array:
     return Tiled(dtype, shape, starts, starts + sizes, arrays.__getitem__, arrays)
 
 
+class Concatenated(Array):
+    """This array has others end to end along one axis. They fit, so it needs no tables and no proof."""
+
+    __slots__ = ("axis", "borders", "parts")
+
+    def __init__(self, parts: Sequence[Array], axis: int, shape: Shape, borders: Sequence[int]) -> None:
+        super().__init__(parts[0].dtype, shape)
+        self.parts, self.axis, self.borders = tuple(parts), axis, borders
+
+    @property
+    def parents(self) -> Iterable[Array]:
+        return self.parts
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        axis = self.axis
+        for part, at, low, high in self._within(box.start[axis], box.start[axis] + box.shape[axis], 1):
+            for (start, shape), origin, offset, strides in part.pieces(box.along(axis, low, high)):
+                yield Piece(Box(replaced(start, axis, start[axis] + at), shape), origin, offset, strides)
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Array, Box]]:
+        if self.axis or start >= stop:
+            yield from super().runs(start, stop)
+            return
+        for part, _, low, high in self._within(start, stop, prod(self.shape[1:])):
+            yield from part.runs(low, high)
+
+    def _within(self, start: int, stop: int, unit: int) -> Iterator[tuple[Array, int, int, int]]:
+        """Yields each part that a range touches, with its place and its own range. A step of the axis is a `unit`."""
+        borders = self.borders
+        for number in range(bisect_right(borders, start // unit) - 1, bisect_left(borders, -(-stop // unit))):
+            at, end = borders[number] * unit, borders[number + 1] * unit
+            if at < end:
+                yield self.parts[number], at, max(start, at) - at, min(stop, end) - at
+
+
+@lru_cache(maxsize=16)  # every expert is joined alike
+def _end_to_end(shapes: tuple[Shape, ...], axis: int) -> tuple[Shape, Shape, bool]:
+    """Returns the whole's shape, the borders along the axis, and whether the other axes agree."""
+    borders = tuple(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
+    return replaced(shapes[0], axis, borders[-1]), borders, len({removed(shape, axis) for shape in shapes}) == 1
+
+
 def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Parts that do not fit are damage, which the coverage check reports."""
     first = arrays[0]
-    *borders, length = itertools.accumulate((array.shape[axis] for array in arrays), initial=0)
-    tiles = (Tile(replaced(first.box.start, axis, at), array) for at, array in zip(borders, arrays, strict=True))
-    return tiled(first.dtype, replaced(first.shape, axis, length), tiles)
+    shape, borders, fit = _end_to_end(tuple([array.shape for array in arrays]), axis)
+    if fit and len({array.dtype for array in arrays}) == 1:
+        return Concatenated(arrays, axis, shape, borders) if len(arrays) > 1 else first
+    tiles = (Tile(replaced(first.box.start, axis, at), array) for at, array in zip(borders, arrays, strict=False))
+    return tiled(first.dtype, shape, tiles)
 
 
 def pad(array: Array, axis: int, length: int) -> Array:

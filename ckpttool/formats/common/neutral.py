@@ -62,7 +62,7 @@ def without_masters(model: Model) -> Model:
     if not masters:
         return model
     kept = (tensor for tensor in model.tensors.values() if tensor.role != Role.MASTER)
-    tensors = (_as(replace(t, array=masters.get(t.name, t).array), FLOAT32) if t.is_parameter else t for t in kept)
+    tensors = (_as(t, FLOAT32, masters.get(t.name)) if t.is_parameter else t for t in kept)
     return _retied(replace(model, tensors=by_key(tensors)))
 
 
@@ -90,8 +90,10 @@ def with_rows(model: Model, rows: int, request: Request, remedy: str = "") -> Mo
     return _retied(replace(model, tensors=tensors, assumptions=(*model.assumptions, *padded)))
 
 
-def _as(tensor: Tensor, dtype: DType) -> Tensor:
-    return replace(tensor, array=cast(tensor.array, dtype)) if tensor.dtype.is_float else tensor
+def _as(tensor: Tensor, dtype: DType, values_of: Tensor | None = None) -> Tensor:
+    array = (values_of or tensor).array
+    array = cast(array, dtype) if array.dtype.is_float else array
+    return tensor if array is tensor.array else replace(tensor, array=array)
 
 
 def _retied(model: Model) -> Model:

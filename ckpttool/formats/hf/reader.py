@@ -12,7 +12,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
-from ckpttool.core.grouping import collected, grouped
+from ckpttool.core.grouping import collected
 from ckpttool.core.state import Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.base import Place, ReadOptions
@@ -36,7 +36,8 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         read_json(folder.files[name])
 
     arrays = {name: array for shard in shards for name, array in shard.items()}
-    tensors = with_shared_storage_tied([Tensor(Role.MODEL, name, array) for name, array in arrays.items()])
+    tensors = [Tensor(Role.MODEL, name, array) for name, array in arrays.items()]
+    tensors = with_shared_storage_tied(tensors) if reading.containers else tensors  # only a torch file can share any
     if config and (tie := tied_head(config, arrays.keys())):
         tensors.append(replace(next(t for t in tensors if t.name == tie.owner), name=tie.alias, alias_of=tie.owner))
     weights = {tensor.name: tensor for tensor in tensors}
@@ -73,14 +74,25 @@ def _indexed_shards(reading: Reading, index: File) -> list[Mapping[str, Array]]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise damaged(Code.FILE_CORRUPT, "has no valid weight_map", index.path)
-    shards, faults = [], []
-    for name, held in sorted(grouped(weight_map, weight_map.__getitem__).items()):
+    shards, faults, by_file = [], [], collected(zip(weight_map.values(), weight_map, strict=True))
+    for name, held in sorted(by_file.items()):
         try:
             shards.append((file := reading.folder.require(name), read_shard(reading, file)))
         except DamagedError as error:
             faults += [replace(finding, tensors=finding.tensors or tuple(held)) for finding in error.findings]
     keyed = [replace(fault, tensors=tuple(tensor_key(Role.MODEL, name) for name in fault.tensors)) for fault in faults]
     reading.stop_at(keyed if reading.options.salvage else faults)
+    if {file.name: arrays.keys() for file, arrays in shards} != {name: set(held) for name, held in by_file.items()}:
+        _report_misplaced(reading, index, weight_map, shards)
+    counts = {int(match[2]) for file, _ in shards if (match := SHARD.fullmatch(file.name))}
+    if len(counts) == 1 and (count := counts.pop()) > len(shards):
+        reading.report(Code.FORMAT_REMARK, f"names {len(shards)} files out of {count}", index.path)
+    return [arrays for _, arrays in shards]
+
+
+def _report_misplaced(
+    reading: Reading, index: File, weight_map: Mapping[str, str], shards: Sequence[tuple[File, Mapping[str, Array]]]
+) -> None:
     holders = collected((name, file) for file, arrays in shards for name in arrays)
     report = reading.report
     for name, listed in weight_map.items():
@@ -91,7 +103,3 @@ def _indexed_shards(reading: Reading, index: File) -> list[Mapping[str, Array]]:
             report(Code.COVERAGE_OVERLAP, f"holds a tensor that {files[0].name} holds too", files[1].path, name)
         elif name not in weight_map:
             report(Code.FORMAT_REMARK, "holds a tensor that the index does not list", files[0].path, name)
-    counts = {int(match[2]) for file, _ in shards if (match := SHARD.fullmatch(file.name))}
-    if len(counts) == 1 and (count := counts.pop()) > len(shards):
-        report(Code.FORMAT_REMARK, f"names {len(shards)} files out of {count}", index.path)
-    return [arrays for _, arrays in shards]

@@ -28,8 +28,8 @@ class Expected:
         self._expects = kind.expects if kind.expects and _covers(kind.expects, config) else Expectations()
         self._prefix = missing_prefix(kind, weights)
         self._weights = {self._prefix + name: weight for name, weight in weights.items()}
-        in_memory = cache(self._in_memory)
-        self._held = {name: in_memory(_EXPERT.sub(".experts.0.", name)) for name in self._weights}
+        self._of_first_expert = {name: _EXPERT.sub(".experts.0.", name) for name in self._weights}
+        self._held = {own for name in set(self._of_first_expert.values()) for own in self._in_memory(name)}
 
     @property
     def has_shapes(self) -> bool:
@@ -49,7 +49,7 @@ class Expected:
 
     def lacking(self) -> Iterator[str]:
         """Yields each tensor that is absent beside others of its group. A layer with unknown modules is not judged."""
-        held = {name for names in self._held.values() for name in names}
+        held = set(self._held)
         for tie in 2 * self._kind.tied(self._config):  # the first pass may only find the owner
             held |= set(tie) if held & set(tie) else set()
         known, modules = self._kind.templates, {own.rpartition(".")[0] for own in self._kind.templates}
@@ -69,16 +69,22 @@ class Expected:
         sizes = {shape: [size_of(product, self._config) for product in shape.split(",")] for shape, _ in shapes}
         by_template = {own: sizes[shape] for shape, names in shapes for own in expanded(names)}
         either_way = dict(self._kind.loads_either_way)
+
+        @cache
+        def template_for(name: str) -> str:
+            if (template := template_of(name)) in by_template:
+                return template
+            return "" if self._kind.is_fused(name, saved=True) else template_of(self._in_memory(name)[0])
+
         for name, weight in self._weights.items():
-            if (template := template_of(name)) not in by_template:
-                template = "" if self._kind.is_fused(name, saved=True) else template_of(self._held[name][0])
-            wanted = other_shape(weight, by_template.get(template, ()))
+            template = template_for(self._of_first_expert[name])
+            wanted = other_shape(weight, by_template[template]) if template in by_template else None
             if wanted and not (template in either_way and sorted(wanted) == sorted(weight.shape)):
                 yield weight, wanted
 
     def layer_counts(self) -> Iterator[tuple[str, int, int]]:
         """Yields each stack of layers whose length is not the config's, with both lengths."""
-        layers = set(map(_layer_of, {name for names in self._held.values() for name in names}))
+        layers = set(map(_layer_of, self._held))
         for stack, key in self._expects.layers.items():
             stored = sum(bool(pattern_of(f"{stack}.#").fullmatch(layer)) for layer in layers)
             if (said := size_of(key, self._config)) and stored != said:

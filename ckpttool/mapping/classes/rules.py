@@ -20,7 +20,8 @@ from ckpttool.core.errors import UsageError
 from ckpttool.core.limits import EXPERTS
 
 Config = Mapping[str, Any]
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_NUMBER = re.compile(r"\.(\d+)(?![^.])")
+"""It is sought after a dot, which the regex engine finds fast."""
 
 
 @cache
@@ -33,11 +34,11 @@ def filled(template: str, numbers: Sequence[str], expert: int = 0) -> str:
 
 
 def template_of(name: str) -> str:
-    return _NUMBER.sub("#", name)
+    return _NUMBER.sub(".#", f".{name}")[1:]
 
 
 def numbers_in(name: str) -> tuple[str, ...]:
-    return tuple(_NUMBER.findall(name))
+    return tuple(_NUMBER.findall(f".{name}"))
 
 
 def setting(config: Config, key: str, default: Any = None) -> Any:

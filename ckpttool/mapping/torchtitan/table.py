@@ -13,12 +13,12 @@ from msgspec import Struct, field
 
 from ckpttool.containers.text import read_yaml
 from ckpttool.core.grouping import collected
+from ckpttool.mapping.naming import outline_of
 from ckpttool.mapping.tables import table
 from ckpttool.mapping.torchtitan.rule import Rule
 from ckpttool.mapping.wrappers import unwrapped
 
 Side = Literal["titan", "hf"]
-_NUMBER = re.compile(r"(?<![^.])(\d+|\{layer\}|\{expert\})(?![^.])")
 _CHOICE, _PARTS = re.compile(r"\((.*?)\)"), re.compile(r"(.*)\[(.*)\](.*)")
 
 
@@ -44,16 +44,18 @@ class Adapter:
     entry: Entry
 
     @cached_property
-    def _rules(self) -> dict[tuple[Side, str], list[tuple[Rule, re.Pattern[str]]]]:
+    def _rules(self) -> dict[tuple[Side, bytes], list[tuple[Rule, re.Pattern[str]]]]:
         """Keys the rules by their names without numbers, since a model may have 100,000 tensors."""
         blocks = _table()["blocks"]
         rules = [rule for name in self.entry.blocks for pair in blocks[name].items() for rule in self._expanded(*pair)]
         sides: tuple[Side, ...] = ("titan", "hf")
         named = ((side, name, rule) for rule in rules for side in sides for name in getattr(rule, side))
-        return collected(((side, _NUMBER.sub("", name)), (rule, _pattern(name))) for side, name, rule in named)
+        return collected(
+            ((side, outline_of(name.format(layer="", expert=""))), (rule, _pattern(name))) for side, name, rule in named
+        )
 
     def matches(self, side: Side, name: str) -> Iterator[tuple[Rule, re.Match[str]]]:
-        candidates = self._rules.get((side, _NUMBER.sub("", name)), ())
+        candidates = self._rules.get((side, outline_of(name)), ())
         return ((rule, match) for rule, pattern in candidates if (match := pattern.fullmatch(name)))
 
     def knows(self, name: str, side: Side = "titan") -> bool:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ckpttool.containers.pickle.inert import Inert, Size, instance, named
-from ckpttool.containers.pickle.write import HOLE, Fragments, joined_dict, joined_list, pickled, pickled_integer
-from ckpttool.containers.torch.write import torch_segments
+from ckpttool.containers.pickle.write import (
+    HOLE,
+    Fragments,
+    Opcodes,
+    joined_dict,
+    joined_list,
+    pickled,
+    pickled_integer,
+)
+from ckpttool.containers.torch.write import plain_tensor_segments, torch_segments
 from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, zeros
@@ -33,9 +41,8 @@ class TensorEntry:
     """Turns a chunk into what is pickled, where that may be a tensor subclass."""
 
     def segments(self, box: Box) -> list[Segment]:
-        # A plain tensor, whatever marks the array had where it came from: `item_size` counts on that.
         chunk = crop(self.array, box)
-        return torch_segments(self.spelled(chunk) if self.spelled else chunk, keep_marks=False)
+        return torch_segments(self.spelled(chunk), keep_marks=False) if self.spelled else plain_tensor_segments(chunk)
 
     def size_of(self, box: Box) -> int:
         return sum(map(segment_size, self.segments(box))) if self.spelled else item_size(self.array.dtype, box.shape)
@@ -52,6 +59,7 @@ _CHUNK = instance(METADATA, "ChunkStorageMetadata", {"offsets": HOLE, "sizes": H
 _NAMES = (
     *(_CHUNK.origin, named(METADATA, "MetadataIndex"), named(FILESYSTEM, "_StorageInfo"), named("torch", "Size")),
     *("offsets", "sizes", "fqn", "index", "offset", "relative_path", "length"),
+    *(named(METADATA, "TensorStorageMetadata"), "properties", "size", "chunks"),
 )
 
 
@@ -68,16 +76,24 @@ def store_files(
     The index has no `storage_meta`, which torch 2.3 cannot read and no version needs.
     """
     names = [f"__{rank}_0.distcp" for rank in range(ranks)]
-    shared = [*_NAMES, *names, *entries]
+    dtypes = dict.fromkeys(entry.array.dtype for entry in entries.values() if isinstance(entry, TensorEntry))
+    shared = [*_NAMES, *(_properties(dtype, old_names) for dtype in dtypes), *names, *entries]
     fragments = Fragments(shared)
     size_of = cache(lambda shape: fragments.of(Size(shape)))
     by_rank: list[list[tuple[TensorEntry | ValueEntry, Box | None]]] = [[] for _ in range(ranks)]
     lengths = [0] * ranks
     infos = [fragments.around(_storage_info(name)) for name in names]
     before_start, before_shape, after_shape = fragments.around(_CHUNK)
+    before_key, before_offset, after_offset = fragments.around(_position(HOLE, offset=HOLE))
+
+    @lru_cache(maxsize=64)  # tensors that are cut alike are described alike
+    def description(dtype: DType, shape: Shape, boxes: tuple[Box, ...]) -> Opcodes:
+        chunks = (before_start + size_of(box.start) + before_shape + size_of(box.shape) + after_shape for box in boxes)
+        fields = {"properties": _properties(dtype, old_names), "size": Size(shape), "chunks": joined_list(chunks)}
+        return Opcodes(fragments.of(instance(METADATA, "TensorStorageMetadata", fields)))
 
     # An index can have millions of chunks, so their pickles are joined from fragments.
-    described, places = {}, []
+    described, places = dict[str, Inert | Opcodes](), []
     for key, entry in entries.items():
         rows: list[bytes] = []
         items: Sequence[tuple[Box | None, int, int, bytes]]
@@ -85,13 +101,12 @@ def store_files(
             items = [(None, entry.rank, sum(map(segment_size, entry.segments)), fragments.of(_position(key)))]
             described[key] = instance(METADATA, "BytesStorageMetadata")
         else:
-            dtype, (before, after) = entry.array.dtype, fragments.around(_position(key, offset=HOLE))
-            items = [(b, rank, entry.size_of(b), before + size_of(b.start) + after) for b, rank in entry.chunks]
-            chunks = (
-                before_start + size_of(b.start) + before_shape + size_of(b.shape) + after_shape for b, _ in entry.chunks
-            )
-            fields = {"properties": _properties(dtype, old_names), "size": Size(entry.array.shape)}
-            described[key] = instance(METADATA, "TensorStorageMetadata", fields | {"chunks": joined_list(chunks)})
+            dtype, before = entry.array.dtype, before_key + fragments.of(key) + before_offset
+            items = [
+                (box, rank, entry.size_of(box), before + size_of(box.start) + after_offset)
+                for box, rank in entry.chunks
+            ]
+            described[key] = description(dtype, entry.array.shape, tuple(chunk.box for chunk in entry.chunks))
         for box, rank, size, position in items:
             first, second, third = infos[rank]
             rows += (position, first, pickled_integer(lengths[rank]), second, pickled_integer(size), third)
@@ -105,7 +120,7 @@ def store_files(
     return [*files, OutputFile.of(folder + INDEX, [pickled(metadata, shared=shared)], commits=True)]
 
 
-def _position(key: str, **offset: Any) -> Inert:
+def _position(key: str | Opcodes, **offset: Any) -> Inert:
     return instance(METADATA, "MetadataIndex", {"fqn": key, "index": None, **offset})
 
 
@@ -115,7 +130,7 @@ def _storage_info(file_name: str) -> Inert:
 
 @cache
 def item_size(dtype: DType, shape: Shape) -> int:
-    return sum(map(segment_size, torch_segments(zeros(dtype, shape))))
+    return sum(map(segment_size, plain_tensor_segments(zeros(dtype, shape))))
 
 
 def _segments(items: list[tuple[TensorEntry | ValueEntry, Box | None]]) -> Iterator[Segment]:
