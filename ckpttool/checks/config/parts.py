@@ -60,4 +60,7 @@ def _is_untied(model: Described) -> bool:
         section["tie_word_embeddings"] for section in (model.config, model.text) if "tie_word_embeddings" in section
     ]
     kind = model.kind
-    return not any(said) if said else bool(kind and kind.is_named_by(model.config) and not kind.is_tied_by_default)
+    if said:
+        return not any(said)
+    is_tied = kind and (kind.is_tied_by_default or any(map(_HEAD.search, kind.always_tied)))
+    return bool(kind and kind.is_named_by(model.config) and not is_tied)
