@@ -93,6 +93,13 @@ def test_identical_experts_warn(tmp_path):
     ]
 
 
+def test_identical_experts_are_found_in_whatever_order_they_are_stored(tmp_path):
+    first = torch.randn(20, 8)
+    model = {"experts.0.up.weight": first, "experts.1.up.weight": first.T.contiguous().T}
+    torch.save(model | {"experts.2.up.weight": first.T.reshape(20, 8)}, tmp_path / "model.pt")
+    assert [f.message for f in ckpttool.verify(tmp_path / "model.pt").findings] == ["experts 0, 1 are identical"]
+
+
 @pytest.mark.parametrize("odd", range(3))
 def test_of_three_copies_the_odd_one_is_named(odd, tmp_path):
     for rank in range(3):

@@ -121,3 +121,7 @@ def test_the_judge_can_fail(told, judged):
 
 def test_autotp_resumes_models_that_only_the_table_of_classes_can_cut(tmp_path):
     judge("deepspeed", "deepspeed/autotp_classes.py", tmp_path, sys.executable)
+
+
+def test_zero_3_starts_from_the_files_of_models_whose_order_only_the_table_of_classes_has(tmp_path):
+    judge("deepspeed", "deepspeed/start_classes.py", tmp_path, sys.executable)

@@ -28,9 +28,8 @@ OF_BRIDGE = {
     "qwen3.5-moe-vl": (TP, TP, PP | EP),
 }
 TRAINED = OF_MEGATRON | OF_BRIDGE
-ALSO_OF_BRIDGE = {name: {} for name in ("deepseek-v3-direct", "qwen3.5-vl", "gpt-oss", "qwen3-next", "nemotron-h")} | {
-    "deepseek-v3": TP
-}
+ALSO_OF_BRIDGE = {name: {} for name in ("deepseek-v3-direct", "qwen3.5-moe", "qwen3.5-vl", "gpt-oss", "qwen3-next")}
+ALSO_OF_BRIDGE |= {"nemotron-h": {}, "deepseek-v3": TP}
 # A resume must take this from our `run_config.yaml`, since the provider's default is the opposite.
 # Under TP it would let the copies of a merger's bias drift apart, if that were trained.
 FROZEN = {"qwen3-vl-moe": {"freeze_vision_projection": True, "freeze_language_model": False}}

@@ -2,17 +2,19 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ckpttool
 from ckpttool.mapping.classes.braces import braced, expanded
 from ckpttool.mapping.classes.expectations import Expected
 from ckpttool.mapping.classes.table import class_of, classes_with
-from tests.corpus import case
+from tests.corpus import FIXTURES, case
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -199,3 +201,41 @@ def test_autotp_gets_the_plan_of_the_class_from_a_model_folder(tmp_path):
     saved = torch.load(next((tmp_path / "out").glob("*/mp_rank_01_model_states.pt")), weights_only=False)["module"]
     rows, columns = HELD[queries := "model.layers.0.self_attn.q_proj.weight"].shape
     assert (saved[queries].shape, saved[FUSED].shape) == ((rows // 2, columns), HELD[FUSED].shape)
+
+
+def sharded_folder(path, weights):
+    """Each file lists its tensors alphabetically, and the whole is in no order."""
+    folder(path)
+    names = sorted(weights)
+    files = {"a.safetensors": names[1::2], "b.safetensors": names[::2]}
+    for file, own in files.items():
+        save_file({name: weights[name] for name in own}, path / file)
+    weight_map = {name: file for file, own in files.items() for name in own}
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return path
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "nemotron-h"])
+def test_zero_3_gets_the_parameters_of_the_class_in_its_order(name, tmp_path):
+    model = FIXTURES / "families" / name / "model"
+    source = sharded_folder(tmp_path / "in", weights_of(model))
+    shutil.copy(model / "config.json", source)
+    ckpttool.convert(source, tmp_path / "out", "deepspeed", zero_stage=3, settings={"param_groups": "one"})
+    saved = torch.load(next((tmp_path / "out").glob("*/*model_states.pt")), weights_only=False)
+    order = json.loads(safe_open(model.with_name("truth.safetensors"), "pt").metadata()["order"])
+    assert [list(group) for group in saved["param_shapes"]] == [list(order)]
+
+
+def test_zero_3_is_refused_an_order_that_the_class_contradicts(tmp_path):
+    source = sharded_folder(tmp_path / "in", HELD | {"value_head.weight": torch.ones(1, 4)})
+    with pytest.raises(ckpttool.UsageError, match="in another order than its class"):
+        ckpttool.convert(source, tmp_path / "out", "deepspeed", zero_stage=3)
+
+
+@pytest.mark.parametrize(("said", "is_healthy"), [({}, True), ({"tie_word_embeddings": False}, False)])
+def test_t5_ties_its_head_unless_the_config_says_otherwise(said, is_healthy, tmp_path):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "vocab_size": 8}
+    save_file({"shared.weight": torch.rand(8, 4)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config | said))
+    named = {key for finding in ckpttool.verify(tmp_path, quick=True).findings for key in finding.tensors}
+    assert ("model/lm_head.weight" not in named) == is_healthy

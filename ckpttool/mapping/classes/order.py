@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from ckpttool.core.grouping import collected
@@ -34,6 +34,29 @@ def module_orders(names: Collection[str], config: Config) -> Iterator[list[str]]
         # A config that was written by hand may not say which version the job had.
         versions = (4, 5) if "transformers_version" not in config else (4,) if is_from_version_4(config) else (5,)
         yield from filter(None, (in_module_order(names, kind, version) for version in versions))
+
+
+def certain_order(names: Collection[str], config: Config) -> list[str]:
+    """Returns the parameters among `names` in the order that they have in every release, or else nothing.
+
+    A tied weight is one parameter, so it must be there under its owner's name alone.
+    """
+    kind = native_class_of(config, names)
+    if kind is None or not kind.is_named_by(config):
+        return []
+    if not {alias for alias, _ in kind.tied(config)}.isdisjoint(map(template_of, names)):
+        return []
+    orders = [order for version in (4, 5) if (order := in_module_order(names, kind, version))]
+    return orders[0] if orders and orders[0] == orders[-1] else []
+
+
+def is_out_of_order(names: Sequence[str], config: Config) -> bool:
+    """Tells whether no release has the parameters that the model's class knows in this order."""
+    if (kind := native_class_of(config, names)) is None:
+        return False
+    known = [name for name in names if template_of(name) in kind.templates]
+    orders = [order for version in (4, 5) if (order := in_module_order(known, kind, version))]
+    return bool(orders) and all(order != list(filter(set(order).__contains__, known)) for order in orders)
 
 
 def layer_norms(names: Collection[str], config: Config) -> set[str]:

@@ -100,6 +100,7 @@ MODELS = {
     ),
     "qwen3-next": ("qwen3_next", TEXT | DELTA | SOFTMAX, "apart"),
     "qwen3.5": ("qwen3_5_text", TEXT | DELTA | {"tie_word_embeddings": True}, None),
+    "qwen3.5-moe": ("qwen3_5_moe_text", TEXT | DELTA | SOFTMAX, None),
     "qwen3.5-vl": ("qwen3_5", seeing(TEXT | DELTA, [1, 1, 1]), None),
     "qwen3.5-moe-vl": ("qwen3_5_moe", seeing(TEXT | DELTA | SOFTMAX, [1, 1, 1]), "apart"),
     "nemotron-h": (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from ckpttool.formats.deepspeed.write.settings import ZeroDraft
 from ckpttool.formats.deepspeed.write.target import with_precision
 from ckpttool.formats.plan import one_sided
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.classes.order import certain_order, is_out_of_order
 from ckpttool.mapping.lora import factor_named
 from ckpttool.training import groups as training
 from ckpttool.training.counters import Counters
@@ -39,7 +40,9 @@ def new_job(
     """On one rank, or laid out as `--like` is. `is_known` says that the weights are in the module order of a family."""
     like = draft.like(Job, "DeepSpeed")
     draft.adopt_optimizer(model, draft.like_tensors, mixes=True)
-    model = _classified(model, draft, is_known)
+    owners = [name for name, weight in model.weights.items() if not weight.alias_of]
+    of_class = [] if is_known else certain_order(owners, model.config or {})
+    model = _classified(model, draft, is_known, set(of_class))
     trained = [name for name, weight in model.weights.items() if weight.kind is Kind.TRAINED and not weight.alias_of]
     _require_its_choice(model, trained, draft)
     job = Job(Layout(1, 1, Wrapper.ZERO), {"checkpoint_parallel_dimensions": {}, "ds_version": NEWEST_VERSION})
@@ -51,7 +54,7 @@ def new_job(
         groups = tuple(Group({**draft.words.group, **group.settings}, group.names) for group in given)
     else:
         if not is_known:
-            trained = _order(model, trained, draft)
+            trained = _order(model, trained, draft, of_class)
         job, groups = replace(job, pipeline=pipeline), _usual_groups(model, trained, draft)
         if experts := _experts(model):
             sizes = {name: weight.array.size for name, weight in model.weights.items()}
@@ -110,13 +113,15 @@ def _is_adapter_alone(model: Model) -> bool:
     return any(f"{factor.module}.base_layer.weight" not in model.weights for factor in factors)
 
 
-def _classified(model: Model, draft: ZeroDraft, is_known: bool) -> Model:
-    """Stage 3 cuts parameters, frozen ones too, and keeps buffers whole."""
+def _classified(model: Model, draft: ZeroDraft, is_known: bool, of_class: Collection[str]) -> Model:
+    """Stage 3 cuts parameters, frozen ones too, and keeps buffers whole. `of_class` has the parameters, if known."""
     optimized = optimized_names(model)
     theirs = draft.request.like.role(Role.MODEL) if draft.request.like else {}
     tensors, guessed = dict(model.tensors), []
     for name, weight in model.weights.items():
         is_parameter = weight.dtype.is_float and (weight.is_parameter or (is_known and weight.kind is not Kind.BUFFER))
+        if of_class and weight.kind is Kind.UNKNOWN:
+            is_parameter = weight.dtype.is_float and (weight.alias_of or name) in of_class
         if (weight.alias_of or name) in optimized:
             kind = Kind.TRAINED
         elif name in theirs and theirs[name].kind is not Kind.UNKNOWN:
@@ -129,7 +134,7 @@ def _classified(model: Model, draft: ZeroDraft, is_known: bool) -> Model:
             kind = Kind.FROZEN
         guessed += [name] if weight.kind is Kind.UNKNOWN and kind is not Kind.TRAINED and not is_known else []
         tensors[weight.key] = replace(weight, kind=kind)
-    if guessed and not theirs and draft.request.zero_stage == 3:
+    if guessed and not (theirs or of_class) and draft.request.zero_stage == 3:
         draft.assume(f"whether {some_of(guessed)} are buffers or frozen parameters is judged by their names")
     return replace(model, tensors=tensors)
 
@@ -138,15 +143,20 @@ def _is_positional(model: Model, draft: ZeroDraft) -> bool:
     return not draft.given.universal and (model.has_optimizer_state or draft.request.zero_stage == 3)
 
 
-def _order(model: Model, trained: Sequence[str], draft: ZeroDraft) -> list[str]:
+def _order(model: Model, trained: Sequence[str], draft: ZeroDraft, of_class: Sequence[str]) -> list[str]:
     """For a model of no known family. An optimizer's own order is the best evidence, as files are often sorted."""
     if (found := draft.request.catalog.recognise(trained)) and all(map(found.match, trained)):
         return sorted(trained, key=lambda name: found.naming.position(found.bare(name)))
-    order = list(model.parameters if model.parameters.keys() == set(trained) else trained)
+    is_optimizers = model.parameters.keys() == (wanted := set(trained))
+    order = list(model.parameters if is_optimizers else trained)
+    is_sorted = len(order) > 2 and order == sorted(order)
+    if (is_sorted or not is_optimizers) and wanted <= set(of_class):
+        return [name for name in of_class if name in wanted]
     if _is_positional(model, draft):
-        if len(order) > 2 and order == sorted(order):
+        if is_sorted or (not is_optimizers and is_out_of_order(order, model.config or {})):
+            how = "alphabetically" if is_sorted else "in another order than its class"
             raise UsageError(
-                "DeepSpeed loads by position, and the source lists its parameters alphabetically; give a checkpoint "
+                f"DeepSpeed loads by position, and the source lists its parameters {how}; give a checkpoint "
                 "of the target job with --like PATH, or use --set universal=true, which loads by name"
             )
         draft.assume(f"the job's parameters are in the source's order: {some_of(order)} (--like PATH gives the job's)")
