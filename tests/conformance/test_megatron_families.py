@@ -83,10 +83,11 @@ def started(root):
 
 @pytest.fixture(scope="module")
 def exported(root, started):
-    """No config is given: it is made from what the job saved."""
+    """The config is made from what the job saved. Only a text-only Qwen3.5 MoE needs one: it is also a Qwen3-Next."""
     jobs = {}
     for name in started.keys() - {"control", "local"}:
-        ckpttool.convert(root / f"saved-{name}", root / f"hf-{name}", to="hf")
+        config = FAMILIES / "qwen3.5-moe" / "model" / "config.json" if name == "bridge-qwen3.5-moe" else None
+        ckpttool.convert(root / f"saved-{name}", root / f"hf-{name}", to="hf", config=config)
         jobs[name] = {"checkpoint": root / f"hf-{name}", "truth": root / f"saved-{name}.safetensors"}
     return run(root, "torch", "megatron/family_models.py", "check", jobs=jobs)
 

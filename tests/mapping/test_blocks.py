@@ -64,7 +64,9 @@ def without(*parts):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_bf16_model_comes_back_bit_for_bit(name, tmp_path):
     source = edited(name, tmp_path, lambda weights: {key: t.bfloat16() for key, t in weights.items()})
-    back = through_megatron(source, tmp_path, tp=2, pp=1 if name == "qwen3-vl" else 2)  # its tower feeds both layers
+    config = source / "config.json" if name == "qwen3.5-moe" else None  # in Megatron it is a Qwen3-Next
+    stages = 1 if name == "qwen3-vl" else 2  # its tower feeds both layers
+    back = through_megatron(source, tmp_path, config, tp=2, pp=stages)
     assert ckpttool.verify(tmp_path / "megatron").findings == ()
     assert_same(weights_of(back), weights_of(source))
     assert config_of(back)["architectures"] == config_of(source)["architectures"]
