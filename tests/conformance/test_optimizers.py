@@ -36,26 +36,30 @@ DEQUANTISED = {
     "bnb8: zero2 to dcp": ("plain", 3),
 }
 """The optimizer and the ranks of jobs for which the blocks do not stay whole."""
+SAVED_HERE = ["soap-dcp", "soap-zero0"]
+"""SOAP's eigenvectors magnify the last bit, so only the machine that made a run can repeat its steps."""
 EXACT = [f"{name}: {move}" for name, moves in MOVES.items() for move in moves]
 
 
 def written(label, out, ranks, job=None, allow_loss="data"):
     """Returns what the judge needs. By way of an export, a run is translated where it would be resharded."""
     name, old, _, new = label.replace(":", "").split()
-    source = case(f"optimizers/{name}-{old.replace('export', 'dcp')}")
-    path, options = source.checkpoint, {"to": new.rstrip("12")}
+    saved = f"{name}-{old.replace('export', 'dcp')}"
+    folder = out.with_name(saved) if saved in SAVED_HERE else case(f"optimizers/{saved}").folder
+    path, options = folder / "checkpoint", {"to": new.rstrip("12")}
     if old == "export":
-        ckpttool.convert(source.checkpoint, path := out.with_suffix(".pt"), "torch")
+        ckpttool.convert(folder / "checkpoint", path := out.with_suffix(".pt"), "torch")
     if new.startswith("zero"):
         is_new = not old.startswith("zero") and name != "muon"
         options = {"to": "deepspeed", "zero_stage": int(new[-1]), "settings": {"param_groups": "one"} if is_new else {}}
     ckpttool.convert(path, out, **options, dp=ranks, allow_loss=allow_loss)
-    return [str(source.folder), str(out), f"{job or name}-{new}", ranks]
+    return [str(folder), str(out), f"{job or name}-{new}", ranks]
 
 
 @pytest.fixture(scope="module")
 def gaps(tmp_path_factory):
     scratch, runs = tmp_path_factory.mktemp("optimizers"), {}
+    judge("deepspeed", "optimizers/job.py", "save", scratch, *SAVED_HERE)
     for label in EXACT:
         name, _, move = label.partition(": ")
         runs[label] = written(label, scratch / label, MOVES[name][move])

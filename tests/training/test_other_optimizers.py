@@ -128,3 +128,10 @@ def test_lion_beside_adam_lacks_nothing(tmp_path):
 def test_an_unknown_optimizer_is_not_converted(tmp_path):
     with pytest.raises(ckpttool.UnsupportedError, match=r"not understood.*optimizer\.state\.embed\.weight"):
         ckpttool.convert(case("optimizers/soap-dcp").checkpoint, tmp_path / "out", "deepspeed")
+
+
+def test_unknown_state_keeps_its_order_in_memory(tmp_path):
+    ckpttool.reshard(source := case("optimizers/soap-zero0").checkpoint, tmp_path / "out", dp=1)
+    files = (next(root.rglob("mp_rank_00_model_states.pt")) for root in (source, tmp_path / "out"))
+    old, new = (torch.load(file, weights_only=False)["optimizer"]["state"][0]["Q_L"] for file in files)
+    assert torch.equal(old, new) and new.stride() == old.stride() == (1, 11)

@@ -15,7 +15,7 @@ from ckpttool.containers.pickle.inert import Global, named
 from ckpttool.containers.pickle.read import Builder, Name, integers
 from ckpttool.containers.pickle.write import Persistent
 from ckpttool.containers.torch.quantised import CODES_IN_A_BYTE, from_torchao
-from ckpttool.core.arrays.boxes import Box, Shape, row_major_strides
+from ckpttool.core.arrays.boxes import Box, Shape, is_row_major, row_major_strides
 from ckpttool.core.arrays.dtypes import DTYPES, UINT8, DType, dtype_named
 from ckpttool.core.arrays.lazy import Array, Computed, Piece, Stored
 from ckpttool.core.arrays.records import Record
@@ -162,11 +162,33 @@ def storage_reference(dtype: DType, count: int, key: str) -> Persistent:
     return Persistent(("storage", named("torch.storage", "UntypedStorage"), key, "cpu", count * dtype.itemsize))
 
 
-def describe_tensor(array: Array, key: str) -> Any:
-    """Returns the call that rebuilds `array` from the row-major storage `key`."""
+class Permuted(TorchTensor):
+    """This tensor is written with its `axes` in that order, from the slowest to the fastest."""
+
+    __slots__ = ("axes",)
+    axes: Shape
+
+
+def in_stored_order(array: Array) -> Array:
+    """Has a tensor that torch saved whole written in the order that it had in memory."""
+    if not (isinstance(array, TorchTensor) and isinstance(data := array.data, Stored)):
+        return array
+    axes = tuple(sorted(range(len(data.shape)), key=lambda axis: -data.strides[axis]))
+    is_whole = is_row_major(*(tuple(own[axis] for axis in axes) for own in (data.shape, data.strides)))
+    if not is_whole or is_row_major(data.shape, data.strides):
+        return array
+    permuted = Permuted(data, array.requires_grad, array.is_parameter)
+    permuted.axes = axes
+    return permuted
+
+
+def describe_tensor(array: Array, key: str, axes: Shape | None = None) -> Any:
+    """Returns the call that rebuilds `array` from the storage `key`, which is row-major or has its `axes` so."""
+    strides = row_major_strides([array.shape[axis] for axis in axes] if axes else array.shape)
+    strides = tuple(strides[axes.index(axis)] for axis in range(len(axes))) if axes else strides
     marks = array if isinstance(array, TorchTensor) else TorchTensor(array)
     storage, grad = storage_reference(array.dtype, array.size, key), marks.requires_grad and not marks.is_parameter
-    common: tuple[Any, ...] = (storage, 0, array.shape, row_major_strides(array.shape), grad, OrderedDict())
+    common: tuple[Any, ...] = (storage, 0, array.shape, strides, grad, OrderedDict())
     call: Any
     if array.dtype.name in _STORAGE_CLASSES:
         call = named("torch._utils", "_rebuild_tensor_v2")(*common)

@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from ckpttool.containers.pickle.write import pickled
-from ckpttool.containers.torch.tensors import TorchTensor, describe_tensor
+from ckpttool.containers.torch.tensors import Permuted, TorchTensor, describe_tensor
 from ckpttool.containers.zip.write import ALIGNMENT, zip_segments
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, zeros
+from ckpttool.core.arrays.views import permute
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.output_files import CrcOf, OutputFile, Segment, Summed
 
@@ -29,8 +30,9 @@ def torch_segments(
     def describe(array: Any) -> Any:
         if not isinstance(array, Array):
             raise UnsupportedError(f"cannot write a {type(array).__name__} into a torch file")
-        arrays.append(array)
-        return describe_tensor(array if keep_marks else TorchTensor(array), str(len(arrays) - 1))
+        axes = array.axes if isinstance(array, Permuted) else None
+        arrays.append(permute(array, axes) if axes else array)
+        return describe_tensor(array if keep_marks else TorchTensor(array), str(len(arrays) - 1), axes)
 
     records: list[tuple[str, bytes | Array]] = [("data.pkl", pickled(value, describe))]
     records += [(".storage_alignment", b"%d" % ALIGNMENT), ("byteorder", b"little")]

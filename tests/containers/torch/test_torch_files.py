@@ -9,6 +9,7 @@ import torch
 
 import ckpttool
 from ckpttool.containers.torch.read import checked_bytes, read_torch
+from ckpttool.containers.torch.tensors import in_stored_order
 from ckpttool.containers.torch.write import torch_file, torch_segments
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import DTYPES
@@ -112,3 +113,13 @@ def test_zip64_in_both_directions(tmp_path):
         assert ckpttool.verify(path).checks[ckpttool.Check.CHECKSUMS].status is ckpttool.Status.OK
         assert ckpttool.open(path)["model/after"].numpy().tolist() == last.tolist()
         path.unlink()
+
+
+def test_a_carried_tensor_keeps_its_order_in_memory_unless_it_has_gaps(tmp_path):
+    whole = torch.arange(120.0).view(2, 3, 4, 5)
+    value = {"permuted": whole.permute(2, 0, 3, 1), "cut": whole[:, :2].transpose(0, 3), "plain": whole}
+    carried = {name: in_stored_order(array) for name, array in read_torch(InMemory(saved(value))).value.items()}
+    ours = write(tmp_path / "ours.pt", torch_file("", carried))
+    loaded = torch.load(ours)
+    torch.testing.assert_close(loaded, value, rtol=0, atol=0)
+    assert loaded["permuted"].stride() == value["permuted"].stride() and loaded["cut"].is_contiguous()

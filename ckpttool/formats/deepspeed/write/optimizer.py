@@ -10,6 +10,7 @@ from itertools import starmap
 from typing import Any
 
 from ckpttool.containers.pickle.inert import instance, named
+from ckpttool.containers.torch.tensors import in_stored_order
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.reshaping import flatten
 from ckpttool.core.arrays.tiling import concatenate, pad
@@ -18,6 +19,7 @@ from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.grouping import nested
 from ckpttool.core.tensors import Role
 from ckpttool.formats.deepspeed.layout import muon
+from ckpttool.formats.deepspeed.layout.client_state import map_arrays
 from ckpttool.formats.deepspeed.layout.experts import expert_ranks, local_name
 from ckpttool.formats.deepspeed.layout.job import DEFAULT_SUB_GROUP_SIZE, Group, Job, Wrapper
 from ckpttool.formats.deepspeed.layout.optimizer_state import STAGE0_SCALER_KEYS
@@ -50,6 +52,11 @@ def _of_ep_rank(held: Holding, group: Group, ep: int, ep_rank: int) -> dict[str,
     return {name: local for name in group.names if (local := local_name(held.job.experts, name, ep, ep_rank))}
 
 
+def _untouched(unknown: Mapping[str, Any]) -> dict[str, Any]:
+    """BLAS rounds by the order in memory, and an optimizer such as SOAP magnifies the difference."""
+    return {key: map_arrays(value, key, lambda _, array: in_stored_order(array)) for key, value in unknown.items()}
+
+
 def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
     """Stage 0."""
     job, wrapper = held.job, held.job.layout.wrapper
@@ -62,7 +69,7 @@ def whole_state(held: Holding, ep_rank: int = 0) -> dict[str, Any]:
         tensors = [[(joined(names), held.scalars(names))] for names in members]
     else:
         tensors = [[(held.states[name], held.scalars([name])) for name in names] for names in members]
-    states = [[{**scalars, **_moments(arrays)} for arrays, scalars in group] for group in tensors]
+    states = [[{**_untouched(scalars), **_moments(arrays)} for arrays, scalars in group] for group in tensors]
     inner = held.coder.state_dict(numbered_state(held.groups, states))
     if wrapper is Wrapper.PLAIN:
         return inner
