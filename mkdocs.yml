@@ -30,5 +30,5 @@ nav:
       - formats/orbax.md
       - formats/lora.md
       - formats/exports.md
-  - At scale: [scale.md, object-stores.md, performance.md]
+  - At scale: [scale.md, object-stores.md, gpu.md, performance.md]
   - The project: [architecture.md, limits.md]

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from ckpttool.core.arrays.formulas import Counterpart
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Check, Finding, Status, merged
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.distributed.team import ALONE, Team
 from ckpttool.engine.gather import Gatherer
-from ckpttool.engine.placements import Band
+from ckpttool.engine.placements import Band, Placement
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Checker:
 
     def __post_init__(self) -> None:
         """Prepares from the index what the other methods need."""
+
+    def counterpart(self, placement: Placement) -> Counterpart | None:
+        """Says what `on_band` compares a placement's values with. A device then tells it, in `band.screened`."""
+        return None
 
     def on_band(self, band: Band) -> None:
         """Looks at some elements of one stored copy of a tensor. Several threads call it at once."""

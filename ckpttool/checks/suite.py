@@ -19,6 +19,7 @@ from ckpttool.checks.tensors.experts import ExpertCheck
 from ckpttool.checks.tensors.masters import MasterCheck
 from ckpttool.checks.tensors.replicas import ReplicaCheck
 from ckpttool.checks.tensors.values import ValueCheck
+from ckpttool.core.arrays.formulas import Counterpart
 from ckpttool.core.arrays.lazy import leaving_unopened
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.checkpoint import Checkpoint
@@ -28,6 +29,7 @@ from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.placements import Placement, place
 from ckpttool.engine.scan import scan
+from ckpttool.engine.screening import Screening
 from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
 
@@ -76,11 +78,19 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
     gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
-    comparing.kernels = gatherer.kernels
     checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
     pairs = {key: partner for check in checks for key, partner in check.pairs.items()}
     observers = [*(check.on_band for check in checks), (protection := Protection()).on_band]
-    digests, unread, unopened = scan(placements, checkpoint.containers, hashings, observers, gatherer, workers, pairs)
+
+    def counterpart_of(placement: Placement) -> Counterpart | None:
+        # A band is screened against one counterpart, and that result must not be taken for another's.
+        found = [own for check in checks if (own := check.counterpart(placement))]
+        return found[0] if len(found) == 1 else None
+
+    screening = Screening(placements, counterpart_of, pairs, comparing) if gatherer.has_device else None
+    digests, unread, unopened = scan(
+        placements, checkpoint.containers, hashings, observers, gatherer, workers, pairs, screening
+    )
     # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
     named = {(finding.file, finding.byte_range, finding.code) for finding in (*unplaced, *unread)}
     faults = [*unplaced, *unread, *(f for f in unopened if (f.file, f.byte_range, f.code) not in named)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -26,3 +26,15 @@ def nested(triples: Iterable[tuple[K, L, V]]) -> dict[K, dict[L, V]]:
     for outer, inner, value in triples:
         found.setdefault(outer, {})[inner] = value
     return found
+
+
+def in_groups(sized: Iterable[tuple[int, V]], size: int) -> Iterator[list[V]]:
+    """Yields consecutive items in groups, each of which ends as soon as their sizes add up to `size`."""
+    group, total = list[V](), 0
+    for own, item in sized:
+        group.append(item)
+        if (total := total + own) >= size:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from ckpttool.core.arrays.boxes import Box, bands, flat_boxes, is_row_major, spa
 from ckpttool.core.arrays.dtypes import DType, Values
 from ckpttool.core.arrays.lazy import Array, Computed, Generated, Piece, Watched
 from ckpttool.core.arrays.records import Record
+from ckpttool.core.grouping import in_groups
+from ckpttool.engine.batches import Batch
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.shared_blocks import BLOCK, SharedBlocks
@@ -49,6 +52,8 @@ class _Loan:
 
 
 class Gatherer:
+    band, has_device = BAND, False
+
     def __init__(self, summing: bool = True, shared_bytes: int = 0) -> None:
         """Without `summing`, reads leave no trace in the ledger. `shared_bytes` is memory for `SharedBlocks`."""
         self._shared = SharedBlocks(shared_bytes, self.read) if shared_bytes else None
@@ -72,18 +77,34 @@ class Gatherer:
             bits = out.view(array.dtype.bits)
             for piece in array.pieces(box):
                 target = bits[piece.box.relative_to(box.start).slices] if box.shape else bits
-                self._fill_piece(piece, array.dtype, target)
+                self.fill_piece(piece, array.dtype, target)
 
     def fill_range(self, array: Array, start: int, out: Values) -> None:
         """Copies the row-major elements from `start` on into the flat `out`."""
-        self.fill_ranges([(array, start, out)])
+        position = 0
+        for part, box in array.runs(start, start + len(out)):
+            self.fill(part, box, out[position : position + box.size].reshape(box.shape))
+            position += box.size
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
+        """Fills a band of an output file. This is where a device does its share of a write."""
         for array, start, out in wanted:
-            position = 0
-            for part, box in array.runs(start, start + len(out)):
-                self.fill(part, box, out[position : position + box.size].reshape(box.shape))
-                position += box.size
+            self.fill_range(array, start, out)
+
+    def batch(self) -> AbstractContextManager[Batch]:
+        """Gives this thread a batch, whose questions have all been answered at the end of the `with` block."""
+        return nullcontext(Batch(self.scratch))
+
+    def batched(self, jobs: Iterable[tuple[int, Callable[[Batch], None]]]) -> Iterator[Callable[[], None]]:
+        """Makes tasks of jobs that each read so many bytes. A device takes a slab's worth of them at once."""
+
+        def run(own: Sequence[Callable[[Batch], None]]) -> None:
+            with self.batch() as batch:
+                for job in own:
+                    job(batch)
+
+        for own in in_groups(jobs, self.band if self.has_device else 0):
+            yield partial(run, own)
 
     def read(self, record: Record, start: int, buffer: memoryview) -> None:
         for at in range(0, len(buffer), WINDOW):
@@ -92,7 +113,8 @@ class Gatherer:
             if self._summing:
                 self.ledger.note(record, start + at, window)
 
-    def _fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
+    def fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
+        """Copies a piece into `out`, which has the shape of its box and the type's bits."""
         if out.flags.c_contiguous and is_row_major(piece.box.shape, piece.strides):
             self._fill_run(piece.origin, dtype, piece.offset, out.reshape(-1))
             return
@@ -111,10 +133,10 @@ class Gatherer:
             return
         for part in readable_parts(piece, dtype.itemsize, WINDOW):
             with self.scratch(dtype, span(part.box.shape, part.strides)) as run:
-                self.fill_span(part, dtype, run)
+                self._fill_span(part, dtype, run)
                 copy(part, run.view(np.uint8).data)
 
-    def fill_span(self, piece: Piece, dtype: DType, out: Values) -> None:
+    def _fill_span(self, piece: Piece, dtype: DType, out: Values) -> None:
         """Copies everything from a piece's first element to its last."""
         outer = self._mine.reads_for_others
         self._mine.reads_for_others = outer or is_sparse(piece)

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -20,6 +18,8 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 NOWHERE = np.empty(0, np.intp)
 _UNSIGNED, _SIGNED = ({width: np.dtype(f"<{kind}{width}") for width in (2, 4, 8)} for kind in "ui")
 _WIDENED_AT_ONCE = 1 << 17
+LANES = 1024
+"""Squares are summed down this many columns, row by row. A device can keep to that order, and so get the same bits."""
 Tolerance = tuple[float, float] | None
 """(atol, rtol)"""
 
@@ -29,6 +29,11 @@ class Extremes(NamedTuple):
     """The largest magnitude; NaN if there is a NaN."""
     negative: bool
     """Whether any value is below zero."""
+
+    @staticmethod
+    def of(positive: int, negative: int, dtype: np.dtype[Any]) -> Extremes:
+        """Takes the bits of the largest positive and of the largest negative magnitude."""
+        return Extremes(_as_float(max(positive, negative, 0), dtype), negative > 0)
 
     @property
     def finite(self) -> bool:
@@ -40,6 +45,11 @@ class Sums(NamedTuple):
     low: float
     high: float
     zeros: int
+
+    @staticmethod
+    def of(lanes: Values, low: float, high: float, zeros: float) -> Sums:
+        """Adding zero drops the sign of -0.0, which would depend on the order of the comparisons."""
+        return Sums(float(lanes.sum()), float(low) + 0.0, float(high) + 0.0, int(zeros))
 
 
 class Deviation(NamedTuple):
@@ -54,12 +64,7 @@ class Deviation(NamedTuple):
 
 
 class Kernels:
-    """Another back end overrides the passes over whole arrays. What is done with the few elements found stays here."""
-
-    @contextmanager
-    def prefetched(self, window: Values) -> Iterator[None]:
-        """Announces that the next calls are about parts of this window."""
-        yield
+    """These decide every finding. A device only tells where they need not look."""
 
     def extremes(self, values: Values) -> Extremes:
         """Measures a non-empty array. Floats order as their bits do, so two integer maxima tell everything."""
@@ -67,8 +72,7 @@ class Kernels:
             values = values.view(values.real.dtype)
         elif values.itemsize == 1:  # the float8 types each spell NaN in their own way
             values = values.astype(np.float32)
-        positive, negative = self._magnitudes(values)
-        return Extremes(_as_float(max(positive, negative, 0), values.dtype), negative > 0)
+        return Extremes.of(*self._magnitudes(values), values.dtype)
 
     def _magnitudes(self, values: Values) -> tuple[int, int]:
         """Returns the bits of the largest positive and negative magnitude; below zero where there is none."""
@@ -129,7 +133,10 @@ class Kernels:
         """Sums up a non-empty array, or its magnitudes if it is complex."""
         with np.errstate(all="ignore"):
             wide = np.abs(_widened(values)) if values.dtype.kind == "c" else _widened(values)
-            return Sums(float(np.square(wide).sum()), float(wide.min()), float(wide.max()), int((wide == 0).sum()))
+            squares, rest = np.square(wide), len(wide) % LANES
+            lanes = squares[: len(wide) - rest].reshape(-1, LANES).sum(axis=0)
+            lanes[:rest] += squares[len(wide) - rest :]
+            return Sums.of(lanes, wide.min(), wide.max(), (wide == 0).sum())
 
     def deviation(self, first: Values, second: Values, tolerance: Tolerance) -> Deviation:
         """Compares two arrays. With one dtype and no tolerance, bits count: 0.0 is not -0.0, and NaN can be NaN."""

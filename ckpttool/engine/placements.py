@@ -18,6 +18,7 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
 from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Tensor
+from ckpttool.engine.batches import Screened
 
 
 class Placement(NamedTuple):
@@ -69,6 +70,7 @@ class Band(NamedTuple):
     values: Values
     partner: Values | None = None
     """The same box of the tensor that this one is paired with, if the scan has read that along."""
+    screened: Screened = Screened()
 
 
 Observer = Callable[[Band], None]

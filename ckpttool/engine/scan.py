@@ -26,6 +26,7 @@ from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.gather import BAND, WINDOW, Gatherer
 from ckpttool.engine.opening import open_containers, open_each
 from ckpttool.engine.placements import Band, Observer, Placement
+from ckpttool.engine.screening import Screening
 from ckpttool.engine.walk import UNIT, Contents, Digests, Walk
 from ckpttool.engine.workers import Task, Workers
 from ckpttool.storage.files import File
@@ -53,6 +54,7 @@ def scan(
     gatherer: Gatherer,
     workers: Workers,
     pairs: Mapping[str, str] | None = None,
+    screening: Screening | None = None,
 ) -> Scan:
     """Afterwards the ledger has a verdict on every record of the containers.
 
@@ -67,7 +69,7 @@ def scan(
     sources = [*hashings, *(r.source for r in summed), *(own.source for own in in_files), *filter(None, by_source)]
     sources, scattered = _share(dict.fromkeys(sources), scattered, workers.team)
 
-    walk = Walk(observers, pairs or {}, gatherer, workers)
+    walk = Walk(observers, pairs or {}, gatherer, workers, screening)
     dense = _dense((placement for source in sources for placement in by_source.get(source, ())), walk, workers)
     files = {source: Contents(hashings=hashings.get(source, ())) for source in sources}
     partners = _partners(dense, pairs or {}, hashings)

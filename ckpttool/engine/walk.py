@@ -20,9 +20,11 @@ from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
+from ckpttool.engine.batches import Batch
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.placements import Band, Observer, Placement
+from ckpttool.engine.screening import Screening
 from ckpttool.engine.workers import Task, Workers
 
 UNIT = 32 << 20
@@ -92,8 +94,14 @@ def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int,
 
 class Walk:
     def __init__(
-        self, observers: Sequence[Observer], pairs: Mapping[str, str], gatherer: Gatherer, workers: Workers
+        self,
+        observers: Sequence[Observer],
+        pairs: Mapping[str, str],
+        gatherer: Gatherer,
+        workers: Workers,
+        screening: Screening | None = None,
     ) -> None:
+        self._screening = screening
         self._observers, self._pairs, self._gatherer, self._progress = observers, pairs, gatherer, workers.progress
         # Small chunks are nearly all Python. Threads that took turns at each call of NumPy would only lose time.
         self._turn = nullcontext() if workers.uses_store else threading.Lock()
@@ -118,35 +126,35 @@ class Walk:
 
     def _read_unit(self, source: Source, start: int, stop: int, runs: Sequence[_Run], contents: Contents) -> None:
         hashers, hashed = [BlockHasher(hashing) for hashing in contents.hashings], start
-        with self._gatherer.scratch(UINT8, BAND) as buffer:
+        with self._gatherer.batch() as batch:
             for low, high, inside in contents.windows(start, stop, runs):
-                window = buffer[: high - low]
-                source.read_into(low, window.data)
-                for hasher in hashers:
-                    hasher.update(window.data[hashed - low : max(0, stop - low)])
-                hashed = max(hashed, high)
-                self._account(contents.records, low, window.data)
-                if inside:
-                    self._observe(inside, low, window)
+                with batch.memory(UINT8, high - low, low) as window:
+                    source.read_into(low, window.data)
+                    for hasher in hashers:
+                        hasher.update(window.data[hashed - low : max(0, stop - low)])
+                    hashed = max(hashed, high)
+                    self._account(contents.records, low, window.data)
+                    if inside:
+                        self._observe(inside, low, window, batch)
         for hashing, hasher in zip(contents.hashings, hashers, strict=True):
             self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
         self._progress.advance(stop - start)
 
-    def _observe(self, runs: Sequence[_Run], position: int, window: Values) -> None:
-        with self._gatherer.kernels.prefetched(window):
-            if small := [run for run in runs if isinstance(run.placement.piece.origin, Unopened)]:
-                with self._turn:
-                    self._observe_small(small, position, window)
-            for run in (run for run in runs if not isinstance(run.placement.piece.origin, Unopened)):
-                values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
-                if run.partner is None:
-                    self._show(Band(run.placement, run.box, values))
-                    continue
-                with self._gatherer.values(run.partner.copy.array, run.box) as theirs:
-                    self._show(Band(run.partner, run.box, theirs))
-                    self._show(Band(run.placement, run.box, values, theirs))
+    def _observe(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
+        if small := [run for run in runs if isinstance(run.placement.piece.origin, Unopened)]:
+            with self._turn:
+                self._observe_small(small, position, window, batch)
+        for run in (run for run in runs if not isinstance(run.placement.piece.origin, Unopened)):
+            values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
+            if run.partner is None:
+                self._offer(Band(run.placement, run.box, values), batch)
+                continue
+            with batch.memory(run.partner.tensor.dtype, run.box.size) as theirs:
+                self._gatherer.fill(run.partner.copy.array, run.box, theirs.reshape(run.box.shape))
+                self._offer(Band(run.partner, run.box, theirs), batch, is_read_along=True)
+                self._offer(Band(run.placement, run.box, values, theirs), batch)
 
-    def _observe_small(self, runs: Sequence[_Run], position: int, window: Values) -> None:
+    def _observe_small(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
         """Opens containers that lie whole in the window."""
         data, found = window.data, list[Band]()
         for start, stop, unopened, box, _ in runs:
@@ -167,9 +175,15 @@ class Walk:
                     np.frombuffer(data, dtype.numpy, box.size, at + placement.piece.offset * dtype.itemsize),
                 )
             )
-        at_hand = {(own.tensor.key, box): values for own, box, values, _ in found if not own.is_replica}
-        for placement, box, values, _ in found:
-            self._show(Band(placement, box, values, at_hand.get((self._pairs.get(placement.tensor.key, ""), box))))
+        at_hand = {(own.tensor.key, box): values for own, box, values, *_ in found if not own.is_replica}
+        for own, box, values, *_ in found:
+            self._offer(Band(own, box, values, at_hand.get((self._pairs.get(own.tensor.key, ""), box))), batch)
+
+    def _offer(self, band: Band, batch: Batch, is_read_along: bool = False) -> None:
+        if self._screening:
+            self._screening.show(band, batch, self._show, is_read_along)
+        else:
+            self._show(band)
 
     def _show(self, band: Band) -> None:
         for observer in self._observers:

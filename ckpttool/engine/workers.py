@@ -12,12 +12,14 @@ from typing import Protocol
 from ckpttool.core.errors import UsageError
 from ckpttool.engine.devices import AUTO, GathererFactory, back_end
 from ckpttool.engine.distributed.team import ALONE, Team
+from ckpttool.engine.gather import Gatherer
 from ckpttool.storage.urls import is_url
 
 Task = Callable[[], None]
 
 _INTERPRETER, _MOST_SHARED = 52 << 20, 48 << 20
 _PER_WORKER = 12 << 20  # one output band, and the scratch windows of the deepest stack of computed arrays
+_DEVICE_PER_WORKER = 180 << 20  # an output band, a slab and its results; torch pins memory in powers of two
 _MOST_WORKERS = 8
 _STORE = 128 << 20  # its libraries, the bytes read ahead, and the parts on their way
 _STORE_PER_WORKER = 8 << 20  # the part that is being filled
@@ -38,9 +40,10 @@ class Silent:
         pass
 
 
-def _memory(uses_store: bool) -> tuple[int, int]:
+def _memory(uses_store: bool, has_device: bool) -> tuple[int, int]:
     """Returns what a run takes in any case, and what each worker adds."""
-    return _INTERPRETER + _STORE * uses_store, _PER_WORKER + _STORE_PER_WORKER * uses_store
+    each = _PER_WORKER + _STORE_PER_WORKER * uses_store + _DEVICE_PER_WORKER * has_device
+    return _INTERPRETER + _STORE * uses_store, each
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Workers:
     shared_bytes: int = 0
     abreast: int = 1
     """Output files that should advance together, as they take columns of the same source rows."""
+    has_device: bool = False
 
     @staticmethod
     def within(
@@ -70,7 +74,8 @@ class Workers:
         If one of `paths` is a URL, workers mostly wait for answers, and the number of cores is no limit.
         """
         uses_store = any(is_url(str(path)) for path in paths)
-        fixed, each = _memory(uses_store)
+        gatherer = back_end(device, team.local_rank if team.size > 1 else None)
+        fixed, each = _memory(uses_store, has_device := gatherer is not Gatherer)
         room = _MOST_WORKERS if max_memory is None else (max_memory - fixed) // each
         if room < 1:
             raise UsageError(f"--max-memory must be at least {(fixed + each) >> 20}MiB" + " with a URL" * uses_store)
@@ -79,16 +84,17 @@ class Workers:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         usual = _MOST_WORKERS if uses_store else min(cores, _MOST_WORKERS)
         count = wanted if wanted and max_memory is None else min(room, wanted or usual)
-        gatherer = back_end(device, team.local_rank if team.size > 1 else None)
         spare = 2 * _MOST_SHARED if max_memory is None else max_memory - fixed - count * each
         shared = 0 if uses_store else min(_MOST_SHARED, spare // 2)  # a store's read-ahead does that job
         shown = progress if progress and team.leads else Silent()
-        return Workers(count, shown, partial(gatherer, shared_bytes=shared), team, uses_store, shared)
+        return Workers(
+            count, shown, partial(gatherer, shared_bytes=shared), team, uses_store, shared, has_device=has_device
+        )
 
     @property
     def memory(self) -> int:
         """Returns the bytes that a run needs besides the checkpoint's index."""
-        fixed, each = _memory(self.uses_store)
+        fixed, each = _memory(self.uses_store, self.has_device)
         return fixed + self.count * each + self.shared_bytes
 
     def run(self, tasks: Iterable[Task]) -> None:

@@ -90,7 +90,7 @@ def digests_of(files: Sequence[OutputFile], gatherer: Gatherer, workers: Workers
 def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, workers: Workers) -> list[_FileWriter]:
     writers = [_FileWriter(file, take, gatherer, workers) for file in files]
     # Each band of a column split spans `abreast` times its size in the source, and that must stay in shared blocks.
-    band_size = BAND * 4 // max(4, workers.abreast)
+    band_size = min(gatherer.band, max(gatherer.band, 4 * BAND) // workers.abreast)
     workers.run(_abreast((writer.tasks(band_size) for writer in writers), max(workers.count, workers.abreast)))
     return writers
 

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.core.arrays.boxes import Box, Shape
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.errors import UsageError
+from ckpttool.core.grouping import in_groups
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Parts, locate
+from ckpttool.engine.devices import require_torch
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.plan import Request
@@ -55,12 +58,13 @@ def load_shards(
     from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Placement, holders
     from ckpttool.formats.common.dcp_store.sharding import mesh_of, shard_weights
 
+    torch = require_torch("load_shards")
     request = Request(tp=tp, pp=pp, dp=dp, settings={"replicate": str(replicate)}, config=read_config(config))
     if min(tp, pp, dp) < 1 or not 0 <= rank < tp * pp * dp:
         raise UsageError(f"there is no rank {rank} at PP {pp} x DP {dp} x TP {tp}")
     mesh, save = mesh_of(request), open_save(locate(path, parts), ReadOptions(), component)
     save.require_one_model()
-    pool = Workers.within(wanted=workers, device="torch:cpu" if str(device) == "cpu" else str(device), paths=[path])
+    pool = Workers.within(wanted=workers, device=str(device), paths=[path])
     guard = Guard(SealCheck(save), save.as_one(save.further_models), pool, whole=False, heed_masters=False)
     head = save.main.head.located
     model = head.format.state_dict_of(guard.checkpoint, origin_of(guard.checkpoint, head.place), request)
@@ -80,10 +84,19 @@ def load_shards(
     boxes = {key: box for key, tensor in model.tensors.items() if (box := my_box(tensor))}
     shards: dict[str, Shard] = {}
 
-    def load(key: str) -> None:
-        array, box = model.tensors[key].array, boxes[key]
-        shards[key] = Shard(gatherer.tensor(crop(array, box)), box.start, array.shape)
+    arrays = {key: crop(model.tensors[key].array, box) for key, box in boxes.items()}
+
+    def on_host(array: Array) -> Any:
+        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+        if array.size:
+            gatherer.fill_range(array, 0, tensor.view(-1).view(torch.uint8).numpy().view(array.dtype.numpy))
+        return tensor
+
+    def load(keys: list[str]) -> None:
+        own = [arrays[key] for key in keys]
+        for key, tensor in zip(keys, gatherer.tensors(own) if pool.has_device else map(on_host, own), strict=True):
+            shards[key] = Shard(tensor, boxes[key].start, model.tensors[key].shape)
 
     with guard.watching():
-        pool.run(partial(load, key) for key in boxes)
+        pool.run(partial(load, keys) for keys in in_groups(((a.nbytes, k) for k, a in arrays.items()), gatherer.band))
     return {key: shards[key] for key in boxes}

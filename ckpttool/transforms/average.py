@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
-
-from ckpttool.core.arrays.boxes import Box
-from ckpttool.core.arrays.dtypes import FLOAT64, Values
-from ckpttool.core.arrays.lazy import Array, Generated, Read
+from ckpttool.core.arrays.dtypes import FLOAT64
+from ckpttool.core.arrays.formulas import Mean
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import concatenate
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint, by_key
@@ -82,18 +79,8 @@ class Average(Transform):
             if array.shape != arrays[-1].shape:
                 shapes = f"{list(array.shape)} in {term.path}, and {list(arrays[-1].shape)} in {self.terms[-1].path}"
                 raise UsageError(f"{weight.name} has the shape {shapes}")
-        shares = [term.share for term in self.terms]
-        mean = Generated(FLOAT64, arrays[-1].shape, partial(_sum, arrays, shares), *arrays)
+        mean = Mean(arrays, [term.share for term in self.terms])
         if mean.shape == weight.shape:
             return mean
         padding = narrow(own[-1].array, 0, mean.shape[0], weight.shape[0])  # which depends on the topology
         return concatenate([mean, checked_cast(padding, FLOAT64, weight)])
-
-
-def _sum(arrays: Sequence[Array], shares: Sequence[float], out: Values, box: Box, read: Read) -> None:
-    """Reads one source at a time, so that memory does not grow with their number."""
-    out[...] = -0.0
-    with np.errstate(all="ignore"):
-        for array, share in zip(arrays, shares, strict=True):
-            out += share * read(array, box).astype(np.float64)
-        out /= sum(shares)

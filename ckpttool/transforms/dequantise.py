@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
-
-from ckpttool.core.arrays.dtypes import FLOAT32, Values
+from ckpttool.core.arrays.formulas import Dequantised
 from ckpttool.core.arrays.generated import repeated
-from ckpttool.core.arrays.lazy import Array, Computed
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.tensors import Role, Tensor
@@ -60,11 +57,4 @@ def unquantised(config: Config) -> Config:
 
 def _scaled(weight: Tensor, scale: Tensor, config: Config) -> Array:
     block, grid = factors_of(weight, scale, config)
-    factors = repeated(grid, block, weight.shape)
-    table = np.arange(256, dtype=np.uint8).view(weight.dtype.numpy).astype(np.float32)
-    return Computed(FLOAT32, partial(_multiply, table), weight.array, factors)
-
-
-def _multiply(table: Values, out: Values, weight: Values, factors: Values) -> None:
-    with np.errstate(all="ignore"):
-        np.multiply(table.take(weight.view(np.uint8)), factors, out=out)
+    return Dequantised(weight.array, repeated(grid, block, weight.shape))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ckpttool.core.arrays.casting import cast
-from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64, Values
-from ckpttool.core.arrays.lazy import Array, Computed
+from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64
+from ckpttool.core.arrays.formulas import Updated
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role, Tensor
@@ -89,14 +87,8 @@ def _sum(weight: Array, update: Update) -> Array:
         raise UnsupportedError(f"--base has {name} as {weight.dtype}; give the unquantised model")
     if weight.shape != shape:
         raise UsageError(f"--base is another model: it has {name} as {list(weight.shape)}, not {list(shape)}")
-    weight = _wide(weight)
-    total = Computed(weight.dtype, partial(_add_scaled, np.float32(update.scale)), weight, update.product)
+    total = Updated(_wide(weight), update.product, update.scale)
     return with_norms(total, update.magnitude, update.is_transposed) if update.magnitude else total
-
-
-def _add_scaled(scale: np.float32, out: Values, weight: Values, update: Values) -> None:
-    with np.errstate(all="ignore"):
-        np.add(weight, update * scale, out=out)
 
 
 def _wide(array: Array) -> Array:

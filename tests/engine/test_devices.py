@@ -7,8 +7,12 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import ckpttool
-from ckpttool.core.arrays.dtypes import DTYPES
+from ckpttool.core.arrays.casting import cast
+from ckpttool.core.arrays.dtypes import DTYPES, FLOAT32, dtype_of
+from ckpttool.core.arrays.formulas import Counterpart, Relation
+from ckpttool.core.arrays.lazy import constant
 from ckpttool.engine.devices import back_end
+from ckpttool.engine.fetch import fetch
 from ckpttool.engine.gather import Gatherer
 from tests import damage
 from tests.corpus import DAMAGED, case, each, healthy_cases, snapshot
@@ -16,9 +20,10 @@ from tests.corpus import DAMAGED, case, each, healthy_cases, snapshot
 pytestmark = pytest.mark.slow
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+DEVICES = ["torch:cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
-@pytest.fixture(params=["torch:cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 
@@ -63,6 +68,18 @@ def test_large_permuted_tensors_are_cast_on_the_device_to_the_same_bytes(device,
     assert snapshot(tmp_path / device) == snapshot(tmp_path / "cpu")
 
 
+@pytest.mark.parametrize("role", ["master", "exp_avg"])
+def test_the_guard_refuses_the_same(role, device, tmp_path):
+    root, said = case("deepspeed/zero2_bf16_dp2").copy(tmp_path), []
+    damage.save_instead(damage.spots(root, role)[1], lambda value: value + 100)
+    for name in ("cpu", device):
+        with pytest.raises(ckpttool.DamagedError) as raised:
+            ckpttool.reshard(root, tmp_path / "out", dp=3, device=name)
+        said.append(raised.value.findings)
+    assert said[0] == said[1]
+    assert ckpttool.verify(root, device=device) == ckpttool.verify(root)
+
+
 def test_a_weight_beyond_float16_is_refused_on_the_device_too(device, tmp_path):
     torch.save({"a.weight": torch.full((4, 4), 7e4)}, tmp_path / "in.pt")
     with pytest.raises(ckpttool.UsageError, match="beyond the range of float16"):
@@ -82,17 +99,15 @@ def test_scans_find_the_same(device, tmp_path):
     ours, numpys = (
         ckpttool.inspect(source.checkpoint, stats=True, fingerprint=True, device=d) for d in (device, "cpu")
     )
-    assert ours.fingerprint == numpys.fingerprint
-    for a, b in zip(ours.tensors, numpys.tensors, strict=True):
-        assert vars(a.stats) == pytest.approx(vars(b.stats), rel=1e-12)
+    assert ours == numpys
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", ["cpu", "torch:cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.mark.parametrize("name", ["cpu", *DEVICES])
 def test_the_master_check_agrees_with_torchs_rounding_for_every_weight(dtype, name):
     weights = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
     half_step = 1 << (12 if dtype is torch.float16 else 15)
-    kernels, numpy_dtype = back_end(name)().kernels, DTYPES[str(dtype)[6:]].numpy
+    gatherer, numpy_dtype = back_end(name)(), DTYPES[str(dtype)[6:]].numpy
     gaps = [sign * (half_step * scale + nudge) for sign in (1, -1) for scale in (0, 1, 2, 4) for nudge in (-1, 0, 1)]
     masters = [(weights.float().view(torch.int32) + gap).view(torch.float32) for gap in gaps]
     # What a float16 would be if its exponent had no special ends.
@@ -101,8 +116,24 @@ def test_the_master_check_agrees_with_torchs_rounding_for_every_weight(dtype, na
         rounded = master.to(dtype)
         wrong = (rounded.view(torch.int16) != weights.view(torch.int16)) & ~(rounded.isnan() & weights.isnan())
         ours = weights.view(torch.int16).numpy().view(numpy_dtype)
-        found = kernels.not_rounding_to(master.numpy(), ours, np.empty(len(ours), np.float32))
+        found = gatherer.kernels.not_rounding_to(master.numpy(), ours, np.empty(len(ours), np.float32))
         assert found.tolist() == wrong.nonzero().view(-1).tolist()
+        if gatherer.has_device:
+            right = (~wrong & ~master.isnan()).numpy()
+            assert not right.any() or clears(gatherer, master.numpy()[right], ours[right])
+            assert not any(clears(gatherer, master.numpy()[[at]], ours[[at]]) for at in found[:: len(found) // 9 + 1])
+
+
+def clears(gatherer, masters, weights):
+    found = []
+    with (
+        gatherer.batch() as batch,
+        batch.memory(FLOAT32, len(masters)) as a,
+        batch.memory(dtype_of(weights.dtype), len(weights)) as b,
+    ):
+        a[:], b[:] = masters, weights
+        batch.screen(a, (Counterpart("", constant(b[:1]), Relation.ROUNDS_TO), b), found.append)
+    return found[0].agrees
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
@@ -113,6 +144,7 @@ def test_a_device_that_is_not_there_exits_2(name, cause, run):
     assert cause in result.stderr
 
 
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
 def test_a_ranks_shards_are_the_chunks_that_a_real_rank_saved(device):
     source = case("dcp/fsdp2-dp2-tp2")
     truth, metadata = (
@@ -120,7 +152,7 @@ def test_a_ranks_shards_are_the_chunks_that_a_real_rank_saved(device):
         dcp.FileSystemReader(source.checkpoint).read_metadata(),
     )
     for rank in range(4):
-        shards = ckpttool.load_shards(source.checkpoint, rank, dp=2, tp=2, device=device.removeprefix("torch:"))
+        shards = ckpttool.load_shards(source.checkpoint, rank, dp=2, tp=2, device=device)
         assert shards.keys() == source.truth().keys()
         for key, shard in shards.items():
             box = tuple(slice(at, at + size) for at, size in zip(shard.offsets, shard.tensor.shape, strict=True))
@@ -138,12 +170,35 @@ def test_shards_of_another_framework_are_those_of_its_conversion(device, tmp_pat
     source = case("megatron/v021-llama-tp2-pp2").checkpoint
     ckpttool.convert(source, tmp_path / "dcp", "dcp")
     direct, converted = (
-        ckpttool.load_shards(path, 5, dp=3, pp=2, device=device.removeprefix("torch:"))
-        for path in (source, tmp_path / "dcp")
+        ckpttool.load_shards(path, 5, dp=3, pp=2, device=device) for path in (source, tmp_path / "dcp")
     )
     assert direct.keys() == converted.keys()
     assert ("model/lm_head.weight" in direct, "model/model.embed_tokens.weight" in direct) == (True, False)
     assert all(torch.equal(direct[key].tensor, converted[key].tensor) for key in direct)
+
+
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+def test_shards_keep_the_bits_of_any_type_and_shape(device, tmp_path):
+    noise = torch.randint(256, (6, 32), dtype=torch.uint8)
+    kinds = (torch.bfloat16, torch.float64, torch.complex128, torch.float8_e5m2, torch.int32)
+    weights = {f"{n}.weight": noise.clone().view(kind).t() for n, kind in enumerate(kinds)}
+    weights |= {"empty": torch.ones(0, 3), "scalar": torch.tensor(2.5), "mask": torch.ones(1, 5).bool().expand(4, 5)}
+    torch.save(weights, tmp_path / "in.pt")
+    shards = ckpttool.load_shards(tmp_path / "in.pt", 0, device=device)
+    assert bits({key.partition("/")[2]: shard.tensor.cpu() for key, shard in shards.items()}) == bits(weights)
+
+
+def test_shards_that_are_cast_keep_the_hosts_nan(device):
+    array = cast(constant(np.array([[1.5, -np.nan], [np.inf, 3]], np.float32)), DTYPES["bfloat16"])
+    (found,) = back_end(device)().tensors([array])
+    assert found.cpu().view(torch.uint8).numpy().tobytes() == fetch(array).tobytes()
+
+
+def bits(tensors):
+    return {
+        name: (t.dtype, t.shape, bytes(t.clone(memory_format=torch.contiguous_format).untyped_storage()))
+        for name, t in tensors.items()
+    }
 
 
 def test_a_damaged_shard_is_refused_by_its_rank(tmp_path):
@@ -160,4 +215,4 @@ def test_a_damaged_shard_is_refused_by_its_rank(tmp_path):
 def test_each_rank_asks_for_its_local_gpu(name, local_rank, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert back_end(name, local_rank)()._lanes.device == torch.device(chosen)
+    assert back_end(name, local_rank)().slabs.device == torch.device(chosen)

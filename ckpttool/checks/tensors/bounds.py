@@ -17,12 +17,13 @@ from ckpttool.checks.base import Checker, Verdict, not_applicable, not_checked
 from ckpttool.checks.tensors.breaches import Breach, beyond_doubt, is_everywhere, joined, precision
 from ckpttool.containers.torch.quantised import is_quantised
 from ckpttool.core.arrays.dtypes import FLOAT32, Values
-from ckpttool.core.arrays.lazy import Watched, files_of
+from ckpttool.core.arrays.formulas import Compared, Counterpart, Relation
+from ckpttool.core.arrays.lazy import files_of
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Tensor
-from ckpttool.engine.placements import Band
+from ckpttool.engine.placements import Band, Placement
 from ckpttool.formats.registry import format_of
 from ckpttool.training.optimizers.bounds import (
     EVERYWHERE,
@@ -43,6 +44,10 @@ class _Moments(NamedTuple):
     square: Tensor
     decays: Decays
 
+    @property
+    def counterpart(self) -> Counterpart:
+        return Counterpart(self.mean.key, self.mean.array, Relation.BOUNDS, self.decays.ratio(FLOAT32))
+
 
 class BoundsCheck(Checker):
     line, reads_data, stops_writes = Check.BOUNDS, True, True
@@ -58,8 +63,15 @@ class BoundsCheck(Checker):
         self._seen, self._lock = Counter[str](), threading.Lock()
         self._is_quantised = False
 
+    def counterpart(self, placement: Placement) -> Counterpart | None:
+        moments = None if placement.is_replica else self._moments.get(placement.tensor.key)
+        return moments.counterpart if moments else None
+
     def on_band(self, band: Band) -> None:
         if band.placement.is_replica or not (moments := self._moments.get(band.placement.tensor.key)):
+            return
+        if band.screened.agrees:
+            self._files.add(band.placement.file or "")
             return
         read = self.gatherer.values(moments.mean.array, band.box) if band.partner is None else nullcontext(band.partner)
         with suppress(DamagedError), read as means:  # one that cannot be located is reported already
@@ -89,9 +101,8 @@ class BoundsCheck(Checker):
         """Compares a second moment with the first as it is read. Only a breach makes a write read them again."""
         if not (moments := self._moments.get(tensor.key)):
             return tensor
-        return replace(
-            tensor, array=Watched(tensor.dtype, partial(self._count, moments), tensor.array, moments.mean.array)
-        )
+        count, passed = partial(self._count, moments), partial(self._add, tensor.key)
+        return replace(tensor, array=Compared(tensor.array, moments.counterpart, count, passed))
 
     def unseen(self, taken: Sequence[Tensor]) -> Iterable[Tensor]:
         """Returns all second moments, unless each was seen whole and within the bound. One alone tells too little."""
@@ -100,9 +111,11 @@ class BoundsCheck(Checker):
         return squares if any(seen[square.key] < square.array.size for square in squares) or seen[""] else ()
 
     def _count(self, moments: _Moments, squares: Values, means: Values) -> None:
-        key = "" if self._beyond(moments, means, squares) else moments.square.key
+        self._add("" if self._beyond(moments, means, squares) else moments.square.key, len(squares))
+
+    def _add(self, key: str, count: int) -> None:
         with self._lock:
-            self._seen[key] += len(squares)
+            self._seen[key] += count
 
     def _beyond(self, moments: _Moments, means: Values, squares: Values) -> tuple[int, float, int] | None:
         """Returns about how many elements break the bound, and the excess and the position of the worst."""

@@ -10,11 +10,12 @@ from functools import partial
 
 from ckpttool.checks.base import Checker, SuspectTensor, Verdict, not_applicable
 from ckpttool.core.arrays.dtypes import Values
-from ckpttool.core.arrays.lazy import Watched, files_of
+from ckpttool.core.arrays.formulas import Compared, Counterpart, Relation
+from ckpttool.core.arrays.lazy import files_of
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.tensors import Role, Tensor
-from ckpttool.engine.placements import Band
+from ckpttool.engine.placements import Band, Placement
 
 
 class MasterCheck(Checker):
@@ -22,15 +23,18 @@ class MasterCheck(Checker):
 
     def __post_init__(self) -> None:
         self._weights = {
-            master.key: weight
+            master.key: Counterpart(weight.key, weight.array, Relation.ROUNDS_TO)
             for name, master in self.checkpoint.role(Role.MASTER).items()
             if (weight := self.checkpoint.get(Role.MODEL, name)) and _is_comparable(master, weight)
         }
         self._seen, self._lock = Counter[str](), threading.Lock()
 
+    def counterpart(self, placement: Placement) -> Counterpart | None:
+        return None if placement.is_replica else self._weights.get(placement.tensor.key)
+
     def on_band(self, band: Band) -> None:
         master = band.placement.tensor
-        if master.role != Role.MASTER or band.placement.is_replica or not (weight := self._weights.get(master.key)):
+        if not (weight := self.counterpart(band.placement)) or band.screened.agrees:
             return
         try:
             with self.gatherer.values(weight.array, band.box) as weights:
@@ -49,7 +53,8 @@ class MasterCheck(Checker):
         """Compares a master with its weight as it is read, which spares a write a second pass."""
         if not (weight := self._weights.get(tensor.key)):
             return tensor
-        return replace(tensor, array=Watched(tensor.dtype, partial(self._compare, tensor), tensor.array, weight.array))
+        compare, passed = partial(self._compare, tensor), partial(self._passed, tensor.key)
+        return replace(tensor, array=Compared(tensor.array, weight, compare, passed))
 
     def unseen(self, taken: Sequence[Tensor]) -> Iterable[Tensor]:
         """Returns the masters that were not read whole. They vouch for the weights even where a write drops them."""
@@ -60,8 +65,11 @@ class MasterCheck(Checker):
     def _compare(self, master: Tensor, masters: Values, weights: Values) -> None:
         if len(self._mismatches(master, masters, weights)):
             raise SuspectTensor(self, master)
+        self._passed(master.key, len(masters))
+
+    def _passed(self, key: str, count: int) -> None:
         with self._lock:
-            self._seen[master.key] += len(masters)
+            self._seen[key] += count
 
     def _mismatches(self, master: Tensor, masters: Values, weights: Values) -> Values:
         with self.gatherer.scratch(master.dtype, len(masters)) as scratch:

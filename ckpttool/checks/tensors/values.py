@@ -42,7 +42,7 @@ class ValueCheck(Checker):
         # The copies of a parameter are compared with it. Those of a buffer may differ, so each is judged.
         if standing is None or (band.placement.is_replica and (tensor.is_parameter or tensor.is_optimizer_state)):
             return
-        found = self.gatherer.kernels.extremes(band.values)
+        found = band.screened.extremes or self.gatherer.kernels.extremes(band.values)
         if fault := _fault(tensor, standing, found, band.values):
             self.findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
         self._scanned.add(tensor.key)

@@ -63,11 +63,19 @@ def mean_repeated(array: Array, axis: int, count: int, dtype: DType) -> Array:
     return Generated(dtype, shape, fill, array)
 
 
+class Repeated(Generated):
+    __slots__ = ("block",)
+
+    def __init__(self, grid: Array, block: Shape, shape: Shape) -> None:
+        super().__init__(grid.dtype, shape, partial(_repeat, grid, block), grid)
+        self.block = block
+
+
 def repeated(grid: Array, block: Shape, shape: Shape) -> Array:
     """Fills one block of `shape` with each element of `grid`. The last block along an axis may be short."""
     if grid.shape != grid_of(shape, block):
         raise ValueError(f"{grid} has not one element for each {list(block)} of {list(shape)}")
-    return Generated(grid.dtype, shape, partial(_repeat, grid, block), grid)
+    return Repeated(grid, block, shape)
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:

@@ -1,90 +1,155 @@
-"""Gathers on a device: raw runs go over as they lie in the file, and are strided, permuted and cast there."""
+"""Gathers with a device's help. A byte goes there only if it is to stay there, or to be computed with or transposed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
-from ckpttool.core.arrays.boxes import span
-from ckpttool.core.arrays.casting import Cast
-from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Values
+from ckpttool.core.arrays.boxes import bands
+from ckpttool.core.arrays.dtypes import DType, Values
+from ckpttool.core.arrays.formulas import Compared
 from ckpttool.core.arrays.lazy import Array, Piece
-from ckpttool.engine.cuda.kernels import TorchKernels, as_bits
-from ckpttool.engine.cuda.lane import Lanes
-from ckpttool.engine.gather import WINDOW, Gatherer, Wanted
-from ckpttool.engine.strided import readable_parts
+from ckpttool.core.errors import DamagedError
+from ckpttool.engine.cuda.batch import SlabBatch
+from ckpttool.engine.cuda.formulas import PART, Lowering, as_bits, has_formula, stored_order
+from ckpttool.engine.cuda.passes import Passes
+from ckpttool.engine.cuda.slab import SLAB, Later, Slab, aligned
+from ckpttool.engine.cuda.streams import select
+from ckpttool.engine.gather import Gatherer, Wanted
 
-_CAST_ON_DEVICE = (FLOAT32, FLOAT16, BFLOAT16)
-_ALIGNMENT = 16
+
+class Slabs(threading.local):
+    """This gives each thread a slab. `caller` is the one thread that is not ours, and so keeps its current device."""
+
+    def __init__(self, device: Any, caller: threading.Thread) -> None:
+        """Runs again on each thread, at its first use."""
+        if threading.current_thread() is not caller:
+            select(device)
+        self.device = device
+        self._slab: Slab | None = None
+
+    @property
+    def mine(self) -> Slab:
+        self._slab = self._slab or Slab(self.device)
+        return self._slab
+
+
+class _Part(NamedTuple):
+    """A piece that the device works on, and where it is to go: an array on the host, or a tensor on the device."""
+
+    piece: Piece
+    dtype: DType
+    out: Any
+    bits: Later
+    finite: Sequence[Later]
 
 
 class TorchGatherer(Gatherer):
-    def __init__(self, lanes: Lanes, summing: bool = True, shared_bytes: int = 0) -> None:
-        super().__init__(summing)
-        self._lanes, self.kernels = lanes, TorchKernels(lanes)
-        # Kernels that exist only for NumPy, the check of a master among them, read their inputs on the host.
-        self._host = Gatherer(summing, shared_bytes)
-        self._host.ledger = self.ledger
+    band, has_device = SLAB, True
+
+    def __init__(self, slabs: Slabs, passes: Callable[[], Passes], summing: bool = True, shared_bytes: int = 0) -> None:
+        super().__init__(summing, shared_bytes)
+        self.slabs, self._passes = slabs, passes
+
+    @contextmanager
+    def batch(self) -> Iterator[SlabBatch]:
+        passes, slab = self._passes(), self.slabs.mine
+        try:
+            try:
+                yield SlabBatch(slab, passes)
+            except DamagedError:
+                slab.send()  # what was read before the damage is judged, as it is on the host
+                raise
+            slab.send()
+        finally:
+            slab.clear()
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
-        lane, starts, size = self._lanes.mine, [], 0
-        for _, _, out in wanted:
-            starts.append(size)
-            size += -(-out.nbytes // _ALIGNMENT) * _ALIGNMENT
-        band = lane.empty(size)
-        for (array, first, out), start in zip(wanted, starts, strict=True):
-            self._queue_range(array, first, band[start : start + out.nbytes])
-        landed = lane.download(band)
-        for (_, _, out), start in zip(wanted, starts, strict=True):
-            out.view("u1")[:] = landed[start : start + out.nbytes]
+        with self.batch() as batch:
+            parts: list[_Part] = []
+            for piece, dtype, out in (each for own in wanted for each in _pieces(*own)):
+                origin, order = piece.origin, stored_order(piece)
+                if isinstance(origin, Compared) and has_formula(origin) and origin.box_of(piece):
+                    Lowering(self, batch).copy_watched(piece, origin, out)
+                elif has_formula(origin) or order[-1:] != sorted(order)[-1:]:
+                    parts += self._lowered(piece, dtype, out, batch)
+                else:
+                    self.fill_piece(piece, dtype, out)
+            self._fetch(parts, batch.slab)
+            doubtful = _doubtful(parts, batch.slab)
+        for part in doubtful:
+            self.fill_piece(part.piece, part.dtype, part.out)
 
-    def tensor(self, array: Array) -> Any:
-        """Returns a whole array as a new tensor on the device. Host memory stays fixed."""
-        lane = self._lanes.mine
-        data = torch.empty(array.nbytes, dtype=torch.uint8, device=self._lanes.device)
-        lane.streams.compute_after_caller()
-        self._queue_range(array, 0, data)
-        lane.finish()
-        dtype = getattr(torch, array.dtype.name)
-        return data.view(dtype).reshape(array.shape) if array.size else data.new_empty(array.shape, dtype=dtype)
+    def tensors(self, arrays: Sequence[Array]) -> list[Any]:
+        """Returns whole arrays as new tensors on the device. Host memory stays fixed."""
+        found, parts = [], list[_Part]()
+        with self.batch() as batch:
+            for array in arrays:
+                data, dtype = batch.slab.stream.empty_for_caller(array.nbytes), getattr(torch, array.dtype.name)
+                found.append(
+                    data.view(dtype).view(array.shape) if array.size else data.new_empty(array.shape, dtype=dtype)
+                )
+                for piece in array.pieces(array.box) if array.size else ():
+                    out = as_bits(data, array.dtype).view(array.shape)[piece.box.slices]
+                    for part in self._lowered(piece, array.dtype, out, batch):
+                        parts.append(part._replace(bits=batch.slab.later(part.out.copy_, part.bits)))
+            doubtful = _doubtful(parts, batch.slab)
+        if doubtful:
+            with self.batch() as batch:
+                for piece, dtype, out, _, _ in doubtful:
+                    batch.slab.later(out.copy_, Lowering(self, batch).staged(piece, dtype))
+        return found
 
-    def _queue_range(self, array: Array, start: int, data: Any) -> None:
-        itemsize, position = array.dtype.itemsize, 0
-        for part, box in array.runs(start, start + len(data) // itemsize):
-            out = as_bits(data[position : position + box.size * itemsize], itemsize).view(*box.shape, -1)
-            for piece in part.pieces(box):
-                for small in readable_parts(piece, itemsize, WINDOW):
-                    self._queue(small, array.dtype, out[small.box.relative_to(box.start).slices])
-            position += box.size * itemsize
+    def _lowered(self, piece: Piece, dtype: DType, out: Any, batch: SlabBatch) -> Iterator[_Part]:
+        # Most formulas compute in float32, whatever they end in.
+        for band in bands(piece.box, PART // max(dtype.itemsize, 4)):
+            lowering, part = Lowering(self, batch), piece.narrowed(band)
+            target = out[band.relative_to(piece.box.start).slices] if band.shape else out
+            yield _Part(part, dtype, target, lowering.piece(part, dtype), lowering.finite)
 
-    def _queue(self, piece: Piece, dtype: DType, out: Any) -> None:
-        lane, origin = self._lanes.mine, piece.origin
-        count = span(piece.box.shape, piece.strides)
+    def _fetch(self, parts: Sequence[_Part], slab: Slab) -> None:
+        """Brings all parts back in one transfer."""
+        places, size = [], 0
+        for part in parts:
+            places.append(slice(size, size + part.out.nbytes))
+            size += aligned(part.out.nbytes)
 
-        def scatter(data: Any) -> None:
-            bits, words = as_bits(data, dtype.itemsize), out.shape[-1]
-            out.copy_(bits.as_strided(out.shape, (*(stride * words for stride in piece.strides), 1)))
+        def packed(*found: Any) -> Any:
+            data = found[0].new_empty(size, dtype=torch.uint8)
+            for part, place, bits in zip(parts, places, found, strict=True):
+                as_bits(data[place], part.dtype).view(bits.shape).copy_(bits)
+            return data
 
-        if isinstance(origin, Cast) and (converted := self._cast(origin, piece.offset, count)) is not None:
-            with lane.streams.on(lane.streams.compute):
-                scatter(converted)
-        else:
-            lane.send(count * dtype.itemsize, partial(self._read_run, piece, dtype), scatter)
+        def unpack(data: Values) -> None:
+            for part, place in zip(parts, places, strict=True):
+                part.out[...] = data[place].view(part.out.dtype).reshape(part.out.shape)
 
-    def _read_run(self, piece: Piece, dtype: DType, host: Values) -> None:
-        self._host.fill_span(piece, dtype, host.view(dtype.numpy))
+        if parts:
+            slab.fetch(slab.later(packed, *(part.bits for part in parts)), size, unpack)
 
-    def _cast(self, origin: Cast, start: int, count: int) -> Any:
-        """Returns None for what the host must do: it reports an overflow, and devices differ in a NaN's bits."""
-        if not {origin.inputs[0].dtype, origin.dtype} <= set(_CAST_ON_DEVICE):
-            return None
-        source, lane = origin.inputs[0], self._lanes.mine
-        data = lane.empty(count * source.dtype.itemsize)
-        self._queue_range(source, start, data)
-        lane.flush()
-        with lane.streams.on(lane.streams.compute):
-            values = data.view(getattr(torch, source.dtype.name)).float().to(getattr(torch, origin.dtype.name))
-            return values.view(torch.uint8) if values.isfinite().all() else None
+
+def _pieces(array: Array, start: int, out: Values) -> Iterator[tuple[Piece, DType, Values]]:
+    """Yields the pieces of a row-major range, each with the bits that it fills."""
+    position = 0
+    for part, box in array.runs(start, start + len(out)):
+        bits = out[position : position + box.size].view(array.dtype.bits).reshape(box.shape)
+        position += box.size
+        for piece in part.pieces(box) if box.size else ():
+            yield piece, array.dtype, bits[piece.box.relative_to(box.start).slices] if box.shape else bits
+
+
+def _doubtful(parts: Sequence[_Part], slab: Slab) -> list[_Part]:
+    """Returns a list that, once the slab has been sent, has the parts in which a result was not finite."""
+    owners, doubtful = [number for number, part in enumerate(parts) for _ in part.finite], list[_Part]()
+
+    def note(finite: Values) -> None:
+        doubtful.extend(parts[n] for n in sorted({n for n, is_so in zip(owners, finite, strict=True) if not is_so}))
+
+    if owners:
+        flags = slab.later(lambda *each: torch.stack(each).view(torch.uint8), *(f for p in parts for f in p.finite))
+        slab.fetch(flags, len(owners), note)
+    return doubtful

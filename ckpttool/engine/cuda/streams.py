@@ -1,4 +1,4 @@
-"""Wraps one worker's copy and compute streams. On a CPU both are the calling thread, and nothing has to wait."""
+"""Wraps one worker's stream. Every transfer and every wait goes through it. On a CPU, nothing has to wait."""
 
 from __future__ import annotations
 
@@ -27,41 +27,50 @@ def select(device: Any) -> None:
         torch.cuda.set_device(device)
 
 
-class Streams:
-    """These streams also work on a thread whose current device is another, and leave that as it is."""
+class Stream:
+    """A worker's copies and kernels all run on this one stream, so none can overtake another. Workers overlap.
+
+    It also works on a thread whose current device is another, and leaves that as it is.
+    """
 
     def __init__(self, device: Any) -> None:
         self.device, self._is_cuda = device, device.type == "cuda"
         with self._selected():
-            self.copy: Any = torch.cuda.Stream(device) if self._is_cuda else None
-            self.compute: Any = torch.cuda.Stream(device) if self._is_cuda else None
+            self._stream: Any = torch.cuda.Stream(device) if self._is_cuda else None
 
     def _selected(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device) if self._is_cuda else nullcontext()
 
-    def pinned(self, size: int) -> Any:
-        with self._selected():
-            return torch.empty(size, dtype=torch.uint8, pin_memory=self._is_cuda)
-
     @contextmanager
-    def on(self, stream: Any) -> Iterator[None]:
-        with self._selected(), torch.cuda.stream(stream) if self._is_cuda else nullcontext():
+    def current(self) -> Iterator[None]:
+        with self._selected(), torch.cuda.stream(self._stream) if self._is_cuda else nullcontext():
             yield
 
-    def compute_after_copy(self) -> None:
+    def pinned(self, size: int) -> Any:
+        with self._selected():
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
+
+    def empty(self, size: int) -> Any:
+        with self.current():
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def empty_for_caller(self, size: int) -> Any:
+        """Allocates memory that outlives the stream. The caller's earlier work may still be using it."""
+        with self._selected():
+            data = torch.empty(size, dtype=torch.uint8, device=self.device)
+            if self._is_cuda:
+                self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        return data
+
+    def upload(self, target: Any, pinned: Any) -> None:
+        with self.current():
+            target.copy_(pinned, non_blocking=True)
+
+    def download(self, pinned: Any, source: Any) -> None:
+        with self.current():
+            pinned.copy_(source, non_blocking=True)
+
+    def wait(self) -> None:
         if self._is_cuda:
-            self.compute.wait_stream(self.copy)
-
-    def compute_after_caller(self) -> None:
-        """Waits for the caller's stream, whose earlier work may still use the memory that the caller allocated."""
-        if self._is_cuda:
-            self.compute.wait_stream(torch.cuda.current_stream(self.device))
-
-    def mark(self) -> Any:
-        """Returns a point in the compute stream, for `wait`."""
-        return self.compute.record_event() if self._is_cuda else None
-
-    def wait(self, mark: Any) -> None:
-        if mark is not None:
             with self._selected():
-                mark.synchronize()
+                self._stream.synchronize()

@@ -14,6 +14,7 @@ import numpy as np
 from ckpttool.core.arrays.boxes import Box, Shape, bands
 from ckpttool.core.arrays.casting import cast, cast_into
 from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
+from ckpttool.core.arrays.formulas import Quantised
 from ckpttool.core.arrays.generated import grid_of, repeated
 from ckpttool.core.arrays.lazy import Array, Computed, Generated, Read
 from ckpttool.core.arrays.reshaping import reshape
@@ -82,7 +83,7 @@ def _in_fp8(weight: Tensor, like: Tensor, scale: Tensor, config: fp8.Config) -> 
     is_power = fp8.has_powers_of_two(scale, config)
     stored_as = np.dtype("float8_e8m0fnu") if scale.dtype is UINT8 else scale.dtype.numpy
     new = Computed(FLOAT32, partial(_choose_scales, top, is_power, stored_as), largest, old)
-    codes = Computed(like.dtype, partial(_divide, top), weight.array, repeated(new, block, weight.shape))
+    codes = Quantised(like.dtype, top, weight.array, repeated(new, block, weight.shape))
     stored = Computed(scale.dtype, lambda out, values: cast_into(out.view(stored_as), values), new)
     return codes, reshape(stored, scale.shape)
 
@@ -96,10 +97,6 @@ def _choose_scales(
         new = np.exp2(np.ceil(np.log2(new.astype(np.float64)))) if is_power else new
         suits = (largest <= old * (top * _ROUNDING)) & ((largest >= old * (top / _WASTED_RANGE)) | (largest == 0))
         out[:] = np.where(suits, old, new.astype(np.float32).astype(stored_as).astype(np.float32))
-
-
-def _divide(top: float, out: Values, values: Values, scales: Values) -> None:
-    cast_into(out, np.clip(np.divide(values, scales, out=values.copy(), where=scales != 0), -top, top))
 
 
 @lru_cache(maxsize=32)

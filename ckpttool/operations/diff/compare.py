@@ -18,6 +18,7 @@ from ckpttool.core.findings import Finding, some_of
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Located, Parts, file_alone, locate
 from ckpttool.discovery.saves.save import Save
+from ckpttool.engine.batches import Batch
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.kernels import Deviation, Tolerance
@@ -199,23 +200,27 @@ def _deviations(
     mine = {key: pairs[key][0] for key in pool.team.share(pairs, lambda key: pairs[key][0].nbytes)}
     found, lock = dict.fromkeys(mine, Deviation(0, 0.0, 0.0)), threading.Lock()
 
-    def compare(key: str, start: int, count: int) -> None:
-        (first, second), (one, two) = pairs[key], gatherers
-        with one.scratch(first.dtype, count) as a, two.scratch(second.dtype, count) as b:
-            one.fill_range(first, start, a)
-            two.fill_range(second, start, b)
-            new = one.kernels.deviation(a, b, tolerance)
+    def note(key: str, new: Deviation) -> None:
         with lock:
             found[key] = found[key].joined(new)
+
+    def compare(key: str, start: int, count: int, batch: Batch) -> None:
+        (first, second), (one, two) = pairs[key], gatherers
+        with batch.memory(first.dtype, count) as a, batch.memory(second.dtype, count) as b:
+            one.fill_range(first, start, a)
+            two.fill_range(second, start, b)
+            batch.deviation(a, b, tolerance, partial(note, key))
         pool.progress.advance(count * first.dtype.itemsize)
 
     pool.progress.begin("diff", sum(first.nbytes for first in mine.values()))
-    pool.run(
-        partial(compare, key, start, min(step, first.size - start))
+    jobs = (
+        (count * sum(array.dtype.itemsize for array in pairs[key]), partial(compare, key, start, count))
         for key, first in mine.items()
         for step in [BAND // max(array.dtype.itemsize for array in pairs[key])]
         for start in range(0, first.size, step)
+        for count in [min(step, first.size - start)]
     )
+    pool.run(gatherers[0].batched(jobs))
     pooled = dict(pool.team.pooled("deviations", found.items()))
     return {key: pooled[key] for key in pairs}
 

@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.engine.batches import Batch
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.kernels import Sums
 from ckpttool.engine.workers import Workers
@@ -53,22 +54,24 @@ def measure(
     sums: dict[str, dict[int, Sums]] = {key: {} for key in summed}
     blocks: dict[str, dict[int, bytes]] = {key: {} for key in hashed}
 
-    def read(key: str, array: Array, start: int, count: int) -> None:
-        with gatherer.scratch(array.dtype, count) as values:
+    def read(key: str, array: Array, start: int, count: int, batch: Batch) -> None:
+        with batch.memory(array.dtype, count) as values:
             gatherer.fill_range(array, start, values)
             if key in blocks:
                 blocks[key][start] = xxhash.xxh3_128_digest(values.view(np.uint8).data)
             if key in sums:
-                sums[key][start] = gatherer.kernels.sums(values)
+                batch.sums(values, partial(sums[key].__setitem__, start))
         workers.progress.advance(count * array.dtype.itemsize)
 
     arrays = summed | hashed
     workers.progress.begin("read", sum(array.nbytes for array in arrays.values()))
-    workers.run(
-        partial(read, key, array, start, min(_BLOCK // array.dtype.itemsize, array.size - start))
+    jobs = (
+        (count * array.dtype.itemsize, partial(read, key, array, start, count))
         for key, array in arrays.items()
         for start in range(0, array.size, _BLOCK // array.dtype.itemsize)
+        for count in [min(_BLOCK // array.dtype.itemsize, array.size - start)]
     )
+    workers.run(gatherer.batched(jobs))
     statistics = {key: _statistics(list(sums[key].values()), array.size) for key, array in summed.items()}
     digests = {key: _tensor_digest(array, blocks[key]) for key, array in hashed.items()}
     return statistics, digests

@@ -51,8 +51,7 @@ class Cuda:
 
     def new_stream(self, device):
         self.contexts.add(device.index)
-        event = SimpleNamespace(synchronize=self.use_current)
-        return SimpleNamespace(device=device, wait_stream=lambda other: None, record_event=lambda: event)
+        return SimpleNamespace(device=device, wait_stream=lambda other: None, synchronize=self.use_current)
 
 
 @pytest.fixture
@@ -62,7 +61,7 @@ def cuda(monkeypatch):
     def empty(*size, device=None, pin_memory=False, **more):
         if pin_memory:
             cuda.use_current()
-        if device is not None:
+        if device not in (None, "cpu"):
             cuda.contexts.add(device.index)
         return real_empty(*size, **more)
 
@@ -90,11 +89,18 @@ def test_only_the_chosen_gpu_gets_a_context(command, cuda, tmp_path):
     assert (cuda.contexts, cuda.current_device()) == ({2}, 0)
 
 
+def test_a_gpu_that_rounds_otherwise_is_refused_before_anything_is_written(cuda, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.Tensor, "__truediv__", lambda a, b: a * b.reciprocal())
+    with pytest.raises(ckpttool.UnsupportedError, match="cuda:1 does not give the CPU's bits"):
+        ckpttool.reshard(ZERO, tmp_path / "out", dp=3, device="cuda:1")
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_rank_s_workers_select_its_gpu_and_the_caller_keeps_its_own(cuda):
     team, selected = Team(), []
     team.size, team.local_rank = 4, 3
     workers = Workers.within(wanted=2, device="cuda", team=team)
-    lanes = workers.gatherer()._lanes
-    workers.run([lambda: selected.append(lanes.mine and cuda.current_device())] * 4)
-    lanes.mine.finish()
+    slabs = workers.gatherer().slabs
+    workers.run([lambda: selected.append(slabs.mine and cuda.current_device())] * 4)
+    slabs.mine.stream.wait()
     assert (selected, cuda.contexts, cuda.current_device()) == ([3] * 4, {3}, 0)

@@ -1,0 +1,162 @@
+"""Counts what would cross the link, and each wait for the device, on `torch:cpu`. Every result must be NumPy's."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
+
+import ckpttool
+from ckpttool.engine.cuda.slab import SLAB, Slab
+from ckpttool.engine.cuda.streams import Stream
+from tests.corpus import snapshot
+from tests.small_runs import SmallRun
+from tests.transforms.test_quantise import folder, fp8_model, randn
+
+pytestmark = pytest.mark.slow
+
+DEVICE, SHAPE = "torch:cpu", (2048, 4608)
+COUNT = SHAPE[0] * SHAPE[1]
+WAITING = {
+    "item",
+    "tolist",
+    "cpu",
+    "nonzero",
+    "equal",
+    "masked_select",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+}
+
+
+class NoHiddenWaits(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in WAITING
+        return function(*args, **kwargs or {})
+
+
+@dataclass
+class Traffic:
+    up: list = field(default_factory=list)
+    down: list = field(default_factory=list)
+    waits: list = field(default_factory=list)
+
+    def require(self, up, down=0, tasks=1):
+        """Tables, flags and sums may add a hundredth. A task has 32 MiB of a file, and its last slab may be short."""
+        assert 0.99 * up <= sum(self.up) <= 1.01 * up
+        assert down <= sum(self.down) <= down + 0.01 * up
+        assert len(self.waits) <= up // SLAB + tasks
+        assert len(self.up) <= 4 * len(self.waits) and len(self.down) <= 3 * len(self.waits)
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    found, send = Traffic(), Slab.send
+
+    def count(name, notes):
+        real = getattr(Stream, name)
+
+        def counted(stream, *tensors):
+            notes.append(tensors[0].nbytes if tensors else 0)
+            real(stream, *tensors)
+
+        monkeypatch.setattr(Stream, name, counted)
+
+    def watched(slab):
+        with NoHiddenWaits():
+            send(slab)
+
+    for name, notes in {"upload": found.up, "download": found.down, "wait": found.waits}.items():
+        count(name, notes)
+    monkeypatch.setattr(Slab, "send", watched)
+    return found
+
+
+@pytest.fixture(scope="module")
+def zero(tmp_path_factory):
+    """ZeRO-2 with bf16 weights, and the number of its parameters."""
+    root = tmp_path_factory.mktemp("zero")
+    run = SmallRun(root / "run", width=1400).train(1).save()
+    ckpttool.convert(run.path, root / "zero", "deepspeed", dp=1, zero_stage=2, dtype="bf16")
+    return root / "zero", sum(parameter.numel() for parameter in run.model.parameters())
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root, weight = tmp_path_factory.mktemp("models"), randn(*SHAPE)
+    return [folder(root / f"m{n}", {"a.weight": (weight + n / 100).bfloat16()}) for n in range(3)]
+
+
+def same_files(write, tmp_path):
+    for device in ("cpu", DEVICE):
+        write(tmp_path / device, device=device)
+    assert snapshot(tmp_path / DEVICE) == snapshot(tmp_path / "cpu")
+
+
+def test_verify_sends_each_byte_once(zero, traffic):
+    path, parameters = zero
+    assert ckpttool.verify(path, device=DEVICE) == ckpttool.verify(path)
+    traffic.require(up=14 * parameters, tasks=3)
+
+
+def test_a_reshard_sends_what_the_guard_compares_and_fetches_no_value(zero, traffic, tmp_path):
+    path, parameters = zero
+    same_files(lambda out, device: ckpttool.reshard(path, out, dp=2, allow_loss="all", device=device), tmp_path)
+    traffic.require(up=14 * parameters, tasks=3)
+
+
+def test_a_plain_copy_sends_nothing(models, traffic, tmp_path):
+    ckpttool.convert(models[0], tmp_path / "out", "dcp", dp=3, device=DEVICE)
+    assert traffic == Traffic()
+
+
+def test_statistics(zero, traffic):
+    path, parameters = zero
+    assert ckpttool.inspect(path, stats=True, device=DEVICE) == ckpttool.inspect(path, stats=True)
+    traffic.require(up=14 * parameters)
+
+
+def test_comparison(models, traffic):
+    found = ckpttool.diff(*models[:2], rtol=0.01, device=DEVICE)
+    assert found == ckpttool.diff(*models[:2], rtol=0.01) and 0 < found.tensors[0].elements < COUNT
+    traffic.require(up=4 * COUNT)
+
+
+def test_averaging(models, traffic, tmp_path):
+    same_files(lambda out, device: ckpttool.average(models, out, "hf", weights=[1, 2, 4], device=device), tmp_path)
+    traffic.require(up=6 * COUNT, down=2 * COUNT)
+
+
+def test_a_merge_sends_the_weight_and_the_product(models, traffic, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 7}')
+    factors = {"A": randn(4, SHAPE[1]), "B": randn(SHAPE[0], 4)}
+    save_file(
+        {f"base_model.model.a.lora_{n}.weight": t for n, t in factors.items()}, adapter / "adapter_model.safetensors"
+    )
+    options = {"merge_lora": True, "base": models[0]}
+    same_files(lambda out, device: ckpttool.convert(adapter, out, "hf", device=device, **options), tmp_path)
+    traffic.require(up=6 * COUNT, down=2 * COUNT)
+
+
+def test_quantising(models, traffic, tmp_path):
+    like, _ = fp8_model(tmp_path / "like", SHAPE, (128, 128), torch.float32)
+    same_files(lambda out, device: ckpttool.convert(models[0], out, "hf", quantise_like=like, device=device), tmp_path)
+    traffic.require(up=2 * COUNT, down=COUNT)
+
+
+def test_a_cast_that_is_split_by_columns_sends_no_column_twice(traffic, tmp_path):
+    weights = {"model.layers.0.mlp.down_proj.weight": randn(*SHAPE)}
+    torch.save(weights, source := tmp_path / "in.pt")
+    same_files(lambda out, device: ckpttool.convert(source, out, "dcp", tp=2, dtype="bf16", device=device), tmp_path)
+    traffic.require(up=4 * COUNT, down=2 * COUNT)
+
+
+def test_many_small_shards_share_a_slab(traffic, tmp_path):
+    path = folder(tmp_path / "in", {f"{n}.weight": randn(64, 64) + n for n in range(200)})
+    shards = ckpttool.load_shards(path, 0, device=DEVICE)
+    assert all(torch.equal(shards[f"model/{n}"].tensor, t) for n, t in load_file(path / "model.safetensors").items())
+    traffic.require(up=200 * 4 * 64 * 64)
