@@ -9,12 +9,11 @@ from typing import TypeVar
 T = TypeVar("T")
 MTP_KEY = "mtp"
 """The key of `--set` that leaves them out."""
-_OF_MTP = re.compile(r"(^|[./])mtp\.")
 _LAYER, _MTP_LAYER = re.compile(r"^model\.layers\.(\d{1,9})\."), re.compile(r"^mtp\.layers\.(\d+)\.")
 
 
 def is_of_mtp(name: str) -> bool:
-    return bool(_OF_MTP.search(name))
+    return name.startswith("mtp.") or ".mtp." in name or "/mtp." in name
 
 
 def mtp_apart(names: Iterable[str]) -> Callable[[str], str]:

@@ -88,6 +88,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
 
     def put_together(self, arrays: list[Array], architecture: Architecture) -> Array:
         """Joins arrays, which are in the order of `part_names`, into the stored tensor."""
+        if self.only_renames:
+            return arrays[0]
         count = len(self.parts)
         joined = [self._join(arrays[at : at + count], architecture) for at in range(0, len(arrays), count)]
         whole = stack(joined) if self.stacks_experts else joined[0]

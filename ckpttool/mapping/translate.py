@@ -146,8 +146,8 @@ def from_neutral(model: Model, naming: Naming, flags: Collection[str] = (), with
             if parts and (len(parts) < len(part_names) or states.count(states[0]) < len(states)):
                 raise UnsupportedError(f"{some_of(part_names)} become one tensor, but were not trained alike")
             if parts:
-                tensor = _joined(name, rule, parts, naming, architecture)
-                tensors[tensor.key] = replace(tensor, alias_of=stored_as.get(parts[0].alias_of or ""))
+                array, owner = _joined(rule, parts, naming, architecture), stored_as.get(parts[0].alias_of or "")
+                tensors[tensor_key(role, name)] = replace(parts[0], name=name, array=array, alias_of=owner)
             if states[0] is not None:
                 parameters[name] = states[0]
     for template, original in naming.copies.items():
@@ -173,8 +173,8 @@ def _targets(
                 yield rule.stored.format(**match.groupdict()), (rule, parts)
 
 
-def _joined(name: str, rule: Rule, parts: list[Tensor], naming: Naming, architecture: Architecture) -> Tensor:
+def _joined(rule: Rule, parts: list[Tensor], naming: Naming, architecture: Architecture) -> Array:
     if len({part.dtype for part in parts}) > 1:
         raise UnsupportedError(f"{some_of(part.key for part in parts)} become one tensor, but differ in dtype")
     arrays = [_rope(p.name, p.array, architecture, True) if naming.interleaved_rope else p.array for p in parts]
-    return replace(parts[0], name=name, array=rule.put_together(arrays, architecture))
+    return rule.put_together(arrays, architecture)
