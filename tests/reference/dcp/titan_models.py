@@ -30,7 +30,7 @@ STEPS = 3
 
 class Job(titan.Job):
     def __init__(self, name: str, folder: Path, seed: int) -> None:
-        self.args, self.dp_rank, self.step = SimpleNamespace(dp=1), 0, 0
+        self.args, self.dp_rank, self.step = SimpleNamespace(dp=1, own_checkpointer=False), 0, 0
         self.model, self.adapter = titan_flavours.build(titan_flavours.FLAVOURS[name])
         torch.manual_seed(seed)
         for tensor in self.model.state_dict().values():
