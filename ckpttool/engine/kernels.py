@@ -133,10 +133,11 @@ class Kernels:
         """Sums up a non-empty array, or its magnitudes if it is complex."""
         with np.errstate(all="ignore"):
             wide = np.abs(_widened(values)) if values.dtype.kind == "c" else _widened(values)
-            squares, rest = np.square(wide), len(wide) % LANES
+            low, high, zeros = wide.min(), wide.max(), int(np.count_nonzero(wide == 0))
+            squares, rest = np.square(wide, out=wide), len(wide) % LANES
             lanes = squares[: len(wide) - rest].reshape(-1, LANES).sum(axis=0)
             lanes[:rest] += squares[len(wide) - rest :]
-            return Sums.of(lanes, wide.min(), wide.max(), (wide == 0).sum())
+            return Sums.of(lanes, low, high, zeros)
 
     def deviation(self, first: Values, second: Values, tolerance: Tolerance) -> Deviation:
         """Compares two arrays. With one dtype and no tolerance, bits count: 0.0 is not -0.0, and NaN can be NaN."""
