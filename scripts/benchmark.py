@@ -1,7 +1,7 @@
 """Time whole processes in pairs, in one run, and print Markdown tables.
 
-    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [load] [devices]
-        [limits] [gil] [ranks] [store]
+    scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [deepseek] [load]
+        [tensors] [limits] [gil] [ranks] [store]
 
 Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
 """
@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from limits import gil, limits, ranks, store
+from many_tensors import tensors
 from timing import ORACLES, OURS, ROOT, best, cat, copy, evict, files_of, heading, row, run, script, size_of, warm
 
 SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
@@ -191,22 +192,10 @@ def load(repeat: int) -> Iterator[str]:
         yield row(label, *(cell for own in cells for cell in own), f"{ours[0] / theirs[0]:.2f}", "0.5")
 
 
-def devices(repeat: int) -> Iterator[str]:
-    """Needs no framework, and so runs offline."""
-    names = ["cpu", os.environ.get("CKPTTOOL_DEVICE", "cuda")]
-    if not Path("synthetic").exists():
-        run(f"{script('synthetic.py')} synthetic 1")
-    yield heading("Command", *names, "Ratio")
-    writes = ("reshard {} out --dp 3", "convert {} out --to dcp --tp 4")
-    for command in ("verify {}", "inspect {} --stats", "diff {0} {0}", *writes):
-        cpu, other = best([f"{OURS} {command.format('synthetic')} --device {n}" for n in names], "synthetic", repeat)
-        yield row(_shown(command), cpu.time, other.time, f"{other.seconds / cpu.seconds:.2f}")
-
-
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (pairs, cold, extras, growth, scale, deepseek, load, devices, limits, gil, ranks, store)
+        for part in (pairs, cold, extras, growth, scale, deepseek, load, tensors, limits, gil, ranks, store)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ckpttool.checks.suite import index_faults
 from ckpttool.checks.tensors.checksums import checksum_findings
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.checkpoint import Checkpoint
@@ -32,6 +31,8 @@ def open_save(
     weights_only: bool = False,
 ) -> Save:
     """Raises unless the whole index is sound; or, for `weights_only`, that of the main model and the documents."""
+    from ckpttool.checks.suite import index_faults  # a plain `inspect` needs no check, and starts sooner
+
     save = read_save(located, options, component)
     if weights_only and (own := save.main.head.checkpoint):
         judged = [own]

@@ -84,9 +84,8 @@ class Chunks:
         found = stored.searchsorted(wanted, "right") - 1
         if (is_lost := np.append(stored, -1)[found] != wanted).any():
             raise self._unplaced(*divmod(int(wanted[is_lost.argmax()]), len(self._values)))
-        if unlisted := sorted(
-            str(self._values[name]) for name in np.setdiff1d(np.flatnonzero(np.bincount(names)), keys)
-        ):
+        with_places = set(np.flatnonzero(np.bincount(names)).tolist())
+        if unlisted := sorted(str(self._values[name]) for name in with_places.difference(keys.tolist())):
             raise damaged(Code.TENSOR_MISSING, "has places for data that it does not describe", self._path, *unlisted)
         rows, firsts = order[found], np.array([own.start for own in self.numbers.values()], np.int64)
         encoded = np.flatnonzero(np.isin(rows, list(transforms))).tolist()
