@@ -18,7 +18,8 @@ from torch import Tensor
 
 MODEL: dict[str, Any] = json.loads(Path(__file__).with_name("config.json").read_text())
 MOE: dict[str, Any] = json.loads(Path(__file__).with_name("moe_config.json").read_text())
-EXPERTS = MOE["num_local_experts"]
+EXPERTS, TOP_K = MOE["num_local_experts"], MOE["num_experts_per_tok"]
+"""Each token is weighted over all experts. With fewer, bfloat16 settles near ties differently by framework and CPU."""
 LAYERS, HIDDEN, FFN = MODEL["num_hidden_layers"], MODEL["hidden_size"], MODEL["intermediate_size"]
 HEADS, KV_HEADS, HEAD_SIZE = MODEL["num_attention_heads"], MODEL["num_key_value_heads"], MODEL["head_dim"]
 VOCAB, SEQUENCE, GLOBAL_BATCH = MODEL["vocab_size"], MODEL["max_position_embeddings"], 12

@@ -46,7 +46,7 @@ class DeepSpeed:
         }
         model = hf_model.build(job.moe and "ep" not in job.topology)
         for block in model.model.layers if "ep" in job.topology else ():
-            routing = {"k": 2, "drop_tokens": False, "use_rts": False, "top2_2nd_expert_sampling": False}
+            routing = {"k": recipe.TOP_K, "drop_tokens": False, "use_rts": False, "top2_2nd_expert_sampling": False}
             block.mlp = ds_train.MoEFeedForward(recipe.HIDDEN, block.mlp, recipe.EXPERTS, self.layout.ep, **routing)
         hf_model.seeded(model, job.seed, lambda name: rows_of(ds_train.global_name(name, self.recipe, self.layout)))
         groups = list(split_params_into_different_moe_groups_for_optimizer(hf_model.groups_of(model, job)))

@@ -28,6 +28,7 @@ FLAGS = f"""
     --lr-warmup-iters {recipe.WARMUP_STEPS} --train-iters {recipe.TOTAL_STEPS}
     --adam-beta1 {recipe.BETAS[0]} --adam-beta2 {recipe.BETAS[1]} --adam-eps {recipe.EPS}
     --weight-decay {recipe.WEIGHT_DECAY} --norm-epsilon {recipe.MODEL["rms_norm_eps"]} --rotary-base 10000
+    --moe-router-topk {recipe.TOP_K}
 """.split()
 _OUTSIDE_LAYERS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
