@@ -23,7 +23,11 @@ nav:
   - Formats:
       - formats/dcp.md
       - formats/megatron.md
+      - formats/megatron_fsdp.md
+      - formats/zarr.md
+      - formats/nemo.md
       - formats/deepspeed.md
+      - formats/nvme.md
       - formats/nanotron.md
       - formats/fsdp.md
       - formats/torch_checkpointing.md

@@ -90,7 +90,7 @@ def test_what_it_cannot_hold_is_refused(source, options, cause, tmp_path):
 
 
 def documented_matrix():
-    rows = re.findall(r"^\| (.+) \| (?:yes|some) \|$", (ROOT / "docs/formats/megatron.md").read_text(), re.M)
+    rows = re.findall(r"^\| (.+) \| (?:yes|some) \|$", (ROOT / "docs/formats/megatron_fsdp.md").read_text(), re.M)
     assert rows
     return rows
 
