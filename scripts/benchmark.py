@@ -109,7 +109,8 @@ def extras(repeat: int) -> Iterator[str]:
     """What the bound and parity add to `verify`. Seals and parity go to memory, beside links to the input."""
     plain, unbounded = _after("pass"), _after("suite.CHECKS.remove(suite.BoundsCheck)")
     unwritten = _after(
-        "write = os.write; os.write = lambda to, data: len(data) if len(data) > 9999 else write(to, data)"
+        "write = os.write; os.write = lambda to, data: len(data) if len(data) > 9999 else write(to, data); "
+        "import ckpttool.storage.backends.disk as disk; disk._WRITE_BEHIND = 1 << 62"  # nor is room reserved for it
     )
     par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
     yield heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
@@ -172,6 +173,7 @@ def deepseek(repeat: int) -> Iterator[str]:
         ("hf", f"megatron {layout}"),
         ("megatron", "hf"),
         ("megatron", "dcp --set mtp=false --allow-loss all"),
+        ("megatron", "torchtitan --set mtp=false --allow-loss all"),
     ):
         if not Path(folder := f"deepseek-{name}").exists():
             run(f"{script('deepseek_v3.py')} {folder} {name}")
