@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array, Computed, Generated, Piece, Watched
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.grouping import in_groups
 from ckpttool.engine.batches import Batch
+from ckpttool.engine.buffers import page_aligned
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.shared_blocks import BLOCK, SharedBlocks
@@ -41,7 +42,7 @@ class _Loan:
 
     def __init__(self, spare: list[Values], dtype: DType, count: int) -> None:
         size, buffer = count * dtype.itemsize, spare.pop() if spare else None
-        self._buffer = np.empty(max(size, BAND), np.uint8) if buffer is None or len(buffer) < size else buffer
+        self._buffer = page_aligned(max(size, BAND)) if buffer is None or len(buffer) < size else buffer
         self._spare, self._values = spare, self._buffer[:size].view(dtype.numpy)
 
     def __enter__(self) -> Values:

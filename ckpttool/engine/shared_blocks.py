@@ -11,9 +11,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ckpttool.core.arrays.records import Record
+from ckpttool.engine.buffers import page_aligned
 
 BLOCK = 1 << 20
 
@@ -46,6 +45,6 @@ class SharedBlocks:
                 self._blocks.popitem(last=False)
         with block.lock:
             if block.data is None:
-                self._read(record, start, data := np.empty(min(BLOCK, record.length - start), np.uint8).data)
+                self._read(record, start, data := page_aligned(min(BLOCK, record.length - start)).data)
                 block.data = data
             return block.data[position - start :]

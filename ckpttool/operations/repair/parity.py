@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-import numpy as np
-
 from ckpttool.containers import parity
 from ckpttool.containers.parity import Group, Header, ParityFile, cell_digest, read_parity, stripe_parts
 from ckpttool.containers.seal import PARITY, SEAL, read_manifest
@@ -20,6 +18,7 @@ from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.records import InMemory, read_bytes
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.engine.buffers import page_aligned
 from ckpttool.engine.distributed.nodes import NodeFolder
 from ckpttool.engine.erasure import Coder, read_column
 from ckpttool.engine.workers import Workers
@@ -120,7 +119,7 @@ def _write_group(paths: Sequence[str], header: Header, files: Mapping[str, File]
         try:
             if not hasattr(local, "coder"):
                 local.coder = stack.enter_context(closing(Coder(len(columns), group.shares, group.cell)))
-                local.buffer = np.empty((len(columns) + group.shares, _READ_AT_ONCE), np.uint8)
+                local.buffer = page_aligned((len(columns) + group.shares) * _READ_AT_ONCE).reshape(-1, _READ_AT_ONCE)
             coded = _coded(columns, group, range(first, min(first + step, group.stripes)), local.coder, local.buffer)
             with turn:
                 turn.wait_for(lambda: position["next"] in (first, -1))
