@@ -52,8 +52,8 @@ class Checker:
     resumable: bool = False
     findings: set[Finding] = field(default_factory=set)
     """Any thread may add to them."""
-    pairs: Mapping[str, str] = field(default_factory=dict)
-    """For the key of a tensor, that of the one which `on_band` compares it with. A scan then reads them together."""
+    pairs: Mapping[str, Counterpart] = field(default_factory=dict)
+    """For the key of a tensor, the one that `on_band` compares it with. A scan then reads them together."""
 
     def __post_init__(self) -> None:
         """Prepares from the index what the other methods need."""

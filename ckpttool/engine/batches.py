@@ -12,11 +12,12 @@ from ckpttool.engine.kernels import NUMPY, Deviation, Extremes, Sums, Tolerance
 
 
 class Screened(NamedTuple):
-    """This is what a device has found out about a band, so that the checks need no pass of their own."""
+    """This is what is known of a band already, so that the checks need no pass of their own."""
 
     extremes: Extremes | None = None
+    """They may overstate, so a check measures again before it reports. Only for zeros is the largest zero."""
     agrees: bool = False
-    """The relation with the counterpart holds everywhere. If this is false, the host has to look."""
+    """The relation with the counterpart holds everywhere. If this is false, the check has to look."""
 
 
 class Batch:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ckpttool.containers.compressed import Inflated
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.dtypes import UINT8
+from ckpttool.core.arrays.formulas import Counterpart
 from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.checkpoint import Container, InFile
@@ -53,7 +54,7 @@ def scan(
     observers: Sequence[Observer],
     gatherer: Gatherer,
     workers: Workers,
-    pairs: Mapping[str, str] | None = None,
+    pairs: Mapping[str, Counterpart] | None = None,
     screening: Screening | None = None,
 ) -> Scan:
     """Afterwards the ledger has a verdict on every record of the containers.
@@ -118,7 +119,7 @@ def _tolerant(task: Task, source: object, placements: Iterable[Placement], fault
 
 
 def _partners(
-    dense: Sequence[tuple[Placement, Record]], pairs: Mapping[str, str], hashed: Collection[Source]
+    dense: Sequence[tuple[Placement, Record]], pairs: Mapping[str, Counterpart], hashed: Collection[Source]
 ) -> dict[int, Placement]:
     """Finds the pieces to read along with others, by the id of those. A file that is hashed must be read in order."""
     large = {
@@ -127,7 +128,8 @@ def _partners(
         if type(record) is Record and isinstance(record.source, File)
         if own.piece.box.size > _WORTH_PAIRING and not own.is_replica
     }
-    found = ((own, *large[pairs[key], box]) for (key, box), (own, _) in large.items() if (pairs.get(key), box) in large)
+    wanted = ((own, (pairs[key].key, box)) for (key, box), (own, _) in large.items() if key in pairs)
+    found = ((own, *large[other]) for own, other in wanted if other in large)
     return {id(own): other for own, other, there in found if there not in hashed}
 
 

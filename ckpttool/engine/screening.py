@@ -1,15 +1,33 @@
-"""Has a device look at a scan's bands before the checks do. They then go through only those that it has not cleared."""
+"""Looks at a scan's bands before the checks do. They then go through only those that have not been cleared.
+
+A device screens every band. The host screens only pairs of moments, where one check's pass also serves another.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 
+from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.formulas import Counterpart
 from ckpttool.core.errors import DamagedError
 from ckpttool.engine.batches import Batch, Screened
 from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.kernels import NUMPY, Extremes
 from ckpttool.engine.placements import Band, Observer, Placement
+
+_UNDERFLOWS = 1e-18
+"""The square of a smaller magnitude may be lost in float32."""
+
+
+def screened_moments(squares: Values, means: Values, limit: float, scratch: Values) -> tuple[Screened, Screened]:
+    """Screens second moments and their first. The largest ratio limits the first, which spares them two passes."""
+    extremes, (ratio, is_of_all) = NUMPY.extremes(squares), NUMPY.largest_ratio(means, squares, scratch)
+    own = Screened(extremes, agrees=not ratio > limit**2)
+    if not (is_of_all and ratio > 0):
+        return own, Screened()
+    return own, Screened(Extremes(2 * math.sqrt(float(ratio) * extremes.largest) + _UNDERFLOWS, negative=True))
 
 
 class Screening:
@@ -17,7 +35,7 @@ class Screening:
         self,
         placements: Iterable[Placement],
         counterpart_of: Callable[[Placement], Counterpart | None],
-        pairs: Mapping[str, str],
+        pairs: Mapping[str, Counterpart],
         gatherer: Gatherer,
     ) -> None:
         """`gatherer` reads the counterparts, as it does for the checks."""
@@ -35,7 +53,7 @@ class Screening:
             else:
                 batch.screen(band.values, None, then)
             return
-        partner = band.partner if self._pairs.get(key) == counterpart.key else None
+        partner = band.partner if key in self._pairs and self._pairs[key].key == counterpart.key else None
         array = counterpart.array
         with batch.memory(array.dtype, band.box.size) if partner is None else nullcontext(partner) as theirs:
             try:

@@ -15,7 +15,8 @@ import numpy as np
 
 from ckpttool.containers.compressed import Inflated
 from ckpttool.core.arrays.boxes import Box
-from ckpttool.core.arrays.dtypes import UINT8, Values
+from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
+from ckpttool.core.arrays.formulas import Counterpart, Relation
 from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import DamagedError
@@ -24,7 +25,7 @@ from ckpttool.engine.batches import Batch
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.placements import Band, Observer, Placement
-from ckpttool.engine.screening import Screening
+from ckpttool.engine.screening import Screening, screened_moments
 from ckpttool.engine.workers import Task, Workers
 
 UNIT = 32 << 20
@@ -96,7 +97,7 @@ class Walk:
     def __init__(
         self,
         observers: Sequence[Observer],
-        pairs: Mapping[str, str],
+        pairs: Mapping[str, Counterpart],
         gatherer: Gatherer,
         workers: Workers,
         screening: Screening | None = None,
@@ -150,9 +151,21 @@ class Walk:
                 self._offer(Band(run.placement, run.box, values), batch)
                 continue
             with batch.memory(run.partner.tensor.dtype, run.box.size) as theirs:
-                self._gatherer.fill(run.partner.copy.array, run.box, theirs.reshape(run.box.shape))
-                self._offer(Band(run.partner, run.box, theirs), batch, is_read_along=True)
-                self._offer(Band(run.placement, run.box, values, theirs), batch)
+                _, record, first, _ = run.partner.piece.narrowed(run.box)
+                assert isinstance(record, Record)  # only such pieces are paired
+                record.source.read_into(record.offset + first * theirs.itemsize, data := theirs.view(np.uint8).data)
+                self._gatherer.ledger.note(record, first * theirs.itemsize, data)
+                self._offer_pair(
+                    Band(run.placement, run.box, values, theirs), Band(run.partner, run.box, theirs), batch
+                )
+
+    def _offer_pair(self, band: Band, partner: Band, batch: Batch) -> None:
+        if not self._screening and (wanted := self._pairs[band.placement.tensor.key]).relation is Relation.BOUNDS:
+            with self._gatherer.scratch(FLOAT32, len(band.values)) as scratch:
+                own, theirs = screened_moments(band.values, partner.values, wanted.limit, scratch)
+            band, partner = band._replace(screened=own), partner._replace(screened=theirs)
+        self._offer(partner, batch, is_read_along=True)
+        self._offer(band, batch)
 
     def _observe_small(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
         """Opens containers that lie whole in the window."""
@@ -177,7 +190,8 @@ class Walk:
             )
         at_hand = {(own.tensor.key, box): values for own, box, values, *_ in found if not own.is_replica}
         for own, box, values, *_ in found:
-            self._offer(Band(own, box, values, at_hand.get((self._pairs.get(own.tensor.key, ""), box))), batch)
+            wanted = self._pairs.get(own.tensor.key)
+            self._offer(Band(own, box, values, at_hand.get((wanted.key, box)) if wanted else None), batch)
 
     def _offer(self, band: Band, batch: Batch, is_read_along: bool = False) -> None:
         if self._screening:

@@ -57,15 +57,14 @@ class BoundsCheck(Checker):
         found = [_Moments(p.mean, p.square, p.decays) for p in trained if p.mean and p.square and p.decays]
         is_scaled = bool(found) and format_of(self.checkpoint).scales_moments(self.checkpoint)
         self._moments = {m.square.key: m for m in found if not is_scaled and m.decays.ratio(m.square.dtype) < math.inf}
-        self.pairs = {key: moments.mean.key for key, moments in self._moments.items()}
+        self.pairs = {key: moments.counterpart for key, moments in self._moments.items()}
         self._breaches: list[Breach] = []
         self._files: set[str] = set()
         self._seen, self._lock = Counter[str](), threading.Lock()
         self._is_quantised = False
 
     def counterpart(self, placement: Placement) -> Counterpart | None:
-        moments = None if placement.is_replica else self._moments.get(placement.tensor.key)
-        return moments.counterpart if moments else None
+        return None if placement.is_replica else self.pairs.get(placement.tensor.key)
 
     def on_band(self, band: Band) -> None:
         if band.placement.is_replica or not (moments := self._moments.get(band.placement.tensor.key)):

@@ -42,9 +42,10 @@ class ValueCheck(Checker):
         # The copies of a parameter are compared with it. Those of a buffer may differ, so each is judged.
         if standing is None or (band.placement.is_replica and (tensor.is_parameter or tensor.is_optimizer_state)):
             return
-        found = band.screened.extremes or self.gatherer.kernels.extremes(band.values)
-        if fault := _fault(tensor, standing, found, band.values):
-            self.findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
+        if not (found := band.screened.extremes) or _fault(tensor, standing, found, band.values):
+            found = self.gatherer.kernels.extremes(band.values)
+            if fault := _fault(tensor, standing, found, band.values):
+                self.findings.add(Finding(*fault, band.placement.file, (tensor.key,)))
         self._scanned.add(tensor.key)
         if found.largest != 0:
             self._nonzero.add(tensor.key)

@@ -6,6 +6,7 @@ import torch
 
 import ckpttool
 from ckpttool import Check, Code, DamagedError, Status
+from ckpttool.training.optimizers.registry import slot_named
 from tests import damage
 from tests.corpus import case, each, healthy_cases
 from tests.small_runs import SmallRun
@@ -84,3 +85,11 @@ def test_moments_that_megatron_keeps_scaled_are_not_checked(tmp_path):
     settings = {"use_precision_aware_optimizer": True, "exp_avg_sq_dtype": "fp16"}
     ckpttool.reshard(case("megatron/v021-llama-tp2-pp2").checkpoint, tmp_path / "out", settings=settings)
     assert line(tmp_path / "out").status is Status.NOT_CHECKED
+
+
+def test_a_large_ratio_that_the_bound_allows_is_no_extreme_value(tmp_path):
+    """The limit that the bound sets on a first moment is above what a first moment may be, and the moment is not."""
+    run = SmallRun(tmp_path, width=300, betas=(0.9, 0.95)).train(2)
+    run.memory("exp_avg_sq")[...] += 1e-12
+    run.memory("exp_avg_sq")[3, 3] = slot_named("exp_avg").limit ** 2 * 1e4
+    assert not any("exp_avg/" in key for f in ckpttool.verify(run.save().path).findings for key in f.tensors)

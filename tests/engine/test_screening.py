@@ -1,0 +1,37 @@
+"""What the host concludes from a pair of moments never hides what a pass of its own would find."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from ckpttool.engine.kernels import NUMPY
+from ckpttool.engine.screening import screened_moments
+
+LIMIT = 1.17
+ODD = [sign * value for value in (0, 1e-44, 1e-30, 1e-19, 1e-4, 1, 1e5, 1e19, 1e30, np.inf, np.nan) for sign in (1, -1)]
+
+
+def screened(squares, means):
+    return screened_moments(squares, means, LIMIT, np.empty(len(means), "f4"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.float16, np.float64])
+@pytest.mark.parametrize("others", [(1e-2, 1e-3), (0, 0), (0, 1)])
+def test_one_odd_element_is_never_understated(dtype, others):
+    for mean, square in itertools.product(ODD, ODD):
+        with np.errstate(all="ignore"):
+            means, squares = np.array([others[0], mean], dtype), np.array([others[1], square], dtype)
+        own, theirs = screened(squares, means)
+        assert own.agrees == (not len(NUMPY.large_ratios(means, squares, LIMIT, np.empty(2, "f4"))))
+        assert str(own.extremes) == str(NUMPY.extremes(squares))
+        if theirs.extremes and not math.isnan(theirs.extremes.largest):
+            assert 0 < NUMPY.extremes(means).largest <= theirs.extremes.largest, (mean, square)
+
+
+def test_healthy_first_moments_need_no_pass_of_their_own():
+    means = np.random.default_rng(0).normal(0, 1e-3, 1000).astype("f4")
+    own, theirs = screened(np.square(means) * 4, means)
+    assert own.agrees and theirs.extremes.largest < 3 * np.abs(means).max()
