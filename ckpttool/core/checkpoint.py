@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ckpttool.core.arrays.records import Record, Source
@@ -91,7 +92,7 @@ class Checkpoint:
             findings=(*self.findings, *other.findings),
         )
 
-    @property
+    @cached_property
     def parts(self) -> frozenset[Part]:
         """Tells which of the six resume parts are there."""
         state, tensors = self.state, self.tensors.values()

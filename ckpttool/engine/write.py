@@ -14,7 +14,6 @@ from functools import partial
 from operator import mul
 from typing import NamedTuple
 
-import numpy as np
 from zlib_ng import zlib_ng
 
 from ckpttool.core.arrays.boxes import row_major_strides
@@ -114,6 +113,10 @@ def _bands(segments: Iterable[Segment], most: int) -> Iterator[list[_Cut]]:
     position = 0
     for segment in segments:
         start, size = 0, segment_size(segment)
+        if 0 < size <= most - position - _WIDEST_ELEMENT:  # the usual case, in short
+            band.append(_Cut(segment, 0, size, position))
+            position += size
+            continue
         while start < size:
             length = min(size - start, (most - position) // _WIDEST_ELEMENT * _WIDEST_ELEMENT)
             if length < size - start and isinstance(segment, Array | Summed):
@@ -158,11 +161,11 @@ class _FileWriter:
     def _produce(self, number: int, cuts: list[_Cut], size: int, last: bool) -> None:
         try:
             with self._gatherer.scratch(UINT8, size) as band:
-                crcs = self._gather(cuts, band)
+                gathered = self._gather(cuts, band)
                 with self._turn:
                     self._turn.wait_for(lambda: self._abandoned or self._next_band == number)
                     if not self._abandoned:
-                        self._append(band, cuts, crcs, last)
+                        self._append(band, gathered, last)
                         self._next_band += 1
                         self._turn.notify_all()
         except BaseException:
@@ -172,29 +175,37 @@ class _FileWriter:
             raise
         self._progress.advance(size)
 
-    def _gather(self, cuts: list[_Cut], band: Values) -> list[int]:
-        """Returns the CRC of each cut that needs one."""
-        outs, wanted = [band[cut.position : cut.position + cut.length] for cut in cuts], []
-        for (segment, start, length, _), out in zip(cuts, outs, strict=True):
+    def _gather(self, cuts: list[_Cut], band: Values) -> list[tuple[_Cut, int]]:
+        """Returns the cuts that are not plain bytes, each with its CRC if it needs one."""
+        data, wanted, others = band.data, [], []
+        for cut in cuts:
+            segment, start, length, position = cut
             if isinstance(segment, bytes):
-                out[:] = np.frombuffer(segment, np.uint8, length, start)
-            elif isinstance(segment, Array | Summed):
+                data[position : position + length] = segment[start : start + length]
+                continue
+            others.append(cut)
+            if not isinstance(segment, CrcOf):
                 array = segment.array if isinstance(segment, Summed) else segment
-                wanted.append((array, start // array.dtype.itemsize, out.view(array.dtype.numpy)))
+                out = band[position : position + length].view(array.dtype.numpy)
+                wanted.append((array, start // out.itemsize, out))
         self._gatherer.fill_ranges(wanted)
-        return [
-            zlib_ng.crc32(o.data) if isinstance(cut.segment, Summed) else 0 for cut, o in zip(cuts, outs, strict=True)
-        ]
+        return [(c, zlib_ng.crc32(data[c.position :][: c.length]) if type(c.segment) is Summed else 0) for c in others]
 
-    def _append(self, band: Values, cuts: list[_Cut], crcs: list[int], last: bool) -> None:
-        data = band.data
-        for (segment, start, length, position), crc in zip(cuts, crcs, strict=True):
-            if isinstance(segment, Summed):
-                self._crcs[segment] = zlib_ng.crc32_combine(self._crcs[segment], crc, length) if start else crc
-            elif isinstance(segment, CrcOf):
+    def _append(self, band: Values, gathered: list[tuple[_Cut, int]], last: bool) -> None:
+        data, counted = band.data, 0
+        for (segment, start, length, position), crc in gathered:
+            if isinstance(segment, CrcOf):
                 total = self._crcs[segment.segment] if segment.segment.array.size else 0
                 data[position : position + length] = total.to_bytes(4, "little")
-            self.crc.append(segment, data[position : position + length], crc)
+                continue
+            self.crc.add_bytes(data[counted:position])
+            counted = position + length
+            if isinstance(segment, Summed):
+                self._crcs[segment] = zlib_ng.crc32_combine(self._crcs[segment], crc, length) if start else crc
+                self.crc.add_summed(crc, length)
+            else:
+                self.crc.add_unsummed(data[position:counted])
+        self.crc.add_bytes(data[counted:])
         self.hasher.update(data)
         self._take(self, data, last)
         if last:

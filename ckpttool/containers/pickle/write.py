@@ -96,7 +96,13 @@ class _Pickler:
             self.out += pickle.POP
 
     def save(self, value: Any) -> None:
-        if value is None:
+        if isinstance(value, str):  # first, since a large index is mostly names
+            self._string(value)
+        elif isinstance(value, Opcodes):
+            self.out += value.data
+        elif type(value) is tuple:
+            self._tuple(value)
+        elif value is None:
             self.out += pickle.NONE
         elif isinstance(value, bool):
             self.out += pickle.NEWTRUE if value else pickle.NEWFALSE
@@ -104,17 +110,21 @@ class _Pickler:
             self.out += pickled_integer(value)
         elif isinstance(value, float):
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
-        elif seen := self._memo.get(_memo_key(value)):
+        elif seen := self._memo.get(id(value)):
             self.out += _indexed(pickle.BINGET, pickle.LONG_BINGET, seen[0])
         else:
             self._first(value)
 
-    def _first(self, value: Any) -> None:
-        if isinstance(value, str):
+    def _string(self, value: str) -> None:
+        if seen := self._memo.get(value):
+            self.out += _indexed(pickle.BINGET, pickle.LONG_BINGET, seen[0])
+        else:
             data = value.encode("utf-8", "surrogatepass")
             self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
             self._remember(value)
-        elif isinstance(value, Global) and "." in value.name:
+
+    def _first(self, value: Any) -> None:
+        if isinstance(value, Global) and "." in value.name:
             owner, _, name = value.name.rpartition(".")
             self._object(named("__builtin__", "getattr")(named(value.module, owner), name), value)
         elif isinstance(value, Global):
@@ -122,8 +132,6 @@ class _Pickler:
             self._remember(value)
         elif isinstance(value, Inert):
             self._object(value, value)
-        elif type(value) is tuple:
-            self._tuple(value)
         elif type(value) is LargeTuple:
             self._tuple(value)
             self._remember(value)
@@ -135,8 +143,6 @@ class _Pickler:
             self.out += pickle.EMPTY_DICT
             self._remember(value)
             self._entries(value.items())
-        elif isinstance(value, Opcodes):
-            self.out += value.data
         elif isinstance(value, Builder):
             self.save(named(*value.name))
         elif isinstance(value, Persistent):
@@ -202,9 +208,5 @@ class _Pickler:
 
     def _remember(self, value: Any) -> None:
         if self.remembers:
-            index, _ = self._memo.setdefault(_memo_key(value), (len(self._memo), value))
+            index, _ = self._memo.setdefault(value if isinstance(value, str) else id(value), (len(self._memo), value))
             self.out += _indexed(pickle.BINPUT, pickle.LONG_BINPUT, index)
-
-
-def _memo_key(value: Any) -> str | int:
-    return value if isinstance(value, str) else id(value)

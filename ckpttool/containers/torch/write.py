@@ -43,11 +43,8 @@ def torch_segments(
 
 def plain_tensor_segments(array: Array) -> list[Segment]:
     """Lays out one tensor that needs no gradient, whatever marks the array had where it came from."""
-    data = Summed(array)
-    return [
-        own if isinstance(own, bytes) else data if isinstance(own, Summed) else CrcOf(data)
-        for own in _template(array.dtype, array.shape)
-    ]
+    filled: dict[type, Segment] = {Summed: (data := Summed(array)), CrcOf: CrcOf(data)}
+    return [filled.get(type(own), own) for own in _template(array.dtype, array.shape)]
 
 
 @lru_cache(maxsize=1 << 12)

@@ -92,7 +92,7 @@ def _ordered(values: Shape, axes: Shape) -> Shape:
 
 
 def crop(array: Array, box: Box) -> Array:
-    if not box.fits(array.shape):
+    if box != array.box and not box.fits(array.shape):
         raise ValueError(f"{box} is not inside {array}")
     return _cropped(array, box)
 

@@ -11,10 +11,8 @@ from functools import partial
 
 from zlib_ng import zlib_ng
 
-from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.records import read_windows
 from ckpttool.core.grouping import collected
-from ckpttool.core.output_files import Segment, Summed
 from ckpttool.engine.checksums.ledger import Ledger, Sum
 from ckpttool.engine.gather import WINDOW
 from ckpttool.engine.workers import Workers
@@ -66,11 +64,15 @@ class OutputCrc:
     def value(self) -> int | None:
         return self._total if self._raw <= _MOST_RAW and _pays(self._size, self._summed) else None
 
-    def append(self, segment: Segment, data: memoryview, crc: int) -> None:
-        """Adds the file's next bytes. `crc` is that of `data`, if the segment is summed."""
-        if isinstance(segment, Summed):
-            self._total, self._summed = zlib_ng.crc32_combine(self._total, crc, len(data)), self._summed + len(data)
-            return
-        self._raw += len(data) * isinstance(segment, Array)
+    def add_bytes(self, data: memoryview) -> None:
         if self._raw <= _MOST_RAW:
             self._total = zlib_ng.crc32(data, self._total)
+
+    def add_summed(self, crc: int, length: int) -> None:
+        """Adds part of an array whose CRC is known."""
+        self._total, self._summed = zlib_ng.crc32_combine(self._total, crc, length), self._summed + length
+
+    def add_unsummed(self, data: memoryview) -> None:
+        """Adds part of an array whose CRC the file does not need."""
+        self._raw += len(data)
+        self.add_bytes(data)

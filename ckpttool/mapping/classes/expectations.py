@@ -103,11 +103,13 @@ def size_of(product: str, config: Config) -> int | None:
 
 def other_shape(weight: Tensor, sizes: Sequence[int | None]) -> Shape | None:
     """Returns the right shape if the weight has another. Integers and bitsandbytes' single columns are packed."""
-    is_packed = not weight.dtype.is_float or weight.shape[1:] == (1,)
-    if is_packed or not weight.array.size or len(weight.shape) != len(sizes):
+    if (shape := weight.shape) == tuple(sizes):
         return None
-    wanted = tuple(size or found for size, found in zip(sizes, weight.shape, strict=True))
-    return None if wanted == weight.shape else wanted
+    is_packed = not weight.dtype.is_float or shape[1:] == (1,)
+    if is_packed or not weight.array.size or len(shape) != len(sizes):
+        return None
+    wanted = tuple(size or found for size, found in zip(sizes, shape, strict=True))
+    return None if wanted == shape else wanted
 
 
 def missing_prefix(kind: ModelClass, names: Collection[str]) -> str:
