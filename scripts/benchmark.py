@@ -16,11 +16,28 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-from limits import gil, limits, ranks, store
+from limits import generated, gil, limits, ranks, store
 from many_tensors import tensors
-from timing import ORACLES, OURS, ROOT, best, cat, copy, evict, files_of, heading, row, run, script, size_of, warm
+from timing import (
+    ORACLES,
+    OURS,
+    ROOT,
+    best,
+    cat,
+    copy,
+    evict,
+    files_of,
+    heading,
+    paired,
+    row,
+    run,
+    script,
+    size_of,
+    warm,
+)
 
 SHAPE = "--no-truth --steps 1 --vocab 32001 --hidden 1024 --layers 8 --heads 16 --kv-heads 4"
 SAVES = {
@@ -114,27 +131,23 @@ def extras(repeat: int) -> Iterator[str]:
     )
     par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
     yield heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
-    for label, name in (("ZeRO-2", "zero2"), ("DCP", "dcp")):
-        source, linked = Path(saved(name)).resolve(), tempfile.mkdtemp(dir="/dev/shm")
+    inputs = {"ZeRO-2": saved("zero2"), "DCP": saved("dcp")}
+    for label, folder in (*inputs.items(), ("ZeRO-2, generated, 10 GB", generated(4))):
+        warm(folder)
+        ours, its, ratio = paired(f"{plain} verify {folder}", f"{unbounded} verify {folder}", 10 * repeat, lambda: None)
+        yield row("`verify`", label, ours, "the same without the bound", its, ratio, "1.1")
+    for label, folder in inputs.items():
+        source, linked = Path(folder).resolve(), tempfile.mkdtemp(dir="/dev/shm")
         files, seal = files_of(str(source)), f"verify {linked} --seal"
         percent = round(100 * max(path.stat().st_size for path in files) / size_of(str(source)))
-        theirs = f"create -q -r{percent} -b100"
-        commands = [f"{plain} verify {source}", f"{unbounded} verify {source}", f"{unwritten} {seal} --parity 1"]
-        commands += [f"{plain} {seal}", f"{plain} {seal} --parity 1"]
-        commands.append(f"{par2} {theirs} -B {source} {linked}/all.par2 {' '.join(map(str, files))}")
-
-        def prepare(folder: str, linked: str = linked) -> None:
-            run(f"rm -r {linked}; cp -rs {folder} {linked}")
-            warm(folder)
-
-        runs = best(commands, str(source), repeat, prepare)
-        rows = [
-            ("`verify`", "the same without the bound", "1.1"),
-            ("`verify --seal --parity 1`, not written out", "`verify --seal`", "1.5"),
-            ("`verify --seal --parity 1`", f"`par2 {theirs}`", "1"),
-        ]
-        for (shown, against, target), ours, its in zip(rows, runs[::2], runs[1::2], strict=True):
-            yield row(shown, label, ours.time, against, its.time, f"{ours.seconds / its.seconds:.2f}", target)
+        create = f"create -q -r{percent} -b100"
+        theirs = f"{par2} {create} -B {source} {linked}/all.par2 {' '.join(map(str, files))}"
+        link = partial(run, f"rm -r {linked}; cp -rs {source} {linked}")
+        warm(folder)
+        ours, its, ratio = paired(f"{unwritten} {seal} --parity 1", f"{plain} {seal}", 5 * repeat, link)
+        yield row("`verify --seal --parity 1`, not written out", label, ours, "`verify --seal`", its, ratio, "1.5")
+        ours, its, ratio = paired(f"{plain} {seal} --parity 1", theirs, repeat, link)
+        yield row("`verify --seal --parity 1`", label, ours, f"`par2 {create}`", its, ratio, "1")
         shutil.rmtree(linked)
 
 

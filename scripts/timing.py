@@ -10,7 +10,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import truediv
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
 ORACLES = Path(os.environ.get("CKPTTOOL_ORACLES", ROOT / ".oracles"))
@@ -77,6 +79,17 @@ def best(commands: list[str], source: str, repeat: int, prepare: Callable[[str],
             found.append(run(command))
     run("rm -rf out")
     return [min(found, key=lambda each: each.seconds) for found in runs]
+
+
+def paired(ours: str, theirs: str, count: int, prepare: Callable[[], object]) -> tuple[str, str, str]:
+    """Returns the median of each command's time, and of the pairs' ratios. That shows costs near the noise."""
+    times: dict[str, list[float]] = {ours: [], theirs: []}
+    for turn in range(count):
+        for command in (ours, theirs) if turn % 2 else (theirs, ours):
+            prepare()
+            times[command].append(run(command).seconds)
+    ratio = median(map(truediv, times[ours], times[theirs]))
+    return f"{median(times[ours]):.2f} s", f"{median(times[theirs]):.2f} s", f"{ratio:.2f}"
 
 
 def cat(source: str) -> tuple[str, str]:
