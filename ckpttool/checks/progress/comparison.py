@@ -88,7 +88,10 @@ class Comparison:
         if now.updates == before.updates:  # some frameworks keep no count up to date
             return now.updates == steps and before.updates == self.before.step
         is_anew = now.updates <= steps and before.updates > (_SKIPPED_IN_A_ROW if now.loss_scale else 2)
-        return now.updates < before.updates or is_anew
+        # A trainer's step may count micro-batches, tokens, or the updates of several optimizers.
+        pace = before.updates / max(self.before.step or 0, before.updates)
+        goes_on = now.updates > pace * steps + before.updates / 2
+        return now.updates < before.updates or (is_anew and not goes_on)
 
     def _optimizer_lost(self, evidence: str, breaches: Collection[Breach] = ()) -> Iterator[Symptom]:
         now, before = self.now.checkpoint.state.updates, self.before.checkpoint.state.updates

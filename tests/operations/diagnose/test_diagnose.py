@@ -231,3 +231,20 @@ def test_watch_diagnoses_saves_as_they_arrive(tmp_path):
     assert (tmp_path / "paged").read_text().split() == ["15", "20"]
     metrics = {line.split("{")[0]: line.split()[-1] for line in (tmp_path / "run.prom").read_text().splitlines()}
     assert (metrics["ckpttool_last_healthy_step"], metrics["ckpttool_unhealthy_total"]) == ("10", "2")
+
+
+@pytest.mark.parametrize("per_update", [2, 4, 4096])
+def test_a_step_may_count_more_than_updates(per_update, tmp_path):
+    """As with micro-batches, tokens, or Lightning's sum over two optimizers."""
+    run = SmallRun(tmp_path)
+
+    def save_after(updates):
+        run.train(updates).step += updates * (per_update - 1)
+        run.save()
+
+    for _ in range(3):
+        save_after(5)
+    assert found(tmp_path) == []
+    run.optimizer.state.clear()
+    save_after(20)
+    assert found(tmp_path) == [(35 * per_update, "optimizer-lost")]
