@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
+from copy import copy
 from functools import partial
+from itertools import takewhile
+from typing import Any
 
 from ckpttool.containers.seal import seal_name
+from ckpttool.containers.torch.read import read_torch
+from ckpttool.containers.torch.write import torch_file
+from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.output_files import OutputFile
+from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import RunEntry
@@ -16,11 +26,17 @@ from ckpttool.discovery.runs.names import named_step
 from ckpttool.discovery.saves.file_kinds import FileKind
 from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
+from ckpttool.engine.workers import Workers
+from ckpttool.engine.write import write_files
 from ckpttool.formats.base import FileFormat
 from ckpttool.formats.common import trainer_files
-from ckpttool.formats.registry import MODEL_FOLDER, PLAIN_EXPORT, TARGETS, variant_of
+from ckpttool.formats.registry import MODEL_FOLDER, PLAIN_EXPORT, TARGETS, format_of, variant_of
+from ckpttool.formats.single import TORCH
+from ckpttool.formats.state_dict.flatten import KeyPath, flattened
+from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.operations.diff.compare import diff
 from ckpttool.operations.given_files import read_options
+from ckpttool.operations.opening import raise_failures, settled_checksums
 from ckpttool.operations.repair.parity import parity_files
 from ckpttool.operations.runs.save_state import Checking
 from ckpttool.operations.verify.save import verify
@@ -47,6 +63,7 @@ class Slimming:
             "allow_loss": "vocab",
         }
         self._to = ""
+        """The format to convert to. Without one, the model's files stay as the job wrote them, but for an optimizer."""
         self.size = 0
         """The bytes that are left afterwards."""
         self.obstacle = self._plan(self._read(entry.path))
@@ -62,11 +79,23 @@ class Slimming:
             return f"it also holds {some_of(model.name for model in save.further_models)}"
         if named_step(self._entry.name) is None:
             return "its name has no step, and weights alone may not record one"
-        own, why, dry = save.main.checkpoint, "", self._options | WriteOptions(dry_run=True)
+        if _stands_alone(save):
+            self.size = sum(file.size for file in save.main.head.files)
+            return ""
+        if trimmed := _trimmed(save):
+            self.size = trimmed.size
+            return ""
+        own, why, usual = save.main.checkpoint, "", self._options
+        if others := _other_weights(own):
+            return f"it also holds {some_of(others, 2)}"
         # Where the weights exist only as masters, the save's own format would keep those.
         formats = [] if any(weight.derived for weight in own.role(Role.MODEL).values()) else [variant_of(own)]
         exports = [] if save.located.place.file else [*[MODEL_FOLDER] * bool(own.state.model_config), PLAIN_EXPORT]
-        for self._to in (*formats, *exports):
+        # A format without settings of its own has the keys that the job chose, and --like keeps those.
+        has_keys = not (format_of(own).has_own_settings or format_of(own).is_export)
+        keyed = [(to, usual | WriteOptions(like=self._entry.path)) for to in formats if has_keys]
+        for self._to, self._options in (*keyed, *((to, usual) for to in (*formats, *exports))):
+            dry = self._options | WriteOptions(dry_run=True)
             try:
                 planned = convert(self._entry.path, f"{self._entry.path}.slim", self._to, weights_only=True, **dry)
             except (UsageError, UnsupportedError) as error:
@@ -82,8 +111,7 @@ class Slimming:
         save, is_folder = self._read(path), not isinstance(entry_at(path), File)
         with staged(path, force=True, job=_FOLDER) if is_folder else replacing(path) as staging:
             out = staging.output
-            inside = self._file_in(save) if is_folder else None
-            convert(path, os.path.join(out, inside) if inside else out, self._to, weights_only=True, **self._options)
+            self._write_weights(save, out, is_folder)
             if is_folder:
                 self._add_documents(save, out)
             elif isinstance(seal := entry_at(seal_name(path)), File):
@@ -95,6 +123,28 @@ class Slimming:
                 for own in being_replaced(out) if is_folder else ():
                     tidy(own)
             ensure_all_unchanged(save.read_files)
+
+    def _write_weights(self, save: Save, out: str, is_folder: bool) -> None:
+        own = [path for path, file in save.files.items() if file in save.main.head.files]
+        if self._to:
+            target = os.path.join(out, inside) if is_folder and (inside := self._file_in(save)) else out
+            convert(self._entry.path, target, self._to, weights_only=True, **self._options)
+        elif trimmed := _trimmed(save):
+            workers = Workers.within(None, self._checking.workers, None)
+            with staged(os.path.join(out, own[0]) if is_folder else out) as staging:
+                write_files([trimmed], staging, gatherer := workers.gatherer(), workers)
+                raise_failures(settled_checksums(save.main.checkpoint, gatherer, workers))
+        else:
+            self._copy(save, own, out)
+
+    def _copy(self, save: Save, paths: Iterable[str], out: str) -> None:
+        with storage_errors("write", self._entry.path):
+            for path in (path for path in paths if not disk.status(os.path.join(out, path))):
+                disk.make_parents(target := os.path.join(out, path))
+                with open(save.files[path].path, "rb") as source, closing(disk.NewFile(target)) as new:
+                    for data in iter(partial(source.read, 1 << 20), b""):
+                        new.write(memoryview(data))
+                    new.sync()
 
     def _file_in(self, save: Save) -> str | None:
         """Names the new save's file, if it is one."""
@@ -110,18 +160,56 @@ class Slimming:
             for p in save.files
             if save.loose.get(p) in (FileKind.DOCUMENT, FileKind.NO_STATE) or p == trainer_files.STATE
         ]
+        self._copy(save, kept, out)
         with storage_errors("write", self._entry.path):
-            for path in (path for path in kept if not disk.status(os.path.join(out, path))):
-                disk.make_parents(target := os.path.join(out, path))
-                with open(save.files[path].path, "rb") as source, closing(disk.NewFile(target)) as copy:
-                    for data in iter(partial(source.read, 1 << 20), b""):
-                        copy.write(memoryview(data))
-                    copy.sync()
             with suppress(FileNotFoundError):  # it knows nothing of the documents
                 disk.unlink(os.path.join(out, seal_name(None)))
             gone = [path for path in save.files if not disk.status(os.path.join(out, path))]
             removed = {*pruned_from(save.located.home), *gone, *(component.name for component in save.components[1:])}
             disk.write_file(os.path.join(out, NOTE), note_of(removed))
+
+
+def _stands_alone(save: Save) -> bool:
+    """Tells whether the model has files of its own, with the optimizer beside them."""
+    head = save.main.head
+    return Part.OPTIMIZER not in head.parts and not head.located.format.has_own_settings
+
+
+def _trimmed(save: Save) -> OutputFile | None:
+    """Lays out a job's own torch file without its optimizers. An export would not have the keys that the job loads."""
+    head = save.main.head
+    if head.located.format is not TARGETS[TORCH] or not (file := head.located.place.file):
+        return None
+    value = read_torch(file).value
+    optimizers = find_optimizers(leaves := flattened(value))
+    # Several optimizers lie in a list, which goes as a whole, unless it has other tensors too.
+    places = {(*takewhile(lambda key: isinstance(key, str), own.container),) for own in optimizers}
+    others = {path for path, leaf in leaves.items() if isinstance(leaf, Array)}.difference(
+        *(o.paths for o in optimizers)
+    )
+    if not places or any(path[: len(place)] == place for path in others for place in places):
+        return None
+    return torch_file("", _without(value, places))
+
+
+def _without(value: Any, places: Collection[KeyPath]) -> Any:
+    if not (places and isinstance(value, dict)):
+        return value
+    rest = copy(value)
+    for key, inner in value.items():
+        below = {place[1:] for place in places if place[0] == str(key)}
+        if () in below:
+            del rest[key]
+        else:
+            rest[key] = _without(inner, below)
+    return rest
+
+
+def _other_weights(checkpoint: Checkpoint) -> list[str]:
+    """Names the matrices that a conversion of the weights would drop, such as a moving average of the model."""
+    state = {key for opaque in checkpoint.opaque if opaque.part for key in opaque.keys}
+    extras = checkpoint.role(Role.EXTRA).values()
+    return [own.name for own in extras if own.key not in state and own.dtype.is_float and len(own.shape) > 1]
 
 
 def _require_same_weights(old: str, new: str) -> None:

@@ -1,13 +1,20 @@
 """`prune --slim` and `prune --part`."""
 
 import json
+from copy import deepcopy
+from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ckpttool
 from tests.corpus import FIXTURES, case, exported, snapshot, writable_copy
 from tests.engine.distributed.test_parts import on_nodes
 from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, each, tear
+from tests.small_runs import SmallRun
 
 
 def size(folder):
@@ -91,3 +98,56 @@ def test_nothing_goes_on_the_word_of_a_save_that_one_node_lacks(tmp_path):
     before = snapshot(tmp_path)
     ckpttool.prune(first, parts=second, keep=1, yes=True)
     assert snapshot(tmp_path) == before
+
+
+def slimmed(folder, save):
+    """Calls `save` with a job and a path at two steps, and returns what became of the first."""
+    run = SmallRun(folder)
+    for step in (1, 2):
+        save(run.train(1), folder / f"step_{step}")
+    return ckpttool.prune(folder, keep=1, slim=True, yes=True).saves[0]
+
+
+@pytest.mark.parametrize("name", ["{}.pt", "{}/state.pt"])
+@pytest.mark.parametrize("in_list", [False, True])
+def test_a_jobs_own_file_loses_only_its_optimizer(name, in_list, tmp_path):
+    kept = []
+
+    def save(run, path):
+        weights, optimizer = deepcopy(run.model.state_dict()), run.optimizer.state_dict()
+        kept.append({"model": weights, "ema": {key: own / 2 for key, own in weights.items()}, "args": {"width": 24}})
+        (file := Path(name.format(path))).parent.mkdir(exist_ok=True)
+        torch.save(kept[-1] | {"optimizer": [optimizer] if in_list else optimizer}, file)
+
+    assert slimmed(tmp_path, save).action.value == "slim"
+    torch.testing.assert_close(torch.load(name.format(tmp_path / "step_1")), kept[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "write"), [("model.pt", torch.save), ("model.safetensors", save_file)])
+def test_a_model_in_its_own_file_keeps_its_bytes(name, write, tmp_path):
+    written = []
+
+    def save(run, path):
+        path.mkdir()
+        write(run.model.state_dict(), path / name)
+        torch.save(run.optimizer.state_dict(), path / "optimizer.pt")
+        written.append((path / name).read_bytes())
+
+    assert slimmed(tmp_path, save).action.value == "slim"
+    left = snapshot(tmp_path / "step_1")
+    assert left[name] == written[0] and "optimizer.pt" not in left
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("has_average", [False, True])
+def test_dcp_keeps_the_jobs_keys_and_its_other_weights(has_average, tmp_path):
+    def save(run, path):
+        model, optimizer = get_state_dict(run.model, run.optimizer)
+        dcp.save(
+            {"app": {"model": model, "optim": optimizer} | ({"ema": model} if has_average else {})}, checkpoint_id=path
+        )
+
+    decision = slimmed(tmp_path, save)
+    keys = dcp.FileSystemReader(tmp_path / "step_1").read_metadata().state_dict_metadata
+    assert {key.split(".")[1] for key in keys} == ({"model", "optim", "ema"} if has_average else {"model"})
+    assert ("it also holds app.ema" in decision.reason) == has_average
