@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.state import Edit, Part
+from ckpttool.engine.fetch import number
 from ckpttool.formats.base import Format
 from ckpttool.formats.plan import Request, StateEdits
 from ckpttool.formats.registry import format_of
+from ckpttool.formats.state_dict.flatten import flattened, joined
 from ckpttool.training.counters import Counters
 from ckpttool.training.revision import Revision, most_skipped
 from ckpttool.transforms.base import Transform
@@ -81,11 +84,21 @@ def _peak(wanted: float, checkpoint: Checkpoint, counters: Counters) -> float:
     rates = (own.settings.get("lr") or 0 for own in checkpoint.state.parameters.values())
     if Part.SCHEDULER not in checkpoint.parts:
         peak = max(rates, default=None)
+    elif _named(checkpoint.state.scheduler, "cycle_momentum"):
+        # torch's cyclic schedulers start from `base_lrs` and rise. OneCycleLR leaves its peaks in the groups.
+        peaks = _named(checkpoint.state.scheduler, "max_lrs") or _named(checkpoint.state.other, "max_lr")
+        peak = max(map(number, peaks), default=None)
     else:
         peak = counters.schedule.peak_lr if counters.schedule else None
     if not peak:
         raise UnsupportedError("--lr: the source does not record its peak learning rate; set it in the job instead")
     return float(peak)
+
+
+def _named(state: Any, name: str) -> list[Any]:
+    """Returns the values under this name at any depth. A list gives its members."""
+    found = (value for path, value in flattened(state).items() if name in joined(path).split("."))
+    return [member for value in found for member in (value if isinstance(value, list) else [value])]
 
 
 def _require_unopposed(peak: float, checkpoint: Checkpoint, request: Request) -> None:

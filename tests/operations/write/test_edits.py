@@ -9,6 +9,7 @@ import torch
 import ckpttool
 from ckpttool.training.revision import Revision
 from tests.corpus import FIXTURES, case, exported
+from tests.small_runs import SmallRun
 
 MEGATRON, ZERO = "megatron/v021-llama-tp2-pp2", "deepspeed/zero2_bf16_dp2"
 RUNS = [
@@ -145,3 +146,18 @@ def test_what_cannot_be_done_is_refused(words, said, examples, run):
 def test_a_count_from_python_must_be_whole(count, tmp_path):
     with pytest.raises(ckpttool.UsageError, match=r"must be an int, and is 100\.5"):
         ckpttool.convert(case(ZERO).checkpoint, tmp_path / "out", "deepspeed", **{count: 100.5})
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20),
+        lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.0001, 0.01, 6),
+    ],
+)
+def test_the_peak_of_a_cycle_is_its_highest_rate(schedule, tmp_path):
+    job = SmallRun(tmp_path / "run")
+    job.scheduler = schedule(job.optimizer)
+    (edit,) = ckpttool.convert(job.saves(1).path, tmp_path / "out", "dcp", lr=0.005).edits
+    rates = [own.settings["lr"] for own in ckpttool.open(tmp_path / "out").state.parameters.values()]
+    assert (edit.before, max(rates)) == (0.01, pytest.approx(job.optimizer.param_groups[0]["lr"] / 2))
