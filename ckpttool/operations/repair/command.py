@@ -124,7 +124,9 @@ def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
         folder, file = in_parts([path, *parts], ALONE)
         if file or not any(name.endswith(OUR_FILES) for name in folder.files):
             raise
-        return Home(folder)
+        # A folder around one file has that file's seal, and none of its own.
+        alone = [name.removesuffix(f".{SEAL}") for name in folder.files if name.endswith(f".{SEAL}")]
+        return Home(folder, alone[0] if len(alone) == 1 and SEAL not in folder.files else None)
     file, home = located.place.file, located.home
     only = file.name if file and SEAL not in home.files else None
     return Home(home, only) if home is located.place.run else Home(home, only, located.place.run, located.place.pointer)

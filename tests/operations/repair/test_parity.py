@@ -180,3 +180,13 @@ def test_options_that_cannot_work_are_refused(words, said, tmp_path, run):
     before = snapshot(root := writable_copy(case(ZERO).checkpoint, tmp_path / "save"))
     result = run("verify", root, *words.split())
     assert (result.exit_code, said in result.stderr, snapshot(root)) == (2, True, before)
+
+
+def test_a_folder_gets_its_only_file_back(tmp_path):
+    for step in (1, 2):
+        ckpttool.convert(case(ZERO).checkpoint, tmp_path / f"step_{step}/state.pt", "torch", parity=1)
+    before = snapshot(tmp_path)
+    (tmp_path / "step_2/state.pt").unlink()
+    assert ckpttool.repair(tmp_path / "step_2").repairable
+    assert ckpttool.latest(tmp_path, repair=True).path == str(tmp_path / "step_2")
+    assert snapshot(tmp_path) == before
