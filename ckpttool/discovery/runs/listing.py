@@ -13,6 +13,7 @@ from ckpttool.containers.seal import seal_name
 from ckpttool.core.errors import CkpttoolError, StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
+from ckpttool.core.state import TrainingState
 from ckpttool.discovery.locate import Located, Parts, locate
 from ckpttool.discovery.parts import in_parts, part_paths
 from ckpttool.discovery.runs.members import (
@@ -24,7 +25,7 @@ from ckpttool.discovery.runs.members import (
     possible_saves,
     unreadable_members,
 )
-from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_step, series_of, step_number
+from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_epoch, named_step, series_of, step_number
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.distributed.team import ALONE
@@ -32,6 +33,8 @@ from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.storage.files import DeniedError, File, Folder, folder_at
 from ckpttool.storage.urls import joined
+
+_UNREAD = TrainingState()
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def run_of(
 def in_one_order(saves: Iterable[RunEntry]) -> list[RunEntry]:
     """Orders the saves of runs that follow one another. Two whose steps interleave are different jobs."""
     placed = [
-        replace(s, position=s.step or _recorded_step(folder_at(s.path))) if s.position is None else s for s in saves
+        replace(s, position=s.step or _recorded(folder_at(s.path)).step) if s.position is None else s for s in saves
     ]
     ordered = sorted(placed, key=lambda save: (save.position is None, save.position or 0))
     series = grouped((s for s in ordered if s.position is not None), lambda s: joined(s.path, "..", series_of(s.name)))
@@ -176,8 +179,9 @@ def run_around(path: str) -> str | None:
 
 def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tuple[RunEntry, ...]:
     by_name = {entry.name: entry for entry in entries}
-    steps = {name: _recorded_step(e) if named_step(name) is None else named_step(name) for name, e in by_name.items()}
-    sizes, positions = Counter(map(series_of, by_name)), steps
+    counts = {name: _counts_of(entry) for name, entry in by_name.items()}
+    steps = {name: step for name, (_, step) in counts.items()}
+    sizes, positions = Counter(map(series_of, by_name)), _across_epochs(counts, by_name) or steps
     if None in steps.values() and len(sizes) == 1 and next(iter(sizes)).count("#") == 1:
         positions = {name: int(digits) for name in by_name if (digits := NUMBER.findall(name)[0]).isdecimal()}
 
@@ -197,8 +201,40 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
     return tuple(ordered)
 
 
-def _recorded_step(entry: File | Folder) -> int | None:
+def _recorded(entry: File | Folder) -> TrainingState:
     try:
-        return read_save(locate(entry.path, _parts_of(entry)), ReadOptions(resolve=False)).main.checkpoint.state.step
+        return read_save(locate(entry.path, _parts_of(entry)), ReadOptions(resolve=False)).main.checkpoint.state
     except CkpttoolError:
-        return None
+        return _UNREAD
+
+
+def _counts_of(entry: File | Folder) -> tuple[int | None, int | None]:
+    """Returns the epoch and the step. A save whose name has its step is not opened."""
+    epoch, step = named_epoch(entry.name), named_step(entry.name)
+    if step is not None:
+        return epoch, step
+    state = _recorded(entry)
+    return own if type(own := state.other.get("epoch")) is int else epoch, state.step
+
+
+def _across_epochs(
+    counts: Mapping[str, tuple[int | None, int | None]], entries: Mapping[str, File | Folder]
+) -> dict[str, int | None]:
+    """Places the saves if a later epoch has a lower step. One of the two began again, and the optimizer tells which."""
+    known = {name: (epoch, step) for name, (epoch, step) in counts.items() if epoch is not None and step is not None}
+    if _steps_rise(sorted(known.values())):
+        return {}
+    states = {name: state for name in known if (state := _recorded(entries[name])) is not _UNREAD}
+    if _steps_rise(sorted(known[name] for name in states)):  # only a torn save disagrees, and it gets no place
+        return {name: step for name, (_, step) in counts.items() if name in states or name not in known}
+    in_turn = [
+        own for _, own in sorted((state.updates, known[name]) for name, state in states.items() if state.updates)
+    ]
+    if (by_epoch := in_turn == sorted(in_turn)) == _steps_rise(in_turn):
+        return dict.fromkeys(counts)
+    length = max(step for _, step in known.values()) + 1
+    return {name: epoch * length + step for name, (epoch, step) in known.items()} if by_epoch else {}
+
+
+def _steps_rise(counts: Iterable[tuple[int, int]]) -> bool:
+    return all(earlier <= later for (_, earlier), (_, later) in pairwise(counts))

@@ -19,6 +19,11 @@ def named_step(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def named_epoch(name: str) -> int | None:
+    match = re.search(r"epoch[-_=]?(\d+)", name, re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
 def is_numbered(name: str) -> bool:
     """Tells whether it is named as one of a job's periodic saves. `optimizer_1` and `text_encoder_2` are not."""
     return named_step(name) is not None or bool(re.search(r"(ckpt|checkpoint|epoch)[-_=]?\d", name))

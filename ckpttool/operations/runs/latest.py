@@ -142,6 +142,8 @@ def _search(run: Run, judge: Judge) -> tuple[SaveReport | None, list[SaveReport]
             return None, [*passed, report]
         if not report.ok:
             passed.append(report)
+        elif save.position is None and save.step is not None and len(run.saves) > 1:
+            raise UsageError(f"epochs and steps in {run.folder.path} disagree, so no save is known to be the newest")
         elif save.position is None and report.step is not None and len(run.saves) > 1:
             raise StorageError(f"the step of {save.path} could not be read at first; try again")
         elif save.position is None:

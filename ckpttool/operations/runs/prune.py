@@ -145,7 +145,8 @@ def prune(
         if (report := reports.get(save)) is None:
             return Decision(save.path, save.step, SaveState.NOT_CHECKED, 0, Action.LEAVE, "it is a link")
         if not report.ok or save.position is None:
-            action, reason = Action.LEAVE, report.reason or "it records no step"
+            unplaced = "it records no step" if save.step is None else "the run's epochs and steps disagree"
+            action, reason = Action.LEAVE, report.reason or unplaced
         elif _slot(save) in unsound:
             action, reason = Action.LEAVE, "another save of the same step is not good"
         elif save not in removals:

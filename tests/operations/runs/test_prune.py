@@ -4,11 +4,13 @@ import os
 import shutil
 
 import pytest
+import torch
 
 import ckpttool
 from ckpttool.operations.runs import save_state as examining
 from tests.corpus import case, snapshot
 from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+from tests.small_runs import SmallRun
 
 
 def left(saves):
@@ -121,3 +123,31 @@ def test_a_kill_halfway_leaves_nothing_that_looks_like_a_save(tmp_path, monkeypa
     assert ckpttool.verify_all(folder).ok
     ckpttool.prune(folder, 1, yes=True)
     assert os.listdir(folder) == ["step-2"]
+
+
+@pytest.mark.parametrize("name", ["ckpt_{total}.pt", "epoch_{epoch}_step_{step}.pt"])
+@pytest.mark.parametrize("restarts", ["step", "epoch"])
+def test_a_count_that_starts_again_does_not_cost_the_newest_saves(name, restarts, tmp_path):
+    job, names = SmallRun(tmp_path), []
+    for total in range(2, 14, 2):
+        counts = {"epoch": total // 5, "step": total % 5} if restarts == "step" else {"epoch": total % 8, "step": total}
+        names.append(name.format(total=total, **counts))
+        state = {"model": job.train(2).model.state_dict(), "optimizer": job.optimizer.state_dict()}
+        torch.save(state | counts, tmp_path / names[-1])
+    assert ckpttool.latest(tmp_path).path == str(tmp_path / names[-1])
+    assert ckpttool.diagnose(tmp_path).ok
+    ckpttool.prune(tmp_path, keep=2, yes=True)
+    assert {path.name for path in tmp_path.glob("*.pt")} == set(names[-2:])
+
+
+def test_nothing_goes_if_epochs_and_steps_disagree_and_no_optimizer_tells(tmp_path):
+    for name in "epoch_0_step_4.pt", "epoch_1_step_1.pt", "epoch_1_step_3.pt":
+        torch.save({"weight": torch.randn(4, 4)}, tmp_path / name)
+    before = snapshot(tmp_path)
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert snapshot(tmp_path) == before
+    with pytest.raises(ckpttool.UsageError, match="epochs and steps"):
+        ckpttool.latest(tmp_path)
+    for path in tmp_path.glob("epoch_1_*"):
+        os.truncate(path, 100)
+    assert ckpttool.latest(tmp_path).step == 4
