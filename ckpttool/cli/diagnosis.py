@@ -25,7 +25,8 @@ def save_rows(report: DiagnoseReport) -> list[list[str]]:
 
 
 def finding_rows(finding: RunFinding) -> list[tuple[str, str]]:
-    heading = f"{'Proved' if finding.proved else 'Unusual'} at {step_text(finding.step)}"
+    where = os.path.basename(finding.path) if finding.step is None else step_text(finding.step)
+    heading = f"{'Proved' if finding.proved else 'Unusual'} at {where}"
     files = [file.removeprefix(f"{finding.path}/") for file in finding.files]
     lists = {"tensors": some_of(finding.tensors), "files": some_of(files), "held by": "; ".join(finding.holders[:8])}
     return [(heading, f"{finding.message} [{finding.code}]"), *((label, text) for label, text in lists.items() if text)]
@@ -34,7 +35,8 @@ def finding_rows(finding: RunFinding) -> list[tuple[str, str]]:
 def conclusion(report: DiagnoseReport) -> str:
     if report.last_healthy_path is None:
         return "No save is known to be healthy."
-    last = f"{report.last_healthy_path}, at {step_text(report.last_healthy_step)}"
+    step = report.last_healthy_step
+    last = report.last_healthy_path + ("" if step is None else f", at {step_text(step)}")
     if report.ok:
         return f"Healthy up to {last}."
     unusual = sorted({finding.step for finding in report.findings if not finding.proved and finding.step is not None})

@@ -70,7 +70,7 @@ class History:
                 entries.append(Entry(save.path, Summary(save.name, save.step, ""), Health.NOT_CHECKED, str(error)))
                 continue
             for path, summary in chain:
-                if summary.step in accept and any(found.lasting for found in summary.faults):
+                if summary.number in accept and any(found.lasting for found in summary.faults):
                     summary = replace(summary, accepted=tuple(own.code for own in summary.symptoms if own.lasting))
                     self._record(path, summary)
                 entries.append(entry := _judged(path, summary, cause, path in paths))

@@ -105,7 +105,7 @@ def diagnose(
     history = History(checking, Request(config=read_config(config), families=family_files(family)))
     saves = in_one_order([save for each in runs for save in each.saves])
     entries = history.of(saves, accept)
-    for step in accept - {entry.summary.step for entry in entries if entry.summary.accepted}:
+    for step in accept - {entry.summary.number for entry in entries if entry.summary.accepted}:
         raise UsageError(f"--accept {step}: nothing was found in the training state at that step")
     placed = {save.path for save in saves if save.position is not None or len(saves) == 1}
     last = next((e for e in reversed(entries) if e.health is Health.HEALTHY and e.path in placed), None)

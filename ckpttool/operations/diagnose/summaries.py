@@ -14,6 +14,7 @@ from ckpttool.checks.progress.symptoms import Symptom
 from ckpttool.checks.progress.trend import Figures, Trend
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import StorageError, UnsupportedError, UsageError
+from ckpttool.discovery.runs.names import step_number
 from ckpttool.storage.commit.staging import amend
 from ckpttool.storage.files import File, entry_at
 from ckpttool.storage.urls import joined
@@ -50,6 +51,11 @@ class Summary:
     """The codes that a user has declared to be deliberate."""
     abandoned: bool = False
     """The job was rolled back to an earlier save."""
+
+    @property
+    def number(self) -> int | None:
+        """Returns what `--accept` calls it: its step, or else the number in its name."""
+        return step_number(self.name) if self.step is None else self.step
 
     @property
     def faults(self) -> list[Symptom]:

@@ -248,3 +248,14 @@ def test_a_step_may_count_more_than_updates(per_update, tmp_path):
     run.optimizer.state.clear()
     save_after(20)
     assert found(tmp_path) == [(35 * per_update, "optimizer-lost")]
+
+
+def test_a_finding_in_a_save_without_a_step_can_be_accepted(tmp_path, run):
+    job = SmallRun(tmp_path)
+    for epoch in (1, 2):
+        job.train(5).memory("weight")[3, 4] = 10.0**epoch
+        state = {"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}
+        torch.save(state, tmp_path / f"epoch_{epoch}.pt")
+    said = run("diagnose", tmp_path).stdout
+    assert "Proved at epoch_2.pt" in said and "at no step" not in said
+    assert ckpttool.diagnose(tmp_path, accept=[2]).ok and ckpttool.diagnose(tmp_path).ok
