@@ -44,7 +44,12 @@ class Tower(Transform):
             raise UsageError("--tower takes a whole model; add --merge-lora")
         whole = config_of(model, family_of(model, request.catalog)) if model.architecture else model.config
         section, model = self._section(whole or {}), under_target_names(model, request)
-        kind, names = _placed(self.name, str(section["model_type"]), model.weights)
+        # Two towers may be of one class, as in an encoder and a decoder, and then only their names tell them apart.
+        others = tuple(
+            f"{top}{other}." for other in _towers(whole or {}) if other != self.name for top in ("", "model.")
+        )
+        candidates = [name for name in model.weights if not name.startswith(others)]
+        kind, names = _placed(self.name, str(section["model_type"]), candidates)
         tower = only(names, model)
 
         inherited = (*_INHERITED, *(_OF_TEXT if HEAD in kind.templates else ()))
@@ -63,12 +68,15 @@ class Tower(Transform):
     def _section(self, config: Config) -> Config:
         if not config:
             raise UsageError("--tower needs to know the model; give its Hugging Face config with --config FILE")
-        sections = (item for item in config.items() if isinstance(item[1], Mapping) and item[1].get("model_type"))
-        towers: dict[str, Config] = {key.removesuffix(_SECTION): section for key, section in sections}
-        if self.name not in towers:
+        if self.name not in (towers := _towers(config)):
             has = f"its towers are {some_of(towers, 8)}" if towers else "it has no towers"
             raise UsageError(f"--tower {self.name}: the model is a {config.get('model_type')}, and {has}")
         return towers[self.name]
+
+
+def _towers(config: Config) -> dict[str, Config]:
+    sections = (item for item in config.items() if isinstance(item[1], Mapping) and item[1].get("model_type"))
+    return {key.removesuffix(_SECTION): section for key, section in sections}
 
 
 def _placed(tower: str, model_type: str, names: Collection[str]) -> tuple[ModelClass, dict[str, str]]:

@@ -118,3 +118,22 @@ def test_diff_says_how_far_the_chosen_tensors_have_moved():
     assert report.state == ()
     with pytest.raises(ckpttool.UsageError, match="matches nothing"):
         ckpttool.diff(*saves, tensors="nowhere")
+
+
+def two_of_a_kind(folder):
+    """Writes an encoder and a decoder of one class, and returns the weights of each."""
+    ckpttool.convert(case("hf/llama-sharded").checkpoint, folder / "one", "hf")
+    config, weights = json.loads((folder / "one/config.json").read_text()), load_file(folder / "one/model.safetensors")
+    towers = {"encoder": weights, "decoder": {name: own * 2 for name, own in weights.items()}}
+    (pair := folder / "pair").mkdir()
+    (pair / "config.json").write_text(json.dumps({"model_type": "encoder-decoder"} | dict.fromkeys(towers, config)))
+    both = {f"{tower}.{name}": own for tower, held in towers.items() for name, own in held.items()}
+    save_file(both, pair / "model.safetensors", {"format": "pt"})
+    return towers
+
+
+@pytest.mark.parametrize("tower", ["encoder", "decoder"])
+def test_a_tower_is_not_taken_for_another_of_its_class(tower, tmp_path):
+    expected = two_of_a_kind(tmp_path)[tower]
+    ckpttool.convert(tmp_path / "pair", tmp_path / "out", "hf", tower=tower)
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
