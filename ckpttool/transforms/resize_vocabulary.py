@@ -27,6 +27,7 @@ from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import master_of
 
 _SIZE, _TEXT = "vocab_size", "text_config"
+_OF_ONE_SIDE = ("decoder_vocab_size", "src_vocab_size", "tgt_vocab_size")
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -92,7 +93,14 @@ class ResizeVocabulary(Transform):
         size = {_SIZE: self.tokens}
         if config and isinstance(config.get(_TEXT), Mapping):
             return {**config, **(size if _SIZE in config else {}), _TEXT: {**config[_TEXT], **size}}
-        return config and {**config, **size}
+        if not config:
+            return config
+        # An encoder and a decoder each state the size, and their tables were resized if it was the same.
+        sections = {key: own for key, own in config.items() if isinstance(own, Mapping) and own.get(_SIZE)}
+        old = config.get(_SIZE) or max((own[_SIZE] for own in sections.values()), default=None)
+        changed: dict[str, object] = {key: {**own, **size} for key, own in sections.items() if own[_SIZE] == old}
+        changed |= {key: self.tokens for key in _OF_ONE_SIDE if old and config.get(key) == old}
+        return {**config, **(size if _SIZE in config or not sections else {}), **changed}
 
 
 def _require_special_tokens(config: Config, tokens: int, real: int) -> None:

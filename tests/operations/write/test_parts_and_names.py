@@ -137,3 +137,14 @@ def test_a_tower_is_not_taken_for_another_of_its_class(tower, tmp_path):
     expected = two_of_a_kind(tmp_path)[tower]
     ckpttool.convert(tmp_path / "pair", tmp_path / "out", "hf", tower=tower)
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_an_encoder_and_a_decoder_both_state_the_new_vocabulary(tmp_path):
+    two_of_a_kind(tmp_path)
+    ckpttool.convert(tmp_path / "pair", tmp_path / "out", "hf", resize_vocab=300)
+    config, weights = (
+        json.loads((tmp_path / "out/config.json").read_text()),
+        load_file(tmp_path / "out/model.safetensors"),
+    )
+    for tower in "encoder", "decoder":
+        assert config[tower]["vocab_size"] == len(weights[f"{tower}.model.embed_tokens.weight"]) == 300
