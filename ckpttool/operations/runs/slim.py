@@ -28,8 +28,10 @@ from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import write_files
+from ckpttool.formats import hf
 from ckpttool.formats.base import FileFormat
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.lora import ENTRY_FILES as ADAPTER_FILES
 from ckpttool.formats.registry import MODEL_FOLDER, PLAIN_EXPORT, TARGETS, format_of, variant_of
 from ckpttool.formats.single import TORCH
 from ckpttool.formats.state_dict.flatten import KeyPath, flattened
@@ -73,19 +75,26 @@ class Slimming:
 
     def _plan(self, save: Save) -> str:
         """Chooses the save's own format, or an export where that cannot hold weights alone, as ZeRO-3 cannot."""
-        if not any(tensor.is_optimizer_state for tensor in save.main.checkpoint.tensors.values()):
+        own = save.main.checkpoint
+        is_unread = any(state.part is Part.OPTIMIZER for state in own.opaque)
+        if not is_unread and not any(tensor.is_optimizer_state for tensor in own.tensors.values()):
             return "it holds no optimizer state"
         if save.further_models:
             return f"it also holds {some_of(model.name for model in save.further_models)}"
         if named_step(self._entry.name) is None:
             return "its name has no step, and weights alone may not record one"
+        if adapter := [name for name in ADAPTER_FILES if name in save.files and not format_of(own).is_export]:
+            return f"its {adapter[0]} would be lost"
+        # `from_pretrained` loads a Trainer's save whatever its back end, and must load what is left.
+        has_copy = any(map(hf.OWN_FILES.fullmatch, save.files)) and not format_of(own).is_model_folder
+        if has_copy and trainer_files.STATE in save.files:
+            return self._first_that_fits([(MODEL_FOLDER, self._options)])
         if _stands_alone(save):
             self.size = sum(file.size for file in save.main.head.files)
             return ""
         if trimmed := _trimmed(save):
             self.size = trimmed.size
             return ""
-        own, why, usual = save.main.checkpoint, "", self._options
         if others := _other_weights(own):
             return f"it also holds {some_of(others, 2)}"
         # Where the weights exist only as masters, the save's own format would keep those.
@@ -93,8 +102,13 @@ class Slimming:
         exports = [] if save.located.place.file else [*[MODEL_FOLDER] * bool(own.state.model_config), PLAIN_EXPORT]
         # A format without settings of its own has the keys that the job chose, and --like keeps those.
         has_keys = not (format_of(own).has_own_settings or format_of(own).is_export)
-        keyed = [(to, usual | WriteOptions(like=self._entry.path)) for to in formats if has_keys]
-        for self._to, self._options in (*keyed, *((to, usual) for to in (*formats, *exports))):
+        keyed = [(to, self._options | WriteOptions(like=self._entry.path)) for to in formats if has_keys]
+        return self._first_that_fits([*keyed, *((to, self._options) for to in (*formats, *exports))])
+
+    def _first_that_fits(self, choices: Iterable[tuple[str, WriteOptions]]) -> str:
+        """Settles on a format and its options. Returns why the first was refused, if all are."""
+        why = ""
+        for self._to, self._options in choices:
             dry = self._options | WriteOptions(dry_run=True)
             try:
                 planned = convert(self._entry.path, f"{self._entry.path}.slim", self._to, weights_only=True, **dry)
@@ -160,6 +174,8 @@ class Slimming:
             for p in save.files
             if save.loose.get(p) in (FileKind.DOCUMENT, FileKind.NO_STATE) or p == trainer_files.STATE
         ]
+        if trainer_files.STATE in save.files:  # the reader of its back end has claimed these
+            kept += (p for p in save.files if "/" not in p and hf.is_document(p) and not p.endswith(".index.json"))
         self._copy(save, kept, out)
         with storage_errors("write", self._entry.path):
             with suppress(FileNotFoundError):  # it knows nothing of the documents

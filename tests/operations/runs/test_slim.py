@@ -151,3 +151,35 @@ def test_dcp_keeps_the_jobs_keys_and_its_other_weights(has_average, tmp_path):
     keys = dcp.FileSystemReader(tmp_path / "step_1").read_metadata().state_dict_metadata
     assert {key.split(".")[1] for key in keys} == ({"model", "optim", "ema"} if has_average else {"model"})
     assert ("it also holds app.ema" in decision.reason) == has_average
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_a_trainers_save_under_zero_keeps_what_from_pretrained_loads(has_copy, tmp_path):
+    for step in (3, 4):
+        ckpttool.reshard(
+            case("deepspeed/hf_trainer_zero3_dp2").checkpoint, tmp_path / f"checkpoint-{step}", zero_stage=2
+        )
+    (old := tmp_path / "checkpoint-3").joinpath("tokenizer_config.json").write_text("{}")
+    for name in "ckpttool-seal.json", *["model.safetensors"] * (not has_copy):
+        (old / name).unlink()
+    assert actions(ckpttool.prune(tmp_path, keep=1, slim=True, yes=True)) == ["leave", "keep"]
+    (tmp_path / "checkpoint-4/tokenizer_config.json").write_text("{}")
+    assert actions(ckpttool.prune(tmp_path, keep=1, slim=True, yes=True)) == ["slim", "keep"]
+    left = snapshot(old).keys()
+    assert {"config.json", "tokenizer_config.json"} <= left and ("model.safetensors" in left) == has_copy
+
+
+def test_an_adapter_beside_zeros_files_is_not_lost(tmp_path):
+    for step in (3, 4):
+        writable_copy(FIXTURES / "peft/lora-zero3-trainer-dp2/checkpoint", tmp_path / f"checkpoint-{step}")
+    assert "adapter_model.safetensors would be lost" in ckpttool.prune(tmp_path, keep=1, slim=True).saves[0].reason
+
+
+def test_an_optimizer_that_is_not_understood_goes_too(tmp_path):
+    def save(run, path):
+        state = run.optimizer.state_dict()
+        state["state"] = {at: {"projection": torch.ones(3, 2)} for at in state["state"]}
+        torch.save({"model": run.model.state_dict(), "optimizer": state}, f"{path}.pt")
+
+    assert slimmed(tmp_path, save).action.value == "slim"
+    assert list(torch.load(tmp_path / "step_1.pt")) == ["model"]
