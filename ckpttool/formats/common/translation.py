@@ -19,7 +19,7 @@ from ckpttool.mapping.blocks import ZERO_CENTRED, blocks
 from ckpttool.mapping.hf_config import given_architecture
 from ckpttool.mapping.mtp import MTP_KEY, without_mtp
 from ckpttool.training.counters import Counters
-from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW
+from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW, SWITCHES
 from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.settings import Settings
 
@@ -138,12 +138,14 @@ def with_untranslated(plan: Plan, source: Checkpoint, carried: tuple[str, ...] =
 
 
 def _own_settings(source: Checkpoint) -> list[str]:
-    """Names the hyperparameters that the neutral form does not carry, and that are not as in a plain AdamW."""
+    """Names the hyperparameters that are not as in a plain AdamW, and that the new job may not get from its files."""
     groups = ((key, value) for key, value in source.state.other.items() if key.startswith("param_groups."))
     settings = ((key.rpartition(".")[2], number(value)) for key, value in groups)
     states = source.state.parameters.values()
     carried = {key for state in states for key in state.settings} | BOOKKEEPING
     own = {key: value for key, value in settings if key not in carried and bool(value) != (key in ON_IN_ADAMW)}
+    # Only torch's own optimizers read these from a checkpoint.
+    own |= {key: value for state in states for key, value in state.settings.items() if key in SWITCHES}
     shown = filter(None, (optimizer_with((), name) for name in {state.optimizer for state in states} if name))
     words = (
         (table, table.frameworks.get(source.dialect or "") or table.frameworks.get(source.format)) for table in shown

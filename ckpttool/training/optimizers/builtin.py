@@ -41,3 +41,7 @@ BOOKKEEPING = frozenset(
 """These entries of a parameter group do not change what an update computes."""
 ON_IN_ADAMW = ("decoupled_weight_decay", "bias_correction", "adam_w_mode")
 """These are the only further entries that are true in the group of a plain AdamW."""
+SWITCHES = {"maximize": True, "decoupled_weight_decay": False}
+"""At these values they change the update. A job takes them from the checkpoint, so they must follow the run."""
+OF_CYCLES = ("max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+"""torch's OneCycleLR, CyclicLR and SWALR keep these settings in the optimizer's groups, beside `initial_lr`."""

@@ -11,7 +11,7 @@ from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState
 from ckpttool.engine.fetch import number
-from ckpttool.training.optimizers.builtin import SLOTS
+from ckpttool.training.optimizers.builtin import OF_CYCLES, SLOTS, SWITCHES
 from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in
 
 _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
@@ -27,6 +27,8 @@ def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _
     """`keys` come from `hyperparameter_names`. The step and any setting may have been saved as a tensor."""
     keys = table.hyperparameters if (table := shown_in(group)) else keys
     settings = {key: group[key] for key in keys if key in group and (key != "betas" or group[key] is not None)}
+    settings |= {key: value for key, value in SWITCHES.items() if group.get(key) is value}
+    settings |= {key: group[key] for key in OF_CYCLES if key in group and "initial_lr" in group}
     numbers = {k: tuple(map(number, v)) if isinstance(v, list | tuple) else number(v) for k, v in settings.items()}
     return ParameterState(None if step is None else int(number(step)), numbers, table.name if table else None)
 

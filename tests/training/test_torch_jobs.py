@@ -1,0 +1,63 @@
+"""Runs of torch's own optimizers and schedulers, converted and then trained on by torch."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim import lr_scheduler as schedulers
+
+import ckpttool
+
+
+def falling(optimizer):
+    return schedulers.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+
+class Job:
+    def __init__(self, optimizer=torch.optim.AdamW, scheduler=falling, **settings):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+        matrices, vectors = ([p for p in self.model.parameters() if p.ndim == n] for n in (2, 1))
+        groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0, "lr": 0.02}]
+        self.optimizer = optimizer(groups, lr=0.01, **settings)
+        self.scheduler = scheduler(self.optimizer)
+
+    def train(self):
+        for _ in range(4):
+            self.model(torch.ones(3)).square().sum().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.scheduler.step(*[1.0] * isinstance(self.scheduler, schedulers.ReduceLROnPlateau))
+        return [parameter.tolist() for parameter in self.model.parameters()]
+
+    def save(self, path):
+        """Saves after four steps, and returns the weights after four more."""
+        self.train()
+        parts = {name: own.state_dict() for name, own in vars(self).items()}
+        torch.save({**parts, "step": 4}, path)
+        return self.train()
+
+    def resume(self, load):
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        state = {"model": model, "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch remarks that there is no process group
+            load(state)
+        set_state_dict(self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+        self.scheduler.load_state_dict(state["scheduler"])
+        return self.train()
+
+
+def cyclic(optimizer):
+    return schedulers.CyclicLR(optimizer, 0.001, 0.02, 3)
+
+
+@pytest.mark.parametrize("job", [{"optimizer": torch.optim.Adam}, {"maximize": True}, {"scheduler": cyclic}])
+def test_a_group_keeps_the_entries_that_the_job_loads_from_it(job, tmp_path):
+    expected = Job(**job).save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "dcp", "dcp")
+    assert Job(**job).resume(lambda state: dcp.load(state, checkpoint_id=tmp_path / "dcp")) == expected
+    assert Job(**job).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero")) == expected
