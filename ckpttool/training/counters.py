@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.training.schedules import Schedule, schedule_in
+from ckpttool.training.schedules import PER_GROUP, Schedule, schedule_in
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Counters:
         return self.schedule.position if self.schedule else self.step
 
     @property
+    def schedule_or_step(self) -> Schedule:
+        return self.schedule or Schedule(self.step or 0)
+
+    @property
     def batch(self) -> int | None:
         """The global batch as it is recorded, or else as the samples and the steps imply it."""
         step, samples = self.step, self.consumed_samples
@@ -36,5 +40,7 @@ def torch_counters(source: Checkpoint) -> Counters:
     """Reads the counters of a job that uses torch's own optimizer and scheduler."""
     state = source.state
     saved = {key.removeprefix("0."): value for key, value in (state.scheduler or {}).items()}
-    schedule = schedule_in(saved, is_whole=not any("." in key for key in saved))
+    # The entries of a second scheduler, and lists that DCP has opened, fit no other groups.
+    heads = {key.partition(".")[0] for key in saved if "." in key}
+    schedule = schedule_in(saved, is_whole=not any(head.isdecimal() or head in PER_GROUP for head in heads))
     return Counters(state.updates if state.step is None else state.step, schedule, state.consumed_samples)

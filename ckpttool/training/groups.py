@@ -145,7 +145,9 @@ def torch_groups(
     for names in members:
         known = [name for name in names if name in settings] or list(settings)[:1]
         values = shared_settings(job, model, {name: settings[name] for name in known})
-        initial = values["lr"] if peak == highest else peak_of_group(values["lr"] or 0.0, highest, peak)
+        initial = values["lr"]
+        if peak != highest or initial in counters.schedule_or_step.peaks:
+            initial = peak_of_group(initial or 0.0, highest, peak, counters.schedule)
         if "step" in usual:  # fused optimizers count in the group
             usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
         entries = usual or job.group_entries(known[0])
@@ -177,6 +179,6 @@ def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[
     return {"state": {index: state for index, state in enumerate(states) if state}, "param_groups": listed}
 
 
-def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], position: int) -> dict[str, Any]:
+def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], counters: Counters) -> dict[str, Any]:
     peaks, rates = ([group.settings[key] for group in groups] for key in ("initial_lr", "lr"))
-    return scheduler_at(fields, position, peaks, rates)
+    return scheduler_at(fields, counters.schedule_or_step, peaks, rates)

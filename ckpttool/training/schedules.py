@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpttool.core.errors import UsageError
@@ -15,6 +15,7 @@ from ckpttool.training.settings import Settings
 PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 """In these lists, torch's schedulers keep one element for each parameter group."""
 _SHAPE = ("peak_lr", "min_lr", "decay", "warmup_steps", "total_steps")
+_HISTORY = ("best", "num_bad_epochs", "cooldown_counter")
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 
 
@@ -33,11 +34,23 @@ class Schedule:
     """`constant`, `linear` or `cosine`."""
     torch_state: Mapping[str, Any] | None = None
     """The `state_dict` of a `torch.optim.lr_scheduler`, if that is what the source had."""
+    peaks: Mapping[float, float] = field(default_factory=dict)
+    """The groups' own peaks by their present rates, where the source's scheduler lists both."""
+    history: Mapping[str, Any] = field(default_factory=dict)
+    """What ReduceLROnPlateau has seen. No position gives that."""
 
     @property
     def is_whole(self) -> bool:
         """Whether it says enough to compute the rate at any step."""
         return bool(self.decay and self.peak_lr and (self.total_steps or self.decay == "constant"))
+
+    def state_for(self, rates: Sequence[float]) -> dict[str, Any]:
+        """Returns `torch_state` for groups with these present rates, which may be others than the source had."""
+        own = dict(self.torch_state or {})
+        old = [number(rate) for rate in own.get("_last_lr") or ()]
+        if not old or old == list(rates):
+            return own
+        return regrouped(own, [old.index(rate) if rate in old else 0 for rate in rates], len(old))
 
 
 def settled_schedule(job: TargetJob[Settings], source: Schedule, present_lr: float | None) -> Schedule:
@@ -61,8 +74,10 @@ def settled_schedule(job: TargetJob[Settings], source: Schedule, present_lr: flo
     return Schedule(source.position, **made_up | known)
 
 
-def peak_of_group(rate: float, highest_rate: float, peak: float) -> float:
-    """Groups keep their ratios along the schedule."""
+def peak_of_group(rate: float, highest_rate: float, peak: float, source: Schedule | None = None) -> float:
+    """Unless the source tells, groups keep their ratios along the schedule."""
+    if source and source.peak_lr and rate in source.peaks:
+        return source.peaks[rate] * (peak / source.peak_lr)
     return peak * (rate / highest_rate if highest_rate else 1.0)
 
 
@@ -82,31 +97,62 @@ def regrouped(scheduler: Mapping[str, Any], origins: Sequence[int], count: int) 
     return state
 
 
-def peak_rate(fields: Mapping[str, Any]) -> float | None:
-    """A SequentialLR has no rates of its own, only those of the schedulers in it."""
+def _entry(fields: Mapping[str, Any], key: str) -> Any:
+    """A SequentialLR has no peaks of its own, and a ChainedScheduler no position either. The first one in it has."""
     first = (fields.get("_schedulers") or [{}])[0]
-    rates: Sequence[float] = fields.get("base_lrs") or fields.get("_schedulers.0.base_lrs") or first.get("base_lrs", ())
-    opened = (rate for key, rate in fields.items() if key.startswith("base_lrs."))  # DCP opens a list of tensors
-    return max(map(number, rates or opened), default=None)
+    return fields.get(key, fields.get(f"_schedulers.0.{key}", first.get(key)))
+
+
+def _rates(fields: Mapping[str, Any], key: str) -> list[float]:
+    opened = (rate for name, rate in fields.items() if name.startswith(f"{key}."))  # DCP opens a list of tensors
+    return list(map(number, _entry(fields, key) or opened))
+
+
+def peak_rate(fields: Mapping[str, Any]) -> float | None:
+    return max(_rates(fields, "base_lrs"), default=None)
+
+
+def schedule_at(position: int, fields: Mapping[str, Any]) -> Schedule:
+    """Takes from a scheduler's state what any other of torch's can use."""
+    pairs = set(zip(_rates(fields, "_last_lr"), _rates(fields, "base_lrs"), strict=False))
+    peaks = dict(pairs) if len(dict(pairs)) == len(pairs) else {}
+    history = {key: number(fields[key]) for key in _HISTORY if key in fields}
+    return Schedule(position, peak_rate(fields), peaks=peaks, history=history)
 
 
 def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:
     """None if these are not a torch scheduler's. Unless `is_whole`, the new job cannot load them as they are."""
-    position = number(fields.get("last_epoch"))
+    position = number(_entry(fields, "last_epoch"))
     if not isinstance(position, int):
         return None
-    return Schedule(position, peak_rate(fields), torch_state=fields if is_whole else None)
+    return replace(schedule_at(position, fields), torch_state=fields if is_whole else None)
 
 
-def scheduler_at(
-    fields: Mapping[str, Any], position: int, peaks: Sequence[float], rates: Sequence[float]
-) -> dict[str, Any]:
-    """`fields` may hold further schedulers, flattened or not: a list's, a SequentialLR's or a ChainedScheduler's."""
-    state = {key: value for key, value in fields.items() if not _INNER.fullmatch(key)}
+def as_pickled(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Nests the schedulers that DCP has flattened. Other nested entries are settings, which the job has itself."""
+    state = {key: value for key, value in fields.items() if "." not in key and not isinstance(value, Mapping)}
+    found = sorted(_inner(fields).items(), key=lambda item: item[0][1])
+    flat = (own for (prefix, _), own in found if prefix.startswith("_schedulers."))
+    if inner := [{"lr_lambdas": [], **as_pickled(own)} for own in state.get("_schedulers", flat)]:
+        state["_schedulers"] = inner
+    return state
+
+
+def _inner(fields: Mapping[str, Any]) -> dict[tuple[str, int], dict[str, Any]]:
     inner: dict[tuple[str, int], dict[str, Any]] = {}
     for key, value in fields.items():
         if match := _INNER.fullmatch(key):
             inner.setdefault((match[1], int(match[2])), {})[match[3]] = value
+    return inner
+
+
+def scheduler_at(
+    fields: Mapping[str, Any], schedule: Schedule, peaks: Sequence[float], rates: Sequence[float]
+) -> dict[str, Any]:
+    """`fields` may hold further schedulers, flattened or not: a list's, a SequentialLR's or a ChainedScheduler's."""
+    state = {key: value for key, value in fields.items() if not _INNER.fullmatch(key)}
+    state |= {key: value for key, value in schedule.history.items() if key in state}
+    inner, position = _inner(fields), schedule.position
     counters = {
         "base_lrs": list(peaks),
         "last_epoch": position,
@@ -121,7 +167,7 @@ def scheduler_at(
 
     def moved(own: Mapping[str, Any], index: int) -> dict[str, Any]:
         at = _position_in_turn(position, state["_milestones"], index) if "_milestones" in state else position
-        return scheduler_at(own, at, peaks, rates)
+        return scheduler_at(own, replace(schedule, position=at), peaks, rates)
 
     if "_schedulers" in state:
         state["_schedulers"] = [moved(own, index) for index, own in enumerate(state["_schedulers"])]

@@ -61,3 +61,29 @@ def test_a_group_keeps_the_entries_that_the_job_loads_from_it(job, tmp_path):
     ckpttool.convert(tmp_path / "run.pt", tmp_path / "dcp", "dcp")
     assert Job(**job).resume(lambda state: dcp.load(state, checkpoint_id=tmp_path / "dcp")) == expected
     assert Job(**job).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero")) == expected
+
+
+SCHEDULERS = {
+    "a lambda for each group": lambda o: schedulers.LambdaLR(o, [lambda step: 0.5**step, lambda step: 1 / (1 + step)]),
+    "cycles": lambda o: schedulers.CyclicLR(o, [0.001, 0.002], [0.02, 0.03], 3),
+    "one cycle": lambda o: schedulers.OneCycleLR(o, [0.02, 0.03], total_steps=12),
+    "restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 3, 2),
+    "plateau": lambda o: schedulers.ReduceLROnPlateau(o, patience=4),
+    "in turn": lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o, 0.1), falling(o)], [6]),
+    "chained": lambda o: schedulers.ChainedScheduler([schedulers.ConstantLR(o), schedulers.ExponentialLR(o, 0.9)]),
+}
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_a_scheduler_goes_on_after_a_conversion_without_like(scheduler, tmp_path):
+    expected = Job(scheduler=scheduler).save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "dcp", "dcp")
+    assert Job(scheduler=scheduler).resume(lambda state: dcp.load(state, checkpoint_id=tmp_path / "dcp")) == expected
+    assert Job(scheduler=scheduler).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero")) == expected
+
+    def as_deepspeed_does(state):
+        ckpttool.load_into(state, tmp_path / "dcp")
+        state["scheduler"] = torch.load(next(tmp_path.glob("zero/*/*model_states.pt")))["lr_scheduler"]
+
+    assert Job(scheduler=scheduler).resume(as_deepspeed_does) == expected

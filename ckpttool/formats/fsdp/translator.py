@@ -56,7 +56,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         optimizer = _optimizer(model, groups, job)
         if job.scheduler is None:
             draft.dropped("--like has no scheduler", Part.SCHEDULER)
-        scheduler = None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters.position or 0)
+        scheduler = None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters)
         extra = {SCHEDULER: scheduler}
         files += [torch_file(prefix + rank_file_name(EXTRA, grid.world, rank), extra) for rank in range(grid.world)]
     draft.dropped("the job keeps it as its dataloader's own state", Part.DATA)

@@ -63,7 +63,7 @@ def groups_and_scheduler(
     if isinstance(scheduler := source.pickled(SCHEDULER), Mapping):
         return groups, regrouped(scheduler, origins, len(saved)), job.assumptions
     job.assume("the job's lr_scheduler_type gives the schedule its shape")
-    return groups, scheduler_for(groups, {"lr_lambdas": [None] * len(groups)}, counters.position or 0), job.assumptions
+    return groups, scheduler_for(groups, {"lr_lambdas": [None] * len(groups)}, counters), job.assumptions
 
 
 def with_idle_state(model: Model) -> Model:

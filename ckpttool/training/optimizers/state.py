@@ -28,7 +28,8 @@ def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _
     keys = table.hyperparameters if (table := shown_in(group)) else keys
     settings = {key: group[key] for key in keys if key in group and (key != "betas" or group[key] is not None)}
     settings |= {key: value for key, value in SWITCHES.items() if group.get(key) is value}
-    settings |= {key: group[key] for key in OF_CYCLES if key in group and "initial_lr" in group}
+    if "initial_lr" in group and (own := [key for key in OF_CYCLES if key in group]):
+        settings |= {key: group[key] for key in ("initial_lr", *own)}
     numbers = {k: tuple(map(number, v)) if isinstance(v, list | tuple) else number(v) for k, v in settings.items()}
     return ParameterState(None if step is None else int(number(step)), numbers, table.name if table else None)
 

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.optim import lr_scheduler as lr
 
 import ckpttool
-from ckpttool.training.schedules import peak_rate, scheduler_at
+from ckpttool.training.schedules import Schedule, peak_rate, scheduler_at
 from tests import damage
 from tests.corpus import case, config_file, differing, each, exported, healthy_cases, snapshot
 
@@ -332,6 +332,6 @@ def test_a_scheduler_that_is_not_flattened_moves_as_torchs_does():
         return lr.SequentialLR(optimizer, [lr.LinearLR(optimizer), lr.CosineAnnealingLR(optimizer, 10)], [3])
 
     early, late = (trained(steps=steps, schedule=schedule)["scheduler"] for steps in (1, 5))
-    moved = scheduler_at(early, 5, [peak_rate(late)], late["_last_lr"])
+    moved = scheduler_at(early, Schedule(5), [peak_rate(late)], late["_last_lr"])
     assert (peak_rate(late), moved["last_epoch"], moved["_last_lr"]) == (0.1, 5, late["_last_lr"])
     assert [own["last_epoch"] for own in moved["_schedulers"]] == [own["last_epoch"] for own in late["_schedulers"]]

@@ -26,11 +26,12 @@ from ckpttool.formats.dcp.read.reader import Native
 from ckpttool.formats.dcp.write.assemble import Leaf, coded, files_of_store, launch_settings
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Plan, Request
-from ckpttool.formats.state_dict.flatten import KeyPath, joined
+from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
 from ckpttool.training.groups import Group, Grouping, optimized_names, scheduler_for, torch_groups, torch_state
 from ckpttool.training.optimizers.low_bit import Coder
+from ckpttool.training.schedules import PER_GROUP
 from ckpttool.training.settings import Count, Settings
 
 _FIRST_OF_GROUP = (
@@ -176,10 +177,13 @@ def counter_values(
 ) -> dict[KeyPath, Any]:
     values: dict[KeyPath, Any] = {}
     if counters.position is not None:
-        own = counters.schedule.torch_state if counters.schedule and not titan else None
+        own = {} if titan else counters.schedule_or_step.state_for([group.settings["lr"] for group in groups])
         usual = {"_is_initial": False, "_get_lr_called_within_step": False, "lr_lambdas": [None] * len(groups)}
-        state = scheduler_for(groups, template.scheduler_fields or own or usual, counters.position)
-        values |= {(*template.scheduler, key): value for key, value in state.items()}
+        state = scheduler_for(groups, template.scheduler_fields or own or usual, counters)
+        for key, value in state.items():
+            # A list by group stays whole: DCP would drop one of empty dicts, which a job with lambdas asks for.
+            entry: dict[KeyPath, Any] = {(*template.scheduler, key): value}
+            values |= entry if template.accelerate or key in PER_GROUP else opened(entry)
     if counters.step is not None:
         values[template.step] = counters.step
     if counters.consumed_samples is not None:

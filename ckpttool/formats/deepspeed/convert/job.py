@@ -25,7 +25,7 @@ from ckpttool.training import groups as training
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameters, optimized_names, shared_settings, steps_taken
 from ckpttool.training.optimizers.builtin import MUON
-from ckpttool.training.schedules import group_schedules, peak_of_group, scheduler_at
+from ckpttool.training.schedules import as_pickled, group_schedules, peak_of_group, scheduler_at
 
 
 def new_job(
@@ -226,13 +226,17 @@ def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) ->
     state: dict[str, Any] = {"last_epoch": position, "_step_count": position + 1, "_last_lr": rates}
     state["lr_lambdas"] = [None] * len(rates)
     if schedule and schedule.peak_lr is not None:
-        state["base_lrs"] = [peak_of_group(rate, max(rates), schedule.peak_lr) for rate in rates]
+        state["base_lrs"] = [peak_of_group(rate, max(rates), schedule.peak_lr, schedule) for rate in rates]
     state["last_batch_iteration"] = position - 1
     if like and like.trainer and "trainer_state.json" in like.trainer.files and theirs is None:
         return None
     if not isinstance(theirs, Mapping):
-        return state
+        # Any other than a LambdaLR may have more state than its position.
+        own = as_pickled(counters.schedule_or_step.state_for(rates))
+        if "_last_lr" not in own or "lr_lambdas" in own:
+            return state
+        theirs = state | own
     if "last_epoch" in theirs or "_schedulers" in theirs:
         peaks = state.get("base_lrs") or theirs.get("base_lrs") or rates
-        theirs = scheduler_at(theirs, position, peaks, rates)
+        theirs = scheduler_at(theirs, counters.schedule_or_step, peaks, rates)
     return {**theirs, **{key: value for key, value in state.items() if key in theirs and key != "lr_lambdas"}}

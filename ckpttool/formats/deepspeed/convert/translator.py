@@ -30,7 +30,7 @@ from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group
 from ckpttool.training.optimizers.factors import gathered, is_factor
-from ckpttool.training.schedules import Schedule, peak_rate, schedule_in
+from ckpttool.training.schedules import Schedule, schedule_at, schedule_in
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
@@ -56,7 +56,7 @@ def _schedule(saved: Mapping[str, Any], job: Job) -> Schedule | None:
     config = job.settings
     decay, given, peak = _DECAYS.get(config.scheduler.type), config.scheduler.params, config.optimizer.params.lr
     if decay is None:
-        return Schedule(position, peak_rate(saved))
+        return schedule_at(position, saved)
     if decay == "cosine":
         present = max((number(group.settings.get("lr")) or 0 for group in job.groups), default=0)
         # An optimizer that the job's code made has its peak in no file, and only the present rate tells it.

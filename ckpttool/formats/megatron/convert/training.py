@@ -27,7 +27,7 @@ from ckpttool.training.groups import hyperparameter
 from ckpttool.training.optimizers.builtin import MUON, SGD
 from ckpttool.training.optimizers.state import parameter_state
 from ckpttool.training.optimizers.table import Words
-from ckpttool.training.schedules import Schedule, settled_schedule
+from ckpttool.training.schedules import settled_schedule
 
 # The scheduler's names for the schedule's fields. It counts the last two in samples.
 _RATES = {"peak_lr": "max_lr", "min_lr": "min_lr", "decay": "lr_decay_style"}
@@ -135,7 +135,7 @@ def _scheduler(
     draft: Draft[ConvertSettings], counters: Counters, present_lr: float | None, batch: int | None, like: Any
 ) -> dict[str, Any]:
     """It counts samples. Megatron compares each of these settings with the job's, and stops if one differs."""
-    given, source = draft.given, counters.schedule or Schedule(counters.step or 0)
+    given, source = draft.given, counters.schedule_or_step
     for key in given.stated(["lr_warmup_iters", "lr_decay_iters"]) if not batch else ():
         raise UsageError(f"Megatron's scheduler counts samples, so --set {key} needs --set global_batch_size=N too")
     shape, state = given if like else settled_schedule(draft, source, present_lr), dict(like or {})
