@@ -128,3 +128,20 @@ def test_an_unknown_entry_of_an_optimizer_file_is_declared(place, tmp_path):
     edit(root, "*optim_states.pt", add)
     stems = [f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states" for rank in range(2)]
     assert opaque_keys(root) == {f"extra/{stem}.error_feedback.0.0" for stem in stems}
+
+
+def test_plain_sgd_whose_groups_cannot_be_named_is_not_taken_for_no_optimizer(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+    names = [["0.weight", "1.weight"], ["0.bias", "1.bias"]]
+    optimizer = torch.optim.SGD([{"params": list(map(model.get_parameter, own))} for own in names])
+    engine = {"global_steps": 3, "skipped_steps": 0, "dp_world_size": 2, "mp_world_size": 1, "ds_version": "0.20.3"}
+    engine |= {"module": model.state_dict(), "optimizer": optimizer.state_dict(), "lr_scheduler": {"last_epoch": 3}}
+    (source := tmp_path / "global_step3").mkdir()
+    torch.save(engine, source / "mp_rank_00_model_states.pt")
+
+    assert ckpttool.verify(source, resumable=True)
+    with pytest.raises(ckpttool.UnsupportedError, match=r"param.order"):
+        ckpttool.reshard(source, tmp_path / "out", dp=1)
+    ckpttool.reshard(source, tmp_path / "out", dp=1, param_order=[*names[0], *names[1]])
+    written = torch.load(tmp_path / "out/mp_rank_00_model_states.pt")
+    assert (written["global_steps"], written["optimizer"]) == (3, optimizer.state_dict())

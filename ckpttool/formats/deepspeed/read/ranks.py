@@ -130,6 +130,9 @@ def _as_unknown(reading: Reading, saved: Saved, error: UnknownOrderError) -> Opt
     if isinstance(saved, WholeOptimizer):
         states = [state for _, members in saved.groups for state in members]
         optimizer.unknown = [of_file(saved.file, number, state, reason) for number, state in enumerate(states)]
+        if not any(states):  # plain SGD keeps nothing but its groups, and is no less an optimizer
+            rates = enumerate(settings.get("lr") for settings, _ in saved.groups)
+            optimizer.unknown = [of_file(saved.file, f"param_groups.{at}.lr", rate, reason) for at, rate in rates]
     else:
         for part in (part for by_rank in saved.partitions for part in by_rank):
             optimizer.unknown += part.as_unknown({Role.MASTER: part.master, **part.state}, reason)
