@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
-from ckpttool.core.grouping import collected
+from ckpttool.core.grouping import collected, grouped
 from ckpttool.mapping.classes.braces import expanded
 from ckpttool.mapping.classes.rules import Config, template_of
-from ckpttool.mapping.classes.table import ModelClass, classes_with, native_class_of, one_of_each
+from ckpttool.mapping.classes.table import ModelClass, class_name, classes_with, native_class_of, one_of_each
 from ckpttool.mapping.lora import PREFIX
 from ckpttool.mapping.tables import usual_names
 
@@ -17,6 +17,7 @@ _OF_PEFT = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embeddin
 _IN_ADAPTER = re.compile(rf"\.({'|'.join(_OF_PEFT)})\b.*")
 _LEAVES = ("weight", "bias")
 _FEW = 0.1
+_MOST_IN_HEAD = 3
 
 
 def is_from_version_4(config: Config) -> bool:
@@ -33,7 +34,36 @@ def module_orders(names: Collection[str], config: Config) -> Iterator[list[str]]
     elif kind := native_class_of(config, names):
         # A config that was written by hand may not say which version the job had.
         versions = (4, 5) if "transformers_version" not in config else (4,) if is_from_version_4(config) else (5,)
-        yield from filter(None, (in_module_order(names, kind, version) for version in versions))
+        for version in versions:
+            if order := in_module_order(names, kind, version):
+                yield order
+            elif class_name(config) not in ("", kind.name):
+                yield from _with_another_head(names, kind, version)
+
+
+def _with_another_head(names: Collection[str], kind: ModelClass, version: int) -> Iterator[list[str]]:
+    """The class gives the order of the parts that it has. Each other module may lie anywhere between those."""
+    held = {_as_in(kind, name): name for name in names}
+    parts = {_part_of(kind, template) for template in kind.templates}
+    known = [name for name in held if _part_of(kind, template_of(name)) in parts]
+    others = grouped(sorted(held.keys() - known), lambda name: name.removesuffix(".weight").removesuffix(".bias"))
+    if len(others) > _MOST_IN_HEAD or not (order := in_module_order(known, kind, version)):
+        return
+    orders = [[list(own) for _, own in groupby(order, lambda name: _part_of(kind, name))]]
+    for module in others.values():  # sorted, a bias is before its weight
+        orders = [[*own[:at], module[::-1], *own[at:]] for own in orders for at in range(len(own) + 1)]
+    yield from ([held[name] for module in own for name in module] for own in orders)
+
+
+def _as_in(kind: ModelClass, name: str) -> str:
+    """A bare model lacks the module that holds it under a head."""
+    inner = name.removeprefix(f"{kind.prefix}.")
+    return inner if template_of(inner) in kind.templates and template_of(name) not in kind.templates else name
+
+
+def _part_of(kind: ModelClass, name: str) -> str:
+    """Returns the outermost module, such as `encoder` or `classifier`, without the one that holds all but the head."""
+    return name.removeprefix(f"{kind.prefix}.").partition(".")[0]
 
 
 def certain_order(names: Collection[str], config: Config) -> list[str]:
@@ -62,7 +92,7 @@ def is_out_of_order(names: Sequence[str], config: Config) -> bool:
 def layer_norms(names: Collection[str], config: Config) -> set[str]:
     kind = native_class_of(config, names)
     templates = set(expanded(kind.layer_norms if kind else ""))
-    return {name for name in names if template_of(name) in templates}
+    return {name for name in names if kind and template_of(_as_in(kind, name)) in templates}
 
 
 def _of_adapter(names: Collection[str], base: str) -> list[list[str]]:

@@ -165,3 +165,14 @@ def test_the_plain_format_can_still_be_had(tmp_path):
 def test_weights_alone_are_no_trainers_folder(tmp_path):
     with pytest.raises(ckpttool.UsageError, match="--to hf or --to peft"):
         ckpttool.convert(PLAIN, tmp_path / "out", "trainer", weights_only=True)
+
+
+def test_a_head_that_the_table_of_classes_lacks_needs_no_param_order(tmp_path):
+    source = writable_copy(PLAIN, tmp_path / "source")
+    weights, config = load_file(source / "model.safetensors"), json.loads((source / "config.json").read_text())
+    weights["score.weight"] = weights.pop("lm_head.weight")
+    save_file(weights, source / "model.safetensors")
+    (source / "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForSequenceClassification"]}))
+    got, expected = (ckpttool.convert(own, tmp_path / f"{own.name}-dcp", "dcp") for own in (source, PLAIN))
+    got, expected = (exported(report.destination, tmp_path) for report in (got, expected))
+    assert {key.replace("score", "lm_head"): value for key, value in got.items()} == expected
