@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
 from dataclasses import replace
 
-from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
@@ -16,6 +16,8 @@ from ckpttool.formats.common.translation import neutral_model
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of, namer_of, variant_of
 from ckpttool.mapping.architecture import EMBEDDING, HEAD, Model
+from ckpttool.mapping.classes.forms import with_ties
+from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.layout_mistakes import layout_mistakes
 from ckpttool.mapping.lora import as_saved, bare, belongs_to_lora, has_lora
@@ -30,6 +32,7 @@ def under_shared_names(first: Checkpoint, second: Checkpoint, request: Request) 
     first = _as_exported(_without_rebuilt(first, second, request), second, request)
     second = _as_exported(_without_rebuilt(second, first, request), first, request)
     first, second = _as_adapter(first, second), _as_adapter(second, first)
+    first, second = _with_tied(first, second), _with_tied(second, first)
     names = first.role(Role.MODEL).keys(), second.role(Role.MODEL).keys()
     across = _origin(first) != _origin(second)
     if names[0] != names[1] and (across or not _mostly_shared(*names) or _named_apart(names, request)):
@@ -68,6 +71,17 @@ def _as_exported(own: Checkpoint, other: Checkpoint, request: Request) -> Checkp
             if model.architecture and config_of(model, family_of(model, request.catalog)) == config:
                 return replace(own, state=replace(own.state, model_config=config))
     return own
+
+
+def _with_tied(own: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """`save_pretrained` leaves tied weights out, and a job's state dict has them under every name."""
+    ours, config = own.role(Role.MODEL), own.state.model_config or {}
+    if not ((lacking := other.role(Role.MODEL).keys() - ours.keys()) and (kind := native_class_of(config, ours))):
+        return own
+    if _origin(own) == _origin(other) or not kind.is_named_by(config):
+        return own
+    tied = with_ties(Model(own.tensors, {}), kind, config).weights
+    return replace(own, tensors={**own.tensors, **by_key(tied[name] for name in tied if name in lacking)})
 
 
 def _as_adapter(own: Checkpoint, other: Checkpoint) -> Checkpoint:

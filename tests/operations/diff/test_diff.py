@@ -132,3 +132,14 @@ def test_a_wrong_layout_is_named(mistake, cause, tmp_path):
         (said,) = ckpttool.diff(*sides).likely_causes
         assert cause in said
         assert said.startswith("model.layers.1.")
+
+
+def test_weights_that_a_config_ties_are_compared_under_each_name(tmp_path):
+    names = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
+    (folder := tmp_path / "t5").mkdir()
+    (folder / "config.json").write_text('{"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}')
+    torch.save({"shared.weight": torch.ones(4, 2)}, folder / "pytorch_model.bin")
+    torch.save(held := {f"{name}.weight": torch.ones(4, 2) for name in names}, tmp_path / "same.pt")
+    torch.save(held | {"lm_head.weight": torch.zeros(4, 2)}, tmp_path / "other.pt")
+    assert ckpttool.diff(folder, tmp_path / "same.pt")
+    assert [change.key for change in ckpttool.diff(folder, tmp_path / "other.pt").tensors] == ["model/lm_head.weight"]
