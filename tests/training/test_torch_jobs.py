@@ -87,3 +87,10 @@ def test_a_scheduler_goes_on_after_a_conversion_without_like(scheduler, tmp_path
         state["scheduler"] = torch.load(next(tmp_path.glob("zero/*/*model_states.pt")))["lr_scheduler"]
 
     assert Job(scheduler=scheduler).resume(as_deepspeed_does) == expected
+
+
+def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
+    Job(torch.optim.Adagrad).save(tmp_path / "run.pt")
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
+        ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", "trainer")
+    assert "like" not in str(refusal.value)

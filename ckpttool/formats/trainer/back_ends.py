@@ -59,7 +59,7 @@ class BackEnd:
 def _single(run: Run, request: Request) -> Plan:
     draft = Draft.of(request, trainer.TITLE, "torch", ["dp"], ShardSettings)
     request.refuse(trainer.TITLE, "like")
-    draft.adopt_optimizer(run.model, {})
+    draft.adopt_optimizer(run.model)
     model = draft.masters_as_weights(run.model, "a Trainer without DeepSpeed")
     files, assumptions = _weight_files(model, run.source, request)
     saved = _optimizer_state(model, run.groups, draft.optimizer.roles)
@@ -96,7 +96,7 @@ def _optimizer_state(model: Model, groups: Sequence[Group], roles: Sequence[str]
 def _fsdp(run: Run, request: Request) -> Plan:
     draft = Draft.of(request, "a Trainer under FSDP2", "torch", ["dp", "tp"], MeshSettings)
     draft.like(Native, "DCP")
-    draft.adopt_optimizer(run.model, {})
+    draft.adopt_optimizer(run.model)
     refuse_factors(draft.optimizer, run.model.tensors, "FSDP2")
     model = draft.masters_as_weights(run.model, "DCP")
     mesh = mesh_of(request)
