@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from ckpttool.core.errors import UsageError
@@ -114,10 +115,12 @@ def peak_rate(fields: Mapping[str, Any]) -> float | None:
 
 def schedule_at(position: int, fields: Mapping[str, Any]) -> Schedule:
     """Takes from a scheduler's state what any other of torch's can use."""
-    pairs = set(zip(_rates(fields, "_last_lr"), _rates(fields, "base_lrs"), strict=False))
+    each = (fields, *_side_by_side(_inner(fields)).values())
+    pairs = {pair for own in each for pair in zip(_rates(own, "_last_lr"), _rates(own, "base_lrs"), strict=False)}
     peaks = dict(pairs) if len(dict(pairs)) == len(pairs) else {}
     history = {key: number(fields[key]) for key in _HISTORY if key in fields}
-    return Schedule(position, peak_rate(fields), peaks=peaks, history=history)
+    peak = max((rate for own in each for rate in _rates(own, "base_lrs")), default=None)
+    return Schedule(position, peak, peaks=peaks, history=history)
 
 
 def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:
@@ -146,6 +149,17 @@ def _inner(fields: Mapping[str, Any]) -> dict[tuple[str, int], dict[str, Any]]:
     return inner
 
 
+def _side_by_side(inner: Mapping[tuple[str, int], dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    """Returns the schedulers of a list, of which each may serve an optimizer of its own."""
+    return dict(sorted((index, own) for (prefix, index), own in inner.items() if prefix[0].isdecimal()))
+
+
+def _shares(listed: Mapping[int, Mapping[str, Any]], groups: int) -> dict[int, slice]:
+    """Deals the groups to such schedulers, unless each has them all."""
+    ends = [0, *accumulate(len(_rates(own, "_last_lr")) for own in listed.values())]
+    return dict(zip(listed, map(slice, ends, ends[1:]), strict=True)) if ends[-1] == groups else {}
+
+
 def scheduler_at(
     fields: Mapping[str, Any], schedule: Schedule, peaks: Sequence[float], rates: Sequence[float]
 ) -> dict[str, Any]:
@@ -153,6 +167,7 @@ def scheduler_at(
     state = {key: value for key, value in fields.items() if not _INNER.fullmatch(key)}
     state |= {key: value for key, value in schedule.history.items() if key in state}
     inner, position = _inner(fields), schedule.position
+    shares = _shares(_side_by_side(inner), len(rates))
     counters = {
         "base_lrs": list(peaks),
         "last_epoch": position,
@@ -167,7 +182,8 @@ def scheduler_at(
 
     def moved(own: Mapping[str, Any], index: int) -> dict[str, Any]:
         at = _position_in_turn(position, state["_milestones"], index) if "_milestones" in state else position
-        return scheduler_at(own, replace(schedule, position=at), peaks, rates)
+        share = shares.get(index, slice(None))
+        return scheduler_at(own, replace(schedule, position=at), peaks[share], rates[share])
 
     if "_schedulers" in state:
         state["_schedulers"] = [moved(own, index) for index, own in enumerate(state["_schedulers"])]

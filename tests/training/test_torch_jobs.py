@@ -94,3 +94,28 @@ def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
     with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
         ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", "trainer")
     assert "like" not in str(refusal.value)
+
+
+def with_two_optimizers(first):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4))
+    optimizers = [first([model[0].weight], lr=0.01), torch.optim.AdamW([model[0].bias], lr=0.04)]
+    return model, optimizers, list(map(falling, optimizers))
+
+
+def state_of(model, optimizers, listed):
+    model, optimizer = get_state_dict(model, optimizers)
+    return {"model": model, "optimizer": optimizer, "schedulers": [own.state_dict() for own in listed]}
+
+
+@pytest.mark.parametrize("first", [torch.optim.AdamW])
+def test_each_of_two_optimizers_keeps_its_own_schedule(first, tmp_path):
+    model, optimizers, listed = with_two_optimizers(first)
+    model(torch.ones(3)).sum().backward()
+    for own in (*optimizers, *listed):
+        own.step()
+    model.zero_grad()
+    torch.save(saved := state_of(model, optimizers, listed), tmp_path / "run.pt")
+    ckpttool.load_into(state := state_of(*with_two_optimizers(first)), tmp_path / "run.pt")
+    assert state["schedulers"] == saved["schedulers"]
+    assert state["optimizer"]["param_groups"] == saved["optimizer"]["param_groups"]
+    torch.testing.assert_close(state["optimizer"]["state"], saved["optimizer"]["state"], rtol=0, atol=0)
