@@ -114,6 +114,16 @@ def refuse_chosen_groups(job: TargetJob[Settings], giver: str) -> None:
         raise UsageError(f"--set param_groups does not apply, since {giver} gives the job's groups")
 
 
+def _require_groups_apart(job: TargetJob[Settings], members: Iterable[Sequence[str]]) -> None:
+    if job.settle("param_groups"):
+        raise UsageError("a run on two optimizers gives the job its groups; leave out --set param_groups")
+    for names in members:
+        if len(used := {job.optimizer_of(name).name for name in names}) > 1:
+            raise UsageError(
+                f"the job has {some_of(names, 2)} in one group, and the source under {some_of(sorted(used))}"
+            )
+
+
 def torch_groups(
     job: TargetJob[Settings],
     model: Model,
@@ -123,9 +133,10 @@ def torch_groups(
 ) -> list[Group]:
     """Fills the job's groups of `members`, or else makes one for each distinct setting. `like` is one of its own."""
     optimized = optimized_names(model)
-    if job.optimizers and (like or members or job.settle("param_groups")):
-        raise UsageError("a run on two optimizers gives the job its groups; leave out --like and --set param_groups")
-    usual = {key: value for key, value in (like or {}).items() if key != "params"}
+    if job.optimizers:
+        _require_groups_apart(job, members or ())
+    # One group of the job says nothing about those of its other optimizer.
+    usual = {key: value for key, value in (like or {}).items() if key != "params" and not job.optimizers}
     settings = hyperparameters(job, model, (name for name in model.weights if name in optimized), usual)
     if members is not None:
         refuse_chosen_groups(job, "--like")

@@ -107,7 +107,7 @@ def state_of(model, optimizers, listed):
     return {"model": model, "optimizer": optimizer, "schedulers": [own.state_dict() for own in listed]}
 
 
-@pytest.mark.parametrize("first", [torch.optim.AdamW])
+@pytest.mark.parametrize("first", [torch.optim.AdamW, torch.optim.Muon])
 def test_each_of_two_optimizers_keeps_its_own_schedule(first, tmp_path):
     model, optimizers, listed = with_two_optimizers(first)
     model(torch.ones(3)).sum().backward()
