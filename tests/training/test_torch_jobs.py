@@ -119,3 +119,10 @@ def test_each_of_two_optimizers_keeps_its_own_schedule(first, tmp_path):
     assert state["schedulers"] == saved["schedulers"]
     assert state["optimizer"]["param_groups"] == saved["optimizer"]["param_groups"]
     torch.testing.assert_close(state["optimizer"]["state"], saved["optimizer"]["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("optimizer", "key"), [("RMSprop", "alpha"), ("Adadelta", "rho"), ("Adagrad", "lr_decay")])
+def test_the_settings_of_another_optimizer_are_the_sources(optimizer, key, tmp_path):
+    expected = Job(getattr(torch.optim, optimizer), **{key: 0.5}).save(tmp_path / "run.pt")
+    job = Job(getattr(torch.optim, optimizer))
+    assert job.resume(lambda state: ckpttool.load_into(state, tmp_path / "run.pt")) == expected

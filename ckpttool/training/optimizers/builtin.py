@@ -45,3 +45,9 @@ SWITCHES = {"maximize": True, "decoupled_weight_decay": False}
 """At these values they change the update. A job takes them from the checkpoint, so they must follow the run."""
 OF_CYCLES = ("max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 """torch's OneCycleLR, CyclicLR and SWALR keep these settings in the optimizer's groups, beside `initial_lr`."""
+SETTINGS_BY_SLOT = {
+    "square_avg": ("alpha", "momentum", "centered", "rho"),  # RMSprop, Adadelta
+    "sum": ("lr_decay", "initial_accumulator_value"),  # Adagrad
+    "step_size": ("etas", "step_sizes"),  # Rprop
+}
+"""The further hyperparameters of torch's optimizers that convert only with `--like`."""

@@ -11,7 +11,7 @@ from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.state import ParameterState
 from ckpttool.engine.fetch import number
-from ckpttool.training.optimizers.builtin import OF_CYCLES, SLOTS, SWITCHES
+from ckpttool.training.optimizers.builtin import OF_CYCLES, SETTINGS_BY_SLOT, SLOTS, SWITCHES
 from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in
 
 _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
@@ -20,7 +20,8 @@ _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
 def hyperparameter_names(roles: Collection[str]) -> tuple[str, ...]:
     """Lists the entries of a group that follow an optimizer with these slots to another framework."""
     table = None if set(roles) <= {*SLOTS, *NO_SLOTS} else optimizer_with(roles)
-    return tuple(dict.fromkeys((*_OF_ANY_OPTIMIZER, *(table.hyperparameters if table else ()))))
+    own = table.hyperparameters if table else [key for role in sorted(roles) for key in SETTINGS_BY_SLOT.get(role, ())]
+    return tuple(dict.fromkeys((*_OF_ANY_OPTIMIZER, *own)))
 
 
 def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _OF_ANY_OPTIMIZER) -> ParameterState:
