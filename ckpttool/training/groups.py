@@ -6,15 +6,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ckpttool.core.arrays.lazy import zeros
+from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
-from ckpttool.core.tensors import tensor_key
+from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import BOOKKEEPING
-from ckpttool.training.optimizers.factors import gathered, require_factors
+from ckpttool.training.optimizers.factors import gathered, is_factor, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.optimizers.state import step_tensor
 from ckpttool.training.schedules import peak_of_group, scheduler_at
@@ -193,3 +195,22 @@ def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[
 def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], counters: Counters) -> dict[str, Any]:
     peaks, rates = ([group.settings[key] for group in groups] for key in ("initial_lr", "lr"))
     return scheduler_at(fields, counters.schedule_or_step, peaks, rates)
+
+
+def idle_names(model: Model) -> list[str]:
+    """Lists the parameters that the optimizer holds and has never updated, though it has others."""
+    stateful = {t.name for t in model.tensors.values() if t.is_optimizer_state and t.role != Role.MASTER}
+    return [name for name, state in model.parameters.items() if stateful and name not in stateful and not state.step]
+
+
+def with_idle_state(model: Model) -> Model:
+    """Gives state to parameters that never had a gradient, since ZeRO and FSDP2 load some for every one."""
+    saved = [tensor for tensor in model.tensors.values() if tensor.is_optimizer_state and tensor.role != Role.MASTER]
+    dtypes = {tensor.role: tensor.dtype for tensor in saved}
+    if not (idle := idle_names(model)) or any(map(is_factor, dtypes)):  # such an optimizer runs under neither
+        return model
+    fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
+    step = max(state.step or 0 for state in model.parameters.values())
+    parameters = {**model.parameters, **{name: replace(model.parameters[name], step=step) for name in idle}}
+    notes = (*model.assumptions, f"{some_of(idle)} had no update, and get moments of zero at step {step}")
+    return replace(model, tensors={**model.tensors, **by_key(fresh)}, parameters=parameters, assumptions=notes)

@@ -126,3 +126,16 @@ def test_the_settings_of_another_optimizer_are_the_sources(optimizer, key, tmp_p
     expected = Job(getattr(torch.optim, optimizer), **{key: 0.5}).save(tmp_path / "run.pt")
     job = Job(getattr(torch.optim, optimizer))
     assert job.resume(lambda state: ckpttool.load_into(state, tmp_path / "run.pt")) == expected
+
+
+def test_a_listed_parameter_without_state_is_frozen_unless_the_zero_job_trains_it(tmp_path):
+    Job().save(tmp_path / "all.pt")
+    like = ckpttool.convert(tmp_path / "all.pt", tmp_path / "like", "deepspeed").destination
+    (job := Job()).model[0].requires_grad_(False)
+    job.train()
+    torch.save(state_of(job.model, job.optimizer, ()), tmp_path / "run.pt")
+    for name, options, layers in (("frozen", {}, {"1"}), ("unused", {"like": like}, {"0", "1"})):
+        report = ckpttool.convert(tmp_path / "run.pt", tmp_path / name, "deepspeed", **options)
+        assert any("had no update" in text for text in report.assumptions)
+        saved = torch.load(next(tmp_path.glob(f"{name}/*/*model_states.pt")))
+        assert {key[0] for group in saved["param_shapes"] for key in group} == layers

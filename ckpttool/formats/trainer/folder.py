@@ -25,12 +25,13 @@ from ckpttool.formats.hf.translator import json_file
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.formats.trainer.back_ends import BACK_ENDS, Run
 from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
-from ckpttool.formats.trainer.optimizer import groups_and_scheduler, with_idle_state
+from ckpttool.formats.trainer.optimizer import groups_and_scheduler
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.in_memory import as_trained, in_memory
 from ckpttool.training.counters import Counters
+from ckpttool.training.groups import with_idle_state
 from ckpttool.training.optimizers.factors import spread
 from ckpttool.training.settings import Settings
 

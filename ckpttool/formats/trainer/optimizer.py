@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from ckpttool.core.arrays.lazy import zeros
-from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.core.findings import some_of
-from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.trainer_files import is_undecayed
 from ckpttool.formats.deepspeed.layout.job import Job
@@ -23,7 +18,6 @@ from ckpttool.training.counters import Counters
 from ckpttool.training.groups import Group, optimized_names, scheduler_for, torch_groups
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import ADAM
-from ckpttool.training.optimizers.factors import is_factor
 from ckpttool.training.schedules import regrouped
 from ckpttool.training.settings import Settings
 
@@ -64,17 +58,3 @@ def groups_and_scheduler(
         return groups, regrouped(scheduler, origins, len(saved)), job.assumptions
     job.assume("the job's lr_scheduler_type gives the schedule its shape")
     return groups, scheduler_for(groups, {"lr_lambdas": [None] * len(groups)}, counters), job.assumptions
-
-
-def with_idle_state(model: Model) -> Model:
-    """Gives state to parameters that never had a gradient, since ZeRO and FSDP2 load some for every one."""
-    saved = [tensor for tensor in model.tensors.values() if tensor.is_optimizer_state and tensor.role != Role.MASTER]
-    stateful, dtypes = {tensor.name for tensor in saved}, {tensor.role: tensor.dtype for tensor in saved}
-    idle = [name for name, state in model.parameters.items() if name not in stateful and not state.step]
-    if not idle or any(map(is_factor, dtypes)):  # such an optimizer runs under neither
-        return model
-    fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
-    step = max(state.step or 0 for state in model.parameters.values())
-    parameters = {**model.parameters, **{name: replace(model.parameters[name], step=step) for name in idle}}
-    notes = (*model.assumptions, f"{some_of(idle)} had no update, and get moments of zero at step {step}")
-    return replace(model, tensors={**model.tensors, **by_key(fresh)}, parameters=parameters, assumptions=notes)

@@ -10,10 +10,12 @@ from typing import Any
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
+from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Kind
+from ckpttool.core.tensors import Kind, Role
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
+from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.own_names import config_for_tp, model_from_names
 from ckpttool.formats.deepspeed.config import Rates
 from ckpttool.formats.deepspeed.convert.job import new_job
@@ -28,7 +30,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import family_named
 from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
-from ckpttool.training.groups import Group
+from ckpttool.training.groups import Group, idle_names, with_idle_state
 from ckpttool.training.optimizers.factors import gathered, is_factor
 from ckpttool.training.schedules import Schedule, schedule_at, schedule_in
 
@@ -101,6 +103,7 @@ def plan(
     draft.request = request
     is_known = model.architecture is not None
     model, pipeline = as_the_job_names_it(model, request, draft.given, like)
+    model = _with_idle_settled(model, request, like)
     draft.assume(*model.assumptions)
     resumes, dtype = model.has_optimizer_state, _dtype(model, request)
     if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):
@@ -115,6 +118,19 @@ def plan(
     if not resumes:
         job, draft.outcomes[Part.STEP] = weights_alone(job, draft), STARTS_ANEW
     return plan_job(job, model.tensors, draft, f"global_step{job.engine['global_steps']}", batch, micro_batch)
+
+
+def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Model:
+    """torch has no state for a frozen or unused parameter. ZeRO leaves out the first, and needs it for the other."""
+    stage = like.layout.stage if like and request.zero_stage is None else request.zero_stage
+    if stage == 0 or not (idle := idle_names(model)):
+        return model
+    frozen = {name for name in idle if not (like and name in like.scalars)}
+    note = f"{some_of(sorted(frozen))} had no update, and are taken to be frozen; --like PATH tells if they are unused"
+    tensors = {key: t for key, t in model.tensors.items() if t.role == Role.MODEL or t.name not in frozen}
+    notes = (*model.assumptions, *[note] * bool(frozen and not like))
+    parameters = other_entries(model.parameters, frozen)
+    return with_idle_state(replace(model, tensors=tensors, parameters=parameters, assumptions=notes))
 
 
 def _with_own_shapes(model: Model) -> Model:
