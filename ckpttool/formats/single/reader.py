@@ -19,6 +19,7 @@ from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, TORCH
 from ckpttool.formats.single.notes import with_notes
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.interpret import interpret
+from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import ADAM
 
@@ -47,7 +48,11 @@ def from_torch(file: File, saved: TorchFile, options: ReadOptions) -> Checkpoint
     if NOTES in saved.named_records or _has_role_keys(saved.value):
         notes = checked_bytes(saved.named_records[NOTES]) if NOTES in saved.named_records else None
         return _from_keys(TORCH, file, saved.value, notes, [saved.records])
-    found = interpret(flattened(saved.value), options, in_module_order=True).checkpoint
+    leaves = flattened(saved.value)
+    if not options.optimizer:  # its step counters are tensors, and may lie beyond a cut
+        lost = {path for optimizer in find_optimizers(leaves) for path in optimizer.paths}
+        leaves = {path: leaf for path, leaf in leaves.items() if path not in lost}
+    found = interpret(leaves, options, in_module_order=True).checkpoint
     if not found.tensors:
         raise NotACheckpointError(f"{file.path} is a torch file, but holds no tensor that ckpttool can find")
     return replace(found, format=TORCH, files=[file], containers=[saved.records])

@@ -57,7 +57,7 @@ def salvage_source(
     unread = [Lost(own.name, str(own.error)) for own in save.components if own.error]
     if remnant.lacks_optimizer:
         unread.append(Lost(Part.OPTIMIZER.value, some_of(str(replace(f, tensors=())) for f in merged(unmended))))
-    wanted = (Lost(key, cause) for key, cause in lost.items() if _role(key) == Role.MODEL or not request.weights_only)
+    wanted = [Lost(key, cause) for key, cause in lost.items() if _role(key) == Role.MODEL or not request.weights_only]
     repaired = tuple(file.path for file in mended.values())
     report = Salvage(damage, (*wanted, *unread), tensors.from_masters, repaired)
 
@@ -78,7 +78,7 @@ def salvage_source(
     if any(_role(key) == Role.MODEL for key in lost):  # no family's table fits it now, so it keeps its names
         request = replace(request, has_new_values=True)
     guard = Guard(SealCheck(save).excused(), whole, workers, not request.weights_only, heeds_masters(request))
-    outcomes = dict(_outcomes(lost, bool(unread) and Part.OPTIMIZER not in stored.parts))
+    outcomes = dict(_outcomes((own.name for own in wanted), bool(unread) and Part.OPTIMIZER not in stored.parts))
     # A save that is whole again keeps what only its own format has a place for.
     is_whole = (
         not (report.lost or remnant.has_borrowed or request.frozen_from or request.edits) and len(save.components) == 1

@@ -197,3 +197,18 @@ def test_the_base_never_stands_in_for_a_trained_weight_that_is_lost(tmp_path):
 def test_a_base_of_another_model_is_refused(partial, base, said, tmp_path, run):
     result = run("convert", partial[0], tmp_path / "out", "--to", "hf", "--base", case(base).checkpoint)
     assert (result.exit_code, said in result.stderr) == (2, True), result.output
+
+
+@pytest.mark.parametrize("fault", ["cut", "scribbled"])
+def test_one_file_gives_its_weights_when_the_optimizer_after_them_is_damaged(fault, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(64)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path := tmp_path / "save.pt")
+    data = path.read_bytes()
+    at = data.rindex(optimizer.state[model[0].weight]["exp_avg_sq"].numpy().tobytes()) + 100
+    path.write_bytes(data[:at] if fault == "cut" else data[:at] + b"\xff" * 64 + data[at + 64 :])
+    report = ckpttool.convert(path, tmp_path / "out.pt", "torch", plain=True, salvage=True)
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt"), model.state_dict(), rtol=0, atol=0)
+    assert "tensors are lost" not in str(report)
