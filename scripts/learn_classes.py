@@ -461,14 +461,15 @@ def learn(folder):
 def main(saved, names):
     """With `names`, only the lines of those classes are learnt again."""
     listing = json.loads((saved / "classes.json").read_text())
-    built = [name for name in listing["classes"] if (saved / name / "deep/facts.json").exists()]
+    listed = [*listing["classes"], *listing["siblings"]]
+    built = [name for name in listed if (saved / name / "deep/facts.json").exists()]
     lines = {json.loads(line)["name"]: line for line in Path(PATH).read_bytes().splitlines()[1:] if names}
     for kind in (learn(saved / name) for name in names or built):
-        lines[kind.name] = msgspec.json.encode(kind)
+        lines[kind.name] = msgspec.json.encode(replace(kind, is_sibling=kind.name in listing["siblings"]))
         if kind.refusal or kind.irregular:
             print(kind.name, kind.refusal or "", *kind.irregular, sep="; ", flush=True)
     header = {"transformers": listing["version"], "not_built": [n for n in listing["classes"] if n not in lines]}
-    ordered = [msgspec.json.encode(header), *(lines[name] for name in listing["classes"] if name in lines)]
+    ordered = [msgspec.json.encode(header), *(lines[name] for name in listed if name in lines)]
     Path(PATH).write_bytes(b"\n".join(ordered) + b"\n")
 
 

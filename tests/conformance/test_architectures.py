@@ -20,9 +20,11 @@ TABLE = {line["name"]: msgspec.convert(line, ModelClass, str_keys=True) for line
 # Each kind of rule, then a seeded draw among the classes that have any, and among all.
 CHOSEN = "DeepseekV3ForCausalLM GptOssForCausalLM Gemma3ForConditionalGeneration T5ForConditionalGeneration "
 CHOSEN += "Qwen3VLMoeForConditionalGeneration NemotronHForCausalLM WhisperForConditionalGeneration ViTModel"
-USUAL = [name for name, kind in TABLE.items() if kind.is_ordered and len(kind.tensors) < 1500]
+SIBLINGS = ["T5EncoderModel", "Gemma3Model", "CLIPTextModelWithProjection", "MixtralForSequenceClassification"]
+MAIN = [name for name, kind in TABLE.items() if not kind.is_sibling]
+USUAL = [name for name in MAIN if TABLE[name].is_ordered and len(TABLE[name].tensors) < 1500]
 DRAWN = random.Random(0).sample([name for name in USUAL if TABLE[name].renames or TABLE[name].fusions], 8)
-SAMPLE = list(dict.fromkeys([*CHOSEN.split(), *DRAWN, *random.Random(0).sample(USUAL, 4)]))
+SAMPLE = list(dict.fromkeys([*CHOSEN.split(), *SIBLINGS, *DRAWN, *random.Random(0).sample(USUAL, 4)]))
 STALE = "the table of classes is stale; scripts/learn_classes.py says how to write it again"
 
 
@@ -35,7 +37,8 @@ def saved(tmp_path_factory):
 def test_the_table_is_what_this_transformers_shows(saved):
     listing = json.loads((saved / "classes.json").read_text())
     assert (listing["version"], listing["failures"]) == (HEADER["transformers"], {}), STALE
-    assert sorted(listing["classes"]) == sorted([*TABLE, *HEADER["not_built"]]), STALE
+    assert sorted(listing["classes"]) == sorted([*MAIN, *HEADER["not_built"]]), STALE
+    assert TABLE.keys() - set(MAIN) <= set(listing["siblings"]), STALE
     for name in SAMPLE:
         learnt = msgspec.structs.replace(learn(saved / name), in_version_4=TABLE[name].in_version_4)
         # A slow machine may run out of time for the probes.

@@ -239,3 +239,52 @@ def test_t5_ties_its_head_unless_the_config_says_otherwise(said, is_healthy, tmp
     (tmp_path / "config.json").write_text(json.dumps(config | said))
     named = {key for finding in ckpttool.verify(tmp_path, quick=True).findings for key in finding.tensors}
     assert ("model/lm_head.weight" not in named) == is_healthy
+
+
+def plain(source, tmp_path):
+    assert ckpttool.verify(source).findings == ()
+    ckpttool.convert(source, tmp_path / "plain.pt", "torch", plain=True)
+    return torch.load(tmp_path / "plain.pt")
+
+
+def only_a_type(path, model_type, name, weights, **settings):
+    (folder(path, weights) / "config.json").write_text(
+        json.dumps({"model_type": model_type, "architectures": [name], **settings})
+    )
+    return path
+
+
+def tensors_of(model_type, name):
+    templates = expanded(class_of({"model_type": model_type, "architectures": [name]}).tensors)
+    return {template.replace("#", "0"): torch.rand(4, 4) for template in templates}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "whole", "part"),
+    [("deberta-v2", "DebertaV2ForMaskedLM", "DebertaV2Model"), ("xlm", "XLMWithLMHeadModel", "XLMModel")],
+)
+def test_a_model_without_a_head_is_not_asked_for_one(model_type, whole, part, tmp_path):
+    prefix, held = f"{class_of({'model_type': model_type}).prefix}.", tensors_of(model_type, whole)
+    bare = {name.removeprefix(prefix): weight for name, weight in held.items() if name.startswith(prefix)}
+    assert plain(only_a_type(tmp_path / "bare", model_type, part, bare), tmp_path).keys() == bare.keys()
+
+
+def test_a_family_gives_no_head_to_a_model_without_one(tmp_path):
+    whole = case("hf/gpt2").checkpoint
+    bare = {name.removeprefix("transformer."): weight for name, weight in weights_of(whole).items()}
+    settings = json.loads((whole / "config.json").read_text()) | {"architectures": ["GPT2Model"]}
+    source = only_a_type(tmp_path / "bare", name="GPT2Model", weights=bare, **settings)
+    torch.testing.assert_close(plain(source, tmp_path), bare, rtol=0, atol=0)
+
+
+def test_a_head_is_tied_to_the_decoder_where_the_encoder_has_its_own_embedding(tmp_path):
+    saved = tensors_of("marian", "MarianMTModel") | {"model.decoder.embed_tokens.weight": torch.rand(6, 4)}
+    del saved["lm_head.weight"], saved["model.shared.weight"]
+    source = only_a_type(tmp_path / "mt", "marian", "MarianMTModel", saved, share_encoder_decoder_embeddings=False)
+    held = saved | {"lm_head.weight": saved["model.decoder.embed_tokens.weight"]}
+    torch.testing.assert_close(plain(source, tmp_path), held, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["BartModel", "BartForConditionalGeneration"])
+def test_a_job_may_keep_the_config_of_the_model_that_it_put_a_head_on(name):
+    assert class_of({"model_type": "bart", "architectures": ["BartModel"]}, tensors_of("bart", name)).name == name

@@ -18,7 +18,7 @@ from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.forms import in_memory_form, in_saved_form, under_todays_names
 from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
-from ckpttool.mapping.classes.table import class_name, class_of, native_class_of, one_of_each
+from ckpttool.mapping.classes.table import class_name, class_of, is_bare, native_class_of, one_of_each
 from ckpttool.mapping.family import Family
 from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
@@ -47,6 +47,8 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
     why: str | UnsupportedError = "the tensors' names follow no known table"
     if (family := family_named(config, request.catalog)) is None:
         why = f"{config['model_type']} is no known family"
+    elif _stays_bare(stored, config, request):
+        why = f"a {class_name(config)} has no head"
     elif (found := request.catalog.recognise(stored.weights, family)) and _needs_family(family, found, request):
         try:
             return _of_family_in_any_form(stored, config, family, found, request.catalog)
@@ -56,6 +58,12 @@ def model_from_names(stored: Model, config: Config | None, request: Request, is_
             why = error
     held = _as_held(_without_wrappers(stored, config), config, is_saved, request)
     return replace(held, config=config, no_family=why)
+
+
+def _stays_bare(model: Model, config: Config, request: Request) -> bool:
+    """A family gives every model a head. Only some targets need that."""
+    is_free = request.like is None and request.to not in (None, "megatron", "nanotron", "torchtitan")
+    return is_free and is_bare(config) and not any(name.endswith(HEAD) for name in model.weights)
 
 
 def _without_wrappers(model: Model, config: Config) -> Model:

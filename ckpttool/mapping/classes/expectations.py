@@ -13,7 +13,8 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Tensor
 from ckpttool.mapping.classes.braces import expanded
 from ckpttool.mapping.classes.rules import Config, filled, numbers_in, pattern_of, renamed_by, setting, template_of
-from ckpttool.mapping.classes.table import Expectations, ModelClass, one_of_each
+from ckpttool.mapping.classes.table import Expectations, ModelClass, class_name, one_of_each
+from ckpttool.mapping.tables import usual_names
 
 _ABSENT, _EXPERT = object(), re.compile(r"\.experts\.\d+\.")
 _IMPLIED = ("head_dim", "num_key_value_heads")
@@ -57,7 +58,11 @@ class Expected:
         changed = {name.rpartition(".")[0] for name in held if template_of(name) not in known}
         foreign = {_layer_of(f"{module}.") for module in changed if template_of(module) not in modules}
         by_template = collected((template_of(name), name) for name in held if _layer_of(name) not in foreign)
-        for group in map(expanded, self._expects.together):
+        groups = list(map(expanded, self._expects.together))
+        if class_name(self._config) not in ("", self._kind.name):
+            # Another class of the type has its own head, or only one tower, and its files may have other names.
+            groups = [] if foreign - {""} else [group for group in groups if all("#" in own for own in group)]
+        for group in groups:
             for numbers in sorted({numbers_in(name) for own in group for name in by_template.get(own, ())}):
                 for name in (filled(own, numbers) for own in group):
                     if name not in held and name.rpartition(".")[0] not in changed:
@@ -130,4 +135,9 @@ def _covers(expects: Expectations, config: Config) -> bool:
 
     counts = (setting(config, key, 1) for key in expanded(expects.positive) if not key.endswith(_IMPLIED))
     is_positive = all(type(count) is int and count > 0 for count in counts)
-    return is_positive and all(agrees(setting(config, key, _ABSENT), seen) for key, seen in expects.assumes.items())
+    is_usual = not any(config.get(key) is value for key, value in usual_names.OTHER_TIES)
+    return (
+        is_positive
+        and is_usual
+        and all(agrees(setting(config, key, _ABSENT), seen) for key, seen in expects.assumes.items())
+    )

@@ -21,7 +21,7 @@ from ckpttool.engine.fetch import same_bits
 from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.classes.expectations import missing_prefix
 from ckpttool.mapping.classes.rules import Config, Fusion, filled, pattern_of, renamed_by, setting, template_of
-from ckpttool.mapping.classes.table import ModelClass, class_name, one_of_each
+from ckpttool.mapping.classes.table import ModelClass, class_name, is_bare, one_of_each
 from ckpttool.mapping.translate import renamed
 
 Group = tuple[Sequence[str], Sequence[str], Fusion | None]
@@ -34,8 +34,7 @@ def in_memory_form(model: Model, kind: ModelClass, config: Config) -> Model:
     model = under_todays_names(model, kind, prefix)
     model = _turned(_reformed(model, kind, config, to_saved=False), kind, config)
     if class_name(config) not in ("", kind.name):  # the same model with another head, or with none
-        is_bare = class_name(config).endswith("Model") and not class_name(config).endswith("HeadModel")
-        return renamed(model, lambda name: name.removeprefix(prefix)) if is_bare else model
+        return renamed(model, lambda name: name.removeprefix(prefix)) if is_bare(config) else model
     if unknown := [name for name in model.weights if not kind.has(name, saved=False)]:
         note = f"{kind.name} is not known to have {some_of(unknown)}, which the job may have to pass over"
         model = replace(model, assumptions=(*model.assumptions, note))

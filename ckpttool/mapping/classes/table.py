@@ -78,6 +78,8 @@ class ModelClass(Struct, frozen=True, omit_defaults=True, dict=True):
     """The rules of `verify` that hold for most models, and not for a healthy one of this class."""
     refusal: str | None = None
     """Why its files and its memory cannot be turned into each other."""
+    is_sibling: bool = False
+    """It is another head, or a part, of a class in the table. It is taken only for a config that names it."""
 
     @cached_property
     def templates(self) -> frozenset[str]:
@@ -127,6 +129,9 @@ class ModelClass(Struct, frozen=True, omit_defaults=True, dict=True):
                 return bool(outermost and (all(said) or alias.count(".") == 1))
             return bool(outermost or any(said))
 
+        for (key, value), ties in usual_names.OTHER_TIES.items():
+            if config.get(key) is value:
+                return [tie for tie in ties if tie[0] in self.templates and is_tied(tie[0])]
         return [(alias, owner) for alias, owner in self.ties if alias in self.always_tied or is_tied(alias)]
 
 
@@ -141,14 +146,25 @@ def class_name(config: Config) -> str:
     return str(classes[0]).removeprefix("FSDP") if isinstance(classes, list | tuple) and classes else ""
 
 
+def is_bare(config: Config) -> bool:
+    """Says whether the config names a model without a head."""
+    return class_name(config).endswith(("Model", "Encoder")) and not class_name(config).endswith(
+        ("HeadModel", "HeadsModel")
+    )
+
+
 @cache
 def _text() -> bytes:
     with open(PATH, "rb") as file:
         return file.read()
 
 
-@cache
 def classes_of(model_type: str) -> list[ModelClass]:
+    return [kind for kind in _with_siblings(model_type) if not kind.is_sibling]
+
+
+@cache
+def _with_siblings(model_type: str) -> list[ModelClass]:
     """Decodes only the lines of one model type."""
     start = re.escape(f'\n{{"model_type":"{model_type}",'.encode(errors="replace"))
     return [msgspec.json.decode(line, type=ModelClass) for line in re.findall(start + b".*", _text())]
@@ -158,13 +174,15 @@ def classes_with(words: Collection[str]) -> Iterator[ModelClass]:
     """Yields the classes whose lines have all these words."""
     wanted = [word.encode(errors="replace") for word in words]
     lines = (line for line in _text().splitlines()[1:] if all(word in line for word in wanted))
-    return (msgspec.json.decode(line, type=ModelClass) for line in lines)
+    return (kind for line in lines if not (kind := msgspec.json.decode(line, type=ModelClass)).is_sibling)
 
 
 def class_of(config: Config, names: Collection[str] = ()) -> ModelClass | None:
     """Returns the class that the config names, or else the one of its type that has most of these tensors."""
-    candidates = classes_of(str(config.get("model_type")))
-    candidates = [each for each in candidates if each.name == class_name(config)] or candidates
+    model_type = str(config.get("model_type"))
+    named = [kind for kind in _with_siblings(model_type) if kind.name == class_name(config)]
+    # A job that puts a head on a published model may keep its config, so a sibling must also fit best.
+    candidates = named if named and not named[0].is_sibling else [*named, *classes_of(model_type)]
     return candidates[0] if len(candidates) == 1 else max(candidates, key=lambda c: c.count_known(names), default=None)
 
 

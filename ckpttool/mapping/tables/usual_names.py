@@ -61,6 +61,9 @@ OLDER_SPELLINGS = {
 }
 """What `from_pretrained` mends in the names of published files. A model that was built anew is never saved so."""
 
+OTHER_TIES = {("share_encoder_decoder_embeddings", False): [("lm_head.weight", "model.decoder.embed_tokens.weight")]}
+"""Under such a setting, a class has these ties in place of its usual ones, and other sizes than were seen."""
+
 SHAPES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("any", "hidden")),
     **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), ("any", "hidden")),

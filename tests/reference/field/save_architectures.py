@@ -7,7 +7,8 @@ The variant `rich` has every optional bias and norm. The variant `deep` has the 
 A third, `untied`, shows the saved name of a tied head, where that may differ.
 For a generative class, `rich/probes.json` says how the tensors change with each setting of the config.
 Run again under transformers 4, it adds `older.json`. What is already in `OUT` is not built again.
-`OUT/classes.json` lists all the classes that are worth observing, and why some could not be built.
+`OUT/classes.json` lists all the classes that are worth observing, and why some could not be built. Their siblings, the
+other classes of the same model types, are kept only where the rules of their type are not enough.
 """
 
 import copy
@@ -101,6 +102,18 @@ def classes():
     heads = {model_type: name for table in tables.values() for model_type, name in table.items()}
     others = [item for item in (*tables[""].items(), *heads.items()) if item[0] not in covered]
     return list(dict.fromkeys([*class_names(generative), *class_names(others)]))
+
+
+def siblings():
+    is_model = re.compile(r"(?!Auto|Data|.*PreTrainedModel).*(Model|ModelWithProjection|For[A-Z]\w+|Encoder)")
+    return sorted(set(filter(is_model.fullmatch, dir(transformers))) - set(classes()))
+
+
+def needs_rules(rich):
+    """Says whether files differ from memory, or have a module that is an older spelling in other classes."""
+    names = json.loads((rich / "facts.json").read_text())["names"]
+    with safe_open(rich / "files/model.safetensors", "pt") as saved:
+        return set(saved.keys()) != set(names) or any(re.match(r"(text|vision)_model\.", name) for name in names)
 
 
 def auto_tables():
@@ -361,12 +374,16 @@ if __name__ == "__main__":
     gc.freeze()  # each collection would otherwise walk all of torch
     signal.signal(signal.SIGVTALRM, give_up)
     out, failures, is_older = Path(sys.argv[1]), {}, transformers.__version__.startswith("4.")
-    for name in sys.argv[2:] or (class_names(generative_items()) if is_older else classes()):
+    others = siblings()
+    for name in sys.argv[2:] or [*(class_names(generative_items()) if is_older else classes()), *others]:
         try:
             for variant in VARIANTS if is_older else (*VARIANTS, "untied"):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 30, 1)
                 if not (out / name / variant / ("older.json" if is_older else "facts.json")).exists():
                     (observe_older if is_older else observe)(name, variant, out / name / variant)
+                if name in others and not is_older and not needs_rules(out / name / "rich"):
+                    shutil.rmtree(out / name)
+                    break
         except Exception as error:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             failures[name] = f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
@@ -375,5 +392,5 @@ if __name__ == "__main__":
                 shutil.rmtree(out / name, ignore_errors=True)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     if not is_older:
-        listing = {"version": transformers.__version__, "classes": classes(), "failures": failures}
+        listing = {"version": transformers.__version__, "classes": classes(), "siblings": others, "failures": failures}
         (out / "classes.json").write_text(json.dumps(listing))
