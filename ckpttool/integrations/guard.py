@@ -10,14 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from itertools import dropwhile
 from types import ModuleType
 from typing import TypeVar
 
 from ckpttool.containers.seal import SEAL, seal_name
 from ckpttool.core.durations import Duration, seconds
-from ckpttool.core.errors import DamagedError, StorageError, UsageError
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.errors import CkpttoolError, DamagedError, StorageError, UsageError
+from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.discovery.locate import locate
+from ckpttool.discovery.runs.listing import read_run
+from ckpttool.discovery.runs.names import series_of
 from ckpttool.discovery.runs.pointers import POINTER_FILES
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.operations.diagnose.history import Health
@@ -136,7 +139,7 @@ class CheckpointGuard:
         if result:
             self.logger.info("%s is good, and sealed", path)
             if self.keep:
-                self._prune(common)
+                self._prune(path, common)
         elif result.exit_code == _FAILED:
             self.logger.error("%s is not good: %s", path, result.reason)
             self._call_back(result)
@@ -151,9 +154,17 @@ class CheckpointGuard:
         except Exception:  # raised on rank 0 alone, it would leave the others waiting
             self.logger.exception("on_failure failed")
 
-    def _prune(self, options: list[str]) -> None:
+    def _prune(self, path: str, options: list[str]) -> None:
         rules = [f"--keep={self.keep}", *[f"--keep-every={self.keep_every}"] * bool(self.keep_every)]
-        if not (pruned := run_command(["prune", "--yes", *rules, *["--healthy"] * self.diagnose, *options], self._run)):
+        command = ["prune", *rules, *["--healthy"] * self.diagnose, *options]
+        # After a rollback, the abandoned saves would count as the newest, and the job's own would go. Torn ones do not.
+        if ahead := _left_ahead(self._run, path):
+            planned = run_command(command, self._run).report.get("saves", ())
+            if ahead := ahead - {os.path.basename(save["path"]) for save in planned if save["action"] == "leave"}:
+                message = "nothing is pruned: %s is newer than %s, with higher steps; move abandoned saves away"
+                self.logger.warning(message, path, some_of(sorted(ahead)))
+                return
+        if not (pruned := run_command([*command, "--yes"], self._run)):
             self.logger.warning("pruning stopped: %s", pruned.reason)
         self._pruned |= {save["path"] for save in pruned.report.get("saves", ()) if save["action"] == "remove"}
 
@@ -163,15 +174,27 @@ def _is_found_by_pointer(save: str) -> bool:
     return not located.place.run and located.format.can_point_at(os.path.basename(save))
 
 
+def _left_ahead(run: str, path: str) -> set[str]:
+    """Names the saves of its series that are ordered after this one, and were written before it."""
+    name = os.path.basename(path)
+    with suppress(CkpttoolError):  # prune will meet the same error, and report it
+        series = (save for save in read_run(run).saves if series_of(save.name) == series_of(name))
+        later = list(dropwhile(lambda save: save.name != name, series))[1:]
+        return {save.name for save in later if 0 < _written_at(save.path) < _written_at(path)}
+    return set()
+
+
+def _written_at(save: str) -> int:
+    if isinstance(entry := entry_at(save), Folder):
+        return max((file.modified_ns for name, file in entry.walk() if not name.endswith(OUR_FILES)), default=0)
+    return entry.modified_ns if entry else 0
+
+
 def _remove_earlier_seal(save: str) -> None:
     """A job that goes over the same steps again may save the same large files, and then the old seal would apply."""
     entry = entry_at(save)
-    seal: File | Folder | None
-    if isinstance(entry, Folder):
-        seal, files = entry.files.get(SEAL), [file for name, file in entry.walk() if not name.endswith(OUR_FILES)]
-    else:
-        seal, files = entry_at(seal_name(save)), [entry] if entry else []
-    if isinstance(seal, File) and any(file.modified_ns > seal.modified_ns for file in files):
+    seal = entry.files.get(SEAL) if isinstance(entry, Folder) else entry_at(seal_name(save))
+    if isinstance(seal, File) and _written_at(save) > seal.modified_ns:
         remove_file(seal.path)
 
 

@@ -73,3 +73,16 @@ def test_a_diagnosis_counts_only_for_its_own_save(tmp_path, caplog):
     healthy, stale = guard.wait()
     assert (healthy.ok, stale.exit_code, "shards-stale" in stale.reason, guard.should_stop()) == (True, 1, True, True)
     assert "on_failure failed" in caplog.text
+
+
+@pytest.mark.parametrize("is_torn", [False, True])
+def test_abandoned_saves_do_not_displace_those_after_a_rollback(is_torn, tmp_path, caplog):
+    folder, saves = TITAN.run(tmp_path, 1, 9)
+    if is_torn:
+        tear(saves[9])
+    for file in saves[9].iterdir():
+        os.utime(file, (1, 1))
+    guard = CheckpointGuard(folder, keep=1)
+    guard.saved(new := TITAN.save(folder, 2))
+    assert all(guard.wait()) and new.exists()
+    assert saves[1].exists() == ("than step-9" in caplog.text) == (not is_torn)
