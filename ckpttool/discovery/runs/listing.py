@@ -25,12 +25,22 @@ from ckpttool.discovery.runs.members import (
     possible_saves,
     unreadable_members,
 )
-from ckpttool.discovery.runs.names import NUMBER, is_numbered, is_role, named_epoch, named_step, series_of, step_number
+from ckpttool.discovery.runs.names import (
+    NUMBER,
+    is_numbered,
+    is_role,
+    is_rolling,
+    named_epoch,
+    named_step,
+    series_of,
+    step_number,
+)
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.distributed.team import ALONE
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.registry import format_by_suffix
 from ckpttool.storage.files import DeniedError, File, Folder, folder_at
 from ckpttool.storage.urls import joined
 
@@ -114,7 +124,17 @@ def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = Fals
     pointers, names = pointer_targets(folder), {entry.name for entry in entries}
     others = tuple(name for name in folder.folders if name not in names and not name.startswith("."))
     entries += unreadable_members(folder, has_others=bool(entries))
-    return Run(folder, _ordered(entries, set(pointers.values())), others, pointers)
+    saves = _ordered(entries, set(pointers.values()))
+    if rolling := _rolling_files(folder, saves):
+        saves = _ordered([*entries, *rolling], set(pointers.values()))
+    return Run(folder, saves, others, pointers)
+
+
+def _rolling_files(run: Folder, saves: Iterable[RunEntry]) -> list[File]:
+    """Returns files such as `last.ckpt` that are at a step of their own, and so no mere copy of a numbered file."""
+    steps = {save.step for save in saves if save.name in run.files} - {None}
+    files = (file for name, file in run.files.items() if steps and is_rolling(name) and format_by_suffix(file))
+    return [file for file in files if _recorded(file).step not in {None, *steps}]
 
 
 def run_of(

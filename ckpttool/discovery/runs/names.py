@@ -7,6 +7,7 @@ import re
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 # accelerate's `checkpoint_7` is its eighth save, whereas the Trainer's `checkpoint-7` is step 7.
 _STEP_IN_NAME = re.compile(r"(?:(?:step|iter|iteration)[-_=]?|checkpoint-|^(?=\d+$))(\d+)", re.IGNORECASE)
+_ROLLING = re.compile(r"((ckpt|checkpoint|model)[-_])?(last|latest)([-_](ckpt|checkpoint|model))?")
 
 
 def series_of(name: str) -> str:
@@ -27,6 +28,11 @@ def named_epoch(name: str) -> int | None:
 def is_numbered(name: str) -> bool:
     """Tells whether it is named as one of a job's periodic saves. `optimizer_1` and `text_encoder_2` are not."""
     return named_step(name) is not None or bool(re.search(r"(ckpt|checkpoint|epoch)[-_=]?\d", name))
+
+
+def is_rolling(name: str) -> bool:
+    """Tells whether it is named as a file that the job writes over at each save, such as `last.ckpt`."""
+    return bool(_ROLLING.fullmatch(name.partition(".")[0]))
 
 
 def is_role(name: str) -> bool:

@@ -17,7 +17,7 @@ from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
-from ckpttool.discovery.runs.names import series_of
+from ckpttool.discovery.runs.names import is_rolling, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.base import ReadOptions
@@ -284,7 +284,8 @@ def _carry_out(
     delete: Callable[[str], None],
 ) -> Iterator[Decision]:
     """Verifying can take hours, and the job goes on meanwhile, so each deletion looks again."""
-    unseen = [decision.path for decision in decisions if decision.action is Action.KEEP]
+    # `last.ckpt` changes all the time, and vouches for no other save.
+    unseen = [own.path for own in decisions if own.action is Action.KEEP and not is_rolling(os.path.basename(own.path))]
     entries = {save.path: save for save in run.saves}
     pointers: object = None
     pointed: Mapping[str, str] = {}

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import ckpttool
 from ckpttool import SaveState
@@ -12,6 +13,7 @@ from ckpttool.operations.runs import save_state as examining
 from ckpttool.operations.verify import run as verify_run
 from tests.corpus import case, snapshot, writable_copy
 from tests.operations.runs.folders import ACCELERATE, DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+from tests.small_runs import SmallRun
 
 
 @each(DEEPSPEED, MEGATRON, NANOTRON, TITAN, ACCELERATE, TRAINER)
@@ -158,3 +160,16 @@ def test_wait_for_a_folder_that_is_not_there_yet(tmp_path, run, while_waiting):
     assert run("verify", tmp_path / "step-3", "--wait", "3").exit_code == 2
     while_waiting.append(lambda: TITAN.save(tmp_path, 3))
     assert run("verify", tmp_path / "step-3", "--wait", "1m").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "checkpoint_latest.pt"])
+def test_a_file_that_is_written_over_may_be_the_newest(name, tmp_path):
+    job = SmallRun(tmp_path)
+    for names in ["step_1.pt"], ["step_2.pt", name], [name]:
+        state = {"model": job.train(1).model.state_dict(), "optimizer": job.optimizer.state_dict(), "step": job.step}
+        for own in names:
+            torch.save(state, tmp_path / own)
+        assert ckpttool.latest(tmp_path).path == str(tmp_path / names[0])
+    assert ckpttool.diagnose(tmp_path).ok
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert {path.name for path in tmp_path.glob("*pt")} == {"step_2.pt", name}
