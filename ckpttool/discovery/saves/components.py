@@ -222,8 +222,8 @@ class _Walk:
         if owner and owner.error and not (owner.is_root and owner.located.format.is_export):
             return None
         if owner and owner.located.format.own_files.fullmatch(file.name):
-            if owner.error or owner.located.format.is_export:
-                return None if owner.error else FileKind.LEFTOVER
+            if owner.error:
+                return None
             return FileKind.LEFTOVER if os.path.dirname(_absolute(file)) in self._own_folders else kind_of(file)
         if self._root.format.is_model_folder and _was_not_downloaded(file):
             return FileKind.UNKNOWN

@@ -6,6 +6,8 @@ import shutil
 import stat
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import ckpttool
 from tests import damage
@@ -245,3 +247,12 @@ def test_a_run_that_is_named_like_its_only_step(name, tmp_path):
     ckpttool.reshard(source, tmp_path / name, dp=2)
     assert ckpttool.inspect(tmp_path / name).not_understood == ()
     assert ckpttool.diff(source, tmp_path / name)
+
+
+def test_weights_in_a_subfolder_are_checked_even_without_a_config(tmp_path):
+    save = real_run("trainer", tmp_path) / "checkpoint-6"
+    (save / "ema").mkdir()
+    save_file({"linear.weight": torch.ones(4, 4)}, save / "ema/model.safetensors")
+    assert not ckpttool.verify(save).findings
+    save_file({"linear.weight": torch.full((4, 4), float("nan"))}, save / "ema/model.safetensors")
+    assert ckpttool.latest(save.parent).step == 4
