@@ -23,6 +23,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import named_step
+from ckpttool.discovery.saves.components import Component
 from ckpttool.discovery.saves.file_kinds import FileKind
 from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
@@ -68,7 +69,8 @@ class Slimming:
         """The format to convert to. Without one, the model's files stay as the job wrote them, but for an optimizer."""
         self.size = 0
         """The bytes that are left afterwards."""
-        self.obstacle = self._plan(self._read(entry.path))
+        self.obstacle = self._plan(save := self._read(entry.path))
+        self.size += 0 if self.obstacle else sum(save.files[path].size for path in _beside_the_model(save))
 
     def _read(self, path: str) -> Save:
         return read_save(locate(path), read_options(True, self._checking.param_order))
@@ -176,13 +178,26 @@ class Slimming:
         ]
         if trainer_files.STATE in save.files:  # the reader of its back end has claimed these
             kept += (p for p in save.files if "/" not in p and hf.is_document(p) and not p.endswith(".index.json"))
-        self._copy(save, kept, out)
+        self._copy(save, [*kept, *_beside_the_model(save)], out)
         with storage_errors("write", self._entry.path):
             with suppress(FileNotFoundError):  # it knows nothing of the documents
                 disk.unlink(os.path.join(out, seal_name(None)))
             gone = [path for path in save.files if not disk.status(os.path.join(out, path))]
-            removed = {*pruned_from(save.located.home), *gone, *(component.name for component in save.components[1:])}
+            lost = (own.name for own in save.components[1:] if not _stays(own))
+            removed = {*pruned_from(save.located.home), *gone, *lost}
             disk.write_file(os.path.join(out, NOTE), note_of(removed))
+
+
+def _stays(component: Component) -> bool:
+    """Tells whether it is no known state for a resume: an average of the model, a second adapter, a user's file."""
+    is_in_a_folder = bool(component.scope) or not component.is_file  # at the top, it is a copy of the model
+    is_model = is_in_a_folder and Part.WEIGHTS in component.parts
+    return not component.parts or (is_model and Part.OPTIMIZER not in component.parts)
+
+
+def _beside_the_model(save: Save) -> list[str]:
+    files = {file.path for own in save.components[1:] if _stays(own) for file in own.files}
+    return [path for path, file in save.files.items() if file.path in files]
 
 
 def _stands_alone(save: Save) -> bool:

@@ -183,3 +183,25 @@ def test_an_optimizer_that_is_not_understood_goes_too(tmp_path):
 
     assert slimmed(tmp_path, save).action.value == "slim"
     assert list(torch.load(tmp_path / "step_1.pt")) == ["model"]
+
+
+@pytest.mark.parametrize("source", ["trainers/trainer/run/checkpoint-2", "deepspeed/hf_trainer_zero3_dp2"])
+def test_what_lies_beside_the_model_stays(source, tmp_path):
+    for step in (1, 2):
+        path = tmp_path / f"checkpoint-{step}"
+        if source.startswith("deepspeed"):
+            ckpttool.reshard(case(source).checkpoint, path, zero_stage=2)
+            (path / "ckpttool-seal.json").unlink()
+        else:
+            writable_copy(FIXTURES / source, path)
+        torch.save({"decay": 0.9, "shadow_params": [torch.randn(4, 4)]}, path / "ema.pt")
+        torch.save({"labels": ["yes", "no"]}, path / "labels.pt")
+        for folder in "head", "mean":
+            (path / folder).mkdir()
+            save_file({"linear.weight": torch.randn(4, 4)}, path / folder / "model.safetensors")
+        (path / "head/config.json").write_text("{}")
+    before = snapshot(old := tmp_path / "checkpoint-1")
+    assert ckpttool.prune(tmp_path, keep=1, slim=True, yes=True).saves[0].reason == ""
+    assert size(old) < sum(map(len, before.values()))
+    for name in "ema.pt", "labels.pt", "head/config.json", "head/model.safetensors", "mean/model.safetensors":
+        assert snapshot(old).get(name) == before[name]
