@@ -16,6 +16,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.parts import part_paths
 from ckpttool.discovery.runs.listing import read_run
+from ckpttool.discovery.runs.names import is_numbered
 from ckpttool.discovery.saves.pruned import SOURCES
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.formats.common.own_names import under_target_names
@@ -94,7 +95,10 @@ def _saves_of(path: str, last: int | None) -> list[str]:
         raise UsageError("--last must be at least 1")
     if (run := read_run(path)).is_one_save:
         return [path]
-    saves = [save.path for save in run.saves if save.position is not None]
+    placed = [save for save in run.saves if save.position is not None]
+    # One named `best` is mostly a copy of a numbered one, which would count twice.
+    numbered = {save.position for save in placed if is_numbered(save.name)}
+    saves = [save.path for save in placed if is_numbered(save.name) or save.position not in numbered]
     if len(saves) < last:
         raise UsageError(f"--last {last}: {path} has only {len(saves)} saves with a step")
     return saves[-last:]

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import ckpttool
 from tests import damage
 from tests.corpus import FIXTURES, case, config_file, raw_tensors, writable_copy
+from tests.small_runs import SmallRun
 
 RUN = FIXTURES / "spoiled"
 SAVES = [RUN / "global_step10", RUN / "global_step20"]
@@ -119,3 +120,10 @@ def test_damage_in_any_source_stops_it(which, tmp_path, run):
 def test_what_has_no_mean_is_refused(words, said, tmp_path, run):
     result = run("average", *words, tmp_path / "out", "--to", "safetensors")
     assert (result.exit_code, said in result.stderr) == (2, True), result.output
+
+
+def test_a_copy_named_best_does_not_count_as_one_of_the_last(tmp_path):
+    job = SmallRun(tmp_path / "run").saves(3)
+    writable_copy(job.folder / "step-10", job.folder / "best")
+    report = ckpttool.average(job.folder, tmp_path / "mean.safetensors", "safetensors", last=3)
+    assert [save.step for save in report.averaged] == [5, 10, 15]
