@@ -41,7 +41,8 @@ class Average(Transform):
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         last, dtype = WeightsOnly()(self.terms[-1].checkpoint), self.request.dtype
-        weights = last.role(Role.MODEL)
+        if not (weights := last.role(Role.MODEL)):
+            raise UsageError(f"{self.terms[-1].path} holds no weights; name the files of the model")
         for term in self.terms:
             if odd := weights.keys() ^ term.checkpoint.role(Role.MODEL).keys():
                 raise UsageError(f"only one of {term.path} and {self.terms[-1].path} has {some_of(sorted(odd))}")

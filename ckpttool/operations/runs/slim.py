@@ -81,6 +81,8 @@ class Slimming:
         is_unread = any(state.part is Part.OPTIMIZER for state in own.opaque)
         if not is_unread and not any(tensor.is_optimizer_state for tensor in own.tensors.values()):
             return "it holds no optimizer state"
+        if Part.WEIGHTS not in own.parts:
+            return "it holds no weights"
         if save.further_models:
             return f"it also holds {some_of(model.name for model in save.further_models)}"
         if named_step(self._entry.name) is None:

@@ -205,3 +205,10 @@ def test_what_lies_beside_the_model_stays(source, tmp_path):
     assert size(old) < sum(map(len, before.values()))
     for name in "ema.pt", "labels.pt", "head/config.json", "head/model.safetensors", "mean/model.safetensors":
         assert snapshot(old).get(name) == before[name]
+
+
+def test_an_optimizer_alone_is_neither_slimmed_nor_averaged(tmp_path):
+    decision = slimmed(tmp_path, lambda run, path: torch.save(run.optimizer.state_dict(), f"{path}.pt"))
+    assert decision.reason == "it holds no weights"
+    with pytest.raises(ckpttool.UsageError, match="holds no weights"):
+        ckpttool.average(tmp_path, tmp_path / "mean.safetensors", "safetensors", last=2)
