@@ -20,7 +20,7 @@ from ckpttool.core.errors import CkpttoolError, DamagedError, StorageError, Usag
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import read_run
-from ckpttool.discovery.runs.names import series_of
+from ckpttool.discovery.runs.names import is_rolling, series_of
 from ckpttool.discovery.runs.pointers import POINTER_FILES
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.operations.diagnose.history import Health
@@ -202,7 +202,9 @@ def _diagnosed(verified: BackgroundResult, diagnosis: BackgroundResult) -> Backg
     """Only this save's health counts. The run may also hold an old torn save, or one that is being written."""
     name = os.path.basename(verified.path)
     own = next((save for save in diagnosis.report.get("saves", ()) if os.path.basename(save["path"]) == name), None)
-    if own and own["health"] == Health.HEALTHY:
+    # `last.ckpt` is not listed while it repeats a numbered save, which gets a verdict of its own.
+    is_copy = not own and is_rolling(name) and "saves" in diagnosis.report
+    if is_copy or (own and own["health"] == Health.HEALTHY):
         return verified
     has_failed = own and own["health"] in (Health.UNHEALTHY, Health.TAINTED, Health.DAMAGED)
     reason = own["reason"] if own else diagnosis.reason or "it is no save of the run"

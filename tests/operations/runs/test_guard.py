@@ -4,11 +4,13 @@ import os
 import re
 
 import pytest
+import torch
 
 import ckpttool
 from ckpttool.integrations import CheckpointGuard
 from tests.corpus import FIXTURES, snapshot, writable_copy
 from tests.operations.runs.folders import DEEPSPEED, TITAN, diverge, tear
+from tests.small_runs import SmallRun
 
 
 def test_a_bad_save_stops_the_run_and_nothing_is_pruned(tmp_path, caplog):
@@ -86,3 +88,12 @@ def test_abandoned_saves_do_not_displace_those_after_a_rollback(is_torn, tmp_pat
     guard.saved(new := TITAN.save(folder, 2))
     assert all(guard.wait()) and new.exists()
     assert saves[1].exists() == ("than step-9" in caplog.text) == (not is_torn)
+
+
+def test_a_copy_named_last_raises_no_alarm(tmp_path):
+    job = SmallRun(tmp_path).train(1)
+    for name in "step_1.ckpt", "last.ckpt":
+        torch.save({"model": job.model.state_dict(), "step": 1}, tmp_path / name)
+    guard = CheckpointGuard(tmp_path, diagnose=True)
+    guard.saved(tmp_path / "last.ckpt")
+    assert all(guard.wait())
