@@ -12,7 +12,7 @@ _ROLLING = re.compile(r"((ckpt|checkpoint|model)[-_])?(last|latest)([-_](ckpt|ch
 
 def series_of(name: str) -> str:
     """Returns what the names of a job's periodic saves share. NeMo appends `-last` to its newest."""
-    return NUMBER.sub("#", name.removesuffix("-last"))
+    return NUMBER.sub("#", name.removesuffix("-last")).replace("=-#", "=#")  # a metric in it may change its sign
 
 
 def named_step(name: str) -> int | None:

@@ -173,3 +173,9 @@ def test_a_file_that_is_written_over_may_be_the_newest(name, tmp_path):
     assert ckpttool.diagnose(tmp_path).ok
     ckpttool.prune(tmp_path, keep=1, yes=True)
     assert {path.name for path in tmp_path.glob("*pt")} == {"step_2.pt", name}
+
+
+def test_a_metric_that_changes_its_sign_makes_no_second_run(tmp_path):
+    for step, loss in (1, 0.5), (2, -0.5):
+        torch.save({"weight": torch.randn(4, 4)}, tmp_path / f"step={step}-val_loss={loss}.ckpt")
+    assert ckpttool.latest(tmp_path).step == 2
