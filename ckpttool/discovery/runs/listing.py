@@ -31,6 +31,7 @@ from ckpttool.discovery.runs.names import (
     is_role,
     is_rolling,
     named_epoch,
+    named_job,
     named_step,
     series_of,
     step_number,
@@ -127,7 +128,17 @@ def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = Fals
     saves = _ordered(entries, set(pointers.values()))
     if rolling := _rolling_files(folder, saves):
         saves = _ordered([*entries, *rolling], set(pointers.values()))
+    if not (mixed or pointers):
+        _require_jobs_in_turn(folder, saves)
     return Run(folder, saves, others, pointers)
+
+
+def _require_jobs_in_turn(run: Folder, saves: Iterable[RunEntry]) -> None:
+    """A stage may go on where the one before it ended. Folds and seeds go over the same steps, and have no newest."""
+    for one, other in pairwise(save for save in saves if save.position is not None and named_job(save.name)):
+        if named_job(one.name) > named_job(other.name):
+            names = f"{one.name}, {other.name}"
+            raise UsageError(f"{run.path} holds the saves of several runs ({names}); give each a folder")
 
 
 def _rolling_files(run: Folder, saves: Iterable[RunEntry]) -> list[File]:

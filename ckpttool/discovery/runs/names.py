@@ -7,12 +7,18 @@ import re
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
 # accelerate's `checkpoint_7` is its eighth save, whereas the Trainer's `checkpoint-7` is step 7.
 _STEP_IN_NAME = re.compile(r"(?:(?:step|iter|iteration)[-_=]?|checkpoint-|^(?=\d+$))(\d+)", re.IGNORECASE)
+_JOB = re.compile(r"(?<![a-z])(?:fold|seed|stage|phase|run|trial|version|v)[-_=]?(\d+)", re.IGNORECASE)
 _ROLLING = re.compile(r"((ckpt|checkpoint|model)[-_])?(last|latest)([-_](ckpt|checkpoint|model))?")
 
 
 def series_of(name: str) -> str:
     """Returns what the names of a job's periodic saves share. NeMo appends `-last` to its newest."""
     return NUMBER.sub("#", name.removesuffix("-last")).replace("=-#", "=#")  # a metric in it may change its sign
+
+
+def named_job(name: str) -> tuple[int, ...]:
+    """Returns the numbers that tell jobs apart within a series, such as the fold in `fold2_step_100.pt`."""
+    return tuple(map(int, _JOB.findall(name))) if is_numbered(name) else ()
 
 
 def named_step(name: str) -> int | None:

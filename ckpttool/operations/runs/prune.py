@@ -17,7 +17,7 @@ from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
-from ckpttool.discovery.runs.names import is_rolling, series_of
+from ckpttool.discovery.runs.names import is_rolling, named_job, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.base import ReadOptions
@@ -205,20 +205,20 @@ def _slot(save: RunEntry) -> tuple[str, int | None]:
 def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: int | None) -> dict[RunEntry, str]:
     """Each series of names is counted apart, so that a save named `best` is neither counted nor removed."""
     kept: dict[RunEntry, str] = {}
-    positions: dict[str, set[int]] = defaultdict(set)
+    positions: dict[tuple[str, tuple[int, ...]], set[int]] = defaultdict(set)
     covered: set[tuple[str, Part]] = set()
     is_mixed = len({series_of(save.name) for save in reports}) > 1
     for save, report in reversed(list(reports.items())):
         if save.position is None:
             continue
         series = series_of(save.name)
-        positions[series].add(save.position)
+        (counted := positions[series, named_job(save.name)]).add(save.position)
         # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
         # Nor must a save whose optimizer has lost its state.
         parts = report.parts - {Part.OPTIMIZER for finding in report.findings if finding.code in _LOST_STATE}
         only_here = [part for part in Part if part in parts and (series, part) not in covered]
         covered.update((series, part) for part in only_here)
-        if len(positions[series]) <= keep:
+        if len(counted) <= keep:
             kept[save] = "the newest good save" if keep == 1 else f"among the newest {keep} good saves"
             kept[save] += f" named {series}" * is_mixed
         elif keep_every and (report.step is None or report.step % keep_every == 0):

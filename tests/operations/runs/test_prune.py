@@ -151,3 +151,14 @@ def test_nothing_goes_if_epochs_and_steps_disagree_and_no_optimizer_tells(tmp_pa
     for path in tmp_path.glob("epoch_1_*"):
         os.truncate(path, 100)
     assert ckpttool.latest(tmp_path).step == 4
+
+
+@pytest.mark.parametrize("first", [1, 5])
+def test_one_job_does_not_displace_another_whose_names_differ_in_a_number(first, tmp_path, run):
+    for stage, step in (1, 3), (1, 4), (2, first), (2, first + 1):
+        torch.save({"weight": torch.randn(4, 4)}, tmp_path / f"stage{stage}_step_{step}.pt")
+    result = run("prune", tmp_path, "--keep", 1, "--yes")
+    if first == 1:
+        assert "several runs" in result.stderr and len(os.listdir(tmp_path)) == 4
+    else:
+        assert sorted(os.listdir(tmp_path)) == ["stage1_step_4.pt", "stage2_step_6.pt"]
