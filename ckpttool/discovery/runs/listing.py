@@ -218,7 +218,8 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
 
     def order(save: RunEntry) -> tuple[object, ...]:
         numbers = [float(number) for number in NUMBER.findall(save.name)]
-        return save.position is None, save.position, save.name in pointed, sizes[series_of(save.name)], numbers
+        epoch = counts[save.name][0] or 0  # a step that starts again in each epoch is the same at the end of each
+        return save.position is None, save.position, save.name in pointed, sizes[series_of(save.name)], epoch, numbers
 
     trainer = any(map(is_trainers, by_name.values()))
     last = {name: trainer_files.STATE for name, entry in by_name.items() if trainer and has_trainer_name(entry)}

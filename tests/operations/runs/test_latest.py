@@ -179,3 +179,10 @@ def test_a_metric_that_changes_its_sign_makes_no_second_run(tmp_path):
     for step, loss in (1, 0.5), (2, -0.5):
         torch.save({"weight": torch.randn(4, 4)}, tmp_path / f"step={step}-val_loss={loss}.ckpt")
     assert ckpttool.latest(tmp_path).step == 2
+
+
+def test_the_epoch_decides_among_saves_of_one_step(tmp_path):
+    for epoch, accuracy in (8, 0.9), (9, 0.5):
+        state = {"model": {"weight": torch.randn(4, 4)}, "step": 4}
+        torch.save(state, tmp_path / f"acc_{accuracy}_epoch_{epoch}.pt")
+    assert ckpttool.latest(tmp_path).path.endswith("epoch_9.pt")
