@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ckpttool.containers.seal import Manifest, SealedFile
-from ckpttool.containers.zip.structs import LOCAL_MAGIC
+from ckpttool.containers.zip.structs import END, END_MAGIC, LOCAL_MAGIC
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.storage.files import File
@@ -32,10 +32,15 @@ def is_outdated(seal: File, manifest: Manifest, present: Mapping[str, File]) -> 
 def _is_rewritten(file: File, sealed: SealedFile, algorithm: str, last_blocks: set[str], witnesses: int) -> bool:
     """Tells a new file from a damaged one. A new zip has new CRCs at its end, and others must differ at both ends."""
     if file.size != sealed.size or not file.size:
-        return witnesses > 1 or file.size > sealed.size
+        return witnesses > 1 or file.size > sealed.size or _ends_as_a_zip(file)
     hashing, last = Hashing(algorithm, sealed.block_size), len(sealed.blocks) - 1
     if hashing.digest(file, last) in last_blocks:  # unchanged, or swapped with another rank's
         return False
     if read_bytes(file, 0, min(file.size, len(LOCAL_MAGIC))) == LOCAL_MAGIC:
         return True
     return hashing.digest(file, 0) != sealed.blocks[0] if last else witnesses > 1
+
+
+def _ends_as_a_zip(file: File) -> bool:
+    """A file that was cut short does not. A new save that is a little smaller does."""
+    return file.size >= END.size and read_bytes(file, file.size - END.size).startswith(END_MAGIC)

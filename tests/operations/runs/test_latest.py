@@ -1,6 +1,7 @@
 """`latest`, `verify --all` and `verify --wait`."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -186,3 +187,17 @@ def test_the_epoch_decides_among_saves_of_one_step(tmp_path):
         state = {"model": {"weight": torch.randn(4, 4)}, "step": 4}
         torch.save(state, tmp_path / f"acc_{accuracy}_epoch_{epoch}.pt")
     assert ckpttool.latest(tmp_path).path.endswith("epoch_9.pt")
+
+
+def test_a_smaller_save_over_a_sealed_one_is_not_repaired_into_that(tmp_path):
+    def save(name, step, note=""):
+        torch.save({"model": {"weight": torch.randn(4, 4)}, "step": step, "note": note}, tmp_path / name)
+
+    save("step_1.pt", 1)
+    save("last.pt", 2, "long" * 50)
+    ckpttool.verify(last := tmp_path / "last.pt", seal=True, parity=1)
+    os.utime(tmp_path / "last.pt.ckpttool-seal.json", (1, 1))
+    save("last.pt", 3)
+    assert ckpttool.latest(tmp_path, repair=True).step == torch.load(last)["step"] == 3
+    os.truncate(last, last.stat().st_size - 30)
+    assert "seal-outdated" not in [finding.code.value for finding in ckpttool.verify(last).findings]
