@@ -30,6 +30,8 @@ from ckpttool.engine.workers import Task, Workers
 
 UNIT = 32 << 20
 """Bytes of a file that one worker takes at a time."""
+_FRAMING = 4096
+"""So few bytes between two tensors were read as their containers were opened. `settle` reads any that a CRC lacks."""
 Digests = dict[tuple[Source, Hashing], dict[int, str]]
 
 
@@ -65,7 +67,8 @@ class Contents:
         first = max(0, bisect_right(self.read_along, start, key=lambda extent: extent[0]) - 1)
         for low, high in self.read_along[first : bisect_left(self.read_along, stop, key=lambda extent: extent[0])]:
             before = bisect_left(runs, low, key=lambda run: run.start)
-            yield from _windows(start, low, runs[:before])
+            if before or low - start > _FRAMING:
+                yield from _windows(start, low, runs[:before])
             start, runs = max(start, high), runs[before:]
         yield from _windows(start, stop, runs)
 
