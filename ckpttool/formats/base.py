@@ -14,6 +14,7 @@ from ckpttool.containers.text import read_name
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.findings import Code
+from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.storage.files import File, Folder
@@ -223,6 +224,10 @@ class Format:
         """Says whether the job keeps moments as scaled 8- or 16-bit codes, whatever type they were saved in."""
         return False
 
+    def describes_model(self, file_name: str) -> bool:
+        """Says whether a file is a config, a tokenizer or the like, which holds however the weights are stored."""
+        return False
+
     def adapter_in(self, checkpoint: Checkpoint) -> Collection[str]:
         """Returns the names of the weights, if they are an adapter that is stored without its model."""
         return ()
@@ -273,6 +278,10 @@ class Format:
         """Lays a checkpoint of this format out at another topology. None means that its files are only copied."""
         self.require_written()
         return self.lay_out(source, Origin(place, self, self, self), request)
+
+    def without_optimizer(self, place: Place) -> OutputFile | None:
+        """Lays out a save of one file as it is, but for its optimizers. None if only a conversion can drop them."""
+        return None
 
     def after_reshard(self, source: Checkpoint, plan: Plan) -> Plan:
         """Adds what this format knows about a resharded save, whichever format holds its tensors."""

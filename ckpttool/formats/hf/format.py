@@ -9,7 +9,7 @@ from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.formats.base import ModelFolder, Origin, Place, ReadOptions
-from ckpttool.formats.hf import CONFIG, ENTRY_FILES, OWN_FILES, SHARD, WEIGHT_SUFFIXES
+from ckpttool.formats.hf import CONFIG, ENTRY_FILES, OWN_FILES, SHARD, WEIGHT_SUFFIXES, is_document
 from ckpttool.storage.files import Folder
 
 if TYPE_CHECKING:
@@ -49,6 +49,9 @@ class HuggingFace(ModelFolder):
             return super().lay_out(source, origin, request)
         self.admit(source, origin, request)
         return as_it_is(source, request)
+
+    def describes_model(self, file_name: str) -> bool:
+        return is_document(file_name) and not file_name.endswith(".index.json")
 
     def model_of(self, source: Checkpoint, request: Request) -> Model:
         from ckpttool.formats.common.own_names import stored_model

@@ -10,6 +10,7 @@ from ckpttool.containers.torch.read import is_torch_file
 from ckpttool.containers.zip.read import zip_records
 from ckpttool.core.arrays.records import Record, read_bytes
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.output_files import OutputFile
 from ckpttool.formats.base import FileFormat, Origin, Place, ReadOptions
 from ckpttool.formats.common.trainer_files import rank_of
 from ckpttool.formats.single import HDF5, NOTES, SAFETENSORS, TORCH
@@ -72,6 +73,11 @@ class Torch(OneFile):
 
     def is_ours(self, file: File) -> bool:
         return NOTES in zip_records(Record(file, 0, file.size))
+
+    def without_optimizer(self, place: Place) -> OutputFile | None:
+        from ckpttool.formats.single.trimming import without_optimizers
+
+        return without_optimizers(place.file) if place.file else None
 
 
 class Hdf5(OneFile):

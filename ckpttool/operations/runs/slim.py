@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import closing, suppress
-from copy import copy
 from functools import partial
-from itertools import takewhile
-from typing import Any
 
 from ckpttool.containers.seal import seal_name
-from ckpttool.containers.torch.read import read_torch
-from ckpttool.containers.torch.write import torch_file
-from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
@@ -29,14 +23,10 @@ from ckpttool.discovery.saves.pruned import NOTE, note_of, pruned_from
 from ckpttool.discovery.saves.save import Save, read_save
 from ckpttool.engine.workers import Workers
 from ckpttool.engine.write import write_files
-from ckpttool.formats import hf
 from ckpttool.formats.base import FileFormat
 from ckpttool.formats.common import trainer_files
 from ckpttool.formats.common.lora import ENTRY_FILES as ADAPTER_FILES
 from ckpttool.formats.registry import MODEL_FOLDER, PLAIN_EXPORT, TARGETS, format_of, variant_of
-from ckpttool.formats.single import TORCH
-from ckpttool.formats.state_dict.flatten import KeyPath, flattened
-from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.operations.diff.compare import diff
 from ckpttool.operations.given_files import read_options
 from ckpttool.operations.opening import raise_failures, settled_checksums
@@ -87,13 +77,13 @@ class Slimming:
             return f"it also holds {some_of(model.name for model in save.further_models)}"
         if named_step(self._entry.name) is None:
             return "its name has no step, and weights alone may not record one"
-        if adapter := [name for name in ADAPTER_FILES if name in save.files and not format_of(own).is_export]:
+        if adapter := [name for name in ADAPTER_FILES if name in save.files and not format_of(own).adapter_in(own)]:
             return f"its {adapter[0]} would be lost"
         # `from_pretrained` loads a Trainer's save whatever its back end, and must load what is left.
-        has_copy = any(map(hf.OWN_FILES.fullmatch, save.files)) and not format_of(own).is_model_folder
+        has_copy = own.format != MODEL_FOLDER and any(map(TARGETS[MODEL_FOLDER].own_files.fullmatch, save.files))
         if has_copy and trainer_files.STATE in save.files:
             return self._first_that_fits([(MODEL_FOLDER, self._options)])
-        if _stands_alone(save):
+        if Part.OPTIMIZER not in save.main.head.parts:  # the model has files of its own
             self.size = sum(file.size for file in save.main.head.files)
             return ""
         if trimmed := _trimmed(save):
@@ -104,9 +94,8 @@ class Slimming:
         # Where the weights exist only as masters, the save's own format would keep those.
         formats = [] if any(weight.derived for weight in own.role(Role.MODEL).values()) else [variant_of(own)]
         exports = [] if save.located.place.file else [*[MODEL_FOLDER] * bool(own.state.model_config), PLAIN_EXPORT]
-        # A format without settings of its own has the keys that the job chose, and --like keeps those.
-        has_keys = not (format_of(own).has_own_settings or format_of(own).is_export)
-        keyed = [(to, self._options | WriteOptions(like=self._entry.path)) for to in formats if has_keys]
+        # Where the target takes it, --like keeps the keys that the job chose.
+        keyed = [(to, self._options | WriteOptions(like=self._entry.path)) for to in formats]
         return self._first_that_fits([*keyed, *((to, self._options) for to in (*formats, *exports))])
 
     def _first_that_fits(self, choices: Iterable[tuple[str, WriteOptions]]) -> str:
@@ -117,7 +106,7 @@ class Slimming:
             try:
                 planned = convert(self._entry.path, f"{self._entry.path}.slim", self._to, weights_only=True, **dry)
             except (UsageError, UnsupportedError) as error:
-                why = why or str(error)
+                why = why or str(error) * ("like" not in self._options)
             else:
                 self.size = planned.bytes
                 return ""
@@ -179,7 +168,7 @@ class Slimming:
             if save.loose.get(p) in (FileKind.DOCUMENT, FileKind.NO_STATE) or p == trainer_files.STATE
         ]
         if trainer_files.STATE in save.files:  # the reader of its back end has claimed these
-            kept += (p for p in save.files if "/" not in p and hf.is_document(p) and not p.endswith(".index.json"))
+            kept += (p for p in save.files if "/" not in p and TARGETS[MODEL_FOLDER].describes_model(p))
         self._copy(save, [*kept, *_beside_the_model(save)], out)
         with storage_errors("write", self._entry.path):
             with suppress(FileNotFoundError):  # it knows nothing of the documents
@@ -202,40 +191,9 @@ def _beside_the_model(save: Save) -> list[str]:
     return [path for path, file in save.files.items() if file.path in files]
 
 
-def _stands_alone(save: Save) -> bool:
-    """Tells whether the model has files of its own, with the optimizer beside them."""
-    head = save.main.head
-    return Part.OPTIMIZER not in head.parts and not head.located.format.has_own_settings
-
-
 def _trimmed(save: Save) -> OutputFile | None:
-    """Lays out a job's own torch file without its optimizers. An export would not have the keys that the job loads."""
-    head = save.main.head
-    if head.located.format is not TARGETS[TORCH] or not (file := head.located.place.file):
-        return None
-    value = read_torch(file).value
-    optimizers = find_optimizers(leaves := flattened(value))
-    # Several optimizers lie in a list, which goes as a whole, unless it has other tensors too.
-    places = {(*takewhile(lambda key: isinstance(key, str), own.container),) for own in optimizers}
-    others = {path for path, leaf in leaves.items() if isinstance(leaf, Array)}.difference(
-        *(o.paths for o in optimizers)
-    )
-    if not places or any(path[: len(place)] == place for path in others for place in places):
-        return None
-    return torch_file("", _without(value, places))
-
-
-def _without(value: Any, places: Collection[KeyPath]) -> Any:
-    if not (places and isinstance(value, dict)):
-        return value
-    rest = copy(value)
-    for key, inner in value.items():
-        below = {place[1:] for place in places if place[0] == str(key)}
-        if () in below:
-            del rest[key]
-        else:
-            rest[key] = _without(inner, below)
-    return rest
+    located = save.main.head.located
+    return located.format.without_optimizer(located.place)
 
 
 def _other_weights(checkpoint: Checkpoint) -> list[str]:
