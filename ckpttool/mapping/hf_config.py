@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -14,6 +15,8 @@ from ckpttool.mapping.catalog import Catalog
 from ckpttool.mapping.family import Derived, Family
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+FIXED_IN_ALL = {"is_causal": True}
+"""Keys that transformers obeys in every class, and the one value that another framework's model has."""
 _DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _DTYPE_KEYS, _SYNONYMS = ["dtype", "torch_dtype"], {"num_experts": "num_local_experts"}
 _SIZES = """hidden_size num_attention_heads num_key_value_heads head_dim num_hidden_layers vocab_size
@@ -84,6 +87,13 @@ def _checked(config: Mapping[str, Any], key: str, kind: Any) -> Any:
     return config[key]
 
 
+def _untagged(value: Any) -> Any:
+    """transformers 5 writes an infinite number as an object."""
+    if isinstance(value, list):
+        return [math.inf if item == {"__float__": "Infinity"} else item for item in value]
+    return value
+
+
 def number_in(config: Mapping[str, Any], keys: Iterable[str]) -> float | None:
     """Returns the first of these settings that has a value."""
     return next((_checked(config, key, float) for key in keys if config.get(key) is not None), None)
@@ -107,11 +117,14 @@ def architecture_from(whole: Mapping[str, Any], family: Family) -> Architecture:
     def get(key: str) -> Any:
         return setting(whole, family, key)
 
-    unusual = [key for key, value in family.fixed.items() if config.get(key, value) != value]
+    fixed = {**FIXED_IN_ALL, **family.fixed}
+    unusual = [key for key, value in fixed.items() if _untagged(config.get(key, value)) != value]
     unusual += [key for key in ("use_sliding_window", "quantization_config") if config.get(key)]
     window = get("sliding_window") if "sliding_window" in family.may_have else None
-    if window and "mixed_windows" not in family.features:
-        unusual += ["layer_types"] * (_FULL in (config.get("layer_types") or ()))
+    if "sliding_window" not in family.may_have:
+        unusual += ["layer_types"] * (_SLIDING in (get("layer_types") or ()))
+    elif window and "mixed_windows" not in family.features:
+        unusual += ["layer_types"] * (_FULL in (get("layer_types") or ()))
     rope, of_blocks = _rope_of(whole, family)
     if (
         of_blocks.get("partial_rotary_factor") not in (None, 1)

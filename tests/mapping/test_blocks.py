@@ -238,3 +238,15 @@ def test_a_real_hybrid_that_no_class_has_is_refused(name, cause, tmp_path):
 def test_the_layers_that_a_vision_tower_feeds_must_be_on_the_first_stage(tmp_path):
     with pytest.raises(ckpttool.UsageError, match="feeds the first 2 layers"):
         ckpttool.convert(FAMILIES / "qwen3-vl" / "model", tmp_path / "out", "megatron", pp=2)
+
+
+@pytest.mark.parametrize("key", ["time_step_limit", "mamba_dt_limit"])
+def test_a_limit_on_mambas_time_step_is_refused(key, tmp_path):
+    with pytest.raises(ckpttool.UnsupportedError, match=key):
+        ckpttool.convert(edited("nemotron-h", tmp_path, **{key: [0.0, 0.1]}), tmp_path / "out", to="megatron")
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_an_infinite_time_step_is_no_limit_in_either_spelling(infinity, tmp_path):
+    source = edited("nemotron-h", tmp_path, time_step_limit=[0.0, infinity])
+    assert_same(weights_of(through_megatron(source, tmp_path)), weights_of(source))

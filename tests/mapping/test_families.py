@@ -108,7 +108,12 @@ def test_what_cannot_be_expressed_is_refused_by_name(added, removed, config, cau
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"model_type": "gemma"}, "gemma is no known family"), ({"partial_rotary_factor": 0.5}, "partial_rotary_factor")],
+    [
+        ({"model_type": "gemma"}, "gemma is no known family"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"model_type": "smollm3", "sliding_window": 4, "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+    ],
 )
 def test_what_no_family_computes_goes_only_where_it_keeps_its_names(config, cause, tmp_path):
     weights, usual = llama()

@@ -142,7 +142,10 @@ families:
     }
     derived: [hybrid_override_pattern]
     defaults: {head_dim: 128, num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: relu2, num_experts_per_tok: 2, norm_topk_prob: true}
-    fixed: {mamba_hidden_act: silu, sliding_window: null, moe_latent_size: null}
+    fixed: {
+      mamba_hidden_act: silu, sliding_window: null, moe_latent_size: null, time_step_limit: &unlimited [0.0, .inf],
+      mamba_dt_limit: *unlimited,
+    }
 
   gemma3_text: &gemma3
     class: Gemma3ForCausalLM
