@@ -250,3 +250,10 @@ def test_a_limit_on_mambas_time_step_is_refused(key, tmp_path):
 def test_an_infinite_time_step_is_no_limit_in_either_spelling(infinity, tmp_path):
     source = edited("nemotron-h", tmp_path, time_step_limit=[0.0, infinity])
     assert_same(weights_of(through_megatron(source, tmp_path)), weights_of(source))
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss"])
+def test_yarn_with_mscale_all_dim_alone_is_refused(name, tmp_path):
+    rope = config_of(FAMILIES / name / "model")["rope_parameters"] | {"mscale": None, "mscale_all_dim": 0.7}
+    with pytest.raises(ckpttool.UnsupportedError, match="mscale_all_dim and without mscale"):
+        ckpttool.convert(edited(name, tmp_path, rope_parameters=rope), tmp_path / "out", to="megatron")

@@ -95,8 +95,12 @@ def position_arguments(architecture: Architecture, size: Dimensions) -> dict[str
         arguments["no_rope_freq"] = [int(layer in architecture.no_rope_layers) for layer in range(size.layers)]
     if "local_rope" in features:
         arguments["rotary_base"] = [architecture.settings["rope_local_base_freq"], int(theta)]
-    if (scaled := _scaling_arguments(whole_scaling(architecture.rope_scaling), features)) is None:
-        raise UnsupportedError(f"Megatron cannot express the RoPE scaling {dict(architecture.rope_scaling or {})}")
+    stated = architecture.rope_scaling or {}
+    if stated.get("mscale_all_dim") and not stated.get("mscale"):
+        # transformers then leaves it out of the rotation, and Megatron never does.
+        raise UnsupportedError("Megatron cannot express YaRN with mscale_all_dim and without mscale")
+    if (scaled := _scaling_arguments(whole_scaling(stated), features)) is None:
+        raise UnsupportedError(f"Megatron cannot express the RoPE scaling {dict(stated)}")
     return arguments | scaled
 
 
