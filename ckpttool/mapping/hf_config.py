@@ -20,7 +20,7 @@ FIXED_IN_ALL = {"is_causal": True}
 _DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _DTYPE_KEYS, _SYNONYMS = ["dtype", "torch_dtype"], {"num_experts": "num_local_experts"}
 _SIZES = """hidden_size num_attention_heads num_key_value_heads head_dim num_hidden_layers vocab_size
-    max_position_embeddings sliding_window num_experts_per_tok"""
+    max_position_embeddings original_max_position_embeddings sliding_window num_experts_per_tok"""
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_SIZES.split(), int),
     **dict.fromkeys(("rms_norm_eps", "rope_theta"), float),
@@ -31,6 +31,7 @@ _TYPES: dict[str, Any] = {
     "query_pre_attn_scalar": float,
 }
 _OF_ROPE = ("partial_rotary_factor", "mrope_section")
+_CONTEXT, _FROM_A_CONTEXT = "original_max_position_embeddings", ("yarn", "llama3", "longrope")
 _OF_THE_WHOLE = ("model_type", "architectures", "tie_word_embeddings")
 _OF_IMAGES = ("_token_id", "_token_index", "_per_image")
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -142,6 +143,10 @@ def architecture_from(whole: Mapping[str, Any], family: Family) -> Architecture:
     if rotates and theta is None:
         raise UsageError("the model's config has rope_theta = null, and this family needs a number")
     kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind in _FROM_A_CONTEXT and "local_rope" not in family.features:
+        # transformers 5 prefers the key beside the scaling to the one in it.
+        context = get(_CONTEXT) or rope.get(_CONTEXT) or get("max_position_embeddings")
+        rope |= {_CONTEXT: context} if context else {}
     return Architecture(
         heads=heads,
         kv_heads=get("num_key_value_heads") or heads,

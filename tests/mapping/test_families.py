@@ -213,3 +213,17 @@ def test_a_window_on_some_layers_only_is_refused(tmp_path):
     mixed = {"model_type": "mistral", "sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}
     with pytest.raises(ckpttool.UnsupportedError, match="layer_types"):
         ckpttool.convert(folder(tmp_path / "source", weights, config | mixed), tmp_path / "out", "megatron")
+
+
+@pytest.mark.parametrize(
+    ("inside", "beside", "context"),
+    [({"original_max_position_embeddings": 8}, {"original_max_position_embeddings": 16}, 16), ({}, {}, 48)],
+)
+def test_yarn_gets_the_original_context_that_transformers_takes(inside, beside, context, tmp_path):
+    weights, config = llama()
+    rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, **inside}
+    source = folder(
+        tmp_path / "in", weights, config | beside | {"rope_parameters": rope, "max_position_embeddings": 48}
+    )
+    launch = ckpttool.convert(source, tmp_path / "out", "megatron").launch
+    assert launch["yarn_original_max_position_embeddings"] == context
