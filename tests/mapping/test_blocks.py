@@ -257,3 +257,12 @@ def test_yarn_with_mscale_all_dim_alone_is_refused(name, tmp_path):
     rope = config_of(FAMILIES / name / "model")["rope_parameters"] | {"mscale": None, "mscale_all_dim": 0.7}
     with pytest.raises(ckpttool.UnsupportedError, match="mscale_all_dim and without mscale"):
         ckpttool.convert(edited(name, tmp_path, rope_parameters=rope), tmp_path / "out", to="megatron")
+
+
+def test_a_shared_expert_without_width_is_refused(tmp_path):
+    def emptied(weights):
+        shared = {name: weight for name, weight in weights.items() if "shared_experts" in name}
+        return weights | {name: (w[:, :0] if "down_proj" in name else w[:0]).clone() for name, w in shared.items()}
+
+    with pytest.raises(ckpttool.UnsupportedError, match="shared expert of width 0"):
+        ckpttool.convert(edited("glm4-moe", tmp_path, emptied, n_shared_experts=0), tmp_path / "out", to="megatron")

@@ -76,6 +76,8 @@ def _require_buildable(size: Dimensions) -> None:
         raise UnsupportedError(f"Megatron has biases on q, k and v alone, or on every linear layer; not {own}")
     if features & _OF_GEMMA and not features >= _OF_GEMMA | {"sliding_window"}:
         raise UnsupportedError(f"Megatron has {in_words(features & _OF_GEMMA)} only in Bridge's Gemma 3")
+    if size.shared_intermediate == 0:
+        raise UnsupportedError("Megatron cannot express a shared expert of width 0, which the model's tensors have")
     if any(own != size.layer_blocks[-1] for own in size.mtp_blocks):
         raise UnsupportedError("Megatron builds MTP layers like the last layer; --set mtp=false leaves them out")
 
