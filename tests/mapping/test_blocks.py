@@ -266,3 +266,21 @@ def test_a_shared_expert_without_width_is_refused(tmp_path):
 
     with pytest.raises(ckpttool.UnsupportedError, match="shared expert of width 0"):
         ckpttool.convert(edited("glm4-moe", tmp_path, emptied, n_shared_experts=0), tmp_path / "out", to="megatron")
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "setting"),
+    [
+        ("deepseek-v3", "0.4", {"hidden_act": "gelu"}),
+        ("qwen3.5", "0.4", {"hidden_act": "gelu"}),
+        ("gpt-oss", "0.4", {"is_causal": False}),
+        ("gpt-oss", "0.2", {"swiglu_alpha": 1.0}),
+        ("gpt-oss", "0.2", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_what_torchtitan_cannot_compute_is_refused(name, version, setting, tmp_path):
+    ckpttool.convert(FAMILIES / name / "model", tmp_path / "usual", to="torchtitan", settings={"version": version})
+    with pytest.raises(ckpttool.UnsupportedError, match=f"{version} cannot express {next(iter(setting))}"):
+        ckpttool.convert(
+            edited(name, tmp_path, **setting), tmp_path / "out", "torchtitan", settings={"version": version}
+        )

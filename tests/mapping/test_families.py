@@ -227,3 +227,13 @@ def test_yarn_gets_the_original_context_that_transformers_takes(inside, beside, 
     )
     launch = ckpttool.convert(source, tmp_path / "out", "megatron").launch
     assert launch["yarn_original_max_position_embeddings"] == context
+
+
+def test_a_qwen3_with_a_window_does_not_go_to_torchtitan(tmp_path):
+    weights, config = llama()
+    layers = range(config["num_hidden_layers"])
+    norms = (f"model.layers.{layer}.self_attn.{side}_norm.weight" for layer in layers for side in "qk")
+    weights |= {name: torch.ones(config["head_dim"]) for name in norms}
+    config |= {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "use_sliding_window": True}
+    with pytest.raises(ckpttool.UnsupportedError, match="use_sliding_window"):
+        ckpttool.convert(folder(tmp_path / "in", weights, config), tmp_path / "out", "torchtitan")

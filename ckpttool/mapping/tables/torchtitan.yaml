@@ -225,16 +225,19 @@ blocks:
 #   balance   the ends of the names of a router's load-balancing bias, which the files lack, and of its weight;
 #             `is_balanced` says whether a job has that bias by default
 #   lacks     prefixes of tensors that torchtitan's model has no place for, and the config key that calls for them
-#   fixed     config keys of which it can express only one value
+#   fixed     config keys of which it can express only one value; a list is a pattern that repeats over the layers
 releases:
   "0.4":
-    qwen3: {model: qwen3, blocks: [embedding, fused_attention, qk_norm, mlp, norms, head]}
-    qwen3_moe: {model: qwen3, blocks: [embedding, fused_attention, qk_norm, mlp, experts, norms, head]}
+    qwen3:
+      model: qwen3
+      blocks: [embedding, fused_attention, qk_norm, mlp, norms, head]
+      fixed: &qwen3 {hidden_act: silu, use_sliding_window: false}
+    qwen3_moe: {model: qwen3, blocks: [embedding, fused_attention, qk_norm, mlp, experts, norms, head], fixed: *qwen3}
     deepseek_v3: &deepseek
       model: deepseek_v3
       blocks: [embedding, latent_attention, latent_expansion, mlp, experts, router_bias, shared_experts, norms, mtp, head]
       copies: {~embed_tokens.weight: ^embed_tokens.weight, ~shared_head.head.weight: HEAD}
-      fixed: &interleaved {rope_interleave: true}
+      fixed: &interleaved {rope_interleave: true, hidden_act: silu}
     deepseek_v2: {<<: *deepseek, balance: &balance [.expert_bias_E, .router.gate.weight]}
     kimi_k2: {<<: *deepseek, model: kimi_k2_7}
     gpt_oss:
@@ -246,6 +249,7 @@ releases:
       model: qwen3_5
       blocks: [embedding, attention, qk_norm, delta_net, mlp, stacked_experts, experts, gated_shared_expert, norms, head]
       lacks: {mtp.: mtp_num_hidden_layers}
+      fixed: &silu {hidden_act: silu}
     qwen3_5_moe_text: *qwen3_5_text
     qwen3_5: &qwen3_5
       <<: *qwen3_5_text
@@ -291,11 +295,12 @@ releases:
       {model: flux, blocks: [flux], lacks: {time_text_embed.guidance_embedder.: guidance_embeds}}
 
   "0.2":
-    qwen3: {model: qwen3, blocks: [embedding, attention, qk_norm, old_mlp, norms, old_head]}
+    qwen3: {model: qwen3, blocks: [embedding, attention, qk_norm, old_mlp, norms, old_head], fixed: *qwen3}
     qwen3_moe:
       model: qwen3
       blocks: [embedding, attention, qk_norm, old_mlp, old_experts, norms, old_head]
       balance: &old_balance [.expert_bias, .router.gate.weight]
+      fixed: *qwen3
     deepseek_v3: &old_deepseek
       model: deepseek_v3
       blocks: [embedding, latent_attention, old_latent_expansion, old_mlp, old_experts, old_shared_experts, norms, old_head]
@@ -305,8 +310,12 @@ releases:
       model: gpt_oss
       blocks: [embedding, attention, attention_biases, sinks, old_gpt_oss_experts, norms, old_head]
       balance: *old_balance
+      fixed: {swiglu_alpha: 1.702, layer_types: [sliding_attention, full_attention]}
     llama4_text: &llama4
-      {model: llama4, blocks: [embedding, attention, llama4_feed_forward, norms, old_head], balance: *old_balance}
+      model: llama4
+      blocks: [embedding, attention, llama4_feed_forward, norms, old_head]
+      balance: *old_balance
+      fixed: *silu
     llama4:
       <<: *llama4
       text: language_model.model.

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial, reduce
+from itertools import cycle, islice
 from math import prod
 from typing import Any
 
@@ -22,6 +23,7 @@ from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.engine.fetch import same_bits
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.hf_config import FIXED_IN_ALL
 from ckpttool.mapping.torchtitan.rule import Rule
 from ckpttool.mapping.torchtitan.table import Adapter, Side, adapters_for
 from ckpttool.mapping.translate import renamed
@@ -172,9 +174,12 @@ def _size(config: Config, product: str) -> int:
 
 
 def _require_fixed(adapter: Adapter, config: Config) -> None:
-    for key, value in adapter.entry.fixed.items():
-        if _setting(config, key) not in (None, value):
-            raise UnsupportedError(f"torchtitan's {adapter.entry.model} cannot express {key} = {_setting(config, key)}")
+    for key, value in {**FIXED_IN_ALL, **adapter.entry.fixed}.items():
+        own = _setting(config, key)
+        is_pattern = isinstance(own, list) and isinstance(value, list)
+        if own not in (None, list(islice(cycle(value), len(own))) if is_pattern else value):
+            title = f"{adapter.entry.model} of torchtitan {adapter.version}"
+            raise UnsupportedError(f"the {title} cannot express {key} = {own}")
 
 
 def _copies(adapter: Adapter, layer: int) -> Iterator[tuple[str, str]]:
