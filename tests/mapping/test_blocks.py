@@ -284,3 +284,9 @@ def test_what_torchtitan_cannot_compute_is_refused(name, version, setting, tmp_p
         ckpttool.convert(
             edited(name, tmp_path, **setting), tmp_path / "out", "torchtitan", settings={"version": version}
         )
+
+
+def test_one_renormalised_softmax_score_is_refused(tmp_path):
+    """Megatron's own config refuses the command line that says so."""
+    with pytest.raises(ckpttool.UnsupportedError, match="num_experts_per_tok = 1"):
+        ckpttool.convert(edited("qwen3-next", tmp_path, num_experts_per_tok=1), tmp_path / "out", to="megatron")

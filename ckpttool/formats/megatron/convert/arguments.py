@@ -131,6 +131,10 @@ def _expert_arguments(architecture: Architecture, size: Dimensions) -> dict[str,
     if is_sigmoid and architecture.norm_topk != ((chosen or 0) > 1):
         said = f"norm_topk_prob = {architecture.norm_topk}"
         raise UnsupportedError(f"Megatron renormalises sigmoid scores just if it chooses several experts; not {said}")
+    if not is_sigmoid and architecture.norm_topk and chosen == 1:
+        raise UnsupportedError(
+            "Megatron cannot renormalise softmax scores (norm_topk_prob) with num_experts_per_tok = 1"
+        )
     pattern = [int(layer not in size.dense_layers) for layer in range(size.layers)]
     return {
         "num_experts": size.experts,
