@@ -290,3 +290,13 @@ def test_one_renormalised_softmax_score_is_refused(tmp_path):
     """Megatron's own config refuses the command line that says so."""
     with pytest.raises(ckpttool.UnsupportedError, match="num_experts_per_tok = 1"):
         ckpttool.convert(edited("qwen3-next", tmp_path, num_experts_per_tok=1), tmp_path / "out", to="megatron")
+
+
+@pytest.mark.parametrize(("name", "key"), [("nemotron-h", "layer_norm_epsilon"), ("deepseek-v3", "rms_norm_eps")])
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_an_epsilon_that_one_framework_ignores_is_printed_both_ways(name, key, is_usual, tmp_path):
+    source = edited(name, tmp_path, **({} if is_usual else {key: 0.1}))
+    there = ckpttool.convert(source, tmp_path / "megatron", to="megatron")
+    back = ckpttool.convert(tmp_path / "megatron", tmp_path / "hf", to="hf")
+    for report in (there, back):
+        assert sum("epsilon" in note for note in report.assumptions) == (not is_usual)

@@ -58,10 +58,12 @@ without_field: [spec, quick_geglu]
 #              with none of the above, they switch it on
 #   implies    these are written too
 #   reads      and these are translated in code
+#   epsilon    a framework that gives the block's inner norms an epsilon of its own, and that epsilon
 blocks:
   latent_attention:
     switches: {multi_latent_attention: true}
     settings: {qk_nope_head_dim: qk_head_dim}
+    epsilon: [transformers, 1.0e-06]
     implies: {apply_rope_fusion: false}
     reads: [
       qk_pos_emb_head_dim, rope_type, rotary_scaling_factor, original_max_position_embeddings, beta_fast, beta_slow, mscale,
@@ -84,6 +86,7 @@ blocks:
     reads: [linear_attention_freq]
   mamba2:
     letter: M
+    epsilon: [Megatron, 1.0e-05]
     settings: {n_groups: mamba_num_groups, ssm_state_size: mamba_state_dim}
   single_blocks:
     shown_by: [hybrid_layer_pattern, hybrid_override_pattern]

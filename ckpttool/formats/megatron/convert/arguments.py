@@ -68,6 +68,15 @@ def job_blocks(architecture: Architecture, size: Dimensions) -> Iterator[tuple[s
     return ((name, block) for name, block in ARGUMENTS["blocks"].items() if name in names)
 
 
+def epsilon_notes(architecture: Architecture, size: Dimensions) -> Iterator[str]:
+    """Names the norms for which one of the two frameworks ignores the model's epsilon."""
+    for name, block in job_blocks(architecture, size):
+        who, epsilon = block.get("epsilon", (None, None))
+        if who and architecture.norm_eps not in (None, epsilon):
+            own = f"an epsilon of {epsilon:g}, not the model's {architecture.norm_eps:g}"
+            yield f"{who} gives the norms inside {in_words([name])} {own}, so the logits change"
+
+
 def _require_buildable(size: Dimensions) -> None:
     features = size.features
     biases, every = features & {"qkv_bias", "o_bias", "mlp_bias", "gate_bias"}, 4 if size.experts else 3

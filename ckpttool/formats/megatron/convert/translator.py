@@ -21,7 +21,7 @@ from ckpttool.formats.common.shards import by_role
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.megatron import RELEASE, RUN_CONFIG, step_folder_name
 from ckpttool.formats.megatron.convert.architecture import architecture_of, spelled_out, untranslated
-from ckpttool.formats.megatron.convert.arguments import model_arguments
+from ckpttool.formats.megatron.convert.arguments import epsilon_notes, model_arguments
 from ckpttool.formats.megatron.convert.bridge import bridge_config, frozen_parts, provider_of
 from ckpttool.formats.megatron.convert.command_line import command_line
 from ckpttool.formats.megatron.convert.pairs import are_pairs, in_pair, in_whole_layer
@@ -111,7 +111,8 @@ def model_of(source: Checkpoint, request: Request) -> Model:
         if names := unmatched(config):
             raise UnsupportedError(f"{error}. The job has {spelled_out(names, config)}") from error
         raise
-    return model
+    notes = epsilon_notes(architecture, dimensions_of(model)) if request.to != "megatron" else ()
+    return replace(model, assumptions=(*model.assumptions, *notes))
 
 
 def _with_whole_layers(stored: Model, architecture: Architecture, config: Settings) -> tuple[Model, Architecture]:
@@ -166,7 +167,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     launch = draft.launch
     launch |= model_arguments(require_family(model, "Megatron"), size) | _dropouts(draft, architecture, like)
     stored = _under_stored_names(model, launch)
-    draft.assume(*stored.assumptions)
+    draft.assume(*stored.assumptions, *epsilon_notes(architecture, size))
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
     parameters = describe(shapes, stacks_of(shapes, launch), {})
     if like:
