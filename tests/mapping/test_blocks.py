@@ -300,3 +300,15 @@ def test_an_epsilon_that_one_framework_ignores_is_printed_both_ways(name, key, i
     back = ckpttool.convert(tmp_path / "megatron", tmp_path / "hf", to="hf")
     for report in (there, back):
         assert sum("epsilon" in note for note in report.assumptions) == (not is_usual)
+
+
+@pytest.mark.parametrize("width", [8, 16], ids=["gate and up", "down"])
+def test_square_experts_are_transposed_if_their_fellows_are(width, tmp_path):
+    """transformers 4 saved both matrices transposed, which a square one does not show."""
+    shapes = {"gate_up_proj": (4, 2 * width, 16), "down_proj": (4, 16, width)}
+    weights = weights_of(FAMILIES / "qwen3-vl-moe" / "model")
+    experts = {name: torch.randn(shapes[name.rpartition(".")[2]]) for name in weights if ".experts." in name}
+    older = {name: weight.transpose(1, 2).contiguous() for name, weight in experts.items()}
+    text = config_of(FAMILIES / "qwen3-vl-moe" / "model")["text_config"] | {"moe_intermediate_size": width}
+    source = edited("qwen3-vl-moe", tmp_path, lambda own: own | older, text_config=text)
+    assert_same(weights_of(through_megatron(source, tmp_path)), weights | experts)

@@ -85,16 +85,19 @@ def _pairs(first: str, second: str, names: Iterable[str]) -> list[tuple[str, str
     return [(filled(first, match.groups()), match[0]) for match in matches]
 
 
-def is_stored_transposed(name: str, shape: Shape, kind: ModelClass, config: Config) -> bool:
-    """Where both axes have the hidden size, transformers takes the tensor as it is."""
-    if len(shape) != 3 or (axis := dict(kind.loads_either_way).get(template_of(name))) is None:
-        return False
-    return bool(shape[axis] != setting(config, "text_config.hidden_size", config.get("hidden_size")) == shape[3 - axis])
+def stored_transposed(shapes: Mapping[str, Shape], kind: ModelClass, config: Config) -> set[str]:
+    """Names the stacked experts that are transposed. Where both axes have the hidden size, the others decide."""
+    axes, hidden = dict(kind.loads_either_way), setting(config, "text_config.hidden_size", config.get("hidden_size"))
+    stacked = ((name, shape, axes.get(template_of(name))) for name, shape in shapes.items() if len(shape) == 3)
+    could_be = {name: shape[axis] for name, shape, axis in stacked if axis and shape[3 - axis] == hidden}
+    return set(could_be) if any(length != hidden for length in could_be.values()) else set()
 
 
 def _turned(model: Model, kind: ModelClass, config: Config) -> Model:
+    names = stored_transposed({name: weight.shape for name, weight in model.weights.items()}, kind, config)
+
     def turned(tensor: Tensor) -> Tensor:
-        is_transposed = is_stored_transposed(tensor.name, tensor.shape, kind, config)
+        is_transposed = tensor.name in names and tensor.shape == model.weights[tensor.name].shape
         return replace(tensor, array=permute(tensor.array, (0, 2, 1)), replicas=()) if is_transposed else tensor
 
     return replace(model, tensors={key: turned(tensor) for key, tensor in model.tensors.items()})

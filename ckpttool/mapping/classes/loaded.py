@@ -13,7 +13,7 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.grouping import collected
 from ckpttool.mapping.architecture import HEAD
 from ckpttool.mapping.classes.expectations import missing_prefix
-from ckpttool.mapping.classes.forms import groups_of, is_stored_transposed
+from ckpttool.mapping.classes.forms import groups_of, stored_transposed
 from ckpttool.mapping.classes.published import saved_name
 from ckpttool.mapping.classes.rules import Config, Fusion, filled, renamed_by
 from ckpttool.mapping.classes.table import ModelClass, native_class_of
@@ -84,10 +84,15 @@ class Loaded:
     def _linked(self, kind: ModelClass, names: Collection[str]) -> Iterator[_Link]:
         prefix = missing_prefix(kind, names)
         today = {kind.as_today(saved_name(name, kind), prefix): name for name in names}
+        groups = []
         for old, new, fusion in groups_of(dict.fromkeys(today), kind, to_saved=False):
             stored = [today[name] for name in old]
             arrays = self._across(fusion, [self.stored[name] for name in stored], to_saved=False)
-            if len(arrays) == 1 and is_stored_transposed(new[0], arrays[0].shape, kind, self.config):
+            groups.append((stored, new, fusion, arrays))
+        shapes = {new[0]: arrays[0].shape for _, new, _, arrays in groups if len(arrays) == 1}
+        transposed = stored_transposed(shapes, kind, self.config)
+        for stored, new, fusion, arrays in groups:
+            if new[0] in transposed:
                 yield _Link(stored, {new[0]: permute(arrays[0], (0, 2, 1))}, fusion, is_transposed=True)
             elif fusion:
                 held = {filled(new[i % len(new)], (), i // len(new)): array for i, array in enumerate(arrays)}
