@@ -312,3 +312,12 @@ def test_square_experts_are_transposed_if_their_fellows_are(width, tmp_path):
     text = config_of(FAMILIES / "qwen3-vl-moe" / "model")["text_config"] | {"moe_intermediate_size": width}
     source = edited("qwen3-vl-moe", tmp_path, lambda own: own | older, text_config=text)
     assert_same(weights_of(through_megatron(source, tmp_path)), weights | experts)
+
+
+def test_a_fault_is_named_in_files_with_older_names(tmp_path):
+    def older(weights):
+        kept = (name for name in weights if "layers.1.mlp.up_proj" not in name)
+        return {name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in kept}
+
+    with pytest.raises(ckpttool.UnsupportedError, match=r"lacks model\.layers\.1\.mlp\.up_proj"):
+        ckpttool.convert(edited("gemma3-vl", tmp_path, older), tmp_path / "out", to="megatron")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from ckpttool.core.checkpoint import Checkpoint
@@ -109,10 +109,13 @@ def _of_family_in_any_form(stored: Model, config: Config, family: Family, found:
     try:
         return _of_family(stored, config, family, found)
     except (UnsupportedError, UsageError):
-        with suppress(UnsupportedError, UsageError):
-            if family.blocks and (kind := class_of(config, stored.weights)):
-                held = in_memory_form(renamed(stored, unwrapped), kind, config)
-                return _of_family(held, config, family, Recognised(catalog.naming_of(family, in_memory=True), ""))
+        if not (family.blocks and (kind := class_of(config, stored.weights))):
+            raise
+        # With older names the first error is only about those, and the second has the cause.
+        has_older_names = any(kind.as_today(name, "") != name for name in one_of_each(stored.weights))
+        with nullcontext() if has_older_names else suppress(UnsupportedError, UsageError):
+            held = in_memory_form(renamed(stored, unwrapped), kind, config)
+            return _of_family(held, config, family, Recognised(catalog.naming_of(family, in_memory=True), ""))
         raise
 
 
