@@ -17,7 +17,7 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
 NOWHERE = np.empty(0, np.intp)
 _UNSIGNED, _SIGNED = ({width: np.dtype(f"<{kind}{width}") for width in (2, 4, 8)} for kind in "ui")
-_INFINITY = 0x7F80_0000
+_INFINITY, _SAMPLE = 0x7F80_0000, 256
 _WIDENED_AT_ONCE = 1 << 17
 LANES = 1024
 """Squares are summed down this many columns, row by row. A device can keep to that order, and so get the same bits."""
@@ -126,15 +126,23 @@ class Kernels:
 
     def large_ratios(self, means: Values, squares: Values, limit: float, scratch: Values) -> Values:
         """Returns the positions where a mean may exceed `limit` times the root of its square. `scratch` is float32."""
-        ratio, _ = self.largest_ratio(means, squares, scratch)
-        return np.flatnonzero(scratch > limit**2) if ratio > limit**2 else NOWHERE
-
-    def largest_ratio(self, means: Values, squares: Values, scratch: Values) -> tuple[np.float32, bool]:
-        """Returns the largest `mean ** 2 / square`, and whether none is negative or NaN. `scratch` is left with all."""
         with np.errstate(all="ignore"):
             np.divide(np.square(means, out=scratch, dtype=np.float32), squares, out=scratch, dtype=np.float32)
-            highest = np.maximum.reduce(scratch.view(np.uint32))
-            return (highest.view(np.float32), True) if highest <= _INFINITY else (np.fmax.reduce(scratch), False)
+            return np.flatnonzero(scratch > limit**2) if np.fmax.reduce(scratch) > limit**2 else NOWHERE
+
+    def largest_ratio(self, means: Values, squares: Values, scratch: Values) -> tuple[np.float32, bool]:
+        """Returns the largest `mean ** 2 / square`, or 1 if that is more, and whether none is negative or NaN."""
+        with np.errstate(all="ignore"):
+            ratios = np.square(means, out=scratch, dtype=np.float32)
+            # After its first steps a run has few ratios above 1, and a comparison takes half as long as a division.
+            if (ratios[:_SAMPLE] <= squares[:_SAMPLE]).all():
+                if (is_small := ratios <= squares).all():
+                    return np.float32(1), True
+                ratios, squares = ratios[at := np.flatnonzero(~is_small)], squares[at]
+            np.divide(ratios, squares, out=ratios, dtype=np.float32)
+            if (highest := np.maximum.reduce(ratios.view(np.uint32))) <= _INFINITY:
+                return max(highest.view(np.float32), np.float32(1)), True
+            return np.fmax.reduce(ratios, initial=1), False
 
     def sums(self, values: Values) -> Sums:
         """Sums up a non-empty array, or its magnitudes if it is complex."""

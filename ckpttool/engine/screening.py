@@ -25,7 +25,7 @@ def screened_moments(squares: Values, means: Values, limit: float, scratch: Valu
     """Screens second moments and their first. The largest ratio limits the first, which spares them two passes."""
     extremes, (ratio, is_of_all) = NUMPY.extremes(squares), NUMPY.largest_ratio(means, squares, scratch)
     own = Screened(extremes, agrees=not ratio > limit**2)
-    if not (is_of_all and ratio > 0):
+    if not (is_of_all and (means[0] or means[-1])):  # only a pass tells whether all are zero
         return own, Screened()
     return own, Screened(Extremes(2 * math.sqrt(float(ratio) * extremes.largest) + _UNDERFLOWS, negative=True))
 

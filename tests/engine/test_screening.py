@@ -19,13 +19,16 @@ def screened(squares, means):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.float16, np.float64])
-@pytest.mark.parametrize("others", [(1e-2, 1e-3), (0, 0), (0, 1)])
-def test_one_odd_element_is_never_understated(dtype, others):
+@pytest.mark.parametrize("others", [(1e-2, 1e-3), (1.1, 1), (0, 0), (0, 1)])
+@pytest.mark.parametrize("count", [1, 300])
+def test_one_odd_element_is_never_understated(dtype, others, count):
     for mean, square in itertools.product(ODD, ODD):
         with np.errstate(all="ignore"):
-            means, squares = np.array([others[0], mean], dtype), np.array([others[1], square], dtype)
+            means, squares = (
+                np.array([usual] * count + [odd], dtype) for usual, odd in zip(others, (mean, square), strict=True)
+            )
         own, theirs = screened(squares, means)
-        assert own.agrees == (not len(NUMPY.large_ratios(means, squares, LIMIT, np.empty(2, "f4"))))
+        assert own.agrees == (not len(NUMPY.large_ratios(means, squares, LIMIT, np.empty(count + 1, "f4"))))
         assert str(own.extremes) == str(NUMPY.extremes(squares))
         if theirs.extremes and not math.isnan(theirs.extremes.largest):
             assert 0 < NUMPY.extremes(means).largest <= theirs.extremes.largest, (mean, square)
@@ -34,4 +37,4 @@ def test_one_odd_element_is_never_understated(dtype, others):
 def test_healthy_first_moments_need_no_pass_of_their_own():
     means = np.random.default_rng(0).normal(0, 1e-3, 1000).astype("f4")
     own, theirs = screened(np.square(means) * 4, means)
-    assert own.agrees and theirs.extremes.largest < 3 * np.abs(means).max()
+    assert own.agrees and theirs.extremes.largest < 5 * np.abs(means).max()
