@@ -183,7 +183,7 @@ class Format:
 
     def read(self, place: Place, options: ReadOptions) -> Checkpoint:
         """Indexes a save as lazy arrays, and reports the format's own faults as findings."""
-        raise NotImplementedError
+        raise UsageError(f"{self.title} can be written, and has no reader of its own")
 
     def model_of(self, source: Checkpoint, request: Request) -> Model:
         """Returns the model under neutral names, or under its own if nothing says what model it is.

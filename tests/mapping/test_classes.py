@@ -288,3 +288,12 @@ def test_a_head_is_tied_to_the_decoder_where_the_encoder_has_its_own_embedding(t
 @pytest.mark.parametrize("name", ["BartModel", "BartForConditionalGeneration"])
 def test_a_job_may_keep_the_config_of_the_model_that_it_put_a_head_on(name):
     assert class_of({"model_type": "bart", "architectures": ["BartModel"]}, tensors_of("bart", name)).name == name
+
+
+def test_a_class_that_the_table_lacks_is_named_and_its_layers_are_still_judged(tmp_path):
+    weights = {name.replace("lm_head", "value"): weight for name, weight in SAVED.items()}
+    source = folder(tmp_path / "own", weights, architectures=["MyCritic"])
+    report = ckpttool.convert(source, tmp_path / "dcp", "dcp")
+    assert "lacks this MyCritic, so it follows a MellumForCausalLM's rules" in " ".join(report.assumptions)
+    save_file({name: own for name, own in weights.items() if "k_proj" not in name}, source / "model.safetensors")
+    assert [finding.code for finding in ckpttool.verify(source).findings] == [ckpttool.Code.CONFIG_TENSOR_MISSING]

@@ -84,6 +84,13 @@ class Run:
         folders = self.folder.folders.items() if not self.is_one_save else ()
         return [folder for name, folder in folders if is_role(name) and pointing_format(folder)]
 
+    @property
+    def other_files(self) -> list[str]:
+        """Names the files of tensors that were not taken for saves."""
+        taken = {save.name for save in self.saves}
+        files = {} if self.is_one_save else self.folder.files
+        return [name for name, file in files.items() if name not in taken and format_by_suffix(file)]
+
     def require_understood(self) -> None:
         """Refuses a run that is laid out in an unknown way, so that to find no save means that there is none."""
         if names := [folder.name for folder in self.model_runs]:
@@ -142,10 +149,10 @@ def _require_jobs_in_turn(run: Folder, saves: Iterable[RunEntry]) -> None:
 
 
 def _rolling_files(run: Folder, saves: Iterable[RunEntry]) -> list[File]:
-    """Returns files such as `last.ckpt` that are at a step of their own, and so no mere copy of a numbered file."""
+    """Returns files such as `last.ckpt`, unless their step shows them to be a mere copy of a numbered file."""
     steps = {save.step for save in saves if save.name in run.files} - {None}
     files = (file for name, file in run.files.items() if steps and is_rolling(name) and format_by_suffix(file))
-    return [file for file in files if _recorded(file).step not in {None, *steps}]
+    return [file for file in files if _recorded(file).step not in steps]
 
 
 def run_of(

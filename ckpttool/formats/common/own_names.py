@@ -83,7 +83,9 @@ def _as_held(model: Model, config: Config, is_saved: bool, request: Request) -> 
         return under_todays_names(model, kind, missing_prefix(kind, model.weights)) if kind else model
     if kind and (kind.refusal or kind.fits(model.weights) or missing_prefix(kind, model.weights)):
         model = in_memory_form(model, kind, config)
-        note = f"the tensors are named as transformers holds a {class_name(config) or kind.name} in memory"
+        note = f"the tensors are named as transformers holds a {kind.name} in memory"
+        if class_name(config) not in ("", kind.name):
+            note = f"ckpttool's table of classes lacks this {class_name(config)}, so it follows a {kind.name}'s rules"
     else:
         note = f"the names are not those of a {kind.name}, so tensors keep them" if kind else beyond_the_table(config)
     return replace(model, assumptions=(*model.assumptions, note))

@@ -60,8 +60,8 @@ class Expected:
         by_template = collected((template_of(name), name) for name in held if _layer_of(name) not in foreign)
         groups = list(map(expanded, self._expects.together))
         if class_name(self._config) not in ("", self._kind.name):
-            # Another class of the type has its own head, or only one tower, and its files may have other names.
-            groups = [] if foreign - {""} else [group for group in groups if all("#" in own for own in group)]
+            # Another class of the type has its own head, or only one tower. Its layers are the same.
+            groups = [group for group in groups if all("#" in own for own in group)]
         for group in groups:
             for numbers in sorted({numbers_in(name) for own in group for name in by_template.get(own, ())}):
                 for name in (filled(own, numbers) for own in group):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.core.findings import some_of
+from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, read_run, run_of
 from ckpttool.discovery.runs.pointers import pointing_format
@@ -89,6 +90,9 @@ def latest(
     )
     if chosen is None:
         return report
+    if not component and chosen.parts & {Part.WEIGHTS, Part.OPTIMIZER} == {Part.OPTIMIZER} and found.other_files:
+        beside = some_of(found.other_files)
+        raise UsageError(f"{chosen.path} holds no weights, and {beside} lie beside it; give each save a folder")
     report = replace(report, path=chosen.path, step=chosen.step)
     if set_pointer and component:
         save = next(save for save in found.saves if save.path == chosen.path)

@@ -93,3 +93,10 @@ def test_a_large_ratio_that_the_bound_allows_is_no_extreme_value(tmp_path):
     run.memory("exp_avg_sq")[...] += 1e-12
     run.memory("exp_avg_sq")[3, 3] = slot_named("exp_avg").limit ** 2 * 1e4
     assert not any("exp_avg/" in key for f in ckpttool.verify(run.save().path).findings for key in f.tensors)
+
+
+def test_the_framing_of_a_first_moment_that_is_read_along_is_still_checked(tmp_path):
+    path = SmallRun(tmp_path, width=300, betas=(0.9, 0.95)).train(2).save().path
+    (spot,) = damage.spots(path, "exp_avg", "layers.0.weight")
+    damage.flip(spot.path, spot.path.read_bytes().index(b"3\n", spot.record.offset + spot.record.length))
+    assert not ckpttool.verify(path)

@@ -201,3 +201,22 @@ def test_a_smaller_save_over_a_sealed_one_is_not_repaired_into_that(tmp_path):
     assert ckpttool.latest(tmp_path, repair=True).step == torch.load(last)["step"] == 3
     os.truncate(last, last.stat().st_size - 30)
     assert "seal-outdated" not in [finding.code.value for finding in ckpttool.verify(last).findings]
+
+
+def test_a_torn_file_that_is_written_over_is_named_and_left(tmp_path):
+    for step, name in enumerate(["step_1.pt", "step_2.pt", "last.ckpt"], 1):
+        torch.save({"model": {"weight": torch.randn(4, 4)}, "step": step}, tmp_path / name)
+    os.truncate(last := tmp_path / "last.ckpt", last.stat().st_size // 2)
+    report = ckpttool.latest(tmp_path)
+    assert (report.step, [save.path for save in report.passed_over]) == (2, [str(last)])
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"step_2.pt", "last.ckpt"}
+
+
+def test_an_optimizers_file_is_not_named_in_place_of_the_model_beside_it(tmp_path):
+    job = SmallRun(tmp_path)
+    for step in 5, 6:
+        torch.save(job.train(1).model.state_dict(), tmp_path / f"model_{step}.pt")
+        torch.save(job.optimizer.state_dict(), tmp_path / f"optim_step_{step}.pt")
+    with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and model_5\.pt"):
+        ckpttool.latest(tmp_path)
