@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import h5py
 import pytest
@@ -71,11 +72,12 @@ def test_stored_parity_still_brings_back_a_file_and_the_seal(tmp_path):
     assert snapshot(root).items() >= {**before, manifest.SEAL: (STORED / "seal-v1.json").read_bytes()}.items()
 
 
-def test_parity_is_written_as_its_version_was(tmp_path):
-    """The bytes of its header depend on the build of zlib."""
+def test_parity_is_written_as_its_version_was(tmp_path, monkeypatch):
+    """The bytes of its header depend on the build of zlib. Which files are grouped is the writer's choice."""
+    old = parity.read_parity(entry_at(str(STORED / f"parity-v{parity.VERSION}")))
+    monkeypatch.setattr("ckpttool.operations.repair.parity.groups_of", Mock(side_effect=[[old.header.group], []]))
     (written,) = ckpttool.verify(SEALED.copy(tmp_path), seal=True, parity=1).parity_written
-    new, old = (parity.read_parity(entry_at(str(path))) for path in (written, STORED / f"parity-v{parity.VERSION}"))
-    stripes = range(old.header.group.stripes)
+    new, stripes = parity.read_parity(entry_at(written)), range(old.header.group.stripes)
     assert (new.header, list(map(new.stripe, stripes))) == (old.header, list(map(old.stripe, stripes)))
 
 

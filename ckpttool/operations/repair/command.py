@@ -46,7 +46,7 @@ class RepairedFile:
 class RepairReport(Result):
     path: str
     damage: tuple[Finding, ...]
-    """The failures of the save as it was, and the faults of its parity."""
+    """The failures of the save as it was, lost logs and the like that can come back, and its parity's faults."""
     files: tuple[RepairedFile, ...]
     """Those that can be mended. None is, unless all can."""
     beyond_repair: tuple[Finding, ...]
@@ -87,6 +87,7 @@ def repair(
     failures, of_parity = tuple(f for f in found if f.failed), tuple(f for f in found if f.code is Code.PARITY_DAMAGED)
     left, drafts = tuple(mending.run(found)), mending.drafts
     left = left or (() if drafts else failures)  # it shows only against the run, as a stale file does
+    brought_back = [f for f in found if f.code is Code.SEAL_CONFIG_EDITED and home.paths_of([f]) & drafts.keys()]
     renewed: Sequence[str] = ()
     if yes and not left:
         _replace(home, drafts, pool)
@@ -98,8 +99,10 @@ def repair(
     files = (
         RepairedFile(d.file.path, d.file.size, tuple(d.origins), d.proved_by) for d in drafts.values() if not d.unmet
     )
-    repaired, notes = bool(yes and not left and (drafts or renewed)), dict.fromkeys(mending.notes if left else ())
-    return RepairReport(shown, failures + of_parity, tuple(files), left, repaired, tuple(renewed), tuple(notes))
+    unmet = [f"nothing brings back {path}, which is no part of the checkpoint" for path in mending.still_lost]
+    repaired, notes = bool(yes and not left and (drafts or renewed)), (mending.notes if left else unmet)
+    damage = (*failures, *brought_back, *of_parity)
+    return RepairReport(shown, damage, tuple(files), left, repaired, tuple(renewed), tuple(dict.fromkeys(notes)))
 
 
 def findings_of(

@@ -12,11 +12,16 @@ _MOST_COLUMNS = 16
 _SMALLEST_CELL, _LARGEST_CELL, _STRIPES_WANTED = 512, 32 << 10, 64
 
 
-def groups_of(sizes: Mapping[str, int], nodes: Mapping[str, Hashable], shares: int, apart: bool = False) -> list[Group]:
+def groups_of(
+    sizes: Mapping[str, int], nodes: Mapping[str, Hashable], shares: int, apart: bool = False, least_room: int = 0
+) -> list[Group]:
     """`nodes` has those files whose node is known. With `apart`, the files lie on their nodes' own disks.
 
     A group's parity must then lie on a node that has none of its files, so no group has more than half of the nodes.
+    A column of small files has room for `least_room` bytes or more.
     """
+    if not sizes:
+        return []
     by_node = grouped((path for path in sorted(sizes) if path in nodes), nodes.__getitem__)
     by_node = by_node if len(by_node) > 1 else {}
     # A node's files fill no more columns than can be lost.
@@ -26,7 +31,7 @@ def groups_of(sizes: Mapping[str, int], nodes: Mapping[str, Hashable], shares: i
         return [_group([c for own in on_nodes[at::count] for c in own], sizes, shares) for at in range(count)]
     columns = [column for own in on_nodes for column in own]
     placed = {path for column in columns for path in column}
-    room = max([*(_length(column, sizes) for column in columns), *sizes.values()])
+    room = max([least_room, *(_length(column, sizes) for column in columns), *sizes.values()])
     columns += _packed(sorted(sizes.keys() - placed, key=lambda path: (-sizes[path], path)), sizes, room)
     # Parity is as long as its group's longest column, so those of like length go together.
     columns.sort(key=lambda column: -_length(column, sizes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,12 +23,15 @@ from ckpttool.engine.distributed.nodes import NodeFolder
 from ckpttool.engine.erasure import Coder, read_column
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.common.rank_names import rank_number
+from ckpttool.operations.repair.drafts import PatchedFile, seal_proofs
 from ckpttool.operations.repair.grouping import groups_of
 from ckpttool.storage.commit.staging import remove_file, replacing
 from ckpttool.storage.files import File, Folder, ensure_all_unchanged
 
 _MOST_SHARES = 16
 _READ_AT_ONCE = 1 << 19
+_EDITABLE_COLUMN = 64 << 20
+"""Files that may be edited share one column up to this size, so that edits to some never cost another."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,21 @@ def seal_digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
-def protect(home: Folder, seal_name: str, seal: bytes, wanted: Parity, workers: Workers) -> list[str]:
+def protect(
+    home: Folder, seal_name: str, seal: bytes, wanted: Parity, workers: Workers, without: Collection[str] = ()
+) -> list[str]:
     """Writes parity for the files of a seal, in place of any earlier. Returns the paths. The ranks share the groups."""
-    sealed = {
-        path: own for path, own in read_manifest(InMemory(seal)).files.items() if own.kind != "other" and own.size
-    }
+    sealed = {p: own for p, own in read_manifest(InMemory(seal)).files.items() if own.size and p not in without}
     files = {path: home.require(path) for path in sealed}
     places = {path: next(place for place in home.places if place.find(path)) for path in files}
     is_apart = len(set(places.values())) > 1
     by_rank = {path: rank // wanted.ranks_per_node for path in files if (rank := rank_number(path)) is not None}
     nodes: Mapping[str, Hashable] = places if is_apart else by_rank
-    groups = groups_of({path: file.size for path, file in files.items()}, nodes, wanted.shares, is_apart)
+    # An edit spoils a file's cells as damage does, so configs and logs stay out of the data's groups.
+    data = {path: own.size for path, own in sealed.items() if own.kind == "data"}
+    editable = {path: own.size for path, own in sealed.items() if own.kind != "data"}
+    groups = groups_of(data, nodes, wanted.shares, is_apart)
+    groups += groups_of(editable, nodes, wanted.shares, is_apart, _EDITABLE_COLUMN)
 
     stem, shares = seal_name.removesuffix(SEAL) + PARITY, range(wanted.shares)
     names = tuple(f"{stem}-{number}-{share}.{PARITY}" for number in range(len(groups)) for share in shares)
@@ -83,7 +90,7 @@ def protect(home: Folder, seal_name: str, seal: bytes, wanted: Parity, workers: 
     mine = team.share(jobs, lambda job: job[1].group.stripes * job[1].group.cell, lambda job: _holders(job[0]))
     workers.progress.begin("parity", sum(header.group.stripes * header.group.cell for _, header, _ in mine))
     with team.together():
-        for place, header, own in mine:
+        for place, header, own in reversed(mine):  # logs first, before they grow
             _write_group([place.path_of(name) for name in own], header, files, workers)
     written = [(place, name) for place, _, own in jobs for name in own]
     remove_parity(home, seal_name, workers, keep=written)
@@ -94,8 +101,18 @@ def renew(home: Folder, seal_name: str, workers: Workers) -> list[str]:
     """Writes the parity again as it was asked for, if any of it is left to say how."""
     seal = read_bytes(home.require(seal_name)) if seal_name in home.files else b""
     for header in (file.header for file in read_all(home, seal_name) if file.header.seal_digest == seal_digest(seal)):
-        return protect(home, seal_name, seal, Parity(header.group.shares, header.ranks_per_node), workers)
+        wanted = Parity(header.group.shares, header.ranks_per_node)
+        return protect(home, seal_name, seal, wanted, workers, without=set(_edited(home, seal)))
     return []
+
+
+def _edited(home: Folder, seal: bytes) -> Iterator[str]:
+    """Yields the configs and logs that no longer have their sealed bytes. A log that has only grown still does."""
+    manifest = read_manifest(InMemory(seal))
+    for path, sealed in manifest.files.items():
+        start = PatchedFile(path, sealed.size, 0, home.find(path))
+        if sealed.kind != "data" and not all(proof.holds(start) for proof in seal_proofs(manifest.algorithm, sealed)):
+            yield path
 
 
 def remove_parity(home: Folder, seal_name: str, workers: Workers, keep: Sequence[tuple[Folder, str]] = ()) -> None:

@@ -38,6 +38,7 @@ class Mending:
     def __post_init__(self) -> None:
         self._files, self._blamed = self.home.files, set[str]()
         self.sealed: dict[str, Sealed] = {}
+        self.still_lost: list[str] = []
 
     def run(self, found: Sequence[Finding]) -> Sequence[Finding]:
         """Starts from what `verify` has found. Returns the failures that are left."""
@@ -58,7 +59,17 @@ class Mending:
             for d in self.drafts.values()
             if d.unmet
         ]
+        if not (failures or unproved):
+            self._bring_back_others()
         return failures or unproved
+
+    def _bring_back_others(self) -> None:
+        """Adds the lost files that are no part of the checkpoint, such as logs. The save is sound without them."""
+        lost = self.sealed.keys() - {*self._files, *self.drafts, *pruned_from(self.home.folder)}
+        self.drafts |= {path: draft for path in sorted(lost) if (draft := self._sealed_draft(path))}
+        self._mend(None)
+        self.still_lost = [draft.file.path for draft in self.drafts.values() if draft.unmet]
+        self.drafts = {path: draft for path, draft in self.drafts.items() if not draft.unmet}
 
     def _progress(self) -> object:
         return {path: (len(draft.unmet), len(draft.origins)) for path, draft in self.drafts.items()}
@@ -150,7 +161,8 @@ class Mending:
         return [record for record in doubtful if not record_proof(record).holds(draft.file)]
 
     def _mend(self, save: Save | None) -> None:
-        unproved = {path: draft for path, draft in self.drafts.items() if draft.unmet}
+        if not (unproved := {path: draft for path, draft in self.drafts.items() if draft.unmet}):
+            return
         by_file = {draft.file.path: draft for draft in unproved.values()}
         for model in save.models if save else ():
             from_other_tensors(model.checkpoint, by_file, {d.file.path: self._broken(p) for p, d in unproved.items()})

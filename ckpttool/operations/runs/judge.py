@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ckpttool.core.errors import NotACheckpointError, UnsupportedError, UsageError
+from ckpttool.core.findings import Code
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, examine, with_recency
+from ckpttool.storage.files import entry_at
 
 if TYPE_CHECKING:
     from ckpttool.operations.diagnose.history import Entry
@@ -27,7 +29,7 @@ class Judge:
     def report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:
         """Judges one of a run's saves. The run is diagnosed once, and no save is verified twice."""
         report = self._report(save, run)
-        if not (self._repairs and report.state is SaveState.DAMAGED):
+        if not (self._repairs and (report.state is SaveState.DAMAGED or _has_lost_a_file(report))):
             return report
         from ckpttool.operations.repair.command import repair
 
@@ -60,3 +62,8 @@ class Judge:
         """Notes that the job goes back to a save before these."""
         if self._history:
             self._history.abandon(filter(None, map(self._entries.get, paths)))
+
+
+def _has_lost_a_file(report: SaveReport) -> bool:
+    """Tells of a sealed file that no reader needs. The job may have written it for itself."""
+    return any(f.code is Code.SEAL_CONFIG_EDITED and f.file and not entry_at(f.file) for f in report.findings)

@@ -1,6 +1,7 @@
 """Parity: what it survives, and what it does not."""
 
 import itertools
+import json
 import os
 import random
 import shutil
@@ -39,11 +40,77 @@ def test_any_two_files_may_be_lost_even_the_seal_and_the_parity(name, tmp_path):
         for path in pair:
             (home / path).unlink()
         assert ckpttool.repair(home, yes=True).ok, pair
-        now = snapshot(home)
-        for path in before.keys() - now.keys():  # a log or a script is not protected, and its loss is no damage
-            assert path.endswith((".py", ".md", ".log")), pair
-            (home / path).write_bytes(before[path])
         assert snapshot(home) == before, pair
+
+
+OWN_FILES = {
+    "meta.json": b'{"tokens": 4096}',
+    "logs/train.log": b"step 1\n" * 900,
+    "config.yaml": b"lr: 0.5\n",
+    "go.sh": b"srun train\n",
+    "done.txt": b"",
+}
+
+
+def with_own_files(scratch, **options):
+    """A run whose save also holds a config, and files that only the job knows."""
+    home = next((run := case(ZERO).copy(scratch)).glob("global_step*"))
+    for path, text in OWN_FILES.items():
+        (home / path).parent.mkdir(exist_ok=True)
+        (home / path).write_bytes(text)
+    assert ckpttool.verify(home, seal=True, **options).ok
+    sealed = json.loads((home / SEAL).read_bytes())["files"]
+    assert [sealed[path]["kind"] for path in ("meta.json", "config.yaml")] == ["other", "config"]
+    return run, home, snapshot(home)
+
+
+def test_each_file_of_the_jobs_own_is_brought_back(tmp_path):
+    _, home, before = with_own_files(tmp_path, parity=1)
+    for path in before:
+        (home / path).unlink()
+        assert ckpttool.repair(home).repairable and not (home / path).exists(), path
+        assert ckpttool.repair(home, yes=True).repaired and snapshot(home) == before, path
+
+
+def test_edits_stay_and_use_up_no_parity(tmp_path):
+    _, home, before = with_own_files(tmp_path, parity=1)
+    edited = {"config.yaml": b"lr: 0.25\n", "go.sh": b"mpirun train\n", "logs/train.log": b"rotated\n"}
+    for path, text in edited.items():
+        (home / path).write_bytes(text)
+    for path in (largest(home)[0], home / "meta.json"):
+        path.unlink()
+    assert ckpttool.repair(home, yes=True).repaired
+    assert snapshot(home) == before | edited
+
+
+def test_parity_that_is_written_anew_covers_what_is_still_as_sealed(tmp_path):
+    _, home, before = with_own_files(tmp_path, parity=1)
+    (home / "logs/train.log").write_bytes(before["logs/train.log"] + b"step 2\n")
+    (home / "go.sh").unlink()
+    parity_of(home)[-1].unlink()
+    report = ckpttool.repair(home, yes=True)
+    assert report.ok and report.parity_written and "go.sh" in report.notes[0]
+    for path in ("logs/train.log", "meta.json"):
+        (home / path).unlink()
+        assert ckpttool.repair(home, yes=True).repaired and (home / path).read_bytes() == before[path]
+
+
+def test_a_log_that_nothing_brings_back_does_not_stop_a_repair(tmp_path):
+    _, home, before = with_own_files(tmp_path)
+    (tmp_path / "copy").mkdir()
+    shutil.move(largest(home)[0], tmp_path / "copy")
+    (home / "logs/train.log").unlink()
+    report = ckpttool.repair(home, copies=tmp_path / "copy", yes=True)
+    assert report.repaired and "train.log" in report.notes[0]
+    assert before.keys() - snapshot(home).keys() == {"logs/train.log"}
+
+
+def test_latest_brings_back_a_file_that_only_the_job_reads(tmp_path):
+    run, home, before = with_own_files(tmp_path, parity=1)
+    (home / "meta.json").unlink()
+    assert not ckpttool.latest(run).repaired
+    assert ckpttool.latest(run, repair=True).repaired == (str(home / "meta.json"),)
+    assert snapshot(home) == before
 
 
 @pytest.mark.parametrize("seed", range(24))
