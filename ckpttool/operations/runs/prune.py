@@ -26,7 +26,7 @@ from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
-from ckpttool.operations.runs.prune_rules import Witnesses
+from ckpttool.operations.runs.prune_rules import Witnesses, since_rollback
 from ckpttool.operations.runs.removals import Removal, removals_of
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, listed_stamp
 from ckpttool.storage.commit.renaming import being_replaced
@@ -134,7 +134,8 @@ def prune(
         if component
         else {save: Removal([save.path, *save.parts], r.bytes) for save, r in sound.items()}
     )
-    kept = _by_policy({save: sound[save] for save in removals}, keep, keep_every)
+    counted = {save: sound[save] for save in removals}
+    kept = since_rollback(counted, keep) | _by_policy(counted, keep, keep_every)
     usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found) | _best(found, kept)
     vouching = Witnesses({save: reports[save] for save in kept})

@@ -1,19 +1,40 @@
-"""`prune` deletes a save only on the word of a kept one that has each of its components, all read whole."""
+"""Says what holds `prune` back: a save for which no kept one vouches, and a job that was rolled back."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from ckpttool.core.findings import some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
 from ckpttool.operations.runs.save_state import SaveReport
 
+_NO_COPY = 5
+"""Seconds. Saves whose times lie closer were copied or unpacked together."""
 Components = frozenset[tuple[str, frozenset[str]]]
 """Each one's name, and what it holds."""
 
 
+def since_rollback(reports: Mapping[RunEntry, SaveReport], keep: int) -> dict[RunEntry, str]:
+    """Returns the newest saves of a job that went back, and the one that it went back to. Each has its reason to stay.
+
+    The abandoned saves have the higher steps. File times only ever keep a save, since a copy can scramble them.
+    """
+    kept, written = dict[RunEntry, str](), {save: report.modified or 0 for save, report in reports.items()}
+    for saves in grouped((s for s in reports if s.position is not None), lambda save: series_of(save.name)).values():
+        highest = saves[-1]
+        newer = [save for save in saves if written[save] > written[highest] + _NO_COPY]
+        if newer and (before := saves[: saves.index(newer[0])]):
+            kept[before[-1]] = "the job seems to have gone back to it"
+            reason = f"written after {highest.name}; if that was abandoned, move it away"
+            kept |= dict.fromkeys(sorted(newer, key=written.__getitem__)[-keep:], reason)
+    return kept
+
+
 class Witnesses:
+    """A save is deleted only on the word of a kept one that has each of its components, all read whole."""
+
     def __init__(self, kept: Mapping[RunEntry, SaveReport]) -> None:
         by_age = sorted(kept, key=lambda save: save.position or 0)
         # The newest of each series and set of components. There are few such sets, however many saves are kept.

@@ -162,3 +162,22 @@ def test_one_job_does_not_displace_another_whose_names_differ_in_a_number(first,
         assert "several runs" in result.stderr and len(os.listdir(tmp_path)) == 4
     else:
         assert sorted(os.listdir(tmp_path)) == ["stage1_step_4.pt", "stage2_step_6.pt"]
+
+
+def written_at(save, seconds):
+    for path in save.rglob("*"):
+        os.utime(path, (seconds, seconds))
+
+
+@each(DEEPSPEED, TITAN, TRAINER)
+def test_the_saves_of_a_job_that_was_rolled_back_outlive_those_that_it_abandoned(framework, tmp_path):
+    folder, saves = framework.run(tmp_path, 10, 20, 30, 40, 50, 60, 70, 80)
+    for minute, step in enumerate([10, 20, 60, 70, 80, 30, 40, 50]):
+        written_at(saves[step], 1e9 + 60 * minute)
+    for _ in range(2):
+        report = ckpttool.prune(folder, 2, yes=True)
+        assert left(saves) == [20, 40, 50, 70, 80]
+    assert "was abandoned, move it away" in report.saves[2].reason
+    written_at(framework.save(folder, 90), 1e9 + 600)
+    ckpttool.prune(folder, 2, yes=True)
+    assert left(saves) == [80]
