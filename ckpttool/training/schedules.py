@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+from ckpttool.containers.pickle.inert import COUNTER
+from ckpttool.containers.pickle.plain import counts_of
 from ckpttool.core.errors import UsageError
 from ckpttool.engine.fetch import number
 from ckpttool.training.job import TargetJob
@@ -17,6 +19,7 @@ PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_m
 """In these lists, torch's schedulers keep one element for each parameter group."""
 _SHAPE = ("peak_lr", "min_lr", "decay", "warmup_steps", "total_steps")
 _HISTORY = ("best", "num_bad_epochs", "cooldown_counter")
+_MILESTONE = re.compile(r"milestones\.(\d+)")
 _INNER = re.compile(r"((?:_schedulers\.)?(\d+)\.)(.+)")
 
 
@@ -125,15 +128,30 @@ def schedule_at(position: int, fields: Mapping[str, Any]) -> Schedule:
 
 def schedule_in(fields: Mapping[str, Any], is_whole: bool = True) -> Schedule | None:
     """None if these are not a torch scheduler's. Unless `is_whole`, the new job cannot load them as they are."""
+    if "_schedulers" in fields and "_milestones" not in fields:  # a ChainedScheduler never moves a count that it loaded
+        fields = {key: value for key, value in fields.items() if key not in ("last_epoch", "_step_count")}
     position = number(_entry(fields, "last_epoch"))
     if not isinstance(position, int):
         return None
-    return replace(schedule_at(position, fields), torch_state=fields if is_whole else None)
+    return replace(schedule_at(position, fields), torch_state=_flat_milestones(fields) if is_whole else None)
+
+
+def _flat_milestones(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives each milestone of a MultiStepLR an entry of its own, as DCP does."""
+    state: dict[str, Any] = {}
+    for key, value in fields.items():
+        is_counted = key.endswith("milestones") and isinstance(counts_of(value), Mapping)
+        state |= {f"{key}.{step}": count for step, count in counts_of(value).items()} if is_counted else {key: value}
+    if "_schedulers" in state:
+        state["_schedulers"] = list(map(_flat_milestones, state["_schedulers"]))
+    return state
 
 
 def as_pickled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Nests the schedulers that DCP has flattened. Other nested entries are settings, which the job has itself."""
+    """Nests the schedulers that DCP has flattened. Other nested entries but milestones are left to the job."""
     state = {key: value for key, value in fields.items() if "." not in key and not isinstance(value, Mapping)}
+    if milestones := {int(match[1]): count for key, count in fields.items() if (match := _MILESTONE.fullmatch(key))}:
+        state["milestones"] = COUNTER(milestones)
     found = sorted(_inner(fields).items(), key=lambda item: item[0][1])
     flat = (own for (prefix, _), own in found if prefix.startswith("_schedulers."))
     if inner := [{"lr_lambdas": [], **as_pickled(own)} for own in state.get("_schedulers", flat)]:

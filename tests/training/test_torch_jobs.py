@@ -70,6 +70,8 @@ SCHEDULERS = {
     "restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 3, 2),
     "plateau": lambda o: schedulers.ReduceLROnPlateau(o, patience=4),
     "in turn": lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o, 0.1), falling(o)], [6]),
+    "milestones": lambda o: schedulers.MultiStepLR(o, [2, 6, 6]),
+    "milestones in turn": lambda o: schedulers.SequentialLR(o, [falling(o), schedulers.MultiStepLR(o, [1, 4])], [2]),
     "chained": lambda o: schedulers.ChainedScheduler([schedulers.ConstantLR(o), schedulers.ExponentialLR(o, 0.9)]),
 }
 
@@ -87,6 +89,22 @@ def test_a_scheduler_goes_on_after_a_conversion_without_like(scheduler, tmp_path
         state["scheduler"] = torch.load(next(tmp_path.glob("zero/*/*model_states.pt")))["lr_scheduler"]
 
     assert Job(scheduler=scheduler).resume(as_deepspeed_does) == expected
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_a_deepspeed_job_that_began_from_a_conversion_is_converted_at_its_own_position(scheduler, tmp_path):
+    """DeepSpeed saves whatever the job's scheduler gives it, which is all that this has loaded."""
+    Job(scheduler=scheduler).save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    saved, job = torch.load(file := next(tmp_path.glob("zero/*/*model_states.pt"))), Job(scheduler=scheduler)
+    job.scheduler.load_state_dict(saved["lr_scheduler"])
+    job.train()
+    torch.save(saved | {"lr_scheduler": job.scheduler.state_dict()}, file)
+    (file.parent / "ckpttool-seal.json").unlink()
+    ckpttool.convert(tmp_path / "zero", tmp_path / "dcp", "dcp")
+    (resumed := Job(scheduler=scheduler)).resume(lambda state: dcp.load(state, checkpoint_id=tmp_path / "dcp"))
+    counted = resumed.scheduler if hasattr(resumed.scheduler, "last_epoch") else resumed.scheduler._schedulers[0]
+    assert counted.last_epoch == 12
 
 
 def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):

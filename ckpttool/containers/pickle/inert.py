@@ -102,6 +102,7 @@ def named(module: str, name: str) -> Global:
 CALL = Global("Inert", (Inert,), {"module": "operator", "name": "call", "__slots__": ()})
 """Records a call of another record, such as a bound method, which is its first argument. No pickle can name it."""
 
+COUNTER = named("collections", "Counter")
 _DEVICE_MESH = named("torch.distributed.device_mesh", "DeviceMesh")
 _MESH_RANKS = ("_flatten_rank_map", "_flatten_mesh_list")
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckpttool.containers.pickle.inert import Global, Inert, LargeTuple
+from ckpttool.containers.pickle.inert import COUNTER, Global, Inert, LargeTuple
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import Builder
 from ckpttool.core.arrays.lazy import Array
 
 
+def counts_of(value: Any) -> Any:
+    """Returns the dict in a `collections.Counter`, and anything else as it is."""
+    return value.args[0] if type(value) is COUNTER and value.args else value
+
+
 def plain(value: Any, tensor: Callable[[Array], Any] = repr, _above: frozenset[int] = frozenset()) -> Any:
     """Turns objects into dicts with a `class` entry, names into strings, and tensors into what `tensor` returns."""
-    value = unboxed(value)
+    value = counts_of(unboxed(value))
     if isinstance(value, Array):
         return tensor(value)
     if isinstance(value, Global) or (type(value) is LargeTuple and value.is_opaque):

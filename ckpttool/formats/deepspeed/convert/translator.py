@@ -35,6 +35,8 @@ from ckpttool.training.optimizers.factors import gathered, is_factor
 from ckpttool.training.schedules import Schedule, schedule_at, schedule_in
 
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_FOR_EITHER = {"last_batch_iteration", "last_epoch", "_step_count", "_last_lr", "base_lrs", "lr_lambdas"}
+"""The entries that we write where the job's scheduler is unknown. They are not all that one of torch's loads."""
 
 
 def model_of(source: Checkpoint, request: Request) -> Model:
@@ -52,9 +54,11 @@ def counters_of(source: Checkpoint) -> Counters:
 
 
 def _schedule(saved: Mapping[str, Any], job: Job) -> Schedule | None:
-    if not isinstance(saved.get("last_batch_iteration"), int):
-        return schedule_in(saved)
-    position = saved["last_batch_iteration"] + 1  # DeepSpeed's own schedulers start at -1
+    # We write both kinds of count. A torch scheduler that has loaded DeepSpeed's saves it again, and never moves it.
+    of_torch = schedule_in({key: value for key, value in saved.items() if key != "last_batch_iteration"})
+    if not isinstance(saved.get("last_batch_iteration"), int) or (of_torch and saved.keys() - _FOR_EITHER):
+        return of_torch
+    position = of_torch.position if of_torch else saved["last_batch_iteration"] + 1  # DeepSpeed's start at -1
     config = job.settings
     decay, given, peak = _DECAYS.get(config.scheduler.type), config.scheduler.params, config.optimizer.params.lr
     if decay is None:
