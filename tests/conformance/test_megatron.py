@@ -25,6 +25,7 @@ FRESH = {
         "gpt2": "--tp 2 --arch gpt2 --kv-heads 4 --vocab 67 --tied --sharding none --steps 3",
         "fp32": "--precision fp32 --sharding none --torch-adam",
         "precision-aware": "--dp 2 --te-order --precision-aware bf16,bf16",
+        "stale masters": "--precision fp32 --precision-aware bf16,bf16",
     },
     "0.16": {"uneven": "--pp 2 --layers 3 --last-stage 1 --tied"},
 }

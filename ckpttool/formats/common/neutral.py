@@ -53,6 +53,8 @@ def with_masters(model: Model, dtype: DType | None = None) -> Model:
             source = tensors.setdefault(as_master.key, as_master)
         if dtype and weight.is_parameter and weight.dtype is not dtype and name not in exact:
             tensors[weight.key] = replace(weight, array=cast(source.array, dtype))
+        elif weight.recast and source is not weight:  # rounded in another way, which the new job's files could not tell
+            tensors[weight.key] = replace(weight, array=cast(source.array, weight.dtype))
     return _retied(replace(model, tensors=tensors))
 
 

@@ -90,6 +90,11 @@ class Megatron(Format):
     def pointed_name(self, name: str, step: int) -> str:
         return name if is_step_name(name) else step_folder_name(str(step))
 
+    def loads_as_saved(self, checkpoint: Checkpoint) -> bool:
+        from ckpttool.formats.megatron.write.target import loads_as_saved
+
+        return loads_as_saved(checkpoint)
+
     def loads_at(self, checkpoint: Checkpoint, request: Request, planned: Mapping[Part, Outcome]) -> bool:
         from ckpttool.formats.megatron.write.target import loads_at
 

@@ -45,7 +45,7 @@ off_flags:
   yarn_correction_range_round_to_int: --no-yarn-correction-range-round-to-int
   bias_dropout_fusion: --no-bias-dropout-fusion
   apply_rope_fusion: --no-rope-fusion
-without_on_flag: [add_bias_linear, add_position_embedding, bias_gelu_fusion]
+without_on_flag: [add_bias_linear, add_position_embedding, bias_gelu_fusion, store_param_remainders]
 other_flags: {layernorm_zero_centered_gamma: --apply-layernorm-1p}
 # Only a config has these, or only the parser.
 without_flag: [beta_fast, beta_slow]

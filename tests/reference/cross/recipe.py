@@ -104,6 +104,12 @@ class Job:
     no_decay_first: bool = False
     load_into: dict[str, Any] | None = None
     """The arguments of `replace_dcp_load`, for a job that loads another framework's save as it is."""
+    line: str | None = None
+    """A command line that ckpttool printed. Megatron is started from it, and not from the recipe."""
+    flags: str = ""
+    """Further arguments for Megatron."""
+    old_engine: bool = False
+    """Transformer Engine is from before 2.1, and keeps no remainders."""
 
     @property
     def seed(self) -> int:

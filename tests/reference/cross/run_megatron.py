@@ -79,7 +79,7 @@ class Megatron:
             spec.Model(layers=recipe.LAYERS, hidden=recipe.HIDDEN, experts=recipe.EXPERTS * job.moe, **sizes),
             spec.Storage(sharding="fully_reshardable"),
         )
-        with mock.patch.object(training_run, "command_line", return_value=training_run.command_line(own) + FLAGS):
+        with mock.patch.object(training_run, "command_line", return_value=self.arguments(job, own)):
             self.run = _Run(own)
         with torch.no_grad():
             for place in self.run.placements():
@@ -89,6 +89,9 @@ class Megatron:
         self.resumed, self.rates = bool(job.resume), []
         if job.resume:
             self.run.load(job.resume, weights_only=False)
+
+    def arguments(self, job: recipe.Job, own: spec.Spec) -> list[str]:
+        return training_run.command_line(own) + FLAGS
 
     def train(self, steps: int) -> list[float]:
         losses = []

@@ -1,6 +1,7 @@
 """A stand-in for Transformer Engine's `FusedAdam` as the precision-aware optimizer, which needs a GPU.
 
 It keeps its state in the types that Transformer Engine 2.20 does, and is as strict about those that it is handed.
+As there, a float32 parameter is updated in place and its stored master never is. State in fp16 or FP8 is left out.
 Megatron's side of the optimizer, with the saving and the loading, stays Megatron's own.
 """
 
@@ -34,21 +35,23 @@ class FusedAdam(GroupStepAdam):
         self,
         params: Any,
         *,
-        master_weights: bool,
-        master_weight_dtype: torch.dtype,
-        exp_avg_dtype: torch.dtype,
-        exp_avg_sq_dtype: torch.dtype,
-        use_decoupled_grad: bool,
-        store_param_remainders: bool,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
         **settings: Any,
     ) -> None:
-        assert master_weights and master_weight_dtype is torch.float32 and use_decoupled_grad and store_param_remainders
+        assert master_weight_dtype is torch.float32 and {exp_avg_dtype, exp_avg_sq_dtype} <= set(DTYPES.values())
         super().__init__(params, **settings)
         self.moments = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype}
+        self.master_weights, self.remainders = master_weights, store_param_remainders and master_weights
+        self.gradient = "decoupled_grad" if use_decoupled_grad else "grad"
 
     def _outer_dtype(self, param: torch.Tensor, name: str) -> torch.dtype:
         """Outside the optimizer, all state but a remainder is float32."""
-        return torch.int16 if name == MASTER and param.dtype is torch.bfloat16 else torch.float32
+        return torch.int16 if self.remainders and name == MASTER and param.dtype is torch.bfloat16 else torch.float32
 
     def get_unscaled_state(self, param: torch.Tensor, name: str) -> torch.Tensor:
         return self.state[param][name].to(self._outer_dtype(param, name))
@@ -59,7 +62,7 @@ class FusedAdam(GroupStepAdam):
 
     def whole_state(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """The master and the moments in float32, as the kernel computes with them."""
-        master = self.state[param][MASTER]
+        master = param.detach() if param.dtype is torch.float32 else self.state[param][MASTER]
         master = joined(param, master) if master.dtype is torch.int16 else master
         return {"master": master, **{name: self.get_unscaled_state(param, name) for name in self.moments}}
 
@@ -85,25 +88,35 @@ class FusedAdam(GroupStepAdam):
             group["step"] = group.get("step", 0) + 1  # also in an empty group
             for param in group["params"]:
                 if not self.state[param]:
-                    self._keep(param, param.float(), {name: torch.zeros(param.shape) for name in self.moments})
+                    self._start(param)
+                if (gradient := getattr(param, self.gradient, None)) is None:
+                    continue
                 state = self.whole_state(param)
                 master = state.pop("master")
-                self.update(master, param.decoupled_grad.float(), state, group)
-                self._keep(param, master, state)
+                self.update(master, gradient.float(), state, group)
+                for name, value in state.items():
+                    self.set_scaled_state(param, name, value)
+                if param.dtype is not torch.float32:
+                    self._keep(param, master)
 
-    def _keep(self, param: torch.Tensor, master: torch.Tensor, moments: dict[str, torch.Tensor]) -> None:
-        weight, rest = split(master) if param.dtype is torch.bfloat16 else (master, master)
+    def _start(self, param: torch.Tensor) -> None:
+        for name in self.moments:
+            self.set_scaled_state(param, name, torch.zeros(param.shape))
+        if self.master_weights:
+            self._keep(param, param.float())
+
+    def _keep(self, param: torch.Tensor, master: torch.Tensor) -> None:
+        weight, rest = split(master) if self._outer_dtype(param, MASTER) is torch.int16 else (master, master)
         param.copy_(weight)
-        for name, value in {**moments, MASTER: rest}.items():
-            self.set_scaled_state(param, name, value)
+        self.set_scaled_state(param, MASTER, rest)
 
 
-def install() -> None:
-    """Let Megatron find this optimizer where it looks for Transformer Engine's."""
+def install(has_remainders: bool = True) -> None:
+    """Let Megatron find this optimizer where it looks for Transformer Engine's. Remainders came with 2.1."""
     sys.modules["transformer_engine.pytorch.optimizers"] = SimpleNamespace(FusedAdam=FusedAdam)
     core = "megatron.core.optimizer"
     for module in (core, f"{core}.optimizer_config"):
-        sys.modules[module].is_te_min_version = lambda version: True
+        sys.modules[module].is_te_min_version = lambda version: has_remainders
     vars(sys.modules[core]).update(Adam=FusedAdam)
     vars(sys.modules[f"{core}.distrib_optimizer"]).update(
         Adam=FusedAdam, USING_TE_OPTIMIZER=True, USING_APEX_OPTIMIZER=False

@@ -209,6 +209,9 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     else:
         builder = f"Megatron Bridge's {provider['class'].rpartition('.')[2]} builds it from {RUN_CONFIG}"
         draft.assume(f"no command line of Megatron-LM describes this model; {builder}")
+        if draft.given.use_precision_aware_optimizer and draft.given.store_param_remainders is None and not like:
+            draft.assume("the job keeps whole masters, as Bridge does by default; see --set store_param_remainders")
+            draft.given = structs.replace(draft.given, store_param_remainders=False)
     files, target = job_files(replace(job, for_both_layers=True), by_role(stored.tensors.values()), draft, folder, {})
     draft.outcomes.pop(Part.OPTIMIZER, None)
     if has_flags:

@@ -24,6 +24,7 @@ from ckpttool.formats.megatron.buffers.resolve import Named, name_states
 from ckpttool.formats.megatron.layout.job import Contents, Job
 from ckpttool.formats.megatron.layout.optimizer import is_before_adam
 from ckpttool.formats.megatron.layout.parameters import Parameter
+from ckpttool.formats.megatron.layout.precision import has_stale_master
 from ckpttool.formats.megatron.layout.remainders import are_remainders, completed
 from ckpttool.formats.megatron.layout.settings import Settings, keeps_quantized_weights, true_vocabulary
 from ckpttool.formats.megatron.layout.slots import has_known_place, module_position
@@ -47,7 +48,8 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
     masters = [bucket[Role.MASTER] for buffer in contents.buffers for bucket in buffer.buckets]
     masters += [master.array for master in contents.states.get(Role.MASTER, {}).values()]
     remainders = are_remainders(masters, job.settings, options.resolve)
-    named = name_states(contents, reading, not remainders)
+    are_stale = all(has_stale_master(p, job.settings) for p in job.parameters.values() if not p.is_buffer)
+    named = name_states(contents, reading, not (remainders or are_stale))
     if job.optimizer:
         order = named.order or job.optimizer.order
         job = replace(job, optimizer=replace(job.optimizer, order=order, remainders=remainders))
@@ -137,11 +139,15 @@ def _tensors(
             name, state = parameter.name, tensors[parameter.name]
             is_remainder = remainders and role == Role.MASTER and parameter.dtype is BFLOAT16
             array, replicas = _completed(weights[name], state) if is_remainder else state
+            if role == Role.MASTER and has_stale_master(parameter, job.settings):
+                array, replicas = weights[name].array, ()
             yield Tensor(role, name, array, replicas=replicas, true_rows=rows.get(name))
 
 
 def _is_recast(parameter: Parameter, settings: Settings) -> bool:
-    """Whether the weight or its master went through a narrower type on its way into the checkpoint."""
+    """Whether the weight or its master went through a narrower type on its way, or the master is not kept up."""
+    if has_stale_master(parameter, settings):
+        return True
     narrow_masters = settings.get("use_precision_aware_optimizer") and "16" in str(settings.get("main_params_dtype"))
     return bool(narrow_masters) or (keeps_quantized_weights(settings) and parameter.is_linear)
 

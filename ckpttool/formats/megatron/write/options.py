@@ -15,8 +15,7 @@ from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.settings import Count, Settings
 
 DEGREES = ("tp", "pp", "dp", "ep", "vpp", "pp_layout")
-_MOMENT_DTYPES = ADAM.frameworks["megatron"].dtype_options
-PRECISION = ("use_precision_aware_optimizer", *_MOMENT_DTYPES)
+MOMENT_DTYPES = ADAM.frameworks["megatron"].dtype_options
 _Layers = Literal["local", "transformer_engine"]
 _MomentDtype = Literal["fp32", "fp16", "bf16", "fp8"]
 
@@ -42,8 +41,9 @@ class ReshardSettings(JobArguments, frozen=True):
     checkpoint_version: Literal["3.0", "3.1"] | None = None
     vocab_size: Count | None = None
     use_precision_aware_optimizer: bool | None = None
-    first_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=_MOMENT_DTYPES[0])
-    second_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=_MOMENT_DTYPES[1])
+    first_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=MOMENT_DTYPES[0])
+    second_moment_dtype: _MomentDtype | None = msgspec.field(default=None, name=MOMENT_DTYPES[1])
+    store_param_remainders: bool | None = None
 
 
 class StartSettings(ReshardSettings, frozen=True):

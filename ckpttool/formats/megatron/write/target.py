@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckpttool.containers.pickle.plain import plain
-from ckpttool.core.arrays.dtypes import BFLOAT16
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.formats.draft import Draft
@@ -17,9 +15,11 @@ from ckpttool.formats.megatron.layout.grid import Grid, hybrid_stage_settings, s
 from ckpttool.formats.megatron.layout.job import Job
 from ckpttool.formats.megatron.layout.optimizer import Layout
 from ckpttool.formats.megatron.layout.parameters import HYBRID_PATTERN
+from ckpttool.formats.megatron.layout.precision import AWARE, unusual
 from ckpttool.formats.megatron.layout.settings import DEGREES, BatchSizes, Settings
 from ckpttool.formats.megatron.layout.slots import Order
-from ckpttool.formats.megatron.write.options import PRECISION, JobArguments, ReshardSettings, draft_for
+from ckpttool.formats.megatron.write.options import JobArguments, ReshardSettings, draft_for
+from ckpttool.formats.megatron.write.precision import has_remainders, precision_arguments
 from ckpttool.formats.megatron.write.target_grid import target_grid
 from ckpttool.formats.megatron.write.vocabulary import target_vocabulary
 from ckpttool.formats.plan import Request
@@ -29,7 +29,6 @@ from ckpttool.training.vocabulary import MULTIPLE
 _FROM_LIKE = ("ddp_num_buckets", *(key for key in JobArguments.keys_by_field() if not key.endswith("_parallel_size")))
 _WRITTEN_LAYOUTS = (Layout.FULLY_RESHARDABLE, Layout.DP_RESHARDABLE, Layout.NON_DISTRIBUTED)
 _FSDP_SWITCHES, _STRATEGY = ("use_megatron_fsdp", "use_custom_fsdp"), "data_parallel_sharding_strategy"
-_DTYPE_WORDS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.uint8": "fp8"}
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,16 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
     like, given = draft.like(Job, "Megatron"), draft.given.stated(JobArguments.keys_by_field())
     chosen = {name: like.settings[name] for name in _FROM_LIKE if name in like.settings} if like else {}
     chosen |= {"overlap_grad_reduce": True, "ddp_num_buckets": None} if "ddp_bucket_size" in given else {}
-    chosen |= given | _precision_arguments(job, like, draft)
+    chosen |= given | precision_arguments(job, like, draft)
     grid, is_fsdp = target_grid(job, draft.request, chosen), is_for_fsdp(job, draft)
-    remainders = not is_fsdp and _has_remainders(job, like, draft)
-    layout = Layout.FULLY_RESHARDABLE if is_fsdp and job.optimizer else _layout(job, like, draft, remainders)
+    settings = {**job.settings, **chosen}
+    remainders = not is_fsdp and has_remainders(job, like, draft, settings)
+    is_whole = is_fsdp and job.optimizer
+    layout = Layout.FULLY_RESHARDABLE if is_whole else _layout(job, like, draft, bool(settings.get(AWARE)), remainders)
     rows, multiple = target_vocabulary(job, grid.tp, chosen.get(MULTIPLE), draft)
     launch = _parallel_arguments(job, grid) | {name: value for name, value in chosen.items() if value is not None}
     launch |= {MULTIPLE: multiple} if multiple else {}
-    batch = BatchSizes.of({**job.settings, **chosen})
+    batch = BatchSizes.of(settings)
     if (total := batch.global_batch_size) and (sizes := split_batch(draft, total, batch.micro_batch_size, grid.dp)):
         launch |= {"global_batch_size": total, "micro_batch_size": sizes[0]}
     if is_fsdp:
@@ -68,7 +69,7 @@ def choose_target(job: Job, draft: Draft[ReshardSettings]) -> Target:
         launch["overlap_param_gather_with_optimizer_step"] = False
     if layout is not None and not (is_fsdp and job.fsdp):
         launch["use_distributed_optimizer"] = layout is not Layout.NON_DISTRIBUTED
-    settings = {**job.settings, **chosen, **launch}
+    settings |= launch
     if layout is Layout.DP_RESHARDABLE:
         launch |= {name: settings[name] for name in ("overlap_grad_reduce", "ddp_bucket_size") if settings.get(name)}
     elif draft.given.parameter_order:
@@ -84,6 +85,15 @@ def is_for_fsdp(job: Job, draft: Draft[ReshardSettings]) -> bool:
         return asked == FSDP
     like = draft.like(Job, "Megatron")
     return bool(like.fsdp if like else job.fsdp and draft.request.to is None)
+
+
+def loads_as_saved(checkpoint: Checkpoint) -> bool:
+    """Other layouts save remainders as float32, which Transformer Engine then refuses. Unread files may hold some."""
+    job = checkpoint.native
+    if not job.optimizer or job.fsdp or job.optimizer.layout is Layout.DP_RESHARDABLE:
+        return True
+    may_have = job.settings.get(AWARE) and job.settings.get("bf16") and not unusual(job.settings)
+    return not (job.optimizer.remainders or may_have)
 
 
 def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
@@ -107,45 +117,17 @@ def loads_at(checkpoint: Checkpoint, request: Request) -> bool:
 def _fsdp_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
     for key in draft.given.stated(["optimizer_format", "parameter_order"]):
         raise UsageError(f"--set {key} does not apply to {FSDP}, which has whole tensors under their names")
+    if draft.given.store_param_remainders:
+        raise UsageError(f"--set store_param_remainders does not apply to {FSDP}, which has whole masters")
     saved = next(
         (one.settings[_STRATEGY] for one in (like, job) if one and one.fsdp and _STRATEGY in one.settings), None
     )
     return {"ckpt_format": FSDP, _FSDP_SWITCHES[0]: True, _STRATEGY: saved or "optim_grads_params"}
 
 
-def _precision_arguments(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> dict[str, Any]:
-    """The moments keep their stored type whatever these say, since the job narrows them as it loads."""
-    given = draft.given.stated(PRECISION)
-    if given and not job.optimizer:
-        raise UsageError(f"--set {min(given)} does not apply to weights without optimizer state")
-    theirs = like.settings if job.optimizer and like and like.optimizer else {}
-    own = {key: theirs[key] for key in PRECISION if key in theirs} | given
-    switch = "use_precision_aware_optimizer"
-    narrow = [key for key, value in given.items() if key != switch and value != "fp32"]
-    if narrow and not own.get(switch, job.settings.get(switch)):
-        raise UsageError(f"--set {narrow[0]} needs --set use_precision_aware_optimizer=true")
-    if not (own.get(switch) or job.settings.get(switch)):
-        return {}
-    # Megatron refuses narrow moments in any other optimizer.
-    plain_adam = dict.fromkeys(PRECISION, "fp32") if own.get(switch) is False else {}
-    return plain_adam | {name: _DTYPE_WORDS.get(str(plain(value)), value) for name, value in own.items()}
-
-
-def _has_remainders(job: Job, like: Job | None, draft: Draft[ReshardSettings]) -> bool:
-    """Whether the new job keeps its masters as the 16 bits that its bf16 weights lack."""
-    is_bf16 = any(parameter.dtype is BFLOAT16 for parameter in job.parameters.values())
-    if job.optimizer and (asked := draft.given.use_precision_aware_optimizer) is not None:
-        return asked and is_bf16  # Megatron's default, from Transformer Engine 2.1 on
-    if job.optimizer and job.fsdp and not like:  # FSDP keeps the masters itself
-        return is_bf16 and bool(job.settings.get("use_precision_aware_optimizer"))
-    if not (job.optimizer and like and like.optimizer):
-        return bool(job.optimizer and job.optimizer.remainders)
-    if like.optimizer.remainders and not is_bf16:
-        raise UsageError("--like keeps its masters as remainders of bf16 weights; convert with --dtype bfloat16")
-    return like.optimizer.remainders
-
-
-def _layout(job: Job, like: Job | None, draft: Draft[ReshardSettings], remainders: bool) -> Layout | None:
+def _layout(
+    job: Job, like: Job | None, draft: Draft[ReshardSettings], is_aware: bool, remainders: bool
+) -> Layout | None:
     """A job cannot switch to or from the distributed optimizer as it loads, so by default that stays as it is."""
     asked = draft.given.optimizer_format
     if job.optimizer is None:
@@ -156,9 +138,10 @@ def _layout(job: Job, like: Job | None, draft: Draft[ReshardSettings], remainder
         if asked not in (None, Layout.DP_RESHARDABLE):
             raise UsageError("the precision-aware optimizer loads its 16-bit remainders from dp_reshardable only")
         return Layout.DP_RESHARDABLE
-    if draft.given.use_precision_aware_optimizer and asked == Layout.NON_DISTRIBUTED.value:
+    if is_aware and asked == Layout.NON_DISTRIBUTED.value:
         raise UsageError("the precision-aware optimizer is always distributed; leave out --set optimizer_format")
-    if asked or draft.given.use_precision_aware_optimizer:
+    # A job that expects remainders after all stops at whole tensors, and would load flat buffers without a word.
+    if asked or is_aware:
         return Layout(asked or Layout.FULLY_RESHARDABLE)
     theirs = like.optimizer if like else None
     kept = _WRITTEN_LAYOUTS if theirs else (Layout.NON_DISTRIBUTED,)
