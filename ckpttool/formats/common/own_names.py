@@ -20,7 +20,7 @@ from ckpttool.mapping.classes.published import from_published
 from ckpttool.mapping.classes.rules import Config
 from ckpttool.mapping.classes.table import class_name, class_of, is_bare, native_class_of, one_of_each
 from ckpttool.mapping.family import Family
-from ckpttool.mapping.hf_config import architecture_from, family_named, family_of, setting
+from ckpttool.mapping.hf_config import architecture_from, config_of, family_named, family_of, setting
 from ckpttool.mapping.in_memory import as_trained
 from ckpttool.mapping.mtp import MTP_KEY
 from ckpttool.mapping.naming import Naming
@@ -148,15 +148,32 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
     return replace(model, tensors={**model.tensors, head.key: replace(embedding, name=HEAD, alias_of=EMBEDDING)})
 
 
-def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
-    """Returns the target job's state dict: that of `--like`, or else of transformers' class for the family."""
+def _naming_of_like(model: Model, request: Request) -> Recognised | None:
     like = request.like.role(Role.MODEL) if request.like else {}
-    found = (
+    return (
         request.catalog.recognise(like, _with_blocks(model, request.catalog)) if model.architecture and like else None
     )
+
+
+def _with_target_rows(model: Model, request: Request, found: Recognised | None) -> Model:
+    like = request.like.role(Role.MODEL) if request.like else {}
+    rows = (like[name].shape[0] for name in like if found and found.holds(name, EMBEDDING))
+    return with_rows(model, next(rows, 0) or target_rows(model, request), request)
+
+
+def target_config(model: Model, request: Request) -> Config | None:
+    """Describes what `under_target_names` returns, which may have lost its vocabulary's padding."""
+    if model.architecture is None:
+        return model.config
+    model = _with_target_rows(model, request, _naming_of_like(model, request))
+    return config_of(model, family_of(model, request.catalog))
+
+
+def under_target_names(model: Model, request: Request, naming: str | None = None) -> Model:
+    """Returns the target job's state dict: that of `--like`, or else of transformers' class for the family."""
+    like, found = request.like.role(Role.MODEL) if request.like else {}, _naming_of_like(model, request)
     if model.architecture is not None:
-        rows = (like[name].shape[0] for name in like if found and found.holds(name, EMBEDDING))
-        model = with_rows(model, next(rows, 0) or target_rows(model, request), request)
+        model = _with_target_rows(model, request, found)
         table = found.naming if found else _in_memory(model, request.catalog, naming)
         model = from_neutral(model, table)
     if not like:

@@ -16,7 +16,7 @@ from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part
 from ckpttool.formats import hf, trainer
 from ckpttool.formats.base import Origin
-from ckpttool.formats.common.own_names import under_target_names
+from ckpttool.formats.common.own_names import target_config, under_target_names
 from ckpttool.formats.common.trainer_files import ARGUMENTS, STATE, rng_copies
 from ckpttool.formats.common.translation import neutral_model, translated, with_untranslated
 from ckpttool.formats.deepspeed.layout.job import Job
@@ -28,7 +28,6 @@ from ckpttool.formats.trainer.batch import PER_DEVICE, Batch
 from ckpttool.formats.trainer.optimizer import groups_and_scheduler
 from ckpttool.formats.trainer.saved import SCALER, SCHEDULER, TrainerSave
 from ckpttool.mapping.architecture import Model
-from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.in_memory import as_trained, in_memory
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import with_idle_state
@@ -91,7 +90,7 @@ def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) 
         config = save.checkpoint.state.model_config
     like = TrainerSave.of(request.like) if request.like else None
     if not save.files:
-        config = config_of(model, family_of(model, request.catalog)) if model.architecture else model.config
+        config = target_config(model, request)
         model = replace(under_target_names(model, request), architecture=None)
         request = replace(request, config=config)
     groups, scheduler, assumed = groups_and_scheduler(model, counters, save, like, not back_end.wraps_optimizer)

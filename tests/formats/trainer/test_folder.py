@@ -176,3 +176,10 @@ def test_a_head_that_the_table_of_classes_lacks_needs_no_param_order(tmp_path):
     got, expected = (ckpttool.convert(own, tmp_path / f"{own.name}-dcp", "dcp") for own in (source, PLAIN))
     got, expected = (exported(report.destination, tmp_path) for report in (got, expected))
     assert {key.replace("score", "lm_head"): value for key, value in got.items()} == expected
+
+
+@pytest.mark.parametrize(("allowed", "rows"), [((), 80), ("vocab", 67)])
+def test_the_config_has_the_rows_that_are_left_of_a_padded_vocabulary(allowed, rows, tmp_path):
+    ckpttool.convert(case("megatron/v016-tied-tp2-dp2").checkpoint, tmp_path / "out", "trainer", allow_loss=allowed)
+    assert len(load_file(tmp_path / "out/model.safetensors")["model.embed_tokens.weight"]) == rows
+    assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == rows
