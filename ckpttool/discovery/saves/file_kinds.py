@@ -77,3 +77,9 @@ def kind_of(file: File) -> FileKind:
     if file.name.endswith((".pkl", ".pickle")) and not (is_pickled(file) or wrong_content(Record(file, 0, file.size))):
         return FileKind.UNKNOWN  # compressed, or in an old protocol
     return kind
+
+
+def is_rank_file(path: str, format_name: str | None) -> bool:
+    """Tells by its name whether a job of this format wrote the file. An export's files may be anyone's."""
+    name = path.rpartition("/")[2]
+    return any(f.name == format_name and not f.is_export and f.own_files.fullmatch(name) for f in FORMATS)

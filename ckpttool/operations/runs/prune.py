@@ -19,6 +19,7 @@ from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
 from ckpttool.discovery.runs.names import is_rolling, named_job, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
+from ckpttool.discovery.saves.file_kinds import is_rank_file
 from ckpttool.engine.workers import Progress
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
@@ -157,7 +158,8 @@ def prune(
         else:
             witness, unvouched = vouching.vouching_for(save, report)
             witnesses[save.path] = witness
-            reason = unvouched or removals[save].obstacle or _reason_to_leave(save, stamps[save.path] or {}, usual)
+            reason = unvouched or removals[save].obstacle
+            reason = reason or _reason_to_leave(save, report, stamps[save.path] or {}, usual)
             action = Action.LEAVE if reason else Action.REMOVE
         if slim and action is Action.REMOVE:
             from ckpttool.operations.runs.slim import Slimming  # it loads every writer
@@ -268,11 +270,13 @@ def _any_of(reasons: Mapping[str, str], save: RunEntry) -> str:
     return next(filter(None, (reasons.get(real_path(path)) for path in (save.path, *save.parts))), "")
 
 
-def _reason_to_leave(save: RunEntry, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
+def _reason_to_leave(save: RunEntry, report: SaveReport, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
     if any(os.path.ismount(folder) for path in (save.path, *save.parts) for folder, _, _ in os.walk(path)):
         return "it holds a mount point"
     # What the job writes beside every save goes with it. What someone put into this one does not.
-    if unusual := [relative for relative in stamp if (series_of(save.name), series_of(relative)) not in usual]:
+    # The names of the ranks' own files change with a conversion, a ZeRO stage or a release.
+    others = (path for path in stamp if not (report.verified and is_rank_file(path, report.verified.format)))
+    if unusual := [path for path in others if (series_of(save.name), series_of(path)) not in usual]:
         return f"it holds files that the kept saves do not: {some_of(unusual)}"
     return ""
 

@@ -181,3 +181,11 @@ def test_the_saves_of_a_job_that_was_rolled_back_outlive_those_that_it_abandoned
     written_at(framework.save(folder, 90), 1e9 + 600)
     ckpttool.prune(folder, 2, yes=True)
     assert left(saves) == [80]
+
+
+def test_a_save_goes_whose_ranks_named_their_files_otherwise(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 1, 2)
+    for file in list(saves[1].glob("bf16_*")):
+        file.rename(file.with_name(file.name.removeprefix("bf16_")))  # as a conversion from float32 writes them
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [2]
