@@ -302,3 +302,17 @@ def test_a_tied_module_can_have_a_parameter_that_is_not_kept_equal(tmp_path):
     assert ckpttool.diff(root, tmp_path / "dp3").equal
     with pytest.raises(ckpttool.UsageError, match=r"positions.*--allow-loss optimizer"):
         ckpttool.reshard(root, tmp_path / "pp1", pp=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "samples"),
+    [
+        ("zero2_bf16_dp2", {"tp": 2, "dp": 1}, 36),
+        ("autotp_tp2_dp2_zero2", {"tp": 1}, 36),
+        ("autotp_tp2_dp2_zero2", {"skip_samples": 12}, 48),
+    ],
+)
+def test_the_samples_are_right_when_the_job_has_saved_again(name, options, samples, tmp_path):
+    ckpttool.convert(saved(name).checkpoint, tmp_path / "out", "deepspeed", **options)
+    edit(tmp_path / "out", "mp_rank*", lambda file: None)  # the job's save has no notes of ours
+    assert read(tmp_path / "out").state.consumed_samples == samples

@@ -185,6 +185,11 @@ class Job:
         return Counters(number(self.engine.get("global_steps")), consumed_samples=self.consumed_samples).batch
 
     @property
+    def counts_per_sample(self) -> int:
+        """Under AutoTP each tensor-parallel rank adds its samples to `global_samples`. Under an `mpu`, one does."""
+        return 1 if number(self.engine.get("global_samples")) == self.consumed_samples else self.layout.tp
+
+    @property
     def version(self) -> Any:
         """ZeRO refuses state without one."""
         return self.engine.get("ds_version") or NEWEST_VERSION

@@ -14,7 +14,7 @@ _CONFIG, _SAMPLES = "ds_config", "global_samples"
 def revised(job: Job, revision: Revision) -> Job:
     engine = {**revision.of_rates(dict(job.engine)), **revision(other_entries(job.engine, [_CONFIG]))}
     if revision.samples and isinstance(engine.get(_SAMPLES), int):
-        engine[_SAMPLES] += revision.samples
+        engine[_SAMPLES] += revision.samples * job.counts_per_sample
     # Ranks that share one client state go on sharing it.
     clients = {id(client): revision(client) for by_dp in job.clients for client in by_dp}
     return replace(

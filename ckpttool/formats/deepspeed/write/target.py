@@ -47,6 +47,9 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
 
     if layout.tp != source.tp or (layout.tp > 1 and draft.given.vocab_parallel_embedding is not None):
         job = with_tensor_parallelism(job, weights, layout.tp, draft, config)
+    if job.consumed_samples and job.counts_per_sample == source.tp:
+        # The job adds to this count, so it must be in the new job's units.
+        job = replace(job, engine={**job.engine, "global_samples": job.consumed_samples * layout.tp})
     if job.pipeline and (layout.pp != source.pp or draft.request.pp_layout or draft.given.partition_method):
         sizes = {name: _shard_size(job, weights, name) for name in job.scalars}
         job = replace(job, pipeline=repartition(job.pipeline, job.groups, sizes, layout.pp, draft))
