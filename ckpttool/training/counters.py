@@ -43,4 +43,5 @@ def torch_counters(source: Checkpoint) -> Counters:
     # The entries of a second scheduler, and lists that DCP has opened, fit no other groups.
     heads = {key.partition(".")[0] for key in saved if "." in key}
     schedule = schedule_in(saved, is_whole=not any(head.isdecimal() or head in PER_GROUP for head in heads))
-    return Counters(state.updates if state.step is None else state.step, schedule, state.consumed_samples)
+    step = state.updates if state.step is None else state.step
+    return Counters(step, schedule, state.consumed_samples, loss_scale=state.loss_scale)

@@ -114,7 +114,9 @@ def plan(model: Model, counters: Counters, request: Request, save: TrainerSave) 
         *inner.files,
         OutputFile.text(STATE, json.dumps(progress, indent=2, sort_keys=True) + "\n", commits=True),
     ]
-    outcomes = {**inner.outcomes, Part.DATA: batch.data_position(step, dp, wanted, counters.consumed_samples)}
+    # A Trainer's place follows from its step, whatever DeepSpeed has counted at an earlier batch size.
+    place = (step - request.revision.steps) * (batch.total or 0) if save.files else counters.consumed_samples
+    outcomes = {**inner.outcomes, Part.DATA: batch.data_position(step, dp, wanted, place)}
     outcomes |= _generators(len(save.generators), ranks)
     if SCHEDULER in save.files:
         outcomes[Part.SCHEDULER] = Outcome(Fate.KEPT)

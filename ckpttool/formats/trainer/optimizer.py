@@ -52,7 +52,9 @@ def groups_and_scheduler(
     index_of = {name: index for index, names in enumerate(saved) for name in names}
     origins = [index_of.get(names[0], 0) if names else len(saved) - 1 for names in members]
     if saved:
-        own = (other_entries(source.groups[at].settings, _NOT_CARRIED) for at in origins)
+        # DeepSpeed's own schedulers take their peak from ds_config, and leave a loaded `initial_lr` as it was.
+        left = _NOT_CARRIED if SCHEDULER in source.files else (*_NOT_CARRIED, "initial_lr")
+        own = (other_entries(source.groups[at].settings, left) for at in origins)
         groups = [Group({**group.settings, **fields}, group.names) for group, fields in zip(groups, own, strict=True)]
     if isinstance(scheduler := source.pickled(SCHEDULER), Mapping):
         return groups, regrouped(scheduler, origins, len(saved)), job.assumptions

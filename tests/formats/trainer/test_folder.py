@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import ckpttool
 from ckpttool.containers.seal import SEAL
 from tests.corpus import FIXTURES, case, config_file, exported, writable_copy
+from tests.formats.deepspeed.files import edit
 
 RUNS = FIXTURES / "trainers"
 PLAIN, LORA, TIED = (RUNS / name / "run/checkpoint-6" for name in ("trainer", "trainer-lora", "trainer-tied-qwen3"))
@@ -183,3 +184,27 @@ def test_the_config_has_the_rows_that_are_left_of_a_padded_vocabulary(allowed, r
     ckpttool.convert(case("megatron/v016-tied-tp2-dp2").checkpoint, tmp_path / "out", "trainer", allow_loss=allowed)
     assert len(load_file(tmp_path / "out/model.safetensors")["model.embed_tokens.weight"]) == rows
     assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == rows
+
+
+def test_samples_that_deepspeed_counted_at_an_earlier_batch_do_not_move_the_trainer(tmp_path):
+    source = writable_copy(ZERO, tmp_path / "source")
+    edit(source, "*model_states.pt", lambda file: file.update(global_samples=24))
+    assert ckpttool.convert(source, tmp_path / "out", "trainer").resume["data"].fate == "kept"
+
+
+def test_the_peak_is_that_of_deepspeeds_scheduler_and_not_one_that_its_groups_once_loaded(tmp_path):
+    source = writable_copy(ZERO, tmp_path / "source")
+    (source / "scheduler.pt").unlink()
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.5}}
+    edit(source, "*_states.pt", lambda file: file["ds_config"].update(scheduler=scheduler))
+    edit(source, "*model_states.pt", lambda file: file.update(lr_scheduler={"last_batch_iteration": 2}))
+    ckpttool.convert(source, tmp_path / "out", "trainer")
+    assert loaded(tmp_path / "out/scheduler.pt")["base_lrs"] == [0.5, 0.5]
+
+
+def test_the_loss_scale_goes_to_deepspeed_and_back(tmp_path):
+    source = writable_copy(PLAIN, tmp_path / "source")
+    torch.save(torch.amp.GradScaler("cpu", 256.0).state_dict(), source / "scaler.pt")
+    ckpttool.convert(source, tmp_path / "zero", "deepspeed", dtype="fp16")
+    ckpttool.convert(tmp_path / "zero", tmp_path / "back", "trainer")
+    assert loaded(tmp_path / "back/scaler.pt")["scale"] == 256.0
