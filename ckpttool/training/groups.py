@@ -12,13 +12,14 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
 from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.engine.fetch import same_bits
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
 from ckpttool.training.optimizers.builtin import BOOKKEEPING
 from ckpttool.training.optimizers.factors import gathered, is_factor, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
-from ckpttool.training.optimizers.state import step_tensor
+from ckpttool.training.optimizers.state import slots_of, step_tensor
 from ckpttool.training.schedules import peak_of_group, scheduler_at
 from ckpttool.training.settings import Settings
 
@@ -210,7 +211,19 @@ def with_idle_state(model: Model) -> Model:
     if not (idle := idle_names(model)) or any(map(is_factor, dtypes)):  # such an optimizer runs under neither
         return model
     fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
-    step = max(state.step or 0 for state in model.parameters.values())
-    parameters = {**model.parameters, **{name: replace(model.parameters[name], step=step) for name in idle}}
-    notes = (*model.assumptions, f"{some_of(idle)} had no update, and get moments of zero at step {step}")
-    return replace(model, tensors={**model.tensors, **by_key(fresh)}, parameters=parameters, assumptions=notes)
+    model = replace(model, tensors={**model.tensors, **by_key(fresh)})
+    return _at_step(model, idle, 0, "had no update, and get moments of zero")
+
+
+def with_level_steps(model: Model) -> Model:
+    """Gives the others' step to parameters that lag with moments of zero, for a job that counts them together."""
+    step = max((state.step or 0 for state in model.parameters.values()), default=0)
+    lagging = {name for name, state in model.parameters.items() if state.step not in (None, step)}
+    slots = slots_of(model.tensors, lagging)
+    unused = [name for name, own in slots.items() if all(same_bits(a, zeros(a.dtype, a.shape)) for a in own)]
+    return _at_step(model, unused, step, f"never had a gradient, and go on from step {step}") if unused else model
+
+
+def _at_step(model: Model, names: Sequence[str], step: int, why: str) -> Model:
+    parameters = {**model.parameters, **{name: replace(model.parameters[name], step=step) for name in names}}
+    return replace(model, parameters=parameters, assumptions=(*model.assumptions, f"{some_of(names)} {why}"))

@@ -122,7 +122,7 @@ def _movable_step(wanted: int, checkpoint: Checkpoint, counters: Counters) -> in
     skipped = most_skipped(step) if counters.loss_scale else 0
     if counters.schedule is None or not 0 <= step - counters.schedule.position <= skipped:
         raise UnsupportedError("--step: the source's scheduler does not count its steps, so it cannot move along")
-    if _RECURSIVE & {str(key).rpartition(".")[2] for key in checkpoint.state.scheduler}:
+    if any(_named(checkpoint.state.scheduler, key) for key in _RECURSIVE):
         raise UnsupportedError("--step: the source's scheduler works from its last rate, so it cannot move along")
     return step
 

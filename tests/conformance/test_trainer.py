@@ -79,10 +79,7 @@ def assert_goes_on(out, whole):
 def test_the_run_goes_on_under_another_back_end_and_saves_again(runs, model, source, target):
     assert_goes_on(out := runs / f"{model}-{source}-{target}", runs / f"{model}-{source}")
     for step in (4, 8):
-        findings = ckpttool.verify(out / f"checkpoint-{step}", resumable=True).findings
-        # Under FSDP2 the idle vision tower takes no further steps.
-        lags = (model, target, step) == ("vision", "dcp", 8)
-        assert [finding.code.value for finding in findings] == ["step-unexpected"] * lags
+        assert ckpttool.verify(out / f"checkpoint-{step}", resumable=True).findings == ()
 
 
 @pytest.mark.parametrize("name", CRASHES)

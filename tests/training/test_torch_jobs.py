@@ -107,6 +107,13 @@ def test_a_deepspeed_job_that_began_from_a_conversion_is_converted_at_its_own_po
     assert counted.last_epoch == 12
 
 
+def test_a_step_is_not_moved_under_an_inner_scheduler_that_works_from_its_last_rate(tmp_path):
+    Job(scheduler=SCHEDULERS["chained"]).save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    with pytest.raises(ckpttool.UnsupportedError, match="works from its last rate"):
+        ckpttool.convert(tmp_path / "zero", tmp_path / "dcp", "dcp", step=9)
+
+
 def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
     Job(torch.optim.Adagrad).save(tmp_path / "run.pt")
     with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
@@ -157,3 +164,50 @@ def test_a_listed_parameter_without_state_is_frozen_unless_the_zero_job_trains_i
         assert any("had no update" in text for text in report.assumptions)
         saved = torch.load(next(tmp_path.glob(f"{name}/*/*model_states.pt")))
         assert {key[0] for group in saved["param_shapes"] for key in group} == layers
+
+
+@pytest.mark.parametrize("name", ["restarts", "plateau"])
+def test_what_a_scheduler_saves_again_does_not_make_it_a_lambda(name, tmp_path):
+    job = Job(scheduler=SCHEDULERS[name])
+    job.scheduler.load_state_dict({"lr_lambdas": [None, None]})  # as from our DeepSpeed files
+    expected = job.save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    resumed = Job(scheduler=SCHEDULERS[name]).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero"))
+    assert resumed == expected
+
+
+@pytest.mark.parametrize(("step", "skipped"), [(4, 0), (7, 3), (400, 0)])
+def test_skipped_steps_are_no_fault_under_deepspeed_but_lost_state_is(step, skipped, tmp_path):
+    Job().save(tmp_path / "run.pt")
+    torch.save(torch.load(tmp_path / "run.pt") | {"step": step}, tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
+    assert torch.load(next(tmp_path.glob("zero/*/*model_states.pt")))["skipped_steps"] == skipped
+    assert bool(ckpttool.verify(tmp_path / "zero").findings) == (step == 400)
+
+
+def test_the_universal_layout_has_a_step_that_torch_can_count_on(tmp_path):
+    """DeepSpeed puts it into the optimizer as it is, and torch's AdamW stops at a plain number."""
+    Job().save(tmp_path / "run.pt")
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed", settings={"universal": True})
+    assert [torch.load(file).tolist() for file in tmp_path.rglob("step.pt")] == [4.0] * 4
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("gradient", [0.0, 1.0])
+def test_a_parameter_may_lag_if_it_never_had_a_gradient(gradient, tmp_path):
+    """ZeRO updates it with zeros. Under FSDP it then keeps that state, and its count stands still."""
+    job = Job()
+    for parameter in job.model.parameters():
+        parameter.grad = torch.full_like(parameter, gradient)
+    job.optimizer.step()
+    job.optimizer.zero_grad()
+    job.model[0].requires_grad_(False)
+    job.train()
+    dcp.save(state_of(job.model, job.optimizer, ()), checkpoint_id=tmp_path / "dcp")
+    assert [f.code.value for f in ckpttool.verify(tmp_path / "dcp").findings] == ["step-unexpected"] * bool(gradient)
+    if gradient:
+        with pytest.raises(ckpttool.UnsupportedError, match="different numbers of updates"):
+            ckpttool.convert(tmp_path / "dcp", tmp_path / "zero", "deepspeed")
+    else:
+        ckpttool.convert(tmp_path / "dcp", tmp_path / "zero", "deepspeed")
+        assert [own.step for own in ckpttool.open(tmp_path / "zero").state.parameters.values()] == [5] * 4

@@ -9,7 +9,9 @@ import numpy as np
 
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.findings import Code, Finding
+from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState
+from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import number
 from ckpttool.training.optimizers.builtin import OF_CYCLES, SETTINGS_BY_SLOT, SLOTS, SWITCHES
 from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in
@@ -33,6 +35,12 @@ def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _
         settings |= {key: group[key] for key in ("initial_lr", *own)}
     numbers = {k: tuple(map(number, v)) if isinstance(v, list | tuple) else number(v) for k, v in settings.items()}
     return ParameterState(None if step is None else int(number(step)), numbers, table.name if table else None)
+
+
+def slots_of(tensors: Mapping[str, Tensor], names: Collection[str]) -> dict[str, list[Array]]:
+    """Returns the optimizer's tensors for those of these parameters that have any, masters aside."""
+    own = (t for t in tensors.values() if t.name in names and t.is_optimizer_state and t.role != Role.MASTER)
+    return collected((tensor.name, tensor.array) for tensor in own)
 
 
 def keeps_moments(settings: Mapping[str, Any]) -> bool:

@@ -7,15 +7,17 @@ and no other. A parameter that went unused lags too, but has no reason to share 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ckpttool.core.arrays.lazy import files_of
+from ckpttool.core.arrays.lazy import Array, files_of
+from ckpttool.core.errors import CkpttoolError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.grouping import collected
-from ckpttool.engine.fetch import number
+from ckpttool.engine.fetch import number, sample
 from ckpttool.formats.common.agreement import disagreements, much_older
 from ckpttool.formats.common.dcp_store.read import Store
 from ckpttool.formats.state_dict.interpret import Meaning
+from ckpttool.training.optimizers.state import slots_of
 
 _EXPERT = re.compile(r"experts?[._]")
 _JOB_COUNTER = re.compile(r"(\w+\.)?(global_)?step|.*sched\w*\.(\d+\.)?last_epoch")
@@ -41,8 +43,18 @@ def mixed_steps(meaning: Meaning, stores: Collection[Store]) -> Iterator[Finding
         if old.keys() >= set(lagging):
             yield from _old_and_behind(step_of, old, newest)
             return
-    only_file = lagging[0] if len(lagging) == 1 else None
-    yield Finding(Code.STEP_UNEXPECTED, f"some parameters have fewer optimizer steps than {newest}", only_file, behind)
+    slots = slots_of(meaning.checkpoint.tensors, set(behind))
+    if behind := tuple(name for name in behind if not _seems_unused(slots.get(name, ()))):
+        message = f"some parameters have fewer optimizer steps than {newest}"
+        yield Finding(Code.STEP_UNEXPECTED, message, lagging[0] if len(lagging) == 1 else None, behind)
+
+
+def _seems_unused(slots: Sequence[Array]) -> bool:
+    """A job that loaded moments of zero for a parameter without gradients saves them again, at their old step."""
+    try:
+        return bool(slots) and not any(sample(slot).any() for slot in slots)
+    except CkpttoolError:  # damage has a finding of its own
+        return False
 
 
 def _is_no_accident(by_file: Mapping[str, list[str]], lagging: list[str]) -> bool:

@@ -25,7 +25,10 @@ from ckpttool.training import groups as training
 from ckpttool.training.counters import Counters
 from ckpttool.training.groups import hyperparameters, optimized_names, shared_settings, steps_taken
 from ckpttool.training.optimizers.builtin import MUON
+from ckpttool.training.revision import most_skipped
 from ckpttool.training.schedules import as_pickled, group_schedules, peak_of_group, scheduler_at
+
+_OF_LAMBDA_LR = ("base_lrs", "verbose", "_is_initial", "_get_lr_called_within_step")
 
 
 def new_job(
@@ -71,7 +74,7 @@ def new_job(
         "lr_scheduler": scheduler,
         "data_sampler": None,
         "random_ltd": None,
-        "skipped_steps": 0,
+        "skipped_steps": _skipped_steps(model, counters),
         "global_steps": counters.step or 0,
         "ds_config": {"zero_optimization": {}, **job.config},
     }
@@ -93,6 +96,12 @@ def new_job(
         trainer=None,
     )
     return with_precision(job, dtype, counters.loss_scale, draft), model
+
+
+def _skipped_steps(model: Model, counters: Counters) -> int:
+    """Counts the steps without an update, as after an overflow. A larger gap is lost state, and must still show."""
+    step, updates = counters.step or 0, max((state.step or 0 for state in model.parameters.values()), default=0)
+    return step - updates if updates and 0 < step - updates <= most_skipped(step) else 0
 
 
 def _require_its_choice(model: Model, trained: Sequence[str], draft: ZeroDraft) -> None:
@@ -214,8 +223,8 @@ def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters:
     if (table := draft.optimizer_of(name)).shown_by and not table.counts_steps:
         return {}
     step = steps_taken(model, name) if table.counts_steps else counters.step or 0
-    is_tensor = like is not None and isinstance(like.scalars.get(name, {}).get("step"), np.ndarray)
-    # torch's AdamW makes a number into a tensor as it loads, unless Muon loads for it.
+    # torch's AdamW makes a number into a tensor as it loads, unless Muon or the universal loader loads for it.
+    is_tensor = isinstance(like.scalars.get(name, {}).get("step"), np.ndarray) if like else draft.given.universal
     return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step}
 
 
@@ -231,9 +240,9 @@ def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) ->
     if like and like.trainer and "trainer_state.json" in like.trainer.files and theirs is None:
         return None
     if not isinstance(theirs, Mapping):
-        # Any other than a LambdaLR may have more state than its position.
+        # Any other than a LambdaLR has more state. `lr_lambdas` may be ours, which the job has saved again.
         own = as_pickled(counters.schedule_or_step.state_for(rates))
-        if "_last_lr" not in own or "lr_lambdas" in own:
+        if "_last_lr" not in own or ("lr_lambdas" in own and own.keys() <= {*state, *_OF_LAMBDA_LR}):
             return state
         theirs = state | own
     if "last_epoch" in theirs or "_schedulers" in theirs:

@@ -30,7 +30,7 @@ from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.hf_config import family_named
 from ckpttool.training.batch import consumed_samples, settled_batch
 from ckpttool.training.counters import Counters
-from ckpttool.training.groups import Group, idle_names, with_idle_state
+from ckpttool.training.groups import Group, idle_names, with_idle_state, with_level_steps
 from ckpttool.training.optimizers.factors import gathered, is_factor
 from ckpttool.training.schedules import Schedule, schedule_at, schedule_in
 
@@ -107,7 +107,7 @@ def plan(
     draft.request = request
     is_known = model.architecture is not None
     model, pipeline = as_the_job_names_it(model, request, draft.given, like)
-    model = _with_idle_settled(model, request, like)
+    model = with_level_steps(_with_idle_settled(model, request, like))
     draft.assume(*model.assumptions)
     resumes, dtype = model.has_optimizer_state, _dtype(model, request)
     if any(weight.is_parameter and weight.dtype is not dtype for weight in model.weights.values()):

@@ -57,7 +57,7 @@ from ckpttool.mapping.naming import Naming
 from ckpttool.mapping.translate import from_neutral, renamed, to_neutral
 from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.counters import Counters
-from ckpttool.training.groups import optimized_names
+from ckpttool.training.groups import optimized_names, with_level_steps
 from ckpttool.training.schedules import Schedule
 from ckpttool.training.vocabulary import MULTIPLE, keeping_multiple
 
@@ -166,7 +166,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
         model = recentred(model, any(map(like.settings.get, _CENTRING)))
     launch = draft.launch
     launch |= model_arguments(require_family(model, "Megatron"), size) | _dropouts(draft, architecture, like)
-    stored = _under_stored_names(model, launch)
+    stored = _under_stored_names(with_level_steps(model), launch)
     draft.assume(*stored.assumptions, *epsilon_notes(architecture, size))
     shapes = {name: (weight.dtype, weight.shape) for name, weight in stored.weights.items()}
     parameters = describe(shapes, stacks_of(shapes, launch), {})
