@@ -12,6 +12,7 @@ import numpy as np
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.casting import cast_into
 from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64, DType, Values
+from ckpttool.core.arrays.generated import Repeated
 from ckpttool.core.arrays.lazy import Array, Computed, Generated, Read, Watched
 
 
@@ -52,15 +53,16 @@ def _add_scaled(scale: np.float32, out: Values, weight: Values, update: Values) 
 class Quantised(Computed):
     """The FP8 codes of float32 values under their scales. `top` is the type's largest value."""
 
-    __slots__ = ("top",)
+    __slots__ = ("scales", "top")
 
-    def __init__(self, dtype: DType, top: float, values: Array, scales: Array) -> None:
+    def __init__(self, dtype: DType, top: float, values: Array, scales: Repeated) -> None:
         super().__init__(dtype, partial(_divide, top), values, scales)
-        self.top = top
+        self.top, self.scales = top, scales
 
 
 def _divide(top: float, out: Values, values: Values, scales: Values) -> None:
-    cast_into(out, np.clip(np.divide(values, scales, out=values.copy(), where=scales != 0), -top, top))
+    with np.errstate(all="ignore"):
+        cast_into(out, np.clip(np.divide(values, scales, out=values.copy(), where=scales != 0), -top, top))
 
 
 class Dequantised(Computed):

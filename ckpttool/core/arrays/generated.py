@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from functools import partial
+from operator import sub
 
 import numpy as np
 
@@ -70,8 +71,13 @@ class Repeated(Generated):
         super().__init__(grid.dtype, shape, partial(_repeat, grid, block), grid)
         self.block = block
 
+    def cells_of(self, box: Box) -> Box:
+        """Returns the part of the grid that a box repeats."""
+        first = tuple(start // step for start, step in zip(box.start, self.block, strict=True))
+        return Box(first, tuple(map(sub, grid_of(box.stop, self.block), first)))
 
-def repeated(grid: Array, block: Shape, shape: Shape) -> Array:
+
+def repeated(grid: Array, block: Shape, shape: Shape) -> Repeated:
     """Fills one block of `shape` with each element of `grid`. The last block along an axis may be short."""
     if grid.shape != grid_of(shape, block):
         raise ValueError(f"{grid} has not one element for each {list(block)} of {list(shape)}")

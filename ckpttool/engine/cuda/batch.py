@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from ckpttool.core.arrays.dtypes import DType, Values
+from ckpttool.core.arrays.dtypes import FLOAT64, DType, Values, dtype_of
 from ckpttool.core.arrays.formulas import Counterpart, Relation
 from ckpttool.engine.batches import Batch, Screened
+from ckpttool.engine.cuda.jobs import TYPES, Formula, Job, Operand
 from ckpttool.engine.cuda.passes import KINDS, Pass, Passes, Row
-from ckpttool.engine.cuda.slab import Slab
+from ckpttool.engine.cuda.slab import Later, Slab, aligned
 from ckpttool.engine.kernels import NUMPY, Deviation, Extremes, Sums, Tolerance
 
 _MOST_ROWS = 1024
@@ -23,10 +25,24 @@ _Answer = Callable[[Values], object]
 """Gets one row's results, as `[part, column]`."""
 
 
+class _Launch:
+    """The jobs of one formula in one slab."""
+
+    def __init__(self, slab: Slab, formula: Formula) -> None:
+        self.jobs, self.records, self.nbytes, self.table = list[Job](), list[int](), 0, Later()
+        self.found = slab.later(partial(self._run, formula, slab.mirror), self.table)
+
+    def _run(self, formula: Formula, slab: Any, table: Any) -> tuple[Any, Any]:
+        out, finite = slab.new_empty(self.nbytes), slab.new_ones(len(self.jobs))
+        formula(slab, table.view(torch.float64), out, finite, self.jobs)
+        return out, finite.view(torch.bool)
+
+
 class SlabBatch(Batch):
     def __init__(self, slab: Slab, passes: Passes) -> None:
         self.slab, self._passes = slab, passes
         self._asked: dict[Pass, list[tuple[Row, _Answer]]] = {}
+        self._launches: dict[str, _Launch] = {}
         slab.before_sending = self._queue_passes
 
     @contextmanager
@@ -68,6 +84,25 @@ class SlabBatch(Batch):
         if not is_asked:
             super().screen(values, against, then)
 
+    def compute(
+        self, name: str, size: int, dtype: DType, operands: Iterable[tuple[Values, float]], numbers: Sequence[float]
+    ) -> tuple[Later, Later]:
+        """Returns the bytes of a formula's result, and whether it is finite. Iterating over `operands` stages them."""
+        slab = self.slab
+        if name in self._launches and len(self._launches[name].jobs) >= _MOST_ROWS:
+            slab.send()
+        with slab.loan(0):  # keeps all of a job in one slab
+            places = [Operand(slab.want(own), TYPES.index(dtype_of(own.dtype).name), by) for own, by in operands]
+            launch = self._launches[name] = self._launches.get(name) or _Launch(slab, getattr(self._passes, name))
+            job, number = Job(size, aligned(launch.nbytes), TYPES.index(dtype.name), places, numbers), len(launch.jobs)
+            with self.memory(FLOAT64, len(record := job.record())) as staged:
+                staged[:] = record
+                launch.records.append(slab.want(staged))
+        launch.jobs.append(job)
+        launch.nbytes = stop = job.target + size * dtype.itemsize
+        data = slab.later(lambda found: found[0][job.target : stop], launch.found)
+        return data, slab.later(lambda found: found[1][number], launch.found)
+
     def _ask(self, kind: Pass, operands: Sequence[Values], answer: _Answer, relation: int = 0, *numbers: float) -> bool:
         """Returns False for values that the device cannot take."""
         asked = self._asked.setdefault(kind, [])
@@ -80,7 +115,9 @@ class SlabBatch(Batch):
         return True
 
     def _queue_passes(self) -> None:
-        asked, self._asked = self._asked, {}
+        asked, launches, self._asked, self._launches = self._asked, self._launches, {}, {}
+        for launch in launches.values():
+            launch.table.value = self._table(launch.records).value
         for kind, questions in asked.items():
             if questions:
                 self._queue(kind, *zip(*questions, strict=True))
@@ -92,10 +129,10 @@ class SlabBatch(Batch):
             for answer, parts in zip(answers, data.view(np.float64).reshape(shape), strict=True):
                 answer(parts)
 
-        found = slab.later(
-            partial(_run, kind, mirror, rows), slab.on_device(slab.appended(np.array(rows, np.float64).ravel()))
-        )
-        slab.fetch(found, 8 * math.prod(shape), answer_all)
+        slab.fetch(slab.later(partial(_run, kind, mirror, rows), self._table(rows)), 8 * math.prod(shape), answer_all)
+
+    def _table(self, rows: Sequence[object]) -> Later:
+        return self.slab.on_device(self.slab.appended(np.array(rows, np.float64).ravel()))
 
 
 def _run(kind: Pass, slab: torch.Tensor, rows: Sequence[Row], table: torch.Tensor) -> torch.Tensor:

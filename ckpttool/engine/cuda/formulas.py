@@ -1,7 +1,7 @@
 """Lowers a box of a lazy array to reads into a slab, and to steps on the device that give the host's bits.
 
 The host packs exactly the elements that are needed, in the order in which they are stored. The device permutes them
-and does the arithmetic, with one torch operation for each of NumPy's, so that nothing is rounded differently.
+and does the arithmetic. The operands of a fused formula are the exception: the host lays them out in its order.
 """
 
 from __future__ import annotations
@@ -17,20 +17,32 @@ from ckpttool.core.arrays.boxes import Box, bands, flat_boxes, is_row_major
 from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import DType, Values
 from ckpttool.core.arrays.formulas import Compared, Dequantised, Mean, Quantised, Updated
+from ckpttool.core.arrays.fp4 import Fp4Codes
 from ckpttool.core.arrays.generated import Repeated
 from ckpttool.core.arrays.lazy import Array, Computed, Piece
 from ckpttool.engine.batches import Screened
 from ckpttool.engine.cuda.batch import SlabBatch
-from ckpttool.engine.cuda.slab import ALIGNMENT, HEADROOM, Later
+from ckpttool.engine.cuda.jobs import FP8, cast
+from ckpttool.engine.cuda.recipes import RECIPES, Recipe
+from ckpttool.engine.cuda.slab import PART, Later
 from ckpttool.engine.gather import BAND, Gatherer
 
-PART = HEADROOM // 2 - ALIGNMENT
-"""Bytes of one array that are staged at once. Its counterpart may take as many."""
 _FEWEST = 1 << 14
 """Elements that are worth steps of their own."""
 _MOVED_AS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_WIDE = ("float16", "bfloat16", "float32", "float64")
-FP8 = tuple(f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz") if hasattr(torch, f"float8_{name}"))
+_USUAL = ("float16", "bfloat16", "float32")
+_WIDE = (*_USUAL, "float64")
+_TAKES: dict[type, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    Cast: (_WIDE, _WIDE),
+    Mean: (_WIDE, _WIDE),
+    Updated: (_USUAL, _USUAL),
+    Quantised: (_USUAL, FP8),
+    Fp4Codes: (_USUAL, ("uint8",)),
+    Dequantised: (_WIDE + FP8, _WIDE),
+    Repeated: (_WIDE, _WIDE),
+    Compared: (_WIDE, _WIDE),
+}
+"""The types of each formula's inputs, and of its results."""
 
 
 def as_bits(data: Any, dtype: DType) -> Any:
@@ -39,10 +51,10 @@ def as_bits(data: Any, dtype: DType) -> Any:
 
 
 def has_formula(origin: object) -> bool:
-    if type(origin) not in _FORMULAS or not isinstance(origin, Computed):
+    if type(origin) not in _TAKES or not isinstance(origin, Computed):
         return False
-    names = _WIDE + FP8 if isinstance(origin, Quantised | Dequantised) else _WIDE
-    return all(array.dtype.name in names for array in (origin, *origin.parents))
+    inputs, results = _TAKES[type(origin)]
+    return origin.dtype.name in results and all(array.dtype.name in inputs for array in origin.parents)
 
 
 def stored_order(piece: Piece) -> list[int]:
@@ -59,11 +71,11 @@ class Lowering:
         """Whether each result was finite. If not, the host must do the work: it alone reports an overflow, and devices
         differ in the bits of a NaN."""
 
-    def piece(self, piece: Piece, dtype: DType) -> Later:
-        """Returns a piece of at most `PART` bytes as bits, in the shape of its box."""
+    def piece(self, piece: Piece, dtype: DType, to: DType) -> Later:
+        """Returns a piece of at most `PART` bytes as bits of the type `to`, in the shape of its box."""
         order = stored_order(piece)
         shape, strides = (tuple(own[axis] for axis in order) for own in (piece.box.shape, piece.strides))
-        found = self._in_order(Piece(Box.whole(shape), piece.origin, piece.offset, strides), dtype)
+        found = self._in_order(Piece(Box.whole(shape), piece.origin, piece.offset, strides), dtype, to)
         back = [order.index(axis) for axis in range(len(order))]
         return self._slab.later(lambda bits: bits.reshape(shape).permute(back), found)
 
@@ -82,31 +94,60 @@ class Lowering:
             values = self._compared(origin, box).view(out.dtype)
             out[band.relative_to(piece.box.start).slices] = values.reshape(band.shape)
 
-    def _in_order(self, piece: Piece, dtype: DType) -> Later:
+    def _in_order(self, piece: Piece, dtype: DType, to: DType) -> Later:
         origin, shape = piece.origin, piece.box.shape
         if isinstance(origin, Computed) and has_formula(origin):
             if box := origin.box_of(piece):
-                return self._computed(origin, box)
+                return self._computed(origin, box, to)
             if is_row_major(shape, piece.strides):
                 boxes = flat_boxes(origin.shape, piece.offset, piece.offset + piece.box.size)
-                return self._slab.later(_joined, *(self._computed(origin, box) for box in boxes))
+                return self._slab.later(_joined, *(self._computed(origin, box, to) for box in boxes))
             axis = next(axis for axis, size in enumerate(shape) if size > 1)
             if (row := prod(shape[axis + 1 :])) >= _FEWEST:
-                rows = (self._in_order(piece.narrowed(band), dtype) for band in bands(piece.box, row))
+                rows = (self._in_order(piece.narrowed(band), dtype, to) for band in bands(piece.box, row))
                 return self._slab.later(_joined, *rows)
-        return self.staged(piece, dtype)
+        return self._bits(self.staged(piece, dtype), dtype, to)
 
-    def _computed(self, origin: Computed, box: Box) -> Later:
-        return self._slab.later(partial(as_bits, dtype=origin.dtype), _FORMULAS[type(origin)](self, origin, box))
+    def _computed(self, origin: Computed, box: Box, to: DType) -> Later:
+        if type(origin) not in RECIPES:
+            return self._bits(_UNFUSED[type(origin)](self, origin, box), origin.dtype, to)
+        dtype = to if to.name in _TAKES[type(origin)][1] else origin.dtype
+        whole = box.along(3, 0, origin.shape[3]) if isinstance(origin, Fp4Codes) else box
+        wanted = box.relative_to(whole.start).slices
 
-    def _values(self, array: Array, box: Box) -> Later:
-        """Returns a box in its own type and shape."""
+        def joined(*parts: Any) -> Any:
+            return as_bits(_joined(*parts), dtype).view(whole.shape)[wanted]
+
+        jobs = (self._job(recipe, dtype) for recipe in RECIPES[type(origin)](origin, whole))
+        return self._bits(self._slab.later(joined, *jobs), dtype, to)
+
+    def _job(self, recipe: Recipe, dtype: DType) -> Later:
+        operands = ((self._flat(array, box), factor) for array, box, factor in recipe.inputs)
+        data, finite = self._batch.compute(recipe.formula, recipe.size, dtype, operands, recipe.numbers)
+        self.finite.append(finite)
+        return data
+
+    def _flat(self, array: Array, box: Box) -> Values:
+        if isinstance(array, Compared) and has_formula(array):
+            return self._compared(array, box)
+        with self._batch.memory(array.dtype, box.size) as values:
+            self._gatherer.fill(array, box, values.reshape(box.shape))
+            return values
+
+    def _bits(self, found: Later, dtype: DType, to: DType) -> Later:
+        if to is not dtype:
+            old, new = getattr(torch, dtype.name), getattr(torch, to.name)
+            found = self._checked(lambda values: cast(values.view(old), new), found)
+        return self._slab.later(partial(as_bits, dtype=to), found)
+
+    def _values(self, array: Array, box: Box, to: DType) -> Later:
+        """Returns a box in its own shape, in the type `to`."""
         parts = [
-            (band.relative_to(box.start).slices, self.piece(piece.narrowed(band), array.dtype))
+            (band.relative_to(box.start).slices, self.piece(piece.narrowed(band), array.dtype, to))
             for piece in array.pieces(box)
             for band in bands(piece.box, PART // array.dtype.itemsize)
         ]
-        places, dtype = [place for place, _ in parts], getattr(torch, array.dtype.name)
+        places, dtype = [place for place, _ in parts], getattr(torch, to.name)
 
         def assembled(*found: Any) -> Any:
             if len(found) == 1:
@@ -123,45 +164,26 @@ class Lowering:
         self.finite.append(self._slab.later(lambda values: values.isfinite().all(), result))
         return result
 
-    def _inputs(self, origin: Computed, box: Box) -> list[Later]:
-        return [self._values(array, box) for array in origin.inputs]
-
     def _cast(self, origin: Cast, box: Box) -> Later:
-        dtype = getattr(torch, origin.dtype.name)
-        by_way_of = torch.float64 if dtype is torch.float64 else torch.float32
-        return self._checked(lambda values: values.to(by_way_of).to(dtype), *self._inputs(origin, box))
-
-    def _mean(self, origin: Mean, box: Box) -> Later:
-        total: list[Later] = []
-        for array, share in zip(origin.sources, origin.shares, strict=True):
-            total = [self._slab.later(partial(_add_share, share), self._values(array, box), *total)]
-        # Given a Python number, CUDA would multiply by its reciprocal.
-        return self._checked(lambda values: values / values.new_full((), sum(origin.shares)), *total)
-
-    def _updated(self, origin: Updated, box: Box) -> Later:
-        return self._checked(lambda weight, update: weight + update * float(origin.scale), *self._inputs(origin, box))
-
-    def _quantised(self, origin: Quantised, box: Box) -> Later:
-        def divided(values: Any, scales: Any) -> Any:
-            return torch.where(scales != 0, values / scales, values).clamp(-origin.top, origin.top)
-
-        found = self._checked(divided, *self._inputs(origin, box))
-        return self._slab.later(lambda values: values.to(getattr(torch, origin.dtype.name)), found)
+        """Leaves the rounding to a fused formula, if the values come from one."""
+        (source,) = origin.inputs
+        to = origin.dtype if any(type(piece.origin) in RECIPES for piece in source.pieces(box)) else source.dtype
+        return self._bits(self._values(source, box, to), to, origin.dtype)
 
     def _dequantised(self, origin: Dequantised, box: Box) -> Later:
-        return self._checked(lambda codes, scales: codes.float() * scales, *self._inputs(origin, box))
+        inputs = (self._values(array, box, array.dtype) for array in origin.inputs)
+        return self._checked(lambda codes, scales: codes.float() * scales, *inputs)
 
     def _repeated(self, origin: Repeated, box: Box) -> Later:
-        first = tuple(start // step for start, step in zip(box.start, origin.block, strict=True))
-        counts = ((stop - 1) // step - low + 1 for stop, step, low in zip(box.stop, origin.block, first, strict=True))
+        cells = origin.cells_of(box)
 
         def blown_up(values: Any) -> Any:
             for axis, step in enumerate(origin.block):
                 at = torch.arange(box.start[axis], box.stop[axis], device=values.device)
-                values = values.index_select(axis, at // step - first[axis])
+                values = values.index_select(axis, at // step - cells.start[axis])
             return values
 
-        return self._slab.later(blown_up, self._values(origin.sources[0], Box(first, tuple(counts))))
+        return self._slab.later(blown_up, self._values(origin.sources[0], cells, origin.dtype))
 
     def _watched(self, origin: Compared, box: Box) -> Later:
         most = PART // max(array.dtype.itemsize for array in origin.inputs)
@@ -188,15 +210,8 @@ def _joined(*parts: Any) -> Any:
     return parts[0].reshape(-1) if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
 
-def _add_share(share: float, values: Any, total: Any = None) -> Any:
-    return values.double() * share if total is None else total + values.double() * share
-
-
-_FORMULAS: dict[type, Callable[[Lowering, Any, Box], Later]] = {
+_UNFUSED: dict[type, Callable[[Lowering, Any, Box], Later]] = {
     Cast: Lowering._cast,
-    Mean: Lowering._mean,
-    Updated: Lowering._updated,
-    Quantised: Lowering._quantised,
     Dequantised: Lowering._dequantised,
     Repeated: Lowering._repeated,
     Compared: Lowering._watched,

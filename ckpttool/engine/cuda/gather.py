@@ -15,9 +15,9 @@ from ckpttool.core.arrays.formulas import Compared
 from ckpttool.core.arrays.lazy import Array, Piece
 from ckpttool.core.errors import DamagedError
 from ckpttool.engine.cuda.batch import SlabBatch
-from ckpttool.engine.cuda.formulas import PART, Lowering, as_bits, has_formula, stored_order
+from ckpttool.engine.cuda.formulas import Lowering, as_bits, has_formula, stored_order
 from ckpttool.engine.cuda.passes import Passes
-from ckpttool.engine.cuda.slab import SLAB, Later, Slab, aligned
+from ckpttool.engine.cuda.slab import PART, SLAB, Later, Slab, aligned
 from ckpttool.engine.cuda.streams import select
 from ckpttool.engine.gather import Gatherer, Wanted
 
@@ -69,6 +69,11 @@ class TorchGatherer(Gatherer):
             slab.clear()
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
+        for part in self.attempt(wanted):
+            self.fill_piece(part.piece, part.dtype, part.out)
+
+    def attempt(self, wanted: Sequence[Wanted]) -> list[_Part]:
+        """Fills the ranges, and returns the parts that the host has to do again."""
         with self.batch() as batch:
             parts: list[_Part] = []
             for piece, dtype, out in (each for own in wanted for each in _pieces(*own)):
@@ -80,9 +85,7 @@ class TorchGatherer(Gatherer):
                 else:
                     self.fill_piece(piece, dtype, out)
             self._fetch(parts, batch.slab)
-            doubtful = _doubtful(parts, batch.slab)
-        for part in doubtful:
-            self.fill_piece(part.piece, part.dtype, part.out)
+            return _doubtful(parts, batch.slab)
 
     def tensors(self, arrays: Sequence[Array]) -> list[Any]:
         """Returns whole arrays as new tensors on the device. Host memory stays fixed."""
@@ -109,7 +112,7 @@ class TorchGatherer(Gatherer):
         for band in bands(piece.box, PART // max(dtype.itemsize, 4)):
             lowering, part = Lowering(self, batch), piece.narrowed(band)
             target = out[band.relative_to(piece.box.start).slices] if band.shape else out
-            yield _Part(part, dtype, target, lowering.piece(part, dtype), lowering.finite)
+            yield _Part(part, dtype, target, lowering.piece(part, dtype, dtype), lowering.finite)
 
     def _fetch(self, parts: Sequence[_Part], slab: Slab) -> None:
         """Brings all parts back in one transfer."""

@@ -1,4 +1,4 @@
-"""Defines the passes over a slab, and implements them in plain torch. `fused.py` has one Triton kernel for each.
+"""Defines the passes over a slab, and implements them in plain torch. `fused/` has one Triton kernel for each.
 
 A pass gets the slab on the device and a table with a row for each run of values. It returns float64 partial results as
 `[row, part, column]`, which the host joins. None of them depends on the number of parts.
@@ -13,11 +13,12 @@ import torch
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ckpttool.core.arrays.formulas import Relation
+from ckpttool.engine.cuda import jobs
+from ckpttool.engine.cuda.jobs import TYPES, Formula, typed
 from ckpttool.engine.kernels import LANES
 
-KINDS = {dtype.numpy: kind for kind, dtype in enumerate((FLOAT32, BFLOAT16, FLOAT16))}
+KINDS = {dtype.numpy: TYPES.index(dtype.name) for dtype in (FLOAT32, BFLOAT16, FLOAT16)}
 """The types that a device is asked about, and their numbers in the table."""
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Row(NamedTuple):
@@ -49,14 +50,14 @@ class Passes(NamedTuple):
     """The minimum, the maximum, the number of zeros, and then the sum of the squares in each of the part's lanes."""
     deviation: Pass
     """How many differ, the largest difference, the largest relative one, and whether any value is not finite."""
-
-
-def _values(slab: Any, offset: int, kind: int, size: int) -> Any:
-    return slab[offset : offset + size * (2 if kind else 4)].view(_FLOATS[kind])
+    mean: Formula
+    merge: Formula
+    fp8: Formula
+    mxfp4: Formula
 
 
 def _pair(slab: Any, row: Row) -> tuple[Any, Any]:
-    return _values(slab, row.offset, row.kind, row.size), _values(slab, row.other_offset, row.other_kind, row.size)
+    return typed(slab, row.offset, row.kind, row.size), typed(slab, row.other_offset, row.other_kind, row.size)
 
 
 def _bits(values: Any) -> Any:
@@ -68,7 +69,7 @@ def _in_a_row(*numbers: Any) -> Any:
 
 
 def _screen(slab: Any, row: Row) -> Any:
-    bits = _bits(_values(slab, row.offset, row.kind, row.size))
+    bits = _bits(typed(slab, row.offset, row.kind, row.size))
     if row.relation == Relation.NONE:
         broken = bits.new_zeros(())
     else:
@@ -81,7 +82,7 @@ def _screen(slab: Any, row: Row) -> Any:
 
 
 def _sums(slab: Any, row: Row) -> Any:
-    wide = _values(slab, row.offset, row.kind, row.size).double()
+    wide = typed(slab, row.offset, row.kind, row.size).double()
     squares = torch.nn.functional.pad(wide * wide, (0, -row.size % LANES)).view(-1, LANES)
     # A running sum down the columns has the host's order, which `sum` does not promise.
     return torch.cat([_in_a_row(wide.min(), wide.max(), (wide == 0).sum()), squares.cumsum(0)[-1]])
@@ -98,4 +99,12 @@ def _row_by_row(function: Callable[[Any, Row], Any], columns: int) -> Pass:
     return Pass(lambda slab, table, rows: torch.stack([function(slab, row) for row in rows]), 1, columns)
 
 
-PLAIN = Passes(_row_by_row(_screen, 3), _row_by_row(_sums, 3 + LANES), _row_by_row(_deviation, 4))
+PLAIN = Passes(
+    _row_by_row(_screen, 3),
+    _row_by_row(_sums, 3 + LANES),
+    _row_by_row(_deviation, 4),
+    jobs.mean,
+    jobs.merge,
+    jobs.fp8,
+    jobs.mxfp4,
+)

@@ -19,13 +19,14 @@ import numpy as np
 from ckpttool.core.arrays.casting import cast, cast_into
 from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, DType, Values, dtype_of
 from ckpttool.core.arrays.formulas import Counterpart, Dequantised, Mean, Quantised, Relation, Updated
-from ckpttool.core.arrays.generated import repeated
+from ckpttool.core.arrays.fp4 import GROUP, MIDPOINTS, Fp4Codes
+from ckpttool.core.arrays.generated import Repeated, repeated
 from ckpttool.core.arrays.lazy import Array, constant
-from ckpttool.core.arrays.views import permute
+from ckpttool.core.arrays.views import narrow, permute
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.engine.batches import Batch, Screened
-from ckpttool.engine.cuda.formulas import FP8
 from ckpttool.engine.cuda.gather import Slabs, TorchGatherer
+from ckpttool.engine.cuda.jobs import FP8
 from ckpttool.engine.cuda.passes import PLAIN, Passes
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.kernels import NUMPY
@@ -52,7 +53,7 @@ def proven_passes(slabs: Slabs) -> Passes:
 
 def _tried(slabs: Slabs) -> tuple[Passes, list[str]]:
     try:
-        from ckpttool.engine.cuda.fused import FUSED
+        from ckpttool.engine.cuda.fused.launch import FUSED
 
         return FUSED, disagreements(TorchGatherer(slabs, lambda: FUSED))
     except ModuleNotFoundError:
@@ -62,7 +63,7 @@ def _tried(slabs: Slabs) -> tuple[Passes, list[str]]:
     return PLAIN, disagreements(TorchGatherer(slabs, lambda: PLAIN))
 
 
-def disagreements(gatherer: Gatherer) -> list[str]:
+def disagreements(gatherer: TorchGatherer) -> list[str]:
     """Names the passes and formulas in which a gatherer differs from the host."""
     wrong: list[str] = []
 
@@ -71,11 +72,20 @@ def disagreements(gatherer: Gatherer) -> list[str]:
 
     with gatherer.batch() as batch:
         _ask_all(batch, expect)
-    arrays = dict(_formulas())
-    found, expected = ([np.empty(array.size, array.dtype.numpy) for array in arrays.values()] for _ in range(2))
-    for own, outs in ((gatherer, found), (Gatherer(), expected)):
-        own.fill_ranges([(array, 0, out) for array, out in zip(arrays.values(), outs, strict=True)])
-    return wrong + [name for name, a, b in zip(arrays, found, expected, strict=True) if a.tobytes() != b.tobytes()]
+    # The host does again what the device calls not finite, so that verdict is tried too: it could hide any fault.
+    cases = [*((*case, False) for case in _formulas()), *((*case, True) for case in _not_finite())]
+    wanted = [(array, 0, np.empty(array.size, array.dtype.numpy)) for _, array, _ in cases]
+    doubtful = gatherer.attempt(wanted)
+    for (name, array, is_odd), (_, _, out) in zip(cases, wanted, strict=True):
+        is_doubted = any(np.may_share_memory(part.out, out) for part in doubtful)
+        if is_doubted != is_odd or not (is_odd or out.tobytes() == _on_host(array)):
+            wrong.append(name)
+    return wrong
+
+
+def _on_host(array: Array) -> bytes:
+    Gatherer().fill_range(array, 0, out := np.empty(array.size, array.dtype.numpy))
+    return out.tobytes()
 
 
 def _awkward(dtype: DType, seed: int) -> Values:
@@ -137,14 +147,53 @@ def _ask_all(batch: Batch, expect: Callable[[str, object], Callable[[object], No
 
 def _formulas() -> Iterator[tuple[str, Array]]:
     sources = [constant(_awkward(dtype, seed).reshape(_SHAPE)) for seed, dtype in enumerate(_TYPES)]
-    yield "averaging", (mean := Mean(sources, (0.3, 1.0, 1.7)))
+    sources.append(constant(_awkward(FLOAT64, 3).reshape(_SHAPE) / 3))
     yield "a transposition", permute(sources[1], (1, 0))
-    for source, dtype in product((*sources, mean), (*_TYPES, FLOAT64)):
-        yield f"a cast from {source.dtype} to {dtype}", cast(source, dtype)
-    yield "a LoRA merge", Updated(cast(sources[1], FLOAT32), sources[0], 1.7)
+    for dtype in (*_TYPES, FLOAT64):
+        yield from ((f"a cast from {source.dtype} to {dtype}", cast(source, dtype)) for source in sources)
+        # The second mean lies so close to the ties that only a cast by way of float32 takes it for them.
+        for shares in ((0.3, 1.0, 1.7, 0.1), (1.0, 2.0**-40)):
+            yield f"averaging to {dtype}", cast(Mean(sources[: len(shares)], shares), dtype)
+    for weight, dtype in product(sources[:3], _TYPES):
+        yield (
+            f"a LoRA merge from {weight.dtype} to {dtype}",
+            cast(Updated(cast(weight, FLOAT32), sources[0], 1.7), dtype),
+        )
     grid = np.random.default_rng(3).uniform(0.01, 40, (9, 5)).astype(np.float32)
-    grid[0], grid[1] = 0, 1
+    grid[0], grid[1], grid[2], grid[3] = 0, 1, 2.0**-130, 7
     scales = repeated(constant(grid), _BLOCK, _SHAPE)
     for dtype in map(DTYPES.__getitem__, FP8):
-        yield f"quantising to {dtype}", (codes := Quantised(dtype, float(_finfo(dtype.numpy).max), sources[0], scales))
+        for source in (*sources[:3], _at_ties(dtype, scales)):
+            codes = _quantised(source, dtype, scales)
+            yield f"quantising to {dtype}", narrow(narrow(codes, 0, 3, _SHAPE[0]), 1, 5, _SHAPE[1])
         yield f"dequantising {dtype}", Dequantised(codes, scales)
+    midpoints = np.resize(np.array([6, *MIDPOINTS, *-MIDPOINTS], np.float32), (4 * GROUP, _SHAPE[1]))
+    for dtype in _TYPES:
+        noise = _awkward(dtype, 4)[: midpoints.size].reshape(midpoints.shape)
+        experts = [noise, midpoints, midpoints * np.float32(2.0**-128), midpoints / 5]
+        yield "quantising to MXFP4", Fp4Codes(constant(np.stack([own.astype(dtype.numpy) for own in experts])), "")
+
+
+def _quantised(source: Array, dtype: DType, scales: Repeated) -> Array:
+    return Quantised(dtype, float(_finfo(dtype.numpy).max), cast(source, FLOAT32), scales)
+
+
+def _at_ties(dtype: DType, scales: Array) -> Array:
+    """Returns values whose quotients lie on or beside each midpoint of the type, where an inexact division shows."""
+    steps = np.arange(128, dtype=np.uint8).view(dtype.numpy).astype(np.float32)
+    steps = steps[np.isfinite(steps)]
+    midpoints = np.resize(np.outer((1, -1), steps[:-1] + steps[1:]) / 2, scales.size).astype(np.float32)
+    return constant((midpoints * np.frombuffer(_on_host(scales), np.float32)).reshape(_SHAPE))
+
+
+def _not_finite() -> Iterator[tuple[str, Array]]:
+    def ending_in(last: float) -> Array:
+        return constant(_with_last(np.ones(GROUP * 200, np.float32), last).reshape(1, GROUP, -1))
+
+    ones = ending_in(1)
+    for last, dtype in (*product((np.nan, -np.inf), (*_TYPES, FLOAT64)), (1e6, FLOAT16)):
+        yield f"a cast of {last} to {dtype}", cast(cast(ending_in(last), FLOAT64), dtype)
+        yield f"averaging {last} to {dtype}", cast(Mean([ones, ending_in(last)], (1, 1)), dtype)
+        yield f"a LoRA merge of {last} to {dtype}", cast(Updated(ones, ending_in(last), 1), dtype)
+    yield "quantising NaN", _quantised(ending_in(np.nan), DTYPES[FP8[0]], repeated(ones, (1, 1, 1), ones.shape))
+    yield from ((f"quantising {last} to MXFP4", Fp4Codes(ending_in(last), "")) for last in (np.nan, -np.inf))

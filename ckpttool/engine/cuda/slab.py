@@ -19,6 +19,8 @@ HEADROOM = 16 << 20
 _TABLES = 256 << 10
 """Kept free for the tables of the passes."""
 ALIGNMENT = 16
+PART = HEADROOM // 2 - ALIGNMENT
+"""Bytes of one array, or of one job, that are staged at once. A counterpart may take as many."""
 _WORTH_SKIPPING = 256 << 10
 """A gap that takes longer to send than one more transfer does."""
 

@@ -1,4 +1,4 @@
-"""Decodes and encodes MXFP4 as gpt-oss stores it: 32 values of four bits share a power of two.
+"""Finds and decodes MXFP4 as gpt-oss stores it: 32 values of four bits share a power of two.
 
 Experts that are `[experts, in, out]` in memory become `<name>_blocks` of `[experts, out, in / 32, 16]` bytes, with the
 earlier value in the low bits, and `<name>_scales` of `[experts, out, in / 32]` biased exponents.
@@ -6,24 +6,21 @@ earlier value in the low bits, and `<name>_scales` of `[experts, out, in / 32]` 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
-from ckpttool.core.arrays.boxes import Box, Shape, bands
+from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
+from ckpttool.core.arrays.fp4 import GROUP, MAGNITUDES
 from ckpttool.core.arrays.lazy import Array, Generated, Read, files_of
-from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Tensor
 
-BLOCKS, SCALES, GROUP = "_blocks", "_scales", 32
-_BIAS, _GROUPS_AT_ONCE = 127, 4096
-_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+BLOCKS, SCALES = "_blocks", "_scales"
+_VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES])
 _PAIRS = np.stack([_VALUES[np.arange(256) & 15], _VALUES[np.arange(256) >> 4]], axis=-1)
-_MIDPOINTS = (_MAGNITUDES[:-1] + _MAGNITUDES[1:]) / 2
 
 
 def packed_in(weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor | None]]:
@@ -59,41 +56,3 @@ def _decode(blocks: Array, scales: Array, out: Values, box: Box, read: Read) -> 
     with np.errstate(all="ignore"):
         values = pairs * read(scales, groups).view("float8_e8m0fnu").astype(np.float32)[..., None, None]
     out[...] = values.reshape(experts, rows, -1)[..., start % GROUP :][..., :length].transpose(0, 2, 1)
-
-
-def encoded(weight: Tensor) -> tuple[Array, Array]:
-    """Returns the blocks and the scales. Values that MXFP4 can hold stay as they are."""
-    experts, length, rows = weight.shape
-    grid = (experts, rows, length // GROUP)
-    blocks = Generated(UINT8, (*grid, GROUP // 2), partial(_encode, weight, _codes), weight.array)
-    return blocks, Generated(UINT8, grid, partial(_encode, weight, lambda v: _exponents(v) + _BIAS), weight.array)
-
-
-def _encode(weight: Tensor, encode: Callable[[Values], Values], out: Values, box: Box, read: Read) -> None:
-    groups = Box(box.start[:3], box.shape[:3])
-    # The source is transposed, so it is read in large parts, and worked on in small ones.
-    for part in bands(groups, 32 * _GROUPS_AT_ONCE):
-        (expert, row, first), (experts, rows, count) = part.start, part.shape
-        values = read(weight.array, Box((expert, first * GROUP, row), (experts, count * GROUP, rows)))
-        values = values.transpose(0, 2, 1).reshape(*part.shape, GROUP)
-        for band in bands(part, _GROUPS_AT_ONCE):
-            wide = values[band.relative_to(part.start).slices].astype(np.float32)
-            if not np.isfinite(wide).all():
-                raise UsageError(f"{weight.key} has NaN or infinity, which MXFP4 cannot hold")
-            out[band.relative_to(groups.start).slices] = encode(wide)[(slice(None),) * 3 + box.slices[3:]]
-
-
-def _exponents(values: Values) -> Values:
-    """Returns for each group the least exponent under which no value is above 6, which is 0.75 * 2**3."""
-    fraction, exponent = np.frexp(np.abs(values).max(axis=-1))
-    return np.clip(np.where(fraction == 0, -_BIAS, exponent - 3 + (fraction > 0.75)), -_BIAS, _BIAS)
-
-
-def _codes(values: Values) -> Values:
-    """Rounds to the nearest value, and from a midpoint to the even code."""
-    scaled = np.abs(values) * np.ldexp(np.float32(1), -_exponents(values))[..., None]
-    codes = np.signbit(values).view(np.uint8) << 3
-    for code, midpoint in enumerate(_MIDPOINTS):
-        codes += scaled >= midpoint if code % 2 else scaled > midpoint
-    packed: Values = codes[..., 0::2] | codes[..., 1::2] << 4
-    return packed

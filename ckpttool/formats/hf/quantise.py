@@ -15,6 +15,7 @@ from ckpttool.core.arrays.boxes import Box, Shape, bands
 from ckpttool.core.arrays.casting import cast, cast_into
 from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
 from ckpttool.core.arrays.formulas import Quantised
+from ckpttool.core.arrays.fp4 import Fp4Codes, fp4_scales
 from ckpttool.core.arrays.generated import grid_of, repeated
 from ckpttool.core.arrays.lazy import Array, Computed, Generated, Read
 from ckpttool.core.arrays.reshaping import reshape
@@ -47,7 +48,8 @@ def quantised_like(weights: Mapping[str, Tensor], like: Checkpoint) -> tuple[dic
     for name, weight in weights.items():
         if name in packed:
             _require_shape(weight, mxfp4.decoded_shape(packed[name][0].array))
-            arrays[name + mxfp4.BLOCKS], arrays[name + mxfp4.SCALES] = mxfp4.encoded(weight)
+            arrays[name + mxfp4.BLOCKS] = Fp4Codes(weight.array, weight.key)
+            arrays[name + mxfp4.SCALES] = fp4_scales(weight.array, weight.key)
         elif scale := scales.get(name):
             _require_shape(weight, theirs[name].shape)
             arrays[name], arrays[scale.name] = _in_fp8(weight, theirs[name], scale, config)

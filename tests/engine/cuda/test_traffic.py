@@ -1,18 +1,22 @@
 """Counts what would cross the link, and each wait for the device, on `torch:cpu`. Every result must be NumPy's."""
 
+import itertools
+import threading
 from dataclasses import dataclass, field
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 import ckpttool
+from ckpttool.engine.cuda import proof
+from ckpttool.engine.cuda.passes import Pass, Passes
 from ckpttool.engine.cuda.slab import SLAB, Slab
 from ckpttool.engine.cuda.streams import Stream
-from tests.corpus import snapshot
+from tests.engine.cuda.test_formulas import adapter_for, same_files
 from tests.small_runs import SmallRun
-from tests.transforms.test_quantise import folder, fp8_model, randn
+from tests.transforms.test_quantise import EXPERTS, folder, fp8_model, mxfp4_model, randn
 
 pytestmark = pytest.mark.slow
 
@@ -43,18 +47,22 @@ class Traffic:
     up: list = field(default_factory=list)
     down: list = field(default_factory=list)
     waits: list = field(default_factory=list)
+    launches: list = field(default_factory=list)
+    """The name of each pass or formula that ran, and the number of its slab."""
 
-    def require(self, up, down=0, tasks=1):
+    def require(self, up, down=0, tasks=1, kernels=""):
         """Tables, flags and sums may add a hundredth. A task has 32 MiB of a file, and its last slab may be short."""
         assert 0.99 * up <= sum(self.up) <= 1.01 * up
         assert down <= sum(self.down) <= down + 0.01 * up
         assert len(self.waits) <= up // SLAB + tasks
         assert len(self.up) <= 4 * len(self.waits) and len(self.down) <= 3 * len(self.waits)
+        assert {name for name, _ in self.launches} == set(kernels.split())
+        assert len(set(self.launches)) == len(self.launches)
 
 
 @pytest.fixture
 def traffic(monkeypatch):
-    found, send = Traffic(), Slab.send
+    found, send, sending, numbers = Traffic(), Slab.send, threading.local(), itertools.count()
 
     def count(name, notes):
         real = getattr(Stream, name)
@@ -65,13 +73,22 @@ def traffic(monkeypatch):
 
         monkeypatch.setattr(Stream, name, counted)
 
+    def noted(name, kernel):
+        def run(*arguments):
+            found.launches.append((name, sending.number))
+            return getattr(kernel, "run", kernel)(*arguments)
+
+        return kernel._replace(run=run) if isinstance(kernel, Pass) else run
+
     def watched(slab):
+        sending.number = next(numbers)
         with NoHiddenWaits():
             send(slab)
 
     for name, notes in {"upload": found.up, "download": found.down, "wait": found.waits}.items():
         count(name, notes)
     monkeypatch.setattr(Slab, "send", watched)
+    monkeypatch.setattr(proof, "PLAIN", Passes(*map(noted, Passes._fields, proof.PLAIN)))
     return found
 
 
@@ -90,22 +107,16 @@ def models(tmp_path_factory):
     return [folder(root / f"m{n}", {"a.weight": (weight + n / 100).bfloat16()}) for n in range(3)]
 
 
-def same_files(write, tmp_path):
-    for device in ("cpu", DEVICE):
-        write(tmp_path / device, device=device)
-    assert snapshot(tmp_path / DEVICE) == snapshot(tmp_path / "cpu")
-
-
 def test_verify_sends_each_byte_once(zero, traffic):
     path, parameters = zero
     assert ckpttool.verify(path, device=DEVICE) == ckpttool.verify(path)
-    traffic.require(up=14 * parameters, tasks=3)
+    traffic.require(up=14 * parameters, tasks=3, kernels="screen")
 
 
 def test_a_reshard_sends_what_the_guard_compares_and_fetches_no_value(zero, traffic, tmp_path):
     path, parameters = zero
     same_files(lambda out, device: ckpttool.reshard(path, out, dp=2, allow_loss="all", device=device), tmp_path)
-    traffic.require(up=14 * parameters, tasks=3)
+    traffic.require(up=14 * parameters, tasks=3, kernels="screen")
 
 
 def test_a_plain_copy_sends_nothing(models, traffic, tmp_path):
@@ -116,36 +127,38 @@ def test_a_plain_copy_sends_nothing(models, traffic, tmp_path):
 def test_statistics(zero, traffic):
     path, parameters = zero
     assert ckpttool.inspect(path, stats=True, device=DEVICE) == ckpttool.inspect(path, stats=True)
-    traffic.require(up=14 * parameters)
+    traffic.require(up=14 * parameters, kernels="sums")
 
 
 def test_comparison(models, traffic):
     found = ckpttool.diff(*models[:2], rtol=0.01, device=DEVICE)
     assert found == ckpttool.diff(*models[:2], rtol=0.01) and 0 < found.tensors[0].elements < COUNT
-    traffic.require(up=4 * COUNT)
+    traffic.require(up=4 * COUNT, kernels="deviation")
 
 
 def test_averaging(models, traffic, tmp_path):
     same_files(lambda out, device: ckpttool.average(models, out, "hf", weights=[1, 2, 4], device=device), tmp_path)
-    traffic.require(up=6 * COUNT, down=2 * COUNT)
+    traffic.require(up=6 * COUNT, down=2 * COUNT, kernels="mean")
 
 
 def test_a_merge_sends_the_weight_and_the_product(models, traffic, tmp_path):
-    (adapter := tmp_path / "adapter").mkdir()
-    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 7}')
-    factors = {"A": randn(4, SHAPE[1]), "B": randn(SHAPE[0], 4)}
-    save_file(
-        {f"base_model.model.a.lora_{n}.weight": t for n, t in factors.items()}, adapter / "adapter_model.safetensors"
-    )
+    adapter = adapter_for(tmp_path / "adapter", SHAPE)
     options = {"merge_lora": True, "base": models[0]}
     same_files(lambda out, device: ckpttool.convert(adapter, out, "hf", device=device, **options), tmp_path)
-    traffic.require(up=6 * COUNT, down=2 * COUNT)
+    traffic.require(up=6 * COUNT, down=2 * COUNT, kernels="merge")
 
 
 def test_quantising(models, traffic, tmp_path):
     like, _ = fp8_model(tmp_path / "like", SHAPE, (128, 128), torch.float32)
     same_files(lambda out, device: ckpttool.convert(models[0], out, "hf", quantise_like=like, device=device), tmp_path)
-    traffic.require(up=2 * COUNT, down=COUNT)
+    traffic.require(up=2 * COUNT, down=COUNT, kernels="fp8")
+
+
+def test_quantising_to_mxfp4(traffic, tmp_path):
+    like = mxfp4_model(tmp_path / "like", 2, SHAPE[0] // 2, SHAPE[1] // 32)
+    source = folder(tmp_path / "in", {EXPERTS: randn(2, SHAPE[1], SHAPE[0] // 2).bfloat16()})
+    same_files(lambda out, device: ckpttool.convert(source, out, "hf", quantise_like=like, device=device), tmp_path)
+    traffic.require(up=2 * COUNT, down=COUNT // 2, kernels="mxfp4")
 
 
 def test_a_cast_that_is_split_by_columns_sends_no_column_twice(traffic, tmp_path):
