@@ -1,6 +1,6 @@
 """Looks at a scan's bands before the checks do. They then go through only those that have not been cleared.
 
-A device screens every band. The host screens only pairs of moments, where one check's pass also serves another.
+A device screens all but replicas. The host screens only pairs of moments, where one check's pass also serves another.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ class Screening:
 
         key, counterpart = band.placement.tensor.key, self._counterpart_of(band.placement)
         if counterpart is None:
-            if key in self._counterparts and not is_read_along:
+            if band.placement.is_replica:
+                observer(band)  # on a device, the first copy would have to go up again beside each
+            elif key in self._counterparts and not is_read_along:
                 observer(band)  # it goes up beside another tensor, and its extremes alone are not worth a second trip
             else:
                 batch.screen(band.values, None, then)

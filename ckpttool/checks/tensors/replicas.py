@@ -7,13 +7,12 @@ from contextlib import suppress
 
 from ckpttool.checks.base import Checker, Verdict, not_applicable
 from ckpttool.core.arrays.boxes import Box
-from ckpttool.core.arrays.formulas import Counterpart, Relation
 from ckpttool.core.arrays.lazy import files_of
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.tensors import Tensor
-from ckpttool.engine.placements import Band, Placement
+from ckpttool.engine.placements import Band
 
 
 class ReplicaCheck(Checker):
@@ -26,14 +25,9 @@ class ReplicaCheck(Checker):
         self._keys = {key for key, t in tensors if t.replicas and (t.is_parameter or t.is_optimizer_state)}
         self._polled: set[tuple[str, Box]] = set()
 
-    def counterpart(self, placement: Placement) -> Counterpart | None:
-        if not placement.is_replica or (tensor := placement.tensor).key not in self._keys:
-            return None
-        return Counterpart(tensor.key, tensor.array, Relation.SAME_BITS)
-
     def on_band(self, band: Band) -> None:
         tensor = band.placement.tensor
-        if not self.counterpart(band.placement) or band.screened.agrees:
+        if not band.placement.is_replica or tensor.key not in self._keys:
             return
         with suppress(DamagedError):  # another copy cannot be located, which is reported already
             with self.gatherer.values(tensor.array, band.box) as first:

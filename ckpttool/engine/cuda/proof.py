@@ -131,12 +131,15 @@ def _ask_all(batch: Batch, expect: Callable[[str, object], Callable[[object], No
             ask(partial(batch.screen, against=None, then=found), values)
         means = _as(dtype, np.clip(masters, -100, 100))
         squares = np.square(means, dtype=np.float32)
-        healthy = {
-            Relation.SAME_BITS: (own, own),
-            Relation.ROUNDS_TO: (masters, own),
-            Relation.BOUNDS: (squares, means),
-        }
-        for relation, (a, b) in healthy.items():
+        # Moments have any two types. Powers of two and their squares are exact in all.
+        roots = np.resize(np.exp2(np.arange(-6, 7, dtype=np.float32)), len(own))
+        healthy = [
+            (Relation.ROUNDS_TO, masters, own),
+            (Relation.ROUNDS_TO, own, own),
+            (Relation.BOUNDS, squares, means),
+        ]
+        healthy += [(Relation.BOUNDS, _as(other, roots**2), _as(dtype, roots)) for other in _TYPES[1:]]
+        for relation, a, b in healthy:
             ask(partial(screen, relation, True), a, b)
             ask(partial(screen, relation, False), a, _with_last(b, 60000))
         others = (_awkward(BFLOAT16, 1), _as(dtype, masters * np.float32(1.01)), _with_last(own, np.nan))

@@ -14,6 +14,8 @@ from ckpttool.engine.cuda import proof
 from ckpttool.engine.cuda.passes import Pass, Passes
 from ckpttool.engine.cuda.slab import SLAB, Slab
 from ckpttool.engine.cuda.streams import Stream
+from tests.corpus import case
+from tests.damage import read
 from tests.engine.cuda.test_formulas import adapter_for, same_files
 from tests.small_runs import SmallRun
 from tests.transforms.test_quantise import EXPERTS, folder, fp8_model, mxfp4_model, randn
@@ -111,6 +113,19 @@ def test_verify_sends_each_byte_once(zero, traffic):
     path, parameters = zero
     assert ckpttool.verify(path, device=DEVICE) == ckpttool.verify(path)
     traffic.require(up=14 * parameters, tasks=3, kernels="screen")
+
+
+@pytest.mark.parametrize("name", ["fsdp_ranks/hsdp-2x2-tied", "megatron/v021-mixtral-legacy-ep2"])
+def test_verify_sends_nothing_for_a_replica(name, traffic, monkeypatch):
+    """These tensors are so small that the gaps between them, and the tables, would hide a second trip."""
+    path, tables, appended = case(name).checkpoint, [], Slab.appended
+    monkeypatch.setattr("ckpttool.engine.cuda.slab._WORTH_SKIPPING", 0)
+    monkeypatch.setattr(Slab, "appended", lambda slab, table: tables.append(table.nbytes) or appended(slab, table))
+    assert ckpttool.verify(path, device=DEVICE) == ckpttool.verify(path)
+    tensors = read(path).tensors.values()
+    assert any(tensor.replicas for tensor in tensors)
+    once = sum(tensor.array.nbytes for tensor in tensors if tensor.dtype.is_float)
+    assert 0.9 * once < sum(traffic.up) - sum(tables) <= once
 
 
 def test_a_reshard_sends_what_the_guard_compares_and_fetches_no_value(zero, traffic, tmp_path):

@@ -42,13 +42,11 @@ def screen(slab, table, out):
         positive, negative = tl.maximum(positive, bits), tl.maximum(negative, bits ^ sign)
         if relation != _NONE:
             theirs, own = load(slab, other_offset, other_kind, at, size), widened(bits, kind)
-            if relation == _SAME_BITS:
-                wrong = bits != theirs
-            elif relation == _ROUNDS_TO:
-                wrong = (rounded(own, other_kind) != theirs) | (own != own)
-            else:
+            if relation == _BOUNDS:
                 mean = widened(theirs, other_kind)
                 wrong = tl.div_rn(mean * mean, own) > limit
+            else:
+                wrong = (rounded(own, other_kind) != theirs) | (own != own)
             broken |= wrong.to(tl.int32)
     results = _results(out, 3)
     tl.store(results, tl.max(positive).to(tl.float64))
