@@ -67,6 +67,7 @@ class TorchGatherer(Gatherer):
             slab.send()
         finally:
             slab.clear()
+            slab.before_sending = None  # a cycle would keep the memory pinned after the thread has ended
 
     def fill_ranges(self, wanted: Sequence[Wanted]) -> None:
         for part in self.attempt(wanted):

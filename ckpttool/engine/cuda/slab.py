@@ -43,7 +43,7 @@ class Slab:
         self._host: Values = self._pinned.numpy()
         self._address, self._landing = self._host.ctypes.data, self.stream.pinned(0)
         self._loans = 0
-        self.before_sending: Callable[[], object] = lambda: None
+        self.before_sending: Callable[[], object] | None = None
         """Queues whatever is done once for a whole slab."""
         self.clear()
 
@@ -112,7 +112,8 @@ class Slab:
     def send(self) -> None:
         self._loans += 1
         try:
-            self.before_sending()
+            if self.before_sending:
+                self.before_sending()
             if self._steps or self._wanted or self._results:
                 for data, then in self._run():
                     then(data)

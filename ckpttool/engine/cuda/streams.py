@@ -12,13 +12,13 @@ from ckpttool.core.errors import UsageError
 
 
 def require_device(name: str) -> Any:
-    device = torch.device(name)
-    if device.type == "cuda":
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if (device.index or 0) >= count:
-            raise UsageError(f"--device {name}: torch {torch.__version__} sees {count or 'no'} GPUs; use --device cpu")
-        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    return device
+    kind, _, number = name.partition(":")  # torch would take 256 for 0
+    if kind != "cuda":
+        return torch.device(kind)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(number or 0) >= count:
+        raise UsageError(f"--device {name}: torch {torch.__version__} sees {count or 'no'} GPUs; use --device cpu")
+    return torch.device(kind, int(number) if number else torch.cuda.current_device())
 
 
 def select(device: Any) -> None:

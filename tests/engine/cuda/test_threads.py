@@ -1,5 +1,6 @@
 """Which GPUs get a context, with a stand-in for torch.cuda. The tensors themselves stay on the CPU."""
 
+import gc
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import ckpttool
+from ckpttool.engine.cuda.slab import Slab
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.workers import Workers
 from tests.corpus import case
@@ -104,3 +106,24 @@ def test_a_rank_s_workers_select_its_gpu_and_the_caller_keeps_its_own(cuda):
     workers.run([lambda: selected.append(slabs.mine and cuda.current_device())] * 4)
     slabs.mine.stream.wait()
     assert (selected, cuda.contexts, cuda.current_device()) == ([3] * 4, {3}, 0)
+
+
+def test_a_slab_goes_with_its_worker_without_the_garbage_collector(tmp_path):
+    """Each step of a command starts new workers, and what they pin cannot be swapped out."""
+    gc.collect()
+    gc.disable()
+    try:
+        ckpttool.reshard(ZERO, tmp_path / "out", dp=3, device="torch:cpu", workers=3)
+        ckpttool.verify(ZERO, device="torch:cpu", workers=3)
+        for thread in threading.enumerate():
+            thread is threading.current_thread() or thread.join(1)
+        assert [found for found in gc.get_objects() if type(found) is Slab] == []
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", ["cuda:4", "cuda:04", "cuda:128", "cuda:256", "cuda:99999999999"])
+def test_a_number_beyond_the_gpus_is_refused(name, cuda):
+    """torch keeps the number in one byte, and takes 256 for 0."""
+    with pytest.raises(ckpttool.UsageError, match="sees 4 GPUs"):
+        ckpttool.verify(ZERO, device=name)
