@@ -43,10 +43,11 @@ def llama_of(size: str) -> Llama:
     return Llama(layers, 1024 * wide, 2816 * wide, 32000, 16 * wide, 4 * wide, 64)
 
 
-def main(out: str, size: str, to: str = "deepspeed", dp: str = "4") -> None:
+def main(out: str, size: str | Llama, to: str = "deepspeed", dp: str = "4") -> None:
     noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02
     values = {"model": constant(noise), "exp_avg": constant(noise / 100), "exp_avg_sq": constant(noise**2)}
-    model = (llama := llama_of(size)).model(lambda role, shape: repeated(values[role], shape))
+    llama = size if isinstance(size, Llama) else llama_of(size)
+    model = llama.model(lambda role, shape: repeated(values[role], shape))
     request = Request(dp=int(dp), zero_stage=2 if to == "deepspeed" else None, to=to)
     with staged(out) as staging:
         write_files(

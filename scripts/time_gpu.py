@@ -1,4 +1,6 @@
-"""Time a device against the CPU and the usual loaders, and check every result: `time_gpu.py WORK DEVICE full|tiny`.
+"""Time a device against the CPU and the usual loaders, and check every result: `time_gpu.py WORK DEVICE SECONDS`.
+
+A first round on the smallest inputs tells how large those of a second may be, so that it ends within SECONDS.
 
 The calls are timed inside one process, since a job has paid for torch and its context by then. The files are in the
 page cache, so "storage" is the rate at which all workers can read them from there.
@@ -9,11 +11,13 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,15 +27,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 from safetensors.torch import load_file, save_file
+from time_kernels import kernels
 from timing import files_of, heading, row, size_of
 
 import ckpttool
 from ckpttool.engine.cuda.slab import SLAB
+from ckpttool.engine.devices import back_end
 from ckpttool.engine.workers import Workers
 
-SIZES = {"full": ("1", 24, 4096), "tiny": ("tiny", 2, 256)}
-"""The size of the ZeRO run, and the number and the side of the other inputs' matrices."""
-REPEAT, RANK, BLOCK = 2, 16, 128
+REPEAT, RANK, BLOCK, SIDE = 2, 16, 128, 4096
+MOST_UNITS, UNIT_BYTES = 32, 600e6
+"""A unit is one layer of a ZeRO run and one matrix of each other input. With the outputs it takes so much room."""
 
 
 def fastest(
@@ -77,9 +83,9 @@ def save_model(folder: str, tensors: dict[str, torch.Tensor], **config: object) 
     save_file(tensors, f"{folder}/model.safetensors")
 
 
-def make_inputs(run: str, count: int, side: int) -> dict[str, torch.Tensor]:
+def make_inputs(count: int, side: int = SIDE) -> dict[str, torch.Tensor]:
     """Returns the weights that `a` and `dcp` hold."""
-    synthetic.main("zero", run)
+    synthetic.main("zero", replace(synthetic.NAMED["small"], layers=count))
     noise, names = torch.randn(side, side) / 50, [f"w{number}.weight" for number in range(count)]
     weights = {name: noise.roll(number, 0).bfloat16() for number, name in enumerate(names)}
     save_model("a", weights)
@@ -160,18 +166,46 @@ def loads(weights: dict[str, torch.Tensor], device: torch.device, limit: float) 
         yield row(label, f"{seconds:.2f} s", f"{rate / 1e9:.1f}", f"{rate / limit:.0%}")
 
 
-def main(work: str, name: str, size: str) -> None:
-    warnings.filterwarnings("ignore", "torch.distributed is")
-    os.chdir(work)
-    device = torch.device(name.removeprefix("torch:"))
-    weights = make_inputs(*SIZES[size])
+def one_round(folder: Path, name: str, device: torch.device, units: int) -> str:
+    folder.mkdir()
+    os.chdir(folder)
+    weights = make_inputs(units)
     link, storage = link_rate(device), storage_rate("zero", device)
+    said = [
+        f"The ZeRO run has {size_of('zero') / 1e9:.2f} GB, and each model {size_of('a') / 1e9:.2f} GB.",
+        f"Link {link / 1e9:.1f} GB/s, storage {storage / 1e9:.1f} GB/s. The aim is 80% of the slower.",
+    ]
+    limit = min(link, storage)
+    return "\n\n".join(map("\n".join, (said, passes(name, device, limit), loads(weights, device, limit))))
+
+
+class OutOfTime(BaseException):
+    """No handler of errors may take it for one."""
+
+
+def give_up(*_: object) -> None:
+    raise OutOfTime
+
+
+def main(work: str, name: str, seconds: str) -> None:
+    warnings.filterwarnings("ignore", "torch.distributed is")
+    deadline, slabs = time.monotonic() + float(seconds), back_end(name)().slabs
+    device, root = slabs.device, Path(work).resolve()
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU", "with torch", torch.__version__)
-    print(f"Link {link / 1e9:.1f} GB/s, storage {storage / 1e9:.1f} GB/s. The aim is 80% of the slower.")
-    for table in (passes(name, device, min(link, storage)), loads(weights, device, min(link, storage))):
-        print()
-        for line in table:
-            print(line, flush=True)
+    print("", *kernels(slabs), "", sep="\n", flush=True)
+    started = time.monotonic()
+    report = one_round(root / "first", name, device, 1)
+    each, left = time.monotonic() - started, deadline - time.monotonic()
+    units = int(min(MOST_UNITS, 0.8 * left / each, shutil.disk_usage(root).free / 2 / UNIT_BYTES))
+    if units > 1:
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, left)
+        try:
+            report = one_round(root / "second", name, device, units)
+            signal.alarm(0)
+        except OutOfTime:
+            print("The larger round ran out of time, so this is the smallest.")
+    print(report)
 
 
 if __name__ == "__main__":
