@@ -142,7 +142,11 @@ def _ask_all(batch: Batch, expect: Callable[[str, object], Callable[[object], No
         for relation, a, b in healthy:
             ask(partial(screen, relation, True), a, b)
             ask(partial(screen, relation, False), a, _with_last(b, 60000))
-        others = (_awkward(BFLOAT16, 1), _as(dtype, masters * np.float32(1.01)), _with_last(own, np.nan))
+        others = (
+            _awkward(dtype, 1),
+            *(_as(other, masters * np.float32(1.01)) for other in _TYPES),
+            _with_last(own, np.nan),
+        )
         for other, tolerance in product(others, (None, (1e-3, 1e-2))):
             found = expect("comparison", NUMPY.deviation(own, other, tolerance))
             ask(partial(batch.deviation, tolerance=tolerance, then=found), own, other)
@@ -154,9 +158,9 @@ def _formulas() -> Iterator[tuple[str, Array]]:
     yield "a transposition", permute(sources[1], (1, 0))
     for dtype in (*_TYPES, FLOAT64):
         yield from ((f"a cast from {source.dtype} to {dtype}", cast(source, dtype)) for source in sources)
-        # The second mean lies so close to the ties that only a cast by way of float32 takes it for them.
-        for shares in ((0.3, 1.0, 1.7, 0.1), (1.0, 2.0**-40)):
-            yield f"averaging to {dtype}", cast(Mean(sources[: len(shares)], shares), dtype)
+        means = [Mean(sources[first:] + sources[:first], (0.3, 1.0, 1.7, 0.1)) for first in range(len(sources))]
+        means.append(Mean(sources[:2], (1.0, 2.0**-40)))  # so close to the ties that float32 rounds onto them
+        yield from ((f"averaging to {dtype}", cast(mean, dtype)) for mean in means)
     for weight, dtype in product(sources[:3], _TYPES):
         yield (
             f"a LoRA merge from {weight.dtype} to {dtype}",
