@@ -19,6 +19,8 @@ HEADROOM = 16 << 20
 _TABLES = 256 << 10
 """Kept free for the tables of the passes."""
 ALIGNMENT = 16
+PART = HEADROOM // 2 - ALIGNMENT
+"""Bytes of one array, or of one job, that are staged at once. A counterpart may take as many."""
 _WORTH_SKIPPING = 256 << 10
 """A gap that takes longer to send than one more transfer does."""
 
@@ -41,7 +43,7 @@ class Slab:
         self._host: Values = self._pinned.numpy()
         self._address, self._landing = self._host.ctypes.data, self.stream.pinned(0)
         self._loans = 0
-        self.before_sending: Callable[[], object] = lambda: None
+        self.before_sending: Callable[[], object] | None = None
         """Queues whatever is done once for a whole slab."""
         self.clear()
 
@@ -110,7 +112,8 @@ class Slab:
     def send(self) -> None:
         self._loans += 1
         try:
-            self.before_sending()
+            if self.before_sending:
+                self.before_sending()
             if self._steps or self._wanted or self._results:
                 for data, then in self._run():
                     then(data)
