@@ -31,7 +31,8 @@ from ckpttool.formats.megatron.layout.settings import keeps_quantized_weights
 from ckpttool.formats.megatron.layout.slots import Modules, Rank, has_known_place, optimizer_ranks
 from ckpttool.formats.megatron.write.target import Target
 from ckpttool.formats.megatron.write.tensors import WholeTensors, global_rank, replica_count
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.builtin import ADAM, SGD
+from ckpttool.training.optimizers.registry import shown_in
 from ckpttool.training.optimizers.state import step_tensor
 
 Entries = Iterator[tuple[str, TensorEntry | ValueEntry]]
@@ -72,6 +73,8 @@ class OptimizerWriter:
         weights, trained = self.arrays[Role.MODEL], self._trained
         states = {role: arrays for role, arrays in self.arrays.items() if role not in (Role.MODEL, Role.MASTER)}
         distributed = self.target.layout is not Layout.NON_DISTRIBUTED
+        if distributed and any(shown_in(group) is SGD for group in self.optimizer.groups):
+            raise UnsupportedError("Megatron's distributed optimizer does not run SGD; use non_distributed")
         masters = {
             p.name: self.arrays.get(Role.MASTER, {}).get(p.name) or cast(weights[p.name], FLOAT32)
             for p in trained
@@ -102,6 +105,8 @@ class OptimizerWriter:
         if layout is Layout.FULLY_RESHARDABLE:
             return {**self._saved(groups), SHARDING_TYPE: layout.value}
         link = self._saved(groups)
+        if self.arrays.keys() <= {Role.MODEL, Role.MASTER}:  # the loader looks into it, and no tensor brings it along
+            link["optimizer"]["state"] = {}
         # Only torch's own Adam has this setting. It counts steps for each parameter, not in the group.
         if self.optimizer.step is not None and any("amsgrad" in group for group in groups):
             step = step_tensor(self.optimizer.step)
