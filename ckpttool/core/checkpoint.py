@@ -10,7 +10,7 @@ from typing import Any
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.findings import Finding
-from ckpttool.core.state import Edit, Part, Topology, TrainingState
+from ckpttool.core.state import Edit, ParameterState, Part, Topology, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 
 Container = Callable[[], Iterable[Record]]
@@ -113,6 +113,12 @@ class Checkpoint:
         """Counts the elements of all weights; tied ones once, and known buffers not at all."""
         weights = self.role(Role.MODEL).values()
         return sum(t.array.size for t in weights if t.alias_of is None and t.kind is not Kind.BUFFER)
+
+
+def updated_names(tensors: Mapping[str, Tensor], parameters: Mapping[str, ParameterState]) -> set[str]:
+    """Returns the parameters that have optimizer state, or that need none."""
+    stateless = {name for name, state in parameters.items() if state.keeps_nothing}
+    return stateless | {tensor.name for tensor in tensors.values() if tensor.is_optimizer_state}
 
 
 def by_key(tensors: Iterable[Tensor]) -> dict[str, Tensor]:

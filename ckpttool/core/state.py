@@ -65,6 +65,12 @@ class ParameterState:
     """The recorded hyperparameters, such as `lr`, under the names in the optimizer's table."""
     optimizer: str | None = None
     """The name of that table, where the group shows it and the tensors alone would not."""
+    keeps_nothing: bool = False
+    """Its group shows that the optimizer has no tensor for it at any step, as under SGD without momentum."""
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """The numbers that the optimizer keeps for it beside the step, such as NAdam's `mu_product`."""
+    group: int | None = field(default=None, compare=False)
+    """The number of its group, where a state dict has one."""
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ckpttool.core.arrays.dtypes import FLOAT32
-from ckpttool.core.errors import OtherOptimizerError, UsageError
-from ckpttool.core.findings import some_of
+from ckpttool.core.errors import UsageError
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, Tensor
@@ -17,6 +16,7 @@ from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.job import S_co, TargetJob
 from ckpttool.training.optimizers.registry import slot_roles
+from ckpttool.training.optimizers.state import require_same_optimizer
 from ckpttool.training.settings import Settings
 
 N = TypeVar("N")
@@ -35,16 +35,10 @@ class Draft(TargetJob[S_co]):
         return Draft(request.accept_only(title, options, settings), framework, bool(request.like), request=request)
 
     def adopt_optimizer(self, model: Model, like: Mapping[str, Tensor] | None = None, mixes: bool = False) -> None:
-        """Also tells apart the optimizers of `--like` and of the source where both have the same slots."""
+        """Also tells the optimizer of `--like` from the source's where their slots do not."""
         super().adopt_optimizer(model, like, mixes)
-        others = self.request.like.state.parameters.values() if self.request.like and like else ()
-        ours, theirs = (
-            {own.optimizer for own in states if own.optimizer} for states in (model.parameters.values(), others)
-        )
-        if ours and theirs and ours != theirs:
-            raise OtherOptimizerError(
-                f"the optimizer is {some_of(ours)}, and the job's is {some_of(theirs)}; --weights-only leaves it out"
-            )
+        if self.request.like:
+            require_same_optimizer(model.parameters, self.request.like.state.parameters)
 
     def like(self, native: type[N], title: str) -> N | None:
         """Returns the reader's own description of `--like`, which must be of the target's format."""
@@ -72,7 +66,7 @@ class Draft(TargetJob[S_co]):
 
     def masters_as_weights(self, model: Model, title: str) -> Model:
         """Serves a job whose optimizer updates float32 weights directly."""
-        if model.parameters and not slot_roles(model.tensors):
+        if model.parameters and not (slot_roles(model.tensors) or model.is_stateless):
             why = "the optimizer has settings but no moments, so only the weights are written"
             self.dropped(why, Part.OPTIMIZER, Part.SCHEDULER)
         if any(tensor.role == Role.MASTER for tensor in model.tensors.values()):

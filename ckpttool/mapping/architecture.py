@@ -86,7 +86,13 @@ class Model:
 
     @property
     def has_optimizer_state(self) -> bool:
-        return any(tensor.is_optimizer_state for tensor in self.tensors.values())
+        """Tells whether the optimizer can go on: it has tensors, or its groups are all that it keeps."""
+        has_tensors = any(tensor.is_optimizer_state for tensor in self.tensors.values())
+        return has_tensors or self.is_stateless
+
+    @property
+    def is_stateless(self) -> bool:
+        return {state.keeps_nothing for state in self.parameters.values()} == {True}
 
     @cached_property
     def _dimensions(self) -> Dimensions:

@@ -68,6 +68,8 @@ def to_neutral(stored: Model, naming: Naming, architecture: Architecture, flags:
                     parameters[name] = stored.parameters[tensor.name]
     neutral = by_key(tensors)
     _tie_head(neutral, [w for w in stored.weights.values() if w.alias_of], naming, flags)
+    if HEAD in parameters and EMBEDDING not in parameters and neutral[tensor_key(Role.MODEL, HEAD)].alias_of:
+        parameters[EMBEDDING] = parameters.pop(HEAD)
     left_out = (f"the model computes {some_of(rebuilt, 2)} by itself, so that is left out",) if rebuilt else ()
     shared = (f"MTP layers share the model's embedding and head, so {some_of(copies, 2)} are left out",) * bool(copies)
     model = Model(neutral, parameters, architecture, (*stored.assumptions, *left_out, *shared))

@@ -19,6 +19,7 @@ from ckpttool.training.optimizers.builtin import BOOKKEEPING
 from ckpttool.training.optimizers.factors import gathered, is_factor, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.optimizers.state import step_tensor
+from ckpttool.training.optimizers.table import Optimizer
 from ckpttool.training.schedules import peak_of_group, scheduler_at
 from ckpttool.training.settings import Settings
 
@@ -176,10 +177,17 @@ def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Any]
     if (table := optimizer_with(slots, shown)) and table.is_factored:
         shapes = {role: array.shape for role, array in slots.items()}
         require_factors(table, name, model.weights[name].shape, shapes, is_flat=False)
-    if not slots or (table and not table.counts_steps and (state is None or state.step is None or table.shown_by)):
-        return dict(slots)
+    return {**torch_scalars(model, name, table), **slots} if slots else {}
+
+
+def torch_scalars(model: Model, name: str, table: Optimizer | None) -> dict[str, Any]:
+    """Returns the step and the other numbers that a torch optimizer keeps beside a parameter's slots."""
+    state = model.parameters.get(name)
+    if table and not table.counts_steps and (state is None or state.step is None or table.shown_by):
+        return {}
     step = steps_taken(model, name)
-    return {"step": step if table and not table.step_is_tensor else step_tensor(step), **slots}
+    others = {key: step_tensor(value) for key, value in model.parameters[name].scalars.items()}
+    return {"step": step if table and not table.step_is_tensor else step_tensor(step), **others}
 
 
 def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
@@ -200,7 +208,8 @@ def scheduler_for(groups: Sequence[Group], fields: Mapping[str, Any], counters: 
 def idle_names(model: Model) -> list[str]:
     """Lists the parameters that the optimizer holds and has never updated, though it has others."""
     stateful = {t.name for t in model.tensors.values() if t.is_optimizer_state and t.role != Role.MASTER}
-    return [name for name, state in model.parameters.items() if stateful and name not in stateful and not state.step]
+    unused = (name for name, state in model.parameters.items() if not (state.step or state.keeps_nothing))
+    return [name for name in unused if stateful and name not in stateful]
 
 
 def with_idle_state(model: Model) -> Model:

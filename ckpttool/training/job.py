@@ -11,13 +11,13 @@ from typing_extensions import Self
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, DType
 from ckpttool.core.errors import OtherOptimizerError
-from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.optimizers.builtin import ADAM
 from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
+from ckpttool.training.optimizers.state import lacks_some, require_same_slots
 from ckpttool.training.optimizers.table import Optimizer, Words
 from ckpttool.training.settings import Settings
 
@@ -120,16 +120,15 @@ class TargetJob(Generic[S_co]):
             self.optimizers = {name: table for name, table in by_name.items() if table and table is not self.optimizer}
             for table in (table for table in found.values() if table.frameworks[self.framework].traits):
                 self.assume(f"the job's {table.name} {table.frameworks[self.framework].traits}")
-        elif found and None not in by_name.values() and own != theirs:
+        elif found and None not in by_name.values() and (own != theirs or not own):
             raise OtherOptimizerError(
                 f"the optimizer is {' beside '.join(sorted(found))}, which this target does not have; {_WITHOUT}"
             )
         tables = {table.name: table for table in (self.optimizer, *self.optimizers.values())}.values()
-        wanted = theirs or {role for table in tables for role in table.roles if role in own or not table.slots_vary}
-        if own and own != wanted:
-            kept = f"the optimizer keeps {some_of(sorted(own))}, and the job's keeps {some_of(sorted(wanted))}"
-            other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "
-            raise OtherOptimizerError(f"{kept}; {other}{_WITHOUT}")
+        always = (r for table in tables if not table.slots_vary for r in table.roles if r not in table.only_with)
+        wanted = theirs or {*always, *(role for table in tables for role in table.roles if role in own)}
+        other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "
+        require_same_slots(own, wanted, other)
 
 
 def _optimizers_of(model: Model) -> dict[str, Optimizer | None]:
@@ -140,6 +139,8 @@ def _optimizers_of(model: Model) -> dict[str, Optimizer | None]:
     found = {}
     for name in dict.fromkeys([*slots, *(name for name, state in model.parameters.items() if state.optimizer)]):
         state = model.parameters.get(name) or ParameterState(None, {})
+        if lacks_some(state, slots.get(name, ())):
+            raise OtherOptimizerError(f"{name} lacks a part of the state that {state.optimizer} keeps; {_WITHOUT}")
         table = optimizer_with(slots.get(name, ()), state.optimizer)
         # Adam that has lost its second moments has the slots of Lion, and a setting more.
         is_short = table and set(table.roles) < set(ADAM.roles) and state.settings.keys() - table.hyperparameters.keys()

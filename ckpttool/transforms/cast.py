@@ -10,7 +10,7 @@ import numpy as np
 from ckpttool.core.arrays.casting import Cast, cast, cast_into
 from ckpttool.core.arrays.dtypes import FLOAT16, DType, Values
 from ckpttool.core.arrays.lazy import Array
-from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.checkpoint import Checkpoint, by_key, updated_names
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.tensors import Role, Tensor
@@ -34,7 +34,7 @@ class CastWeights(Transform):
         weights = checkpoint.role(Role.MODEL)
         exact = left_as_they_are(weights, dtype)
         if goes_on:
-            trained = {tensor.name for tensor in checkpoint.tensors.values() if tensor.is_optimizer_state}
+            trained = updated_names(checkpoint.tensors, checkpoint.state.parameters)
             narrowed = (w for name, w in weights.items() if name in trained and w.dtype.itemsize > dtype.itemsize)
             masters = by_key(Tensor(Role.MASTER, weight.name, weight.array) for weight in narrowed)
             checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **masters, **checkpoint.tensors})

@@ -13,13 +13,18 @@ from tests.judges import judge
 ROUNDING, OTHER_MUON, REQUANTISED = 1e-4, 0.1, 0.05
 """Shares of the distance that a weight moves in three steps. The two Muons iterate differently, and in 16 bits."""
 BY_ELEMENT = {"dcp to dcp": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "zero2 to dcp": 1, "dcp to zero2": 3}
+TRANSLATED = {"zero2 to dcp": 1, "dcp to zero2": 3, "export to dcp": 1}
+PER_RANK = {"fsdp1 to fsdp1": 3, "fsdp2 to fsdp2": 3, "fsdp1 to dcp": 1, "zero2 to fsdp1": 3, "dcp to fsdp2": 3}
+WHOLE = {"dcp to dcp": 3, "zero0 to zero0": 1}
 MOVES = {
     **dict.fromkeys(("sgd", "amsgrad", "lion", "schedulefree", "muon"), BY_ELEMENT),
+    **dict.fromkeys(("nadam", "asgd", "adagrad", "rmsprop"), TRANSLATED),
+    "plainsgd": BY_ELEMENT | TRANSLATED | PER_RANK | {"dcp to zero0": 1, "dcp to zero3": 3},
     "adafactor": {"dcp to dcp": 3, "dcp to zero0": 3, "zero0 to zero0": 3, "zero0 to dcp": 1, "export to dcp": 1},
     "hfadafactor": {"dcp to dcp": 1, "dcp to zero0": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "export to dcp": 3},
     "hfrelative": {"dcp to zero0": 1, "export to dcp": 1},
     "normuon": {"dcp to dcp": 3, "export to dcp": 1},
-    "soap": {"dcp to dcp": 3, "zero0 to zero0": 1},
+    **dict.fromkeys(("soap", "shampoo", "scalable"), WHOLE),
     "ao8": {"dcp to dcp": 1, "fsdp2 to fsdp2": 1, "fsdp2 to dcp": 1, "zero2 to zero3": 1, "zero3 to zero2": 1},
     "ao4": {"dcp to dcp": 1},
     "aofp8": {"dcp to dcp": 1},
@@ -36,8 +41,8 @@ DEQUANTISED = {
     "bnb8: zero2 to dcp": ("plain", 3),
 }
 """The optimizer and the ranks of jobs for which the blocks do not stay whole."""
-SAVED_HERE = ["soap-dcp", "soap-zero0"]
-"""SOAP's eigenvectors magnify the last bit, so only the machine that made a run can repeat its steps."""
+SAVED_HERE = [f"{name}-{kind}" for name in ("soap", "shampoo", "scalable") for kind in ("dcp", "zero0")]
+"""Eigenvectors and inverse roots magnify the last bit, so only the machine that made a run can repeat its steps."""
 EXACT = [f"{name}: {move}" for name, moves in MOVES.items() for move in moves]
 
 
@@ -52,14 +57,22 @@ def written(label, out, ranks, job=None, allow_loss="data"):
     if new.startswith("zero"):
         is_new = not old.startswith("zero") and name != "muon"
         options = {"to": "deepspeed", "zero_stage": int(new[-1]), "settings": {"param_groups": "one"} if is_new else {}}
+    if is_per_rank := new.startswith("fsdp") and not old.startswith("fsdp"):
+        options["like"] = case(f"optimizers/{name}-{new}").checkpoint
     ckpttool.convert(path, out, **options, dp=ranks, allow_loss=allow_loss)
+    out = next(out.glob("global_step*")) if is_per_rank else out
     return [str(folder), str(out), f"{job or name}-{new}", ranks]
 
 
 @pytest.fixture(scope="module")
-def gaps(tmp_path_factory):
-    scratch, runs = tmp_path_factory.mktemp("optimizers"), {}
-    judge("deepspeed", "optimizers/job.py", "save", scratch, *SAVED_HERE)
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("optimizers")
+
+
+@pytest.fixture(scope="module")
+def gaps(scratch):
+    runs = {}
+    judge("deepspeed", "optimizers/job.py", "save", scratch, *SAVED_HERE, "shampoo-zero2")
     for label in EXACT:
         name, _, move = label.partition(": ")
         runs[label] = written(label, scratch / label, MOVES[name][move])
@@ -86,6 +99,11 @@ def test_dequantised_state_differs_only_by_the_rounding_of_the_codes(gaps, label
 
 def test_one_wrong_element_of_momentum_shows(gaps):
     assert gaps["control"] > 2 * OTHER_MUON
+
+
+def test_shampoo_on_the_partitions_of_zero_is_refused_by_name(scratch, gaps):
+    with pytest.raises(ckpttool.UnsupportedError, match=r"not understood.*pre_cond_0"):
+        ckpttool.reshard(scratch / "shampoo-zero2/checkpoint", scratch / "refused", dp=3)
 
 
 AS_THE_JOB = {"lr": 0.01, "min_lr": 0.001, "lr_decay_style": "cosine", "lr_warmup_iters": 2, "lr_decay_iters": 20}
@@ -148,8 +166,9 @@ def test_megatron_resumes_muon_that_has_been_through_dcp_and_deepspeed(tmp_path)
     resume_megatron("muon-distributed-dp2", tmp_path / "back", "--ranks 1 --preset gqa dist --")
 
 
-def test_megatron_resumes_sgd_that_has_been_through_dcp(tmp_path):
-    job = ("--shim", "sgd", "--preset", "gqa", "--", "--optimizer", "sgd")
+@pytest.mark.parametrize("momentum", [0.9, 0])
+def test_megatron_resumes_sgd_that_has_been_through_dcp(momentum, tmp_path):
+    job = ("--shim", "sgd", "--preset", "gqa", "--", "--optimizer", "sgd", "--sgd-momentum", momentum)
     judge("megatron-0.21", "megatron/modern_job.py", "save", tmp_path / "case", *job)
     ckpttool.convert(tmp_path / "case/checkpoint", tmp_path / "model", "hf")
     ckpttool.convert(tmp_path / "case/checkpoint", tmp_path / "dcp", "dcp", dp=2)

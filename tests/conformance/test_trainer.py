@@ -18,9 +18,14 @@ MODELS = {
     # transformers saves these two otherwise than it trains them.
     "experts": "model_type=qwen3_moe state_dict=FULL_STATE_DICT",
     "vision": "model_type=gemma3 tied=1",
+    # At this rate a lost weight decay or schedule shows in the losses.
+    "sgd": "optim=sgd lr=0.5 tied=1",
+    "adagrad": "optim=adagrad",
 }
 MOVES = [(model, source, target) for model in ("full", "lora") for source, target in permutations(BACK_ENDS, 2)]
 MOVES += [("experts", "dcp", "trainer"), ("vision", "trainer", "dcp"), ("vision", "trainer", "deepspeed")]
+MOVES += [("sgd", "trainer", "deepspeed"), ("sgd", "trainer", "dcp"), ("sgd", "dcp", "trainer")]
+MOVES += [("adagrad", "trainer", "deepspeed")]
 CRASHES = {"full-trainer": ("ddp", 2), "lora-trainer": ("ddp", 2), "experts-dcp": ("fsdp", 3)}
 """The runs that lose their newest saves, and how each goes on."""
 CONTROLS = ("full", "lora")
@@ -62,6 +67,9 @@ def runs(tmp_path_factory):
         out = shutil.copytree(root / f"{model}-deepspeed-trainer", root / f"{model}-control")
         edit(out / "checkpoint-4/optimizer.pt", lambda saved: saved["state"].clear())
         resumes[out] = (model, *BACK_ENDS["trainer"])
+    out = shutil.copytree(root / "sgd-dcp-trainer", root / "sgd-control")
+    edit(out / "checkpoint-4/optimizer.pt", lambda saved: saved["param_groups"][1].update(weight_decay=0.1))
+    resumes[out] = ("sgd", *BACK_ENDS["trainer"])
     for name, (mode, dp) in CRASHES.items():
         recover(root / name, out := root / f"{name}-recovered", dp)
         resumes[out] = (name.partition("-")[0], mode, dp)
@@ -95,3 +103,7 @@ def test_a_restart_of_adam_would_be_caught(runs, model):
     whole, restarted = losses(runs / f"{model}-deepspeed"), losses(runs / f"{model}-control")
     assert restarted["5"] == pytest.approx(whole["5"], abs=TOLERANCE)
     assert max(abs(restarted[step] - whole[step]) for step in whole) > 10 * TOLERANCE
+
+
+def test_a_wrong_group_of_sgd_would_be_caught(runs):
+    assert losses(runs / "sgd-control") != pytest.approx(losses(runs / "sgd-dcp"), abs=10 * TOLERANCE)

@@ -17,7 +17,7 @@ CASES = sorted(folder.name for folder in (FIXTURES / "optimizers").iterdir())
 def test_every_value_survives_other_world_sizes(name, tmp_path):
     source = case(f"optimizers/{name}").checkpoint
     report = ckpttool.verify(source)
-    assert report.ok and bool(report.not_understood) == name.startswith("soap")
+    assert report.ok and bool(report.not_understood) == name.startswith(("soap", "shampoo"))
     for dp in (1, 3, 7):
         ckpttool.reshard(source, tmp_path / str(dp), dp=dp, allow_loss="optimizer" if name[:2] in ("ao", "bn") else ())
         assert exported(tmp_path / str(dp), tmp_path) == exported(source, tmp_path)
@@ -102,7 +102,7 @@ def test_an_optimizer_that_cannot_follow_is_given_up_only_by_name(source, words,
     assert ckpttool.diff(source, tmp_path / "out", only="model").equal
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("plainsgd")])
 def test_inspect_and_diff_see_each_tensor_of_the_optimizer(name, tmp_path):
     source = case(f"optimizers/{name}")
     state = [tensor for tensor in damage.read(source.checkpoint).tensors.values() if tensor.role != "model"]

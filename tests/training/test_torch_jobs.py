@@ -90,8 +90,8 @@ def test_a_scheduler_goes_on_after_a_conversion_without_like(scheduler, tmp_path
 
 
 def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
-    Job(torch.optim.Adagrad).save(tmp_path / "run.pt")
-    with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
+    Job(torch.optim.Adadelta).save(tmp_path / "run.pt")
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps acc_delta") as refusal:
         ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", "trainer")
     assert "like" not in str(refusal.value)
 

@@ -10,7 +10,7 @@ from ckpttool.core.findings import Check, Code, Finding, Status
 from ckpttool.core.state import ParameterState, Part
 from ckpttool.core.tensors import Kind, Role
 from ckpttool.training.optimizers.registry import complete_table, optimizer_with
-from ckpttool.training.optimizers.state import keeps_moments
+from ckpttool.training.optimizers.state import has_lost_its_state, lacks_some, needs_state
 
 _REQUIRED = (Part.WEIGHTS, Part.OPTIMIZER, Part.SCHEDULER, Part.STEP)
 
@@ -25,9 +25,10 @@ class ResumeCheck(Checker):
         code = Code.RESUME_PART_MISSING if self.resumable else Code.OPTIMIZER_STATE_PARTIAL
         # State that is not understood may be that of any parameter.
         judges_moments = Part.OPTIMIZER in parts - {state.part for state in checkpoint.opaque}
-        if judges_moments and _has_lost_its_moments(checkpoint):
-            findings.append(Finding(code, f"Adam has no moments at step {checkpoint.state.step}"))
-            missing.append("Adam's moments")
+        if judges_moments and has_lost_its_state(checkpoint) and not checkpoint.role(Role.MASTER):
+            name = next(filter(needs_state, checkpoint.state.parameters.values())).optimizer or "Adam"
+            findings.append(Finding(code, f"{name} has no moments at step {checkpoint.state.step}"))
+            missing.append(f"{name}'s moments")
         if stateless := tuple(_without_state(checkpoint)) if judges_moments else ():
             findings.append(Finding(code, "a trained parameter lacks optimizer state", None, stateless))
             missing.append(f"the optimizer state of {len(stateless)} parameter{'s' * (len(stateless) > 1)}")
@@ -45,13 +46,6 @@ def _inventory(checkpoint: Checkpoint) -> str:
     return f"{present}; absent: {absent}" if absent else present
 
 
-def _has_lost_its_moments(checkpoint: Checkpoint) -> bool:
-    is_adam = any(keeps_moments(parameter.settings) for parameter in checkpoint.state.parameters.values())
-    return (
-        is_adam and bool(checkpoint.state.step) and not any(t.is_optimizer_state for t in checkpoint.tensors.values())
-    )
-
-
 def _without_state(checkpoint: Checkpoint) -> Iterator[str]:
     roles: dict[str, set[str]] = {}
     for tensor in checkpoint.tensors.values():
@@ -63,10 +57,10 @@ def _without_state(checkpoint: Checkpoint) -> Iterator[str]:
         step = checkpoint.state.step if state is None or state.step is None else state.step
         if weight.kind is not Kind.TRAINED or weight.alias_of or step == 0 or not weight.array.size:
             continue
-        expects_moments = bool(roles) or (state is not None and keeps_moments(state.settings))
-        if (expects_moments and not found) or (
-            any(found < slots for slots in complete) and not _is_another(found, state)
-        ):
+        if state and state.keeps_nothing:
+            continue
+        is_short = any(found < slots for slots in complete) and not _is_another(found, state)
+        if is_short or (roles and not found) or (state and (lacks_some(state, found) if found else needs_state(state))):
             yield weight.key
 
 

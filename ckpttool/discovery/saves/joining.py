@@ -135,7 +135,8 @@ def _with(model: Checkpoint, other: Checkpoint, name: str, takes_files: bool) ->
     names, assumptions = _names(other, model, name)
     renamed = {key: _renamed(tensor, names, model, name) for key, tensor in other.tensors.items()}
     parameters = {names.get(stored, stored): state for stored, state in other.state.parameters.items()}
-    kinds = dict.fromkeys(parameters, Kind.FROZEN) | {t.name: Kind.TRAINED for t in renamed.values()}
+    kinds = {name: Kind.TRAINED if state.keeps_nothing else Kind.FROZEN for name, state in parameters.items()}
+    kinds |= {t.name: Kind.TRAINED for t in renamed.values()}
     classed = (replace(t, kind=kinds.get(t.alias_of or t.name, t.kind)) for t in model.role(Role.MODEL).values())
     opaque = (replace(state, keys=tuple(renamed[key].key for key in state.keys)) for state in other.opaque)
     return replace(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from ckpttool.containers.text import read_json
 from ckpttool.core.arrays.boxes import Shape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
-from ckpttool.core.grouping import nested
+from ckpttool.core.grouping import grouped, nested
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common import lora
 from ckpttool.formats.common.trainer_files import is_undecayed
@@ -52,7 +53,8 @@ def by_name(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
 def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
     """Names the numbered parameters. Returns nothing unless the shapes fit the model's known orders in just one way."""
     numbers, shapes = list(optimizer.state.parameters), state_shapes(optimizer)
-    if not shapes or not all(number.isdecimal() for number in numbers):
+    is_stateless = Model({}, optimizer.state.parameters).is_stateless
+    if not (shapes or is_stateless) or not all(number.isdecimal() for number in numbers):
         return {}
     from ckpttool.mapping.classes.order import layer_norms, module_orders  # most saves have no such optimizer
     from ckpttool.mapping.in_memory import as_trained
@@ -66,9 +68,19 @@ def by_position(optimizer: Checkpoint, model: Checkpoint) -> dict[str, str]:
     for order in module_orders([name for name, weight in held.items() if not weight.alias_of], config):
         norms = layer_norms(order, config)
         # The optimizer has one group, or the Trainer's two.
-        for names in (order, sorted(order, key=lambda name: is_undecayed(name) or name in norms)):
-            fitting |= placings([shapes.get(number) for number in numbers], {name: held[name].shape for name in names})
+        spared = {name for name in order if is_undecayed(name) or name in norms}
+        for groups in ([order], [[name for name in order if (name in spared) == second] for second in (False, True)]):
+            if shapes or _has_groups(optimizer, groups):
+                weights = {name: held[name].shape for names in groups for name in names}
+                fitting |= placings([shapes.get(number) for number in numbers], weights)
     return dict(zip(numbers, fitting.pop(), strict=True)) if len(fitting) == 1 else {}
+
+
+def _has_groups(optimizer: Checkpoint, groups: Sequence[Sequence[str]]) -> bool:
+    """Serves an optimizer without state, of which only the groups' lengths and settings show anything."""
+    saved = list(grouped(optimizer.state.parameters.values(), lambda state: state.group).values())
+    is_alike = all(own[0].settings == {**saved[0][0].settings, "weight_decay": 0} for own in saved[1:])
+    return is_alike and list(map(len, saved)) == [len(names) for names in groups if names]
 
 
 def _bare(name: str) -> str:

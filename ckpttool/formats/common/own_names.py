@@ -6,7 +6,7 @@ import re
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.checkpoint import Checkpoint, updated_names
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.tensors import Role
 from ckpttool.engine.fetch import same_bits
@@ -141,8 +141,7 @@ def _tied_as_configured(model: Model, said_tied: bool, head_is_stored: bool) -> 
         raise UnsupportedError(f"the model lacks {HEAD}, and its config does not tie that to the embedding")
     if head.alias_of or not said_tied:
         return model
-    trained = any(tensor.name == HEAD and tensor.is_optimizer_state for tensor in model.tensors.values())
-    if trained or not same_bits(head.array, embedding.array):
+    if HEAD in updated_names(model.tensors, model.parameters) or not same_bits(head.array, embedding.array):
         note = "the config ties the head to the embedding, but they differ; the head is kept, untied"
         return replace(model, assumptions=(*model.assumptions, note))
     return replace(model, tensors={**model.tensors, head.key: replace(embedding, name=HEAD, alias_of=EMBEDDING)})

@@ -21,6 +21,7 @@ from ckpttool.mapping.mtp import MTP_KEY, without_mtp
 from ckpttool.training.counters import Counters
 from ckpttool.training.optimizers.builtin import BOOKKEEPING, ON_IN_ADAMW, SWITCHES
 from ckpttool.training.optimizers.registry import optimizer_with
+from ckpttool.training.optimizers.state import has_lost_its_state
 from ckpttool.training.settings import Settings
 
 _MUST_AGREE = ("heads", "kv_heads", "head_dim", "rope_theta", "norm_eps")
@@ -124,6 +125,8 @@ def translated(
     if copies_state:
         outcomes = {part: outcome for part, outcome in outcomes.items() if part not in plan.outcomes}
         outcomes |= {Part.DATA: Outcome(Fate.DROPPED, _OWN_LOADER)} if source.state.has_dataloader else {}
+    if has_lost_its_state(source):
+        outcomes[Part.OPTIMIZER] = Outcome(Fate.DROPPED, f"it has settings but no moments at step {source.state.step}")
     assumptions = (*source.assumptions, *model.assumptions, *plan.assumptions)
     return replace(plan, outcomes={**plan.outcomes, **outcomes}, assumptions=assumptions)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from math import prod
@@ -86,21 +86,24 @@ def read_optimizer(saved: Mapping[str, Any], model: Candidates, order: Sequence[
     tensors: list[Tensor] = []
     parameters: dict[str, ParameterState] = {}
     keys = hyperparameter_names({role for slot in ranks.state for role in ranks.roles(slot)})
+    first = {slot: {name: _any(held) for name, held in own.items()} for slot, own in ranks.state.items()}
+    known: dict[Slot, Collection[str]] = {}
     for group in ranks.groups:
         for slot in group["params"]:
-            fields = ranks.state.get(slot, {})
-            own = names.get(slot, (str(slot),) if fields else ())
-            step = _any(fields["step"]) if "step" in fields else group.get("step")
-            parameters |= dict.fromkeys(own, parameter_state(group, step, keys))
+            fields = first.get(slot, {})
+            state = parameter_state(group, fields.get("step", group.get("step")), keys, fields)
+            own = names.get(slot, (str(slot),) if fields or state.keeps_nothing else ())
+            parameters |= dict.fromkeys(own, state)
+            known[slot] = state.scalars
             for role in ranks.roles(slot):
                 if packing is Packing.LIKE_WEIGHTS:
-                    wholes = [assembled(f"{role}/{own[0]}", fields[role])]
+                    wholes = [assembled(f"{role}/{own[0]}", ranks.state[slot][role])]
                 else:
                     wholes = _unpacked(ranks.joined(slot, role), [model.shapes[name] for name in names.get(slot, ())])
                 tensors += [Tensor(role, n, w.array, replicas=w.replicas) for n, w in zip(own, wholes, strict=True)]
-    first = {slot: {name: _any(held) for name, held in own.items()} for slot, own in ranks.state.items()}
     spans = ranks.spans(names) if packing is Packing.SLICED and names else None
-    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions, list(ranks.scalars()))
+    unknown = list(ranks.scalars(known))
+    return Optimizer(packing, names, first, spans, tensors, parameters, findings, assumptions, unknown)
 
 
 def _unpacked(copies: Sequence[Array], shapes: Sequence[Shape]) -> list[Assembled]:
@@ -186,11 +189,13 @@ class _Ranks:
                     for part in parts:
                         yield Unknown(f"rank_{rank}.optimizer.{slot}.{name}", part, NOT_BY_ELEMENT, Part.OPTIMIZER)
 
-    def scalars(self) -> Iterator[Unknown]:
+    def scalars(self, known: Mapping[Slot, Collection[str]]) -> Iterator[Unknown]:
         """One may be a sum over the rank's own elements. A single rank cannot show that it is not."""
         for slot, fields in self.state.items():
             for name, held in other_entries(fields, ["step", *self.roles(slot)]).items():
                 values = {repr(number(value)) for value in held.values()}
+                if len(values) == 1 and name in known[slot]:
+                    continue
                 if len(values) == 1 and (name in FOLLOW_THE_STEP or len(held) > 1):
                     yield Unknown(f"optimizer.{slot}.{name}", _any(held), OWN_SCALARS, Part.OPTIMIZER, portable=True)
                     continue

@@ -13,7 +13,7 @@ from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.containers.text import read_json
 from ckpttool.containers.torch.tensors import storage_identity
-from ckpttool.core.checkpoint import Checkpoint, by_key
+from ckpttool.core.checkpoint import Checkpoint, by_key, updated_names
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.grouping import nested
 from ckpttool.core.state import Part, Topology, TrainingState
@@ -31,6 +31,7 @@ from ckpttool.formats.fsdp.shares import SHARDED_TENSOR, Share, assembled
 from ckpttool.formats.state_dict.flatten import flattened
 from ckpttool.formats.state_dict.remainder import training_state
 from ckpttool.formats.state_dict.ties import with_stored_head_tied
+from ckpttool.mapping.architecture import Model
 from ckpttool.mapping.ties import possible_tie
 from ckpttool.storage.files import Folder
 
@@ -56,9 +57,13 @@ class SavedModel:
         return self.ranks.first.get(EXTRA, {}).get(SCHEDULER)
 
     @property
+    def is_stateless(self) -> bool:
+        return bool(self.optimizer and not self.optimizer.fields and Model({}, self.optimizer.parameters).is_stateless)
+
+    @property
     def why_not_cut(self) -> str | None:
         """Says why the optimizer's state cannot be laid out anew, if it cannot."""
-        if self.optimizer is None or self.version != 1:
+        if self.optimizer is None or self.version != 1 or self.is_stateless:
             return None
         if self.optimizer.packing is not Packing.FLAT and not self.optimizer.spans:
             return "the files do not settle how use_orig_params aligns the parameters, though convert --to dcp keeps it"
@@ -90,7 +95,7 @@ def read(place: Place, options: ReadOptions) -> Checkpoint:
         if version == 1 and not wrapped and not optimizer.names:  # full weights beside a sharded optimizer
             optimizer = read_optimizer(ranks.contents[OPTIMIZER], replace(model, shards=ranks.world), None)
     moments = by_key(optimizer.tensors if optimizer else ())
-    trained = {tensor.name for tensor in moments.values()}
+    trained = updated_names(moments, optimizer.parameters if optimizer else {})
     held = optimizer.parameters.keys() if optimizer else trained
     kinds = dict.fromkeys(held, Kind.FROZEN) | dict.fromkeys(trained, Kind.TRAINED)
     weights = [replace(weight, kind=kinds.get(weight.alias_of or weight.name, weight.kind)) for weight in weights]

@@ -11,6 +11,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import tensor_key
+from ckpttool.engine.fetch import number
 from ckpttool.formats.common.own_names import model_from_names, under_target_names
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.fsdp import ACTOR, EXTRA, OPTIMIZER, TRACKER, rank_file_name, step_folder_name
@@ -20,10 +21,10 @@ from ckpttool.formats.fsdp.writer import job_of
 from ckpttool.formats.plan import Plan, Request
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
-from ckpttool.training.groups import Group, scheduler_for, steps_taken, torch_groups
+from ckpttool.training.groups import Group, scheduler_for, torch_groups, torch_scalars
 from ckpttool.training.optimizers.factors import refuse_factors
 from ckpttool.training.optimizers.registry import slot_roles
-from ckpttool.training.optimizers.state import step_tensor
+from ckpttool.training.optimizers.table import Optimizer
 from ckpttool.training.settings import Settings
 
 _TAKE_ANY_NAMES = ("dcp", "deepspeed")
@@ -53,7 +54,7 @@ def plan(model: Model, counters: Counters, request: Request) -> Plan:
     files: list[OutputFile] = []
     if model.has_optimizer_state:
         groups = _groups(draft, model, counters, job)
-        optimizer = _optimizer(model, groups, job)
+        optimizer = _optimizer(model, groups, job, draft.optimizer)
         if job.scheduler is None:
             draft.dropped("--like has no scheduler", Part.SCHEDULER)
         scheduler = None if job.scheduler is None else scheduler_for(groups, job.scheduler, counters)
@@ -79,10 +80,12 @@ def _groups(draft: Draft[Settings], model: Model, counters: Counters, job: Saved
     return torch_groups(draft, model, counters, members, saved[0])
 
 
-def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, Any]:
+def _optimizer(model: Model, groups: list[Group], job: SavedModel, table: Optimizer) -> dict[str, Any]:
     assert job.optimizer is not None
     saved, roles, state = job.ranks.first[OPTIMIZER], sorted(slot_roles(model.tensors)), {}
-    for slot, names in job.optimizer.names.items():
+    for slot, names in job.optimizer.names.items() if roles else ():
+        if all(name in model.parameters and model.parameters[name].keeps_nothing for name in names):
+            continue
         lacking = [name for name in names if any(tensor_key(role, name) not in model.tensors for role in roles)]
         if len(lacking) == len(names) and slot not in job.optimizer.fields:
             continue
@@ -90,10 +93,11 @@ def _optimizer(model: Model, groups: list[Group], job: SavedModel) -> dict[str, 
             raise UsageError(f"the job trains {some_of(lacking)}, for which the source has no optimizer state")
         if job.optimizer.spans and names[0] not in job.optimizer.spans:
             raise UsageError(f"the source trains {names[0]}, and the job does not")
-        steps = {steps_taken(model, name) for name in names}
+        scalars = [torch_scalars(model, name, table) for name in names]
+        steps = {number(own.get("step")) for own in scalars}
         if len(steps) > 1:
             raise UnsupportedError(f"the job keeps one step count for {some_of(names)}, and the source has {steps}")
-        state[slot] = {"step": step_tensor(steps.pop()), **dict.fromkeys(roles)}
+        state[slot] = {**scalars[0], **dict.fromkeys(roles)}
     written = [
         {**group.settings, **{key: own[key] for key in ("params", "param_names") if key in own}}
         for group, own in zip(groups, saved["param_groups"], strict=True)

@@ -18,6 +18,7 @@ from ckpttool.core.findings import Code
 from ckpttool.core.state import ParameterState, Part, TrainingState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.formats.common.json_state import from_json
+from ckpttool.training.optimizers.state import keeps_nothing
 
 VERSION = 1
 
@@ -29,6 +30,7 @@ def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
     for name, parameter in state.parameters.items():
         group = {"step": parameter.step, "settings": plain(parameter.settings)}
         group |= {"optimizer": parameter.optimizer} if parameter.optimizer else {}
+        group |= {"scalars": dict(parameter.scalars)} if parameter.scalars else {}
         groups.setdefault(repr(group), group | {"names": []})["names"].append(name)
     notes = {
         "version": VERSION,
@@ -70,15 +72,7 @@ def with_notes(bare: Checkpoint, arrays: Mapping[str, Array], text: str | bytes)
             )
         keys = [key for key in marks | dict(arrays) if key in arrays]
         tensors = by_key(_tensor(key, arrays[key], marks.get(key, {})) for key in keys)
-        parameters = {
-            name: ParameterState(
-                group["step"],
-                {k: tuple(v) if isinstance(v, list) else v for k, v in group["settings"].items()},
-                str(group.get("optimizer", "")) or None,
-            )
-            for group in notes["groups"]
-            for name in group["names"]
-        }
+        parameters = {name: _state(group) for group in notes["groups"] for name in group["names"]}
         scheduler, rng = (from_json(notes.get(name)) for name in ("scheduler", "rng"))
         state = TrainingState(notes["step"], parameters, scheduler, rng=rng, model_config=notes["model_config"])
         opaque = tuple(
@@ -91,6 +85,13 @@ def with_notes(bare: Checkpoint, arrays: Mapping[str, Array], text: str | bytes)
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(Code.FILE_CORRUPT, f"its ckpttool notes are damaged: {error}", path) from error
+
+
+def _state(group: Mapping[str, Any]) -> ParameterState:
+    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in group["settings"].items()}
+    optimizer = str(group.get("optimizer", "")) or None
+    scalars = {key: float(value) for key, value in group.get("scalars", {}).items()}
+    return ParameterState(group["step"], settings, optimizer, keeps_nothing(optimizer, settings), scalars)
 
 
 def _tensor(key: str, array: Array, marks: Mapping[str, Any]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.containers.pickle.walk import holds_tensors
@@ -40,6 +41,7 @@ class Moments:
         """The reason, for each leaf of an optimizer that has no role."""
         self.parameters: dict[str, ParameterState] = {}
         self.stateful: set[str] = set()
+        """The parameters that have state, or that need none."""
         self.step_counters: dict[str, Array] = {}
         self.other: dict[str, Any] = {}
         self.assumptions: list[str] = []
@@ -55,11 +57,15 @@ class Moments:
             return
         keys = hyperparameter_names({field for own in optimizer.state.values() for field in own} - {*_MASTER_FIELDS})
         self.understood |= optimizer.paths - optimizer.state_paths
+        numbers = {id(group): at for at, group in enumerate(optimizer.groups.values())}
         for stored, name in names.items():
             fields = optimizer.state.get(stored, {})
             step = self._leaves[fields["step"]] if "step" in fields else groups.get(stored, {}).get("step")
             if fields or name not in self.stateful:
-                self.parameters[name] = parameter_state(groups.get(stored, {}), step, keys)
+                group, values = groups.get(stored, {}), {field: self._leaves[path] for field, path in fields.items()}
+                state = parameter_state(group, step, keys, values)
+                self.parameters[name] = replace(state, group=numbers.get(id(group)))
+                self.stateful.update([name] * state.keeps_nothing)
             if isinstance(step, Array):
                 self.step_counters[name] = step
             self._add_fields(name, fields)
@@ -89,7 +95,7 @@ class Moments:
         for field, path in fields.items():
             self.stateful.add(name)
             self.owners[path] = name
-            if field == "step":
+            if field == "step" or field in self.parameters[name].scalars:
                 self.understood.add(path)
             elif field in roles and (field in _MASTER_FIELDS or not is_foreign):
                 role = Role.MASTER if field in _MASTER_FIELDS else field
@@ -115,7 +121,7 @@ class Moments:
         return Kind.TRAINED if name in self.stateful else Kind.FROZEN if name in self.parameters else Kind.UNKNOWN
 
     def faults(self) -> Iterator[Finding]:
-        orphans = self.stateful - self._weights.keys() - self._nameless
+        orphans = set(self.owners.values()) - self._weights.keys() - self._nameless
         if orphans and self.stateful & self._weights.keys():
             message = "the optimizer has state for a weight that is not in the model"
             yield Finding(Code.FORMAT_REMARK, message, None, tuple(sorted(tensor_key(Role.MODEL, n) for n in orphans)))

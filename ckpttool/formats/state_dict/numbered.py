@@ -12,6 +12,7 @@ from ckpttool.formats.common.interleaving import first_and_last_match, interleav
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.formats.state_dict.optimizer import Optimizer
 from ckpttool.training.optimizers.registry import weight_shape
+from ckpttool.training.optimizers.state import parameter_state
 
 Names = dict[str, str]
 """By number."""
@@ -41,6 +42,8 @@ def names_by_shape(
     optimizers: Sequence[Optimizer], leaves: Mapping[KeyPath, Any], weights: Mapping[str, Shape]
 ) -> list[Names]:
     """Each group is taken to be in module order, as `weights` must be. Optimizers that share none are tried first."""
+    if len(optimizers) == 1 and _holds_all_without_state(optimizers[0], len(weights)):
+        return [dict(zip(optimizers[0].numbers, weights, strict=True))]
     groups = [
         (at, shapes)
         for at, optimizer in enumerate(optimizers)
@@ -54,6 +57,12 @@ def names_by_shape(
     for (at, shapes), own in zip(groups, order or (), strict=False):
         names[at] |= zip(shapes, own, strict=True)
     return names
+
+
+def _holds_all_without_state(optimizer: Optimizer, weights: int) -> bool:
+    """Without state there are no shapes, so only a single group that is as long as the model can be named."""
+    groups = [group for group in optimizer.groups.values() if group.get("params")]
+    return len(groups) == 1 and len(optimizer.numbers) == weights and parameter_state(groups[0], None).keeps_nothing
 
 
 def _only_order(groups: Sequence[Sequence[Shape]], weights: Mapping[str, Shape]) -> list[list[str]] | None:

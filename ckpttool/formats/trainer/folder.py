@@ -52,8 +52,8 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
     wanted = is_named or _Target.decode(request.settings).trainer
     if not is_named:
         request = replace(request, settings={k: v for k, v in request.settings.items() if k != "trainer"})
-    has_moments = any(tensor.is_optimizer_state for tensor in source.tensors.values())
-    if wanted and not has_moments:
+    resumes = Model(source.tensors, source.state.parameters).has_optimizer_state
+    if wanted and not resumes:
         raise UsageError("a Trainer's folder needs optimizer state; --to hf or --to peft writes the weights alone")
     if wanted is not None:
         return wanted, request
@@ -61,7 +61,7 @@ def for_trainer(source: Checkpoint, request: Request) -> tuple[bool, Request]:
     degrees = (request.pp or len(request.pp_layout or (1,))) * (request.ep or 1)
     zero = ConvertSettings.decode(request.settings)
     is_beyond = degrees > 1 or zero.pipeline or zero.moe
-    return has_moments and not is_beyond and bool(TrainerSave.of(request.like or source).files), request
+    return resumes and not is_beyond and bool(TrainerSave.of(request.like or source).files), request
 
 
 def lay_out(source: Checkpoint, origin: Origin, title: str, request: Request) -> Plan:

@@ -68,7 +68,7 @@ def _parameter_changes(first: Any, second: Any, same_format: bool) -> list[State
     """Returns one line for each change, however many parameters share it."""
     names: dict[tuple[str, str, str], tuple[list[str], Any, Any]] = {}
     for name in (name for name in first if name in second):
-        a, b = ({"step": side[name].step, **side[name].settings} for side in (first, second))
+        a, b = ({"step": side[name].step, **side[name].scalars, **side[name].settings} for side in (first, second))
         for key in a | b:
             old, new = a.get(key), b.get(key)
             if repr(old) != repr(new) and old != new and (same_format or None not in (old, new)):

@@ -29,6 +29,8 @@ from ckpttool.formats.registry import FORMATS
 from ckpttool.operations.results import PathLike
 from ckpttool.operations.write.source import Source
 from ckpttool.storage.files import File
+from ckpttool.training.optimizers.registry import slot_roles
+from ckpttool.training.optimizers.state import require_same_optimizer, require_same_slots
 from ckpttool.training.settings import Settings
 
 _WORST_LAST = (Fate.ABSENT, Fate.KEPT, Fate.REMAPPED, Fate.COPIED, Fate.DROPPED)
@@ -38,8 +40,11 @@ def plan_save(source: Source, main: Checkpoint, request: Request, like: PathLike
     """Plans all components. `main` is what the transforms have made of the main one."""
     save, weights_only = source.save, request.weights_only
     taken, request_for = {save.main.head: main, **source.components}, _requests(save, request, like)
-    for checkpoint in taken.values():
+    for component, checkpoint in taken.items():
         require_understood(checkpoint, request, same_format=True)
+        if job := request_for(component).like:
+            require_same_optimizer(checkpoint.state.parameters, job.state.parameters)
+            require_same_slots(slot_roles(checkpoint.tensors), slot_roles(job.tensors))
     laid_out = ((c, c.located.format.reshard(own, c.located.place, request_for(c))) for c, own in taken.items())
     plans = {component: plan for component, plan in laid_out if plan}
     for component in plans.keys() - {save.main.head} if request.dtype else ():

@@ -31,8 +31,8 @@ BITSANDBYTES_ADAM, NORMUON = (table for table in BUILTIN if table.name in ("bits
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""
-FOLLOW_THE_STEP = ("step", "mu_product", "mu", "eta")
-"""These scalars of Adam, NAdam and ASGD depend on the number of updates alone, and so not on how a tensor is cut."""
+FOLLOW_THE_STEP = ("step", *(name for table in BUILTIN for name in table.scalars))
+"""These scalars depend on the number of updates alone, and so not on how a tensor is cut."""
 RECOMPUTED = ("RMS",)
 """Adafactor works this scalar out anew in each step before it uses it, so any rank's will do."""
 BOOKKEEPING = frozenset(
@@ -46,8 +46,7 @@ SWITCHES = {"maximize": True, "decoupled_weight_decay": False}
 OF_CYCLES = ("max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 """torch's OneCycleLR, CyclicLR and SWALR keep these settings in the optimizer's groups, beside `initial_lr`."""
 SETTINGS_BY_SLOT = {
-    "square_avg": ("alpha", "momentum", "centered", "rho"),  # RMSprop, Adadelta
-    "sum": ("lr_decay", "initial_accumulator_value"),  # Adagrad
+    "square_avg": ("rho",),  # Adadelta
     "step_size": ("etas", "step_sizes"),  # Rprop
 }
 """The further hyperparameters of torch's optimizers that convert only with `--like`."""

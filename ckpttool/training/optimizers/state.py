@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ckpttool.core.arrays.lazy import Array, constant
-from ckpttool.core.findings import Code, Finding
-from ckpttool.core.state import ParameterState
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import OtherOptimizerError
+from ckpttool.core.findings import Code, Finding, some_of
+from ckpttool.core.state import ParameterState, Part
 from ckpttool.engine.fetch import number
 from ckpttool.training.optimizers.builtin import OF_CYCLES, SETTINGS_BY_SLOT, SLOTS, SWITCHES
-from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in
+from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in, slot_roles
 
 _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
 
@@ -24,15 +26,25 @@ def hyperparameter_names(roles: Collection[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*_OF_ANY_OPTIMIZER, *own)))
 
 
-def parameter_state(group: Mapping[str, Any], step: Any, keys: Iterable[str] = _OF_ANY_OPTIMIZER) -> ParameterState:
-    """`keys` come from `hyperparameter_names`. The step and any setting may have been saved as a tensor."""
+def parameter_state(
+    group: Mapping[str, Any], step: Any, keys: Iterable[str] = _OF_ANY_OPTIMIZER, own: Mapping[str, Any] | None = None
+) -> ParameterState:
+    """`keys` come from `hyperparameter_names`, and `own` is the parameter's state. Any number may be a tensor."""
     keys = table.hyperparameters if (table := shown_in(group)) else keys
     settings = {key: group[key] for key in keys if key in group and (key != "betas" or group[key] is not None)}
     settings |= {key: value for key, value in SWITCHES.items() if group.get(key) is value}
-    if "initial_lr" in group and (own := [key for key in OF_CYCLES if key in group]):
-        settings |= {key: group[key] for key in ("initial_lr", *own)}
+    if "initial_lr" in group and (of_cycles := [key for key in OF_CYCLES if key in group]):
+        settings |= {key: group[key] for key in ("initial_lr", *of_cycles)}
     numbers = {k: tuple(map(number, v)) if isinstance(v, list | tuple) else number(v) for k, v in settings.items()}
-    return ParameterState(None if step is None else int(number(step)), numbers, table.name if table else None)
+    found = {key: number(own[key]) for key in table.scalars if key in own} if table and own else {}
+    scalars = {key: float(v) for key, v in found.items() if isinstance(v, float | np.ndarray) and not np.ndim(v)}
+    name, updates = table.name if table else None, None if step is None else int(number(step))
+    return ParameterState(updates, numbers, name, keeps_nothing(name, numbers), scalars)
+
+
+def keeps_nothing(optimizer: str | None, settings: Mapping[str, Any]) -> bool:
+    """Goes by the group alone. That a save has no tensors shows nothing, since it may have lost them."""
+    return bool(optimizer and (table := optimizer_with((), optimizer)) and not table.roles_under(settings))
 
 
 def keeps_moments(settings: Mapping[str, Any]) -> bool:
@@ -40,8 +52,48 @@ def keeps_moments(settings: Mapping[str, Any]) -> bool:
     return "betas" in settings
 
 
-def step_tensor(step: int) -> Array:
-    """Returns the step as torch's optimizers store it."""
+def needs_state(state: ParameterState) -> bool:
+    """Tells whether a parameter's group shows an optimizer that has tensors for it after its first update."""
+    return keeps_moments(state.settings) or bool(state.optimizer and not state.keeps_nothing)
+
+
+def has_lost_its_state(checkpoint: Checkpoint) -> bool:
+    """Tells whether a run that is past its first step has none of the tensors that its optimizer keeps."""
+    is_needed = bool(checkpoint.state.step) and any(map(needs_state, checkpoint.state.parameters.values()))
+    is_unread = any(state.part is Part.OPTIMIZER for state in checkpoint.opaque)
+    return is_needed and not is_unread and not slot_roles(checkpoint.tensors)
+
+
+def lacks_some(state: ParameterState, roles: Collection[str]) -> bool:
+    """Tells whether a parameter has a part of what the optimizer that its group shows keeps, and not the rest."""
+    table = optimizer_with((), state.optimizer) if state.optimizer and roles else None
+    if table is None or table.slots_vary:
+        return False
+    return {*roles, *state.scalars} < {*table.roles_under(state.settings), *table.scalars}
+
+
+def require_same_optimizer(source: Mapping[str, ParameterState], job: Mapping[str, ParameterState]) -> None:
+    """Compares what the groups show, which they also do before the first step."""
+
+    def kind(state: ParameterState) -> str:
+        usual = "of Adam's kind" if keeps_moments(state.settings) else ""
+        return (state.optimizer or usual) + " without momentum" * state.keeps_nothing
+
+    ours, theirs = (sorted(set(map(kind, side.values())) - {""}) for side in (source, job))
+    if ours and theirs and ours != theirs:
+        raise OtherOptimizerError(
+            f"the optimizer is {some_of(ours)}, and the job's is {some_of(theirs)}; --weights-only leaves it out"
+        )
+
+
+def require_same_slots(source: set[str], job: set[str], remedy: str = "") -> None:
+    if source and job and source != job:
+        kept = f"the optimizer keeps {some_of(sorted(source))}, and the job's keeps {some_of(sorted(job))}"
+        raise OtherOptimizerError(f"{kept}; {remedy}--weights-only leaves it out")
+
+
+def step_tensor(step: float) -> Array:
+    """Returns the step, or another scalar, as torch's optimizers store it."""
     return constant(np.array(step, np.float32))
 
 

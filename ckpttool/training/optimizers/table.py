@@ -110,6 +110,10 @@ class Optimizer:
     step_is_tensor: bool = True
     slots_vary: bool = False
     """A parameter has only some of the slots, according to its shape and the settings."""
+    only_with: Mapping[str, str] = field(default_factory=dict)
+    """The slots that it keeps only while a hyperparameter is neither 0 nor false, each with that one's name."""
+    scalars: tuple[str, ...] = ()
+    """The numbers that it keeps beside a parameter's step. They must not depend on the gradients."""
     needs_adam: bool = False
     """It takes matrices alone, and AdamW serves beside it."""
 
@@ -123,4 +127,8 @@ class Optimizer:
         return any(slot.geometry is Geometry.COLUMN for slot in self.slots)
 
     def has(self, roles: set[str]) -> bool:
-        return roles <= set(self.roles) if self.slots_vary else roles == set(self.roles)
+        return roles <= set(self.roles) and (self.slots_vary or set(self.roles) - roles <= self.only_with.keys())
+
+    def roles_under(self, settings: Mapping[str, Any]) -> set[str]:
+        """Returns the slots that a group with these settings keeps. One that is not recorded counts as on."""
+        return {role for role in self.roles if settings.get(self.only_with.get(role, ""), True)}

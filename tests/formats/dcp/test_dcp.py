@@ -242,18 +242,12 @@ def test_module_order_is_printed_as_an_assumption(tmp_path):
 
 
 def test_another_optimizer_is_not_written_as_adamw(tmp_path):
-    job = trained(torch.optim.RMSprop)
+    job = trained(torch.optim.Adadelta)
     torch.save(job, tmp_path / "source.pt")
-    with pytest.raises(ckpttool.UnsupportedError, match="keeps square_avg, and the job's keeps exp_avg"):
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps acc_delta, square_avg, and the job's keeps exp_avg"):
         ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp")
     ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp", like=saved(job, tmp_path / "like"))
     assert ckpttool.diff(tmp_path / "source.pt", tmp_path / "out").equal
-
-
-def test_an_optimizer_without_moments_is_not_said_to_be_kept(tmp_path):
-    torch.save(trained(torch.optim.SGD), tmp_path / "source.pt")
-    report = ckpttool.convert(tmp_path / "source.pt", tmp_path / "out", "dcp", allow_loss="all")
-    assert report.resume["optimizer"].fate == "dropped"
 
 
 @pytest.mark.parametrize("steps", [2, 3, 7])

@@ -54,6 +54,7 @@ class Job:
     state_dict: str = "SHARDED_STATE_DICT"
     save: str = "4"
     optim: str = "adamw_torch"
+    lr: str = "0.01"
 
 
 def model_for(job):
@@ -104,7 +105,7 @@ def train(job):
         per_device_train_batch_size=GLOBAL_BATCH // int(job.dp) // ACCUMULATION,
         gradient_accumulation_steps=ACCUMULATION,
         optim=job.optim,
-        learning_rate=1e-2,
+        learning_rate=float(job.lr),
         weight_decay=0.1,
         warmup_steps=3,
         lr_scheduler_type="cosine",

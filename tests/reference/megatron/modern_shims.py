@@ -173,7 +173,7 @@ def sgd():
     from megatron.core.optimizer.optimizer import MegatronOptimizer
 
     def init_state(optimizer, config=None):
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        for parameter in (own for group in optimizer.param_groups if group["momentum"] for own in group["params"]):
             optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
     init = MegatronOptimizer.__init__

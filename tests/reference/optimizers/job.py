@@ -32,9 +32,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, full
 from transformers.optimization import Adafactor
 
 typing.override = typing_extensions.override  # the next package is written for Python 3.12
-sys.path.append(str(Path(os.environ["PYTHONPATH"]).with_name("megatron-muon")))
+sys.path += [str(Path(os.environ["PYTHONPATH"]).with_name(name)) for name in ("megatron-muon", "shampoo")]
 from emerging_optimizers.orthogonalized_optimizers import AdaptiveMuon  # noqa: E402
 from emerging_optimizers.soap import SOAP  # noqa: E402
+from pytorch_optimizer import ScalableShampoo, Shampoo  # noqa: E402
 
 torch.compiler.set_stance("force_eager")
 
@@ -43,6 +44,11 @@ MUON = {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.01}
 AS_THE_TRAINER = {"relative_step": False, "scale_parameter": False}
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.8, nesterov=True, weight_decay=0.01),
+    "plainsgd": partial(torch.optim.SGD, lr=0.05, weight_decay=0.01),
+    "nadam": partial(torch.optim.NAdam, weight_decay=0.01),
+    "asgd": partial(torch.optim.ASGD, lr=0.05, lambd=0.5, t0=1, weight_decay=0.01),
+    "adagrad": partial(torch.optim.Adagrad, lr_decay=0.1, weight_decay=0.01),
+    "rmsprop": partial(torch.optim.RMSprop, momentum=0.5, weight_decay=0.01),
     "amsgrad": partial(torch.optim.AdamW, lr=0.01, betas=(0.9, 0.6), amsgrad=True, weight_decay=0.01),
     "lion": partial(lion_pytorch.Lion, lr=0.003, weight_decay=0.01),
     "schedulefree": partial(schedulefree.AdamWScheduleFree, lr=0.01, weight_decay=0.01, foreach=False),
@@ -53,6 +59,9 @@ OPTIMIZERS = {
     "hfadafactor": partial(Adafactor, lr=0.01, beta1=0.9, weight_decay=0.01, clip_threshold=100.0, **AS_THE_TRAINER),
     "hfrelative": Adafactor,
     "soap": partial(SOAP, lr=0.01),
+    "shampoo": partial(Shampoo, lr=0.01, momentum=0.9, weight_decay=0.01),
+    # This one keeps its statistics inside objects of its own.
+    "scalable": partial(ScalableShampoo, lr=0.01, start_preconditioning_step=1, preconditioning_compute_steps=1),
     "ao8": torchao.optim.AdamW8bit,
     "ao4": torchao.optim.AdamW4bit,
     "aofp8": torchao.optim.AdamWFp8,
@@ -60,11 +69,13 @@ OPTIMIZERS = {
     "bnblion": partial(bitsandbytes.optim.Lion8bit, weight_decay=0.01),
     "plain": torch.optim.AdamW,
 }
-UNDER_FSDP2 = ("sgd", "amsgrad", "lion", "schedulefree", "ao8", "ao4", "aofp8", "plain")
-CASES = [f"{name}-{kind}" for name in ("sgd", "amsgrad", "lion", "schedulefree", "muon") for kind in ("dcp", "zero2")]
+BY_ELEMENT = ("sgd", "plainsgd", "nadam", "asgd", "adagrad", "rmsprop", "amsgrad", "lion", "schedulefree")
+UNDER_FSDP2 = (*BY_ELEMENT, "ao8", "ao4", "aofp8", "plain")
+CASES = [f"{name}-{kind}" for name in (*BY_ELEMENT, "muon") for kind in ("dcp", "zero2")]
 CASES += ["adafactor-dcp", "adafactor-zero0", "hfadafactor-dcp", "hfadafactor-zero2", "hfrelative-dcp", "normuon-dcp"]
 CASES += ["soap-dcp", "soap-zero0", "ao8-dcp", "ao8-fsdp2", "ao8-zero2", "ao8-zero3", "ao4-dcp", "aofp8-dcp"]
 CASES += ["bnb8-dcp", "bnb8-fsdp1", "bnb8-zero2", "bnblion-zero3"]
+CASES += ["plainsgd-fsdp1", "plainsgd-fsdp2", "shampoo-dcp", "shampoo-zero0"]
 ADAM = {"lr": 0.004, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.01}
 
 
@@ -99,7 +110,7 @@ class Wide(torch.nn.Module):
 
 
 def model_for(name, seed):
-    return Wide(seed) if name.startswith(("ao", "bnb", "plain")) else Model(seed, bias=name != "soap")
+    return Wide(seed) if name.startswith(("ao", "bnb")) or name == "plain" else Model(seed, bias=name != "soap")
 
 
 def training(optimizer):

@@ -12,7 +12,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Kind, Role
+from ckpttool.core.tensors import Kind, Role, tensor_key
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
 from ckpttool.formats.common.opaque import other_entries
@@ -123,6 +123,12 @@ def plan(
 def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Model:
     """torch has no state for a frozen or unused parameter. ZeRO leaves out the first, and needs it for the other."""
     stage = like.layout.stage if like and request.zero_stage is None else request.zero_stage
+    # An optimizer that keeps nothing does not show which of its parameters are frozen.
+    unshown = [name for name, state in model.parameters.items() if state.keeps_nothing]
+    if stage != 0 and like and like.scalars and (spared := [name for name in unshown if name not in like.scalars]):
+        notes = (*model.assumptions, f"{some_of(spared)} are taken to be frozen, as in --like")
+        if not any(tensor_key(Role.MASTER, name) in model.tensors for name in spared):
+            model = replace(model, parameters=other_entries(model.parameters, spared), assumptions=notes)
     if stage == 0 or not (idle := idle_names(model)):
         return model
     frozen = {name for name in idle if not (like and name in like.scalars)}

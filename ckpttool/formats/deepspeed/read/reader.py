@@ -30,7 +30,7 @@ from ckpttool.formats.deepspeed.read.ranks import Rank, read_pipeline_ranks, rea
 from ckpttool.formats.deepspeed.read.universal import read_universal
 from ckpttool.storage.files import File
 from ckpttool.training.optimizers.builtin import FOLLOW_THE_STEP, RECOMPUTED
-from ckpttool.training.optimizers.registry import slot_roles
+from ckpttool.training.optimizers.registry import shown_in, slot_roles
 from ckpttool.training.optimizers.state import group_remarks, hyperparameter_names, parameter_state
 from ckpttool.training.schedules import PER_GROUP
 
@@ -66,9 +66,10 @@ def _unknown_optimizer_state(job: Job, ranks: Sequence[Rank]) -> Iterator[Unknow
     """Scalars that a parameter has on every rank go by its name, which no reshard changes."""
     for rank in ranks:
         yield from rank.optimizer.unknown if rank.optimizer else ()
+    known = {name: t.scalars for group in job.groups if (t := shown_in(group.settings)) for name in group.names}
     for name, scalars in job.scalars.items():
         reason = NOT_BY_ELEMENT if holds_tensors(scalars) else OWN_SCALARS
-        for key in (key for key in scalars if key not in ("step", *RECOMPUTED)):
+        for key in (key for key in scalars if key not in ("step", *RECOMPUTED, *known.get(name, ()))):
             portable = key in FOLLOW_THE_STEP or job.layout.tp == 1
             yield Unknown(f"optimizer.{name}.{key}", scalars[key], reason, Part.OPTIMIZER, portable)
 
@@ -208,7 +209,7 @@ def _training_state(job: Job, model: ModelFile, roles: set[str]) -> TrainingStat
 def _parameters(job: Job, keys: Sequence[str]) -> Iterator[tuple[str, ParameterState]]:
     for group in job.groups:
         for name in group.names:
-            state = parameter_state(group.settings, step_of(job.scalars[name], group.settings), keys)
+            state = parameter_state(group.settings, step_of(job.scalars[name], group.settings), keys, job.scalars[name])
             if job.splits is None:
                 yield from ((shard_name(name, tp_rank), state) for tp_rank in range(job.layout.tp))
             else:

@@ -21,7 +21,7 @@ from ckpttool.formats.megatron.layout.settings import Settings
 from ckpttool.formats.megatron.layout.slots import Order
 from ckpttool.training.optimizers.builtin import ADAM, MUON
 from ckpttool.training.optimizers.registry import tables
-from ckpttool.training.optimizers.state import hyperparameter_names, keeps_moments, parameter_state
+from ckpttool.training.optimizers.state import hyperparameter_names, keeps_moments, keeps_nothing, parameter_state
 
 Group = Mapping[str, Any]
 IS_EXPERT = "is_expert_parallel"
@@ -195,4 +195,4 @@ def state_of(parameter: Parameter, roles: Collection[str], optimizer: Optimizer,
     states = [parameter_state({**unsaid, **group}, None, keys) for group in groups_for(parameter, groups, settings)]
     first, *others = states or [ParameterState(None, {})]
     agreed = {k: value for k, value in first.settings.items() if all(own.settings.get(k) == value for own in others)}
-    return ParameterState(optimizer.step, agreed, first.optimizer)
+    return ParameterState(optimizer.step, agreed, first.optimizer, keeps_nothing(first.optimizer, agreed))
