@@ -96,7 +96,9 @@ class Checkpoint:
     def parts(self) -> frozenset[Part]:
         """Tells which of the six resume parts are there."""
         state, tensors = self.state, self.tensors.values()
-        stateless = bool(state.parameters) and not any(p.step for p in state.parameters.values())
+        stateless = bool(state.parameters) and not any(
+            p.step and not p.keeps_nothing for p in state.parameters.values()
+        )
         present = {
             Part.WEIGHTS: any(tensor.role == Role.MODEL for tensor in tensors),
             # Before the first step, and under plain SGD, an optimizer has settings and no tensors.

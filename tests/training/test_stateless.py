@@ -116,3 +116,21 @@ def test_a_job_on_another_optimizer_is_refused(pair, kinds, tmp_path):
     )
     with pytest.raises(ckpttool.UnsupportedError, match="the job's"):
         ckpttool.convert(source, tmp_path / "out", kinds[1].replace("zero2", "deepspeed"), like=like)
+
+
+def plain_save(path, group, state):
+    optimizer = {"state": state, "param_groups": [{"lr": 0.1, **group, "params": ["a.weight"]}]}
+    torch.save({"model": {"a.weight": torch.ones(3, 4)}, "optimizer": optimizer, "step": 4}, path)
+    return path
+
+
+def test_an_optimizer_that_only_borrows_a_setting_has_lost_nothing(tmp_path):
+    """As pytorch-optimizer's ASGD and schedule-free SGD save themselves."""
+    assert not ckpttool.verify(plain_save(tmp_path / "a.pt", {"dampening": 1.0}, {})).findings
+    state = {"a.weight": {"z": torch.ones(3, 4)}}
+    assert not ckpttool.verify(plain_save(tmp_path / "b.pt", {"weight_lr_power": 2.0}, state)).findings
+
+
+def test_a_step_in_the_group_does_not_hide_the_optimizer(tmp_path):
+    source = plain_save(tmp_path / "run.pt", {"dampening": 0, "momentum": 0, "step": 4}, {})
+    assert ckpttool.convert(source, tmp_path / "out", "dcp").resume["optimizer"].fate == "kept"

@@ -15,6 +15,7 @@ from ckpttool.core.state import ParameterState, Part
 from ckpttool.engine.fetch import number
 from ckpttool.training.optimizers.builtin import OF_CYCLES, SETTINGS_BY_SLOT, SLOTS, SWITCHES
 from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in, slot_roles
+from ckpttool.training.optimizers.table import Optimizer
 
 _OF_ANY_OPTIMIZER = ("lr", "eps", "weight_decay", "betas")
 
@@ -52,9 +53,15 @@ def keeps_moments(settings: Mapping[str, Any]) -> bool:
     return "betas" in settings
 
 
+def _certain_table(state: ParameterState) -> Optimizer | None:
+    """Other optimizers borrow the setting that shows a table, so nothing is called lost unless a group has them all."""
+    table = optimizer_with((), state.optimizer) if state.optimizer else None
+    return table if table and table.hyperparameters.keys() <= state.settings.keys() else None
+
+
 def needs_state(state: ParameterState) -> bool:
     """Tells whether a parameter's group shows an optimizer that has tensors for it after its first update."""
-    return keeps_moments(state.settings) or bool(state.optimizer and not state.keeps_nothing)
+    return keeps_moments(state.settings) or bool(_certain_table(state) and not state.keeps_nothing)
 
 
 def has_lost_its_state(checkpoint: Checkpoint) -> bool:
@@ -66,8 +73,7 @@ def has_lost_its_state(checkpoint: Checkpoint) -> bool:
 
 def lacks_some(state: ParameterState, roles: Collection[str]) -> bool:
     """Tells whether a parameter has a part of what the optimizer that its group shows keeps, and not the rest."""
-    table = optimizer_with((), state.optimizer) if state.optimizer and roles else None
-    if table is None or table.slots_vary:
+    if not roles or (table := _certain_table(state)) is None or table.slots_vary:
         return False
     return {*roles, *state.scalars} < {*table.roles_under(state.settings), *table.scalars}
 

@@ -216,7 +216,8 @@ def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters:
     step = steps_taken(model, name) if table.counts_steps else counters.step or 0
     is_tensor = like is not None and isinstance(like.scalars.get(name, {}).get("step"), np.ndarray)
     # torch's AdamW makes a number into a tensor as it loads, unless Muon loads for it.
-    others = {key: np.array(model.parameters[name].scalars[key], np.float32) for key in table.scalars}
+    scalars = model.parameters[name].scalars if table.scalars else {}
+    others = {key: np.array(value, np.float32) for key, value in scalars.items()}
     return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step, **others}
 
 
