@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ckpttool.core.arrays.dtypes import FLOAT32
+from ckpttool.core.arrays.views import permute
 from ckpttool.core.checkpoint import Checkpoint, by_key
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Place
 from ckpttool.formats.common import nf4
 from ckpttool.formats.common.lora.extract import LoraSettings, lora_in
 from ckpttool.formats.plan import Request
+from ckpttool.mapping.classes.braces import expanded
+from ckpttool.mapping.classes.rules import template_of
+from ckpttool.mapping.classes.table import native_class_of
 from ckpttool.transforms.base import Transform
 from ckpttool.transforms.cast import master_of
 from ckpttool.transforms.dequantise import Dequantise, unquantised
@@ -53,7 +57,13 @@ def _from_4_bits(base: Checkpoint) -> tuple[Checkpoint, list[str]]:
         return base, []
     state = replace(base.state, model_config=unquantised(base.state.model_config))
     note = "the base's 4-bit weights are dequantised, and the merged model is not quantised"
-    return replace(base, tensors=by_key(nf4.decoded(weights).values()), state=state), [note]
+    whole = nf4.decoded(weights)
+    # A Conv1D is [in, out], and transformers quantises it as a Linear.
+    kind = native_class_of(state.model_config or {}, whole)
+    conv1d = expanded(kind.conv1d) if kind else ()
+    for name in [name for name in whole if whole[name] is not weights[name] and template_of(name) in conv1d]:
+        whole[name] = replace(whole[name], array=permute(whole[name].array, (1, 0)))
+    return replace(base, tensors=by_key(whole.values()), state=state), [note]
 
 
 def _from_masters(source: Checkpoint, itemsize: int) -> Checkpoint:

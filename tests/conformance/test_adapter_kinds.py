@@ -16,7 +16,7 @@ from tests.transforms.test_lora import CONFIG, WEIGHTS, edit_json
 
 EXPERTS = ["qwen3-moe", "mixtral", "mixtral-square", "gpt-oss", "gpt-oss-square"]
 FOUR_BITS = ["nf4", "nf4-double", "fp4"]
-KINDS = ["dora", "dora-gpt2", *EXPERTS, "gemma3", "gemma3-head", *FOUR_BITS]
+KINDS = ["dora", "dora-gpt2", *EXPERTS, "gemma3", "gemma3-head", "nf4-gpt2", *FOUR_BITS]
 SCRIPT, MODEL = "field/adapter_kinds.py", "model.safetensors"
 
 

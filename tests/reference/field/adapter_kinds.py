@@ -46,6 +46,7 @@ KINDS: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]] =
     "gemma3-head": (GEMMA, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, None),
     "nf4": (LLAMA, ALL, NF4),
     "nf4-double": (WIDE, ALL | DORA, NF4 | {"bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": "float32"}),
+    "nf4-gpt2": (tiny.config("gpt2", dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)), ALL, NF4),
     "fp4": (LLAMA, ALL, {"bnb_4bit_quant_type": "fp4"}),
 }
 
