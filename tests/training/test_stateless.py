@@ -134,3 +134,16 @@ def test_an_optimizer_that_only_borrows_a_setting_has_lost_nothing(tmp_path):
 def test_a_step_in_the_group_does_not_hide_the_optimizer(tmp_path):
     source = plain_save(tmp_path / "run.pt", {"dampening": 0, "momentum": 0, "step": 4}, {})
     assert ckpttool.convert(source, tmp_path / "out", "dcp").resume["optimizer"].fate == "kept"
+
+
+def test_the_listed_base_of_an_adapter_is_frozen(tmp_path):
+    shapes = {"base_layer": (4, 4), "lora_A.default": (2, 4), "lora_B.default": (4, 2)}
+    model = {f"base_model.model.q.{part}.weight": torch.rand(shape) for part, shape in shapes.items()}
+    optimizer = torch.optim.SGD(model.values()).state_dict()
+    torch.save({"model": model, "optimizer": optimizer, "step": 4}, source := tmp_path / "run.pt")
+    ckpttool.convert(source, tmp_path / "adapter", "peft", settings={"lora_alpha": 4})
+    with ckpttool.open(tmp_path / "adapter") as adapter:
+        assert ["lora_" in key for key in adapter] == [True, True]
+    ckpttool.convert(source, tmp_path / "zero", "deepspeed")
+    saved = torch.load(next(tmp_path.glob("zero/*/*model_states.pt")))
+    assert [list(group) for group in saved["param_shapes"]] == [list(model)[1:]]

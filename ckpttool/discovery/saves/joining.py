@@ -16,6 +16,7 @@ from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.discovery.saves import optimizer_names
 from ckpttool.discovery.saves.components import Component
 from ckpttool.formats.state_dict.optimizer import NAMELESS
+from ckpttool.mapping.lora import belongs_to_lora
 
 _BEYOND_THE_MODELS = 1.05
 """A job may train a few parameters outside its models, such as a loss's temperature."""
@@ -63,7 +64,19 @@ def join(components: Sequence[Component]) -> list[JoinedModel]:
             joined[model.head] = JoinedModel(model.head, [*model.components, component], whole)
         if not owners:
             joined[component] = JoinedModel(component, [component], own)
-    return list(joined.values())
+    return [replace(model, checkpoint=_with_base_frozen(model.checkpoint)) for model in joined.values()]
+
+
+def _with_base_frozen(model: Checkpoint) -> Checkpoint:
+    """`SGD(model.parameters())` lists the base of an adapter too, and has no state to show that it is frozen."""
+    stateless = (name for name, state in model.state.parameters.items() if state.keeps_nothing)
+    base = {name for name in stateless if not belongs_to_lora(name) and ".modules_to_save." not in name}
+    if model.role(Role.MASTER) or not any(name.endswith(".base_layer.weight") for name in base):
+        return model
+    weights = model.role(Role.MODEL).values()
+    frozen = by_key(replace(weight, kind=Kind.FROZEN) for weight in weights if (weight.alias_of or weight.name) in base)
+    notes = (*model.assumptions, "the optimizer lists the adapter's base model too, which is taken to be frozen")
+    return replace(model, tensors={**model.tensors, **frozen}, assumptions=notes)
 
 
 def orphans(components: Sequence[Component]) -> Iterator[Finding]:

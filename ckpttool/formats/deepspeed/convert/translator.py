@@ -12,7 +12,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
-from ckpttool.core.tensors import Kind, Role, tensor_key
+from ckpttool.core.tensors import Kind, Role
 from ckpttool.engine.fetch import number
 from ckpttool.formats.common.neutral import STARTS_ANEW, with_masters
 from ckpttool.formats.common.opaque import other_entries
@@ -123,12 +123,7 @@ def plan(
 def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Model:
     """torch has no state for a frozen or unused parameter. ZeRO leaves out the first, and needs it for the other."""
     stage = like.layout.stage if like and request.zero_stage is None else request.zero_stage
-    # An optimizer that keeps nothing does not show which of its parameters are frozen.
-    unshown = [name for name, state in model.parameters.items() if state.keeps_nothing]
-    if stage != 0 and like and like.scalars and (spared := [name for name in unshown if name not in like.scalars]):
-        notes = (*model.assumptions, f"{some_of(spared)} are taken to be frozen, as in --like")
-        if not any(tensor_key(Role.MASTER, name) in model.tensors for name in spared):
-            model = replace(model, parameters=other_entries(model.parameters, spared), assumptions=notes)
+    model = model if stage == 0 else _without_frozen(model, like)
     if stage == 0 or not (idle := idle_names(model)):
         return model
     frozen = {name for name in idle if not (like and name in like.scalars)}
@@ -137,6 +132,20 @@ def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Mode
     notes = (*model.assumptions, *[note] * bool(frozen and not like))
     parameters = other_entries(model.parameters, frozen)
     return with_idle_state(replace(model, tensors=tensors, parameters=parameters, assumptions=notes))
+
+
+def _without_frozen(model: Model, like: Job | None) -> Model:
+    """An optimizer that keeps nothing does not show which of its parameters are frozen, unless it has masters."""
+    listed = [name for name, state in model.parameters.items() if state.keeps_nothing and name in model.weights]
+    if not listed or any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
+        return model
+    if like and like.scalars:
+        frozen = [name for name in listed if name not in like.scalars]
+        notes = [f"{some_of(frozen)} are taken to be frozen, as in --like"] * bool(frozen)
+    else:
+        frozen = [name for name in listed if model.weights[name].kind is Kind.FROZEN]
+        notes = ["SGD without momentum does not show a frozen parameter in its groups; --like PATH does"]
+    return replace(model, parameters=other_entries(model.parameters, frozen), assumptions=(*model.assumptions, *notes))
 
 
 def _with_own_shapes(model: Model) -> Model:
