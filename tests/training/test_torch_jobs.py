@@ -108,8 +108,8 @@ def test_a_deepspeed_job_that_began_from_a_conversion_is_converted_at_its_own_po
 
 
 def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
-    Job(torch.optim.Adagrad).save(tmp_path / "run.pt")
-    with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
+    Job(torch.optim.Adadelta).save(tmp_path / "run.pt")
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps acc_delta") as refusal:
         ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", "trainer")
     assert "like" not in str(refusal.value)
 
