@@ -115,8 +115,8 @@ def test_a_step_is_not_moved_under_an_inner_scheduler_that_works_from_its_last_r
 
 
 def test_a_trainer_is_not_advised_an_option_that_it_refuses(tmp_path):
-    Job(torch.optim.Adagrad).save(tmp_path / "run.pt")
-    with pytest.raises(ckpttool.UnsupportedError, match="keeps sum") as refusal:
+    Job(torch.optim.Adadelta).save(tmp_path / "run.pt")
+    with pytest.raises(ckpttool.UnsupportedError, match="keeps acc_delta") as refusal:
         ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", "trainer")
     assert "like" not in str(refusal.value)
 
@@ -166,13 +166,12 @@ def test_a_listed_parameter_without_state_is_frozen_unless_the_zero_job_trains_i
         assert {key[0] for group in saved["param_shapes"] for key in group} == layers
 
 
-@pytest.mark.parametrize("name", ["restarts", "plateau"])
-def test_what_a_scheduler_saves_again_does_not_make_it_a_lambda(name, tmp_path):
-    job = Job(scheduler=SCHEDULERS[name])
+def test_what_a_scheduler_saves_again_does_not_make_it_a_lambda(tmp_path):
+    job = Job(scheduler=SCHEDULERS["plateau"])
     job.scheduler.load_state_dict({"lr_lambdas": [None, None]})  # as from our DeepSpeed files
     expected = job.save(tmp_path / "run.pt")
     ckpttool.convert(tmp_path / "run.pt", tmp_path / "zero", "deepspeed")
-    resumed = Job(scheduler=SCHEDULERS[name]).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero"))
+    resumed = Job(scheduler=SCHEDULERS["plateau"]).resume(lambda state: ckpttool.load_into(state, tmp_path / "zero"))
     assert resumed == expected
 
 

@@ -223,9 +223,11 @@ def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters:
     if (table := draft.optimizer_of(name)).shown_by and not table.counts_steps:
         return {}
     step = steps_taken(model, name) if table.counts_steps else counters.step or 0
+    scalars = model.parameters[name].scalars if table.scalars else {}
+    others = {key: np.array(value, np.float32) for key, value in scalars.items()}
     # torch's AdamW makes a number into a tensor as it loads, unless Muon or the universal loader loads for it.
     is_tensor = isinstance(like.scalars.get(name, {}).get("step"), np.ndarray) if like else draft.given.universal
-    return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step}
+    return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step, **others}
 
 
 def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) -> Mapping[str, Any] | None:

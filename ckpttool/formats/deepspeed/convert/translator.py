@@ -127,6 +127,7 @@ def plan(
 def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Model:
     """torch has no state for a frozen or unused parameter. ZeRO leaves out the first, and needs it for the other."""
     stage = like.layout.stage if like and request.zero_stage is None else request.zero_stage
+    model = model if stage == 0 else _without_frozen(model, like)
     if stage == 0 or not (idle := idle_names(model)):
         return model
     frozen = {name for name in idle if not (like and name in like.scalars)}
@@ -135,6 +136,20 @@ def _with_idle_settled(model: Model, request: Request, like: Job | None) -> Mode
     notes = (*model.assumptions, *[note] * bool(frozen and not like))
     parameters = other_entries(model.parameters, frozen)
     return with_idle_state(replace(model, tensors=tensors, parameters=parameters, assumptions=notes))
+
+
+def _without_frozen(model: Model, like: Job | None) -> Model:
+    """An optimizer that keeps nothing does not show which of its parameters are frozen, unless it has masters."""
+    listed = [name for name, state in model.parameters.items() if state.keeps_nothing and name in model.weights]
+    if not listed or any(tensor.role == Role.MASTER for tensor in model.tensors.values()):
+        return model
+    if like and like.scalars:
+        frozen = [name for name in listed if name not in like.scalars]
+        notes = [f"{some_of(frozen)} are taken to be frozen, as in --like"] * bool(frozen)
+    else:
+        frozen = [name for name in listed if model.weights[name].kind is Kind.FROZEN]
+        notes = ["SGD without momentum does not show a frozen parameter in its groups; --like PATH does"]
+    return replace(model, parameters=other_entries(model.parameters, frozen), assumptions=(*model.assumptions, *notes))
 
 
 def _with_own_shapes(model: Model) -> Model:
