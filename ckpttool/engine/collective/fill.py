@@ -254,4 +254,4 @@ class _Rounds:
         """Each copy slices, permutes and casts at once."""
         with self._keeping_errors():
             for source, target in () if self._error else copies:
-                target.copy_(source.of(buffer))
+                target.detach().copy_(source.of(buffer))  # a mere view of an inference tensor is read-only

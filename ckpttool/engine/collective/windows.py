@@ -128,4 +128,4 @@ def fill_alone(target: Target, gatherer: Gatherer) -> None:
     for band in bands(box, BAND // array.dtype.itemsize):
         with gatherer.values(array, band) as values:
             found = torch.from_numpy(values.view(np.uint8)).view(getattr(torch, array.dtype.name))
-            tensor[band.relative_to(box.start).slices].copy_(found.view(band.shape))
+            tensor[band.relative_to(box.start).slices].detach().copy_(found.view(band.shape))

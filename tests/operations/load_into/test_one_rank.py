@@ -198,6 +198,13 @@ def test_values_come_back_as_they_were(saved):
     assert comparable({key: state[key] for key in values}) == comparable(values)
 
 
+def test_tensors_of_an_inference_job_are_filled_too(saved):
+    with torch.inference_mode():
+        state = {"w": torch.zeros(3, dtype=torch.float64)}
+    ckpttool.load_into(state, saved({"w": torch.arange(3.0)}))
+    assert state["w"].tolist() == [0, 1, 2]
+
+
 def test_no_class_of_a_checkpoint_is_made(saved):
     folder = saved({"w": torch.ones(2), "ratio": fractions.Fraction(1, 3)})
     with pytest.raises(ckpttool.UnsupportedError, match=r"ratio holds a pickled fractions\.Fraction"):
