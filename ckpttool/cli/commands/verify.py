@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -57,7 +59,9 @@ def verify_command(path: str, every: bool, wait: str | None, as_json: bool, **op
         report = verify(path, progress=progress, **options)
         if not (report.ok or options["quick"] or CURRENT.get().size > 1):
             report = replace(report, repairable=_is_repairable(path, options))
-    finish(report, as_json, show_report, int(not report.ok))
+    given = [word for part in options["parts"] for word in ("--part", part)]
+    given += ["--param-order", options["param_order"]] if options["param_order"] else []
+    finish(report, as_json, partial(show_report, words=[path, *given] if given else ()), int(not report.ok))
 
 
 def _is_repairable(path: str, options: dict[str, Any]) -> bool | None:
@@ -101,7 +105,8 @@ def show_save(report: SaveReport) -> None:
         say(f"{report.path}: {report.state.value}: {report.reason}")
 
 
-def show_report(report: VerifyReport) -> None:
+def show_report(report: VerifyReport, words: Sequence[str] = ()) -> None:
+    """`words` name the save to `repair`, where its path is not enough."""
     say(headline(report))
     rows = []
     for check, result in report.checks.items():
@@ -126,7 +131,7 @@ def show_report(report: VerifyReport) -> None:
     failed = {finding.code.check for finding in report.findings if finding.failed}
     verdict = "Not resumable." if failed == {Check.RESUME} else "Damaged." if failed else "No damage found."
     if report.repairable:
-        say(f"Damaged, and repairable: ckpttool repair {shlex.quote(report.path)} --yes")
+        say(f"Damaged, and repairable: ckpttool repair {shlex.join(words or [report.path])} --yes")
     else:
         say(verdict + _next_command(report.path, Check.RESUME in failed) if failed else verdict)
 

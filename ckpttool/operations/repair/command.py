@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ckpttool.containers.seal import SEAL
 from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
-from ckpttool.core.findings import Code, Finding
+from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.parts import in_parts, part_paths
@@ -24,6 +24,7 @@ from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.drafts import Draft
 from ckpttool.operations.repair.evidence import Home
+from ckpttool.operations.repair.nodes import Nodes, is_vacant, vacant_in
 from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.repair.plan import Mending
 from ckpttool.operations.results import PathLike, Result
@@ -78,9 +79,11 @@ def repair(
     progress: Progress | None = None,
 ) -> RepairReport:
     """Works out a repair from the save's own redundancy, `copies` of it, and its parity. `yes` carries it out."""
-    parts, copies = part_paths(parts), part_paths(copies)
+    given, copies = part_paths(parts), part_paths(copies)
+    parts = tuple(part for part in given if not is_vacant(part, plain_path(path)))
     pool = Workers.within(None, workers, progress, paths=[path, *copies])
     home = home_of(plain_path(path), parts)
+    vacant = [*(part for part in given if part not in parts), *vacant_in(home.run, home.folder.path)]
     shown = home.folder.path_of(home.only) if home.only else home.folder.path
     found = findings_of(path, parts, param_order, workers, progress)
     mending = Mending(home, [_copy_of(home, copy) for copy in copies], read_options(True, param_order), pool)
@@ -90,16 +93,18 @@ def repair(
     brought_back = [f for f in found if f.code is Code.SEAL_CONFIG_EDITED and home.paths_of([f]) & drafts.keys()]
     renewed: Sequence[str] = ()
     if yes and not left:
-        _replace(home, drafts, pool)
+        _replace(home, vacant, drafts, pool)
         for file in home.files.values():
             tidy(file.path)
         if of_parity:
-            home = home_of(plain_path(path), parts)
+            home = home_of(plain_path(path), tuple(filter(entry_at, given)))
             renewed = renew(home.folder, home.seal_name, pool)
     files = (
         RepairedFile(d.file.path, d.file.size, tuple(d.origins), d.proved_by) for d in drafts.values() if not d.unmet
     )
     unmet = [f"nothing brings back {path}, which is no part of the checkpoint" for path in mending.still_lost]
+    if edited := home.paths_of(f for f in found if f.code is Code.SEAL_CONFIG_EDITED) & home.files.keys() - set(drafts):
+        unmet.append(f"{some_of(sorted(edited))}: changed, and taken for edited; move one away to get the sealed one")
     repaired, notes = bool(yes and not left and (drafts or renewed)), (mending.notes if left else unmet)
     damage = (*failures, *brought_back, *of_parity)
     return RepairReport(shown, damage, tuple(files), left, repaired, tuple(renewed), tuple(dict.fromkeys(notes)))
@@ -118,6 +123,8 @@ def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
     try:
         located = locate(path, parts)
     except DamagedError as error:
+        if SEAL in (folder := in_parts([path, *parts], ALONE)[0]).files:  # a Trainer's pointer is a part of its save
+            return Home(folder)
         raise UsageError(
             f"{error}; name the save's own folder, or let `latest --set-pointer` mend the pointer"
         ) from error
@@ -148,12 +155,13 @@ def _copy_of(home: Home, path: str) -> Home:
     return Home(entry)  # it may hold only the files that are wanted
 
 
-def _replace(home: Home, drafts: Mapping[str, Draft], workers: Workers) -> None:
+def _replace(home: Home, vacant: Sequence[str], drafts: Mapping[str, Draft], workers: Workers) -> None:
     """Writes all files before the first is renamed, since one may be made from another. Markers are renamed last."""
     present, gatherer = home.files, Gatherer(summing=False)
+    nodes = Nodes(home.folder, vacant)
     with ExitStack() as stack:
         for path, draft in sorted(drafts.items(), key=lambda item: item[1].file.name not in MARKERS):
-            target = draft.file.path if path in present else _place_for(home, path)
+            target = draft.file.path if path in present else nodes.place_for(path)
             staging, output = stack.enter_context(replacing(target)), [OutputFile.copy("", draft.file)]
             written = write_files(output, staging, gatherer, workers)[""].digests
             # What was proved has been read from a doubtful disk, so what was written must be proved too.
@@ -164,11 +172,6 @@ def _replace(home: Home, drafts: Mapping[str, Draft], workers: Workers) -> None:
             if not (is_url(target) or staging.in_place):
                 with storage_errors("write", target):
                     _dress(staging.output, present.get(path), present.values(), draft.file.name in MARKERS)
-
-
-def _place_for(home: Home, path: str) -> str:
-    """Puts a lost file on the node that has lost most. Its folder is the one with the fewest files."""
-    return min(home.folder.places, key=lambda place: sum(1 for _ in place.walk())).path_of(path)
 
 
 def _dress(path: str, old: File | None, others: Iterable[File], is_marker: bool) -> None:

@@ -114,7 +114,10 @@ class Draft:
         return bool(taken)
 
     def take(self, patches: Sequence[Patch], origin: str) -> None:
-        if patches:
+        """Leaves alone what is proved already. A file of another step has sound records that would undo that."""
+        doubtful = PatchedFile("", self.file.size, 0, None).patched(Patch(*p[:2], self.file, 0) for p in self.unmet)
+        parts = (patch.within(*own[:2]) for patch in patches for own in doubtful.near(patch.start, patch.stop))
+        if patches := list(filter(None, parts)):
             self.file, touched = self.file.patched(patches), PatchedFile("", self.file.size, 0, None).patched(patches)
             self.unmet = [p for p in self.unmet if not (touched.near(p.start, p.stop) and p.holds(self.file))]
             self.origins += [origin] * (origin not in self.origins)

@@ -18,6 +18,7 @@ from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.records import InMemory, read_bytes
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import Code, Finding
+from ckpttool.discovery.saves.pruned import pruned_from
 from ckpttool.engine.buffers import page_aligned
 from ckpttool.engine.distributed.nodes import NodeFolder
 from ckpttool.engine.erasure import Coder, read_column
@@ -102,7 +103,7 @@ def renew(home: Folder, seal_name: str, workers: Workers) -> list[str]:
     seal = read_bytes(home.require(seal_name)) if seal_name in home.files else b""
     for header in (file.header for file in read_all(home, seal_name) if file.header.seal_digest == seal_digest(seal)):
         wanted = Parity(header.group.shares, header.ranks_per_node)
-        return protect(home, seal_name, seal, wanted, workers, without=set(_edited(home, seal)))
+        return protect(home, seal_name, seal, wanted, workers, without={*_edited(home, seal), *pruned_from(home)})
     return []
 
 

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckpttool.core.errors import NotACheckpointError, UnsupportedError, UsageError
 from ckpttool.core.findings import Code
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, examine, with_recency
-from ckpttool.storage.files import entry_at
+from ckpttool.storage.files import Folder, entry_at
 
 if TYPE_CHECKING:
     from ckpttool.operations.diagnose.history import Entry
 
 
 class Judge:
-    def __init__(self, checking: Checking, diagnoses: bool, repairs: bool = False) -> None:
-        self._repairs, self.repaired = repairs, list[str]()
+    def __init__(self, checking: Checking, diagnoses: bool, repairs_in: Folder | None = None) -> None:
+        """`repairs_in` is the run's folder, if its saves are to be mended."""
+        self._repairs, self.repaired = repairs_in, list[str]()
         self._checking, self._history = checking, None
         self._entries: dict[str, Entry] = {}
         if diagnoses:
@@ -32,16 +34,18 @@ class Judge:
         if not (self._repairs and (report.state is SaveState.DAMAGED or _has_lost_a_file(report))):
             return report
         from ckpttool.operations.repair.command import repair
+        from ckpttool.operations.repair.nodes import vacant_in
 
-        own = self._checking
+        own, parts = self._checking, (*save.parts, *vacant_in(self._repairs, save.path))
         with suppress(UsageError, NotACheckpointError, UnsupportedError):  # then there is nothing to mend it by
-            done = repair(save.path, yes=True, parts=save.parts, param_order=own.param_order, workers=own.workers)
+            done = repair(save.path, yes=True, parts=parts, param_order=own.param_order, workers=own.workers)
             if done.repaired:
                 self.repaired += (file.path for file in done.files)
                 self._entries = {}
                 if self._history:
                     self._history.reports.pop(save.path, None)
-                return self._report(save, run)
+                mended = replace(save, parts=tuple(filter(entry_at, parts)))
+                return self._report(mended, [mended if other == save else other for other in run])
         return report
 
     def _report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:

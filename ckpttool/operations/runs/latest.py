@@ -77,13 +77,16 @@ def latest(
     # A pointer makes the job load the whole save, so all of it must be good.
     picked = None if set_pointer else component
     checking = Checking(quick, resumable, False, XXH3, param_order, device, workers, progress, picked)
-    judge = Judge(checking, healthy, repair)
+    judge = Judge(checking, healthy, found.folder if repair else None)
     if found.model_runs:
         return _of_model_runs(found, judge, set_pointer)
     found.require_understood()
     if set_pointer:
         found.require_run_folder()
     chosen, passed = _search(found, judge)
+    if chosen and judge.repaired and parts:  # a node that had lost the save has it again
+        found, name = run_of(run, parts, component)[0], os.path.basename(chosen.path)
+        chosen = replace(chosen, path=next(save.path for save in found.saves if save.name == name))
     notes = [f"{some_of(found.others)}: not taken for saves of this run"] * bool(found.others and chosen is None)
     report = LatestReport(
         found.folder.path, None, None, tuple(passed), notes=tuple(notes), repaired=tuple(judge.repaired)

@@ -11,6 +11,7 @@ from enum import Enum
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
+from ckpttool.containers.seal import SEAL
 from ckpttool.containers.text import read_json
 from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UnsupportedError, UsageError
 from ckpttool.core.findings import Code, some_of
@@ -19,11 +20,12 @@ from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
 from ckpttool.discovery.runs.names import is_rolling, named_job, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
-from ckpttool.engine.workers import Progress
+from ckpttool.engine.workers import Progress, Workers
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
 from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
+from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
 from ckpttool.operations.runs.prune_rules import Witnesses, since_rollback
@@ -135,7 +137,7 @@ def prune(
         else {save: Removal([save.path, *save.parts], r.bytes) for save, r in sound.items()}
     )
     counted = {save: sound[save] for save in removals}
-    kept = since_rollback(counted, keep) | _by_policy(counted, keep, keep_every)
+    kept = since_rollback(counted, stamps, keep) | _by_policy(counted, keep, keep_every)
     usual = {(series_of(save.name), series_of(relative)) for save in kept for relative in stamps[save.path] or ()}
     referenced = _referenced(found) | _best(found, kept)
     vouching = Witnesses({save: reports[save] for save in kept})
@@ -176,6 +178,8 @@ def prune(
 
             def free(path: str) -> None:
                 slimmings[path].carry_out() if slim else doomed[path].carry_out(delete)
+                if component:  # the old parity would be spent on what is gone
+                    renew(locate(path).home, SEAL, Workers.within(None, workers, progress))
 
             decisions = tuple(_carry_out(found, decisions, stamps, witnesses, free))
     return PruneReport(found.folder.path, decisions, found.others, yes, component)

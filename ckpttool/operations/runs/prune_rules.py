@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
+from ckpttool.core.state import Part
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
-from ckpttool.operations.runs.save_state import SaveReport
+from ckpttool.operations.runs.save_state import SaveReport, Stamp
 
 _NO_COPY = 5
 """Seconds. Saves whose times lie closer were copied or unpacked together."""
@@ -16,20 +17,31 @@ Components = frozenset[tuple[str, frozenset[str]]]
 """Each one's name, and what it holds."""
 
 
-def since_rollback(reports: Mapping[RunEntry, SaveReport], keep: int) -> dict[RunEntry, str]:
+def since_rollback(
+    reports: Mapping[RunEntry, SaveReport], stamps: Mapping[str, Stamp | None], keep: int
+) -> dict[RunEntry, str]:
     """Returns the newest saves of a job that went back, and the one that it went back to. Each has its reason to stay.
 
     The abandoned saves have the higher steps. File times only ever keep a save, since a copy can scramble them.
     """
-    kept, written = dict[RunEntry, str](), {save: report.modified or 0 for save, report in reports.items()}
+    kept, written = dict[RunEntry, str](), {save: _written(stamps[save.path] or {}) for save in reports}
     for saves in grouped((s for s in reports if s.position is not None), lambda save: series_of(save.name)).values():
         highest = saves[-1]
-        newer = [save for save in saves if written[save] > written[highest] + _NO_COPY]
-        if newer and (before := saves[: saves.index(newer[0])]):
-            kept[before[-1]] = "the job seems to have gone back to it"
-            reason = f"written after {highest.name}; if that was abandoned, move it away"
-            kept |= dict.fromkeys(sorted(newer, key=written.__getitem__)[-keep:], reason)
+        # A save that was slimmed has a new time too.
+        own = [save for save in saves if Part.OPTIMIZER in reports[save].parts] or saves
+        by_time = sorted(own, key=written.__getitem__)
+        newer = [save for save in by_time if written[save] > written[highest] + _NO_COPY]
+        if not newer or (len(own) > 2 and by_time == own[::-1]):  # a copy may count down, and no job does
+            continue
+        before = [save for save in own[: own.index(newer[-1])] if save not in newer]
+        kept |= dict.fromkeys(before[-1:], "the job seems to have gone back to it")
+        kept |= dict.fromkeys(newer[-keep:], f"written after {highest.name}; if that was abandoned, move it away")
     return kept
+
+
+def _written(stamp: Stamp) -> float:
+    """Goes by the largest file, since an evaluation may add its results much later."""
+    return max(((file.size, file.modified_ns) for file in stamp.values()), default=(0, 0))[1] / 1e9
 
 
 class Witnesses:

@@ -159,9 +159,13 @@ def examine(save: RunEntry, checking: Checking) -> SaveReport:
         before = listed_stamp(save)
         report = replace(report, bytes=sum(file.size for file in (before or {}).values()), modified=last_write(before))
         checked = _checked(report, save, before, checking)
-        return checked if listed_stamp(save) == before else still_being_written(checked)
+        return checked if _but_logs(listed_stamp(save)) == _but_logs(before) else still_being_written(checked)
     except StorageError as error:
         return _not_checked(report, error)
+
+
+def _but_logs(stamp: Stamp | None) -> Stamp | None:
+    return stamp and {path: file for path, file in stamp.items() if not file.is_log}
 
 
 def _checked(report: SaveReport, save: RunEntry, stamp: Stamp | None, checking: Checking) -> SaveReport:

@@ -175,7 +175,7 @@ class Slimming:
                 disk.unlink(os.path.join(out, seal_name(None)))
             gone = [path for path in save.files if not disk.status(os.path.join(out, path))]
             lost = (own.name for own in save.components[1:] if not _stays(own))
-            removed = {*pruned_from(save.located.home), *gone, *lost}
+            removed = {*pruned_from(save.located.home), *gone, *lost} - (save.files.keys() - set(gone))
             disk.write_file(os.path.join(out, NOTE), note_of(removed))
 
 

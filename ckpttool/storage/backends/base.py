@@ -103,6 +103,11 @@ class File(ABC):
         return os.path.basename(self.path)
 
     @property
+    def is_log(self) -> bool:
+        """A job may still be appending to it, which leaves the listed bytes as they were."""
+        return self.name.endswith((".log", ".out", ".err")) or self.name.startswith("events.out.tfevents.")
+
+    @property
     def stamp(self) -> str:
         """Differs once the file has been written again."""
         return str(self.modified_ns)

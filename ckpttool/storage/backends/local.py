@@ -72,6 +72,8 @@ class LocalFile(File):
             raise changed(self.path)
 
     def _is(self, status: os.stat_result) -> bool:
+        if status.st_size > self.size and status.st_ino == self.inode and self.is_log:
+            return True
         if status.st_mtime_ns != self.modified_ns or status.st_size != self.size:
             return False
         same_inode = status.st_ino == self.inode and self.listed.is_intact(status)

@@ -70,13 +70,22 @@ def staged(destination: str, force: bool = False, job: Job = _ONE_FILE) -> Itera
 
 
 def replacing(path: str) -> AbstractContextManager[Staging]:
-    """Stages one file in place of any that is there. An object store does that in one step too."""
-    return ObjectStaging(path).transaction(_ONE_FILE) if is_url(path) else staged(path, force=True)
+    """Stages one file in place of any that is there. An object store does that in one step too.
+
+    A link is replaced, and not followed: it may lead into another checkpoint.
+    """
+    if is_url(path):
+        return ObjectStaging(path).transaction(_ONE_FILE)
+    return staged_on_disk(_unfollowed(path), path, True, _ONE_FILE) if os.path.islink(path) else staged(path, True)
+
+
+def _unfollowed(path: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def tidy(path: str) -> None:
     """Finishes or undoes a replacement that a kill has stopped, and removes its work."""
-    if not is_url(path) and has_leftovers(target := os.path.realpath(path)):
+    for target in () if is_url(path) else filter(has_leftovers, {os.path.realpath(path), _unfollowed(path)}):
         with claimed(work_folder(target), path) as claim, storage_errors("write", path):
             settle_replaced(target, claim)
 
@@ -125,7 +134,7 @@ def amend(path: str, data: bytes, relying_on: Collection[File] = ()) -> None:
     if is_url(path):
         file_system(path).write(path, data)
         return
-    target = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    target = _unfollowed(path)
     with storage_errors("write", path), _in_new_parents(target, path):
         if disk.is_folder(target):
             raise UsageError(f"{path} is a folder, where a file should be")

@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 import ckpttool
 from ckpttool.operations.repair.grouping import groups_of
 from ckpttool.operations.repair.parity import read_all
-from ckpttool.storage.files import folder_at
+from ckpttool.storage.files import File, folder_at
 from tests import damage
-from tests.corpus import case, snapshot, writable_copy
+from tests.corpus import FIXTURES, case, snapshot, writable_copy
 from tests.engine.distributed.test_parts import on_nodes
 from tests.operations.repair.saves import FRAMEWORKS, OTHERS, cut, each, largest, scribble, sealed
 from tests.operations.runs.folders import DEEPSPEED
@@ -257,3 +257,92 @@ def test_a_folder_gets_its_only_file_back(tmp_path):
     assert ckpttool.repair(tmp_path / "step_2").repairable
     assert ckpttool.latest(tmp_path, repair=True).path == str(tmp_path / "step_2")
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_file_of_another_step_is_replaced_and_its_own_save_is_not_touched(is_link, tmp_path):
+    run, name = writable_copy(FIXTURES / "spoiled", tmp_path / "run"), "mp_rank_00_model_states.pt"
+    ckpttool.verify(home := run / "global_step20", seal=True, parity=1)
+    before = snapshot(run)
+    (home / name).unlink()
+    (os.symlink if is_link else shutil.copy)(run / "global_step10" / name, home / name)
+    assert ckpttool.repair(home, yes=True).repaired and snapshot(run) == before
+
+
+def test_parity_is_not_written_through_a_link_into_another_save(tmp_path):
+    home, before = sealed(ZERO, tmp_path, parity=1)
+    view = shutil.copytree(home, tmp_path / "view" / home.name, copy_function=os.symlink)
+    assert ckpttool.verify(view, seal=True, parity=2).parity_written
+    assert snapshot(home) == before and not codes(view)
+
+
+def test_a_trainers_pointer_is_mended_as_a_part_of_its_save(tmp_path):
+    home, before = sealed("deepspeed/hf_trainer_zero3_dp2", tmp_path, parity=1)
+    cut(home / "latest")
+    assert ckpttool.repair(home, yes=True).repaired and snapshot(home) == before
+
+
+def test_a_changed_file_that_is_taken_for_edited_is_named(tmp_path):
+    _, home, _ = with_own_files(tmp_path, parity=1)
+    cut(home / "meta.json")
+    assert ckpttool.repair(home).notes[0].startswith("meta.json: changed")
+
+
+@pytest.mark.parametrize("lost", range(3))
+@pytest.mark.parametrize("how", ["as verify says", "latest", "by step"])
+def test_a_new_node_gets_the_files_of_the_one_that_it_replaces(lost, how, tmp_path, run):
+    nodes = on_nodes(case("deepspeed/zero3_bf16_dp3").checkpoint, tmp_path, 3)
+
+    def words(below=""):
+        return [word for node in nodes for word in ("--part", node / below)][1:]
+
+    def rank_files():
+        return [{path: data for path, data in snapshot(node).items() if "_rank_" in path} for node in nodes]
+
+    assert run("verify", *words(), "--seal", "--parity", 1).exit_code == 0
+    before = rank_files()
+    shutil.rmtree(nodes[lost])
+    nodes[lost].mkdir()
+    if how == "latest":
+        assert run("latest", *words(), "--repair", "--set-pointer").stdout.strip() == str(nodes[0] / "global_step3")
+    elif how == "by step":
+        nodes.append(nodes.pop(lost)), before.append(before.pop(lost))
+        assert run("repair", *words("global_step3"), "--yes").exit_code == 0
+    else:
+        assert run(*run("verify", *words()).stdout.split("repairable: ckpttool ")[1].split()).exit_code == 0
+    assert rank_files() == before
+    assert not ckpttool.verify(nodes[0], parts=nodes[1:]).findings
+
+
+def test_parity_still_protects_a_save_that_has_lost_its_optimizer_to_prune(tmp_path):
+    home = (run := writable_copy(FIXTURES / "trainers/trainer/run", tmp_path / "run")) / "checkpoint-2"
+    ckpttool.verify(home, seal=True, parity=1)
+    ckpttool.prune(run, 1, component="optimizer.pt", yes=True)
+    before = snapshot(home)
+    (home / "model.safetensors").unlink()
+    assert ckpttool.repair(home, yes=True).repaired and snapshot(home) == before
+
+
+def test_what_stays_in_a_slim_save_is_not_taken_for_removed(tmp_path):
+    home = (run := writable_copy(FIXTURES / "trainers/trainer/run", tmp_path / "run")) / "checkpoint-2"
+    ckpttool.prune(run, 1, slim=True, yes=True)
+    ckpttool.verify(home, seal=True, parity=1)
+    before = snapshot(home)
+    (home / "trainer_state.json").unlink()
+    assert ckpttool.repair(home, yes=True).repaired and snapshot(home) == before
+
+
+def test_a_log_that_grows_all_the_while_stops_nothing(tmp_path, monkeypatch):
+    run, home, before = with_own_files(tmp_path)
+    read_into, lost = File.read_into, largest(home)[0]
+
+    def log_and_read(*arguments):
+        with (home / "logs/train.log").open("a") as log:
+            log.write("step\n")
+        read_into(*arguments)
+
+    monkeypatch.setattr(File, "read_into", log_and_read)
+    assert ckpttool.verify(home, seal=True, parity=1).parity_written
+    lost.unlink()
+    assert ckpttool.latest(run, repair=True).path == str(home)
+    assert lost.read_bytes() == before[lost.name]

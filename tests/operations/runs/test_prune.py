@@ -181,3 +181,24 @@ def test_the_saves_of_a_job_that_was_rolled_back_outlive_those_that_it_abandoned
     written_at(framework.save(folder, 90), 1e9 + 600)
     ckpttool.prune(folder, 2, yes=True)
     assert left(saves) == [80]
+
+
+def written_in_order(saves, *steps):
+    for minute, step in enumerate(steps):
+        written_at(saves[step], 1e9 + 60 * minute)
+
+
+def test_a_job_that_began_again_keeps_its_saves_too(tmp_path):
+    folder, saves = TITAN.run(tmp_path, 10, 20, 30, 70, 80)
+    written_in_order(saves, 70, 80, 10, 20, 30)
+    ckpttool.prune(folder, 2, yes=True)
+    assert left(saves) == [20, 30, 70, 80]
+
+
+def test_neither_slimming_nor_a_later_evaluation_hides_a_rollback(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 10, 20, 30, 80)
+    written_in_order(saves, 10, 20, 80, 30)
+    for expected in ("slim", "leave"):
+        actions = [save.action for save in ckpttool.prune(folder, 1, slim=True, yes=True).saves]
+        assert actions == [expected, "keep", "keep", "keep"]
+        (saves[80] / "eval.json").write_text("{}")
