@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.parts import part_paths
 from ckpttool.discovery.runs.listing import read_run
-from ckpttool.discovery.runs.names import is_numbered
+from ckpttool.discovery.runs.names import is_numbered, named_step
 from ckpttool.discovery.saves.pruned import SOURCES
 from ckpttool.engine.distributed.team import CURRENT
 from ckpttool.formats.common.own_names import under_target_names
@@ -76,7 +77,7 @@ def average(
         if named[-1].names_from != source.guard.checkpoint.names_from:
             source = replace(source, is_reshard=False)
         terms = [Term(each.save.located.path, own, share) for each, own, share in zip(read, named, shares, strict=True)]
-        record = tuple(AveragedSave(term.path, term.checkpoint.state.step, term.share / sum(shares)) for term in terms)
+        record = tuple(AveragedSave(term.path, _step_of(term), term.share / sum(shares)) for term in terms)
         note = json.dumps(
             {"version": 1, "sources": [vars(own) | {"path": real_path(own.path)} for own in record]}, indent=2
         )
@@ -86,6 +87,11 @@ def average(
             replace(source, others=tuple(others)), [mean], out, request, options, workers, command, {SOURCES: note}
         )
         return replace(report, averaged=record)
+
+
+def _step_of(term: Term) -> int | None:
+    """A save that was slimmed may have its step only in its name."""
+    return term.checkpoint.state.step or named_step(os.path.basename(term.path)) or term.checkpoint.state.step
 
 
 def _saves_of(path: str, last: int | None) -> list[str]:

@@ -212,3 +212,10 @@ def test_an_optimizer_alone_is_neither_slimmed_nor_averaged(tmp_path):
     assert decision.reason == "it holds no weights"
     with pytest.raises(ckpttool.UsageError, match="holds no weights"):
         ckpttool.average(tmp_path, tmp_path / "mean.safetensors", "safetensors", last=2)
+
+
+def test_an_average_of_slim_saves_records_their_steps(tmp_path):
+    folder, _ = DEEPSPEED.run(tmp_path, 1, 2, 3)
+    ckpttool.prune(folder, 1, slim=True, yes=True)
+    report = ckpttool.average(folder, tmp_path / "mean.pt", "torch", last=3)
+    assert [save.step for save in report.averaged] == [1, 2, 3]
