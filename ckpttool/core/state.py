@@ -88,6 +88,14 @@ class TrainingState:
     """The remainder, under the framework's own names."""
     step_is_named: bool = False
     """No file records `step`, and it is the number in the save's name."""
+    as_saved: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """What `loose` gives, where the fields above have only outlines that serve to show and to compare."""
+
+    @property
+    def loose(self) -> Mapping[str, Any]:
+        """Returns the values that belong to no model, optimizer or scheduler, as a job would get them back."""
+        rng = self.rng if isinstance(self.rng, Mapping) else {}
+        return {**self.other, **self.per_rank, **rng} if self.as_saved is None else self.as_saved
 
     @property
     def updates(self) -> int | None:

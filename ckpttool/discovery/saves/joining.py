@@ -182,4 +182,5 @@ def _merged(own: TrainingState, other: TrainingState, name: str) -> TrainingStat
         per_rank={**own.per_rank, **other.per_rank},
         has_dataloader=own.has_dataloader or other.has_dataloader,
         other={**other.other, **{key: value for key, value in doubled.items() if value}, **own.other},
+        as_saved={**other.loose, **own.loose},
     )

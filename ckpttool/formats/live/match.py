@@ -23,7 +23,7 @@ from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.live.job import Job, is_setting
 from ckpttool.formats.plan import Fate, Plan, Request
-from ckpttool.formats.state_dict.flatten import joined, opened
+from ckpttool.formats.state_dict.flatten import flattened, joined, opened
 from ckpttool.formats.state_dict.optimizer import split_path
 from ckpttool.formats.state_dict.remainder import is_scheduler, owning_rank
 from ckpttool.mapping.architecture import Model
@@ -124,10 +124,9 @@ def _rekeyed(source: Checkpoint, job: Job, request: Request, stored: Mapping[str
 
 def _loose_state(source: Checkpoint) -> dict[str, Any]:
     """Returns what belongs to no model and no optimizer, under the source's own names."""
-    state = source.state
-    rng = state.rng if isinstance(state.rng, Mapping) else {}
-    other = {key: value for key, value in state.other.items() if not key.startswith("param_groups.")}
-    return {**other, **state.per_rank, **rng, **{name: t.array for name, t in source.role(Role.EXTRA).items()}}
+    loose = {key: own for key, own in source.state.loose.items() if not str(key).startswith("param_groups.")}
+    extras = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items()}
+    return {joined(path): value for path, value in flattened(loose).items()} | extras
 
 
 def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request, loose: Mapping[str, Any]) -> Match:

@@ -93,6 +93,7 @@ def interpret(
     opaque += _declared(extras, moments.unknown)
     opaque += quantised_moments(moments.tensors.values()) if options.resolve else ()
     state = training_state({path: _outline(v) if path in inside else v for path, v in remainder.items()})
+    state = replace(state, as_saved=training_state(remainder).loose) if inside else state
     remarks = _remarks(leaves, weight_paths, extras, optimizers)
     checkpoint = Checkpoint(
         "",

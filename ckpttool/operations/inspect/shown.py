@@ -36,7 +36,7 @@ def shown(checkpoint: Checkpoint, key: str, pool: Workers) -> Shown:
     """`key` is a tensor's, a weight's name, or a dotted path such as `scheduler.last_epoch`."""
     if tensor := checkpoint.tensors.get(key) or checkpoint.get(Role.MODEL, key):
         return _of_tensor(tensor, checkpoint, pool)
-    state = {own.name: getattr(checkpoint.state, own.name) for own in fields(checkpoint.state)}
+    state = {own.name: getattr(checkpoint.state, own.name) for own in fields(checkpoint.state) if own.repr}
     state["parameters"] = {name: {"step": own.step, **own.settings} for name, own in state["parameters"].items()}
     values = dict(_paths({**state.pop("other"), **state}))
     if key in values:

@@ -16,9 +16,11 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflat
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import ckpttool
+from ckpttool.core.arrays.lazy import constant
 from ckpttool.engine.collective.deal import even_readers
 from tests import damage
 from tests.corpus import case, config_file
+from tests.formats.megatron.files import edit
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
 ZERO = case("deepspeed/zero2_bf16_dp2")
@@ -195,6 +197,27 @@ def test_values_come_back_as_they_were(saved):
     folder = saved({"w": torch.ones(2), **values, "stream": io.BytesIO(b"abc")})
     ckpttool.load_into(state := {"w": torch.zeros(2), **dict.fromkeys(values), "stream": None}, folder)
     assert state["stream"].getvalue() == b"abc"
+    assert comparable({key: state[key] for key in values}) == comparable(values)
+
+
+@pytest.mark.parametrize("source", ["torch", "deepspeed", "megatron"])
+def test_values_of_another_format_come_back_as_they_were_too(source, tmp_path):
+    values = {
+        "pair": (torch.arange(3.0), 3),
+        "python": random.Random(1).getstate(),
+        "loader": {"seen": {4}, "at": (1, 2)},
+    }
+    if source == "torch":
+        torch.save({"model": {"w": torch.ones(2)}, **values}, path := tmp_path / "state.pt")
+    else:
+        name = {"deepspeed": "deepspeed/zero2_bf16_dp2", "megatron": "megatron/v016-tied-tp2-dp2"}[source]
+        path = case(name).copy(tmp_path)
+        file = next(path.glob("*/mp_rank_00_model_states.pt" if source == "deepspeed" else "*/common.pt"))
+        edit(file, lambda saved: saved.update(values, pair=(constant(np.arange(3, dtype="f4")), 3)))
+    ckpttool.convert(path, tmp_path / "weights", "dcp", weights_only=True, allow_loss="all")
+    with ckpttool.open(tmp_path / "weights") as checkpoint:
+        state = {"model": checkpoint.state_dict(), "pair": (), "python": (), "loader": {"seen": None, "at": None}}
+    ckpttool.load_into(state, path)
     assert comparable({key: state[key] for key in values}) == comparable(values)
 
 

@@ -202,6 +202,8 @@ def _training_state(job: Job, model: ModelFile, roles: set[str]) -> TrainingStat
         has_dataloader=job.engine.get("data_sampler") is not None,
         model_config=trainer.model_config if trainer else None,
         other=other,
+        # No rank of another job can tell which is its own, of values that differ between ranks.
+        as_saved={k: v for k, v in (other | dict(first)).items() if not any(k in own for own in per_rank.values())},
     )
 
 

@@ -41,6 +41,7 @@ def training_state(job: Job, trained: Mapping[str, Collection[str]], unknown: Ma
         has_dataloader=bool(job.dataloaders),
         model_config=model_config(job.settings, job.vocabulary_rows),
         other=plain(other, _listed),
+        as_saved=other,
     )
 
 
