@@ -131,8 +131,11 @@ def with_further(source: Source, request: Request, workers: Workers) -> Source:
 
 
 def heeds_masters(request: Request) -> bool:
-    """A user who takes the weights and gives up the optimizer may do so because its masters are damaged."""
-    return not (request.weights_only and request.allows_loss(Part.OPTIMIZER.value))
+    """A user who takes the weights and gives up the optimizer may do so because its masters are damaged.
+
+    It must be named: with `all`, which users give for small things, a wider type would lose the masters' bits.
+    """
+    return not (request.weights_only and Part.OPTIMIZER.value in request.allow_loss)
 
 
 def _models_for(target: Format, save: Save, request: Request) -> Checkpoint:
