@@ -131,8 +131,13 @@ def with_further(source: Source, request: Request, workers: Workers) -> Source:
 
 
 def heeds_masters(request: Request) -> bool:
-    """A user who takes the weights and gives up the optimizer may do so because its masters are damaged."""
-    return not (request.weights_only and request.allows_loss(Part.OPTIMIZER.value))
+    """A user who takes the weights and gives up the optimizer may do so because its masters are damaged.
+
+    A wide type takes its bits from them. Only the optimizer's own name gives those up, as users give `all` for trifles.
+    """
+    is_wide = request.dtype is not None and request.dtype.itemsize > 2
+    gives_up = Part.OPTIMIZER.value in request.allow_loss if is_wide else request.allows_loss(Part.OPTIMIZER.value)
+    return not (request.weights_only and gives_up)
 
 
 def _models_for(target: Format, save: Save, request: Request) -> Checkpoint:
