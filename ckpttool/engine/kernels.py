@@ -17,7 +17,9 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT16, Values, dtype_of
 
 NOWHERE = np.empty(0, np.intp)
 _UNSIGNED, _SIGNED = ({width: np.dtype(f"<{kind}{width}") for width in (2, 4, 8)} for kind in "ui")
-_INFINITY, _SAMPLE = 0x7F80_0000, 256
+_INFINITY, _MINUS_INFINITY, _SAMPLE = 0x7F80_0000, -0x80_0000, 256
+_LEAST_GAP = 2.0**-25
+"""A float32 is further than this share of itself from any other."""
 _WIDENED_AT_ONCE = 1 << 17
 LANES = 1024
 """Squares are summed down this many columns, row by row. A device can keep to that order, and so get the same bits."""
@@ -39,6 +41,15 @@ class Extremes(NamedTuple):
     @property
     def finite(self) -> bool:
         return math.isfinite(self.largest)
+
+
+class Ratio(NamedTuple):
+    largest: np.float32
+    """The largest `mean ** 2 / square`, or 1 if that is more."""
+    is_of_all: bool
+    """None is negative or NaN."""
+    ceiling: float | None = None
+    """All squares lie between zero and this, if that has shown on the way."""
 
 
 class Sums(NamedTuple):
@@ -127,22 +138,26 @@ class Kernels:
     def large_ratios(self, means: Values, squares: Values, limit: float, scratch: Values) -> Values:
         """Returns the positions where a mean may exceed `limit` times the root of its square. `scratch` is float32."""
         with np.errstate(all="ignore"):
-            np.divide(np.square(means, out=scratch, dtype=np.float32), squares, out=scratch, dtype=np.float32)
+            np.divide(_squared(means, scratch), squares, out=scratch, dtype=np.float32)
             return np.flatnonzero(scratch > limit**2) if np.fmax.reduce(scratch) > limit**2 else NOWHERE
 
-    def largest_ratio(self, means: Values, squares: Values, scratch: Values) -> tuple[np.float32, bool]:
-        """Returns the largest `mean ** 2 / square`, or 1 if that is more, and whether none is negative or NaN."""
+    def largest_ratio(self, means: Values, squares: Values, scratch: Values) -> Ratio:
         with np.errstate(all="ignore"):
-            ratios = np.square(means, out=scratch, dtype=np.float32)
-            # After its first steps a run has few ratios above 1, and a comparison takes half as long as a division.
+            ratios = _squared(means, scratch)
+            # After its first steps a run has few ratios above 1, and only those are worth a division.
             if (ratios[:_SAMPLE] <= squares[:_SAMPLE]).all():
-                if (is_small := ratios <= squares).all():
-                    return np.float32(1), True
-                ratios, squares = ratios[at := np.flatnonzero(~is_small)], squares[at]
+                gaps = np.subtract(ratios, squares, out=ratios, dtype=np.float32)
+                # As integers, negative floats come first, and in the order of their magnitudes.
+                if (last := np.maximum.reduce(gaps.view(np.int32))) < _MINUS_INFINITY:
+                    return Ratio(np.float32(1), True, ceiling=-float(last.view(np.float32)) / _LEAST_GAP)
+                if last <= 0 and np.maximum.reduce(gaps) <= 0:
+                    return Ratio(np.float32(1), True)
+                at = np.flatnonzero(~(gaps <= 0))
+                ratios, squares = _squared(means[at], scratch[: len(at)]), squares[at]
             np.divide(ratios, squares, out=ratios, dtype=np.float32)
             if (highest := np.maximum.reduce(ratios.view(np.uint32))) <= _INFINITY:
-                return max(highest.view(np.float32), np.float32(1)), True
-            return np.fmax.reduce(ratios, initial=1), False
+                return Ratio(max(highest.view(np.float32), np.float32(1)), True)
+            return Ratio(np.fmax.reduce(ratios, initial=1), False)
 
     def sums(self, values: Values) -> Sums:
         """Sums up a non-empty array, or its magnitudes if it is complex."""
@@ -162,6 +177,15 @@ class Kernels:
         parts = (slice(start, start + _WIDENED_AT_ONCE) for start in range(0, len(first), _WIDENED_AT_ONCE))
         found = (_deviation(first[part], second[part], tolerance) for part in parts)
         return reduce(Deviation.joined, found, Deviation(0, 0.0, 0.0))
+
+
+def _squared(values: Values, out: Values) -> Values:
+    """For float32, `square` takes half as long again as `multiply`. That would convert any other type twice."""
+    if values.dtype == np.float32:
+        np.multiply(values, values, out=out)
+    else:
+        np.square(values, out=out, dtype=np.float32)
+    return out
 
 
 def _as_float(bits: int, dtype: np.dtype[Any]) -> float:

@@ -22,8 +22,9 @@ _UNDERFLOWS = 1e-18
 
 
 def screened_moments(squares: Values, means: Values, limit: float, scratch: Values) -> tuple[Screened, Screened]:
-    """Screens second moments and their first. The largest ratio limits the first, which spares them two passes."""
-    extremes, (ratio, is_of_all) = NUMPY.extremes(squares), NUMPY.largest_ratio(means, squares, scratch)
+    """Screens second moments and their first. The largest ratio limits both, which spares them three passes."""
+    ratio, is_of_all, ceiling = NUMPY.largest_ratio(means, squares, scratch)
+    extremes = Extremes(ceiling, negative=False) if ceiling else NUMPY.extremes(squares)
     own = Screened(extremes, agrees=not ratio > limit**2)
     if not (is_of_all and (means[0] or means[-1])):  # only a pass tells whether all are zero
         return own, Screened()

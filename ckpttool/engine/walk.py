@@ -21,7 +21,7 @@ from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
-from ckpttool.engine.batches import Batch
+from ckpttool.engine.batches import Batch, Screened
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.placements import Band, Observer, Placement
@@ -32,6 +32,7 @@ UNIT = 32 << 20
 """Bytes of a file that one worker takes at a time."""
 _FRAMING = 4096
 """So few bytes between two tensors were read as their containers were opened. `settle` reads any that a CRC lacks."""
+_UNSCREENED = Screened()
 Digests = dict[tuple[Source, Hashing], dict[int, str]]
 
 
@@ -158,17 +159,15 @@ class Walk:
                 assert isinstance(record, Record)  # only such pieces are paired
                 record.source.read_into(record.offset + first * theirs.itemsize, data := theirs.view(np.uint8).data)
                 self._gatherer.ledger.note(record, first * theirs.itemsize, data)
-                self._offer_pair(
-                    Band(run.placement, run.box, values, theirs), Band(run.partner, run.box, theirs), batch
-                )
+                self._offer_pair(run, values, run.partner, theirs, batch)
 
-    def _offer_pair(self, band: Band, partner: Band, batch: Batch) -> None:
-        if not self._screening and (wanted := self._pairs[band.placement.tensor.key]).relation is Relation.BOUNDS:
-            with self._gatherer.scratch(FLOAT32, len(band.values)) as scratch:
-                own, theirs = screened_moments(band.values, partner.values, wanted.limit, scratch)
-            band, partner = band._replace(screened=own), partner._replace(screened=theirs)
-        self._offer(partner, batch, is_read_along=True)
-        self._offer(band, batch)
+    def _offer_pair(self, run: _Run, values: Values, partner: Placement, theirs: Values, batch: Batch) -> None:
+        own = other = _UNSCREENED
+        if not self._screening and (wanted := self._pairs[run.placement.tensor.key]).relation is Relation.BOUNDS:
+            with self._gatherer.scratch(FLOAT32, len(values)) as scratch:
+                own, other = screened_moments(values, theirs, wanted.limit, scratch)
+        self._offer(Band(partner, run.box, theirs, None, other), batch, is_read_along=True)
+        self._offer(Band(run.placement, run.box, values, theirs, own), batch)
 
     def _observe_small(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
         """Opens containers that lie whole in the window."""

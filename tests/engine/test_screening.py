@@ -29,12 +29,22 @@ def test_one_odd_element_is_never_understated(dtype, others, count):
             )
         own, theirs = screened(squares, means)
         assert own.agrees == (not len(NUMPY.large_ratios(means, squares, LIMIT, np.empty(count + 1, "f4"))))
-        assert str(own.extremes) == str(NUMPY.extremes(squares))
+        true = NUMPY.extremes(squares)
+        is_overstated = 0 < true.largest <= own.extremes.largest < math.inf and own.extremes.negative == true.negative
+        assert is_overstated or str(own.extremes) == str(true), (mean, square)
         if theirs.extremes and not math.isnan(theirs.extremes.largest):
             assert 0 < NUMPY.extremes(means).largest <= theirs.extremes.largest, (mean, square)
 
 
-def test_healthy_first_moments_need_no_pass_of_their_own():
+def test_healthy_moments_need_no_pass_of_their_own():
     means = np.random.default_rng(0).normal(0, 1e-3, 1000).astype("f4")
     own, theirs = screened(np.square(means) * 4, means)
-    assert own.agrees and theirs.extremes.largest < 5 * np.abs(means).max()
+    assert own.agrees and own.extremes.largest < 1e12 and theirs.extremes.largest < 1e6  # where the checks would look
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_a_huge_square_shows_though_its_mean_all_but_cancels_it(steps):
+    for mean in np.random.default_rng(0).uniform(1e6, 1e18, 200).astype("f4"):
+        square = ((mean * mean).view("u4") + np.uint32(steps)).view("f4")
+        own, _ = screened(np.array([1e-6] * 300 + [square], "f4"), np.array([1e-4] * 300 + [mean], "f4"))
+        assert own.extremes.largest >= square
