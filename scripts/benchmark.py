@@ -132,7 +132,8 @@ def extras(repeat: int) -> Iterator[str]:
     par2 = shlex.quote(str(Path(sys.executable).with_name("par2")))
     yield heading("Ours", "Input", "Time", "Against", "Its time", "Ratio", "Target")
     inputs = {"ZeRO-2": saved("zero2"), "DCP": saved("dcp")}
-    for label, folder in (*inputs.items(), ("ZeRO-2, generated, 10 GB", generated(4))):
+    large = {"ZeRO-2, generated, 10 GB": generated(4), "DCP, generated, 7.5 GB": generated(4, "dcp", 4)}
+    for label, folder in (inputs | large).items():
         warm(folder)
         ours, its, ratio = paired(f"{plain} verify {folder}", f"{unbounded} verify {folder}", 10 * repeat, lambda: None)
         yield row("`verify`", label, ours, "the same without the bound", its, ratio, "1.1")
