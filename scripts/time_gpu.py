@@ -121,7 +121,7 @@ def passes(name: str, device: torch.device, limit: float) -> Iterator[str]:
         "verify": ("zero", partial(ckpttool.verify, "zero")),
         "inspect --stats": ("a", partial(ckpttool.inspect, "a", stats=True)),
         "diff --rtol": ("a b", partial(ckpttool.diff, "a", "b", rtol=0.1)),
-        "reshard": ("zero", partial(ckpttool.reshard, "zero", "out", dp=3)),
+        "convert --dtype": ("a", partial(convert, "a", dtype="fp16")),
         "average": ("a b", partial(ckpttool.average, ["a", "b"], "out", "hf")),
         "convert --merge-lora": ("a", partial(convert, "lora", merge_lora=True, base="a")),
         "convert --quantise-like": ("a", partial(convert, "a", quantise_like="fp8")),

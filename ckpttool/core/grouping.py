@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -38,3 +38,9 @@ def in_groups(sized: Iterable[tuple[int, V]], size: int) -> Iterator[list[V]]:
             group, total = [], 0
     if group:
         yield group
+
+
+def firsts(values: Mapping[K, V]) -> dict[K, K]:
+    """Maps each key to the first one that has an equal value."""
+    seen: dict[V, K] = {}
+    return {key: seen.setdefault(value, key) for key, value in values.items()}

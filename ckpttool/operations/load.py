@@ -11,7 +11,7 @@ from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import crop
 from ckpttool.core.errors import UsageError
-from ckpttool.core.grouping import in_groups
+from ckpttool.core.grouping import firsts, in_groups
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.devices import require_torch
@@ -82,9 +82,9 @@ def load_shards(
 
     gatherer: Any = guard.gatherer
     boxes = {key: box for key, tensor in model.tensors.items() if (box := my_box(tensor))}
-    shards: dict[str, Shard] = {}
-
-    arrays = {key: crop(model.tensors[key].array, box) for key, box in boxes.items()}
+    owners = firsts({key: (model.tensors[key].array, box) for key, box in boxes.items()})  # of tied weights
+    arrays = {key: crop(model.tensors[key].array, boxes[key]) for key in owners.values()}
+    loaded: dict[str, Any] = {}
 
     def on_host(array: Array) -> Any:
         tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
@@ -94,9 +94,9 @@ def load_shards(
 
     def load(keys: list[str]) -> None:
         own = [arrays[key] for key in keys]
-        for key, tensor in zip(keys, gatherer.tensors(own) if pool.has_device else map(on_host, own), strict=True):
-            shards[key] = Shard(tensor, boxes[key].start, model.tensors[key].shape)
+        loaded.update(zip(keys, gatherer.tensors(own) if pool.has_device else map(on_host, own), strict=True))
 
     with guard.watching():
         pool.run(partial(load, keys) for keys in in_groups(((a.nbytes, k) for k, a in arrays.items()), gatherer.band))
-    return {key: shards[key] for key in boxes}
+    loaded |= {key: loaded[owner].clone() for key, owner in owners.items() if key != owner}
+    return {key: Shard(loaded[key], box.start, model.tensors[key].shape) for key, box in boxes.items()}

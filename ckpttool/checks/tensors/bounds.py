@@ -17,8 +17,8 @@ from ckpttool.checks.base import Checker, Verdict, not_applicable, not_checked
 from ckpttool.checks.tensors.breaches import Breach, beyond_doubt, is_everywhere, joined, precision
 from ckpttool.containers.torch.quantised import is_quantised
 from ckpttool.core.arrays.dtypes import FLOAT32, Values
-from ckpttool.core.arrays.formulas import Compared, Counterpart, Relation
-from ckpttool.core.arrays.lazy import files_of
+from ckpttool.core.arrays.formulas import Counterpart, Relation
+from ckpttool.core.arrays.lazy import Watched, files_of
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.state import Part
@@ -100,8 +100,8 @@ class BoundsCheck(Checker):
         """Compares a second moment with the first as it is read. Only a breach makes a write read them again."""
         if not (moments := self._moments.get(tensor.key)):
             return tensor
-        count, passed = partial(self._count, moments), partial(self._add, tensor.key)
-        return replace(tensor, array=Compared(tensor.array, moments.counterpart, count, passed))
+        count = partial(self._count, moments)
+        return replace(tensor, array=Watched(tensor.dtype, count, tensor.array, moments.mean.array))
 
     def unseen(self, taken: Sequence[Tensor]) -> Iterable[Tensor]:
         """Returns all second moments, unless each was seen whole and within the bound. One alone tells too little."""
@@ -110,11 +110,9 @@ class BoundsCheck(Checker):
         return squares if any(seen[square.key] < square.array.size for square in squares) or seen[""] else ()
 
     def _count(self, moments: _Moments, squares: Values, means: Values) -> None:
-        self._add("" if self._beyond(moments, means, squares) else moments.square.key, len(squares))
-
-    def _add(self, key: str, count: int) -> None:
+        key = "" if self._beyond(moments, means, squares) else moments.square.key
         with self._lock:
-            self._seen[key] += count
+            self._seen[key] += len(squares)
 
     def _beyond(self, moments: _Moments, means: Values, squares: Values) -> tuple[int, float, int] | None:
         """Returns about how many elements break the bound, and the excess and the position of the worst."""

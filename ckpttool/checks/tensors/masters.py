@@ -10,8 +10,8 @@ from functools import partial
 
 from ckpttool.checks.base import Checker, SuspectTensor, Verdict, not_applicable
 from ckpttool.core.arrays.dtypes import Values
-from ckpttool.core.arrays.formulas import Compared, Counterpart, Relation
-from ckpttool.core.arrays.lazy import files_of
+from ckpttool.core.arrays.formulas import Counterpart, Relation
+from ckpttool.core.arrays.lazy import Watched, files_of
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.tensors import Role, Tensor
@@ -53,8 +53,7 @@ class MasterCheck(Checker):
         """Compares a master with its weight as it is read, which spares a write a second pass."""
         if not (weight := self._weights.get(tensor.key)):
             return tensor
-        compare, passed = partial(self._compare, tensor), partial(self._passed, tensor.key)
-        return replace(tensor, array=Compared(tensor.array, weight, compare, passed))
+        return replace(tensor, array=Watched(tensor.dtype, partial(self._compare, tensor), tensor.array, weight.array))
 
     def unseen(self, taken: Sequence[Tensor]) -> Iterable[Tensor]:
         """Returns the masters that were not read whole. They vouch for the weights even where a write drops them."""
@@ -65,11 +64,8 @@ class MasterCheck(Checker):
     def _compare(self, master: Tensor, masters: Values, weights: Values) -> None:
         if len(self._mismatches(master, masters, weights)):
             raise SuspectTensor(self, master)
-        self._passed(master.key, len(masters))
-
-    def _passed(self, key: str, count: int) -> None:
         with self._lock:
-            self._seen[key] += count
+            self._seen[master.key] += len(masters)
 
     def _mismatches(self, master: Tensor, masters: Values, weights: Values) -> Values:
         with self.gatherer.scratch(master.dtype, len(masters)) as scratch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.arrays.casting import cast_into
 from ckpttool.core.arrays.dtypes import FLOAT32, FLOAT64, DType, Values
 from ckpttool.core.arrays.generated import Repeated
-from ckpttool.core.arrays.lazy import Array, Computed, Generated, Read, Watched
+from ckpttool.core.arrays.lazy import Array, Computed, Generated, Read
 
 
 class Mean(Generated):
@@ -95,18 +95,3 @@ class Counterpart(NamedTuple):
     array: Array
     relation: Relation
     limit: float = 0.0
-
-
-class Compared(Watched):
-    """`kernel(values, theirs)` judges the values on their way.
-
-    Where a device has found that the relation holds, it calls `passed` with the number of elements instead.
-    """
-
-    __slots__ = ("counterpart", "passed")
-
-    def __init__(
-        self, array: Array, counterpart: Counterpart, kernel: Callable[..., object], passed: Callable[[int], None]
-    ) -> None:
-        super().__init__(array.dtype, kernel, array, counterpart.array)
-        self.counterpart, self.passed = counterpart, passed

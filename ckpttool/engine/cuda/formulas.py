@@ -6,7 +6,7 @@ and does the arithmetic. The operands of a fused formula are the exception: the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import prod
 from typing import Any
@@ -16,16 +16,15 @@ import torch
 from ckpttool.core.arrays.boxes import Box, bands, flat_boxes, is_row_major
 from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import DType, Values
-from ckpttool.core.arrays.formulas import Compared, Dequantised, Mean, Quantised, Updated
+from ckpttool.core.arrays.formulas import Dequantised, Mean, Quantised, Updated
 from ckpttool.core.arrays.fp4 import Fp4Codes
 from ckpttool.core.arrays.generated import Repeated
 from ckpttool.core.arrays.lazy import Array, Computed, Piece
-from ckpttool.engine.batches import Screened
 from ckpttool.engine.cuda.batch import SlabBatch
 from ckpttool.engine.cuda.jobs import FP8, cast
 from ckpttool.engine.cuda.recipes import RECIPES, Recipe
 from ckpttool.engine.cuda.slab import PART, Later
-from ckpttool.engine.gather import BAND, Gatherer
+from ckpttool.engine.gather import Gatherer
 
 _FEWEST = 1 << 14
 """Elements that are worth steps of their own."""
@@ -39,10 +38,10 @@ _TAKES: dict[type, tuple[tuple[str, ...], tuple[str, ...]]] = {
     Quantised: (_USUAL, FP8),
     Fp4Codes: (_USUAL, ("uint8",)),
     Dequantised: (_WIDE + FP8, _WIDE),
-    Repeated: (_WIDE, _WIDE),
-    Compared: (_WIDE, _WIDE),
+    Repeated: (_USUAL, _USUAL),
 }
 """The types of each formula's inputs, and of its results."""
+Claim = Callable[[Iterable[Piece]], None]
 
 
 def as_bits(data: Any, dtype: DType) -> Any:
@@ -65,8 +64,9 @@ def stored_order(piece: Piece) -> list[int]:
 
 
 class Lowering:
-    def __init__(self, gatherer: Gatherer, batch: SlabBatch) -> None:
-        self._gatherer, self._batch, self._slab = gatherer, batch, batch.slab
+    def __init__(self, gatherer: Gatherer, batch: SlabBatch, claim: Claim = lambda pieces: None) -> None:
+        """`claim` is shown what is about to be staged, and may refuse it by raising."""
+        self._gatherer, self._batch, self._slab, self._claim = gatherer, batch, batch.slab, claim
         self.finite: list[Later] = []
         """Whether each result was finite. If not, the host must do the work: it alone reports an overflow, and devices
         differ in the bits of a NaN."""
@@ -82,17 +82,10 @@ class Lowering:
     def staged(self, piece: Piece, dtype: DType) -> Later:
         """Returns the same, with all the work left to the host."""
         shape = piece.box.shape
+        self._claim([piece])
         with self._batch.memory(dtype, piece.box.size) as values:
             self._gatherer.fill_piece(piece, dtype, values.view(dtype.bits).reshape(shape))
             return self._slab.later(lambda data: as_bits(data, dtype).view(shape), self._slab.on_device(values))
-
-    def copy_watched(self, piece: Piece, origin: Compared, out: Values) -> None:
-        """Fills `out` on the host. Only the comparison needs the device, and no values come back from it."""
-        for band in bands(piece.box, PART // max(array.dtype.itemsize for array in origin.inputs)):
-            box = origin.box_of(piece.narrowed(band))
-            assert box is not None  # a part of a box is a box
-            values = self._compared(origin, box).view(out.dtype)
-            out[band.relative_to(piece.box.start).slices] = values.reshape(band.shape)
 
     def _in_order(self, piece: Piece, dtype: DType, to: DType) -> Later:
         origin, shape = piece.origin, piece.box.shape
@@ -122,14 +115,13 @@ class Lowering:
         return self._bits(self._slab.later(joined, *jobs), dtype, to)
 
     def _job(self, recipe: Recipe, dtype: DType) -> Later:
-        operands = ((self._flat(array, box), factor) for array, box, factor in recipe.inputs)
+        self._claim(piece for array, box, _ in recipe.inputs for piece in array.pieces(box))
+        operands = ((self._flat(array, box), factor) for array, box, factor in (*recipe.inputs, *recipe.scales))
         data, finite = self._batch.compute(recipe.formula, recipe.size, dtype, operands, recipe.numbers)
         self.finite.append(finite)
         return data
 
     def _flat(self, array: Array, box: Box) -> Values:
-        if isinstance(array, Compared) and has_formula(array):
-            return self._compared(array, box)
         with self._batch.memory(array.dtype, box.size) as values:
             self._gatherer.fill(array, box, values.reshape(box.shape))
             return values
@@ -177,33 +169,14 @@ class Lowering:
     def _repeated(self, origin: Repeated, box: Box) -> Later:
         cells = origin.cells_of(box)
 
-        def blown_up(values: Any) -> Any:
+        def blown_up(data: Any) -> Any:
+            values = data.view(getattr(torch, origin.dtype.name)).view(cells.shape)
             for axis, step in enumerate(origin.block):
                 at = torch.arange(box.start[axis], box.stop[axis], device=values.device)
                 values = values.index_select(axis, at // step - cells.start[axis])
             return values
 
-        return self._slab.later(blown_up, self._values(origin.sources[0], cells, origin.dtype))
-
-    def _watched(self, origin: Compared, box: Box) -> Later:
-        most = PART // max(array.dtype.itemsize for array in origin.inputs)
-        parts = [self._slab.on_device(self._compared(origin, band)) for band in bands(box, most)]
-        return self._slab.later(_joined, *parts)
-
-    def _compared(self, origin: Compared, box: Box) -> Values:
-        """Stages a box beside its counterpart, and returns its values. They are valid until the next loan."""
-
-        def judge(values: Values, theirs: Values, found: Screened) -> None:
-            origin.passed(len(values)) if found.agrees else origin.kernel(values, theirs)
-
-        batch, (own, other) = self._batch, origin.inputs
-        with batch.memory(own.dtype, box.size) as values, batch.memory(other.dtype, box.size) as theirs:
-            self._gatherer.fill(own, box, values.reshape(box.shape))
-            self._gatherer.fill(other, box, theirs.reshape(box.shape))
-            for at in range(0, box.size, step := BAND // own.dtype.itemsize):
-                a, b = values[at : at + step], theirs[at : at + step]
-                batch.screen(a, (origin.counterpart, b), partial(judge, a, b))
-            return values
+        return self._slab.later(blown_up, self._slab.on_device(self._flat(origin.sources[0], cells)))
 
 
 def _joined(*parts: Any) -> Any:
@@ -214,5 +187,4 @@ _UNFUSED: dict[type, Callable[[Lowering, Any, Box], Later]] = {
     Cast: Lowering._cast,
     Dequantised: Lowering._dequantised,
     Repeated: Lowering._repeated,
-    Compared: Lowering._watched,
 }

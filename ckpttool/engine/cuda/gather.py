@@ -11,7 +11,6 @@ import torch
 
 from ckpttool.core.arrays.boxes import bands
 from ckpttool.core.arrays.dtypes import DType, Values
-from ckpttool.core.arrays.formulas import Compared
 from ckpttool.core.arrays.lazy import Array, Piece
 from ckpttool.core.errors import DamagedError
 from ckpttool.engine.cuda.batch import SlabBatch
@@ -19,6 +18,7 @@ from ckpttool.engine.cuda.formulas import Lowering, as_bits, has_formula, stored
 from ckpttool.engine.cuda.passes import Passes
 from ckpttool.engine.cuda.slab import PART, SLAB, Later, Slab, aligned
 from ckpttool.engine.cuda.streams import select
+from ckpttool.engine.cuda.uploads import AlreadyUploaded, Uploads
 from ckpttool.engine.gather import Gatherer, Wanted
 
 
@@ -53,7 +53,7 @@ class TorchGatherer(Gatherer):
 
     def __init__(self, slabs: Slabs, passes: Callable[[], Passes], summing: bool = True, shared_bytes: int = 0) -> None:
         super().__init__(summing, shared_bytes)
-        self.slabs, self._passes = slabs, passes
+        self.slabs, self._passes, self._uploads = slabs, passes, Uploads()
 
     @contextmanager
     def batch(self) -> Iterator[SlabBatch]:
@@ -78,13 +78,15 @@ class TorchGatherer(Gatherer):
         with self.batch() as batch:
             parts: list[_Part] = []
             for piece, dtype, out in (each for own in wanted for each in _pieces(*own)):
-                origin, order = piece.origin, stored_order(piece)
-                if isinstance(origin, Compared) and has_formula(origin) and origin.box_of(piece):
-                    Lowering(self, batch).copy_watched(piece, origin, out)
-                elif has_formula(origin) or order[-1:] != sorted(order)[-1:]:
-                    parts += self._lowered(piece, dtype, out, batch)
-                else:
+                order = stored_order(piece)
+                if not has_formula(piece.origin) and order[-1:] == sorted(order)[-1:]:
                     self.fill_piece(piece, dtype, out)
+                    continue
+                for part, target in _parts(piece, dtype, out):
+                    try:
+                        parts.append(_lowered(part, dtype, target, Lowering(self, batch, self._uploads.claim)))
+                    except AlreadyUploaded:
+                        self.fill_piece(part, dtype, target)
             self._fetch(parts, batch.slab)
             return _doubtful(parts, batch.slab)
 
@@ -99,7 +101,8 @@ class TorchGatherer(Gatherer):
                 )
                 for piece in array.pieces(array.box) if array.size else ():
                     out = as_bits(data, array.dtype).view(array.shape)[piece.box.slices]
-                    for part in self._lowered(piece, array.dtype, out, batch):
+                    for own, target in _parts(piece, array.dtype, out):
+                        part = _lowered(own, array.dtype, target, Lowering(self, batch))
                         parts.append(part._replace(bits=batch.slab.later(part.out.copy_, part.bits)))
             doubtful = _doubtful(parts, batch.slab)
         if doubtful:
@@ -107,13 +110,6 @@ class TorchGatherer(Gatherer):
                 for piece, dtype, out, _, _ in doubtful:
                     batch.slab.later(out.copy_, Lowering(self, batch).staged(piece, dtype))
         return found
-
-    def _lowered(self, piece: Piece, dtype: DType, out: Any, batch: SlabBatch) -> Iterator[_Part]:
-        # Most formulas compute in float32, whatever they end in.
-        for band in bands(piece.box, PART // max(dtype.itemsize, 4)):
-            lowering, part = Lowering(self, batch), piece.narrowed(band)
-            target = out[band.relative_to(piece.box.start).slices] if band.shape else out
-            yield _Part(part, dtype, target, lowering.piece(part, dtype, dtype), lowering.finite)
 
     def _fetch(self, parts: Sequence[_Part], slab: Slab) -> None:
         """Brings all parts back in one transfer."""
@@ -144,6 +140,16 @@ def _pieces(array: Array, start: int, out: Values) -> Iterator[tuple[Piece, DTyp
         position += box.size
         for piece in part.pieces(box) if box.size else ():
             yield piece, array.dtype, bits[piece.box.relative_to(box.start).slices] if box.shape else bits
+
+
+def _parts(piece: Piece, dtype: DType, out: Any) -> Iterator[tuple[Piece, Any]]:
+    """Cuts a piece, and what it fills, to fit a slab. Most formulas compute in float32, whatever they end in."""
+    for band in bands(piece.box, PART // max(dtype.itemsize, 4)):
+        yield piece.narrowed(band), out[band.relative_to(piece.box.start).slices] if band.shape else out
+
+
+def _lowered(piece: Piece, dtype: DType, out: Any, lowering: Lowering) -> _Part:
+    return _Part(piece, dtype, out, lowering.piece(piece, dtype, dtype), lowering.finite)
 
 
 def _doubtful(parts: Sequence[_Part], slab: Slab) -> list[_Part]:

@@ -11,7 +11,7 @@ import ml_dtypes
 from ckpttool.core.arrays.boxes import Box, bands
 from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import FLOAT32
-from ckpttool.core.arrays.formulas import Compared, Mean, Quantised, Updated
+from ckpttool.core.arrays.formulas import Mean, Quantised, Updated
 from ckpttool.core.arrays.fp4 import GROUP, Fp4Codes, source_of
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.engine.cuda.passes import KINDS
@@ -27,6 +27,8 @@ class Recipe(NamedTuple):
     inputs: Sequence[tuple[Array, Box, float]]
     """Each with its factor."""
     numbers: Sequence[float] = ()
+    scales: Sequence[tuple[Array, Box, float]] = ()
+    """Further inputs, of which the next job may need the same cells."""
 
 
 def _unwidened(array: Array) -> Array:
@@ -37,9 +39,8 @@ def _unwidened(array: Array) -> Array:
 
 
 def _fitting(*arrays: Array) -> int:
-    """Counts the elements of these arrays that are staged at once. One that is compared brings its counterpart."""
-    staged = (own for array in arrays for own in (array.inputs if isinstance(array, Compared) else [array]))
-    return PART // sum(array.dtype.itemsize for array in staged)
+    """Counts the elements of these arrays that are staged at once."""
+    return PART // sum(array.dtype.itemsize for array in arrays)
 
 
 def _mean(origin: Mean, box: Box) -> Iterator[Recipe]:
@@ -62,7 +63,7 @@ def _fp8(origin: Quantised, box: Box) -> Iterator[Recipe]:
         cells = scales.cells_of(band)
         down, across = [(0, 1, 1), (0, 1, 1), *zip(band.start, band.shape, scales.block, strict=True)][-2:]
         numbers = across[1], (1, *cells.shape)[-1], *_blocks(*down), *_blocks(*across), *of_the_type
-        yield Recipe("fp8", band.size, [(values, band, 1), (scales.sources[0], cells, 1)], numbers)
+        yield Recipe("fp8", band.size, [(values, band, 1)], numbers, [(scales.sources[0], cells, 1)])
 
 
 def _blocks(start: int, length: int, block: int) -> tuple[int, int]:

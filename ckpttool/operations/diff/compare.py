@@ -15,6 +15,7 @@ from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UsageError
 from ckpttool.core.findings import Finding, some_of
+from ckpttool.core.grouping import firsts
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.discovery.locate import Located, Parts, file_alone, locate
 from ckpttool.discovery.saves.save import Save
@@ -136,7 +137,8 @@ def _diff(
     pairs = {key: _comparable(left[key], right[key]) for key in left if key in right}
     pool.team.agree("the tensors to compare", list(pairs))
     gatherers = pool.gatherer(), pool.gatherer()
-    found = _deviations({key: p for key, p in pairs.items() if p[0].shape == p[1].shape}, tolerance, gatherers, pool)
+    alike = [key for key, (one, two) in pairs.items() if one.shape == two.shape]
+    found = _deviations({key: (left[key], right[key]) for key in alike}, tolerance, gatherers, pool)
     changes = [_change(key, left.get(key), right.get(key), found.get(key), tolerance) for key in left | right]
     angles = angles_between({key: pairs[key] for key, own in found.items() if own.elements}, gatherers, pool)
     moved = (replace(c, relative_l2=a[0], cosine=a[1]) if (a := angles.get(c.key)) else c for c in changes if c)
@@ -195,8 +197,15 @@ def _comparable(first: Tensor, second: Tensor) -> tuple[Array, Array]:
 
 
 def _deviations(
-    pairs: Mapping[str, tuple[Array, Array]], tolerance: Tolerance, gatherers: tuple[Gatherer, Gatherer], pool: Workers
+    tensors: Mapping[str, tuple[Tensor, Tensor]],
+    tolerance: Tolerance,
+    gatherers: tuple[Gatherer, Gatherer],
+    pool: Workers,
 ) -> dict[str, Deviation]:
+    """A pair of tied weights is compared once. If only one side ties them, a device gets only the first pair."""
+    sides = [firsts({key: (pair[n].array, pair[n].true_rows) for key, pair in tensors.items()}) for n in range(2)]
+    owners = firsts({key: (sides[0][key], sides[1][key]) for key in tensors})
+    pairs = {key: _comparable(*tensors[key]) for key in owners.values()}
     mine = {key: pairs[key][0] for key in pool.team.share(pairs, lambda key: pairs[key][0].nbytes)}
     found, lock = dict.fromkeys(mine, Deviation(0, 0.0, 0.0)), threading.Lock()
 
@@ -206,6 +215,7 @@ def _deviations(
 
     def compare(key: str, start: int, count: int, batch: Batch) -> None:
         (first, second), (one, two) = pairs[key], gatherers
+        batch = batch if sides[0][key] == key == sides[1][key] else Batch(one.scratch)
         with batch.memory(first.dtype, count) as a, batch.memory(second.dtype, count) as b:
             one.fill_range(first, start, a)
             two.fill_range(second, start, b)
@@ -222,7 +232,7 @@ def _deviations(
     )
     pool.run(gatherers[0].batched(jobs))
     pooled = dict(pool.team.pooled("deviations", found.items()))
-    return {key: pooled[key] for key in pairs}
+    return {key: pooled[owner] for key, owner in owners.items()}
 
 
 def _change(

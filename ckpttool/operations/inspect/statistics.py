@@ -14,6 +14,7 @@ import xxhash
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.views import narrow
 from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.grouping import firsts
 from ckpttool.core.tensors import Role, Tensor, tensor_key
 from ckpttool.engine.batches import Batch
 from ckpttool.engine.gather import Gatherer
@@ -50,9 +51,12 @@ def real_rows(tensor: Tensor, rows: int | None = None) -> Array:
 def measure(
     for_statistics: Iterable[Tensor], for_digests: Iterable[Tensor], gatherer: Gatherer, workers: Workers
 ) -> tuple[dict[str, Statistics], dict[str, str]]:
-    summed, hashed = ({tensor.key: real_rows(tensor) for tensor in group} for group in (for_statistics, for_digests))
-    sums: dict[str, dict[int, Sums]] = {key: {} for key in summed}
-    blocks: dict[str, dict[int, bytes]] = {key: {} for key in hashed}
+    summed, hashed = ({tensor.key: tensor for tensor in group} for group in (for_statistics, for_digests))
+    tensors = summed | hashed
+    owners = firsts({key: (tensor.array, tensor.true_rows) for key, tensor in tensors.items()})  # of tied weights
+    arrays = {key: real_rows(tensors[key]) for key in owners.values()}
+    sums: dict[str, dict[int, Sums]] = {owners[key]: {} for key in summed}
+    blocks: dict[str, dict[int, bytes]] = {owners[key]: {} for key in hashed}
 
     def read(key: str, array: Array, start: int, count: int, batch: Batch) -> None:
         with batch.memory(array.dtype, count) as values:
@@ -63,7 +67,6 @@ def measure(
                 batch.sums(values, partial(sums[key].__setitem__, start))
         workers.progress.advance(count * array.dtype.itemsize)
 
-    arrays = summed | hashed
     workers.progress.begin("read", sum(array.nbytes for array in arrays.values()))
     jobs = (
         (count * array.dtype.itemsize, partial(read, key, array, start, count))
@@ -72,9 +75,9 @@ def measure(
         for count in [min(_BLOCK // array.dtype.itemsize, array.size - start)]
     )
     workers.run(gatherer.batched(jobs))
-    statistics = {key: _statistics(list(sums[key].values()), array.size) for key, array in summed.items()}
-    digests = {key: _tensor_digest(array, blocks[key]) for key, array in hashed.items()}
-    return statistics, digests
+    statistics = {key: _statistics(list(own.values()), arrays[key].size) for key, own in sums.items()}
+    digests = {key: _tensor_digest(arrays[key], own) for key, own in blocks.items()}
+    return {key: statistics[owners[key]] for key in summed}, {key: digests[owners[key]] for key in hashed}
 
 
 def _statistics(sums: Sequence[Sums], size: int) -> Statistics:

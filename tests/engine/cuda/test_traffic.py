@@ -128,10 +128,15 @@ def test_verify_sends_nothing_for_a_replica(name, traffic, monkeypatch):
     assert 0.9 * once < sum(traffic.up) - sum(tables) <= once
 
 
-def test_a_reshard_sends_what_the_guard_compares_and_fetches_no_value(zero, traffic, tmp_path):
+def test_a_reshard_sends_nothing(zero, traffic, tmp_path):
+    same_files(lambda out, device: ckpttool.reshard(zero[0], out, dp=2, allow_loss="all", device=device), tmp_path)
+    assert traffic == Traffic()
+
+
+def test_a_weight_that_is_cast_and_compared_with_its_master_goes_up_once(zero, traffic, tmp_path):
     path, parameters = zero
-    same_files(lambda out, device: ckpttool.reshard(path, out, dp=2, allow_loss="all", device=device), tmp_path)
-    traffic.require(up=14 * parameters, tasks=3, kernels="screen")
+    same_files(lambda out, device: ckpttool.convert(path, out, "hdf5", dtype="fp16", device=device), tmp_path)
+    traffic.require(up=2 * parameters, down=2 * parameters, tasks=3)
 
 
 def test_a_plain_copy_sends_nothing(models, traffic, tmp_path):

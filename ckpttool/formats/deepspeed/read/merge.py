@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.core.arrays.boxes import replaced
+from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.arrays.tiling import Tile
 from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Kind, Role, Tensor
@@ -74,6 +75,7 @@ def _join_stage(stage: Sequence[Rank], splits: Mapping[str, Split] | None) -> It
             owner = tensor.alias_of and shard_name(tensor.alias_of, tp_rank)
             yield replace(tensor, name=shard_name(tensor.name, tp_rank), alias_of=owner)
         return
+    joined: dict[tuple[str, str], Array] = {}
     for key, first in {key: tensor for own in reversed(held) for key, tensor in own.items()}.items():
         how = splits.get(first.alias_of or first.name)
         tiles: list[Tile] = []
@@ -89,7 +91,8 @@ def _join_stage(stage: Sequence[Rank], splits: Mapping[str, Split] | None) -> It
         whole = Assembled.of(first.dtype, shape, tiles)
         # Buffers may rightly differ between ranks, and copies of a computed weight would only repeat its master's.
         kept = () if first.kind is Kind.BUFFER or not first.is_stored else (*whole.replicas, *replicas)
-        yield replace(first, array=whole.array, replicas=kept)
+        array = joined.setdefault((first.role, first.alias_of or first.name), whole.array)
+        yield replace(first, array=array, replicas=kept)
 
 
 def _untied(reading: Reading, earlier: Mapping[str, Tensor], stage: Mapping[str, Tensor]) -> set[str]:
