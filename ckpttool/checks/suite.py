@@ -5,7 +5,7 @@ Checksums and seals are about bytes and not tensors, so the engine takes them fr
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckpttool.checks.base import Checker, Verdict, not_checked
@@ -28,8 +28,9 @@ from ckpttool.engine.checksums.digests import Hashing
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.placements import Placement, place
-from ckpttool.engine.scan import scan
+from ckpttool.engine.scan import scan, small_container
 from ckpttool.engine.screening import Screening
+from ckpttool.engine.small_chunks import SmallChunks
 from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
 
@@ -51,7 +52,7 @@ class Scanned:
     """A scan gives these verdicts, and what a seal needs."""
 
     verdicts: Sequence[Verdict]
-    placements: Sequence[Placement]
+    placements: Iterator[Placement]
     digests: Digests
     ledger: Ledger
 
@@ -73,8 +74,16 @@ def quick_verdicts() -> list[Verdict]:
 
 def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers) -> Scanned:
     """Reads each byte once, for the checksums, the values and these digests."""
+    tensors = checkpoint.tensors.values()
+    chunks = SmallChunks(tensors, 0 if workers.has_device else small_container(workers))
     with leaving_unopened():
-        placements, unplaced = place(checkpoint.tensors.values())
+        placements, unplaced = place(chunks.others)
+
+    def every_placement() -> Iterator[Placement]:
+        """Only a finding that has to name the tensors in some bytes needs these."""
+        with leaving_unopened():
+            found = place(tensors)[0]
+        yield from found
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
     gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
@@ -89,12 +98,12 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
 
     screening = Screening(placements, counterpart_of, pairs, comparing) if gatherer.has_device else None
     digests, unread, unopened = scan(
-        placements, checkpoint.containers, hashings, observers, gatherer, workers, pairs, screening
+        placements, checkpoint.containers, hashings, observers, gatherer, workers, pairs, screening, chunks
     )
     # A fault is named by logical tensors where it hit some, and by its stored key only otherwise.
     named = {(finding.file, finding.byte_range, finding.code) for finding in (*unplaced, *unread)}
     faults = [*unplaced, *unread, *(f for f in unopened if (f.file, f.byte_range, f.code) not in named)]
-    checksums = protection.verdict(checksum_findings(gatherer.ledger, placements), workers.team)
+    checksums = protection.verdict(checksum_findings(gatherer.ledger, every_placement()), workers.team)
     verdicts = [*(check.verdict() for check in checks), checksums]
     if any(workers.team.exchange("faults", bool(faults))):
         doubt = "some data cannot be located"
@@ -102,7 +111,7 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
             Verdict(v.check, v.findings, Status.NOT_CHECKED, doubt) if v.otherwise is Status.OK else v for v in verdicts
         ]
     return Scanned(
-        pooled([Verdict(Check.FILES, faults), *verdicts], workers.team), placements, digests, gatherer.ledger
+        pooled([Verdict(Check.FILES, faults), *verdicts], workers.team), every_placement(), digests, gatherer.ledger
     )
 
 

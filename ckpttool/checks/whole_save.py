@@ -68,7 +68,7 @@ def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Wor
     digests |= {key: found for each in scans for key, found in each.digests.items()}
 
     by_model = [[*_on_index(save, m, resumable), *own.verdicts] for m, own in zip(save.models, of_models, strict=True)]
-    byte_map = ByteMap([placement for each in scans for placement in each.placements])
+    byte_map = ByteMap(placement for each in scans for placement in each.placements)
     verdicts = [
         Verdict(Check.FILES, [f for each in of_files for verdict in each.verdicts for f in verdict.findings]),
         *_overall(save, by_model),

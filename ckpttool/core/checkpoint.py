@@ -22,10 +22,11 @@ class InFile:
     """This container is many small ones in one file. A scan leaves it to whoever reads that file, for afterwards."""
 
     source: Source
-    records: Container
+    records: Callable[[Sequence[int]], Iterable[Record]]
+    """Gets the offsets of the containers to leave out."""
 
     def __call__(self) -> Iterable[Record]:
-        return self.records()
+        return self.records(())
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class Screened(NamedTuple):
     """The relation with the counterpart holds everywhere. If this is false, the check has to look."""
 
 
+UNSCREENED = Screened()
+
+
 class Batch:
     """Each answer goes to `then`, by the end of the batch at the latest. The values are still valid in that call."""
 

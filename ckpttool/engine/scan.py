@@ -28,14 +28,13 @@ from ckpttool.engine.gather import BAND, WINDOW, Gatherer
 from ckpttool.engine.opening import open_containers, open_each
 from ckpttool.engine.placements import Band, Observer, Placement
 from ckpttool.engine.screening import Screening
+from ckpttool.engine.small_chunks import SmallChunks
 from ckpttool.engine.walk import UNIT, Contents, Digests, Walk
 from ckpttool.engine.workers import Task, Workers
 from ckpttool.storage.files import File
 
 _WORTH_PAIRING = 1 << 14
 """Elements. For fewer, a read of their own costs more than reading them twice."""
-_SMALL = 128 << 10
-"""Bytes of a container that is opened from the window that it lies in. In an object store, any that fits is."""
 
 
 class Scan(NamedTuple):
@@ -56,6 +55,7 @@ def scan(
     workers: Workers,
     pairs: Mapping[str, Counterpart] | None = None,
     screening: Screening | None = None,
+    chunks: SmallChunks | None = None,
 ) -> Scan:
     """Afterwards the ledger has a verdict on every record of the containers.
 
@@ -68,9 +68,10 @@ def scan(
     scattered = by_source.pop(None, [])
     summed = [record for record in records if record.crc is not None and record.length]
     sources = [*hashings, *(r.source for r in summed), *(own.source for own in in_files), *filter(None, by_source)]
-    sources, scattered = _share(dict.fromkeys(sources), scattered, workers.team)
+    chunks = chunks or SmallChunks((), 0)
+    sources, scattered = _share(dict.fromkeys([*sources, *chunks.sources]), scattered, workers.team)
 
-    walk = Walk(observers, pairs or {}, gatherer, workers, screening)
+    walk = Walk(observers, pairs or {}, chunks, gatherer, workers, screening)
     dense = _dense((placement for source in sources for placement in by_source.get(source, ())), walk, workers)
     files = {source: Contents(hashings=hashings.get(source, ())) for source in sources}
     partners = _partners(dense, pairs or {}, hashings)
@@ -89,14 +90,20 @@ def scan(
         for task in walk.tasks(source, contents)
     )
     observe_placements([*scattered, *walk.scattered], observers, gatherer, workers, walk.faults)
-    records, late = open_containers((own for own in in_files if own.source in files), workers)
+    rest = (partial(own.records, walk.recognised.get(own.source, ())) for own in in_files if own.source in files)
+    records, late = open_containers(rest, workers)
     settle(records, gatherer, workers, late)
     return Scan(walk.digests, sorted(set(walk.faults), key=str), [*unopened, *late])
 
 
+def small_container(workers: Workers) -> int:
+    """Returns the bytes up to which one is opened from the window that it lies in. In a store, any that fits is."""
+    return BAND if workers.uses_store else 128 << 10
+
+
 def _dense(placements: Iterable[Placement], walk: Walk, workers: Workers) -> list[tuple[Placement, Record]]:
     """Opens the large containers, and returns the placements that the walk will come by."""
-    most = BAND if workers.uses_store else _SMALL
+    most = small_container(workers)
     large = grouped(placements, lambda own: isinstance(at := own.piece.origin, Unopened) and at.length > most)
     opened, faults = open_each((placement.opened for placement in large.get(True, ())), workers)
     walk.faults += faults

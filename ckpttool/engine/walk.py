@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from math import lcm
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -21,18 +23,18 @@ from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Finding
-from ckpttool.engine.batches import Batch, Screened
+from ckpttool.engine.batches import UNSCREENED, Batch
 from ckpttool.engine.checksums.digests import BlockHasher, Hashing
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.placements import Band, Observer, Placement
-from ckpttool.engine.screening import Screening, screened_moments
+from ckpttool.engine.screening import Screening, screened_moments, screened_together
+from ckpttool.engine.small_chunks import Chunk, SmallChunks
 from ckpttool.engine.workers import Task, Workers
 
 UNIT = 32 << 20
 """Bytes of a file that one worker takes at a time."""
 _FRAMING = 4096
 """So few bytes between two tensors were read as their containers were opened. `settle` reads any that a CRC lacks."""
-_UNSCREENED = Screened()
 Digests = dict[tuple[Source, Hashing], dict[int, str]]
 
 
@@ -42,6 +44,9 @@ class _Run(NamedTuple):
     placement: Placement
     box: Box
     partner: Placement | None = None
+
+
+_Wanted = _Run | Chunk
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Contents:
         else:
             self.runs += _runs(placement, record, partner)
 
-    def windows(self, start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+    def windows(self, start: int, stop: int, runs: Sequence[_Wanted]) -> Iterator[tuple[int, int, list[_Wanted]]]:
         """Yields the windows of a range, around what is read along."""
         first = max(0, bisect_right(self.read_along, start, key=lambda extent: extent[0]) - 1)
         for low, high in self.read_along[first : bisect_left(self.read_along, stop, key=lambda extent: extent[0])]:
@@ -74,6 +79,10 @@ class Contents:
         yield from _windows(start, stop, runs)
 
 
+def _is_open(run: _Wanted) -> TypeGuard[_Run]:
+    return type(run) is _Run and not isinstance(run.placement.piece.origin, Unopened)
+
+
 def _runs(placement: Placement, record: Record, partner: Placement | None) -> list[_Run]:
     itemsize = placement.tensor.dtype.itemsize
     start = record.offset + placement.piece.offset * itemsize
@@ -82,7 +91,7 @@ def _runs(placement: Placement, record: Record, partner: Placement | None) -> li
     return [_Run(start, start := start + box.size * itemsize, placement, box, partner) for box in placement.bands(BAND)]
 
 
-def _windows(start: int, stop: int, runs: Sequence[_Run]) -> Iterator[tuple[int, int, list[_Run]]]:
+def _windows(start: int, stop: int, runs: Sequence[_Wanted]) -> Iterator[tuple[int, int, list[_Wanted]]]:
     """Yields windows that cover [start, stop) and hold each run whole. The last run may reach beyond `stop`."""
     covered, index = start, 0
     while covered < stop or index < len(runs):
@@ -102,11 +111,12 @@ class Walk:
         self,
         observers: Sequence[Observer],
         pairs: Mapping[str, Counterpart],
+        chunks: SmallChunks,
         gatherer: Gatherer,
         workers: Workers,
         screening: Screening | None = None,
     ) -> None:
-        self._screening = screening
+        self._chunks, self._screening = chunks, screening
         self._observers, self._pairs, self._gatherer, self._progress = observers, pairs, gatherer, workers.progress
         # Small chunks are nearly all Python. Threads that took turns at each call of NumPy would only lose time.
         self._turn = nullcontext() if workers.uses_store else threading.Lock()
@@ -114,11 +124,14 @@ class Walk:
         self.faults: list[Finding] = []
         self.scattered: list[Placement] = []
         """Those that have to be gathered, as they do not lie in a file in their own order."""
+        self.recognised: dict[Source, array[int]] = {}
+        """The offsets of the small chunks that need no further look."""
 
     def tasks(self, source: Source, contents: Contents) -> Iterator[Task]:
         runs = sorted(contents.runs, key=lambda run: run.start)
         contents.records = sorted(dict.fromkeys(contents.records), key=lambda record: record.offset)
         contents.read_along.sort()
+        self.recognised[source] = array("q")
         for hashing in contents.hashings:
             self.digests[source, hashing] = {}
         # A unit holds whole blocks, so that one worker hashes each.
@@ -131,8 +144,10 @@ class Walk:
 
     def _read_unit(self, source: Source, start: int, stop: int, runs: Sequence[_Run], contents: Contents) -> None:
         hashers, hashed = [BlockHasher(hashing) for hashing in contents.hashings], start
+        wanted: list[_Wanted] = [*runs, *self._chunks.starting_in(source, start, stop)]
+        wanted.sort(key=itemgetter(0))
         with self._gatherer.batch() as batch:
-            for low, high, inside in contents.windows(start, stop, runs):
+            for low, high, inside in contents.windows(start, stop, wanted):
                 with batch.memory(UINT8, high - low, low) as window:
                     source.read_into(low, window.data)
                     for hasher in hashers:
@@ -145,11 +160,10 @@ class Walk:
             self.digests[source, hashing].update(enumerate(hasher.digests(), start // hashing.block_size))
         self._progress.advance(stop - start)
 
-    def _observe(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
-        if small := [run for run in runs if isinstance(run.placement.piece.origin, Unopened)]:
-            with self._turn:
-                self._observe_small(small, position, window, batch)
-        for run in (run for run in runs if not isinstance(run.placement.piece.origin, Unopened)):
+    def _observe(self, runs: Sequence[_Wanted], position: int, window: Values, batch: Batch) -> None:
+        if small := [run for run in runs if not _is_open(run)]:
+            self._observe_small(small, position, window, batch)
+        for run in filter(_is_open, runs if len(small) < len(runs) else ()):
             values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
             if run.partner is None:
                 self._offer(Band(run.placement, run.box, values), batch)
@@ -162,38 +176,47 @@ class Walk:
                 self._offer_pair(run, values, run.partner, theirs, batch)
 
     def _offer_pair(self, run: _Run, values: Values, partner: Placement, theirs: Values, batch: Batch) -> None:
-        own = other = _UNSCREENED
+        own = other = UNSCREENED
         if not self._screening and (wanted := self._pairs[run.placement.tensor.key]).relation is Relation.BOUNDS:
             with self._gatherer.scratch(FLOAT32, len(values)) as scratch:
                 own, other = screened_moments(values, theirs, wanted.limit, scratch)
         self._offer(Band(partner, run.box, theirs, None, other), batch, is_read_along=True)
         self._offer(Band(run.placement, run.box, values, theirs, own), batch)
 
-    def _observe_small(self, runs: Sequence[_Run], position: int, window: Values, batch: Batch) -> None:
+    def _observe_small(self, runs: Sequence[_Wanted], position: int, window: Values, batch: Batch) -> None:
+        with self._turn:
+            bands = list(self._opened(runs, position, window.data))
+        at_hand = {(own.tensor.key, box): values for own, box, values in bands if not own.is_replica}
+        wanted = [self._pairs.get(own.tensor.key) for own, _, _ in bands]
+        partners = [own and at_hand.get((own.key, box)) for own, (_, box, _) in zip(wanted, bands, strict=True)]
+        found = [UNSCREENED] * len(bands)
+        if not self._screening:
+            found = screened_together([values for _, _, values in bands], partners, wanted, self._gatherer)
+        with self._turn:
+            for band, partner, screened in zip(bands, partners, found, strict=True):
+                self._offer(Band(*band, partner, screened), batch)
+
+    def _opened(
+        self, runs: Sequence[_Wanted], position: int, data: memoryview
+    ) -> Iterator[tuple[Placement, Box, Values]]:
         """Opens containers that lie whole in the window."""
-        data, found = window.data, list[Band]()
-        for start, stop, unopened, box, _ in runs:
+        for run in runs:
+            content = data[run.start - position : run.stop - position]
             try:
-                placement = unopened.opened(data[start - position : stop - position])
+                if type(run) is Chunk and (placement := run.recognised(content)):
+                    self.recognised[run.source].append(run.start)
+                else:
+                    placement = run.placement.opened(content)
             except DamagedError as error:
                 self.faults += error.findings
                 continue
-            if not isinstance(record := placement.piece.origin, Record) or isinstance(record.source, Inflated):
+            box, record, first, _ = placement.piece
+            if not isinstance(record, Record) or isinstance(record.source, Inflated):
                 self.scattered.append(placement)
                 continue
-            at, dtype = record.offset - position, placement.tensor.dtype
+            at, dtype = record.offset - position, placement.tensor.array.dtype
             self._gatherer.ledger.note(record, 0, data[at : at + record.length])
-            found.append(
-                Band(
-                    placement,
-                    box,
-                    np.frombuffer(data, dtype.numpy, box.size, at + placement.piece.offset * dtype.itemsize),
-                )
-            )
-        at_hand = {(own.tensor.key, box): values for own, box, values, *_ in found if not own.is_replica}
-        for own, box, values, *_ in found:
-            wanted = self._pairs.get(own.tensor.key)
-            self._offer(Band(own, box, values, at_hand.get((wanted.key, box)) if wanted else None), batch)
+            yield placement, box, np.frombuffer(data, dtype.numpy, box.size, at + first * dtype.itemsize)
 
     def _offer(self, band: Band, batch: Batch, is_read_along: bool = False) -> None:
         if self._screening:

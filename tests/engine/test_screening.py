@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from ckpttool.core.arrays.formulas import Counterpart, Relation
+from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.kernels import NUMPY
-from ckpttool.engine.screening import screened_moments
+from ckpttool.engine.screening import screened_moments, screened_together
 
 LIMIT = 1.17
 ODD = [sign * value for value in (0, 1e-44, 1e-30, 1e-19, 1e-4, 1, 1e5, 1e19, 1e30, np.inf, np.nan) for sign in (1, -1)]
@@ -48,3 +50,18 @@ def test_a_huge_square_shows_though_its_mean_all_but_cancels_it(steps):
         square = ((mean * mean).view("u4") + np.uint32(steps)).view("f4")
         own, _ = screened(np.array([1e-6] * 300 + [square], "f4"), np.array([1e-4] * 300 + [mean], "f4"))
         assert own.extremes.largest >= square
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("where", range(5))
+def test_a_band_is_told_nothing_false_by_its_neighbours(odd, where):
+    bands = [np.full(4, value, "f4") for value in (1e-3, 1e-2, 0, 0, 0.5, 0)]
+    bands[where][1] = odd
+    partners, wanted = [None, bands[0], None, bands[2], None, None], Counterpart("", None, Relation.BOUNDS, LIMIT)
+    found = screened_together(bands, partners, [None, wanted] * 2 + [None] * 2, Gatherer())
+    for values, partner, (extremes, agrees) in zip(bands, partners, found, strict=True):
+        assert not agrees or not len(NUMPY.large_ratios(partner, values, LIMIT, np.empty(4, "f4")))
+        if extremes:
+            true = NUMPY.extremes(values)
+            assert 0 < true.largest <= extremes.largest < math.inf and true.negative <= extremes.negative
+    assert where == 4 or found[4].extremes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ckpttool.checks.base import Verdict, not_checked
@@ -48,7 +48,7 @@ def _named(paths: Collection[str]) -> str:
     return some_of((name if count == 1 else f"{name} ({count} files)" for name, count in counts.items()), 2)
 
 
-def checksum_findings(ledger: Ledger, placements: Sequence[Placement]) -> list[Finding]:
+def checksum_findings(ledger: Ledger, placements: Iterable[Placement]) -> list[Finding]:
     mismatches = sorted(ledger.mismatches(), key=lambda record: (record.source.path, record.offset))
     byte_map, findings = ByteMap(placements), []
     for count, record in enumerate(mismatches):

@@ -8,11 +8,14 @@ for byte. Whatever differs in any other way is parsed in full too, and so gets t
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from zlib_ng import zlib_ng
 
 from ckpttool.containers.torch.read import TorchFile, read_torch
 from ckpttool.containers.torch.tensors import TorchTensor
+from ckpttool.core.arrays.boxes import Shape, is_row_major
+from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Stored
 from ckpttool.core.arrays.records import Record, read_bytes
 
@@ -43,6 +46,16 @@ class ChunkTemplates:
             self._templates[whole.length] = [*known, learned]
         return opened
 
+    def recognise(self, content: memoryview, dtype: DType, shape: Shape) -> tuple[int, int | None] | None:
+        """This method is a `Containers.recognise`. It knows the kinds of file that `read` has met."""
+        for template in self._templates.get(len(content), ()):
+            if template.holds == (dtype, shape):
+                before = len(template.head)
+                crc = template.data_crc(bytes(content[:before]), bytes(content[-len(template.tail) :]))
+                if crc is not None:
+                    return before, crc or None
+        return None
+
 
 @dataclass(frozen=True)
 class _Template:
@@ -56,20 +69,33 @@ class _Template:
     id: slice
     id_crcs: tuple[int, ...]
 
+    @cached_property
+    def holds(self) -> tuple[DType, Shape] | None:
+        """Returns None unless the data is all of one tensor, in row-major order."""
+        stored = self.stored
+        is_plain = stored.nbytes == stored.record.length and is_row_major(stored.shape, stored.strides)
+        return (stored.dtype, stored.shape) if is_plain else None
+
+    def data_crc(self, head: bytes, tail: bytes) -> int | None:
+        """Returns the CRC that a file has for its data, or None if it is not of this kind."""
+        first, expected = self.data_crcs[0], bytearray(self.tail)
+        expected[self.id] = own_id = tail[self.id]
+        crc, id_crc = tail[first : first + 4], _packed(zlib_ng.crc32(own_id))
+        for at in self.data_crcs:
+            expected[at : at + 4] = crc
+        for at in self.id_crcs:
+            expected[at : at + 4] = id_crc
+        return int.from_bytes(crc, "little") if head == self.head and tail == expected else None
+
     def match(self, whole: Record, content: memoryview | None) -> TorchFile | None:
         source, before, length = whole.source, len(self.head), self.stored.record.length
         if self.head != (bytes(content[:before]) if content else read_bytes(source, whole.offset, before)):
             return None
-        start, expected = whole.offset + before, bytearray(self.tail)
+        start = whole.offset + before
         tail = bytes(content[before + length :]) if content else read_bytes(source, start + length, len(self.tail))
-        crc, id_crc = tail[self.data_crcs[0] : self.data_crcs[0] + 4], _packed(zlib_ng.crc32(tail[self.id]))
-        expected[self.id] = tail[self.id]
-        for positions, value in ((self.data_crcs, crc), (self.id_crcs, id_crc)):
-            for at in positions:
-                expected[at : at + 4] = value
-        if tail != expected:
+        if (crc := self.data_crc(self.head, tail)) is None:
             return None
-        record = Record(source, start, length, int.from_bytes(crc, "little") or None)
+        record = Record(source, start, length, crc or None)
         tensor = TorchTensor(self.stored.moved_to(record), self.tensor.requires_grad, self.tensor.is_parameter)
         return TorchFile(tensor, {_DATA: record}, source)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpttool.containers.safetensors import is_safetensors
 from ckpttool.containers.signatures import wrong_content
@@ -57,8 +57,9 @@ class DataFiles:
     def names(self) -> Collection[str]:
         return self._listing
 
-    def items(self, name: str) -> list[tuple[str, Item]]:
-        found = (pair for places in self._listing[name] for pair in places.in_file(name))
+    def items(self, name: str, but: Sequence[int] = ()) -> list[tuple[str, Item]]:
+        """Leaves out those at the offsets `but`."""
+        found = (pair for places in self._listing[name] for pair in places.in_file(name, but))
         return [(key.removeprefix(self._prefix), item) for key, item in found]
 
     def is_plain(self, name: str) -> bool:

@@ -47,8 +47,9 @@ class Places:
         groups = np.split(order, np.flatnonzero(np.diff(self.files[order])) + 1) if len(order) else []
         return {self.names[self.files[own[0]]]: own for own in sorted(groups, key=np.min)}
 
-    def in_file(self, name: str) -> Iterator[tuple[str, Item]]:
+    def in_file(self, name: str, but: Sequence[int] = ()) -> Iterator[tuple[str, Item]]:
         numbers = self.by_file[name]
+        numbers = numbers[~np.isin(self.offsets[numbers], but)]
         owners = (self.firsts.searchsorted(numbers, "right") - 1).tolist()
         return zip(map(self.keys.__getitem__, owners), map(self.item, numbers.tolist()), strict=True)
 
@@ -65,6 +66,10 @@ class Items(Sequence[Item]):
 
     def __init__(self, places: Places, numbers: range) -> None:
         self._places, self._numbers = places, numbers
+
+    @property
+    def first(self) -> int:
+        return self._numbers.start
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -20,6 +20,7 @@ from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_sa
 from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import TorchFile
 from ckpttool.core.arrays.boxes import Box, Shape
+from ckpttool.core.arrays.chunked import Chunked, Containers
 from ckpttool.core.arrays.dtypes import DType
 from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
 from ckpttool.core.arrays.records import Record, Source, read_bytes
@@ -33,7 +34,7 @@ from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.data_files import DataFiles, index_files, newer_than_index, rank_count
 from ckpttool.formats.common.dcp_store.index import ChunkedTensor, read_index
-from ckpttool.formats.common.dcp_store.places import Item
+from ckpttool.formats.common.dcp_store.places import Item, Items, Places
 from ckpttool.formats.state_dict.flatten import KeyPath
 from ckpttool.storage.files import File, Folder
 from ckpttool.storage.lookahead import looking_ahead
@@ -75,6 +76,8 @@ class Store:
         self.files: list[Source] = [*index_sources, *(self._files | idle).values()]
         self.ranks = rank_count(self._files | idle)
 
+        self._templates = ChunkTemplates()
+        self._containers = self._as_columns(indexes[0].places) if len(indexes) == 1 else None
         self.tensors: dict[str, ChunkedTensor] = {}
         """Each tensor's chunks. One that several ranks stored is listed once; see `replicas`."""
         self.arrays: dict[str, Array] = {}
@@ -83,7 +86,6 @@ class Store:
             if any(isinstance(entry, ChunkedTensor) for entry in entries):
                 self._add_tensor(key, entries)
         self._opened: dict[Item, TorchFile] = {}
-        self._templates = ChunkTemplates()
         self._images: dict[str, Safetensors] = {}
         if is_url(folder.path):
             self._fetch_small_items()
@@ -123,6 +125,12 @@ class Store:
     @property
     def value_containers(self) -> list[Container]:
         return [partial(self._value_records, key) for key in self.value_keys]
+
+    def _as_columns(self, places: Places) -> Containers | None:
+        if not all(map(self._data.is_plain, places.by_file)):
+            return None
+        sources = {places.files.item(numbers[0]): self._files[name] for name, numbers in places.by_file.items()}
+        return Containers(sources, places.files, places.offsets, places.lengths, self._templates.recognise)
 
     def _fetch_small_items(self) -> None:
         """Readers open counters and values one by one. In an object store they come side by side, and beforehand."""
@@ -175,7 +183,11 @@ class Store:
             stops = np.array([box.stop for box in first], np.int64).reshape(table)
             tensor = replace(tensor, starts=starts, stops=stops, items=list(first.values()))
         self.tensors[key] = tensor
-        self.arrays[key] = Tiled(tensor.dtype, tensor.shape, tensor.starts, tensor.stops, partial(self._tile, key))
+        corners, tile = (tensor.starts, tensor.stops), partial(self._tile, key)
+        if self._containers and isinstance(tensor.items, Items):
+            self.arrays[key] = Chunked(tensor.dtype, tensor.shape, corners, tile, self._containers, tensor.items.first)
+        else:
+            self.arrays[key] = Tiled(tensor.dtype, tensor.shape, *corners, tile)
 
     def _tile(self, key: str, chunk: int) -> Array:
         tensor = self.tensors[key]
@@ -208,8 +220,8 @@ class Store:
     def _value_records(self, key: str) -> Iterable[Record]:
         return self._records((key, item) for item in self._value_items(key))
 
-    def _file_records(self, name: str) -> Iterable[Record]:
-        return self._records(pair for pair in self._data.items(name) if pair[0] in self._entries)
+    def _file_records(self, name: str, but: Sequence[int] = ()) -> Iterable[Record]:
+        return self._records(pair for pair in self._data.items(name, but) if pair[0] in self._entries)
 
     def _records(self, items: Iterable[tuple[str, Item]]) -> Iterable[Record]:
         records, faults = list[Record](), list[Finding]()
