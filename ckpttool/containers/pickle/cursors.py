@@ -81,13 +81,18 @@ class Cursors:
             for key, kind in fields.items():
                 self._value(Constant(key, owner), None)
                 self._value(Column(key, owner), kind)
-                self._drop_failed()
+                if 2 * np.count_nonzero(self._ok) < len(self._ok):  # to drop a few costs more than to move them
+                    self._drop_failed()
             self._expect(pickle.SETITEMS + pickle.BUILD)
         self._drop_failed()
 
     def distinct(self, starts: Numbers, stops: Numbers) -> tuple[Numbers, Numbers]:
         """Returns the first of each group of spans that have equal bytes, and each span's group."""
         lengths = stops - starts
+        if (lengths == lengths[0]).all() and lengths[0] <= 8:  # a class or a key, as a rule
+            word = self._words[starts] & _MASKS[lengths[0]]
+            if (word == word[0]).all():
+                return np.zeros(1, np.int64), np.zeros_like(starts)
         words = [self._words[starts + at] & _MASKS[(lengths - at).clip(0, 8)] for at in range(0, lengths.max(), 8)]
         mixed = lengths
         for word in words:

@@ -168,25 +168,27 @@ class _Lifter:
         for column, values in cursors.naturals.items():
             table.columns[column].frombytes(values[rows].tobytes())
         for label, span in cursors.spans.items():
-            starts, stops, memos = span[0][rows], span[1][rows], span[2][rows] + memo_sizes
+            starts, stops = span[0][rows], span[1][rows]
             firsts, groups = cursors.distinct(starts, stops)
-            distinct = zip(starts[firsts].tolist(), stops[firsts].tolist(), memos[firsts].tolist(), strict=True)
-            numbers = [self._number(data[start:stop], memo_size) for start, stop, memo_size in distinct]
+            distinct = [
+                data[start:stop] for start, stop in zip(starts[firsts].tolist(), stops[firsts].tolist(), strict=True)
+            ]
+            numbers = self._numbered(distinct, span[2][rows[firsts]] + memo_sizes[firsts])
             if isinstance(label, Constant):
                 self.constants.update((number, label.value) for number in numbers)
                 continue
             table.columns[label].frombytes((found := np.array(numbers, np.int64)[groups]).tobytes())
             is_spelled = np.frombuffer(data, np.uint8)[starts] == ord(pickle.SHORT_BINUNICODE)
-            texts.append(np.array([memos[is_spelled], found[is_spelled]]))
+            texts.append(np.array([(span[2][rows] + memo_sizes)[is_spelled], found[is_spelled]]))
         return np.hstack(texts)
 
-    def _number(self, opcodes: bytes, memo_size: int) -> int:
-        if (number := self._numbers.get(opcodes)) is None:
-            if self._memoizes and opcodes.startswith(pickle.LONG_BINGET):
-                _fetched(opcodes, memo_size)
-            number = self._numbers[opcodes] = len(self._numbers)
-            self._memo.values.append(opcodes)
-        return number
+    def _numbered(self, distinct: Sequence[bytes], memo_sizes: Numbers) -> list[int]:
+        for at in [at for at, opcodes in enumerate(distinct) if opcodes not in self._numbers]:
+            if self._memoizes and distinct[at].startswith(pickle.LONG_BINGET):
+                _fetched(distinct[at], memo_sizes.item(at))
+            self._numbers[distinct[at]] = len(self._numbers)
+            self._memo.values.append(distinct[at])
+        return list(map(self._numbers.__getitem__, distinct))
 
     def _flush(self) -> None:
         fetches = self._memo.fetches([part for part in self._parts if isinstance(part, int)])

@@ -50,7 +50,7 @@ class DataFiles:
         listed_once = (
             (name, file, own[0]) for name, file in self.files.items() if len(own := self._listing[name]) == 1
         )
-        self.filled = {name: places for name, file, places in listed_once if places.fill(name, file.size)}
+        self.filled = {name: places for name, file, places in listed_once if places.filled_sizes.get(name) == file.size}
         """Those that their items fill from end to end, which leaves no room for the header of a safetensors image."""
 
     @property

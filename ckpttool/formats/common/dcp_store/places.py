@@ -41,22 +41,35 @@ class Places:
         return Item(self.names[file], offset, length, self.transforms.get(number, ()))
 
     @cached_property
+    def _in_file_order(self) -> tuple[Numbers, Numbers]:
+        """Returns the items' numbers by file and offset, and where among them each file starts."""
+        order = np.lexsort((self.offsets, self.files))
+        return order, np.flatnonzero(np.diff(self.files[order], prepend=-1))
+
+    @cached_property
     def by_file(self) -> dict[str, Numbers]:
         """Returns the numbers of each file's items, by offset. The files are in the order of their first mention."""
-        order = np.lexsort((self.offsets, self.files))
-        groups = np.split(order, np.flatnonzero(np.diff(self.files[order])) + 1) if len(order) else []
-        return {self.names[self.files[own[0]]]: own for own in sorted(groups, key=np.min)}
+        order, firsts = self._in_file_order
+        files, borders = self.files[order[firsts]].tolist(), [*firsts.tolist(), len(order)]
+        mentioned = np.minimum.reduceat(order, firsts).argsort().tolist()
+        return {self.names[files[at]]: order[borders[at] : borders[at + 1]] for at in mentioned}
+
+    @cached_property
+    def filled_sizes(self) -> dict[str, int]:
+        """Returns the size of each file whose items lie end to end from its start, as they usually do."""
+        order, firsts = self._in_file_order
+        starts, lengths = self.offsets[order], self.lengths[order]
+        expected = np.roll(stops := starts + lengths, 1)
+        expected[firsts] = 0
+        kept = np.logical_and.reduceat((starts == expected) & (lengths > 0), firsts)
+        names, sizes = self.files[order[firsts]][kept].tolist(), stops[np.roll(firsts, -1) - 1][kept].tolist()
+        return {self.names[name]: size for name, size in zip(names, sizes, strict=True)}
 
     def in_file(self, name: str, but: Sequence[int] = ()) -> Iterator[tuple[str, Item]]:
         numbers = self.by_file[name]
         numbers = numbers[~np.isin(self.offsets[numbers], but)]
         owners = (self.firsts.searchsorted(numbers, "right") - 1).tolist()
         return zip(map(self.keys.__getitem__, owners), map(self.item, numbers.tolist()), strict=True)
-
-    def fill(self, name: str, size: int) -> bool:
-        """Says whether a file's items fill it from end to end, as they usually do."""
-        starts, lengths = self.offsets[self.by_file[name]], self.lengths[self.by_file[name]]
-        return bool(lengths.all() and (np.append(starts, size) == np.append(0, starts + lengths)).all())
 
 
 class Items(Sequence[Item]):
