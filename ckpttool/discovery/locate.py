@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +24,7 @@ from ckpttool.core.errors import (
     unless_malformed,
 )
 from ckpttool.core.findings import Code, some_of
+from ckpttool.core.grouping import grouped
 from ckpttool.core.limits import NAME_LENGTH, TENSORS
 from ckpttool.discovery.parts import Parts as Parts
 from ckpttool.discovery.parts import disagreeing_copies, in_parts, part_paths
@@ -37,6 +38,7 @@ from ckpttool.discovery.recognition import (
     is_step,
 )
 from ckpttool.discovery.runs.final_model import require_final
+from ckpttool.discovery.runs.members import saves_of_files
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of, step_number
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, is_container, kind_by_name
 from ckpttool.discovery.saves.placeholders import explained, unread_placeholders
@@ -64,6 +66,8 @@ class Located:
     format: Format
     place: Place
     team: Team = ALONE
+    beside: tuple[File, ...] = ()
+    """The other files of a save that has no folder, such as `step_5_ema.pt`."""
 
     @property
     def path(self) -> str:
@@ -101,7 +105,9 @@ class Located:
         return checkpoint
 
 
-def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) -> Located:
+def locate(
+    path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE, beside: Sequence[str | os.PathLike[str]] = ()
+) -> Located:
     """Finds the save at a path. With a `team`, every rank must call this, and then `read`."""
     text = os.fspath(path)
     folder, file = in_parts([text, *part_paths(parts)], team)
@@ -114,7 +120,10 @@ def locate(path: str | os.PathLike[str], parts: Parts = (), team: Team = ALONE) 
         known = f"found none of {', '.join(format.title for format in FORMATS)}"
         cause = known if file or folder.files or folder.folders else "it is empty"
         raise NotACheckpointError(f"{text} is not a checkpoint: {cause}")
-    return replace(found, team=team)
+    if beside and not (file and found.place.file):
+        raise UsageError(f"{text} is not a save of one file, so no other file can be a part of it")
+    others = tuple(folder.require(os.path.basename(other)) for other in beside)
+    return replace(found, team=team, beside=others or found.beside)
 
 
 def found_in(folder: Folder) -> Located | None:
@@ -229,6 +238,8 @@ def _of_files(folder: Folder) -> Located | None:
     files = [file for file in folder.files.values() if format_by_suffix(file) or is_container(file.name)]
     saves = [file for file in files if is_saved_file(file.name)]
     if len({step_number(file.name) for file in saves}) > 1:
+        if found := _of_several_files(folder):
+            return found
         last = max(step_number(file.name) or 0 for file in saves)
         newest = [file for file in saves if step_number(file.name) == last]
         if len(newest) > 1 or len({series_of(file.name) for file in saves}) > 1:
@@ -238,6 +249,17 @@ def _of_files(folder: Folder) -> Located | None:
     if len(files) == 1 and (not is_container(files[0].name) or (len(beside) <= 1 and not folder.folders) or saves):
         return file_alone(files[0], folder)
     return Located(NESTED, Place(folder)) if files else None
+
+
+def _of_several_files(run: Folder) -> Located | None:
+    """Returns the save with the highest number, where each is several files and only one has that number."""
+    by_number = grouped(saves_of_files(run).values(), lambda save: step_number(save.numbered) or 0)
+    if len(newest := by_number[max(by_number)] if by_number else []) != 1:
+        return None
+    if newest[0].lacks:
+        raise DamagedError(*newest[0].faults())
+    found = file_alone(run.files[newest[0].main], run)
+    return found and replace(found, beside=tuple(run.files[name] for name in newest[0].beside))
 
 
 def file_alone(file: File, folder: Folder) -> Located | None:

@@ -23,6 +23,7 @@ from ckpttool.discovery.runs.members import (
     is_trainers,
     members_of,
     possible_saves,
+    saves_of_files,
     unreadable_members,
 )
 from ckpttool.discovery.runs.names import (
@@ -37,6 +38,7 @@ from ckpttool.discovery.runs.names import (
     step_number,
 )
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
+from ckpttool.discovery.runs.step_files import StepFiles
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.distributed.team import ALONE
 from ckpttool.formats.base import ReadOptions
@@ -62,6 +64,22 @@ class RunEntry:
     """Its folders on other nodes."""
     before: tuple[str, ...] | None = None
     """The one or two saves of its series that came before it, the nearest first. None if that is not known."""
+    files: StepFiles | None = None
+    """Set in a run whose saves are several files each. `path` is then the main one."""
+
+    @property
+    def beside(self) -> tuple[str, ...]:
+        """Returns the paths of its other files."""
+        folder = self.path.removesuffix(self.name)
+        return tuple(folder + name for name in self.files.beside) if self.files else ()
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Returns all that it consists of. The main file comes after those that are nothing without it."""
+        return (*self.beside, self.path, *self.parts)
+
+    def locate(self) -> Located:
+        return locate(self.path, self.parts, beside=self.beside)
 
     @property
     def name(self) -> str:
@@ -87,7 +105,7 @@ class Run:
     @property
     def other_files(self) -> list[str]:
         """Names the files of tensors that were not taken for saves."""
-        taken = {save.name for save in self.saves}
+        taken = {os.path.basename(path) for save in self.saves for path in save.paths}
         files = {} if self.is_one_save else self.folder.files
         return [name for name, file in files.items() if name not in taken and format_by_suffix(file)]
 
@@ -132,9 +150,10 @@ def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = Fals
     pointers, names = pointer_targets(folder), {entry.name for entry in entries}
     others = tuple(name for name in folder.folders if name not in names and not name.startswith("."))
     entries += unreadable_members(folder, has_others=bool(entries))
-    saves = _ordered(entries, set(pointers.values()))
+    several = saves_of_files(folder) if names & folder.files.keys() else {}
+    saves = _ordered(entries, set(pointers.values()), several)
     if rolling := _rolling_files(folder, saves):
-        saves = _ordered([*entries, *rolling], set(pointers.values()))
+        saves = _ordered([*entries, *rolling], set(pointers.values()), several)
     if not (mixed or pointers):
         _require_jobs_in_turn(folder, saves)
     return Run(folder, saves, others, pointers)
@@ -215,11 +234,14 @@ def run_around(path: str) -> str | None:
     return None
 
 
-def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tuple[RunEntry, ...]:
+def _ordered(
+    entries: Iterable[File | Folder], pointed: set[str | None], several: Mapping[str, StepFiles]
+) -> tuple[RunEntry, ...]:
     by_name = {entry.name: entry for entry in entries}
-    counts = {name: _counts_of(entry) for name, entry in by_name.items()}
+    counts = {name: _counts_of(entry, several.get(name)) for name, entry in by_name.items()}
     steps = {name: step for name, (_, step) in counts.items()}
-    sizes, positions = Counter(map(series_of, by_name)), _across_epochs(counts, by_name) or steps
+    sizes = Counter(series_of(name) for name in by_name if name not in several or several[name].has_model)
+    positions = _across_epochs(counts, by_name) or steps
     if None in steps.values() and len(sizes) == 1 and next(iter(sizes)).count("#") == 1:
         positions = {name: int(digits) for name in by_name if (digits := NUMBER.findall(name)[0]).isdecimal()}
 
@@ -235,7 +257,9 @@ def _ordered(entries: Iterable[File | Folder], pointed: set[str | None]) -> tupl
     before: dict[str, tuple[str, ...]] = {}
     for save in sorted(saves, key=order):
         earlier = before.get(series_of(save.name), ())
-        ordered.append(replace(save, before=() if save.parts or save.position is None else earlier))
+        ordered.append(
+            replace(save, before=() if save.parts or save.position is None else earlier, files=several.get(save.name))
+        )
         before[series_of(save.name)] = (save.path, *earlier[:1])
     return tuple(ordered)
 
@@ -247,9 +271,10 @@ def _recorded(entry: File | Folder) -> TrainingState:
         return _UNREAD
 
 
-def _counts_of(entry: File | Folder) -> tuple[int | None, int | None]:
+def _counts_of(entry: File | Folder, files: StepFiles | None) -> tuple[int | None, int | None]:
     """Returns the epoch and the step. A save whose name has its step is not opened."""
-    epoch, step = named_epoch(entry.name), named_step(entry.name)
+    name = files.numbered if files else entry.name
+    epoch, step = named_epoch(name), named_step(name)
     if step is not None:
         return epoch, step
     state = _recorded(entry)

@@ -13,6 +13,7 @@ from ckpttool.core.findings import some_of
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered, is_role, named_step, series_of
 from ckpttool.discovery.runs.pointers import pointer_targets, pointing_format
+from ckpttool.discovery.runs.step_files import StepFiles, step_files
 from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_by_name, may_hold_state
 from ckpttool.formats.base import Format
 from ckpttool.formats.common import trainer_files
@@ -78,9 +79,16 @@ def _members(run: Folder, final: Format | None, mixed: bool) -> list[File | Fold
     found: list[File | Folder] = [f for name, f in folders.items() if name in names or series_of(name) in series]
     if found or framework:
         return found
+    if several := saves_of_files(run):
+        return [run.files[name] for name in several]
     files = [name for name, file in run.files.items() if format_by_suffix(file)]
     files = files if len(files) == 1 and not final else list(filter(is_numbered, files))
     return [run.files[name] for name in _of_one_job(run, files) if not _is_alias(run.files[name])]
+
+
+def saves_of_files(run: Folder) -> dict[str, StepFiles]:
+    """Returns the saves that are several files each, by their main files."""
+    return step_files([name for name, file in run.files.items() if format_by_suffix(file) and not _is_alias(file)])
 
 
 def format_in(folder: Folder) -> Format | None:

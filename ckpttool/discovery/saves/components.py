@@ -30,6 +30,7 @@ from ckpttool.discovery.locate import NESTED, Located, export_in, nested_in
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.names import is_numbered
 from ckpttool.discovery.runs.pointers import POINTER_FILES
+from ckpttool.discovery.runs.step_files import component_name
 from ckpttool.discovery.saves.carried import open_carried
 from ckpttool.discovery.saves.file_kinds import (
     NO_STATE_FOLDERS,
@@ -40,6 +41,7 @@ from ckpttool.discovery.saves.file_kinds import (
 )
 from ckpttool.discovery.saves.placeholders import explained
 from ckpttool.discovery.saves.pruned import OUR_FILES
+from ckpttool.engine.distributed.team import Team
 from ckpttool.formats.base import Place, ReadOptions
 from ckpttool.formats.common.trainer_files import PROGRESS, with_rank
 from ckpttool.formats.registry import format_of_state_file
@@ -120,9 +122,16 @@ class Contents:
 
 
 def contents_of(root: Located, options: ReadOptions) -> Contents:
-    if file := root.place.file:
-        return Contents([_read(ROOT, root, options, is_root=True)], {file.name: file}, {})
-    return _Walk(root, options).contents()
+    if root.place.file is None:
+        return _Walk(root, options).contents()
+    others = {
+        f.name: _read_files(component_name(f.name), [f], root.place.folder, root.team, options) for f in root.beside
+    }
+    return Contents(
+        [_read(ROOT, root, options, is_root=True), *filter(None, others.values())],
+        {file.name: file for file in (root.place.file, *root.beside)},
+        {name: FileKind.UNKNOWN for name, component in others.items() if component is None},
+    )
 
 
 class _Walk:
@@ -149,7 +158,10 @@ class _Walk:
         for path in (path for path, kind in kinds.items() if kind is FileKind.CONTAINER):
             folder, name = posixpath.split(path)
             series.setdefault(posixpath.join(folder, with_rank(name, "*")), []).append(files[path])
-        of_files = [self._read_files(name, members) for name, members in series.items()]
+        of_files = [
+            _read_files(name, members, self._folders[posixpath.dirname(name)], self._root.team, self._options)
+            for name, members in series.items()
+        ]
         taken = {_absolute(file) for component in of_files if component for file in component.files}
         loose = {
             path: FileKind.UNKNOWN if kind is FileKind.CONTAINER else kind
@@ -229,18 +241,19 @@ class _Walk:
             return FileKind.UNKNOWN
         return FileKind.CONTAINER if PROGRESS.fullmatch(file.name) else kind_of(file)
 
-    def _read_files(self, name: str, files: list[File]) -> Component | None:
-        """Returns None for a container that is whole as far as can be told, and uses something that is not handled."""
-        folder, format = self._folders[posixpath.dirname(name)], format_of_state_file(name)
-        located = Located(format, Place(folder, file=files[0]), self._root.team)
-        try:
-            with unless_malformed(f"{files[0].path} is not laid out as a trainer's state is"):
-                checkpoint = format.read_state(name, files, folder, self._options)
-            return Component(name, located, checkpoint, files, parsed=[file.path for file in files])
-        except DamagedError as error:
-            return Component(name, located, None, files, DamagedError(*explained(error.findings)))
-        except (UnsupportedError, NotACheckpointError):
-            return None
+
+def _read_files(name: str, files: list[File], folder: Folder, team: Team, options: ReadOptions) -> Component | None:
+    """Returns None for a container that is whole as far as can be told, and uses something that is not handled."""
+    format = format_of_state_file(name)
+    located = Located(format, Place(folder, file=files[0]), team)
+    try:
+        with unless_malformed(f"{files[0].path} is not laid out as a trainer's state is"):
+            checkpoint = format.read_state(name, files, folder, options)
+        return Component(name, located, checkpoint, files, parsed=[file.path for file in files])
+    except DamagedError as error:
+        return Component(name, located, None, files, DamagedError(*explained(error.findings)))
+    except (UnsupportedError, NotACheckpointError):
+        return None
 
 
 def _read(name: str, located: Located, options: ReadOptions, is_root: bool = False) -> Component:

@@ -186,7 +186,8 @@ def _with_step(model: JoinedModel, save: Located) -> JoinedModel:
         return model
     if model.head.is_root and len(model.components) == 1:
         return model
-    named = named_step(save.home.name)
+    names = [os.path.basename(save.path), *(file.name for file in save.beside)] if save.beside else [save.home.name]
+    named = next((step for step in map(named_step, names) if step is not None), None)
     state = replace(state, step=state.updates if named is None else named, step_is_named=named is not None)
     return replace(model, checkpoint=replace(model.checkpoint, state=state))
 

@@ -15,7 +15,6 @@ from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import Check, Code
 from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
-from ckpttool.discovery.locate import locate
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.workers import Workers
@@ -63,7 +62,7 @@ class Examination:
     def _models(self, entry: RunEntry) -> dict[str, Checkpoint]:
         """Returns the main model, and each other that is trained."""
         options = read_options(True, self.checking.param_order)
-        save = read_save(locate(entry.path, entry.parts), options, self.checking.component)
+        save = read_save(entry.locate(), options, self.checking.component)
         trained = (model for model in save.further_models if {Part.WEIGHTS, Part.OPTIMIZER} <= model.checkpoint.parts)
         return {"": save.main.checkpoint, **{model.name: model.checkpoint for model in trained}}
 

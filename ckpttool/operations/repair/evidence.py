@@ -17,6 +17,8 @@ from ckpttool.core.arrays.records import InMemory, Record, Source, read_bytes, r
 from ckpttool.core.errors import DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code, Finding
 from ckpttool.discovery.locate import Located, file_alone, found_in
+from ckpttool.discovery.runs.members import saves_of_files
+from ckpttool.discovery.runs.step_files import holds_no_tensors
 from ckpttool.discovery.saves.file_kinds import FileKind, kind_by_name
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.operations.repair.drafts import Overlay
@@ -68,6 +70,9 @@ class Home:
     def located(self, replaced: Mapping[str, File]) -> Located:
         """Finds the save as it would be with these files in place of its own."""
         folder, only = Overlay(self.folder.path, self.folder, self.folder.parent, replaced), self.only
+        for save in saves_of_files(folder).values() if only and holds_no_tensors(only) else ():
+            if only in save.beside and (model := file_alone(folder.files[save.main], folder)):
+                return replace(model, beside=(folder.files[only],))
         if found := (only in folder.files and file_alone(folder.files[only], folder)) if only else found_in(folder):
             return (
                 found

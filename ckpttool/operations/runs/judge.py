@@ -33,20 +33,28 @@ class Judge:
         report = self._report(save, run)
         if not (self._repairs and (report.state is SaveState.DAMAGED or _has_lost_a_file(report))):
             return report
-        from ckpttool.operations.repair.command import repair
         from ckpttool.operations.repair.nodes import vacant_in
 
-        own, parts = self._checking, (*save.parts, *vacant_in(self._repairs, save.path))
+        parts = (*save.parts, *vacant_in(self._repairs, save.path))
+        if not sum(self.mend(path, parts) for path in (save.path, *save.beside)):
+            return report
+        if self._history:
+            self._history.reports.pop(save.path, None)
+        mended = replace(save, parts=tuple(filter(entry_at, parts)))
+        return self._report(mended, [mended if other == save else other for other in run])
+
+    def mend(self, path: str, parts: Sequence[str] = ()) -> bool:
+        """Repairs a folder or a file in place, and tells whether that changed anything."""
+        from ckpttool.operations.repair.command import repair
+
+        own = self._checking
         with suppress(UsageError, NotACheckpointError, UnsupportedError):  # then there is nothing to mend it by
-            done = repair(save.path, yes=True, parts=parts, param_order=own.param_order, workers=own.workers)
+            done = repair(path, yes=True, parts=parts, param_order=own.param_order, workers=own.workers)
             if done.repaired:
                 self.repaired += (file.path for file in done.files)
                 self._entries = {}
-                if self._history:
-                    self._history.reports.pop(save.path, None)
-                mended = replace(save, parts=tuple(filter(entry_at, parts)))
-                return self._report(mended, [mended if other == save else other for other in run])
-        return report
+                return True
+        return False
 
     def _report(self, save: RunEntry, run: Sequence[RunEntry]) -> SaveReport:
         if self._history and save.path not in self._entries:

@@ -99,7 +99,7 @@ def latest(
     report = replace(report, path=chosen.path, step=chosen.step)
     if set_pointer and component:
         save = next(save for save in found.saves if save.path == chosen.path)
-        read_save(locate(save.path, save.parts), ReadOptions(resolve=False), component)  # raises if it has none
+        read_save(save.locate(), ReadOptions(resolve=False), component)  # raises if it has none
         report = replace(
             report, notes=(f"the job loads whole saves, so they were checked with all that lies beside {component}",)
         )

@@ -101,7 +101,7 @@ def _prepare(team: Team, path: str, workdir: str, component: str | None, options
         return report
 
     entry = next(save for save in run.saves if save.path == found.path)
-    located = locate(entry.path, entry.parts, team)
+    located = locate(entry.path, entry.parts, team, entry.beside)
     slot = _Slot.of(
         run, located, entry, found.step, workdir, team.told("origin", lambda: _origin(entry, inner, options))
     )
@@ -118,6 +118,8 @@ def _prepare(team: Team, path: str, workdir: str, component: str | None, options
         if may_link and (report.dry_run or team.told("the link", lambda: slot.link_to(entry.path))):
             return _published(replace(report, action="unchanged"), slot, run, team)
 
+    if entry.beside:
+        raise UsageError(f"{entry.path} is one of several files of its save; to reshard it, give each save a folder")
     record = team.told("an earlier result", slot.record)
     if record and not options.get("force") and verify(slot.save, previous=(), **_checking(options)):
         return _published(replace(report, action="reused", **_from_record(record)), slot, run, team)

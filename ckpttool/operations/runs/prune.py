@@ -120,12 +120,14 @@ def prune(
     found, component = run_of(run, parts, component)
     if component and (slim or len(found.folder.places) > 1):
         raise UsageError("--component goes with neither --slim nor --part")
+    if component and any(save.beside for save in found.saves):
+        raise UsageError("--component needs a folder for each save, in which to note what was removed")
     found.require_run_folder()
     found.require_understood()
     if not found.saves:
         raise NotACheckpointError(f"{found.folder.path} holds no saves")
 
-    own = [save for save in found.saves if not os.path.islink(save.path)]
+    own = [save for save in found.saves if not any(map(os.path.islink, (save.path, *save.beside)))]
     stamps = {save.path: listed_stamp(save) for save in own}
     judge = Judge(checking, healthy)
     reports = {save: _permitted(judge.report(save, found.saves)) for save in own}
@@ -135,7 +137,7 @@ def prune(
     removals = (
         removals_of(component, sound)
         if component
-        else {save: Removal([save.path, *save.parts], r.bytes) for save, r in sound.items()}
+        else {save: Removal(save.paths, r.bytes) for save, r in sound.items()}
     )
     counted = {save: sound[save] for save in removals}
     kept = since_rollback(counted, stamps, keep) | _by_policy(counted, keep, keep_every)
@@ -247,7 +249,8 @@ def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:
             elif isinstance(state := entry_at(joined(path, trainer_files.STATE)), File):
                 recorded[str(read_json(state).get("best_model_checkpoint"))] = "best_model_checkpoint"
     keys = {PureWindowsPath(best).name: key for best, key in recorded.items()}  # it takes either separator
-    return {real_path(save.path): f"the Trainer's {keys[save.name]}" for save in run.saves if save.name in keys}
+    paths = {os.path.basename(path): path for save in run.saves for path in (save.path, *save.beside)}
+    return {real_path(path): f"the Trainer's {keys[name]}" for name, path in paths.items() if name in keys}
 
 
 def _pointed_at(run: str) -> dict[str, str]:
@@ -271,7 +274,7 @@ def _referenced(run: Run) -> dict[str, str]:
 
 
 def _any_of(reasons: Mapping[str, str], save: RunEntry) -> str:
-    return next(filter(None, (reasons.get(real_path(path)) for path in (save.path, *save.parts))), "")
+    return next(filter(None, (reasons.get(real_path(path)) for path in save.paths)), "")
 
 
 def _reason_to_leave(save: RunEntry, report: SaveReport, stamp: Stamp, usual: set[tuple[str, str]]) -> str:

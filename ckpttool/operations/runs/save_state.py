@@ -138,7 +138,7 @@ def listed_stamp(save: RunEntry) -> Stamp | None:
     if entry is None:
         return None
     if isinstance(entry, File):
-        return {entry.name: entry}
+        return {file.name: file for file in (entry, *map(entry_at, save.beside)) if isinstance(file, File)}
     files = merged_folder([entry, *map(folder_at, save.parts)]).walk()
     return {relative: file for relative, file in files if not relative.endswith(OUR_FILES)}
 
@@ -174,7 +174,7 @@ def _checked(report: SaveReport, save: RunEntry, stamp: Stamp | None, checking: 
     if unfinished := _unfinished(save, stamp):
         return _judged(report, (unfinished,))
     try:
-        verified = verify(save.path, parts=save.parts, previous=save.before, **vars(checking))
+        verified = verify(save.path, parts=save.parts, beside=save.beside, previous=save.before, **vars(checking))
     except CkpttoolError as error:
         return _not_checked(report, error)
     failures = [finding for finding in verified.findings if finding.failed]
@@ -202,6 +202,8 @@ def with_recency(report: SaveReport) -> SaveReport:
 
 
 def _unfinished(save: RunEntry, stamp: Stamp | None) -> Finding | None:
+    if save.files and save.files.lacks:
+        return next(save.files.faults())
     if stamp == {}:
         return Finding(Code.SAVE_INCOMPLETE, "holds no files")
     if (

@@ -61,6 +61,7 @@ class Slimming:
         """The bytes that are left afterwards."""
         self.obstacle = self._plan(save := self._read(entry.path))
         self.size += 0 if self.obstacle else sum(save.files[path].size for path in _beside_the_model(save))
+        self.size += 0 if self.obstacle else sum(file.size for file in entry.locate().beside)
 
     def _read(self, path: str) -> Save:
         return read_save(locate(path), read_options(True, self._checking.param_order))
@@ -70,7 +71,8 @@ class Slimming:
         own = save.main.checkpoint
         is_unread = any(state.part is Part.OPTIMIZER for state in own.opaque)
         if not is_unread and not any(tensor.is_optimizer_state for tensor in own.tensors.values()):
-            return "it holds no optimizer state"
+            apart = self._entry.files and self._entry.files.optimizer
+            return f"its optimizer is a file of its own, {apart}" if apart else "it holds no optimizer state"
         if Part.WEIGHTS not in own.parts:
             return "it holds no weights"
         if save.further_models:

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from ckpttool.core.durations import Duration, seconds
 from ckpttool.core.errors import CkpttoolError, NotACheckpointError
 from ckpttool.core.findings import Code, Finding
-from ckpttool.discovery.locate import Parts, locate
+from ckpttool.discovery.locate import Parts
 from ckpttool.discovery.parts import part_paths
 from ckpttool.discovery.runs.listing import Run, RunEntry, read_run, run_of
 from ckpttool.discovery.runs.names import named_step
@@ -94,7 +94,7 @@ def _tensor_keys(save: RunEntry, report: SaveReport, checking: Checking) -> list
     if report.may_be_unfinished and report.state is not SaveState.NOT_RESUMABLE:
         return None
     try:
-        read = read_save(locate(save.path, save.parts), ReadOptions(resolve=not checking.quick), checking.component)
+        read = read_save(save.locate(), ReadOptions(resolve=not checking.quick), checking.component)
         return list(read.as_one(read.further_models).tensors)
     except CkpttoolError:
         return None

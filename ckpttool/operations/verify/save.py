@@ -71,6 +71,7 @@ def verify(
     component: str | None = None,
     previous: Sequence[PathLike] | None = None,
     parts: Parts = (),
+    beside: Sequence[PathLike] = (),
     param_order: ParamOrder = None,
     device: str = "auto",
     workers: int | None = None,
@@ -80,13 +81,13 @@ def verify(
 
     `quick` reads no tensor data. `resumable` also requires the step, the scheduler and the optimizer's state.
     `seal` writes a manifest of `hash` digests after a clean pass, and `parity` erasure codes for the loss of so many
-    files. `parts` are other nodes' folders of it.
+    files. `parts` are other nodes' folders of it. If it is a file, `beside` are the save's other files in that folder.
     `previous` are the saves before it, the nearest first; by default, those that lie beside it.
     """
     wanted = check_seal_options(seal, quick, hash, parity, ranks_per_node, component)
     with (team := CURRENT.get()).together():
         try:
-            located = locate(path, parts, team)
+            located = locate(path, parts, team, beside)
         except DamagedError as error:
             checks, findings = _tally([Verdict(Check.FILES, error.findings)])
             return VerifyReport(os.fspath(path), None, None, None, None, Topology(), 0, 0, checks, findings)

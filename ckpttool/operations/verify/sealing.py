@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -50,7 +51,22 @@ def _seal_name(save: Save, component: str | None = None) -> str:
     return seal_name(component and OF_COMPONENT + quote(posixpath.normpath(component), safe=""))
 
 
+def _file_by_file(save: Save) -> list[Save]:
+    """Splits a save that has no folder. Each file has its own seal and parity, which hold when it is named alone."""
+    return [
+        replace(
+            save,
+            located=replace(save.located, place=replace(save.located.place, file=file), beside=()),
+            components=[component for component in save.components if file in component.files],
+            files={name: file},
+        )
+        for name, file in save.files.items()
+    ]
+
+
 def parity_findings(save: Save, workers: Workers) -> list[Finding]:
+    if save.located.beside:
+        return [finding for own in _file_by_file(save) for finding in parity_findings(own, workers)]
     if not (save.is_whole and _has_parity(save)):
         return []
     from ckpttool.operations.repair.parity import parity_faults
@@ -70,6 +86,9 @@ def write_seal(
     """Returns the paths of the seal and its parity. Each rank has found the digests of its share of the files."""
     from ckpttool.storage.commit.staging import amend, remove_file  # slow to import, and most checks write nothing
 
+    if save.located.beside:
+        written = [write_seal(one, component, algorithm, found, parity, workers) for one in _file_by_file(save)]
+        return written[0][0], tuple(path for _, coded in written for path in coded)
     own = {path: file for path, file in save.files.items() if save.holds_state(path)}
     crcs = file_crcs(own.values(), by_path(s for ledger in found.ledgers for s in record_sums(ledger)), workers)
     mine = [

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import DamagedError, UsageError
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import locate
 from ckpttool.discovery.parts import part_paths
@@ -107,6 +107,9 @@ def _saves_of(path: str, last: int | None) -> list[str]:
     saves = [save.path for save in placed if is_numbered(save.name) or save.position not in numbered]
     if len(saves) < last:
         raise UsageError(f"--last {last}: {path} has only {len(saves)} saves with a step")
+    for save in placed:
+        if save.files and not save.files.has_model and save.path in saves[-last:]:
+            raise DamagedError(*save.files.faults())
     return saves[-last:]
 
 

@@ -112,6 +112,7 @@ def _ensure_apart(located: Located, source: Checkpoint, destination: str) -> Non
     if not destination:
         raise UsageError("the destination is an empty path")
     named = [located.path] if located.place.file else [folder.path for folder in located.home.places]
+    named += (file.path for file in located.beside)
     target = real_path(destination)
     is_target = _same_as(target)
     for own in map(real_path, named):

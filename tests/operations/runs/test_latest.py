@@ -216,7 +216,7 @@ def test_a_torn_file_that_is_written_over_is_named_and_left(tmp_path):
 def test_an_optimizers_file_is_not_named_in_place_of_the_model_beside_it(tmp_path):
     job = SmallRun(tmp_path)
     for step in 5, 6:
-        torch.save(job.train(1).model.state_dict(), tmp_path / f"model_{step}.pt")
+        torch.save(job.train(1).model.state_dict(), tmp_path / f"net_{step}.pt")
         torch.save(job.optimizer.state_dict(), tmp_path / f"optim_step_{step}.pt")
-    with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and model_5\.pt"):
+    with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and net_5\.pt"):
         ckpttool.latest(tmp_path)

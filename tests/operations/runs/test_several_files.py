@@ -1,0 +1,124 @@
+"""Runs that write several files for each save, and no folder."""
+
+import os
+
+import pytest
+import torch
+
+import ckpttool
+from ckpttool.discovery.runs.step_files import step_files
+from tests.corpus import snapshot
+from tests.operations.repair.saves import cut, scribble
+from tests.small_runs import SmallRun
+
+EMA = {"step_{}.pt": "all", "step_{}_ema.pt": "ema"}
+APART = {"model_{}.pt": "model", "optim_step_{}.pt": "optimizer"}
+THREE = {"gpt-iter{:04d}.pt": "model", "gpt-opt-iter{:04d}.pt": "optimizer", "gpt-lr_sched-iter{:04d}.pt": "scheduler"}
+EPOCHS = {"epoch_{}.pt": "model", "ema_epoch_{}.pt": "ema"}
+each_layout = pytest.mark.parametrize("layout", [EMA, APART, THREE, EPOCHS], ids=lambda layout: next(iter(layout)))
+
+
+def written(folder, layout):
+    """Returns the files of the saves at steps 5, 10 and 15, the model's first."""
+    job, saves = SmallRun(folder), {}
+    job.scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 100)
+    for step in 5, 10, 15:
+        model = job.train(5).model.state_dict()
+        state = {"model": model, "optimizer": job.optimizer.state_dict(), "scheduler": job.scheduler.state_dict()}
+        state |= {"all": state | {"step": step}, "ema": {key: own / 2 for key, own in model.items()}}
+        saves[step] = [folder / name.format(step) for name in layout]
+        for path, content in zip(saves[step], layout.values(), strict=True):
+            torch.save(state[content], path)
+    return saves
+
+
+@each_layout
+def test_the_files_of_a_step_are_one_save(layout, tmp_path, run):
+    saves = written(tmp_path, layout)
+    assert run("latest", tmp_path).stdout == f"{saves[15][0]}\n"
+    assert (ckpttool.verify(tmp_path).files, ckpttool.verify(saves[15][0]).files) == (len(layout), 1)
+    report = ckpttool.verify_all(tmp_path, seal=True, parity=1)
+    assert [(save.ok, save.findings) for save in report.saves] == [(True, ())] * 3
+    assert report.saves[0].bytes == sum(path.stat().st_size for path in saves[5])
+    before = snapshot(tmp_path)
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert snapshot(tmp_path) == {name: data for name, data in before.items() if "15" in name}
+
+
+@each_layout
+@pytest.mark.parametrize("which", [0, -1])
+@pytest.mark.parametrize("fault", [cut, os.unlink])
+def test_a_save_is_only_as_good_as_each_of_its_files(layout, which, fault, tmp_path):
+    saves = written(tmp_path, layout)
+    fault(saves[15][which])
+    assert not ckpttool.verify(tmp_path).ok
+    assert ckpttool.latest(tmp_path).path == str(saves[10][0])
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert set(tmp_path.iterdir()) == {*saves[10], *filter(os.path.exists, saves[15])}
+
+
+def test_the_files_together_are_resumable(tmp_path):
+    saves = written(tmp_path, THREE)
+    assert ckpttool.latest(tmp_path, resumable=True).step == 15
+    assert not ckpttool.verify(saves[15][0], resumable=True)
+    assert ckpttool.verify(saves[15][0], beside=saves[15][1:], resumable=True)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_each_file_is_mended_from_its_own_parity(which, tmp_path):
+    saves = written(tmp_path, THREE)
+    ckpttool.verify_all(tmp_path, seal=True, parity=1)
+    before = snapshot(tmp_path)
+    scribble(saves[15][which])
+    assert ckpttool.latest(tmp_path, repair=True).step == 15
+    assert snapshot(tmp_path) == before
+
+
+def test_what_may_be_an_export_or_is_linked_to_stays(tmp_path):
+    saves = written(tmp_path, EMA | {"model_{}.pt": "model", "ema_{}.pt": "ema"})
+    (tmp_path / "best.pt").symlink_to(saves[5][1].name)
+    before = set(tmp_path.iterdir())
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert before - set(tmp_path.iterdir()) == set(saves[10][:2])
+
+
+def test_an_average_that_no_kept_save_has_stays(tmp_path):
+    saves = written(tmp_path, EMA)
+    for step in 5, 15:
+        saves[step].pop().unlink()
+    ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert set(tmp_path.iterdir()) == {*saves[10], *saves[15]}
+
+
+def test_slimming_leaves_the_other_files(tmp_path):
+    saves = written(tmp_path, EMA)
+    ema = saves[5][1].read_bytes()
+    report = ckpttool.prune(tmp_path, keep=2, slim=True, yes=True)
+    assert "optimizer" not in torch.load(saves[5][0]) and saves[5][1].read_bytes() == ema
+    assert report.saves[0].bytes_left == sum(path.stat().st_size for path in saves[5])
+
+
+def test_no_other_file_stands_in_for_the_model_or_is_written_over(tmp_path):
+    saves = written(folder := tmp_path / "run", EMA)
+    with pytest.raises(ckpttool.UsageError):
+        ckpttool.convert(folder, saves[15][1], "torch", force=True)
+    saves[15][0].unlink()
+    with pytest.raises(ckpttool.DamagedError, match="no model file"):
+        ckpttool.average(folder, tmp_path / "mean.pt", "torch", last=2)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a_step_5.pt", "b_step_5.pt"],
+        ["a_step_5.pt", "b_step_5_ema.pt"],
+        ["step_5.pt", "step_5.safetensors"],
+        ["step_5.pt", "step_5_best.pt"],
+        ["epoch_5.pt", "step_5_ema.pt"],
+        ["step_5.pt", "step_05.pt", "step_5_ema.pt"],
+        ["optim_step_5.pt", "tokens_5.pt"],
+        [*(f"model_{epoch}.pt" for epoch in range(1, 6)), *(f"optim_step_{5 * epoch}.pt" for epoch in range(1, 6))],
+    ],
+)
+def test_names_that_leave_a_doubt_are_not_joined(names):
+    assert step_files(names) == {}
