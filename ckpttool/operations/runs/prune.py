@@ -31,7 +31,7 @@ from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
 from ckpttool.operations.runs.prune_rules import Witnesses, since_rollback
 from ckpttool.operations.runs.removals import Removal, removals_of
-from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, listed_stamp
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, but_logs, listed_stamp
 from ckpttool.storage.commit.renaming import being_replaced
 from ckpttool.storage.commit.staging import tidy
 from ckpttool.storage.commit.trash import deleting
@@ -308,12 +308,13 @@ def _carry_out(
             continue
         # All kept saves before the first deletion, and before each the one on whose word it is made.
         for other in dict.fromkeys([*unseen, witnesses[path]]):
-            if listed_stamp(entries[other]) != stamps[other]:
+            if but_logs(listed_stamp(entries[other])) != but_logs(stamps[other]):
                 raise StorageError(f"{other} has changed since it was verified, so {path} and later saves are left")
         unseen = []
         if (now := [entry_at(run.folder.path_of(name)) for name in POINTER_FILES]) != pointers:
             pointers, pointed = now, _pointed_at(run.folder.path)
-        if listed_stamp(entries[path]) != stamps[path]:
+        found, verified = listed_stamp(entries[path]) or {}, stamps[path] or {}
+        if but_logs(found) != but_logs(verified) or found.keys() != verified.keys():  # a new log may be someone's own
             yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
         elif reason := pointed.get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)

@@ -9,7 +9,7 @@ from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
-from ckpttool.operations.runs.save_state import SaveReport, Stamp
+from ckpttool.operations.runs.save_state import SaveReport, Stamp, but_logs
 
 _NO_COPY = 5
 """Seconds. Saves whose times lie closer were copied or unpacked together."""
@@ -24,7 +24,7 @@ def since_rollback(
 
     The abandoned saves have the higher steps. File times only ever keep a save, since a copy can scramble them.
     """
-    kept, written = dict[RunEntry, str](), {save: _written(stamps[save.path] or {}) for save in reports}
+    kept, written = dict[RunEntry, str](), {save: _written(but_logs(stamps[save.path]) or {}) for save in reports}
     for saves in grouped((s for s in reports if s.position is not None), lambda save: series_of(save.name)).values():
         highest = saves[-1]
         # A save that was slimmed has a new time too.

@@ -14,7 +14,7 @@ from ckpttool.core.findings import Check, Code, Finding, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.recognition import holds_a_save
 from ckpttool.discovery.runs.listing import RunEntry
-from ckpttool.discovery.saves.file_kinds import FileKind, kind_of
+from ckpttool.discovery.saves.file_kinds import NO_STATE_FOLDERS, FileKind, kind_of
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.workers import Progress, Workers
@@ -53,7 +53,7 @@ class SaveReport(Result):
     """Why it is not good, in one line."""
     bytes: int
     modified: float | None
-    """When its newest file was written, in seconds since 1970."""
+    """When its newest file other than a log was written, in seconds since 1970."""
     findings: tuple[Finding, ...] = ()
     verified: VerifyReport | None = None
     denied: bool = False
@@ -125,9 +125,10 @@ class Checking:
 
 
 def stamp_of(save: RunEntry) -> Stamp | None:
-    """Lists a save's files. Returns None if it is gone or cannot be listed."""
+    """Lists the files that show whether a save is being written. Returns None if it is gone or cannot be listed."""
     try:
-        return listed_stamp(save)
+        stamp = listed_stamp(save)
+        return but_logs(stamp) or stamp  # a folder with nothing but a growing log is a save that is still to come
     except StorageError:
         return None
 
@@ -157,15 +158,18 @@ def examine(save: RunEntry, checking: Checking) -> SaveReport:
     report = SaveReport(save.path, save.step, SaveState.NOT_CHECKED, "", 0, None)
     try:
         before = listed_stamp(save)
-        report = replace(report, bytes=sum(file.size for file in (before or {}).values()), modified=last_write(before))
+        report = replace(
+            report, bytes=sum(file.size for file in (before or {}).values()), modified=last_write(but_logs(before))
+        )
         checked = _checked(report, save, before, checking)
-        return checked if _but_logs(listed_stamp(save)) == _but_logs(before) else still_being_written(checked)
+        return checked if but_logs(listed_stamp(save)) == but_logs(before) else still_being_written(checked)
     except StorageError as error:
         return _not_checked(report, error)
 
 
-def _but_logs(stamp: Stamp | None) -> Stamp | None:
-    return stamp and {path: file for path, file in stamp.items() if not file.is_log}
+def but_logs(stamp: Stamp | None) -> Stamp | None:
+    """Leaves out what a job may go on writing long after the save is done."""
+    return stamp and {p: f for p, f in stamp.items() if not f.is_log and NO_STATE_FOLDERS.isdisjoint(p.split("/"))}
 
 
 def _checked(report: SaveReport, save: RunEntry, stamp: Stamp | None, checking: Checking) -> SaveReport:

@@ -17,6 +17,9 @@ from ckpttool.core.findings import Code
 from ckpttool.core.limits import NESTING, WAYS_TO_A_FOLDER
 from ckpttool.storage.urls import joined
 
+_LOG = re.compile(
+    r".*\.(log|out|err|jsonl|csv|tsv)|(.*[-_.])?(logs?|stdout|stderr)([-_.\d].*)?\.txt|events\.out\.tfevents\..*"
+)
 LITTER = re.compile(
     r"""
       \._.* | \.DS_Store | __MACOSX | \.AppleDouble           # macOS
@@ -105,7 +108,7 @@ class File(ABC):
     @property
     def is_log(self) -> bool:
         """A job may still be appending to it, which leaves the listed bytes as they were."""
-        return self.name.endswith((".log", ".out", ".err")) or self.name.startswith("events.out.tfevents.")
+        return bool(_LOG.fullmatch(self.name))
 
     @property
     def stamp(self) -> str:

@@ -56,3 +56,12 @@ def tear(save):
 def diverge(save):
     """A whole save of a run that went NaN."""
     damage.save_instead(damage.spots(save, "exp_avg")[0], lambda value: value * float("nan"))
+
+
+LOGS = ("train.log", "log.txt", "metrics.jsonl", "logs/metrics.csv", "tb/events.out.tfevents.1", "wandb/run-1.wandb")
+
+
+def log_to(path):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as log:
+        log.write("1\n")

@@ -13,7 +13,18 @@ from ckpttool import SaveState
 from ckpttool.operations.runs import save_state as examining
 from ckpttool.operations.verify import run as verify_run
 from tests.corpus import case, snapshot, writable_copy
-from tests.operations.runs.folders import ACCELERATE, DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+from tests.operations.runs.folders import (
+    ACCELERATE,
+    DEEPSPEED,
+    MEGATRON,
+    NANOTRON,
+    TITAN,
+    TRAINER,
+    diverge,
+    each,
+    log_to,
+    tear,
+)
 from tests.small_runs import SmallRun
 
 
@@ -220,3 +231,10 @@ def test_an_optimizers_file_is_not_named_in_place_of_the_model_beside_it(tmp_pat
         torch.save(job.optimizer.state_dict(), tmp_path / f"optim_step_{step}.pt")
     with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and net_5\.pt"):
         ckpttool.latest(tmp_path)
+
+
+def test_a_growing_log_is_not_waited_for(tmp_path, while_waiting):
+    save = TITAN.save(tmp_path, 3)
+    tear(save)
+    while_waiting += [lambda: log_to(save / "train.log")] * 10
+    assert ckpttool.verify_when_done(save, "10s").state is SaveState.DAMAGED

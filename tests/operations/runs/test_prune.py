@@ -9,7 +9,18 @@ import torch
 import ckpttool
 from ckpttool.operations.runs import save_state as examining
 from tests.corpus import case, snapshot
-from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+from tests.operations.runs.folders import (
+    DEEPSPEED,
+    LOGS,
+    MEGATRON,
+    NANOTRON,
+    TITAN,
+    TRAINER,
+    diverge,
+    each,
+    log_to,
+    tear,
+)
 from tests.small_runs import SmallRun
 
 
@@ -217,3 +228,29 @@ def test_a_touched_oldest_save_is_no_fresh_start(tmp_path):
     written_in_order(saves, 20, 30, 10)
     ckpttool.prune(folder, 1, yes=True)
     assert left(saves) == [30]
+
+
+def after_each_check(monkeypatch, action):
+    def verify(path, **options):
+        report = ckpttool.verify(path, **options)
+        action()
+        return report
+
+    monkeypatch.setattr(examining, "verify", verify)
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_growing_log_is_no_change_to_a_save(name, tmp_path, monkeypatch):
+    folder, saves = TITAN.run(tmp_path, 1, 2)
+    for save in saves.values():
+        log_to(save / name)
+    after_each_check(monkeypatch, lambda: [log_to(save / name) for save in saves.values()])
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [2]
+
+
+def test_a_save_stays_in_which_someone_has_just_begun_a_log(tmp_path, monkeypatch):
+    folder, saves = TITAN.run(tmp_path, 1, 2)
+    after_each_check(monkeypatch, lambda: log_to(saves[1] / "eval.log"))
+    ckpttool.prune(folder, 1, yes=True)
+    assert left(saves) == [1, 2]

@@ -11,7 +11,7 @@ import pytest
 import ckpttool
 from ckpttool.operations.runs.save_state import Checking
 from ckpttool.operations.runs.watch import Watcher
-from tests.operations.runs.folders import TITAN, diverge, tear
+from tests.operations.runs.folders import LOGS, TITAN, diverge, log_to, tear
 
 
 def test_each_save_is_judged_once_and_not_while_it_is_written(tmp_path, monkeypatch):
@@ -80,3 +80,21 @@ def test_in_the_background(tmp_path, monkeypatch, caplog):
     assert good.report["verified"]["seal_written"]
     assert "value-nonfinite" in bad.reason
     assert "value-nonfinite" in caplog.text
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_growing_log_does_not_put_a_verdict_off(name, tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0, time=lambda: 0)
+    monkeypatch.setattr(sys.modules[Watcher.__module__], "time", clock)
+    watcher = Watcher(tmp_path, Checking(seal=True), settle=60)
+    saves = [TITAN.save(tmp_path, step) for step in (1, 2)]
+    tear(saves[1])
+
+    def look():
+        for save in saves:
+            log_to(save / name)
+        return [(report.step, report.state.value) for report in watcher.look()]
+
+    assert look() + look() + look() == [(1, "good")]
+    clock.monotonic = lambda: 61
+    assert look() + look() + look() == [(2, "damaged")]
