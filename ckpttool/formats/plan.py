@@ -65,6 +65,8 @@ class Request:
     dtype: DType | None = None
     """Already applied to the weights that the writer is given."""
     weights_only: bool = False
+    keeps_step: bool = False
+    """The weights stay a save of their run. Otherwise a format may reset the step, for a new job to start from."""
     leaves_out: frozenset[Part] = frozenset()
     """The parts of a resume that may be lost without `--allow-loss`, since the target is an export."""
     merges_lora: bool = False

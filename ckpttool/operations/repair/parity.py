@@ -100,11 +100,17 @@ def protect(
 
 def renew(home: Folder, seal_name: str, workers: Workers) -> list[str]:
     """Writes the parity again as it was asked for, if any of it is left to say how."""
-    seal = read_bytes(home.require(seal_name)) if seal_name in home.files else b""
-    for header in (file.header for file in read_all(home, seal_name) if file.header.seal_digest == seal_digest(seal)):
-        wanted = Parity(header.group.shares, header.ranks_per_node)
-        return protect(home, seal_name, seal, wanted, workers, without={*_edited(home, seal), *pruned_from(home)})
-    return []
+    if (wanted := asked_for(home, seal_name)) is None:
+        return []
+    seal = read_bytes(home.require(seal_name))
+    return protect(home, seal_name, seal, wanted, workers, without={*_edited(home, seal), *pruned_from(home)})
+
+
+def asked_for(home: Folder, seal_name: str) -> Parity | None:
+    """Returns the parity that a seal was given."""
+    digest = seal_digest(read_bytes(home.files[seal_name])) if seal_name in home.files else None
+    headers = (file.header for file in read_all(home, seal_name) if file.header.seal_digest == digest)
+    return next((Parity(header.group.shares, header.ranks_per_node) for header in headers), None)
 
 
 def _edited(home: Folder, seal: bytes) -> Iterator[str]:

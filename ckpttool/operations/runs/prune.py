@@ -29,7 +29,7 @@ from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
-from ckpttool.operations.runs.prune_rules import Witnesses, since_rollback
+from ckpttool.operations.runs.prune_rules import Witnesses, reduced_model, since_rollback
 from ckpttool.operations.runs.removals import Removal, removals_of
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, but_logs, listed_stamp
 from ckpttool.storage.commit.renaming import being_replaced
@@ -160,10 +160,13 @@ def prune(
         elif reason := kept.get(save) or _any_of(referenced, save):
             action = Action.KEEP
         else:
-            witness, unvouched = vouching.vouching_for(save, report)
+            reduced = reduced_model(save)
+            witness, unvouched = vouching.vouching_for(save, report, bool(reduced))
             witnesses[save.path] = witness
             reason = unvouched or removals[save].obstacle
-            reason = reason or _reason_to_leave(save, report, stamps[save.path] or {}, usual)
+            reason = reason or _reason_to_leave(
+                save, report, [p for p in stamps[save.path] or () if p not in reduced], usual
+            )
             action = Action.LEAVE if reason else Action.REMOVE
         if slim and action is Action.REMOVE:
             from ckpttool.operations.runs.slim import Slimming  # it loads every writer
@@ -277,12 +280,12 @@ def _any_of(reasons: Mapping[str, str], save: RunEntry) -> str:
     return next(filter(None, (reasons.get(real_path(path)) for path in save.paths)), "")
 
 
-def _reason_to_leave(save: RunEntry, report: SaveReport, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
+def _reason_to_leave(save: RunEntry, report: SaveReport, files: Iterable[str], usual: set[tuple[str, str]]) -> str:
     if any(os.path.ismount(folder) for path in (save.path, *save.parts) for folder, _, _ in os.walk(path)):
         return "it holds a mount point"
     # What the job writes beside every save goes with it. What someone put into this one does not.
     # The names of the ranks' own files change with a conversion, a ZeRO stage or a release.
-    others = (path for path in stamp if not (report.verified and is_rank_file(path, report.verified.format)))
+    others = (path for path in files if not (report.verified and is_rank_file(path, report.verified.format)))
     if unusual := [path for path in others if (series_of(save.name), series_of(path)) not in usual]:
         return f"it holds files that the kept saves do not: {some_of(unusual)}"
     return ""

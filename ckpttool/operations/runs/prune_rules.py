@@ -9,10 +9,18 @@ from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
+from ckpttool.discovery.saves.file_kinds import may_hold_state
+from ckpttool.discovery.saves.pruned import NOTE
+from ckpttool.discovery.saves.save import read_save
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common import trainer_files
 from ckpttool.operations.runs.save_state import SaveReport, Stamp, but_logs
+from ckpttool.storage.files import entry_at
+from ckpttool.storage.urls import joined
 
 _NO_COPY = 5
 """Seconds. Saves whose times lie closer were copied or unpacked together."""
+_OF_AN_EXPORT = ("config.json", ".index.json")
 Components = frozenset[tuple[str, frozenset[str]]]
 """Each one's name, and what it holds."""
 
@@ -44,6 +52,15 @@ def _written(stamp: Stamp) -> float:
     return max(((file.size, file.modified_ns) for file in stamp.values()), default=(0, 0))[1] / 1e9
 
 
+def reduced_model(save: RunEntry) -> set[str]:
+    """Returns the model's files in a save that an earlier `prune` has reduced. They may be of our own making."""
+    if not entry_at(joined(save.path, NOTE)):
+        return set()
+    read = read_save(save.locate(), ReadOptions(resolve=False))
+    own = (path for path, file in read.files.items() if file in read.components[0].files)
+    return {path for path in own if may_hold_state(path) or path.endswith(_OF_AN_EXPORT)}
+
+
 class Witnesses:
     """A save is deleted only on the word of a kept one that has each of its components, all read whole."""
 
@@ -52,13 +69,15 @@ class Witnesses:
         # The newest of each series and set of components. There are few such sets, however many saves are kept.
         self._paths = {(series_of(save.name), _components(kept[save])): save.path for save in by_age}
 
-    def vouching_for(self, save: RunEntry, report: SaveReport) -> tuple[str, str]:
+    def vouching_for(self, save: RunEntry, report: SaveReport, is_reduced: bool) -> tuple[str, str]:
         """Returns the path of a kept save that vouches for this one; or else an empty path, and why there is none."""
         assert report.verified is not None
         if unchecked := report.verified.unchecked:
             return "", f"no kept save can vouch for {some_of(unchecked)}, which cannot be checked"
+        # Without its optimizer a model may lie in other files, and what it was read with may be a component now.
+        renamed = {_in_any_save(report.verified.components[0].name), trainer_files.STATE} if is_reduced else set()
         lacking = {
-            path: sorted(name for name, holds in _components(report) if not _has(theirs, name, holds))
+            path: sorted(n for n, holds in _components(report) if not _has(theirs, None if n in renamed else n, holds))
             for (series, theirs), path in self._paths.items()
             if series == series_of(save.name)
         }
@@ -78,5 +97,5 @@ def _in_any_save(name: str) -> str:
     return (series_of(name) if is_numbered(name) else name).replace("_*", "")
 
 
-def _has(components: Components, name: str, holds: frozenset[str]) -> bool:
-    return any(name == theirs and holds <= held for theirs, held in components)
+def _has(components: Components, name: str | None, holds: frozenset[str]) -> bool:
+    return any(name in (theirs, None) and holds <= held for theirs, held in components)

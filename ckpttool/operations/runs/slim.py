@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 
-from ckpttool.containers.seal import seal_name
+from ckpttool.containers.seal import SEAL, seal_name
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
@@ -30,11 +30,11 @@ from ckpttool.formats.registry import MODEL_FOLDER, PLAIN_EXPORT, TARGETS, forma
 from ckpttool.operations.diff.compare import diff
 from ckpttool.operations.given_files import read_options
 from ckpttool.operations.opening import raise_failures, settled_checksums
-from ckpttool.operations.repair.parity import parity_files
-from ckpttool.operations.runs.save_state import Checking
+from ckpttool.operations.repair.parity import asked_for, parity_files
+from ckpttool.operations.runs.save_state import Checking, listed_stamp
 from ckpttool.operations.verify.save import verify
 from ckpttool.operations.write.options import WriteOptions
-from ckpttool.operations.write.pipeline import convert
+from ckpttool.operations.write.pipeline import write_slim
 from ckpttool.storage.backends import disk
 from ckpttool.storage.commit.journal import Job
 from ckpttool.storage.commit.renaming import being_replaced
@@ -60,11 +60,16 @@ class Slimming:
         self.size = 0
         """The bytes that are left afterwards."""
         self.obstacle = self._plan(save := self._read(entry.path))
-        self.size += 0 if self.obstacle else sum(save.files[path].size for path in _beside_the_model(save))
-        self.size += 0 if self.obstacle else sum(file.size for file in entry.locate().beside)
+        staying = (*(save.files[path] for path in _beside_the_model(save)), *self._unread(save).values())
+        self.size += 0 if self.obstacle else sum(file.size for file in staying)
 
     def _read(self, path: str) -> Save:
         return read_save(locate(path), read_options(True, self._checking.param_order))
+
+    def _unread(self, save: Save) -> dict[str, File]:
+        """Returns the files that were not read with the save, such as notes in a folder around one file."""
+        read = {file.path for file in save.files.values()}
+        return {path: file for path, file in (listed_stamp(self._entry) or {}).items() if file.path not in read}
 
     def _plan(self, save: Save) -> str:
         """Chooses the save's own format, or an export where that cannot hold weights alone, as ZeRO-3 cannot."""
@@ -106,7 +111,7 @@ class Slimming:
         for self._to, self._options in choices:
             dry = self._options | WriteOptions(dry_run=True)
             try:
-                planned = convert(self._entry.path, f"{self._entry.path}.slim", self._to, weights_only=True, **dry)
+                planned = write_slim(self._entry.path, f"{self._entry.path}.slim", self._to, dry)
             except (UsageError, UnsupportedError) as error:
                 why = why or str(error) * ("like" not in self._options)
             else:
@@ -118,6 +123,11 @@ class Slimming:
         """Raises `DamagedError`, and leaves the original, unless the new save verifies and has the same weights."""
         path, workers = self._entry.path, self._checking.workers
         save, is_folder = self._read(path), not isinstance(entry_at(path), File)
+        home, alone = save.located.home, save.located.place.file
+        old_seal = seal_name(alone.name if alone and SEAL not in home.files else None)
+        parity, was_sealed = asked_for(home, old_seal), old_seal in home.files
+        shares, per_node = (parity.shares, parity.ranks_per_node) if parity else (None, None)
+        sealed = partial(verify, seal=True, parity=shares, ranks_per_node=per_node, previous=(), workers=workers)
         with staged(path, force=True, job=_FOLDER) if is_folder else replacing(path) as staging:
             out = staging.output
             self._write_weights(save, out, is_folder)
@@ -125,32 +135,34 @@ class Slimming:
                 self._add_documents(save, out)
             elif isinstance(seal := entry_at(seal_name(path)), File):
                 staging.superseded += (file.path for file in (*parity_files(folder_of(seal), seal.name), seal))
-            if not (report := verify(out, seal=is_folder, previous=(), workers=workers)):
+            if not (report := sealed(out) if is_folder else verify(out, previous=(), workers=workers)):
                 raise DamagedError(*report.findings)
             _require_same_weights(path, out)
             with storage_errors("write", path):
                 for own in being_replaced(out) if is_folder else ():
                     tidy(own)
             ensure_all_unchanged(save.read_files)
+        if was_sealed and not is_folder:  # a file's seal and parity bear its name, which it has only now
+            raise_failures(sealed(path).findings)
 
     def _write_weights(self, save: Save, out: str, is_folder: bool) -> None:
         own = [path for path, file in save.files.items() if file in save.main.head.files]
         if self._to:
             target = os.path.join(out, inside) if is_folder and (inside := self._file_in(save)) else out
-            convert(self._entry.path, target, self._to, weights_only=True, **self._options)
+            write_slim(self._entry.path, target, self._to, self._options)
         elif trimmed := _trimmed(save):
             workers = Workers.within(None, self._checking.workers, None)
             with staged(os.path.join(out, own[0]) if is_folder else out) as staging:
                 write_files([trimmed], staging, gatherer := workers.gatherer(), workers)
                 raise_failures(settled_checksums(save.main.checkpoint, gatherer, workers))
         else:
-            self._copy(save, own, out)
+            self._copy({path: save.files[path] for path in own}, out)
 
-    def _copy(self, save: Save, paths: Iterable[str], out: str) -> None:
+    def _copy(self, files: Mapping[str, File], out: str) -> None:
         with storage_errors("write", self._entry.path):
-            for path in (path for path in paths if not disk.status(os.path.join(out, path))):
+            for path in (path for path in files if not disk.status(os.path.join(out, path))):
                 disk.make_parents(target := os.path.join(out, path))
-                with open(save.files[path].path, "rb") as source, closing(disk.NewFile(target)) as new:
+                with open(files[path].path, "rb") as source, closing(disk.NewFile(target)) as new:
                     for data in iter(partial(source.read, 1 << 20), b""):
                         new.write(memoryview(data))
                     new.sync()
@@ -171,7 +183,7 @@ class Slimming:
         ]
         if trainer_files.STATE in save.files:  # the reader of its back end has claimed these
             kept += (p for p in save.files if "/" not in p and TARGETS[MODEL_FOLDER].describes_model(p))
-        self._copy(save, [*kept, *_beside_the_model(save)], out)
+        self._copy({path: save.files[path] for path in (*kept, *_beside_the_model(save))} | self._unread(save), out)
         with storage_errors("write", self._entry.path):
             with suppress(FileNotFoundError):  # it knows nothing of the documents
                 disk.unlink(os.path.join(out, seal_name(None)))

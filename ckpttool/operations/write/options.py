@@ -68,6 +68,7 @@ class Conversion:
     tower: str | None = None
     resize_vocab: int | None = None
     state_edits: StateEdits = field(default_factory=StateEdits)
+    keeps_step: bool = False
 
     def added_to(self, request: Request) -> Request:
         to, dtype = target_name(self.to), None if self.dtype is None else dtype_named(str(self.dtype))
@@ -78,7 +79,9 @@ class Conversion:
             raise UsageError("--plain applies to one file, with --to safetensors or torch")
         weights_only = self.weights_only or self.merges_lora or self.plain
         request = replace(request, to=to, dtype=dtype, base=self.base, quantise_like=self.quantise_like)
-        request = replace(request, merges_lora=self.merges_lora, edits=self.edits, plain=self.plain)
+        request = replace(
+            request, merges_lora=self.merges_lora, edits=self.edits, plain=self.plain, keeps_step=self.keeps_step
+        )
         request = replace(request, tower=self.tower, resize_vocab=self.resize_vocab, state_edits=self.state_edits)
         request = TARGETS[to].settle(replace(request, weights_only=weights_only, frozen_from=self.frozen_from))
         if (option := self.state_edits.option) and (request.weights_only or request.leaves_out):

@@ -92,6 +92,11 @@ def convert(
     return _write(source, plain_path(destination), component, conversion, options)
 
 
+def write_slim(source: str, destination: str, to: str, options: WriteOptions) -> WriteReport:
+    """Writes the weights alone, with the step that they are from."""
+    return _write(source, destination, None, Conversion(to, None, weights_only=True, keeps_step=True), options)
+
+
 @closing_files()
 def _write(
     path: PathLike, out: str, component: str | None, conversion: Conversion | None, options: WriteOptions

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import ckpttool
 from tests.corpus import FIXTURES, case, exported, snapshot, writable_copy
 from tests.engine.distributed.test_parts import on_nodes
+from tests.operations.repair.saves import largest
 from tests.operations.runs.folders import DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, each, tear
 from tests.small_runs import SmallRun
 
@@ -215,7 +216,80 @@ def test_an_optimizer_alone_is_neither_slimmed_nor_averaged(tmp_path):
 
 
 def test_an_average_of_slim_saves_records_their_steps(tmp_path):
-    folder, _ = DEEPSPEED.run(tmp_path, 1, 2, 3)
-    ckpttool.prune(folder, 1, slim=True, yes=True)
+    folder, saves = DEEPSPEED.run(tmp_path, 3)
+    ckpttool.convert(saves[3], folder / "global_step1", "deepspeed", weights_only=True)  # it records step 0
+    ckpttool.convert(saves[3], folder / "global_step2", "deepspeed", step=2)
+    assert actions(ckpttool.prune(folder, 1, slim=True, yes=True)) == ["leave", "slim", "keep"]
     report = ckpttool.average(folder, tmp_path / "mean.pt", "torch", last=3)
     assert [save.step for save in report.averaged] == [1, 2, 3]
+
+
+def plain_run(folder, name):
+    """Saves at steps 1 and 2. A folder has a file each for the model and the optimizer, unless `name` has a file."""
+    job = SmallRun(folder)
+    for step in (1, 2):
+        state = {"model": job.train(1).model.state_dict(), "optimizer": job.optimizer.state_dict()}
+        path = folder / name.format(step)
+        for file, value in {path: state}.items() if path.suffix else ((path / f"{k}.pt", v) for k, v in state.items()):
+            file.parent.mkdir(exist_ok=True)
+            torch.save(value, file)
+    return folder, {step: folder / name.format(step).partition("/")[0] for step in (1, 2)}
+
+
+@pytest.fixture(
+    params=[DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, "step_{}", "step_{}.pt", "step_{}/state.pt"],
+    ids=lambda param: getattr(param, "source", param),
+)
+def any_run(request, tmp_path):
+    kind = request.param
+    return plain_run(tmp_path / "run", kind) if isinstance(kind, str) else kind.run(tmp_path, 1, 2)
+
+
+def test_a_slim_save_has_parity_as_before(any_run):
+    folder, saves = any_run
+    ckpttool.verify(saves[1], seal=True, parity=2)
+    assert actions(ckpttool.prune(folder, keep=1, slim=True, yes=True)) == ["slim", "keep"]
+    before = snapshot(folder)
+    assert any(name.endswith("-0-1.ckpttool-parity") for name in before)
+    assert not [finding for finding in ckpttool.verify(saves[1]).findings if "parity" in finding.code.value]
+    (largest(saves[1])[0] if saves[1].is_dir() else saves[1]).unlink()
+    assert ckpttool.repair(saves[1], yes=True).repaired and snapshot(folder) == before
+
+
+def test_a_slim_save_goes_when_the_run_is_pruned_without_slim(any_run):
+    folder, saves = any_run
+    ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    assert not any("parity" in name for name in snapshot(folder))
+    assert ckpttool.prune(folder, keep=1, yes=True).saves[0].reason == "" and not saves[1].exists()
+
+
+@each(DEEPSPEED, TITAN, TRAINER)
+@pytest.mark.parametrize("name", ["eval.json", "tuned.safetensors"])
+def test_but_not_with_what_someone_has_put_into_it(framework, name, tmp_path):
+    folder, saves = framework.run(tmp_path, 1, 2, 3)
+    ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    path = saves[2] / name
+    path.write_text("{}") if name.endswith(".json") else save_file({"linear.weight": torch.ones(4, 4)}, path)
+    assert actions(ckpttool.prune(folder, keep=1, yes=True)) == ["remove", "leave", "keep"]
+
+
+def test_a_save_that_has_lost_its_optimizer_to_prune_goes_too(tmp_path):
+    folder, _ = plain_run(tmp_path, "step_{}")
+    ckpttool.prune(folder, keep=1, component="optimizer", yes=True)
+    assert actions(ckpttool.prune(folder, keep=1)) == ["remove", "keep"]
+
+
+@each(DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER)
+def test_a_slim_save_records_the_step_that_it_did(framework, tmp_path):
+    folder, saves = framework.run(tmp_path, 1, 2)
+    step = ckpttool.verify(saves[1]).step
+    ckpttool.prune(folder, keep=1, slim=True, yes=True)
+    assert ckpttool.verify(saves[1]).step == step > 0
+
+
+def test_notes_beside_a_save_of_one_file_stay(tmp_path):
+    folder, saves = plain_run(tmp_path, "step_{}/state.pt")
+    for save in saves.values():
+        (save / "notes.txt").write_text("mine")
+    assert actions(ckpttool.prune(folder, keep=1, slim=True, yes=True)) == ["slim", "keep"]
+    assert (saves[1] / "notes.txt").read_text() == "mine"

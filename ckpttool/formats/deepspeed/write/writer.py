@@ -92,7 +92,8 @@ def weights_alone(job: Job, draft: ZeroDraft) -> Job:
     """Stage 3 and the universal layout keep weights only as masters, so they still need their groups."""
     draft.launch["load_checkpoint"] = "load_module_only=True"
     keeps_groups = job.layout.stage == 3 or job.layout.universal
-    start = {"global_steps": 0, "skipped_steps": 0, "global_samples": 0, "lr_scheduler": None, "data_sampler": None}
+    steps = {} if draft.request.keeps_step else {"global_steps": 0, "skipped_steps": 0}
+    start = {**steps, "global_samples": 0, "lr_scheduler": None, "data_sampler": None}
     return replace(
         job,
         engine={**job.engine, **start},
