@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from ckpttool.containers.seal import SEAL
+from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import DamagedError, NotACheckpointError, StorageError, UsageError
 from ckpttool.core.findings import Code, Finding, some_of
 from ckpttool.core.output_files import OutputFile
@@ -24,14 +25,14 @@ from ckpttool.operations.given_files import ParamOrder, read_options
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.drafts import Draft
 from ckpttool.operations.repair.evidence import Home
-from ckpttool.operations.repair.nodes import Nodes, is_vacant, vacant_in
-from ckpttool.operations.repair.parity import renew
+from ckpttool.operations.repair.nodes import Nodes, is_vacant, lost_pointers, vacant_in
+from ckpttool.operations.repair.parity import parity_files, protected_name, renew
 from ckpttool.operations.repair.plan import Mending
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.verify.save import verify
 from ckpttool.storage.backends import disk
-from ckpttool.storage.commit.staging import replacing, tidy
-from ckpttool.storage.files import File, entry_at, folder_of, storage_errors
+from ckpttool.storage.commit.staging import amend, replacing, tidy
+from ckpttool.storage.files import File, Folder, entry_at, folder_of, storage_errors
 from ckpttool.storage.urls import is_url, plain_path
 
 
@@ -92,8 +93,11 @@ def repair(
     left = left or (() if drafts else failures)  # it shows only against the run, as a stale file does
     brought_back = [f for f in found if f.code is Code.SEAL_CONFIG_EDITED and home.paths_of([f]) & drafts.keys()]
     renewed: Sequence[str] = ()
+    pointers = lost_pointers(home.folder, vacant, drafts.keys() - home.files.keys())
     if yes and not left:
         _replace(home, vacant, drafts, pool)
+        for target, copy in pointers.items():
+            amend(target, read_bytes(copy))
         for file in home.files.values():
             tidy(file.path)
         if of_parity:
@@ -102,12 +106,13 @@ def repair(
     files = (
         RepairedFile(d.file.path, d.file.size, tuple(d.origins), d.proved_by) for d in drafts.values() if not d.unmet
     )
+    copied = (RepairedFile(to, copy.size, (copy.path,), "the other nodes' copies") for to, copy in pointers.items())
     unmet = [f"nothing brings back {path}, which is no part of the checkpoint" for path in mending.still_lost]
     if edited := home.paths_of(f for f in found if f.code is Code.SEAL_CONFIG_EDITED) & home.files.keys() - set(drafts):
         unmet.append(f"{some_of(sorted(edited))}: changed, and taken for edited; move one away to get the sealed one")
     repaired, notes = bool(yes and not left and (drafts or renewed)), (mending.notes if left else unmet)
     damage = (*failures, *brought_back, *of_parity)
-    return RepairReport(shown, damage, tuple(files), left, repaired, tuple(renewed), tuple(dict.fromkeys(notes)))
+    return RepairReport(shown, damage, (*files, *copied), left, repaired, tuple(renewed), tuple(dict.fromkeys(notes)))
 
 
 def findings_of(
@@ -131,6 +136,10 @@ def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
     except NotACheckpointError:
         if isinstance(seal := entry_at(f"{path}.{SEAL}"), File):
             return Home(folder_of(seal), os.path.basename(path))
+        above, name = os.path.split(path)
+        around = entry_at(above or os.curdir)
+        if name and isinstance(around, Folder) and name in map(protected_name, around.files):  # its seal is lost too
+            return Home(around, name)
         folder, file = in_parts([path, *parts], ALONE)
         if file or not any(name.endswith(OUR_FILES) for name in folder.files):
             raise
@@ -158,7 +167,7 @@ def _copy_of(home: Home, path: str) -> Home:
 def _replace(home: Home, vacant: Sequence[str], drafts: Mapping[str, Draft], workers: Workers) -> None:
     """Writes all files before the first is renamed, since one may be made from another. Markers are renamed last."""
     present, gatherer = home.files, Gatherer(summing=False)
-    nodes = Nodes(home.folder, vacant)
+    nodes, others = Nodes(home.folder, vacant), list(present.values()) or parity_files(home.folder, home.seal_name)
     with ExitStack() as stack:
         for path, draft in sorted(drafts.items(), key=lambda item: item[1].file.name not in MARKERS):
             target = draft.file.path if path in present else nodes.place_for(path)
@@ -171,7 +180,7 @@ def _replace(home: Home, vacant: Sequence[str], drafts: Mapping[str, Draft], wor
                 )
             if not (is_url(target) or staging.in_place):
                 with storage_errors("write", target):
-                    _dress(staging.output, present.get(path), present.values(), draft.file.name in MARKERS)
+                    _dress(staging.output, present.get(path), others, draft.file.name in MARKERS)
 
 
 def _dress(path: str, old: File | None, others: Iterable[File], is_marker: bool) -> None:

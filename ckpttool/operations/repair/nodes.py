@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from ckpttool.core.arrays.records import read_bytes
+from ckpttool.discovery.runs.pointers import POINTER_FILES
 from ckpttool.discovery.saves.pruned import OUR_FILES
 from ckpttool.formats.common.rank_names import rank_number
-from ckpttool.storage.files import Folder, entry_at
+from ckpttool.storage.files import File, Folder, entry_at
 from ckpttool.storage.urls import joined, plain_path
 
 
@@ -22,6 +24,22 @@ def vacant_in(run: Folder | None, save: str) -> list[str]:
     name = os.path.basename(save)
     paths = [place.path_of(name) for place in run.places] if run else []
     return [path for path in paths if save in paths and is_vacant(path, save)]
+
+
+def lost_pointers(save: Folder, vacant: Sequence[str], lost: Collection[str]) -> dict[str, File]:
+    """Returns a copy for each pointer file that a replaced node lacks, by the path that it is to have.
+
+    All other nodes must have the same. Where only rank 0 keeps one up, a copy would go stale.
+    """
+    targets = set(map(Nodes(save, vacant).place_for, lost)) if vacant else set()
+    filled = [node for node in vacant if any(joined(node, path) in targets for path in lost)]
+    runs = [os.path.dirname(plain_path(node).rstrip("/")) for node in filled]
+    found: dict[str, File] = {}
+    for name in POINTER_FILES if runs else ():
+        copies = [file for place in save.places if (file := place.parent.files.get(name))]
+        if len(copies) == len(save.places) and len({bytes(read_bytes(file)) for file in copies}) == 1:
+            found |= {path: copies[0] for run in runs if not entry_at(path := os.path.join(run, name))}
+    return found
 
 
 class Nodes:

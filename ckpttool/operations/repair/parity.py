@@ -58,6 +58,11 @@ def parity_files(home: Folder, seal_name: str) -> list[File]:
     return [f for name, f in home.files.items() if name.startswith(stem + PARITY) and name.endswith(f".{PARITY}")]
 
 
+def protected_name(name: str) -> str:
+    """Returns the name of the one file whose parity this is, or else nothing."""
+    return name.rpartition(f".{PARITY}-")[0] if name.endswith(f".{PARITY}") else ""
+
+
 def seal_digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()
 

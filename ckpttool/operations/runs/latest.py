@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
+from ckpttool.containers.seal import PARITY
 from ckpttool.core.arrays.records import read_bytes
 from ckpttool.core.errors import StorageError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.discovery.runs.listing import Run, read_run, run_of
+from ckpttool.discovery.runs.listing import Run, RunEntry, read_run, run_of
 from ckpttool.discovery.runs.pointers import pointing_format
+from ckpttool.discovery.runs.step_files import holds_no_tensors
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.engine.checksums.digests import XXH3
 from ckpttool.engine.workers import Progress
@@ -84,10 +87,21 @@ def latest(
     if set_pointer:
         found.require_run_folder()
     chosen, passed = _search(found, judge)
-    if chosen and judge.repaired and parts:  # a node that had lost the save has it again
-        found, name = run_of(run, parts, component)[0], os.path.basename(chosen.path)
-        chosen = replace(chosen, path=next(save.path for save in found.saves if save.name == name))
+    for names in _lost(found, chosen, passed) if repair else ():
+        if names not in _lost(found, chosen, passed):  # a newer one has come back
+            break
+        # A scheduler's file can only be proved beside its model, so it comes last.
+        if sum(judge.mend(found.folder.path_of(name)) for name in sorted(names, key=holds_no_tensors)):
+            chosen, passed = _search(found := _again(found), judge)
     notes = [f"{some_of(found.others)}: not taken for saves of this run"] * bool(found.others and chosen is None)
+    outcome = "its parity cannot bring it back" if repair else "--repair may bring it back from its parity"
+    notes += (f"{name} is gone; {outcome}" for names in _lost(found, chosen, passed) for name in names)
+    if chosen and judge.repaired and parts:
+        found, chosen = _with_new_nodes(found, chosen)
+        if not (set_pointer or found.pointers) and _entry(found, chosen).locate().format.can_point_at(
+            os.path.basename(chosen.path)
+        ):
+            notes.append("no node has a pointer file; --set-pointer writes one")
     report = LatestReport(
         found.folder.path, None, None, tuple(passed), notes=tuple(notes), repaired=tuple(judge.repaired)
     )
@@ -98,12 +112,34 @@ def latest(
         raise UsageError(f"{chosen.path} holds no weights, and {beside} lie beside it; give each save a folder")
     report = replace(report, path=chosen.path, step=chosen.step)
     if set_pointer and component:
-        save = next(save for save in found.saves if save.path == chosen.path)
-        read_save(save.locate(), ReadOptions(resolve=False), component)  # raises if it has none
+        read_save(_entry(found, chosen).locate(), ReadOptions(resolve=False), component)  # raises if it has none
         report = replace(
             report, notes=(f"the job loads whole saves, so they were checked with all that lies beside {component}",)
         )
     return _with_pointer_set(report, found, chosen, judge) if set_pointer else _with_notes(report, found, chosen)
+
+
+def _entry(run: Run, report: SaveReport) -> RunEntry:
+    return next(save for save in run.saves if save.path == report.path)
+
+
+def _again(run: Run) -> Run:
+    return read_run(run.folder.path, [place.path for place in run.folder.places[1:]])
+
+
+def _with_new_nodes(run: Run, chosen: SaveReport) -> tuple[Run, SaveReport]:
+    """Lists the run again after a repair, since a node that had lost the save and the pointer has them now."""
+    run, name = _again(run), os.path.basename(chosen.path)
+    return run, replace(chosen, path=next(save.path for save in run.saves if save.name == name))
+
+
+def _lost(run: Run, chosen: SaveReport | None, passed: Sequence[SaveReport]) -> list[list[str]]:
+    is_undecided = chosen is None and any(save.state is SaveState.NOT_CHECKED for save in passed)
+    if is_undecided or not any(name.endswith(PARITY) for name in run.folder.files):
+        return []
+    from ckpttool.operations.runs.lost_files import lost_after  # parity is slow to import
+
+    return lost_after(run, None if chosen is None else _entry(run, chosen))
 
 
 def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
@@ -120,7 +156,8 @@ def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
             break
         if all(checked):
             report = replace(report, path=top.folder.path, step=checked[0].step)
-            for run, chosen in zip(runs, checked, strict=True):
+            pairs = zip(runs, checked, strict=True)
+            for run, chosen in starmap(_with_new_nodes, pairs) if judge.repaired else pairs:
                 report = (
                     _with_pointer_set(report, run, chosen, judge) if set_pointer else _with_notes(report, run, chosen)
                 )
@@ -163,7 +200,7 @@ def _search(run: Run, judge: Judge) -> tuple[SaveReport | None, list[SaveReport]
 
 
 def _with_pointer_set(report: LatestReport, run: Run, chosen: SaveReport, judge: Judge) -> LatestReport:
-    save = next(save for save in run.saves if save.path == chosen.path)
+    save = _entry(run, chosen)
     name, located = save.name, locate(save.path, save.parts)
     format = pointing_format(run.folder) or located.format
     if located.place.run or not format.can_point_at(name):
