@@ -117,6 +117,8 @@ class CheckpointGuard:
             report = search(set_pointer=True)  # the job died before its first one, and would start from scratch
         for save in report.passed_over:
             self.logger.warning("passed over %s: %s", save.path, save.reason)
+        for warning in report.warnings:
+            self.logger.warning("%s", warning)
         if report.exit_code == _NOT_CHECKED:
             save = next(save for save in reversed(report.passed_over) if save.exit_code == _NOT_CHECKED)
             raise StorageError(f"{save.path} may be good, and could not be checked: {save.reason}")

@@ -34,6 +34,7 @@ def latest_command(run: str, as_json: bool, **options: Any) -> None:
     lines += [f"Wrote {path}" for path in report.pointers_written]
     lines += [f"Removed {path}, which would override the tracker file" for path in report.pointers_removed]
     lines += [f"Note: {note}" for note in report.notes]
+    lines += [f"Warning: {warning}" for warning in report.warnings]
     if denied := next((save for save in report.passed_over if save.denied), None):
         lines += [f"ckpttool: {denied.path} may be the newest good save; allow reading it, or move it out of the run"]
     elif report.exit_code > 1:

@@ -24,6 +24,7 @@ from ckpttool.operations.given_files import ParamOrder
 from ckpttool.operations.opening import closing_files
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
+from ckpttool.operations.runs.rollbacks import rollback_warnings
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState
 from ckpttool.storage.commit.renaming import has_leftovers
 from ckpttool.storage.commit.staging import amend, remove_file
@@ -42,6 +43,8 @@ class LatestReport(Result):
     notes: tuple[str, ...] = ()
     repaired: tuple[str, ...] = ()
     """The files that `repair` has mended."""
+    warnings: tuple[str, ...] = ()
+    """Why the save may not be the one to go on from."""
 
     _derived = ("ok",)
 
@@ -111,6 +114,7 @@ def latest(
         beside = some_of(found.other_files)
         raise UsageError(f"{chosen.path} holds no weights, and {beside} lie beside it; give each save a folder")
     report = replace(report, path=chosen.path, step=chosen.step)
+    report = _with_warnings(report, found, chosen)
     if set_pointer and component:
         read_save(_entry(found, chosen).locate(), ReadOptions(resolve=False), component)  # raises if it has none
         report = replace(
@@ -158,6 +162,7 @@ def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
             report = replace(report, path=top.folder.path, step=checked[0].step)
             pairs = zip(runs, checked, strict=True)
             for run, chosen in starmap(_with_new_nodes, pairs) if judge.repaired else pairs:
+                report = _with_warnings(report, run, chosen)
                 report = (
                     _with_pointer_set(report, run, chosen, judge) if set_pointer else _with_notes(report, run, chosen)
                 )
@@ -165,6 +170,11 @@ def _of_model_runs(top: Run, judge: Judge, set_pointer: bool) -> LatestReport:
     if not (report.ok or report.passed_over) and any(by_name):
         raise UsageError(f"the runs in {top.folder.path} have no step in common; --component picks one")
     return replace(report, repaired=tuple(judge.repaired))
+
+
+def _with_warnings(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:
+    warnings = (*report.warnings, *rollback_warnings(run, _entry(run, chosen), chosen))
+    return replace(report, warnings=tuple(dict.fromkeys(warnings)))
 
 
 def _with_notes(report: LatestReport, run: Run, chosen: SaveReport) -> LatestReport:

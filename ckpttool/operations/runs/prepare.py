@@ -95,6 +95,7 @@ def _prepare(team: Team, path: str, workdir: str, component: str | None, options
     report = PrepareReport(
         found.run, None, found.path, found.step, None, bool(options.get("dry_run")), found.passed_over
     )
+    report = replace(report, notes=found.warnings)
     team.agree("the newest good save", found.path and os.path.basename(found.path))
     if found.path is None:
         _require_empty(run, found)
@@ -122,7 +123,7 @@ def _prepare(team: Team, path: str, workdir: str, component: str | None, options
         raise UsageError(f"{entry.path} is one of several files of its save; to reshard it, give each save a folder")
     record = team.told("an earlier result", slot.record)
     if record and not options.get("force") and verify(slot.save, previous=(), **_checking(options)):
-        return _published(replace(report, action="reused", **_from_record(record)), slot, run, team)
+        return _published(replace(report, action="reused", **_from_record(record, found.warnings)), slot, run, team)
     if not report.dry_run:
         team.told("the old link", slot.unlink)
     written = write(slot.save, **writing)
@@ -131,15 +132,15 @@ def _prepare(team: Team, path: str, workdir: str, component: str | None, options
     record["notes"] = [*changed, *written.assumptions]
     if not report.dry_run:
         team.told("the record", lambda: slot.leave(record))
-    return _published(replace(report, action="resharded", **_from_record(record)), slot, run, team)
+    return _published(replace(report, action="resharded", **_from_record(record, found.warnings)), slot, run, team)
 
 
 def _checking(options: Mapping[str, Any], *more: str) -> dict[str, Any]:
     return {name: options[name] for name in ("device", "workers", "progress", *more) if name in options}
 
 
-def _from_record(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {"launch": record["launch"], "notes": tuple(record["notes"])}
+def _from_record(record: Mapping[str, Any], warnings: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {"launch": record["launch"], "notes": (*warnings, *record["notes"])}
 
 
 def _ensure_outside(workdir: str, runs: list[str]) -> None:

@@ -29,8 +29,9 @@ from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
-from ckpttool.operations.runs.prune_rules import Witnesses, reduced_model, since_rollback
+from ckpttool.operations.runs.prune_rules import Witnesses, reduced_model
 from ckpttool.operations.runs.removals import Removal, removals_of
+from ckpttool.operations.runs.rollbacks import since_rollback
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, but_logs, listed_stamp
 from ckpttool.storage.commit.renaming import being_replaced
 from ckpttool.storage.commit.staging import tidy

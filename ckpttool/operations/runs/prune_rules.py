@@ -1,12 +1,10 @@
-"""Says what holds `prune` back: a save for which no kept one vouches, and a job that was rolled back."""
+"""Says what holds `prune` back: a save for which no kept one vouches."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from ckpttool.core.findings import some_of
-from ckpttool.core.grouping import grouped
-from ckpttool.core.state import Part
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
 from ckpttool.discovery.saves.file_kinds import may_hold_state
@@ -14,42 +12,13 @@ from ckpttool.discovery.saves.pruned import NOTE
 from ckpttool.discovery.saves.save import read_save
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common import trainer_files
-from ckpttool.operations.runs.save_state import SaveReport, Stamp, but_logs
+from ckpttool.operations.runs.save_state import SaveReport
 from ckpttool.storage.files import entry_at
 from ckpttool.storage.urls import joined
 
-_NO_COPY = 5
-"""Seconds. Saves whose times lie closer were copied or unpacked together."""
 _OF_AN_EXPORT = ("config.json", ".index.json")
 Components = frozenset[tuple[str, frozenset[str]]]
 """Each one's name, and what it holds."""
-
-
-def since_rollback(
-    reports: Mapping[RunEntry, SaveReport], stamps: Mapping[str, Stamp | None], keep: int
-) -> dict[RunEntry, str]:
-    """Returns the newest saves of a job that went back, and the one that it went back to. Each has its reason to stay.
-
-    The abandoned saves have the higher steps. File times only ever keep a save, since a copy can scramble them.
-    """
-    kept, written = dict[RunEntry, str](), {save: _written(but_logs(stamps[save.path]) or {}) for save in reports}
-    for saves in grouped((s for s in reports if s.position is not None), lambda save: series_of(save.name)).values():
-        highest = saves[-1]
-        # A save that was slimmed has a new time too.
-        own = [save for save in saves if Part.OPTIMIZER in reports[save].parts] or saves
-        newer = sorted((save for save in own if written[save] > written[highest] + _NO_COPY), key=written.__getitem__)
-        before = [save for save in own[: own.index(newer[-1])] if save not in newer] if newer else []
-        began_again = len(newer) > 1 and own.index(newer[-2]) < own.index(newer[-1])
-        if not (before or began_again):  # one save was touched, or a copy counted down
-            continue
-        kept |= dict.fromkeys(before[-1:], "the job seems to have gone back to it")
-        kept |= dict.fromkeys(newer[-keep:], f"written after {highest.name}; if that was abandoned, move it away")
-    return kept
-
-
-def _written(stamp: Stamp) -> float:
-    """Goes by the largest file, since an evaluation may add its results much later."""
-    return max(((file.size, file.modified_ns) for file in stamp.values()), default=(0, 0))[1] / 1e9
 
 
 def reduced_model(save: RunEntry) -> set[str]:

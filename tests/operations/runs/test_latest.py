@@ -25,6 +25,7 @@ from tests.operations.runs.folders import (
     log_to,
     tear,
 )
+from tests.operations.runs.test_prune import written_in_order
 from tests.small_runs import SmallRun
 
 
@@ -238,3 +239,28 @@ def test_a_growing_log_is_not_waited_for(tmp_path, while_waiting):
     tear(save)
     while_waiting += [lambda: log_to(save / "train.log")] * 10
     assert ckpttool.verify_when_done(save, "10s").state is SaveState.DAMAGED
+
+
+@each(DEEPSPEED, TITAN, TRAINER)
+@pytest.mark.parametrize("order", [(10, 20, 70, 80, 30), (70, 80, 10, 20, 30)], ids=["went back", "began again"])
+def test_a_rollback_is_warned_of(framework, order, tmp_path, run):
+    folder, saves = framework.run(tmp_path, *sorted(order))
+    written_in_order(saves, *order)
+    done = run("latest", folder)
+    assert (done.exit_code, done.stdout) == (0, f"{saves[80]}\n")
+    assert f"Warning: {saves[30].name} was written after {saves[80].name}" in done.stderr
+
+
+@pytest.mark.parametrize("order", [(10, 20, 30), (20, 30, 10), (30, 20, 10)], ids=["plain", "touched", "copied"])
+def test_other_file_times_are_no_rollback(order, tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 10, 20, 30)
+    written_in_order(saves, *order)
+    assert not ckpttool.latest(folder).warnings
+    ckpttool.prune(folder, 1, slim=True, yes=True)
+    assert not ckpttool.latest(folder).warnings
+
+
+def test_prepare_passes_the_warning_on(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 10, 20, 30)
+    written_in_order(saves, 10, 30, 20)
+    assert "was written after" in ckpttool.prepare(folder, tmp_path / "work", dp=3).notes[0]
