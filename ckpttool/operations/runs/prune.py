@@ -29,9 +29,10 @@ from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
-from ckpttool.operations.runs.prune_rules import Witnesses, since_rollback
+from ckpttool.operations.runs.prune_rules import Witnesses, reduced_model
 from ckpttool.operations.runs.removals import Removal, removals_of
-from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, listed_stamp
+from ckpttool.operations.runs.rollbacks import since_rollback
+from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, but_logs, listed_stamp
 from ckpttool.storage.commit.renaming import being_replaced
 from ckpttool.storage.commit.staging import tidy
 from ckpttool.storage.commit.trash import deleting
@@ -120,12 +121,14 @@ def prune(
     found, component = run_of(run, parts, component)
     if component and (slim or len(found.folder.places) > 1):
         raise UsageError("--component goes with neither --slim nor --part")
+    if component and any(save.beside for save in found.saves):
+        raise UsageError("--component needs a folder for each save, in which to note what was removed")
     found.require_run_folder()
     found.require_understood()
     if not found.saves:
         raise NotACheckpointError(f"{found.folder.path} holds no saves")
 
-    own = [save for save in found.saves if not os.path.islink(save.path)]
+    own = [save for save in found.saves if not any(map(os.path.islink, (save.path, *save.beside)))]
     stamps = {save.path: listed_stamp(save) for save in own}
     judge = Judge(checking, healthy)
     reports = {save: _permitted(judge.report(save, found.saves)) for save in own}
@@ -135,7 +138,7 @@ def prune(
     removals = (
         removals_of(component, sound)
         if component
-        else {save: Removal([save.path, *save.parts], r.bytes) for save, r in sound.items()}
+        else {save: Removal(save.paths, r.bytes) for save, r in sound.items()}
     )
     counted = {save: sound[save] for save in removals}
     kept = since_rollback(counted, stamps, keep) | _by_policy(counted, keep, keep_every)
@@ -158,10 +161,13 @@ def prune(
         elif reason := kept.get(save) or _any_of(referenced, save):
             action = Action.KEEP
         else:
-            witness, unvouched = vouching.vouching_for(save, report)
+            reduced = reduced_model(save)
+            witness, unvouched = vouching.vouching_for(save, report, bool(reduced))
             witnesses[save.path] = witness
             reason = unvouched or removals[save].obstacle
-            reason = reason or _reason_to_leave(save, report, stamps[save.path] or {}, usual)
+            reason = reason or _reason_to_leave(
+                save, report, [p for p in stamps[save.path] or () if p not in reduced], usual
+            )
             action = Action.LEAVE if reason else Action.REMOVE
         if slim and action is Action.REMOVE:
             from ckpttool.operations.runs.slim import Slimming  # it loads every writer
@@ -247,7 +253,8 @@ def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:
             elif isinstance(state := entry_at(joined(path, trainer_files.STATE)), File):
                 recorded[str(read_json(state).get("best_model_checkpoint"))] = "best_model_checkpoint"
     keys = {PureWindowsPath(best).name: key for best, key in recorded.items()}  # it takes either separator
-    return {real_path(save.path): f"the Trainer's {keys[save.name]}" for save in run.saves if save.name in keys}
+    paths = {os.path.basename(path): path for save in run.saves for path in (save.path, *save.beside)}
+    return {real_path(path): f"the Trainer's {keys[name]}" for name, path in paths.items() if name in keys}
 
 
 def _pointed_at(run: str) -> dict[str, str]:
@@ -271,15 +278,15 @@ def _referenced(run: Run) -> dict[str, str]:
 
 
 def _any_of(reasons: Mapping[str, str], save: RunEntry) -> str:
-    return next(filter(None, (reasons.get(real_path(path)) for path in (save.path, *save.parts))), "")
+    return next(filter(None, (reasons.get(real_path(path)) for path in save.paths)), "")
 
 
-def _reason_to_leave(save: RunEntry, report: SaveReport, stamp: Stamp, usual: set[tuple[str, str]]) -> str:
+def _reason_to_leave(save: RunEntry, report: SaveReport, files: Iterable[str], usual: set[tuple[str, str]]) -> str:
     if any(os.path.ismount(folder) for path in (save.path, *save.parts) for folder, _, _ in os.walk(path)):
         return "it holds a mount point"
     # What the job writes beside every save goes with it. What someone put into this one does not.
     # The names of the ranks' own files change with a conversion, a ZeRO stage or a release.
-    others = (path for path in stamp if not (report.verified and is_rank_file(path, report.verified.format)))
+    others = (path for path in files if not (report.verified and is_rank_file(path, report.verified.format)))
     if unusual := [path for path in others if (series_of(save.name), series_of(path)) not in usual]:
         return f"it holds files that the kept saves do not: {some_of(unusual)}"
     return ""
@@ -305,12 +312,13 @@ def _carry_out(
             continue
         # All kept saves before the first deletion, and before each the one on whose word it is made.
         for other in dict.fromkeys([*unseen, witnesses[path]]):
-            if listed_stamp(entries[other]) != stamps[other]:
+            if but_logs(listed_stamp(entries[other])) != but_logs(stamps[other]):
                 raise StorageError(f"{other} has changed since it was verified, so {path} and later saves are left")
         unseen = []
         if (now := [entry_at(run.folder.path_of(name)) for name in POINTER_FILES]) != pointers:
             pointers, pointed = now, _pointed_at(run.folder.path)
-        if listed_stamp(entries[path]) != stamps[path]:
+        found, verified = listed_stamp(entries[path]) or {}, stamps[path] or {}
+        if but_logs(found) != but_logs(verified) or found.keys() != verified.keys():  # a new log may be someone's own
             yield replace(decision, action=Action.LEAVE, state=SaveState.WRITING, reason="its files are changing")
         elif reason := pointed.get(real_path(path)):
             yield replace(decision, action=Action.KEEP, reason=reason)

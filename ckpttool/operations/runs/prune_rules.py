@@ -1,47 +1,33 @@
-"""Says what holds `prune` back: a save for which no kept one vouches, and a job that was rolled back."""
+"""Says what holds `prune` back: a save for which no kept one vouches."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from ckpttool.core.findings import some_of
-from ckpttool.core.grouping import grouped
-from ckpttool.core.state import Part
 from ckpttool.discovery.runs.listing import RunEntry
 from ckpttool.discovery.runs.names import is_numbered, series_of
-from ckpttool.operations.runs.save_state import SaveReport, Stamp
+from ckpttool.discovery.saves.file_kinds import may_hold_state
+from ckpttool.discovery.saves.pruned import NOTE
+from ckpttool.discovery.saves.save import read_save
+from ckpttool.formats.base import ReadOptions
+from ckpttool.formats.common import trainer_files
+from ckpttool.operations.runs.save_state import SaveReport
+from ckpttool.storage.files import entry_at
+from ckpttool.storage.urls import joined
 
-_NO_COPY = 5
-"""Seconds. Saves whose times lie closer were copied or unpacked together."""
+_OF_AN_EXPORT = ("config.json", ".index.json")
 Components = frozenset[tuple[str, frozenset[str]]]
 """Each one's name, and what it holds."""
 
 
-def since_rollback(
-    reports: Mapping[RunEntry, SaveReport], stamps: Mapping[str, Stamp | None], keep: int
-) -> dict[RunEntry, str]:
-    """Returns the newest saves of a job that went back, and the one that it went back to. Each has its reason to stay.
-
-    The abandoned saves have the higher steps. File times only ever keep a save, since a copy can scramble them.
-    """
-    kept, written = dict[RunEntry, str](), {save: _written(stamps[save.path] or {}) for save in reports}
-    for saves in grouped((s for s in reports if s.position is not None), lambda save: series_of(save.name)).values():
-        highest = saves[-1]
-        # A save that was slimmed has a new time too.
-        own = [save for save in saves if Part.OPTIMIZER in reports[save].parts] or saves
-        newer = sorted((save for save in own if written[save] > written[highest] + _NO_COPY), key=written.__getitem__)
-        before = [save for save in own[: own.index(newer[-1])] if save not in newer] if newer else []
-        began_again = len(newer) > 1 and own.index(newer[-2]) < own.index(newer[-1])
-        if not (before or began_again):  # one save was touched, or a copy counted down
-            continue
-        kept |= dict.fromkeys(before[-1:], "the job seems to have gone back to it")
-        kept |= dict.fromkeys(newer[-keep:], f"written after {highest.name}; if that was abandoned, move it away")
-    return kept
-
-
-def _written(stamp: Stamp) -> float:
-    """Goes by the largest file, since an evaluation may add its results much later."""
-    return max(((file.size, file.modified_ns) for file in stamp.values()), default=(0, 0))[1] / 1e9
+def reduced_model(save: RunEntry) -> set[str]:
+    """Returns the model's files in a save that an earlier `prune` has reduced. They may be of our own making."""
+    if not entry_at(joined(save.path, NOTE)):
+        return set()
+    read = read_save(save.locate(), ReadOptions(resolve=False))
+    own = (path for path, file in read.files.items() if file in read.components[0].files)
+    return {path for path in own if may_hold_state(path) or path.endswith(_OF_AN_EXPORT)}
 
 
 class Witnesses:
@@ -52,13 +38,15 @@ class Witnesses:
         # The newest of each series and set of components. There are few such sets, however many saves are kept.
         self._paths = {(series_of(save.name), _components(kept[save])): save.path for save in by_age}
 
-    def vouching_for(self, save: RunEntry, report: SaveReport) -> tuple[str, str]:
+    def vouching_for(self, save: RunEntry, report: SaveReport, is_reduced: bool) -> tuple[str, str]:
         """Returns the path of a kept save that vouches for this one; or else an empty path, and why there is none."""
         assert report.verified is not None
         if unchecked := report.verified.unchecked:
             return "", f"no kept save can vouch for {some_of(unchecked)}, which cannot be checked"
+        # Without its optimizer a model may lie in other files, and what it was read with may be a component now.
+        renamed = {_in_any_save(report.verified.components[0].name), trainer_files.STATE} if is_reduced else set()
         lacking = {
-            path: sorted(name for name, holds in _components(report) if not _has(theirs, name, holds))
+            path: sorted(n for n, holds in _components(report) if not _has(theirs, None if n in renamed else n, holds))
             for (series, theirs), path in self._paths.items()
             if series == series_of(save.name)
         }
@@ -78,5 +66,5 @@ def _in_any_save(name: str) -> str:
     return (series_of(name) if is_numbered(name) else name).replace("_*", "")
 
 
-def _has(components: Components, name: str, holds: frozenset[str]) -> bool:
-    return any(name == theirs and holds <= held for theirs, held in components)
+def _has(components: Components, name: str | None, holds: frozenset[str]) -> bool:
+    return any(name in (theirs, None) and holds <= held for theirs, held in components)

@@ -13,7 +13,19 @@ from ckpttool import SaveState
 from ckpttool.operations.runs import save_state as examining
 from ckpttool.operations.verify import run as verify_run
 from tests.corpus import case, snapshot, writable_copy
-from tests.operations.runs.folders import ACCELERATE, DEEPSPEED, MEGATRON, NANOTRON, TITAN, TRAINER, diverge, each, tear
+from tests.operations.runs.folders import (
+    ACCELERATE,
+    DEEPSPEED,
+    MEGATRON,
+    NANOTRON,
+    TITAN,
+    TRAINER,
+    diverge,
+    each,
+    log_to,
+    tear,
+)
+from tests.operations.runs.test_prune import written_in_order
 from tests.small_runs import SmallRun
 
 
@@ -216,7 +228,39 @@ def test_a_torn_file_that_is_written_over_is_named_and_left(tmp_path):
 def test_an_optimizers_file_is_not_named_in_place_of_the_model_beside_it(tmp_path):
     job = SmallRun(tmp_path)
     for step in 5, 6:
-        torch.save(job.train(1).model.state_dict(), tmp_path / f"model_{step}.pt")
+        torch.save(job.train(1).model.state_dict(), tmp_path / f"net_{step}.pt")
         torch.save(job.optimizer.state_dict(), tmp_path / f"optim_step_{step}.pt")
-    with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and model_5\.pt"):
+    with pytest.raises(ckpttool.UsageError, match=r"holds no weights, and net_5\.pt"):
         ckpttool.latest(tmp_path)
+
+
+def test_a_growing_log_is_not_waited_for(tmp_path, while_waiting):
+    save = TITAN.save(tmp_path, 3)
+    tear(save)
+    while_waiting += [lambda: log_to(save / "train.log")] * 10
+    assert ckpttool.verify_when_done(save, "10s").state is SaveState.DAMAGED
+
+
+@each(DEEPSPEED, TITAN, TRAINER)
+@pytest.mark.parametrize("order", [(10, 20, 70, 80, 30), (70, 80, 10, 20, 30)], ids=["went back", "began again"])
+def test_a_rollback_is_warned_of(framework, order, tmp_path, run):
+    folder, saves = framework.run(tmp_path, *sorted(order))
+    written_in_order(saves, *order)
+    done = run("latest", folder)
+    assert (done.exit_code, done.stdout) == (0, f"{saves[80]}\n")
+    assert f"Warning: {saves[30].name} was written after {saves[80].name}" in done.stderr
+
+
+@pytest.mark.parametrize("order", [(10, 20, 30), (20, 30, 10), (30, 20, 10)], ids=["plain", "touched", "copied"])
+def test_other_file_times_are_no_rollback(order, tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 10, 20, 30)
+    written_in_order(saves, *order)
+    assert not ckpttool.latest(folder).warnings
+    ckpttool.prune(folder, 1, slim=True, yes=True)
+    assert not ckpttool.latest(folder).warnings
+
+
+def test_prepare_passes_the_warning_on(tmp_path):
+    folder, saves = DEEPSPEED.run(tmp_path, 10, 20, 30)
+    written_in_order(saves, 10, 30, 20)
+    assert "was written after" in ckpttool.prepare(folder, tmp_path / "work", dp=3).notes[0]
