@@ -78,6 +78,11 @@ class RunEntry:
         """Returns all that it consists of. The main file comes after those that are nothing without it."""
         return (*self.beside, self.path, *self.parts)
 
+    @property
+    def bare(self) -> tuple[str, ...]:
+        """Returns those of its several files whose names do not say that their number is a step."""
+        return tuple(path for path in self.paths if self.files and not is_numbered(os.path.basename(path)))
+
     def locate(self) -> Located:
         return locate(self.path, self.parts, beside=self.beside)
 

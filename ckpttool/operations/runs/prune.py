@@ -136,9 +136,7 @@ def prune(
     unsound = {_slot(save) for save, report in reports.items() if not report.ok}
     sound = {save: report for save, report in reports.items() if _slot(save) not in unsound}
     removals = (
-        removals_of(component, sound)
-        if component
-        else {save: Removal(save.paths, r.bytes) for save, r in sound.items()}
+        removals_of(component, sound) if component else {s: _whole(s, r, stamps[s.path]) for s, r in sound.items()}
     )
     counted = {save: sound[save] for save in removals}
     kept = since_rollback(counted, stamps, keep) | _by_policy(counted, keep, keep_every)
@@ -168,6 +166,8 @@ def prune(
             reason = reason or _reason_to_leave(
                 save, report, [p for p in stamps[save.path] or () if p not in reduced], usual
             )
+            if slim and save.path in save.bare:
+                reason = reason or "its number may be no step"
             action = Action.LEAVE if reason else Action.REMOVE
         if slim and action is Action.REMOVE:
             from ckpttool.operations.runs.slim import Slimming  # it loads every writer
@@ -190,7 +190,16 @@ def prune(
                     renew(locate(path).home, SEAL, Workers.within(None, workers, progress))
 
             decisions = tuple(_carry_out(found, decisions, stamps, witnesses, free))
+    # A line names a file that its action applies to.
+    named = (min((save.path, *save.beside), key=save.bare.__contains__) for save in found.saves)
+    decisions = tuple(replace(decision, path=path) for decision, path in zip(decisions, named, strict=True))
     return PruneReport(found.folder.path, decisions, found.others, yes, component)
+
+
+def _whole(save: RunEntry, report: SaveReport, stamp: Stamp | None) -> Removal:
+    """A file with a bare number stays. It may be an export that is meant to outlive its optimizer."""
+    staying = sum(file.size for file in (stamp or {}).values() if file.path.startswith(save.bare))
+    return Removal([path for path in save.paths if path not in save.bare], report.bytes - staying)
 
 
 @contextmanager

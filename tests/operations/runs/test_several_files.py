@@ -42,7 +42,17 @@ def test_the_files_of_a_step_are_one_save(layout, tmp_path, run):
     assert report.saves[0].bytes == sum(path.stat().st_size for path in saves[5])
     before = snapshot(tmp_path)
     ckpttool.prune(tmp_path, keep=1, yes=True)
-    assert snapshot(tmp_path) == {name: data for name, data in before.items() if "15" in name}
+    assert snapshot(tmp_path) == {name: data for name, data in before.items() if "15" in name or "model_" in name}
+
+
+def test_a_file_with_a_bare_number_outlives_its_save(tmp_path):
+    saves = written(tmp_path, APART)
+    sizes = [saves[step][1].stat().st_size for step in (5, 10)]
+    report = ckpttool.prune(tmp_path, keep=1, yes=True)
+    assert [save.path for save in report.saves] == [str(optimizer) for _, optimizer in saves.values()]
+    assert report.bytes_freed == sum(sizes)
+    assert set(tmp_path.iterdir()) == {saves[5][0], saves[10][0], *saves[15]}
+    assert ckpttool.latest(tmp_path).path == str(saves[15][0])
 
 
 @each_layout
@@ -54,7 +64,7 @@ def test_a_save_is_only_as_good_as_each_of_its_files(layout, which, fault, tmp_p
     assert not ckpttool.verify(tmp_path).ok
     assert ckpttool.latest(tmp_path).path == str(saves[10][0])
     ckpttool.prune(tmp_path, keep=1, yes=True)
-    assert set(tmp_path.iterdir()) == {*saves[10], *filter(os.path.exists, saves[15])}
+    assert set(tmp_path.iterdir()) == {*saves[10], *filter(os.path.exists, saves[15]), *saves[5][: layout is APART]}
 
 
 def test_the_files_together_are_resumable(tmp_path):
