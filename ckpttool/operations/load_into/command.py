@@ -19,7 +19,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.engine.fetch import number
+from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.live.job import Job
 from ckpttool.formats.live.match import Match, matched
@@ -110,10 +110,11 @@ def load_into(
             taken, request = _unquantised(source, job, request)
             match = matched(taken, origin_of(taken, save.main.head.located.place), job, request)
         require_keys(job, match, allow_missing, allow_unexpected)
-        values, targets = _values(state, match), list(_targets(state, match))
+        targets = list(_targets(state, match))
 
         # Load.
         with guard.watching():
+            values = _values(state, match, guard.gatherer)
             read = fill(targets, files, guard.gatherer, team, pool.count)
         notes = tuple(map(_reworded, dict.fromkeys([*match.assumptions, *casts(job, match)])))
         keys = missing_keys(job, match), tuple(match.unexpected)
@@ -130,16 +131,17 @@ def _unquantised(source: Checkpoint, job: Job, request: Request) -> tuple[Checkp
     return transform(source), transform.answered(request)
 
 
-def _values(state: StateDict, match: Match) -> dict[str, Any]:
+def _values(state: StateDict, match: Match, gatherer: Gatherer) -> dict[str, Any]:
     """Makes this rank's values that are no tensors. A counter stays a number, however the source keeps it."""
-    from ckpttool.operations.load_into.values import alive
+    from ckpttool.operations.load_into.values import Values
 
-    own = {key: leaf.value for key, leaf in state.leaves.items() if leaf.shards is None and key in match.contents}
-    return {
-        key: alive(key, number(found) if isinstance(found, Array) and isinstance(value, int | float) else found)
-        for key, value in own.items()
-        for found in [match.contents[key]]
-    }
+    own = {key: leaf.value for key, leaf in state.leaves.items() if leaf.shards is None}
+    maker, values = Values(own.values(), gatherer), {}
+    for key in (key for key in own if key in match.contents):
+        value = maker.alive(key, found := match.contents[key])
+        is_counter = isinstance(found, Array) and found.size == 1 and isinstance(own[key], int | float)
+        values[key] = value.item() if is_counter else value
+    return values
 
 
 def _targets(state: StateDict, match: Match) -> Iterator[Target]:
