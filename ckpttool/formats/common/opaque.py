@@ -96,9 +96,12 @@ def fingerprint(value: Any) -> str:
     """Returns a text that is equal for equal state. A tensor that has checksums is not read."""
 
     def checksums(array: Array) -> Any:
-        origins = [piece.origin for piece in array.pieces(array.box)] if array.size else []
-        sums = [origin.crc if isinstance(origin, Record) else None for origin in origins]
-        return [repr(array), xxhash.xxh3_64_hexdigest(fetch(array).tobytes()) if None in sums else sums]
+        pieces = list(array.pieces(array.box)) if array.size else []
+        sums = [piece.origin.crc if isinstance(piece.origin, Record) else None for piece in pieces]
+        if None in sums:
+            return [repr(array), xxhash.xxh3_64_hexdigest(fetch(array).tobytes())]
+        # `torch.save` stores all that lies under a view, so each rank's slice of one tensor has the same CRC.
+        return [repr(array), sums, [(piece.offset, piece.strides) for piece in pieces]]
 
     return repr(plain(value, checksums))
 
