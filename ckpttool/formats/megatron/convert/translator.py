@@ -15,6 +15,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import OtherOptimizerError, UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.state import Part
+from ckpttool.core.tensors import Role
 from ckpttool.formats.common.neutral import require_family, with_masters
 from ckpttool.formats.common.opaque import other_entries
 from ckpttool.formats.common.shards import by_role
@@ -128,7 +129,9 @@ def _with_whole_layers(stored: Model, architecture: Architecture, config: Settin
 
 def _require_known_optimizer(source: Checkpoint) -> None:
     """Another one may keep the same slots as one that has a table."""
-    job, has_state = source.native, any(tensor.is_optimizer_state for tensor in source.tensors.values())
+    roles = {tensor.role for tensor in source.tensors.values() if tensor.is_optimizer_state}
+    # Masters that no optimizer holds are only weights.
+    job, has_state = source.native, roles if source.state.parameters else roles - {Role.MASTER}
     if (
         has_state
         and isinstance(job, Job)
