@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,9 @@ from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.errors import DamagedError
 from ckpttool.engine.gather import WINDOW, Gatherer
+
+COMPARER: ContextVar[Callable[[Array, Array], bool] | None] = ContextVar("comparer", default=None)
+"""Does the work of `same_bits`, where ranks that all ask the same can share it."""
 
 
 def fetch(array: Array, box: Box | None = None) -> Values:
@@ -39,8 +44,14 @@ def same_bits(first: Array, second: Array) -> bool:
     """Streams both, and stops at the first difference."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
+    if first.size and (comparer := COMPARER.get()):
+        return comparer(first, second)
+    return same_in(first, second, bands(first.box, WINDOW // first.dtype.itemsize))
+
+
+def same_in(first: Array, second: Array, boxes: Iterable[Box]) -> bool:
     gatherer = Gatherer(summing=False)
-    for box in bands(first.box, WINDOW // first.dtype.itemsize):
+    for box in boxes:
         with gatherer.values(first, box) as a, gatherer.values(second, box) as b:
             if len(gatherer.kernels.differing_bits(a, b)):
                 return False

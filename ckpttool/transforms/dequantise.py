@@ -25,6 +25,8 @@ class Dequantise(Transform):
 
     config: Config = None
     """That of `--config`, which stands in for the checkpoint's own."""
+    follows_files: bool = False
+    """The reader takes values in the order of the source's files, and not in that of a tensor."""
 
     def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
         weights, config = checkpoint.role(Role.MODEL), self.config or checkpoint.state.model_config
@@ -42,7 +44,8 @@ class Dequantise(Transform):
         kept |= {
             name: replace(kept[name], array=_scaled(kept[name], s, config), replicas=()) for name, s in scales.items()
         }
-        kept |= {n: Tensor(Role.MODEL, n, mxfp4.decoded(b.array, s.array)) for n, (b, s) in packed.items()}
+        decoded = mxfp4.decoded_by_rows if self.follows_files else mxfp4.decoded
+        kept |= {n: Tensor(Role.MODEL, n, decoded(b.array, s.array)) for n, (b, s) in packed.items()}
         others = (tensor for tensor in checkpoint.tensors.values() if tensor.role != Role.MODEL)
         state = replace(checkpoint.state, model_config=unquantised(config))
         return replace(checkpoint, tensors=by_key([*kept.values(), *others]), state=state)

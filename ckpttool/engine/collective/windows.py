@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ckpttool.containers.tar import Member
 from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, is_row_major, replaced, row_major_strides, span
 from ckpttool.core.arrays.casting import Cast
 from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32
-from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.lazy import Array, Computed
 from ckpttool.core.arrays.records import Record, Source
+from ckpttool.engine.collective.computed import Computation
 from ckpttool.engine.gather import BAND, Gatherer
 from ckpttool.engine.strided import readable_parts
 
@@ -101,20 +103,29 @@ def aligned(size: int) -> int:
 
 
 def lowered(target: Target, files: Mapping[Source, int], block: int) -> Iterator[Wish | Target]:
-    """Yields wishes that each lie in one block of a record, and targets for what is not simply stored in a file."""
+    """Yields wishes that each lie in one block of a record, and targets for what is in none of the `files`."""
     array, box, tensor = target
     for piece in array.pieces(box) if box.size else ():
         origin, own = piece.origin, tensor[piece.box.relative_to(box.start).slices]
-        if isinstance(origin, Record) and origin.source in files:
-            place = Place(files[origin.source], origin.offset, origin.length, origin.crc)
+        if isinstance(origin, Cast) and _is_exact(origin) and (inner := origin.box_of(piece)):
+            yield from lowered(Target(origin.inputs[0], inner, own.view(inner.shape)), files, block)
+        elif (record := _record_of(origin)).source in files:
+            place = Place(files[record.source], record.offset, record.length, record.crc)
             for part in readable_parts(piece, array.dtype.itemsize, block, aligned=True):
                 start, view = part.offset * array.dtype.itemsize, own[part.box.relative_to(piece.box.start).slices]
                 window = Window(array.dtype.name, start, part.box.shape or (1,), part.strides or (1,))
                 yield Wish(place, window, view if part.box.shape else view[None])
-        elif isinstance(origin, Cast) and _is_exact(origin) and (inner := origin.box_of(piece)):
-            yield from lowered(Target(origin.inputs[0], inner, own.view(inner.shape)), files, block)
         else:
             yield Target(array, piece.box, own)
+
+
+def _record_of(origin: Record | Computed) -> Record:
+    """Returns the record in a source that all ranks list."""
+    if isinstance(origin, Computed):
+        return Record(Computation(origin), 0, origin.nbytes)
+    if isinstance(member := origin.source, Member):
+        return origin._replace(source=member.archive, offset=member.start + origin.offset)
+    return origin
 
 
 def _is_exact(cast: Cast) -> bool:
@@ -123,7 +134,7 @@ def _is_exact(cast: Cast) -> bool:
 
 
 def fill_alone(target: Target, gatherer: Gatherer) -> None:
-    """Fills a tensor by way of the host, as values that are computed or compressed need."""
+    """Fills a tensor by way of the host, as values that are compressed need."""
     array, box, tensor = target
     for band in bands(box, BAND // array.dtype.itemsize):
         with gatherer.values(array, band) as values:

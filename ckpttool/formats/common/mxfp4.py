@@ -15,6 +15,7 @@ from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, Values
 from ckpttool.core.arrays.fp4 import GROUP, MAGNITUDES
 from ckpttool.core.arrays.lazy import Array, Generated, Read, files_of
+from ckpttool.core.arrays.views import permute
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.tensors import Tensor
 
@@ -46,6 +47,17 @@ def decoded_shape(blocks: Array) -> Shape:
 
 def decoded(blocks: Array, scales: Array) -> Array:
     return Generated(FLOAT32, decoded_shape(blocks), partial(_decode, blocks, scales), blocks, scales)
+
+
+def decoded_by_rows(blocks: Array, scales: Array) -> Array:
+    """Gives the same values as a view of them in the files' order, for a reader that follows that order."""
+    experts, length, rows = decoded_shape(blocks)
+
+    def decode(out: Values, box: Box, read: Read) -> None:
+        start, shape = ((own[0], own[2], own[1]) for own in box)
+        _decode(blocks, scales, out.transpose(0, 2, 1), Box(start, shape), read)
+
+    return permute(Generated(FLOAT32, (experts, rows, length), decode, blocks, scales), (0, 2, 1))
 
 
 def _decode(blocks: Array, scales: Array, out: Values, box: Box, read: Read) -> None:

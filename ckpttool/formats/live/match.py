@@ -9,10 +9,12 @@ from typing import Any
 
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError
+from ckpttool.core.grouping import grouped
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role
 from ckpttool.formats.base import Origin
 from ckpttool.formats.common.dcp_store.grid import EVERYWHERE, Mesh
+from ckpttool.formats.common.neutral import without_masters
 from ckpttool.formats.common.own_names import under_target_names
 from ckpttool.formats.common.translation import neutral_model, translated
 from ckpttool.formats.dcp.convert.rekey import NotOnlyKeysError, Value, rekeyed
@@ -27,6 +29,8 @@ from ckpttool.formats.state_dict.flatten import flattened, joined, opened
 from ckpttool.formats.state_dict.optimizer import split_path
 from ckpttool.formats.state_dict.remainder import is_scheduler, owning_rank
 from ckpttool.mapping.architecture import Model
+from ckpttool.mapping.lora import as_saved, bare, in_base
+from ckpttool.mapping.wrappers import unwrapped
 from ckpttool.training.counters import Counters
 from ckpttool.training.optimizers.factors import spread
 from ckpttool.training.settings import Settings
@@ -44,11 +48,22 @@ class Match:
     launch: Mapping[str, Any] = field(default_factory=dict)
 
 
-def matched(source: Checkpoint, origin: Origin, job: Job, request: Request) -> Match:
-    """Tries the plainest way first. A job that loads its own DCP checkpoint gets what `dcp.load` would give it."""
+def matched(source: Checkpoint, origin: Origin, job: Job, request: Request, allows_gaps: bool = False) -> Match:
+    """`allows_gaps` says that the job expects keys on one side only, so that its model may be another."""
     request = replace(request, like=job.like, to=job.like.dialect or job.like.format)
-    if not (isinstance(source.native, Native) and source.native.stores):
-        return _translated(source, origin, job, request, _loose_state(source))
+    try:
+        return _of_one_model(source, origin, job, request)
+    except (UsageError, UnsupportedError):
+        with suppress(UsageError, UnsupportedError):
+            if (match := _of_near_model(source, origin, job, request)) and (allows_gaps or _is_whole(match, job)):
+                return match
+        raise
+
+
+def _of_one_model(source: Checkpoint, origin: Origin, job: Job, request: Request) -> Match:
+    """Tries the plainest way first. A job that loads its own DCP checkpoint gets what `dcp.load` would give it."""
+    if not _is_dcp(source):
+        return _translated(source, origin, job, request)
     stored = _stored(source)
     same = _match(source, job, {key: stored[key] for key in job.keys if key in stored})
     if len(same.contents) == len(job.keys) and _has_same_groups(same, job) and not request.settings:
@@ -57,8 +72,7 @@ def matched(source: Checkpoint, origin: Origin, job: Job, request: Request) -> M
         if not (request.settings or job.has_numbers):
             return _rekeyed(source, job, request, stored)
     try:
-        loose = {key: _content(own, source) for key, own in stored.items() if _is_loose(own)}
-        return _translated(source, origin, job, request, loose)
+        return _translated(source, origin, job, request)
     except (UsageError, UnsupportedError):
         # A model that has gained or lost a few weights is best told by its keys.
         ours, theirs = ({key.key for key in side.values() if key.weight} for side in (stored, job.keys))
@@ -66,6 +80,41 @@ def matched(source: Checkpoint, origin: Origin, job: Job, request: Request) -> M
         if request.settings or not (is_near or (job.has_numbers and _has_same_groups(same, job))):
             raise
         return same
+
+
+def _of_near_model(source: Checkpoint, origin: Origin, job: Job, request: Request) -> Match | None:
+    """Serves a job that has most of the source's weights, or the reverse: one with adapters, or with another head."""
+    taken = _wanted_of(source, replace(job, has_optimizer=False))
+    origin.format.admit(taken, origin, request)
+    model = without_masters(neutral_model(origin.names, taken, request))
+    weights, wanted = under_target_names(model, replace(request, like=None)).weights, job.like.role(Role.MODEL)
+    ours, theirs = (grouped(side, lambda name: as_saved(in_base(bare(name)))) for side in (weights, wanted))
+    pairs = {own[0]: ours[name][0] for name, own in theirs.items() if len(own) == 1 == len(ours.get(name, ()))}
+    is_same = set(map(unwrapped, weights)) == set(map(unwrapped, wanted))
+    if is_same or len(pairs) * 2 <= min(len(weights), len(wanted)):
+        return None
+    if len(weights) == len(pairs) < len(wanted):
+        # The optimizer can follow too if the job adds only frozen weights, as the base under an adapter.
+        like = replace(job.like, tensors={key: t for key, t in job.like.tensors.items() if t.name in pairs})
+        with suppress(UsageError, UnsupportedError):
+            if not any(key.parameter in wanted and key.parameter not in pairs for key in job.keys.values()):
+                return _translated(source, origin, replace(job, like=like), replace(request, like=like))
+    if request.settings:
+        return None
+    contents = {name: weights[pairs[key.weight]].array for name, key in job.keys.items() if key.weight in pairs}
+    used = {weights[name].array for name in pairs.values()}  # a tied head is taken with its embedding
+    unexpected = {name: True for name, weight in weights.items() if weight.array not in used}
+    unexpected |= {"optimizer": job.has_optimizer} if Part.OPTIMIZER in source.parts else {}
+    note = "the job's model is not the source's, so the weights follow by their names, and no optimizer does"
+    return _with_loose_state(Match(contents, unexpected, (*source.assumptions, *model.assumptions, note)), source, job)
+
+
+def _is_whole(match: Match, job: Job) -> bool:
+    return job.keys.keys() <= match.contents.keys() and not any(match.unexpected.values())
+
+
+def _is_dcp(source: Checkpoint) -> bool:
+    return isinstance(source.native, Native) and bool(source.native.stores)
 
 
 def _stored(source: Checkpoint) -> dict[str, StoredKey]:
@@ -93,7 +142,7 @@ def _match(source: Checkpoint, job: Job, found: Mapping[str, StoredKey | Value],
         # Older torch stores a dict without tensors as one value.
         inner = {joined(path): value for path, value in opened({(key.key,): key.content}).items()}
         if (taken := inner.keys() & job.keys.keys() - contents.keys()) or (regrouped and _is_in_group(key)):
-            contents |= {name: inner[name] for name in taken}
+            contents |= {name: inner[name] for name in sorted(taken)}
             left.remove(key)
     has_weights, tops = bool(job.like.role(Role.MODEL)), {key.path[0] for key in job.keys.values()}
 
@@ -124,13 +173,24 @@ def _rekeyed(source: Checkpoint, job: Job, request: Request, stored: Mapping[str
 
 def _loose_state(source: Checkpoint) -> dict[str, Any]:
     """Returns what belongs to no model and no optimizer, under the source's own names."""
+    if _is_dcp(source):
+        return {key: _content(own, source) for key, own in _stored(source).items() if _is_loose(own)}
     loose = {key: own for key, own in source.state.loose.items() if not str(key).startswith("param_groups.")}
     extras = {name: tensor.array for name, tensor in source.role(Role.EXTRA).items()}
     return {joined(path): value for path, value in flattened(loose).items()} | extras
 
 
-def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request, loose: Mapping[str, Any]) -> Match:
-    """Serves a job that names, fuses or groups its parameters otherwise. `loose` state follows only by its key."""
+def _with_loose_state(match: Match, source: Checkpoint, job: Job) -> Match:
+    """Such state follows only by its key."""
+    loose = _loose_state(source)
+    contents = dict(match.contents)
+    contents |= {key: loose[key] for key, own in job.keys.items() if key in loose and _is_loose(own)}
+    unexpected = {**match.unexpected, **{key: False for key in loose if key not in contents}}
+    return replace(match, contents=contents, unexpected=unexpected)
+
+
+def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request) -> Match:
+    """Serves a job that names, fuses or groups its parameters otherwise."""
     if job.has_numbers:
         raise UsageError(
             "the job's optimizer has numbers for names, so its state cannot be matched with the source's; "
@@ -148,10 +208,9 @@ def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request, 
     loses_schedule = schedule and schedule.fate is Fate.DROPPED and not request.allows_loss(Part.SCHEDULER.value)
     if schedule and loses_schedule and any(is_scheduler(key.path) for key in job.keys.values()):
         raise UsageError(f"{schedule.note}; --allow-loss scheduler puts the job's scheduler at the source's step")
-    contents |= {key: loose[key] for key, own in job.keys.items() if key in loose and _is_loose(own)}
-    unexpected |= {key: False for key in loose if key not in contents}
     notes = ["the job has no optimizer, so the source's is left out"] * (Part.OPTIMIZER in source.parts)
-    return Match(contents, unexpected, (*plan.assumptions, *(() if job.has_optimizer else notes)), plan.launch)
+    match = Match(contents, unexpected, (*plan.assumptions, *(() if job.has_optimizer else notes)), plan.launch)
+    return _with_loose_state(match, source, job)
 
 
 def _wanted_of(source: Checkpoint, job: Job) -> Checkpoint:

@@ -17,6 +17,8 @@ from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
+from ckpttool.core.findings import Code
+from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.engine.gather import Gatherer
@@ -26,6 +28,7 @@ from ckpttool.formats.live.match import Match, matched
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of, origin_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
+from ckpttool.operations.load_into.comparing import comparing_together, doubts_masters
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
 from ckpttool.operations.opening import closing_files, open_save
 from ckpttool.operations.results import Identity, PathLike, Result, identity
@@ -87,6 +90,7 @@ def load_into(
 
     An error is raised on every rank. If it is a `DamagedError`, the tensors may already hold some of the damage.
     """
+    from ckpttool.engine.collective.computed import Computer, computations
     from ckpttool.engine.collective.fill import fill
     from ckpttool.engine.collective.team import GroupTeam
     from ckpttool.operations.load_into.state_dict import StateDict
@@ -97,25 +101,32 @@ def load_into(
         given = {key: str(value) for key, value in (settings or {}).items()}
         request = Request(settings=given, config=read_config(config), families=family_files(family))
         request = replace(request, allow_loss=allowed_losses(allow_loss))
-        save = open_save(locate(path, parts), read_options(True, param_order), component)
-        save.require_one_model()
-        source = save.as_one(())
+        tolerated = () if any(key.is_tensor for key in job.keys.values()) else (Code.TENSOR_MISSING,)
+        with comparing_together(team):
+            save = open_save(locate(path, parts), read_options(True, param_order), component, tolerated)
+            save.require_one_model()
+            source = _without_lost_masters(save.as_one(()), job, request)
         files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
-        team.agree("the checkpoint's files", hashlib.sha256(repr([(f.path, f.size) for f in files]).encode()).digest())
+        team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         pool = Workers.within(wanted=workers, team=team, paths=[path])
-        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=compare_masters)
+        heed_masters = compare_masters or doubts_masters(source, team)
+        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters)
 
         # Match the keys.
-        with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
-            taken, request = _unquantised(source, job, request)
-            match = matched(taken, origin_of(taken, save.main.head.located.place), job, request)
-        require_keys(job, match, allow_missing, allow_unexpected)
-        targets = list(_targets(state, match))
+        with comparing_together(team):
+            with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
+                taken, request = _unquantised(source, job, request)
+                origin = origin_of(taken, save.main.head.located.place)
+                match = matched(taken, origin, job, request, bool(allow_missing or allow_unexpected))
+            require_keys(job, match, allow_missing, allow_unexpected)
+        targets, computer = list(_targets(state, match)), Computer(guard.gatherer.ledger)
+        computed = computations((match.contents.get(key) for key in job.keys), computer)
+        team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
 
         # Load.
         with guard.watching():
             values = _values(state, match, guard.gatherer)
-            read = fill(targets, files, guard.gatherer, team, pool.count)
+            read = fill(targets, [*files, *computed], guard.gatherer, team, pool.count) + computer.surplus
         notes = tuple(map(_reworded, dict.fromkeys([*match.assumptions, *casts(job, match)])))
         keys = missing_keys(job, match), tuple(match.unexpected)
         report = LoadReport(Identity(**identity(save)), *keys, notes, match.launch, tuple(team.exchange("read", read)))
@@ -123,11 +134,22 @@ def load_into(
     return report
 
 
+def _digest(values: list[Any]) -> bytes:
+    return hashlib.sha256(repr(values).encode()).digest()
+
+
+def _without_lost_masters(source: Checkpoint, job: Job, request: Request) -> Checkpoint:
+    """As in a conversion, only the optimizer's own name gives its masters up."""
+    if job.has_optimizer or Part.OPTIMIZER.value not in request.allow_loss:
+        return source
+    return replace(source, tensors={key: own for key, own in source.tensors.items() if own.role != Role.MASTER})
+
+
 def _unquantised(source: Checkpoint, job: Job, request: Request) -> tuple[Checkpoint, Request]:
     is_wide = all(weight.dtype.itemsize > 1 for weight in job.like.role(Role.MODEL).values() if weight.is_parameter)
     if not (is_wide and format_of(source).is_quantised(source)):
         return source, request
-    transform = Dequantise(request.config)
+    transform = Dequantise(request.config, follows_files=True)
     return transform(source), transform.answered(request)
 
 

@@ -122,7 +122,7 @@ def _random_state(saved: Parts) -> np.random.RandomState:
     return made
 
 
-_BUILTINS = (bool, int, float, str, list, tuple, dict, set)
+_BUILTINS: tuple[type, ...] = (bool, int, float, str, list, tuple, dict, set)
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 _TIMES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone)
 
@@ -159,8 +159,9 @@ MENTIONS: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in _BUILTINS},
     "builtins.long": int,
     "builtins.unicode": str,
-    **{f"numpy.{kind.__name__}": kind for kind in (np.ndarray, *np.sctypeDict.values())},
+    **{f"numpy.{kind.__name__}": kind for kind in np.sctypeDict.values()},
     **{f"{kind.__module__}.{kind.__name__}": kind for kind in (*_BIT_GENERATORS.values(), np.random.SeedSequence)},
+    "numpy.ndarray": np.ndarray,
     "numpy.random._pickle.__bit_generator_ctor": None,  # an argument in NumPy 1, which `_bit_generator` does not need
     **{f"torch.{name}": own for name, own in vars(torch).items() if type(own) is torch.dtype},
 }

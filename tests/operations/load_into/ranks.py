@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -149,6 +149,52 @@ class Scenarios:
             found[to] = {"share": sum(lengths) / needed, "wrong": wrong}
         return found
 
+    def reads_of_computed_values(self):
+        """FP8 under its scales, and MXFP4, whose files have each expert transposed."""
+        torch.manual_seed(1)
+        codes, scales = torch.randn(1024, 2048).to(torch.float8_e4m3fn), torch.rand(8, 16)
+        blocks, exponents = torch.randint(256, (2, 1024, 32, 16)).byte(), torch.randint(120, 130, (2, 1024, 32)).byte()
+        table = torch.tensor([sign * n for sign in (1, -1) for n in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+        pairs = table[torch.stack([blocks & 15, blocks >> 4], -1).long()] * 2 ** (exponents - 127.0)[..., None, None]
+        sources = {
+            "fp8": (
+                {"up.weight": codes, "up.weight_scale_inv": scales},
+                codes.float() * scales.kron(torch.ones(128, 128)),
+            ),
+            "mxfp4": ({"up.weight_blocks": blocks, "up.weight_scales": exponents}, pairs.reshape(2, 1024, -1).mT),
+        }
+        found = {}
+        for method, (tensors, values) in sources.items():
+            if self.rank == 0:
+                (self.scratch / method).mkdir()
+                save_file(tensors, self.scratch / method / "model.safetensors")
+                config = {"quantization_config": {"quant_method": method, "weight_block_size": [128, 128]}}
+                (self.scratch / method / "config.json").write_text(json.dumps({"model_type": "own"} | config))
+            dist.barrier()
+            for name, layout in LAYOUTS.items():
+                state = self.blank(expected := {"up.weight": values.bfloat16()}, layout)
+                with counting() as lengths:
+                    told = ckpttool.load_into(state, self.scratch / method).bytes_by_rank[self.rank]
+                needed = sum(tensor.nbytes for tensor in tensors.values())
+                shares = {"share": sum(lengths) / needed, "told": told / needed}
+                found[f"{method} to {name}"] = shares | {"wrong": self.wrong(state, expected)}
+        return found
+
+    def ties(self):
+        """DCP stores a tied head twice, and the job can only take them if they are the same to the last row."""
+        torch.manual_seed(2)
+        embedding, found = torch.randn(2048, 1024), {}
+        for name, last in (("same", embedding[-2, 0]), ("other", 0)):
+            (head := embedding.clone())[-2, 0] = last
+            saved = self.spread({"embed.weight": embedding, "head.weight": head}, ROWS)
+            dcp.save({"model": saved}, checkpoint_id=self.scratch / name)
+            state = dict.fromkeys(saved, self.blank({"": embedding}, COLUMNS)[""])
+            with counting() as lengths:
+                said = outcome({"model": state}, self.scratch / name)
+            wrong = self.wrong(state, dict.fromkeys(saved, embedding))
+            found[name] = {"said": said, "copies": sum(lengths) / embedding.nbytes, "wrong": wrong}
+        return found
+
     def zero(self):
         source, masters = case("deepspeed/zero3_bf16_dp3"), true_weights("deepspeed/zero3_bf16_dp3", "master/")
         state = self.blank(masters, ROWS)
@@ -216,6 +262,7 @@ class Scenarios:
 def main(scratch):
     scenarios = Scenarios(scratch)
     names = ["any_layout", "reads", "reads_of_other_formats", "reads_of_runs", "zero"]
+    names += ["reads_of_computed_values", "ties"]
     names += ["damage", "trouble_on_one_rank", "pipeline", "subgroup"]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))

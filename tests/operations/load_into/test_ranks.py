@@ -80,3 +80,18 @@ def test_a_run_of_another_framework_is_read_once_too(ranks, source):
     found = ranks("reads_of_runs", source)
     assert [own["wrong"] for own in found] == [[]] * 4
     assert 1 <= sum(own["share"] for own in found) <= 1.1
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "replicas", "hybrid", "grid"])
+@pytest.mark.parametrize("source", ["fp8", "mxfp4"])
+def test_computed_values_are_read_once_too(ranks, source, layout):
+    found = ranks("reads_of_computed_values", f"{source} to {layout}")
+    assert [own["wrong"] for own in found] == [[]] * 4
+    assert 1 <= round(sum(own["told"] for own in found), 6) <= sum(own["share"] for own in found) <= 1.1
+
+
+def test_the_ranks_share_the_comparison_of_tied_weights(ranks):
+    found = ranks("ties", "same")
+    assert [(own["said"], own["wrong"]) for own in found] == [("loaded", [])] * 4
+    assert sum(own["copies"] for own in found) <= 3.1  # both to compare them, and one to load
+    assert all("in the source they differ" in own["said"] for own in ranks("ties", "other"))

@@ -205,3 +205,9 @@ def test_a_part_of_a_storage_inside_a_value_is_checked_too(tmp_path):
     with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
         ckpttool.load_into(state := {"model": {"w": torch.zeros(2)}, "pair": None}, path)
     assert state["pair"] is None
+
+
+def test_a_checkpoint_may_have_no_tensor_if_the_job_has_none(tmp_path):
+    dcp.save({"step": 3, "dataloader": {"at": 5}}, checkpoint_id=tmp_path)
+    ckpttool.load_into(state := {"step": 0, "dataloader": {"at": 0}}, tmp_path)
+    assert state == {"step": 3, "dataloader": {"at": 5}}

@@ -1,0 +1,145 @@
+"""Sources that are not just what the job would save: another model, state of single ranks, doubtful masters."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ckpttool
+from tests import damage
+from tests.corpus import DAMAGED, FIXTURES, Case, case, raw_tensors
+from tests.formats.megatron.files import frontier_case
+from tests.operations.load_into.test_one_rank import comparable, fresh, loaded_by_torch, weights_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
+ZERO = case("deepspeed/zero3_bf16_dp3")
+
+
+def converted(source, scratch, **options):
+    ckpttool.convert(source, scratch / "out", "dcp", **options)
+    return loaded_by_torch(next((scratch / "out").rglob(".metadata")).parent)
+
+
+def with_client_state(scratch, of_rank):
+    """Under ZeRO-3 each rank writes a model file, with its own `client_state` at the top."""
+    folder = ZERO.copy(scratch)
+    for rank, file in enumerate(sorted(folder.glob("*/*_model_states.pt"))):
+        torch.save(torch.load(file, weights_only=False) | of_rank(rank), file)
+    return folder
+
+
+BY_RANK = {
+    "number": lambda rank: rank // 2,
+    "nested": lambda rank: (1, {"at": [rank]}),
+    "tensor": lambda rank: torch.full((4,), rank),
+    "slice": lambda rank: torch.arange(12)[4 * rank :][:4],
+    "stride": lambda rank: torch.arange(12)[:: rank + 1][:4],
+    "array": lambda rank: torch.full((4,), rank).numpy(),
+}
+
+
+@pytest.mark.parametrize("key", ["seen", "rng_state"])
+@pytest.mark.parametrize("kind", BY_RANK)
+def test_client_state_that_differs_by_rank_is_missing_and_the_rest_follows(tmp_path, kind, key):
+    folder = with_client_state(tmp_path, lambda rank: {key: BY_RANK[kind](rank), "best": torch.arange(5.0)[2:]})
+    state = {"model": weights_of(ZERO, "master")[0], key: BY_RANK[kind](2), "best": torch.zeros(3)}
+    with pytest.raises(ckpttool.UsageError, match=f"the source has nothing for {key};"):
+        ckpttool.load_into(state, folder)
+    assert ckpttool.load_into(state, folder, allow_missing=key).missing == (key,)
+    assert comparable({key: state[key]}) == comparable({key: BY_RANK[kind](2)})
+    assert state["best"].tolist() == [2, 3, 4]
+
+
+def test_masters_that_a_framework_misplaced_are_refused_and_can_be_given_up(tmp_path):
+    source = case(DAMAGED)
+    expected = converted(source.checkpoint, tmp_path, weights_only=True, allow_loss="all")
+    with pytest.raises(ckpttool.DamagedError, match="do not round to the weights"):
+        ckpttool.load_into(fresh(expected), source.checkpoint)
+    ckpttool.load_into(state := fresh(expected), source.checkpoint, allow_loss="optimizer")
+    assert comparable(state) == comparable(expected)
+
+
+def test_swapped_rank_files_show_in_a_sample_of_the_masters(tmp_path):
+    damage.swap(*sorted((folder := ZERO.copy(tmp_path)).glob("*/*_optim_states.pt"))[:2])
+    with pytest.raises(ckpttool.DamagedError, match="do not round to the weights"):
+        ckpttool.load_into({"model": weights_of(ZERO, "master")[0]}, folder)
+
+
+def test_the_weights_follow_without_an_optimizer_that_cannot(tmp_path):
+    source = frontier_case("lion-dp2").checkpoint
+    expected = converted(source, tmp_path, weights_only=True, allow_loss="all")
+    ckpttool.load_into(state := fresh(expected), source)
+    assert comparable(state) == comparable(expected)
+
+
+def under_peft(name):
+    return "base_model.model." + name.replace("q_proj.", "q_proj.base_layer.")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hf/llama-sharded",
+        "hf/qwen2-tied-bf16",
+        "deepspeed/zero3_bf16_dp3",
+        "megatron/v021-llama-tp2-pp2",
+        "dcp/fsdp2-dp3",
+    ],
+)
+def test_a_job_with_adapters_starts_from_any_base(name, tmp_path):
+    base = converted(source := case(name).checkpoint, tmp_path, allow_loss="all")["model"]
+    adapter = {"base_model.model.model.layers.0.self_attn.q_proj.lora_A.default.weight": torch.full((2, 16), 7.0)}
+    expected = {"model": {under_peft(key): tensor for key, tensor in base.items()} | adapter}
+    with pytest.raises(ckpttool.UsageError):
+        ckpttool.load_into(fresh(expected), source)
+    report = ckpttool.load_into(state := fresh(expected), source, allow_missing="*.lora_*")
+    assert comparable(state) == comparable(expected)
+    assert report.missing == tuple(f"model.{key}" for key in adapter)
+
+
+def test_a_job_may_have_another_head():
+    state, expected = weights_of(source := case("hf/llama-sharded"), "model")
+    state["score.weight"] = expected["score.weight"] = torch.ones(2, 16)
+    del state["lm_head.weight"], expected["lm_head.weight"]
+    with pytest.raises(ckpttool.UsageError, match=r"no key for lm_head\.weight;"):
+        ckpttool.load_into(state, source.checkpoint, allow_missing="score")
+    ckpttool.load_into(state, source.checkpoint, allow_missing="score", allow_unexpected="lm_head")
+    assert comparable(state) == comparable(expected)
+
+
+def test_an_optimizer_that_stays_behind_with_the_old_head_is_named(tmp_path):
+    state = fresh(converted(ZERO.checkpoint, tmp_path, allow_loss="all"))
+    state["model"]["score.weight"] = state["model"].pop("lm_head.weight")
+    with pytest.raises(ckpttool.UsageError, match="no key for optimizer;"):
+        ckpttool.load_into(state, ZERO.checkpoint, allow_missing="*", allow_unexpected="lm_head")
+
+
+@pytest.mark.parametrize("with_base", [False, True])
+def test_an_adapters_file_fills_a_peft_job(with_base):
+    state, expected = weights_of(source := case("peft/lora-adapter"), "model")
+    base = [key for key in state if ".lora_" not in key]
+    for key in base:
+        expected[key] = state[key].clone()
+    state, expected = ({k: t for k, t in own.items() if with_base or k not in base} for own in (state, expected))
+    ckpttool.load_into(state, source.checkpoint, allow_missing=base if with_base else ())
+    assert comparable(state) == comparable(expected)
+
+
+def test_adapters_resume_with_their_optimizer_beside_a_frozen_base(tmp_path):
+    source = case("peft/lora-zero3-trainer-dp2")
+    expected = converted(source.checkpoint, tmp_path, allow_loss="all", settings={"trainer": False})
+    truth = load_file(source.folder / "truth.safetensors")
+    base = {key[6:]: torch.full(t.shape, 7.0) for key, t in truth.items() if key[:6] == "model/" and "lora_" not in key}
+    expected["model"] |= base
+    report = ckpttool.load_into(state := fresh(expected), source.checkpoint, allow_missing=[f"model.{k}" for k in base])
+    assert comparable(state) == comparable(expected)
+    assert len(report.missing) == len(base) > 0
+
+
+def test_damage_inside_an_archive_is_found(tmp_path):
+    source = Case(FIXTURES / "further/nemo/one-file")
+    state = fresh(converted(source.checkpoint, tmp_path, allow_loss="all"))
+    archive = (folder := source.copy(tmp_path)) / "model.nemo"
+    largest = max(raw_tensors(source.folder / "truth.safetensors").values(), key=lambda tensor: len(tensor[2]))
+    damage.flip(archive, archive.read_bytes().index(largest[2]))
+    with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
+        ckpttool.load_into(state, folder)
