@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import ckpttool
+from ckpttool.containers.seal import SEAL
 from tests import damage
 from tests.corpus import DAMAGED, FIXTURES, Case, case, raw_tensors
 from tests.formats.megatron.files import frontier_case
@@ -59,9 +60,10 @@ def test_masters_that_a_framework_misplaced_are_refused_and_can_be_given_up(tmp_
 
 
 def test_swapped_rank_files_show_in_a_sample_of_the_masters(tmp_path):
-    damage.swap(*sorted((folder := ZERO.copy(tmp_path)).glob("*/*_optim_states.pt"))[:2])
+    source = case("deepspeed/zero1_fp16_dp4")  # ZeRO-3 stores no weights to compare with
+    damage.swap(*sorted((folder := source.copy(tmp_path)).glob("*/*_optim_states.pt"))[:2])
     with pytest.raises(ckpttool.DamagedError, match="do not round to the weights"):
-        ckpttool.load_into({"model": weights_of(ZERO, "master")[0]}, folder)
+        ckpttool.load_into({"model": weights_of(source, "master")[0]}, folder)
 
 
 def test_the_weights_follow_without_an_optimizer_that_cannot(tmp_path):
@@ -143,3 +145,15 @@ def test_damage_inside_an_archive_is_found(tmp_path):
     damage.flip(archive, archive.read_bytes().index(largest[2]))
     with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
         ckpttool.load_into(state, folder)
+
+
+def test_masters_in_two_halves_are_joined_and_checked(tmp_path):
+    source = case("megatron/v021-llama-tp2-pp2").checkpoint
+    expected = converted(source, tmp_path, allow_loss="all")
+    ckpttool.reshard(source, run := tmp_path / "run", settings={"use_precision_aware_optimizer": True})
+    next(run.rglob(SEAL)).unlink()
+    ckpttool.load_into(state := fresh(expected), run)
+    assert comparable(state) == comparable(expected)
+    damage.flip((spot := damage.spots(run, "model", "linear_fc2")[0]).path, spot.offset)
+    with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
+        ckpttool.load_into(state, run)
