@@ -104,7 +104,8 @@ class Scenarios:
             with counting() as lengths, in_small_blocks(128 << 10):
                 report = ckpttool.load_into({"model": state}, self.scratch / source)
             told, wrong = report.bytes_by_rank[self.rank], self.wrong(state, self.large)
-            found[f"{source} to {target}"] = {"read": sum(lengths), "told": told, "wrong": wrong}
+            in_runs = sum(length for length in lengths if length >= 64 << 10)
+            found[f"{source} to {target}"] = {"read": sum(lengths), "in runs": in_runs, "told": told, "wrong": wrong}
         return found
 
     def reads_of_other_formats(self):

@@ -36,6 +36,7 @@ def test_the_job_reads_each_byte_once_in_even_shares(ranks, way):
     assert [own["wrong"] for own in found] == [[]] * 4
     assert NEEDED == sum(own["told"] for own in found) <= sum(own["read"] for own in found) <= 1.1 * NEEDED
     assert max(own["read"] for own in found) <= 1.2 * NEEDED / 4
+    assert sum(own["in runs"] for own in found) == NEEDED  # of half a block or more, whatever the split
 
 
 @pytest.mark.parametrize("source", ["flat.pt", "sealed"])
