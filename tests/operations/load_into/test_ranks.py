@@ -36,6 +36,7 @@ def test_the_job_reads_each_byte_once_in_even_shares(ranks, way):
     assert [own["wrong"] for own in found] == [[]] * 4
     assert NEEDED == sum(own["told"] for own in found) <= sum(own["read"] for own in found) <= 1.1 * NEEDED
     assert max(own["read"] for own in found) <= 1.2 * NEEDED / 4
+    assert sum(own["in runs"] for own in found) == NEEDED  # of half a block or more, whatever the split
 
 
 @pytest.mark.parametrize("source", ["flat.pt", "sealed"])
@@ -80,3 +81,18 @@ def test_a_run_of_another_framework_is_read_once_too(ranks, source):
     found = ranks("reads_of_runs", source)
     assert [own["wrong"] for own in found] == [[]] * 4
     assert 1 <= sum(own["share"] for own in found) <= 1.1
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "replicas", "hybrid", "grid"])
+@pytest.mark.parametrize("source", ["fp8", "mxfp4"])
+def test_computed_values_are_read_once_too(ranks, source, layout):
+    found = ranks("reads_of_computed_values", f"{source} to {layout}")
+    assert [own["wrong"] for own in found] == [[]] * 4
+    assert 1 <= round(sum(own["told"] for own in found), 6) <= sum(own["share"] for own in found) <= 1.1
+
+
+def test_the_ranks_share_the_comparison_of_tied_weights(ranks):
+    found = ranks("ties", "same")
+    assert [(own["said"], own["wrong"]) for own in found] == [("loaded", [])] * 4
+    assert sum(own["copies"] for own in found) <= 3.1  # both to compare them, and one to load
+    assert all("in the source they differ" in own["said"] for own in ranks("ties", "other"))
