@@ -72,7 +72,9 @@ def quick_verdicts() -> list[Verdict]:
     return [not_checked(line, "--quick") for line in (Check.CHECKSUMS, *(c.line for c in CHECKS if c.reads_data))]
 
 
-def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers) -> Scanned:
+def scan_checkpoint(
+    checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[Hashing]], workers: Workers, for_seal: bool = False
+) -> Scanned:
     """Reads each byte once, for the checksums, the values and these digests."""
     tensors = checkpoint.tensors.values()
     chunks = SmallChunks(tensors, 0 if workers.has_device else small_container(workers))
@@ -87,6 +89,7 @@ def scan_checkpoint(checkpoint: Checkpoint, hashings: Mapping[Source, Sequence[H
 
     # Comparisons read through a gatherer of their own, so that the CRCs are those of the bytes that the scan saw.
     gatherer, comparing = workers.gatherer(), workers.gatherer(summing=False)
+    gatherer.ledger.summed_files.update(hashings if for_seal else ())
     checks = [check(checkpoint, comparing, workers.team) for check in CHECKS if check.reads_data]
     pairs = {key: partner for check in checks for key, partner in check.pairs.items()}
     observers = [*(check.on_band for check in checks), (protection := Protection()).on_band]

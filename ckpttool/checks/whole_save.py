@@ -59,7 +59,7 @@ def judge_whole(save: Save, resumable: bool, seal_with: str | None, workers: Wor
 
     def scanned(checkpoint: Checkpoint) -> Scanned:
         own = {file: hashings.pop(file) for file in checkpoint.files if file in hashings}
-        return scan_checkpoint(checkpoint, own, workers)
+        return scan_checkpoint(checkpoint, own, workers, for_seal=bool(seal_with))
 
     of_models = [scanned(model.checkpoint) for model in save.models]
     of_files = [scanned(checkpoint) for checkpoint in _containers_of_unread(save)]

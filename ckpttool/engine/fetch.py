@@ -12,7 +12,8 @@ from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.torch.read import checksum_finding
 from ckpttool.core.arrays.boxes import Box, bands
 from ckpttool.core.arrays.dtypes import Values
-from ckpttool.core.arrays.lazy import Array
+from ckpttool.core.arrays.lazy import Array, Piece
+from ckpttool.core.arrays.records import Record
 from ckpttool.core.errors import DamagedError
 from ckpttool.engine.gather import WINDOW, Gatherer
 
@@ -47,6 +48,18 @@ def same_bits(first: Array, second: Array) -> bool:
     if first.size and (comparer := COMPARER.get()):
         return comparer(first, second)
     return same_in(first, second, bands(first.box, WINDOW // first.dtype.itemsize))
+
+
+def same_checksums(first: Iterable[Piece], second: Iterable[Piece]) -> bool:
+    """Tells whether both lie alike in records with equal CRCs. They are then equal, unless a record fails its CRC."""
+
+    def marks(pieces: Iterable[Piece]) -> dict[Box, object]:
+        return {
+            box: (origin.length, origin.crc, *window) if isinstance(origin, Record) and origin.crc else object()
+            for box, origin, *window in pieces
+        }
+
+    return marks(first) == marks(second)
 
 
 def same_in(first: Array, second: Array, boxes: Iterable[Box]) -> bool:

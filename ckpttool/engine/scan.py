@@ -80,7 +80,7 @@ def scan(
         contents = files.setdefault(record.source, Contents())
         contents.add(placement, record, partners.get(id(placement)), id(placement) in read_along)
     for record in (*summed, *(record for _, record in dense)):
-        if record.crc is not None and record.source in files:
+        if type(record) is Record and gatherer.ledger.is_summed(record) and record.source in files:
             files[record.source].records.append(record)
 
     workers.progress.begin("verify", sum(source.size for source in files))

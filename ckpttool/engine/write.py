@@ -176,7 +176,7 @@ class _FileWriter:
         self._progress.advance(size)
 
     def _gather(self, cuts: list[_Cut], band: Values) -> list[tuple[_Cut, int]]:
-        """Returns the cuts that are not plain bytes, each with its CRC if it needs one."""
+        """Returns the cuts that are not plain bytes, each with its CRC."""
         data, wanted, others = band.data, [], []
         for cut in cuts:
             segment, start, length, position = cut
@@ -189,7 +189,7 @@ class _FileWriter:
                 out = band[position : position + length].view(array.dtype.numpy)
                 wanted.append((array, start // out.itemsize, out))
         self._gatherer.fill_ranges(wanted)
-        return [(c, zlib_ng.crc32(data[c.position :][: c.length]) if type(c.segment) is Summed else 0) for c in others]
+        return [(cut, zlib_ng.crc32(data[cut.position :][: cut.length])) for cut in others]
 
     def _append(self, band: Values, gathered: list[tuple[_Cut, int]], last: bool) -> None:
         data, counted = band.data, 0
@@ -202,9 +202,7 @@ class _FileWriter:
             counted = position + length
             if isinstance(segment, Summed):
                 self._crcs[segment] = zlib_ng.crc32_combine(self._crcs[segment], crc, length) if start else crc
-                self.crc.add_summed(crc, length)
-            else:
-                self.crc.add_unsummed(data[position:counted])
+            self.crc.add_summed(crc, length)
         self.crc.add_bytes(data[counted:])
         self.hasher.update(data)
         self._take(self, data, last)

@@ -20,15 +20,14 @@ from ckpttool.storage.files import File
 
 SumsByPath = Mapping[str, Sequence[Sum]]
 """Of the records that were read whole, in order, with their starts counted from the start of the file."""
-_MOST_RAW = 16 << 20
 
 
 def _pays(size: int, in_records: int) -> bool:
     return size > WINDOW and 2 * in_records > size
 
 
-def record_sums(ledger: Ledger) -> list[tuple[str, Sum]]:
-    found = ledger.verdicts.items()
+def record_sums(ledger: Ledger, only_protected: bool = False) -> list[tuple[str, Sum]]:
+    found = (pair for pair in ledger.verdicts.items() if pair[0].crc is not None or not only_protected)
     return [(r.source.path, Sum(r.offset, r.length, crc)) for r, crc in found if isinstance(r.source, File)]
 
 
@@ -55,24 +54,18 @@ def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict
 
 
 class OutputCrc:
-    """This computes the CRC of a file that is being written. It gives up if arrays without one make that costly."""
+    """This computes the CRC of a file that is being written."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._total, self._summed, self._raw = size, 0, 0, 0
+        self._size, self._total, self._summed = size, 0, 0
 
     @property
     def value(self) -> int | None:
-        return self._total if self._raw <= _MOST_RAW and _pays(self._size, self._summed) else None
+        return self._total if _pays(self._size, self._summed) else None
 
     def add_bytes(self, data: memoryview) -> None:
-        if self._raw <= _MOST_RAW:
-            self._total = zlib_ng.crc32(data, self._total)
+        self._total = zlib_ng.crc32(data, self._total)
 
     def add_summed(self, crc: int, length: int) -> None:
         """Adds part of an array whose CRC is known."""
         self._total, self._summed = zlib_ng.crc32_combine(self._total, crc, length), self._summed + length
-
-    def add_unsummed(self, data: memoryview) -> None:
-        """Adds part of an array whose CRC the file does not need."""
-        self._raw += len(data)
-        self.add_bytes(data)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from ckpttool.core.arrays.records import Record
+from ckpttool.core.arrays.records import Record, Source
 
 Range = tuple[int, int]
 
@@ -60,13 +60,17 @@ class Ledger:
         """The CRC found for each record that has been read whole."""
         self.unprotected: set[Record] = set()
         """Records that were read and have no CRC."""
+        self.summed_files: set[Source] = set()
+        """Their records are summed even so, for the CRC of the whole file that a seal has."""
+
+    def is_summed(self, record: Record) -> bool:
+        return record.crc is not None or record.source in self.summed_files
 
     def note(self, record: Record, start: int, data: memoryview) -> None:
         """Accounts for bytes read at `start` within a record."""
         if record.crc is None:
             self.unprotected.add(record)
-            return
-        if record in self.verdicts or not len(data):
+        if not self.is_summed(record) or record in self.verdicts or not len(data):
             return
         crc = zlib_ng.crc32(data) if len(data) == record.length else None
         with self._lock:
@@ -116,13 +120,13 @@ class Ledger:
     def unread(self, record: Record) -> list[Range]:
         """Returns what must still be read to judge a record."""
         with self._lock:
-            if record.crc is None or not record.length or record in self.verdicts:
+            if not (self.is_summed(record) and record.length) or record in self.verdicts:
                 return []
             return self._open.get(record, _Account()).unclaimed(0, record.length)
 
     def mismatches(self) -> list[Record]:
         with self._lock:
-            return [record for record, crc in self.verdicts.items() if crc != record.crc]
+            return [record for record, crc in self.verdicts.items() if record.crc not in (crc, None)]
 
 
 def flipped_byte(record: Record, found_crc: int) -> int | None:

@@ -19,6 +19,7 @@ from ckpttool.engine.checksums.file_crcs import by_path, file_crcs, record_sums
 from ckpttool.engine.checksums.ledger import Sum
 from ckpttool.engine.distributed.nodes import holders_of
 from ckpttool.engine.distributed.team import ALONE
+from ckpttool.engine.fetch import same_checksums
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.opening import open_containers
 from ckpttool.engine.placements import ByteMap, place
@@ -37,14 +38,20 @@ class Guard:
         whole: bool,
         heed_masters: bool,
         gatherer: Gatherer | None = None,
+        spares_replicas: bool = False,
     ) -> None:
-        """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded."""
+        """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded.
+
+        If it `spares_replicas`, one that has the CRC of the first copy is not read.
+        """
+        self._spares_replicas = spares_replicas
         self.gatherer = gatherer or workers.gatherer()
         self.earlier_edits = tuple(seals.edits)
         self._seals, self._source, self._workers, self._whole = seals, source, workers, whole
         self._checks = [c(source, self.gatherer, workers.team) for c in CHECKS if c.stops_writes and c.reads_data]
         self._heeded = [check for check in self._checks if heed_masters or check.line is not Check.MASTERS]
         self._further: list[Guard] = []
+        self.gatherer.ledger.summed_files |= {e.file for e in seals.expectations if e.sealed.crc32 is not None}
         raise_failures(seals.findings)
 
     def also(self, seals: SealCheck, source: Checkpoint, whole: bool, heed_masters: bool = False) -> Checkpoint:
@@ -93,6 +100,8 @@ class Guard:
     def _show(self, check: Checker, tensors: Iterable[Tensor]) -> list[Finding]:
         """Reads tensors for a check. Returns the findings about those that cannot be located."""
         placements, unplaced = place(tensors, check.replicas_only)
+        if self._spares_replicas and check.replicas_only:
+            placements = [p for p in placements if not same_checksums(p.tensor.array.pieces(p.piece.box), [p.piece])]
         observe_placements(placements, [check.on_band], self.gatherer, self._workers)
         return unplaced
 
@@ -104,12 +113,13 @@ class Guard:
         if not self._seals.expectations:
             return []
         ledger, team = self.gatherer.ledger, self._workers.team
-        vouched = by_path(team.pooled("vouched", record_sums(ledger)))
+        sums = by_path(team.pooled("sums", record_sums(ledger)))
         touched = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
         wanted = [e for e in self._seals.expectations if self._whole or e.file.path in touched]
         summed = team.share([e.file for e in wanted if e.sealed.crc32 is not None], lambda file: 1, holders_of)
-        crcs = dict(team.pooled("file CRCs", file_crcs(summed, vouched, self._workers).items()))
+        crcs = dict(team.pooled("file CRCs", file_crcs(summed, sums, self._workers).items()))
         wanted = [e for e in wanted if e.sealed.crc32 is None or e.sealed.crc32 != crcs.get(e.file.path)]
+        vouched = by_path(team.pooled("vouched", record_sums(ledger, only_protected=True))) if wanted else {}
         digests: Digests = {(expected.file, expected.hashing): {} for expected in wanted}
         blocks = [(e, block) for e in wanted for block in _unvouched_blocks(e, vouched.get(e.file.path, []))]
         mine = team.share(blocks, lambda pair: pair[0].hashing.block_size, lambda pair: holders_of(pair[0].file))

@@ -2,14 +2,18 @@ import hashlib
 import json
 import shutil
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
+from safetensors.torch import save_file
 
 import ckpttool
 from ckpttool import Check, Status
+from ckpttool.containers.seal import read_manifest
+from ckpttool.storage.files import entry_at
 from tests import damage
 from tests.corpus import case, snapshot
 
@@ -138,6 +142,47 @@ def test_a_sealed_source_is_read_once(sealed_chunks, bytes_read, tmp_path):
     assert [sealed[file.name]["crc32"] for file in files] == [zlib.crc32(file.read_bytes()) for file in files]
     ckpttool.reshard(sealed_chunks, tmp_path / "out", dp=3)
     assert bytes_read() - before < 1.3 * sum(file.stat().st_size for file in files)
+
+
+@pytest.fixture(params=["by verify", "by a write"])
+def sealed_weights(request, tmp_path):
+    """A safetensors file, whose records have no CRC."""
+    (saved := tmp_path / "saved").mkdir()
+    save_file({f"layer{n}.weight": torch.randn(640, 128) for n in range(20)}, saved / "model.safetensors")
+    (saved / "config.json").write_text('{"model_type": "own"}')
+    if request.param == "by verify":
+        ckpttool.verify(saved, seal=True)
+        return saved
+    ckpttool.convert(saved, tmp_path / "written", "hf", config=saved / "config.json")
+    return tmp_path / "written"
+
+
+def takers(path, tmp_path):
+    state = {"model": {f"layer{n}.weight": torch.empty(640, 128) for n in range(20)}}
+    return lambda: ckpttool.convert(path, tmp_path / "out", "dcp", dp=3), lambda: ckpttool.load_into(state, path)
+
+
+def test_sealed_safetensors_are_read_once(sealed_weights, bytes_read, tmp_path):
+    data = (sealed_weights / "model.safetensors").read_bytes()
+    assert json.loads((sealed_weights / SEAL).read_text())["files"]["model.safetensors"]["crc32"] == zlib.crc32(data)
+    for take in takers(sealed_weights, tmp_path / "imports"):
+        take()
+    for take in takers(sealed_weights, tmp_path):
+        before = bytes_read()
+        take()
+        assert bytes_read() - before < 1.1 * len(data)
+
+
+@pytest.mark.parametrize("has_crc", [True, False])
+def test_a_flipped_bit_in_sealed_safetensors_stops_whoever_takes_them(has_crc, sealed_weights, tmp_path):
+    if not has_crc:
+        manifest = read_manifest(entry_at(str(sealed_weights / SEAL)))
+        files = {path: replace(file, crc32=None) for path, file in manifest.files.items()}
+        (sealed_weights / SEAL).write_bytes(replace(manifest, files=files).to_bytes())
+    damage.flip(sealed_weights / "model.safetensors", 3_000_000)
+    for take in takers(sealed_weights, tmp_path):
+        with pytest.raises(ckpttool.DamagedError, match=f"does not match {SEAL}"):
+            take()
 
 
 def test_a_record_with_other_data_and_a_valid_crc_stops_a_write(sealed_chunks, tmp_path):
