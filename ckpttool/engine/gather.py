@@ -19,7 +19,7 @@ from ckpttool.engine.buffers import page_aligned
 from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.kernels import NUMPY
 from ckpttool.engine.shared_blocks import BLOCK, SharedBlocks
-from ckpttool.engine.strided import is_sparse, readable_parts
+from ckpttool.engine.strided import is_sparse, multiples_of, readable_parts
 
 WINDOW = 1 << 20
 """Bytes handled at a time: they stay in a core's cache between the read, the CRC and whatever follows."""
@@ -129,7 +129,7 @@ class Gatherer:
             out[part.box.relative_to(piece.box.start).slices] = values
 
         if self._shared and isinstance(origin, Record) and is_sparse(piece):
-            for part in readable_parts(piece, dtype.itemsize, BLOCK, aligned=True):
+            for part in readable_parts(piece, dtype.itemsize, BLOCK, multiples_of(BLOCK)):
                 copy(part, self._shared.bytes_from(origin, part.offset * dtype.itemsize))
             return
         for part in readable_parts(piece, dtype.itemsize, WINDOW):

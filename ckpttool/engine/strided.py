@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ckpttool.core.arrays.boxes import span
 from ckpttool.core.arrays.lazy import Piece
@@ -11,6 +11,12 @@ from ckpttool.storage.urls import is_url
 
 _WORTH_SKIPPING = 256 << 10
 """A gap between rows that takes longer to read than one more call does. In an object store, only a window does."""
+Border = Callable[[int], int]
+"""Returns the first border after a byte."""
+
+
+def multiples_of(size: int) -> Border:
+    return lambda at: at - at % size + size
 
 
 def is_sparse(piece: Piece) -> bool:
@@ -18,8 +24,8 @@ def is_sparse(piece: Piece) -> bool:
     return 4 * piece.box.size < 3 * span(piece.box.shape, piece.strides)
 
 
-def readable_parts(piece: Piece, itemsize: int, window: int, aligned: bool = False) -> Iterator[Piece]:
-    """Yields parts that each lie densely within `window` bytes; if `aligned`, between two multiples of that."""
+def readable_parts(piece: Piece, itemsize: int, window: int, next_border: Border | None = None) -> Iterator[Piece]:
+    """Yields parts that each lie densely within `window` bytes, or else between two borders."""
     box, strides = piece.box, piece.strides
     axes = [axis for axis, size in enumerate(box.shape) if size > 1]
     if not axes:
@@ -32,10 +38,11 @@ def readable_parts(piece: Piece, itemsize: int, window: int, aligned: bool = Fal
     skips = stride - row > (window if is_distant else _WORTH_SKIPPING)
     done = 0
     while done < box.shape[axis]:
-        room = window - ((piece.offset * itemsize + done * stride) % window if aligned else 0)
+        at = piece.offset * itemsize + done * stride
+        room = next_border(at) - at if next_border else window
         fitting = 0 if skips or row > room else (room - row) // stride + 1 if stride else box.shape[axis]
         first, count = box.start[axis] + done, min(max(1, fitting), box.shape[axis] - done)
         part = piece.narrowed(box.along(axis, first, first + count))
         # A single row may have gaps of its own.
-        yield from [part] if fitting and count > 1 else readable_parts(part, itemsize, window, aligned)
+        yield from [part] if fitting and count > 1 else readable_parts(part, itemsize, window, next_border)
         done += count

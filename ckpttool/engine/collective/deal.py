@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,8 @@ from ckpttool.core.arrays.dtypes import Values
 
 if TYPE_CHECKING:
     from ckpttool.engine.collective.team import GroupTeam
+    from ckpttool.engine.collective.windows import Need, Place
+    from ckpttool.engine.strided import Border
 
 
 class Turn(NamedTuple):
@@ -33,6 +35,28 @@ class Blocks:
         A record is cut from its own start, so that no element is cut. Each part counts to the block where it starts.
         """
         return self._firsts[file] + record // self.size + position // self.size
+
+    def add(self, wanted: Values, need: Need) -> None:
+        """Shares a need's bytes out among the blocks that it reaches."""
+        (start, stop), size = need.extent, need.piece.box.size * need.dtype.itemsize
+        first, last = (self.number(need.place.file, need.place.offset, at) for at in (start, stop - 1))
+        if first == last:
+            wanted[first] += size
+            return
+        edges = ((np.arange(last - first + 2) + start // self.size) * self.size).clip(start, stop)
+        wanted[first : last + 1] += np.ceil(np.diff(edges) * (size / (stop - start))).astype(np.int64)
+
+    def borders(self, place: Place, turns: Mapping[int, Turn]) -> Border:
+        """Returns the places in a record where the turn changes."""
+        first = self.number(place.file, place.offset, 0)
+
+        def next_border(position: int) -> int:
+            turn, block = turns[first + position // self.size], position // self.size + 1
+            while turns.get(first + block) == turn:
+                block += 1
+            return block * self.size
+
+        return next_border
 
 
 def dealt(blocks: Blocks, wanted: Values, round_bytes: int, team: GroupTeam) -> dict[int, Turn]:

@@ -22,7 +22,7 @@ from ckpttool.core.arrays.records import Record, Source
 from ckpttool.core.grouping import collected
 from ckpttool.engine.collective.deal import Blocks, dealt
 from ckpttool.engine.collective.team import GroupTeam
-from ckpttool.engine.collective.windows import Place, Target, Window, Wish, aligned, fill_alone, lowered
+from ckpttool.engine.collective.windows import Need, Place, Target, Window, Wish, aligned, fill_alone, lowered
 from ckpttool.engine.gather import Gatherer
 
 BLOCK, _MOST_BLOCKS = 1 << 20, 1 << 17
@@ -88,7 +88,7 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     sizes = [file.size for file in files]
     blocks = Blocks(sizes, min(SLAB, BLOCK << (sum(sizes) // (BLOCK * _MOST_BLOCKS)).bit_length()))
     parts = [part for target in targets for part in lowered(target, numbers, blocks.size)]
-    rounds = _planned([part for part in parts if isinstance(part, Wish)], blocks, files, team)
+    rounds = _planned([part for part in parts if isinstance(part, Need)], blocks, files, team)
     device = team.device or next((t.tensor.device for t in targets if t.tensor.device.type != "cpu"), "cpu")
     _Rounds(rounds, torch.device(device), gatherer, team, threads).run()
     for target in (part for part in parts if isinstance(part, Target)):
@@ -96,14 +96,15 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     return sum(read.stop - read.start for own in rounds for read in (*own.reads, *own.direct))
 
 
-def _planned(wishes: Sequence[Wish], blocks: Blocks, files: Sequence[Source], team: GroupTeam) -> list[_Round]:
-    numbers = [blocks.number(wish.place.file, wish.place.offset, wish.window.start) for wish in wishes]
+def _planned(needs: Sequence[Need], blocks: Blocks, files: Sequence[Source], team: GroupTeam) -> list[_Round]:
     wanted = np.zeros(len(blocks.sizes), np.int64)
-    np.add.at(wanted, np.array(numbers, np.int64), np.array([wish.window.packed_size for wish in wishes], np.int64))
+    for need in needs:
+        blocks.add(wanted, need)
     turns = dealt(blocks, wanted, SLAB, team)
     rounds = [_Round() for _ in range(max((turn.round + 1 for turn in turns.values()), default=0))]
     requests: dict[int, list[tuple[int, Place, Window]]] = {}
-    for wish, (reader, number) in zip(wishes, map(turns.__getitem__, numbers), strict=True):
+    for wish in (wish for need in needs for wish in need.wishes(blocks.size, blocks.borders(need.place, turns))):
+        reader, number = turns[blocks.number(wish.place.file, wish.place.offset, wish.window.start)]
         rounds[number].taken.setdefault(reader, []).append(wish)
         requests.setdefault(reader, []).append((number, wish.place, wish.window))
     asked = team.swapped(requests)

@@ -12,12 +12,12 @@ import torch
 from ckpttool.containers.tar import Member
 from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, is_row_major, replaced, row_major_strides, span
 from ckpttool.core.arrays.casting import Cast
-from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32
-from ckpttool.core.arrays.lazy import Array, Computed
+from ckpttool.core.arrays.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType
+from ckpttool.core.arrays.lazy import Array, Computed, Piece
 from ckpttool.core.arrays.records import Record, Source
 from ckpttool.engine.collective.computed import Computation
 from ckpttool.engine.gather import BAND, Gatherer
-from ckpttool.engine.strided import readable_parts
+from ckpttool.engine.strided import Border, multiples_of, readable_parts
 
 ALIGNMENT = 16
 """Of everything in a buffer, so that it can be viewed as any dtype."""
@@ -102,21 +102,40 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lowered(target: Target, files: Mapping[Source, int], block: int) -> Iterator[Wish | Target]:
-    """Yields wishes that each lie in one block of a record, and targets for what is in none of the `files`."""
+class Need(NamedTuple):
+    """A piece of a record with no wide gaps, and the part of a job's tensor that it fills."""
+
+    place: Place
+    piece: Piece
+    dtype: DType
+    tensor: Any
+    corner: Shape
+    """Where `tensor` starts, in the coordinates of the piece."""
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        box, _, offset, strides = self.piece
+        return offset * self.dtype.itemsize, (offset + span(box.shape, strides)) * self.dtype.itemsize
+
+    def wishes(self, block: int, next_border: Border) -> Iterator[Wish]:
+        for box, _, offset, strides in readable_parts(self.piece, self.dtype.itemsize, block, next_border):
+            window = Window(self.dtype.name, offset * self.dtype.itemsize, box.shape or (1,), strides or (1,))
+            yield Wish(self.place, window, self.tensor[box.relative_to(self.corner).slices if box.shape else None])
+
+
+def lowered(target: Target, files: Mapping[Source, int], block: int) -> Iterator[Need | Target]:
+    """Yields targets for what is in none of the `files`."""
     array, box, tensor = target
     for piece in array.pieces(box) if box.size else ():
-        origin, own = piece.origin, tensor[piece.box.relative_to(box.start).slices]
+        origin, slices = piece.origin, piece.box.relative_to(box.start).slices
         if isinstance(origin, Cast) and _is_exact(origin) and (inner := origin.box_of(piece)):
-            yield from lowered(Target(origin.inputs[0], inner, own.view(inner.shape)), files, block)
+            yield from lowered(Target(origin.inputs[0], inner, tensor[slices].view(inner.shape)), files, block)
         elif (record := _record_of(origin)).source in files:
             place = Place(files[record.source], record.offset, record.length, record.crc)
-            for part in readable_parts(piece, array.dtype.itemsize, block, aligned=True):
-                start, view = part.offset * array.dtype.itemsize, own[part.box.relative_to(piece.box.start).slices]
-                window = Window(array.dtype.name, start, part.box.shape or (1,), part.strides or (1,))
-                yield Wish(place, window, view if part.box.shape else view[None])
+            for part in readable_parts(piece, array.dtype.itemsize, block, multiples_of(record.length)):
+                yield Need(place, part, array.dtype, tensor, box.start)
         else:
-            yield Target(array, piece.box, own)
+            yield Target(array, piece.box, tensor[slices])
 
 
 def _record_of(origin: Record | Computed) -> Record:

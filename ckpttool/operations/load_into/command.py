@@ -13,6 +13,7 @@ import numpy as np
 
 from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.containers.pickle.numpy_numbers import unboxed
+from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
@@ -69,6 +70,7 @@ class LoadReport(Result):
 
 
 @closing_files()
+@collector_paused()  # a full collection goes through all the job's objects, on one rank after another
 def load_into(
     state_dict: MutableMapping[str, Any],
     path: PathLike,
@@ -110,7 +112,7 @@ def load_into(
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         pool = Workers.within(wanted=workers, team=team, paths=[path])
         heed_masters = compare_masters or doubts_masters(source, team)
-        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters)
+        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters, spares_replicas=True)
 
         # Match the keys.
         with comparing_together(team):

@@ -11,7 +11,7 @@ from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import CkpttoolError, DamagedError, UsageError
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.distributed.team import Team
-from ckpttool.engine.fetch import COMPARER, same_in, sample
+from ckpttool.engine.fetch import COMPARER, same_checksums, same_in, sample
 from ckpttool.engine.gather import WINDOW
 from ckpttool.engine.kernels import NUMPY
 
@@ -31,10 +31,10 @@ class _Comparer:
         if (mark := sample(first).tobytes()) != sample(second).tobytes():
             return False
         boxes, team = list(bands(first.box, WINDOW // first.dtype.itemsize)), self._team
+        mine = boxes[slice(*even_split(len(boxes), team.size, team.rank))]
+        doubtful = (box for box in mine if not same_checksums(first.pieces(box), second.pieces(box)))
         try:
-            own: bool | CkpttoolError = same_in(
-                first, second, boxes[slice(*even_split(len(boxes), team.size, team.rank))]
-            )
+            own: bool | CkpttoolError = same_in(first, second, doubtful)
         except CkpttoolError as error:
             own = error
         verdicts = self._told((first.shape, mark), own)

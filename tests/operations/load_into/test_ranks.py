@@ -91,8 +91,8 @@ def test_computed_values_are_read_once_too(ranks, source, layout):
     assert 1 <= round(sum(own["told"] for own in found), 6) <= sum(own["share"] for own in found) <= 1.1
 
 
-def test_the_ranks_share_the_comparison_of_tied_weights(ranks):
+def test_tied_weights_are_compared_by_their_checksums(ranks):
     found = ranks("ties", "same")
     assert [(own["said"], own["wrong"]) for own in found] == [("loaded", [])] * 4
-    assert sum(own["copies"] for own in found) <= 3.1  # both to compare them, and one to load
+    assert sum(own["copies"] for own in found) <= 1.1
     assert all("in the source they differ" in own["said"] for own in ranks("ties", "other"))

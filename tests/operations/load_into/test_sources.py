@@ -6,8 +6,10 @@ from safetensors.torch import load_file
 
 import ckpttool
 from ckpttool.containers.seal import SEAL
+from ckpttool.engine.collective import fill
+from ckpttool.engine.gather import Gatherer
 from tests import damage
-from tests.corpus import DAMAGED, FIXTURES, Case, case, raw_tensors
+from tests.corpus import DAMAGED, FIXTURES, Case, case, config_file, raw_tensors
 from tests.formats.megatron.files import frontier_case
 from tests.operations.load_into.test_one_rank import comparable, fresh, loaded_by_torch, weights_of
 
@@ -157,3 +159,22 @@ def test_masters_in_two_halves_are_joined_and_checked(tmp_path):
     damage.flip((spot := damage.spots(run, "model", "linear_fc2")[0]).path, spot.offset)
     with pytest.raises(ckpttool.DamagedError, match="CRC-32"):
         ckpttool.load_into(state, run)
+
+
+@pytest.mark.parametrize("name", ["dcp/fsdp2-dp2-tp2", "deepspeed/zero2_bf16_dp2", "megatron/v021-llama-tp2-pp2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_host_only_reads_and_the_last_copy_slices_permutes_and_casts(name, dtype, tmp_path, monkeypatch):
+    source, filling = case(name).checkpoint, fill.fill
+    config = None if name.startswith("megatron") else config_file(case(name), tmp_path)
+    ckpttool.convert(source, tmp_path / "hf", "hf", config=config, dtype="fp32", weights_only=True)
+    expected = load_file(tmp_path / "hf/model.safetensors")
+
+    def with_reads_alone(*arguments):
+        with monkeypatch.context() as patch:
+            patch.delattr(Gatherer, "fill_piece")
+            return filling(*arguments)
+
+    monkeypatch.setattr(fill, "fill", with_reads_alone)
+    state = {key: torch.empty(own.shape[::-1], dtype=dtype).t() for key, own in expected.items()}
+    ckpttool.load_into({"model": state}, source, config=config)
+    assert all(torch.equal(state[key], own.to(dtype)) for key, own in expected.items())
