@@ -50,7 +50,7 @@ RESHARDS = {
     "EP 2 to 1": ("moe_ep2_dp4_zero2", {"dp": 2, "ep": 1}, "--same-files"),
     "MoE to stage 0": ("moe_ep2_dp4_zero2", {"dp": 2, "zero_stage": 0}, "--same-files"),
     "from universal": ("universal_from_zero3", {"dp": 2}, "--same-files"),
-    "to universal": ("zero3_bf16_dp3", {"settings": UNIVERSAL}, "--universal --stage 2 --dp 1 --tp 2"),
+    "to universal": ("zero3_bf16_dp3", {"tp": 2, "settings": UNIVERSAL}, "--universal --stage 2 --dp 1"),
     "Trainer dp 2 to 3": ("hf_trainer_zero3_dp2", {"dp": 3, "zero_stage": 2}, "--trainer"),
     "Trainer dp 2 to 1": ("hf_trainer_zero3_dp2", {"dp": 1}, "--trainer"),
     "weights only": ("zero3_bf16_dp3", {"dp": 2, "zero_stage": 2, "weights_only": True}, "--module-only"),

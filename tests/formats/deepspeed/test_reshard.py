@@ -316,3 +316,14 @@ def test_the_samples_are_right_when_the_job_has_saved_again(name, options, sampl
     ckpttool.convert(saved(name).checkpoint, tmp_path / "out", "deepspeed", **options)
     edit(tmp_path / "out", "mp_rank*", lambda file: None)  # the job's save has no notes of ours
     assert read(tmp_path / "out").state.consumed_samples == samples
+
+
+@pytest.mark.parametrize("tp", [None, 2])
+@pytest.mark.parametrize("name", ["zero2_bf16_dp2", "autotp_tp2_dp2_zero2", "universal_from_zero3"])
+def test_a_universal_checkpoint_counts_as_the_job_that_loads_it(name, tp, tmp_path):
+    report = ckpttool.reshard(saved(name).checkpoint, out := tmp_path / "out", tp=tp, settings={"universal": True})
+    assert [load(file)["global_samples"] for file in out.glob("*/*model_states.pt")] == [36 * (tp or 1)] * 2
+    assert report.launch["train_batch_size"] == 12 * (tp or 1)
+    assert any("AutoTP" in note for note in report.assumptions) == (tp is None)
+    ckpttool.reshard(out, tmp_path / "native", dp=1)
+    assert load(one(tmp_path / "native", "mp_rank*"))["global_samples"] == read(out).state.consumed_samples == 36

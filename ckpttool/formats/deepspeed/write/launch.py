@@ -8,6 +8,7 @@ from typing import Any
 from ckpttool.formats.deepspeed.layout.job import DEFAULT_SUB_GROUP_SIZE, Job, Wrapper
 
 MICRO, ACCUMULATION, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
+AUTOTP = "tensor_parallel.autotp_size"
 
 
 def layout_settings(job: Job) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def layout_settings(job: Job) -> dict[str, Any]:
         found["zero_optimization.round_robin_gradients"] = layout.round_robin
         found["zero_optimization.parameter_alignment"] = layout.aligned
     if layout.tp > 1 and job.pipeline is None and job.splits is not None:
-        found["tensor_parallel.autotp_size"] = layout.tp
+        found[AUTOTP] = layout.tp
     return found
 
 

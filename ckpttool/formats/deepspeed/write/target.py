@@ -49,7 +49,10 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
         job = with_tensor_parallelism(job, weights, layout.tp, draft, config)
     if job.consumed_samples and job.counts_per_sample == source.tp:
         # The job adds to this count, so it must be in the new job's units.
-        job = replace(job, engine={**job.engine, "global_samples": job.consumed_samples * layout.tp})
+        counts = universal_tp(job, draft) if layout.universal else layout.tp
+        job = replace(job, engine={**job.engine, "global_samples": job.consumed_samples * counts})
+        if layout.universal and counts == 1 and job.pipeline is None:
+            draft.assume("the job has no AutoTP, which counts a sample on each of its ranks; --tp N changes that")
     if job.pipeline and (layout.pp != source.pp or draft.request.pp_layout or draft.given.partition_method):
         sizes = {name: _shard_size(job, weights, name) for name in job.scalars}
         job = replace(job, pipeline=repartition(job.pipeline, job.groups, sizes, layout.pp, draft))
@@ -78,6 +81,11 @@ def retarget(job: Job, tensors: Mapping[str, Tensor], draft: ZeroDraft, config: 
     job = _for_wrapper(replace(job, layout=layout, clients=clients), draft)
     draft.assume(*_deadlocks(job, tensors))
     return job
+
+
+def universal_tp(job: Job, draft: ZeroDraft) -> int:
+    """Returns the AutoTP size of the job that loads a universal checkpoint. Only its counts depend on that."""
+    return 1 if job.pipeline or job.splits is None else draft.request.tp or 1
 
 
 def with_precision(job: Job, dtype: DType, loss_scale: float | None, draft: ZeroDraft) -> Job:

@@ -20,10 +20,10 @@ from ckpttool.formats.deepspeed.convert.structure import restructured
 from ckpttool.formats.deepspeed.layout.client_state import is_data_position, is_rng
 from ckpttool.formats.deepspeed.layout.job import Group, Job
 from ckpttool.formats.deepspeed.read.context import comparable
-from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, MICRO, TOTAL, layout_settings, saved_config
+from ckpttool.formats.deepspeed.write.launch import ACCUMULATION, AUTOTP, MICRO, TOTAL, layout_settings, saved_config
 from ckpttool.formats.deepspeed.write.rank_files import lay_out
 from ckpttool.formats.deepspeed.write.settings import OPTIONS, ZeroDraft, ZeroSettings
-from ckpttool.formats.deepspeed.write.target import retarget, with_precision
+from ckpttool.formats.deepspeed.write.target import retarget, universal_tp, with_precision
 from ckpttool.formats.draft import Draft
 from ckpttool.formats.plan import Plan, Request, one_sided
 from ckpttool.mapping.architecture import Model
@@ -124,7 +124,9 @@ def plan_job(
 
     launch: dict[str, Any] = {"world_size": layout.ranks, **layout_settings(job), **draft.launch, **batch}
     if layout.universal:  # it loads at any layout
-        launch = {"checkpoint.load_universal": True, TOTAL: total}
+        tp = universal_tp(job, draft)
+        launch = {"checkpoint.load_universal": True, TOTAL: total and total * tp}
+        launch |= {AUTOTP: tp} if tp > 1 else {}
         launch |= {key: value for key, value in draft.launch.items() if key == "load_checkpoint"}
     if job.trainer and batch:
         launch["per_device_train_batch_size"] = batch[MICRO]
