@@ -469,6 +469,7 @@ def main(saved, names):
         if kind.refusal or kind.irregular:
             print(kind.name, kind.refusal or "", *kind.irregular, sep="; ", flush=True)
     header = {"transformers": listing["version"], "not_built": [n for n in listing["classes"] if n not in lines]}
+    header["bare"] = {model_type: name for model_type, name in listing["bare"].items() if name not in lines}
     ordered = [msgspec.json.encode(header), *(lines[name] for name in listed if name in lines)]
     Path(PATH).write_bytes(b"\n".join(ordered) + b"\n")
 

@@ -21,6 +21,7 @@ TABLE = {line["name"]: msgspec.convert(line, ModelClass, str_keys=True) for line
 CHOSEN = "DeepseekV3ForCausalLM GptOssForCausalLM Gemma3ForConditionalGeneration T5ForConditionalGeneration "
 CHOSEN += "Qwen3VLMoeForConditionalGeneration NemotronHForCausalLM WhisperForConditionalGeneration ViTModel"
 SIBLINGS = ["T5EncoderModel", "Gemma3Model", "CLIPTextModelWithProjection", "MixtralForSequenceClassification"]
+SIBLINGS += ["DiffusionGemmaEncoderTextModel", "SiglipTextModel"]
 MAIN = [name for name, kind in TABLE.items() if not kind.is_sibling]
 USUAL = [name for name in MAIN if TABLE[name].is_ordered and len(TABLE[name].tensors) < 1500]
 DRAWN = random.Random(0).sample([name for name in USUAL if TABLE[name].renames or TABLE[name].fusions], 8)
@@ -38,6 +39,7 @@ def test_the_table_is_what_this_transformers_shows(saved):
     listing = json.loads((saved / "classes.json").read_text())
     assert (listing["version"], listing["failures"]) == (HEADER["transformers"], {}), STALE
     assert sorted(listing["classes"]) == sorted([*MAIN, *HEADER["not_built"]]), STALE
+    assert HEADER["bare"] == {kind: name for kind, name in listing["bare"].items() if name not in TABLE}, STALE
     assert TABLE.keys() - set(MAIN) <= set(listing["siblings"]), STALE
     for name in SAMPLE:
         learnt = msgspec.structs.replace(learn(saved / name), in_version_4=TABLE[name].in_version_4)

@@ -35,6 +35,8 @@ class Expected:
     @property
     def has_shapes(self) -> bool:
         """Many classes take a `head_dim` that their own configs lack, so its effect was not seen."""
+        if self._kind.model_type in usual_names.SIZED_BY_CLASS and not self._kind.is_named_by(self._config):
+            return False
         text = setting(self._config, "text_config", self._config)
         hidden, heads, size = (setting(text, key) for key in ("hidden_size", "num_attention_heads", "head_dim"))
         is_unusual = all(type(n) is int for n in (hidden, heads, size)) and heads * size != hidden

@@ -160,11 +160,17 @@ def _text() -> bytes:
 
 
 def classes_of(model_type: str) -> list[ModelClass]:
-    return [kind for kind in _with_siblings(model_type) if not kind.is_sibling]
+    return [kind for kind in with_siblings(model_type) if not kind.is_sibling]
+
+
+def bare_name(model_type: str) -> str | None:
+    """Returns the name of the type's class without a head, if that has no line of its own."""
+    names: dict[str, str] = msgspec.json.decode(_text().partition(b"\n")[0])["bare"]
+    return names.get(model_type)
 
 
 @cache
-def _with_siblings(model_type: str) -> list[ModelClass]:
+def with_siblings(model_type: str) -> list[ModelClass]:
     """Decodes only the lines of one model type."""
     start = re.escape(f'\n{{"model_type":"{model_type}",'.encode(errors="replace"))
     return [msgspec.json.decode(line, type=ModelClass) for line in re.findall(start + b".*", _text())]
@@ -180,7 +186,7 @@ def classes_with(words: Collection[str]) -> Iterator[ModelClass]:
 def class_of(config: Config, names: Collection[str] = ()) -> ModelClass | None:
     """Returns the class that the config names, or else the one of its type that has most of these tensors."""
     model_type = str(config.get("model_type"))
-    named = [kind for kind in _with_siblings(model_type) if kind.name == class_name(config)]
+    named = [kind for kind in with_siblings(model_type) if kind.name == class_name(config)]
     # A job that puts a head on a published model may keep its config, so a sibling must also fit best.
     candidates = named if named and not named[0].is_sibling else [*named, *classes_of(model_type)]
     return candidates[0] if len(candidates) == 1 else max(candidates, key=lambda c: c.count_known(names), default=None)

@@ -15,6 +15,8 @@ TOKEN_HEAD = re.compile(
     r"|(model\.)?(output|head)\.(weight|bias)|final_logits_bias"
 )
 """These two are wider, for a caller that also knows the size of the vocabulary."""
+LOOKED_UP = re.compile(r"emb|\bw[tp]e\b")
+"""Any table whose rows are looked up."""
 BY_POSITION = re.compile(r"\b(wpe|pos\w*|embed_positions)(\.weight)?$")
 PLANNED_EMBEDDING = re.compile(rf"(.+\.)?({_EMBEDDINGS}|embed_in|embeddings)\.\w+")
 """An embedding among the tensors that a class's plan for tensor parallelism cuts."""
@@ -61,6 +63,8 @@ OLDER_SPELLINGS = {
 }
 """What `from_pretrained` mends in the names of published files. A model that was built anew is never saved so."""
 
+SIZED_BY_CLASS = ("perceiver",)
+"""The classes of these model types make different sizes of one config."""
 OTHER_TIES = {("share_encoder_decoder_embeddings", False): [("lm_head.weight", "model.decoder.embed_tokens.weight")]}
 """Under such a setting, a class has these ties in place of its usual ones, and other sizes than were seen."""
 

@@ -163,3 +163,14 @@ def test_a_trainers_own_files_are_held_to_the_config_whatever_wraps_the_names(na
     assert codes(renamed("lm_head", "score")) == []  # a critic keeps its base's class
     assert codes(without(r"layers\.1\.")) == [MISSING]
     assert codes(lambda weights: without(r"^(?!.*lora)")(renamed("q_proj", "q_proj.lora_A")(weights))) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"), [("PerceiverForImageClassificationFourier", set()), ("PerceiverForMaskedLM", {SHAPE})]
+)
+def test_a_perceiver_is_as_wide_as_the_inputs_of_its_own_class(name, codes, tmp_path):
+    key = "perceiver.encoder.cross_attention.attention.self.key.weight"
+    save_file({key: np.ones((261, 261), "f4")}, tmp_path / "model.safetensors")
+    config = {"model_type": "perceiver", "architectures": [name], "d_model": 32, "d_latents": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert {finding.code.value for finding in ckpttool.verify(tmp_path, quick=True).findings} & {SHAPE} == codes

@@ -8,7 +8,7 @@ A third, `untied`, shows the saved name of a tied head, where that may differ.
 For a generative class, `rich/probes.json` says how the tensors change with each setting of the config.
 Run again under transformers 4, it adds `older.json`. What is already in `OUT` is not built again.
 `OUT/classes.json` lists all the classes that are worth observing, and why some could not be built. Their siblings, the
-other classes of the same model types, are kept only where the rules of their type are not enough.
+other classes, are kept only where the rules of their type are not enough, or where it has none, as with many towers.
 """
 
 import copy
@@ -93,6 +93,8 @@ NEEDS = {
     "ernie4_5_vl_moe_text": {"head_dim": 128, "hidden_size": 512, "moe_intermediate_size": [24, 16]},
 }
 PROBING_SECONDS = 6
+# What `verify` expects of one class of these types does not hold for the others.
+UNLIKE_EACH_OTHER = ("bros",)
 
 
 def classes():
@@ -104,14 +106,24 @@ def classes():
     return list(dict.fromkeys([*class_names(generative), *class_names(others)]))
 
 
+def bare_classes():
+    """By model type, the class of `AutoModel`."""
+    return {model_type: class_names([(model_type, name)])[0] for model_type, name in auto_tables()[""].items()}
+
+
 def siblings():
     is_model = re.compile(r"(?!Auto|Data|.*PreTrainedModel).*(Model|ModelWithProjection|For[A-Z]\w+|Encoder)")
     return sorted(set(filter(is_model.fullmatch, dir(transformers))) - set(classes()))
 
 
 def needs_rules(rich):
-    """Says whether files differ from memory, or have a module that is an older spelling in other classes."""
-    names = json.loads((rich / "facts.json").read_text())["names"]
+    """Says whether no other class stands for it, or its files differ from memory, or have an older spelling."""
+    model_type = json.loads((rich / "files/config.json").read_text())["model_type"]
+    facts = json.loads((rich / "facts.json").read_text())
+    is_alone = model_type in UNLIKE_EACH_OTHER or not any(model_type in table for table in auto_tables().values())
+    if is_alone and not facts["misloaded"]:
+        return True
+    names = facts["names"]
     with safe_open(rich / "files/model.safetensors", "pt") as saved:
         return set(saved.keys()) != set(names) or any(re.match(r"(text|vision)_model\.", name) for name in names)
 
@@ -393,4 +405,4 @@ if __name__ == "__main__":
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     if not is_older:
         listing = {"version": transformers.__version__, "classes": classes(), "siblings": others, "failures": failures}
-        (out / "classes.json").write_text(json.dumps(listing))
+        (out / "classes.json").write_text(json.dumps(listing | {"bare": bare_classes()}))
