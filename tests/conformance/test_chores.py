@@ -10,6 +10,8 @@ TOWERS = {
     "Gemma3ForConditionalGeneration": ("Gemma3ForCausalLM", "SiglipVisionModel"),
     "LlavaForConditionalGeneration": ("LlamaForCausalLM", "CLIPVisionModel"),
     "CLIPModel": ("CLIPTextModel", "CLIPVisionModel"),
+    "SiglipModel": ("SiglipTextModel", "SiglipVisionModel"),
+    "VisionTextDualEncoderModel": ("BertModel", "ViTModel"),
     "Qwen3VLForConditionalGeneration": ("Qwen3VLTextModel", "Qwen3VLVisionModel"),
 }
 

@@ -148,3 +148,14 @@ def test_an_encoder_and_a_decoder_both_state_the_new_vocabulary(tmp_path):
     )
     for tower in "encoder", "decoder":
         assert config[tower]["vocab_size"] == len(weights[f"{tower}.model.embed_tokens.weight"]) == 300
+
+
+def test_a_tower_without_a_head_gets_the_bare_class(tmp_path):
+    expected = two_of_a_kind(tmp_path)["encoder"]
+    weights = load_file(file := tmp_path / "pair/model.safetensors")
+    del weights["encoder.lm_head.weight"], expected["lm_head.weight"]
+    save_file(weights, file, {"format": "pt"})
+    ckpttool.convert(tmp_path / "pair", tmp_path / "out", "hf", tower="encoder")
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == ["LlamaModel"]
+    expected = {name.removeprefix("model."): weight for name, weight in expected.items()}
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)

@@ -26,6 +26,11 @@ WITH_TOWERS = {
         "vision_config": VISION | {"model_type": "clip_vision_model"},
     },
     "CLIPModel": {"text_config": VISION | {"vocab_size": 96, "eos_token_id": 5}, "vision_config": VISION},
+    "SiglipModel": {"text_config": VISION | {"vocab_size": 96}, "vision_config": VISION},
+    "VisionTextDualEncoderModel": {
+        "text_config": VISION | {"model_type": "bert", "vocab_size": 96},
+        "vision_config": VISION | {"model_type": "vit"},
+    },
     "Qwen3VLForConditionalGeneration": {
         "text_config": TEXT | ROPE,
         "vision_config": QWEN | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
