@@ -71,6 +71,8 @@ class ParameterState:
     """The numbers that the optimizer keeps for it beside the step, such as NAdam's `mu_product`."""
     group: int | None = field(default=None, compare=False)
     """The number of its group, where a state dict has one."""
+    further: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The rest of its group, if that has entries that no table knows, as another package's optimizer does."""
 
 
 @dataclass(frozen=True)

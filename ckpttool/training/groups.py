@@ -11,12 +11,12 @@ from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
-from ckpttool.core.tensors import Role, Tensor, tensor_key
+from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
 from ckpttool.engine.fetch import same_bits
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
-from ckpttool.training.optimizers.builtin import BOOKKEEPING
+from ckpttool.training.optimizers.builtin import BOOKKEEPING, USUAL_ENTRIES
 from ckpttool.training.optimizers.factors import gathered, is_factor, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
 from ckpttool.training.optimizers.state import slots_of, step_tensor
@@ -26,6 +26,7 @@ from ckpttool.training.settings import Settings
 
 Grouping = Literal["one", "decay-first", "no-decay-first"]
 """The values of `--set param_groups`: one group, or one of matrices with weight decay and one of vectors without."""
+_NOT_OF_RUN = BOOKKEEPING | USUAL_ENTRIES
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ def _of_one_optimizer(
     job: TargetJob[Settings], model: Model, names: Iterable[str], like: Mapping[str, Any], but: Collection[str]
 ) -> dict[str, dict[str, Any]]:
     recorded = {name: model.parameters[name].settings if name in model.parameters else {} for name in names}
+    if job.takes_any_optimizer:
+        for name in recorded.keys() & model.parameters.keys():
+            further = model.parameters[name].further.items()
+            recorded[name] = {k: v for k, v in further if k in like and k not in _NOT_OF_RUN} | dict(recorded[name])
     # A group of the job's own shows which settings its optimizer has at all.
     usual = job.optimizer.hyperparameters
     keys = [key for key in [key for key in usual if key in like] or usual if key not in but]
@@ -165,7 +170,7 @@ def torch_groups(
             initial = peak_of_group(initial or 0.0, highest, peak, counters.schedule)
         if "step" in usual:  # fused optimizers count in the group
             usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
-        entries = usual or job.group_entries(known[0])
+        entries = usual or job.group_entries(model, known)
         groups.append(Group({**entries, **values, "initial_lr": initial}, tuple(names)))
     return groups
 
@@ -222,6 +227,25 @@ def with_idle_state(model: Model) -> Model:
     fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
     model = replace(model, tensors={**model.tensors, **by_key(fresh)})
     return _at_step(model, idle, 0, "had no update, and get moments of zero")
+
+
+def with_empty_state(model: Model, trained: Collection[str] | None) -> Model:
+    """Gives state to parameters without elements, which ZeRO saves as frozen. `trained` are the job's, if known."""
+    weights = model.weights
+    frozen = (n for n, w in weights.items() if w.kind is Kind.FROZEN and not (w.array.size or w.alias_of))
+    if not (empty := [n for n in frozen if n not in model.parameters and (trained is None or n in trained)]):
+        return model
+    slots = grouped((t for t in model.tensors.values() if t.is_optimizer_state), lambda tensor: tensor.name)
+    donors = [
+        n for n in model.parameters if n in weights and all(t.shape == weights[n].shape for t in slots.get(n, ()))
+    ]
+    tensors, parameters = dict(model.tensors), dict(model.parameters)
+    for name in empty if donors else ():
+        shape = weights[name].shape
+        donor = min(donors, key=lambda own: (own not in slots, (len(weights[own].shape) > 1) != (len(shape) > 1)))
+        tensors |= by_key(Tensor(t.role, name, zeros(t.dtype, shape)) for t in slots.get(donor, ()))
+        parameters[name] = parameters[donor]
+    return replace(model, tensors=tensors, parameters=parameters)
 
 
 def with_level_steps(model: Model) -> Model:

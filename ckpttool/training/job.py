@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, TypeVar
@@ -11,11 +11,12 @@ from typing_extensions import Self
 
 from ckpttool.core.arrays.dtypes import BFLOAT16, DType
 from ckpttool.core.errors import OtherOptimizerError
+from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.mapping.architecture import Model
-from ckpttool.training.optimizers.builtin import ADAM
+from ckpttool.training.optimizers.builtin import ADAM, USUAL_ENTRIES
 from ckpttool.training.optimizers.registry import optimizer_with, slot_roles
 from ckpttool.training.optimizers.state import lacks_some, require_same_slots
 from ckpttool.training.optimizers.table import Optimizer, Words
@@ -100,11 +101,26 @@ class TargetJob(Generic[S_co]):
         """Returns the job as one parameter's optimizer sees it."""
         return replace(self, optimizer=self.optimizer_of(name))
 
-    def group_entries(self, name: str) -> dict[str, Any]:
-        """Returns what a parameter's group has besides its hyperparameters."""
-        own = self.optimizer_of(name)
+    @property
+    def takes_any_optimizer(self) -> bool:
+        """Tells whether the job's own code makes its optimizer, where other frameworks have an option for it."""
+        return self.framework in ADAM.frameworks and not ADAM.frameworks[self.framework].name
+
+    def further_entries(self, model: Model, names: Sequence[str]) -> dict[str, Any]:
+        """Returns the entries that no table knows, and on which these parameters agree in the source."""
+        states = [model.parameters[name] for name in names if name in model.parameters]
+        if not (states and self.takes_any_optimizer):
+            return {}
+        counted = {"step": max(state.step or 0 for state in states)} if "step" in states[0].further else {}
+        first = states[0].further.items()
+        return {k: v for k, v in first if all(k in s.further and s.further[k] == v for s in states)} | counted
+
+    def group_entries(self, model: Model, names: Sequence[str]) -> dict[str, Any]:
+        """Returns what the group of these parameters has besides its hyperparameters."""
+        own = self.optimizer_of(names[0])
         others = (table.frameworks[self.framework] for table in self.optimizers.values() if own is self.optimizer)
-        return {**own.frameworks[self.framework].group, **next((words.beside for words in others), {})}
+        usual = {**own.frameworks[self.framework].group, **next((words.beside for words in others), {})}
+        return self.further_entries(model, names) | usual
 
     def adopt_optimizer(self, model: Model, like: Mapping[str, Tensor] | None = None, mixes: bool = False) -> None:
         """Takes the source's optimizer, if the job has it. `like` is None where no other job can show one.
@@ -129,6 +145,15 @@ class TargetJob(Generic[S_co]):
         wanted = theirs or {*always, *(role for table in tables for role in table.roles if role in own)}
         other = "" if like is None or self.has_like else "--like PATH names a job with the same one, and "
         require_same_slots(own, wanted, other)
+        further = {key for state in model.parameters.values() for key in state.further} - USUAL_ENTRIES
+        if further and not (self.has_like and self.takes_any_optimizer):
+            fate = "those are left out"
+            if self.takes_any_optimizer:
+                fate = "those are kept for a job with the same one, and --like PATH tells if it needs more"
+            self.assume(
+                f"the source's groups have {some_of(sorted(further))}, so its optimizer may be another than "
+                f"{self.optimizer.name}; {fate}"
+            )
 
 
 def _optimizers_of(model: Model) -> dict[str, Optimizer | None]:

@@ -16,6 +16,7 @@ BY_ELEMENT = {"dcp to dcp": 1, "zero2 to zero2": 3, "zero2 to zero3": 1, "zero2 
 TRANSLATED = {"zero2 to dcp": 1, "dcp to zero2": 3, "export to dcp": 1}
 PER_RANK = {"fsdp1 to fsdp1": 3, "fsdp2 to fsdp2": 3, "fsdp1 to dcp": 1, "zero2 to fsdp1": 3, "dcp to fsdp2": 3}
 WHOLE = {"dcp to dcp": 3, "zero0 to zero0": 1}
+OF_OTHERS = ("adopt", "galore", "otherfree")
 MOVES = {
     **dict.fromkeys(("sgd", "amsgrad", "lion", "schedulefree", "muon"), BY_ELEMENT),
     **dict.fromkeys(("nadam", "asgd", "adagrad", "rmsprop"), TRANSLATED),
@@ -25,6 +26,8 @@ MOVES = {
     "hfrelative": {"dcp to zero0": 1, "export to dcp": 1},
     "normuon": {"dcp to dcp": 3, "export to dcp": 1},
     **dict.fromkeys(("soap", "shampoo", "scalable"), WHOLE),
+    **dict.fromkeys(OF_OTHERS, TRANSLATED),
+    "hollow": {"zero2 to dcp": 1, "dcp to zero2": 3, "dcp to zero0": 1, "zero0 to zero0": 1, "zero0 to dcp": 1},
     "ao8": {"dcp to dcp": 1, "fsdp2 to fsdp2": 1, "fsdp2 to dcp": 1, "zero2 to zero3": 1, "zero3 to zero2": 1},
     "ao4": {"dcp to dcp": 1},
     "aofp8": {"dcp to dcp": 1},
@@ -43,6 +46,7 @@ DEQUANTISED = {
 """The optimizer and the ranks of jobs for which the blocks do not stay whole."""
 SAVED_HERE = [f"{name}-{kind}" for name in ("soap", "shampoo", "scalable") for kind in ("dcp", "zero0")]
 """Eigenvectors and inverse roots magnify the last bit, so only the machine that made a run can repeat its steps."""
+SAVED_HERE += [f"{name}-{kind}" for name in (*OF_OTHERS, "hollow") for kind in ("dcp", "zero2")] + ["hollow-zero0"]
 EXACT = [f"{name}: {move}" for name, moves in MOVES.items() for move in moves]
 
 

@@ -210,3 +210,38 @@ def test_a_parameter_may_lag_if_it_never_had_a_gradient(gradient, tmp_path):
     else:
         ckpttool.convert(tmp_path / "dcp", tmp_path / "zero", "deepspeed")
         assert [own.step for own in ckpttool.open(tmp_path / "zero").state.parameters.values()] == [5] * 4
+
+
+class Boosted(torch.optim.AdamW):
+    """It has Adam's state, and a setting of its own in each group."""
+
+    def __init__(self, groups, boosts=(1.0, 1.0), **settings):
+        super().__init__([group | {"boost": boost} for group, boost in zip(groups, boosts, strict=True)], **settings)
+
+
+@pytest.mark.parametrize("has_like", [False, True])
+def test_each_group_keeps_the_settings_that_no_table_knows(has_like, tmp_path):
+    Job(Boosted, boosts=(2.0, 3.0)).save(tmp_path / "job.pt")
+    job = Job(Boosted)
+    state = dict(zip(("model", "optimizer"), get_state_dict(job.model, job.optimizer), strict=True))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that there is no process group
+        dcp.save(state, checkpoint_id=(like := tmp_path / "like"))
+        report = ckpttool.convert(tmp_path / "job.pt", tmp_path / "out", "dcp", like=like if has_like else None)
+        dcp.load(state, checkpoint_id=tmp_path / "out")
+    assert [group["boost"] for group in state["optimizer"]["param_groups"]] == [2.0, 3.0]
+    assert any("may be another than AdamW" in note for note in report.assumptions) != has_like
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_a_parameter_without_elements_has_its_state_after_zero(stage, tmp_path):
+    model = torch.nn.Linear(3, 4)
+    model.none = torch.nn.Parameter(torch.empty(0, 3))
+    weights, optimizer = get_state_dict(model, torch.optim.AdamW(model.parameters()))
+    torch.save({"model": weights, "optimizer": optimizer, "step": 1}, tmp_path / "job.pt")
+    ckpttool.convert(tmp_path / "job.pt", tmp_path / "zero", "deepspeed", zero_stage=stage, dp=2)
+    ckpttool.convert(tmp_path / "zero", tmp_path / "out", "dcp")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dcp.load({"model": weights, "optimizer": optimizer}, checkpoint_id=tmp_path / "out")
+    assert optimizer["param_groups"][0]["params"] == ["weight", "bias", "none"]

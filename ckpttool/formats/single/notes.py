@@ -31,6 +31,7 @@ def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
         group = {"step": parameter.step, "settings": plain(parameter.settings)}
         group |= {"optimizer": parameter.optimizer} if parameter.optimizer else {}
         group |= {"scalars": dict(parameter.scalars)} if parameter.scalars else {}
+        group |= {"further": dict(parameter.further)} if parameter.further else {}
         groups.setdefault(repr(group), group | {"names": []})["names"].append(name)
     notes = {
         "version": VERSION,
@@ -88,10 +89,16 @@ def with_notes(bare: Checkpoint, arrays: Mapping[str, Array], text: str | bytes)
 
 
 def _state(group: Mapping[str, Any]) -> ParameterState:
-    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in group["settings"].items()}
+    settings, further = _with_tuples(group["settings"]), _with_tuples(group.get("further", {}))
     optimizer = str(group.get("optimizer", "")) or None
     scalars = {key: float(value) for key, value in group.get("scalars", {}).items()}
-    return ParameterState(group["step"], settings, optimizer, keeps_nothing(optimizer, settings), scalars)
+    return ParameterState(
+        group["step"], settings, optimizer, keeps_nothing(optimizer, settings), scalars, further=further
+    )
+
+
+def _with_tuples(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in entries.items()}
 
 
 def _tensor(key: str, array: Array, marks: Mapping[str, Any]) -> Tensor:

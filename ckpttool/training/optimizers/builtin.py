@@ -29,6 +29,7 @@ BUILTIN = tuple(_table(name, entry) for name, entry in _ENTRIES.items())
 ADAM, SGD, MUON = BUILTIN[:3]
 BITSANDBYTES_ADAM, NORMUON = (table for table in BUILTIN if table.name in ("bitsandbytes' Adam", "NorMuon"))
 SLOTS = {slot.name: slot for table in BUILTIN for slot in table.slots}
+SWITCHED_BY = {role: key for table in BUILTIN for role, key in table.only_with.items()}
 STATE_NAMES = [name for name, slot in SLOTS.items() if slot.moment or slot.geometry is not Geometry.ELEMENT]
 """These names always mean an optimizer's state. A model may well have a `sum` or a `variance`."""
 FOLLOW_THE_STEP = ("step", *(name for table in BUILTIN for name in table.scalars))
@@ -45,6 +46,14 @@ SWITCHES = {"maximize": True, "decoupled_weight_decay": False}
 """At these values they change the update. A job takes them from the checkpoint, so they must follow the run."""
 OF_CYCLES = ("max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 """torch's OneCycleLR, CyclicLR and SWALR keep these settings in the optimizer's groups, beside `initial_lr`."""
+OF_THE_JOB = (BOOKKEEPING - {"step", "foreach"}) | set(OF_CYCLES)
+"""The new job has its own of these entries, whatever its optimizer."""
+USUAL_ENTRIES = {"foreach", *ON_IN_ADAMW}.union(
+    *({*words.group, *words.beside} for table in BUILTIN for words in table.frameworks.values())
+)
+"""A group may have these beside its hyperparameters, and still be that of a known optimizer."""
+OPTIONAL_ENTRIES = {"alpha", "t_alpha", "t_beta3", "ns_method"}
+"""So may these, which bitsandbytes and DeepSpeed's Muon save, and load without."""
 SETTINGS_BY_SLOT = {
     "square_avg": ("rho",),  # Adadelta
     "step_size": ("etas", "step_sizes"),  # Rprop

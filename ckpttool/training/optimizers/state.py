@@ -15,7 +15,16 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.state import ParameterState, Part
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.fetch import number
-from ckpttool.training.optimizers.builtin import OF_CYCLES, SETTINGS_BY_SLOT, SLOTS, SWITCHES
+from ckpttool.training.optimizers.builtin import (
+    OF_CYCLES,
+    OF_THE_JOB,
+    OPTIONAL_ENTRIES,
+    SETTINGS_BY_SLOT,
+    SLOTS,
+    SWITCHED_BY,
+    SWITCHES,
+    USUAL_ENTRIES,
+)
 from ckpttool.training.optimizers.registry import NO_SLOTS, optimizer_with, shown_in, slot_roles
 from ckpttool.training.optimizers.table import Optimizer
 
@@ -42,7 +51,25 @@ def parameter_state(
     found = {key: number(own[key]) for key in table.scalars if key in own} if table and own else {}
     scalars = {key: float(v) for key, v in found.items() if isinstance(v, float | np.ndarray) and not np.ndim(v)}
     name, updates = table.name if table else None, None if step is None else int(number(step))
-    return ParameterState(updates, numbers, name, keeps_nothing(name, numbers), scalars)
+    further = {} if own is None else _further_entries(group, numbers)
+    return ParameterState(updates, numbers, name, keeps_nothing(name, numbers), scalars, further=further)
+
+
+def _further_entries(group: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """FusedAdam has a `step` in its group that stays 0, and that nothing reads."""
+    rest = {key: value for key, value in group.items() if key not in taken and key not in OF_THE_JOB}
+    rest = {key: value for key, value in rest.items() if _is_plain(value) and (key != "step" or value)}
+    return rest if rest.keys() - USUAL_ENTRIES - OPTIONAL_ENTRIES else {}
+
+
+def _is_plain(value: Any) -> bool:
+    values = value if isinstance(value, list | tuple) else [value]
+    return all(own is None or type(own) in (bool, int, float, str) for own in values)
+
+
+def is_switched_off(state: ParameterState | None, role: str) -> bool:
+    """Tells whether a group has turned a slot off. Some optimizers, such as SM3, then keep it at zero."""
+    return state is not None and {**state.further, **state.settings}.get(SWITCHED_BY.get(role, "")) == 0
 
 
 def keeps_nothing(optimizer: str | None, settings: Mapping[str, Any]) -> bool:

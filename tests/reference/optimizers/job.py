@@ -35,7 +35,7 @@ typing.override = typing_extensions.override  # the next package is written for 
 sys.path += [str(Path(os.environ["PYTHONPATH"]).with_name(name)) for name in ("megatron-muon", "shampoo")]
 from emerging_optimizers.orthogonalized_optimizers import AdaptiveMuon  # noqa: E402
 from emerging_optimizers.soap import SOAP  # noqa: E402
-from pytorch_optimizer import ScalableShampoo, Shampoo  # noqa: E402
+from pytorch_optimizer import ADOPT, GaLore, ScalableShampoo, ScheduleFreeAdamW, Shampoo  # noqa: E402
 
 torch.compiler.set_stance("force_eager")
 
@@ -68,6 +68,11 @@ OPTIMIZERS = {
     "bnb8": bitsandbytes.optim.AdamW8bit,
     "bnblion": partial(bitsandbytes.optim.Lion8bit, weight_decay=0.01),
     "plain": torch.optim.AdamW,
+    "hollow": partial(torch.optim.AdamW, lr=0.01),
+    # These have the slots of a known optimizer, and other entries in their groups.
+    "adopt": partial(ADOPT, lr=0.01, weight_decay=0.01, weight_decouple=True),
+    "galore": partial(GaLore, lr=0.01, weight_decay=0.01),
+    "otherfree": partial(ScheduleFreeAdamW, lr=0.01, weight_decay=0.01, decoupling_c=20),
 }
 BY_ELEMENT = ("sgd", "plainsgd", "nadam", "asgd", "adagrad", "rmsprop", "amsgrad", "lion", "schedulefree")
 UNDER_FSDP2 = (*BY_ELEMENT, "ao8", "ao4", "aofp8", "plain")
@@ -109,7 +114,22 @@ class Wide(torch.nn.Module):
         return sum((p - torch.randn(p.shape, generator=generator)).square().mean() for p in (self.weight, self.bias))
 
 
+class Hollow(Model):
+    """Three of its parameters have no elements, as after pruning."""
+
+    def __init__(self, seed):
+        super().__init__(seed, bias=True)
+        self.up.register_parameter("none", torch.nn.Parameter(torch.empty(0, 6)))
+        self.mix.register_parameter("none", torch.nn.Parameter(torch.empty(3, 0)))
+        self.down.register_parameter("none", torch.nn.Parameter(torch.empty(0)))
+
+    def forward(self, step):
+        return super().forward(step) + sum(own.none.sum() for own in (self.up, self.mix, self.down))
+
+
 def model_for(name, seed):
+    if name == "hollow":
+        return Hollow(seed)
     return Wide(seed) if name.startswith(("ao", "bnb")) or name == "plain" else Model(seed, bias=name != "soap")
 
 
@@ -149,7 +169,8 @@ class Torch:
         )
 
     def weights(self):
-        return {n: getattr(p, "full_tensor", p.clone)().detach() for n, p in self.model.named_parameters()}
+        named = (item for item in self.model.named_parameters() if item[1].numel())
+        return {n: getattr(p, "full_tensor", p.clone)().detach() for n, p in named}
 
 
 class Fsdp2(Torch):
@@ -206,6 +227,7 @@ class Zero:
 
     def weights(self):
         named, whole = self.engine.module.named_parameters(), deepspeed.utils.safe_get_full_fp32_param
+        named = (item for item in named if getattr(item[1], "ds_numel", item[1].numel()))
         return {name: (p if self.stage == 0 else whole(p)).detach().clone() for name, p in named}
 
 

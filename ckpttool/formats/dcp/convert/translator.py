@@ -29,7 +29,15 @@ from ckpttool.formats.plan import Plan, Request
 from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters, torch_counters
-from ckpttool.training.groups import Group, Grouping, optimized_names, scheduler_for, torch_groups, torch_state
+from ckpttool.training.groups import (
+    Group,
+    Grouping,
+    optimized_names,
+    scheduler_for,
+    torch_groups,
+    torch_state,
+    with_empty_state,
+)
 from ckpttool.training.optimizers.low_bit import Coder
 from ckpttool.training.schedules import PER_GROUP
 from ckpttool.training.settings import Count, Settings
@@ -80,6 +88,7 @@ def plan(model: Model, counters: Counters, request: Request, files: Files | None
     values: dict[KeyPath, Any] = {}
     leaves = [leaf((*template.model, name), w.array, sharding.placements[name]) for name, w in model.weights.items()]
     if model.has_optimizer_state:
+        model = with_empty_state(model, request.like.state.parameters if request.like else None)
         counters = replace(counters, sequence_length=draft.settle("sequence_length", source=counters.sequence_length))
         groups, scheduled = groups_of(draft, model, counters, template, words)
         values = counter_values(counters, scheduled, template, titan, mesh)

@@ -185,7 +185,7 @@ def _usual_groups(model: Model, trained: Sequence[str], draft: ZeroDraft) -> tup
     )
     groups = tuple(
         Group(
-            draft.group_entries(names[0]) | own[names[0]] | ({"moe": True} if moe else {}),
+            draft.group_entries(model, names) | own[names[0]] | ({"moe": True} if moe else {}),
             (*names,),
             1 if moe else None,
         )

@@ -13,8 +13,8 @@ from ckpttool.core.arrays.dtypes import BFLOAT16, FLOAT32
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.errors import UnsupportedError
 from ckpttool.core.grouping import nested
-from ckpttool.core.tensors import Role, Tensor
-from ckpttool.formats.deepspeed.layout.job import Group, Job, owner_of
+from ckpttool.core.tensors import Kind, Role, Tensor
+from ckpttool.formats.deepspeed.layout.job import Group, Job, Wrapper, owner_of
 from ckpttool.formats.deepspeed.layout.splits import cut, shard_name
 from ckpttool.formats.deepspeed.read.merge import stage_copy
 from ckpttool.training.optimizers.low_bit import Coder
@@ -81,8 +81,11 @@ def holding(job: Job, tensors: ByName, mp: int) -> Holding:
         owner = alias_of or name
         if owner not in shards:
             shards[owner] = cut(tensors[prefix + owner][Role.MODEL].array, splits.get(owner), tp_rank)
-        weights[name] = Tensor(Role.MODEL, name, shards[owner], tensor.kind, alias_of=alias_of)
-        if name in job.scalars and shards[owner].size:
+        # Every wrapper takes a parameter without elements for frozen. A bare optimizer holds it like any other.
+        is_held = bool(shards[owner].size) or (job.layout.wrapper is Wrapper.PLAIN and not tensor.array.size)
+        kind = Kind.FROZEN if tensor.kind is Kind.TRAINED and not (is_held or tensor.array.size) else tensor.kind
+        weights[name] = Tensor(Role.MODEL, name, shards[owner], kind, alias_of=alias_of)
+        if name in job.scalars and is_held:
             use = sum(owner_of(name) in earlier for earlier in job.pipeline.stages[:stage]) if job.pipeline else 0
             roles = tensors.get(stage_copy(prefix + name, use), tensors[prefix + name])
             own = {role: cut(t.array, splits.get(name), tp_rank) for role, t in roles.items() if role != Role.MODEL}
