@@ -11,6 +11,7 @@ from ckpttool.core.state import TrainingState
 from ckpttool.core.tensors import Role
 from ckpttool.formats.common.trainer_files import counts_every_optimizer
 from ckpttool.training.optimizers.registry import moment_of
+from ckpttool.training.optimizers.state import is_switched_off
 
 _STARTS_AT_ZERO = re.compile(r"lora_(B|embedding_A)\b")
 _SKIPPED_AT_FIRST = 32
@@ -30,7 +31,8 @@ def zero_state(checkpoint: Checkpoint, all_zero: Mapping[str, bool]) -> Iterator
     if not (steps := _steps_trained(state)):
         return
     moments = sorted(filter(moment_of, {tensor.role for tensor in scanned}))
-    by_role = {role: [tensor.key for tensor in scanned if tensor.role == role] for role in moments}
+    used = [t for t in scanned if t.role in moments and not is_switched_off(state.parameters.get(t.name), t.role)]
+    by_role = {role: [tensor.key for tensor in used if tensor.role == role] for role in moments}
     if dead := [role for role, keys in by_role.items() if keys and all(map(all_zero.get, keys))]:
         message = f"every {' and '.join(dead)} is zero at step {steps}, as in an optimizer that was made anew"
         yield Finding(Code.MOMENTS_ALL_ZERO, message, None, tuple(key for role in dead for key in by_role[role]))

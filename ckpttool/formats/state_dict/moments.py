@@ -32,6 +32,7 @@ class Moments:
         self._leaves, self._replicas, self._weights = leaves, replicas, weights
         self._by_bare_name = {unwrapped(name): name for name in weights}
         self._nameless: set[str] = set()
+        self._members: set[str] = set()
         self._count = 0
         self.tensors: dict[str, Tensor] = {}
         self.keys: dict[KeyPath, str] = {}
@@ -52,6 +53,7 @@ class Moments:
         self._count += 1
         groups = dict(optimizer.members())
         names = {stored: self._name(stored, by_position, prefix) for stored in groups | optimizer.state}
+        self._members.update(map(names.__getitem__, groups or names))
         if any(names[stored] in self.stateful for stored in optimizer.state):
             self.unknown |= dict.fromkeys(optimizer.state_paths, _SAME_NAMES)
             return
@@ -121,7 +123,9 @@ class Moments:
         return Kind.TRAINED if name in self.stateful else Kind.FROZEN if name in self.parameters else Kind.UNKNOWN
 
     def faults(self) -> Iterator[Finding]:
-        orphans = set(self.owners.values()) - self._weights.keys() - self._nameless
+        # Under a name that no group lists, an optimizer may keep state of its own, as Emo does its average loss.
+        of_weights = self._members | {tensor.name for tensor in self.tensors.values() if slot_named(tensor.role)}
+        orphans = (set(self.owners.values()) & of_weights) - self._weights.keys() - self._nameless
         if orphans and self.stateful & self._weights.keys():
             message = "the optimizer has state for a weight that is not in the model"
             yield Finding(Code.FORMAT_REMARK, message, None, tuple(sorted(tensor_key(Role.MODEL, n) for n in orphans)))

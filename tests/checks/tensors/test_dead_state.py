@@ -56,3 +56,21 @@ def test_a_failed_resume_line_says_what_is_missing(tmp_path):
     torch.save(Job().state(optimizer=False), tmp_path / "job.pt")
     report = ckpttool.verify(tmp_path / "job.pt", resumable=True)
     assert report.checks[ckpttool.Check.RESUME].note == "missing: optimizer, scheduler"
+
+
+@pytest.mark.parametrize(("momentum", "warns"), [(0.0, False), (0.9, True)])
+def test_a_momentum_that_is_turned_off_stays_zero(momentum, warns, tmp_path):
+    """The state is that of pytorch-optimizer's SM3."""
+    slots = {"momentum_buffer": torch.zeros(4), "accumulator_0": torch.ones(4)}
+    group = {"lr": 0.1, "momentum": momentum, "beta": 0.0, "eps": 1e-30, "foreach": None, "step": 6, "params": [0]}
+    state = {"model": {"bias": torch.ones(4)}, "optimizer": {"state": {0: slots}, "param_groups": [group]}, "step": 6}
+    assert found(state, tmp_path) == ["moments-all-zero"] * warns
+
+
+def test_state_of_the_optimizer_itself_is_not_that_of_a_lost_weight(tmp_path):
+    """The first is that of pytorch-optimizer's EmoNavi."""
+    state = Job().train(2).state()
+    state["optimizer"]["state"]["ema"] = {"short": 2.4, "medium": 2.5, "long": 2.5}
+    assert found(state, tmp_path) == []
+    state["optimizer"]["state"]["gone.weight"] = state["optimizer"]["state"]["embed.weight"]
+    assert found(state, tmp_path) == ["format-remark"]
