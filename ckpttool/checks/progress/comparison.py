@@ -13,6 +13,7 @@ from ckpttool.checks.progress.symptoms import Sign, Symptom, symptom
 from ckpttool.checks.saves.previous import SPARSELY_USED
 from ckpttool.checks.tensors.bounds import MARGIN
 from ckpttool.checks.tensors.breaches import Breach, beyond_doubt, is_everywhere, joined
+from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
 
 _WEIGHT_MARGIN = 2
@@ -46,6 +47,8 @@ class Comparison:
             return list(self._repeated())
         if self._has_lost_count():
             return list(self._optimizer_lost("the optimizer counts its updates anew"))
+        if cut := {region.name for region, tally in self._of(Quantity.WEIGHT).items() if tally.is_renormalised}:
+            self.notes.append(f"rows of {some_of(sorted(cut))} were cut down to one length, as max_norm does")
         broken = [*self._replaced()] or [found for quantity in _CANNOT for found in self._broken(quantity)]
         return [*broken, *self._zeroed(), *self._halted()]
 

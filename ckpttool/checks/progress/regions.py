@@ -20,6 +20,7 @@ from ckpttool.core.arrays.lazy import files_of
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
+from ckpttool.mapping.tables import usual_names
 from ckpttool.training.optimizers.bounds import Trained, spacing, underflow
 
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -66,12 +67,15 @@ class Tally:
     total_change: float = 0.0
     largest: float = 0.0
     is_bounded: bool = False
+    is_renormalised: bool = False
     breaches: list[Breach] = field(default_factory=list)
 
     def add(self, other: Tally) -> None:
         for name, value in vars(other).items():
             own = getattr(self, name)
-            setattr(self, name, max(own, value) if name in ("largest", "is_bounded") else own + value)
+            setattr(
+                self, name, max(own, value) if name in ("largest", "is_bounded", "is_renormalised") else own + value
+            )
         self.breaches = joined(self.breaches)
 
     @property
@@ -163,8 +167,11 @@ def _tallies(parameter: Trained, stretch: Stretch | None, box: Box, gatherer: Ga
             read[quantity], tallies[quantity] = values, _tally(quantity, values, before)
             bound = quantity.bound(stretch) if stretch else None
             if bound and before is not None and (excess := bound(values, before)) is not None:
+                if stretch and quantity is Quantity.WEIGHT and excess.max() > 1 and _is_of_embedding(tensor, box):
+                    tallies[quantity].is_renormalised = stretch.is_renormalised(values, before, box.shape[1])
                 tallies[quantity].is_bounded = True
-                tallies[quantity].breaches = list(_breaches(tensor, box, excess, values, before))
+                if not tallies[quantity].is_renormalised:
+                    tallies[quantity].breaches = list(_breaches(tensor, box, excess, values, before))
         if (
             stretch
             and {Quantity.WEIGHT, Quantity.MEAN, Quantity.SQUARE} <= read.keys()
@@ -174,6 +181,13 @@ def _tallies(parameter: Trained, stretch: Stretch | None, box: Box, gatherer: Ga
                 *(read[p] for p in (Quantity.WEIGHT, Quantity.MEAN, Quantity.SQUARE))
             )
     return tallies
+
+
+def _is_of_embedding(weight: Tensor, box: Box) -> bool:
+    """Tells whether a box has whole rows of an embedding."""
+    return (
+        len(weight.shape) == 2 and box.shape[1] == weight.shape[1] and bool(usual_names.LOOKED_UP.search(weight.name))
+    )
 
 
 def _tally(quantity: Quantity, values: Values, before: Values | None) -> Tally:

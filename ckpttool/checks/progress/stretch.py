@@ -22,6 +22,10 @@ from ckpttool.training.optimizers.bounds import Decays, Trained, spacing, traine
 from ckpttool.training.optimizers.registry import moment_of
 from ckpttool.training.optimizers.table import Bounds
 
+_SHOWS_A_CUT = 8
+"""Fewer elements beyond their bound may be flipped bits."""
+_ALIGNED = 0.7
+
 
 @dataclass(frozen=True)
 class Side:
@@ -128,7 +132,31 @@ class Stretch:
         return _over(before.astype("f8") * (1 - spacing(dtype)), now.astype("f8") + underflow(dtype))
 
     def moved(self, now: Values, before: Values) -> Values | None:
-        """Bounds a weight: |w - w_before| <= k lr (C + decay |w|), and what rounding adds."""
+        """Bounds a weight."""
+        allowed = self._reach(now, before)
+        return None if allowed is None else _over(np.abs(now.astype("f8") - before.astype("f8")), allowed)
+
+    def is_renormalised(self, now: Values, before: Values, width: int) -> bool:
+        """Tells whether rows of an embedding break the bound only as `max_norm` does, which cuts them to one length.
+
+        Every row that breaks the bound must be such a one, so that no fault hides among them.
+        """
+        if (reach := self._reach(now, before)) is None:
+            return False
+        new, old, reach = (values.astype("f8").reshape(-1, width) for values in (now, before, reach))
+        if (beyond := np.abs(new - old) > reach).sum() < _SHOWS_A_CUT:
+            return False
+        cut = beyond.any(axis=1)
+        new, old, reach = new[cut], old[cut], reach[cut]
+        lengths, former, slack = (np.linalg.norm(rows, axis=1) for rows in (new, old, reach))
+        is_one_length = (lengths - slack).max() <= (lengths + slack).min()
+        # Rows that were lost, and have been trained since, are short too, but point elsewhere.
+        is_aligned = np.median((new * old).sum(axis=1) / (lengths * former)) > _ALIGNED
+        is_scaled = (np.abs(new - old * (lengths / former)[:, None]) <= reach).all()
+        return bool(is_one_length and is_aligned and is_scaled and ((lengths > 0) & (lengths < former)).all())
+
+    def _reach(self, now: Values, before: Values) -> Values | None:
+        """Returns how far each weight can have moved: k lr (C + decay |w|), and what rounding adds."""
         strides = [own.stride(self.now.square.dtype) for own in self.decays if self.now.square]
         if self.now.bounds.stride and self.now.bounds == self.before.bounds:
             strides.append(self.now.bounds.stride)
@@ -138,9 +166,8 @@ class Stretch:
         dtype, decay = _coarser(now, before), max(end.setting("weight_decay") or 0 for end in (self.now, self.before))
         # Errors of stochastic rounding add up as a random walk does. Rounding to nearest at most doubles an update.
         relative = min(1.0, updates * rate * decay) + spacing(dtype) * (1 + 4 * math.sqrt(updates))
-        old = before.astype("f8")
-        allowed = updates * rate * max(strides) + relative * np.abs(old) + underflow(dtype)
-        return _over(np.abs(now.astype("f8") - old), allowed)
+        allowed: Values = updates * rate * max(strides) + relative * np.abs(before.astype("f8")) + underflow(dtype)
+        return allowed
 
     def sure_to_move(self, weights: Values, means: Values, squares: Values) -> int:
         """Counts the weights that the last update was too large for rounding to undo."""

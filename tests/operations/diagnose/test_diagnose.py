@@ -111,6 +111,36 @@ def test_weights_that_do_not_follow_their_moments(tmp_path):
     assert (finding.code, finding.proved, finding.tensors) == ("parameter-stopped", True, (f"model/{WEIGHT}",))
 
 
+def with_max_norm(folder, limit=1.0):
+    run = SmallRun(folder)
+    run.model["embed"].max_norm = limit
+    return run
+
+
+@pytest.mark.parametrize("limit", [0.1, 1.0, 4.0])
+def test_an_embedding_with_max_norm_is_healthy(limit, tmp_path):
+    report = ckpttool.diagnose(with_max_norm(tmp_path, limit).saves(4, every=2).folder)
+    assert report.findings == () and "max_norm" in report.saves[1].notes[0]
+
+
+@pytest.mark.parametrize("has_max_norm", [False, True])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda rows: rows[35, 3:4].mul_(1e-3),
+        lambda rows: rows[35].zero_(),
+        lambda rows: rows[30:].zero_(),
+        lambda rows: rows[30:].normal_(0, 1e-3),
+        lambda rows: rows[30:].mul_(0.5),
+        lambda rows: rows[30:].copy_(rows[30:].flip(0)),
+    ],
+)
+def test_a_fault_in_an_embedding_is_not_taken_for_max_norm(fault, has_max_norm, tmp_path):
+    run = with_max_norm(tmp_path, 1.0 if has_max_norm else None).saves(1, every=2).train(2)
+    fault(run.model["embed"].weight.data)
+    assert found(run.save().folder) == [(4, "bound-broken")]
+
+
 def test_a_deliberate_freeze_is_accepted_once(tmp_path):
     run = SmallRun(tmp_path / "run").saves(2)
     run.model["layers"][1].requires_grad_(False)
