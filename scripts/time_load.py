@@ -50,7 +50,7 @@ def main(folder: str, shape: tuple[int, ...], repeat: int) -> None:
     calls = {lambda: load_into(state, folder): [], lambda: dcp.load(state, checkpoint_id=folder): []}
     contents = set()
     for turn in range(repeat):
-        for call, runs in reversed(calls.items()):  # the first call also gives the groups their members
+        for call, runs in calls.items():
             for tensor in local:
                 tensor.zero_()
             before = counters()

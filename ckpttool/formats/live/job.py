@@ -44,6 +44,8 @@ class Job:
     has_numbers: bool
     """An optimizer lists its parameters by position, as `optimizer.state_dict()` does."""
     dp: int
+    blank_groups: tuple[str, ...] = ()
+    """The keys that should list a group's parameters, and only hold their place."""
 
 
 class _InMemory(Store):
@@ -60,12 +62,19 @@ def is_setting(path: KeyPath) -> bool:
     return is_scheduler(path) or split_path(path) is not None
 
 
+def lists_members(path: KeyPath) -> bool:
+    return (parts := split_path(path)) is not None and parts[1::2] == ("param_groups", "params")
+
+
 def job_of(outlines: Mapping[KeyPath, Any], dp: int) -> Job:
     """`outlines` has the leaves of all ranks, with an `Outline` for each tensor."""
     leaves = {path: _stand_in(own) if isinstance(own, Outline) else own for path, own in outlines.items()}
     leaves |= {path: leaves[own.tied_to] for path, own in outlines.items() if isinstance(own, Outline) and own.tied_to}
-    meaning = interpret(leaves, ReadOptions(resolve=False))
     store = _InMemory({joined(path): value for path, value in leaves.items()})
+    # A state dict that was made from an index has None, or some other blank, for each value.
+    blanks = [path for path, value in leaves.items() if lists_members(path) and not isinstance(value, list | tuple)]
+    leaves |= dict.fromkeys(blanks, ())
+    meaning = interpret(leaves, ReadOptions(resolve=False))
     keys = [StoredKey(store, joined(path), path, meaning.keys.get(path), meaning.owners.get(path)) for path in leaves]
     # A reader must guess that a head without optimizer state is tied. Here the memory tells.
     tensors = dict(meaning.checkpoint.tensors)
@@ -75,7 +84,8 @@ def job_of(outlines: Mapping[KeyPath, Any], dp: int) -> Job:
     native = Native({"": store}, keys, Companions(None, {}, {}, None))
     like = replace(meaning.checkpoint, format="dcp", tensors=tensors, dialect=dialect_of(leaves), native=native)
     optimizers = find_optimizers(leaves)
-    return Job(like, {key.key: key for key in keys}, bool(optimizers), any(own.numbers for own in optimizers), dp)
+    has_numbers = any(own.numbers for own in optimizers)
+    return Job(like, {key.key: key for key in keys}, bool(optimizers), has_numbers, dp, tuple(map(joined, blanks)))
 
 
 def _stand_in(outline: Outline) -> Array:

@@ -23,7 +23,7 @@ from ckpttool.formats.dcp.convert.titan import into_titan
 from ckpttool.formats.dcp.convert.translator import TitanSettings, counter_values, groups_of, optimizer_entries
 from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.draft import Draft
-from ckpttool.formats.live.job import Job, is_setting
+from ckpttool.formats.live.job import Job, is_setting, lists_members
 from ckpttool.formats.plan import Fate, Plan, Request
 from ckpttool.formats.state_dict.flatten import flattened, joined, opened
 from ckpttool.formats.state_dict.optimizer import split_path
@@ -69,7 +69,7 @@ def _of_one_model(source: Checkpoint, origin: Origin, job: Job, request: Request
     if len(same.contents) == len(job.keys) and _has_same_groups(same, job) and not request.settings:
         return same
     with suppress(NotOnlyKeysError):
-        if not (request.settings or job.has_numbers):
+        if not (request.settings or job.has_numbers or job.blank_groups):
             return _rekeyed(source, job, request, stored)
     try:
         return _translated(source, origin, job, request)
@@ -160,7 +160,7 @@ def _is_in_group(key: StoredKey) -> bool:
 
 def _has_same_groups(match: Match, job: Job) -> bool:
     """`dcp.load` would give the job's first group the members of the source's, whatever they are."""
-    members = (key for key in job.keys.values() if key.path[-1] == "params" and _is_in_group(key))
+    members = (key for key in job.keys.values() if lists_members(key.path) and key.key not in job.blank_groups)
     return all(set(match.contents.get(key.key, key.content)) == set(key.content) for key in members)
 
 
@@ -191,6 +191,11 @@ def _with_loose_state(match: Match, source: Checkpoint, job: Job) -> Match:
 
 def _translated(source: Checkpoint, origin: Origin, job: Job, request: Request) -> Match:
     """Serves a job that names, fuses or groups its parameters otherwise."""
+    if job.blank_groups:
+        raise UsageError(
+            f"{job.blank_groups[0]} lists no parameters, so the job's optimizer cannot be matched with the source's; "
+            "take its state dict from torch.distributed.checkpoint.state_dict.get_state_dict"
+        )
     if job.has_numbers:
         raise UsageError(
             "the job's optimizer has numbers for names, so its state cannot be matched with the source's; "

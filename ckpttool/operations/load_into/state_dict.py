@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.stateful import Stateful
 
 from ckpttool.core.arrays.boxes import Box
-from ckpttool.core.errors import UsageError
+from ckpttool.core.errors import UsageError, unless_malformed
 from ckpttool.engine.distributed.team import Team
 from ckpttool.formats.live.job import Job, Outline, is_setting, job_of
 from ckpttool.formats.state_dict.flatten import KeyPath, joined
@@ -63,7 +63,8 @@ class StateDict:
                     raise UsageError(f"{joined(path)} is {_form(outline)} on rank {rank}, and {_form(first)} elsewhere")
                 if isinstance(outline, Outline) and outline.tied_to:
                     whole[path] = outline
-        return job_of(whole, max(dp for _, dp in told))
+        with unless_malformed("the state dict is not laid out as a job's is"):
+            return job_of(whole, max(dp for _, dp in told))
 
     def finish(self, values: Mapping[str, Any]) -> None:
         """Sets the leaves that are no tensors, and gives each `Stateful` object its state."""

@@ -292,3 +292,21 @@ def test_readers_get_even_shares_and_their_favourites_where_they_can():
         readers = even_readers(sizes, [choose.randrange(ranks) ** 2 % ranks for _ in sizes], ranks)
         assert np.bincount(readers, sizes).max() < sum(sizes) / ranks + 100
     assert even_readers([5] * 4, [1, 0, 0, 1], 2) == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("blank", [None, io.BytesIO(), "<bytes_io>", 0], ids=["None", "stream", "text", "zero"])
+@pytest.mark.parametrize("name", ["dcp/fsdp2-dp3", "dcp/torchtitan-0.4-dp2", "dcp/lightning-dp2"])
+def test_a_state_dict_of_blanks_as_one_makes_it_from_the_index(blank, name):
+    source = next(case(name).checkpoint.rglob(".metadata")).parent
+    flat, paths = flatten_state_dict(expected := loaded_by_torch(source))
+    flat = {key: torch.zeros_like(own) if isinstance(own, torch.Tensor) else blank for key, own in flat.items()}
+    ckpttool.load_into(state := unflatten_state_dict(flat, paths), source)
+    assert comparable(state) == comparable(expected)
+
+
+def test_blank_groups_cannot_take_another_formats_optimizer(tmp_path):
+    ckpttool.convert(ZERO.checkpoint, tmp_path / "dcp", "dcp")
+    state = loaded_by_torch(tmp_path / "dcp")
+    state["optimizer"]["param_groups"][0]["params"] = None
+    with pytest.raises(ckpttool.UsageError, match=r"param_groups\.0\.params lists no parameters"):
+        ckpttool.load_into(state, ZERO.checkpoint)
