@@ -3,7 +3,7 @@
     scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [deepseek] [load]
         [tensors] [limits] [gil] [ranks] [store]
 
-Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` 10 GiB of memory.
+Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` and `load` up to 20 GiB of memory.
 """
 
 from __future__ import annotations
@@ -197,15 +197,19 @@ def deepseek(repeat: int) -> Iterator[str]:
 
 def load(repeat: int) -> Iterator[str]:
     """Times the call alone, inside a job on gloo, since a job has paid for its imports by then."""
-    yield heading(
-        "Job", "`load_into`", "Its CPU", "Read / input", "`dcp.load`", "Its CPU", "Read / input", "Ratio", "Target"
-    )
-    warm(source := saved("dcp"))
-    for label, mesh in (("DP 2", "1 2 1"), ("DP 3", "1 3 1"), ("TP 4", "1 1 4"), ("2 replicas x DP 2", "2 2 1")):
-        run(f"{script('time_load.py')} {source} {mesh} {repeat} > load.json")
-        ours, theirs = json.loads(Path("load.json").read_text())
-        cells = ((f"{s:.2f} s", f"{cpu:.2f} s", f"{read / size_of(source):.2f}") for s, cpu, read in (ours, theirs))
-        yield row(label, *(cell for own in cells for cell in own), f"{ours[0] / theirs[0]:.2f}", "0.5")
+    each = ("Its CPU", "Read / input")
+    yield heading("Input", "Job", "`load_into`", *each, "`dcp.load`", *each, "Ratio", "Target")
+    meshes = {"DP 2": "1 2 1", "DP 3": "1 3 1", "DP 8": "1 8 1", "TP 4": "1 1 4"}
+    for name, source, jobs in (
+        ("DP 4, 7.5 GB", generated(4, "dcp", 4), meshes),
+        ("DP 2 x TP 2, 1.9 GB", saved("dcp"), meshes | {"2 replicas x DP 2": "2 2 1"}),
+    ):
+        warm(source)
+        for label, mesh in jobs.items():
+            run(f"{script('time_load.py')} {source} {mesh} {repeat} > load.json")
+            both = json.loads(Path("load.json").read_text())
+            cells = ((f"{s:.2f} s", f"{cpu:.2f} s", f"{read / size_of(source):.2f}") for s, cpu, read in both)
+            yield row(name, label, *(cell for own in cells for cell in own), f"{both[0][0] / both[1][0]:.2f}", "0.5")
 
 
 def main() -> None:

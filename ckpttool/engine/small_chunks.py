@@ -17,12 +17,15 @@ from ckpttool.core.grouping import collected
 from ckpttool.core.tensors import Tensor
 from ckpttool.engine.placements import Placement
 
+_Cells = Sequence[tuple[Box, int, Shape]]
+"""Each chunk's box, size and strides."""
+
 
 class _Owner(NamedTuple):
     tensor: Tensor
     array: Chunked
     copy: Tile
-    sizes: NDArray[np.int64]
+    cells: _Cells
 
 
 class Chunk(NamedTuple):
@@ -34,13 +37,12 @@ class Chunk(NamedTuple):
 
     def recognised(self, content: memoryview) -> Placement | None:
         """Returns None if the container has to be parsed, because it is damaged or the first of its kind."""
-        start, _, source, (tensor, array, copy, sizes), number = self
-        shape: Shape = tuple(sizes[number].tolist())
-        if not (found := array.containers.recognise(content, array.dtype, shape)):
+        start, _, source, (tensor, array, copy, cells), number = self
+        box, size, strides = cells[number]
+        if not (found := array.containers.recognise(content, array.dtype, box.shape)):
             return None
-        box = Box(tuple(array.starts[number].tolist()), shape)
-        record = Record(source, start + found[0], box.size * array.dtype.itemsize, found[1])
-        return Placement(tensor, copy, Piece(box, record, 0, row_major_strides(shape)), False)
+        record = Record(source, start + found[0], size * array.dtype.itemsize, found[1])
+        return Placement(tensor, copy, Piece(box, record, 0, strides), False)
 
     @property
     def placement(self) -> Placement:
@@ -53,8 +55,12 @@ class SmallChunks:
     def __init__(self, tensors: Iterable[Tensor], most: int) -> None:
         self.others: list[Tensor] = []
         owners: list[_Owner] = []
+        known: dict[object, _Cells] = {}
         for tensor in tensors:
-            owners.append(owner) if (owner := _owner(tensor, most)) else self.others.append(tensor)
+            if owner := _owner(tensor, most, known):
+                owners.append(owner)
+            else:
+                self.others.append(tensor)
         by_index = collected((owner.array.containers, owner) for owner in owners)
         self._rows = collected(pair for index, own in by_index.items() for pair in _by_source(index, own))
 
@@ -68,24 +74,31 @@ class SmallChunks:
                 yield Chunk(low, high, source, owners[owner], number)
 
 
-def _owner(tensor: Tensor, most: int) -> _Owner | None:
-    """Leaves a tensor whose chunks do not add up to it to `place`, which says what is wrong."""
+def _owner(tensor: Tensor, most: int, known: dict[object, _Cells]) -> _Owner | None:
+    """Tensors that are cut alike share their tables, and so their cells."""
     array = tensor.array
     if type(array) is not Chunked or tensor.replicas or not tensor.is_stored or len(array.starts) < 2:
         return None
     if array.containers.lengths[array.first : array.first + len(array.starts)].max() > most:
         return None
-    sizes = array.stops - array.starts
-    fits = ((array.starts >= 0) & (sizes >= 0) & (array.stops <= array.shape)).all()
-    is_whole = fits and sizes.prod(axis=1, dtype=float).sum() == array.size
-    return _Owner(tensor, array, Tile(array.box.start, array), sizes) if is_whole else None
+    if (key := (array.shape, id(array.starts), id(array.stops))) not in known:
+        known[key] = _cells(array)
+    return _Owner(tensor, array, Tile(array.box.start, array), known[key]) if known[key] else None
+
+
+def _cells(array: Chunked) -> _Cells:
+    """Returns none for chunks that do not make up the array. `place` says what is wrong with those."""
+    if array.coverage_fault():
+        return ()
+    boxes = map(Box, map(tuple, array.starts.tolist()), map(tuple, (array.stops - array.starts).tolist()))
+    return [(box, box.size, row_major_strides(box.shape)) for box in boxes]
 
 
 def _by_source(
     index: Containers, owners: Sequence[_Owner]
 ) -> Iterator[tuple[Source, tuple[Sequence[_Owner], NDArray[np.int64]]]]:
     """Yields each file's rows by offset: a chunk's start, its stop, its owner, and its number in that."""
-    filled = [np.flatnonzero(owner.sizes.all(axis=1)) for owner in owners]
+    filled = [np.flatnonzero((owner.array.stops > owner.array.starts).all(axis=1)) for owner in owners]
     numbers, whose = np.concatenate(filled), np.repeat(np.arange(len(owners)), list(map(len, filled)))
     at = np.array([owner.array.first for owner in owners])[whose] + numbers
     files, starts = index.files[at], index.offsets[at]

@@ -162,7 +162,8 @@ class Walk:
 
     def _observe(self, runs: Sequence[_Wanted], position: int, window: Values, batch: Batch) -> None:
         if small := [run for run in runs if not _is_open(run)]:
-            self._observe_small(small, position, window, batch)
+            with self._turn:
+                self._observe_small(small, position, window, batch)
         for run in filter(_is_open, runs if len(small) < len(runs) else ()):
             values = window[run.start - position : run.stop - position].view(run.placement.tensor.dtype.numpy)
             if run.partner is None:
@@ -184,17 +185,15 @@ class Walk:
         self._offer(Band(run.placement, run.box, values, theirs, own), batch)
 
     def _observe_small(self, runs: Sequence[_Wanted], position: int, window: Values, batch: Batch) -> None:
-        with self._turn:
-            bands = list(self._opened(runs, position, window.data))
+        bands = list(self._opened(runs, position, window.data))
         at_hand = {(own.tensor.key, box): values for own, box, values in bands if not own.is_replica}
         wanted = [self._pairs.get(own.tensor.key) for own, _, _ in bands]
         partners = [own and at_hand.get((own.key, box)) for own, (_, box, _) in zip(wanted, bands, strict=True)]
         found = [UNSCREENED] * len(bands)
         if not self._screening:
             found = screened_together([values for _, _, values in bands], partners, wanted, self._gatherer)
-        with self._turn:
-            for band, partner, screened in zip(bands, partners, found, strict=True):
-                self._offer(Band(*band, partner, screened), batch)
+        for band, partner, screened in zip(bands, partners, found, strict=True):
+            self._offer(Band(*band, partner, screened), batch)
 
     def _opened(
         self, runs: Sequence[_Wanted], position: int, data: memoryview

@@ -25,7 +25,7 @@ def saved(tmp_path_factory):
 
 def chunk_by_chunk(path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ckpttool.engine.small_chunks._owner", lambda tensor, most: None)
+        patch.setattr("ckpttool.engine.small_chunks._owner", lambda *_: None)
         patch.setattr("ckpttool.engine.walk.screened_together", lambda bands, *_: [UNSCREENED] * len(bands))
         return ckpttool.verify(path)
 

@@ -74,10 +74,10 @@ class Ledger:
             return
         crc = zlib_ng.crc32(data) if len(data) == record.length else None
         with self._lock:
-            if record in self.verdicts:
+            if crc is not None and not (self._open and record in self._open):
+                self.verdicts.setdefault(record, crc)
                 return
-            if crc is not None and record not in self._open:
-                self.verdicts[record] = crc
+            if record in self.verdicts:
                 return
             account = self._open.setdefault(record, _Account())
             fresh = account.claim(start, start + len(data))
