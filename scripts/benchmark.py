@@ -3,7 +3,7 @@
     scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [deepseek] [load]
         [tensors] [limits] [gil] [ranks] [store]
 
-Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, and `scale` and `load` up to 20 GiB of memory.
+Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, `scale` 10 GiB of memory, and `load` 20.
 """
 
 from __future__ import annotations
