@@ -42,8 +42,8 @@ def file_crcs(files: Iterable[File], sums: SumsByPath, workers: Workers) -> dict
     def join(file: File) -> None:
         total = position = 0
         for start, length, crc in (*sums[file.path], Sum(file.size, 0, 0)):
-            if start < position:  # records that overlap
-                return
+            if start < position:  # such as a record in a container that was copied whole
+                continue
             for data in read_windows(file, position, start):
                 total = zlib_ng.crc32(data, total)
             total, position = zlib_ng.crc32_combine(total, crc, length), start + length

@@ -128,7 +128,7 @@ def test_megatrons_integrity_file_is_honoured(tmp_path):
 def sealed_chunks(request, tmp_path):
     """Files of many records, each far smaller than a block of the seal."""
     weights = {f"layer{n}.weight": torch.randn(64, 128) for n in range(100)}
-    dcp.save({"model": weights}, checkpoint_id=tmp_path / "saved")
+    dcp.save({"model": weights, "note": "copied with its container"}, checkpoint_id=tmp_path / "saved")
     if request.param == "by verify":
         ckpttool.verify(tmp_path / "saved", seal=True)
         return tmp_path / "saved"
