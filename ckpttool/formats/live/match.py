@@ -88,25 +88,34 @@ def _of_near_model(source: Checkpoint, origin: Origin, job: Job, request: Reques
     origin.format.admit(taken, origin, request)
     model = without_masters(neutral_model(origin.names, taken, request))
     weights, wanted = under_target_names(model, replace(request, like=None)).weights, job.like.role(Role.MODEL)
-    ours, theirs = (grouped(side, lambda name: as_saved(in_base(bare(name)))) for side in (weights, wanted))
+    ours, theirs = (grouped(side, _plain_name) for side in (weights, wanted))
     pairs = {own[0]: ours[name][0] for name, own in theirs.items() if len(own) == 1 == len(ours.get(name, ()))}
     is_same = set(map(unwrapped, weights)) == set(map(unwrapped, wanted))
     if is_same or len(pairs) * 2 <= min(len(weights), len(wanted)):
         return None
+    # Under `modules_to_save` the job has a weight several times, and a base gives it to all. An adapter has only one.
+    is_base = all(bare(name) == unwrapped(name) for name in weights)
+    found = {name: ours.get(_plain_name(name.replace(".original_module.", ".")), ()) for name in wanted if is_base}
+    names = {name: own[0] for name, own in found.items() if len(own) == 1} | pairs
+    contents = {name: weights[names[key.weight]].array for name, key in job.keys.items() if key.weight in names}
     if len(weights) == len(pairs) < len(wanted):
         # The optimizer can follow too if the job adds only frozen weights, as the base under an adapter.
         like = replace(job.like, tensors={key: t for key, t in job.like.tensors.items() if t.name in pairs})
         with suppress(UsageError, UnsupportedError):
             if not any(key.parameter in wanted and key.parameter not in pairs for key in job.keys.values()):
-                return _translated(source, origin, replace(job, like=like), replace(request, like=like))
+                match = _translated(source, origin, replace(job, like=like), replace(request, like=like))
+                return replace(match, contents={**contents, **match.contents})
     if request.settings:
         return None
-    contents = {name: weights[pairs[key.weight]].array for name, key in job.keys.items() if key.weight in pairs}
-    used = {weights[name].array for name in pairs.values()}  # a tied head is taken with its embedding
+    used = {weights[name].array for name in names.values()}  # a tied head is taken with its embedding
     unexpected = {name: True for name, weight in weights.items() if weight.array not in used}
     unexpected |= {"optimizer": job.has_optimizer} if Part.OPTIMIZER in source.parts else {}
     note = "the job's model is not the source's, so the weights follow by their names, and no optimizer does"
     return _with_loose_state(Match(contents, unexpected, (*source.assumptions, *model.assumptions, note)), source, job)
+
+
+def _plain_name(name: str) -> str:
+    return as_saved(in_base(bare(name)))
 
 
 def _is_whole(match: Match, job: Job) -> bool:

@@ -100,6 +100,30 @@ def test_a_job_with_adapters_starts_from_any_base(name, tmp_path):
     assert report.missing == tuple(f"model.{key}" for key in adapter)
 
 
+def with_copies(name, adapters):
+    """Returns peft's names for a weight of a job that has the head in `modules_to_save`."""
+    copies = ["original_module", *(f"modules_to_save.{adapter}" for adapter in adapters)]
+    return [under_peft(own) for own in ([f"lm_head.{c}.weight" for c in copies] if "lm_head" in name else [name])]
+
+
+@pytest.mark.parametrize("adapters", [["default"], ["first", "second"]])
+@pytest.mark.parametrize("name", ["hf/llama-sharded", "deepspeed/zero2_bf16_dp2", "dcp/fsdp2-dp3"])
+def test_a_base_fills_every_copy_of_a_module_that_the_job_trains_whole(name, adapters, tmp_path):
+    base = converted(source := case(name).checkpoint, tmp_path, allow_loss="all")["model"]
+    expected = {"model": {own: tensor for key, tensor in base.items() for own in with_copies(key, adapters)}}
+    ckpttool.load_into(state := fresh(expected), source)
+    assert comparable(state) == comparable(expected)
+
+
+def test_an_adapters_copy_leaves_the_original_module_alone(tmp_path):
+    factors = {under_peft(f"up.lora_{letter}.weight"): torch.ones(2, 2) for letter in "AB"}
+    torch.save(factors | {under_peft("lm_head.weight"): torch.ones(3, 2)}, tmp_path / "adapter.pt")
+    original, copy = with_copies("lm_head.weight", ["default"])
+    state = fresh(factors | {original: torch.ones(3, 2), copy: torch.ones(3, 2)})
+    assert ckpttool.load_into(state, tmp_path / "adapter.pt", allow_missing="*").missing == (original,)
+    assert (state[original][0, 0], state[copy][0, 0]) == (7, 1)
+
+
 def test_a_job_may_have_another_head():
     state, expected = weights_of(source := case("hf/llama-sharded"), "model")
     state["score.weight"] = expected["score.weight"] = torch.ones(2, 16)
