@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,9 @@ from ckpttool.formats.state_dict.flatten import KeyPath, joined
 from ckpttool.formats.state_dict.interpret import interpret
 from ckpttool.formats.state_dict.optimizer import find_optimizers, split_path
 from ckpttool.formats.state_dict.remainder import is_scheduler
+
+BLANK = "(blank)"
+"""Stands for a setting of which the job only holds the place. Where it comes back, the source has no value."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ def job_of(outlines: Mapping[KeyPath, Any], dp: int) -> Job:
     """`outlines` has the leaves of all ranks, with an `Outline` for each tensor."""
     leaves = {path: _stand_in(own) if isinstance(own, Outline) else own for path, own in outlines.items()}
     leaves |= {path: leaves[own.tied_to] for path, own in outlines.items() if isinstance(own, Outline) and own.tied_to}
+    leaves |= dict.fromkeys(_blank_settings(leaves), BLANK)
     store = _InMemory({joined(path): value for path, value in leaves.items()})
     # A state dict that was made from an index has None, or some other blank, for each value.
     blanks = [path for path, value in leaves.items() if lists_members(path) and not isinstance(value, list | tuple)]
@@ -86,6 +91,19 @@ def job_of(outlines: Mapping[KeyPath, Any], dp: int) -> Job:
     optimizers = find_optimizers(leaves)
     has_numbers = any(own.numbers for own in optimizers)
     return Job(like, {key.key: key for key in keys}, bool(optimizers), has_numbers, dp, tuple(map(joined, blanks)))
+
+
+def _blank_settings(leaves: Mapping[KeyPath, Any]) -> list[KeyPath]:
+    """A real optimizer's settings differ in type. A state dict that was made from an index has one blank for all."""
+    paths = [p for p, own in leaves.items() if is_setting(p) and not (isinstance(own, Array) or lists_members(p))]
+    of_optimizer = [path for path in paths if not is_scheduler(path)]
+    # A scheduler alone may well start with zeros.
+    return next((own for own in (paths, of_optimizer) if of_optimizer and _are_blank([leaves[p] for p in own])), [])
+
+
+def _are_blank(values: list[Any]) -> bool:
+    kinds = set(map(type, values))
+    return kinds <= {type(None), str, bytes, io.BytesIO} or (kinds == {int} and not any(values))
 
 
 def _stand_in(outline: Outline) -> Array:

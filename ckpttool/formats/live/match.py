@@ -23,7 +23,7 @@ from ckpttool.formats.dcp.convert.titan import into_titan
 from ckpttool.formats.dcp.convert.translator import TitanSettings, counter_values, groups_of, optimizer_entries
 from ckpttool.formats.dcp.read.reader import Native, StoredKey
 from ckpttool.formats.draft import Draft
-from ckpttool.formats.live.job import Job, is_setting, lists_members
+from ckpttool.formats.live.job import BLANK, Job, is_setting, lists_members
 from ckpttool.formats.plan import Fate, Plan, Request
 from ckpttool.formats.state_dict.flatten import flattened, joined, opened
 from ckpttool.formats.state_dict.optimizer import split_path
@@ -51,6 +51,11 @@ class Match:
 def matched(source: Checkpoint, origin: Origin, job: Job, request: Request, allows_gaps: bool = False) -> Match:
     """`allows_gaps` says that the job expects keys on one side only, so that its model may be another."""
     request = replace(request, like=job.like, to=job.like.dialect or job.like.format)
+    match = _of_any_model(source, origin, job, request, allows_gaps)
+    return replace(match, contents={key: own for key, own in match.contents.items() if own is not BLANK})
+
+
+def _of_any_model(source: Checkpoint, origin: Origin, job: Job, request: Request, allows_gaps: bool) -> Match:
     try:
         return _of_one_model(source, origin, job, request)
     except (UsageError, UnsupportedError):
@@ -238,13 +243,22 @@ def _wanted_of(source: Checkpoint, job: Job) -> Checkpoint:
     return replace(source, tensors=tensors, opaque=opaque, state=replace(source.state, parameters={}))
 
 
+def _without_blanks(template: Template) -> Template:
+    """Blanks tell no peak rate, nor the groups of a flattened optimizer, which only show in its settings."""
+    fields = dict(template.group_fields or {})
+    if not any(value is BLANK for value in fields.values()):
+        return template
+    fields |= {"initial_lr": None} if fields.get("initial_lr") is BLANK else {}
+    return replace(template, group_fields=fields, groups=None if template.flat_optimizer else template.groups)
+
+
 def _lay_out(
     model: Model, counters: Counters, request: Request, job: Job, contents: dict[str, Any], unexpected: dict[str, bool]
 ) -> Plan:
     """Does what a conversion to DCP does, and fills `contents` where that makes files."""
     titan = job.like.dialect is not None
     draft = Draft.of(request, _JOB, job.like.dialect or "torch", (), TitanSettings)
-    template = template_of(job.like, TORCHTITAN if titan else Template())
+    template = _without_blanks(template_of(job.like, TORCHTITAN if titan else Template()))
     model = draft.masters_as_weights(model, _JOB)
     model, words = into_titan(model, draft) if titan else (under_target_names(model, request), None)
     draft.assumptions[:0] = model.assumptions

@@ -310,3 +310,42 @@ def test_blank_groups_cannot_take_another_formats_optimizer(tmp_path):
     state["optimizer"]["param_groups"][0]["params"] = None
     with pytest.raises(ckpttool.UsageError, match=r"param_groups\.0\.params lists no parameters"):
         ckpttool.load_into(state, ZERO.checkpoint)
+
+
+@pytest.mark.parametrize("blank", [None, io.BytesIO(), "<bytes_io>", 0], ids=["None", "stream", "text", "zero"])
+@pytest.mark.parametrize("to", ["dcp", "torchtitan"])
+def test_a_blank_never_passes_for_a_setting_that_the_source_lacks(blank, to, tmp_path):
+    """A blank that is true would make `maximize` so."""
+    config = config_file(source := case("deepspeed/zero3_bf16_dp3"), tmp_path)
+    ckpttool.convert(source.checkpoint, tmp_path / "out", to, config=config, allow_loss="data")
+    flat, paths = flatten_state_dict(loaded_by_torch(next((tmp_path / "out").rglob(".metadata")).parent))
+    blanks = {key: blank for key, own in flat.items() if not (torch.is_tensor(own) or key.endswith(".params"))}
+    state = unflatten_state_dict(fresh(flat) | blanks, paths)
+    with pytest.raises(ckpttool.UsageError, match=r"the source has nothing for .*\.maximize"):
+        ckpttool.load_into(state, source.checkpoint, config=config)
+    missing = ckpttool.load_into(state, source.checkpoint, config=config, allow_missing="*").missing
+    assert not {key.rpartition(".")[2] for key in missing} & {"lr", "initial_lr", "betas", "eps", "last_epoch", "step"}
+    assert comparable(state) == comparable(flat | dict.fromkeys(missing, blank))
+
+
+def test_nor_for_one_that_a_dcp_with_other_keys_lacks(saved):
+    del (source := trained(1))["optimizer"]["param_groups"][0]["maximize"]
+    (job := trained(2, flat=True))["optimizer"]["param_groups.0.weight.initial_lr"] = 0.1
+    flat, paths = flatten_state_dict(job)
+    state = unflatten_state_dict({k: own if torch.is_tensor(own) else "<bytes_io>" for k, own in flat.items()}, paths)
+    report = ckpttool.load_into(state, saved(source), allow_missing="*")
+    assert set(report.missing) == {key for key in flat if key.endswith((".maximize", ".initial_lr"))}
+    assert state["optimizer"]["param_groups.0.weight.lr"] == 0.01
+
+
+def test_a_flattened_optimizer_of_blanks_gets_the_sources_groups(tmp_path):
+    ckpttool.convert(ZERO.checkpoint, tmp_path / "dcp", "dcp")
+    state = loaded_by_torch(tmp_path / "dcp")
+    groups = state["optimizer"]["param_groups"]
+    assert [group["weight_decay"] for group in groups] == [0.1, 0]
+    expected = {
+        f"param_groups.{n}.{key}": g[key] for g in groups for n in g["params"] for key in ("lr", "weight_decay")
+    }
+    state["optimizer"] = flatten_state_dict({"state": state["optimizer"]["state"]})[0] | dict.fromkeys(expected)
+    ckpttool.load_into(state, ZERO.checkpoint)
+    assert {key: state["optimizer"][key] for key in expected} == expected
