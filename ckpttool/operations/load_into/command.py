@@ -48,6 +48,7 @@ _WORDS = {
     r"--config FILE": "config=",
     r"--param-order FILE": "param_order=",
     r"--allow-loss (\w+)": r'allow_loss="\1"',
+    r"add --dtype \w+ to dequantise them": "they load, dequantised, only into a job with no 8-bit weights",
     r"(convert )?--weights-only": "a state dict without an optimizer",
 }
 """Planning speaks of a conversion's options."""

@@ -148,6 +148,8 @@ def test_fp8_is_multiplied_by_its_scales(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "own", "quantization_config": {"quant_method": "fp8"}}')
     ckpttool.load_into(state := {"up.weight": torch.zeros(4, 6)}, tmp_path)
     assert torch.equal(state["up.weight"], codes.float() / 2)
+    with pytest.raises(ckpttool.UsageError, match="only into a job with no 8-bit weights"):
+        ckpttool.load_into({"up.weight": codes, "up.weight_scale": torch.tensor(0.0)}, tmp_path)
 
 
 @pytest.mark.parametrize("job", [{"flat": True}, {"groups": True}], ids=str)
