@@ -113,7 +113,7 @@ def load_into(
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         pool = Workers.within(wanted=workers, team=team, paths=[path])
         heed_masters = compare_masters or doubts_masters(source, team)
-        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters, spares_replicas=True)
+        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters, trusts_checksums=True)
 
         # Match the keys.
         with comparing_together(team):

@@ -38,13 +38,14 @@ class Guard:
         whole: bool,
         heed_masters: bool,
         gatherer: Gatherer | None = None,
-        spares_replicas: bool = False,
+        trusts_checksums: bool = False,
     ) -> None:
         """Unless the `whole` checkpoint is taken, only the weights must be sound, and their masters if heeded.
 
-        If it `spares_replicas`, one that has the CRC of the first copy is not read.
+        If it `trusts_checksums`, stored CRCs stand in for what is not taken: for a replica, and for the rest of a
+        sealed file.
         """
-        self._spares_replicas = spares_replicas
+        self._trusts_checksums = trusts_checksums
         self.gatherer = gatherer or workers.gatherer()
         self.earlier_edits = tuple(seals.edits)
         self._seals, self._source, self._workers, self._whole = seals, source, workers, whole
@@ -100,7 +101,7 @@ class Guard:
     def _show(self, check: Checker, tensors: Iterable[Tensor]) -> list[Finding]:
         """Reads tensors for a check. Returns the findings about those that cannot be located."""
         placements, unplaced = place(tensors, check.replicas_only)
-        if self._spares_replicas and check.replicas_only:
+        if self._trusts_checksums and check.replicas_only:
             placements = [p for p in placements if not same_checksums(p.tensor.array.pieces(p.piece.box), [p.piece])]
         observe_placements(placements, [check.on_band], self.gatherer, self._workers)
         return unplaced
@@ -113,7 +114,7 @@ class Guard:
         if not self._seals.expectations:
             return []
         ledger, team = self.gatherer.ledger, self._workers.team
-        sums = by_path(team.pooled("sums", record_sums(ledger)))
+        sums = by_path(team.pooled("sums", [*record_sums(ledger), *self._stored_sums()]))
         touched = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
         wanted = [e for e in self._seals.expectations if self._whole or e.file.path in touched]
         summed = team.share([e.file for e in wanted if e.sealed.crc32 is not None], lambda file: 1, holders_of)
@@ -131,6 +132,15 @@ class Guard:
         if not any(finding.failed for finding in self._seals.verdict(digests, ByteMap(())).findings):
             return []
         return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
+
+    def _stored_sums(self) -> list[tuple[str, Sum]]:
+        """If these give a file its sealed CRC, they are the sealed ones. What was taken is held against them."""
+        if not (self._trusts_checksums and self.gatherer.ledger.summed_files):
+            return []
+        team = self._workers.team
+        records, _ = open_containers(self._source.containers[team.rank :: team.size], self._workers)
+        stored = (r for r in records if r.crc is not None and r.source in self.gatherer.ledger.summed_files)
+        return [(r.source.path, Sum(r.offset, r.length, r.crc or 0)) for r in stored]
 
 
 def _unvouched_blocks(expected: Expectation, vouched: Sequence[Sum]) -> Iterator[int]:

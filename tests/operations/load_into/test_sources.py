@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import ckpttool
@@ -12,6 +13,7 @@ from tests import damage
 from tests.corpus import DAMAGED, FIXTURES, Case, case, config_file, raw_tensors
 from tests.formats.megatron.files import frontier_case
 from tests.operations.load_into.test_one_rank import comparable, fresh, loaded_by_torch, weights_of
+from tests.small_runs import SmallRun
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
 ZERO = case("deepspeed/zero3_bf16_dp3")
@@ -202,3 +204,41 @@ def test_the_host_only_reads_and_the_last_copy_slices_permutes_and_casts(name, d
     state = {key: torch.empty(own.shape[::-1], dtype=dtype).t() for key, own in expected.items()}
     ckpttool.load_into({"model": state}, source, config=config)
     assert all(torch.equal(state[key], own.to(dtype)) for key, own in expected.items())
+
+
+@pytest.fixture(params=["dcp", "pt"])
+def sealed_run(request, tmp_path):
+    """Returns a sealed save in which the weights are a third, and those weights."""
+    job, path = SmallRun(tmp_path / "run", width=600).train(1).save(), tmp_path / f"sealed.{request.param}"
+    ckpttool.convert(job.path, path, request.param.replace("pt", "torch"))
+    assert ckpttool.verify(path, seal=True)
+    return path, job.model.state_dict()
+
+
+def test_a_seal_does_not_make_a_job_read_the_optimizer_that_it_leaves(sealed_run, bytes_read):
+    path, weights = sealed_run
+    for _ in range(2):  # the first also reads modules
+        state, before = {name: torch.zeros_like(own) for name, own in weights.items()}, bytes_read()
+        ckpttool.load_into({"model": state}, path)
+    assert bytes_read() - before < 1.1 * sum(own.nbytes for own in weights.values())
+    assert comparable(state) == comparable(weights)
+
+
+def test_the_seal_still_shows_a_weight_that_was_saved_again(sealed_run):
+    path, weights = sealed_run
+    damage.save_instead(damage.spots(path, "model")[1], lambda value: value + 1)
+    with pytest.raises(ckpttool.DamagedError, match=f"does not match .*{SEAL}"):
+        ckpttool.load_into({"model": {name: torch.zeros_like(own) for name, own in weights.items()}}, path)
+
+
+def test_a_job_keeps_its_empty_group(tmp_path):
+    """A Trainer makes one for the norms, which LoRA leaves frozen."""
+    ckpttool.convert(ZERO.checkpoint, tmp_path / "plain", "dcp")
+    job = loaded_by_torch(tmp_path / "plain")
+    groups = job["optimizer"]["param_groups"]
+    groups.insert(0, groups[0] | {"params": []})
+    dcp.save(job, checkpoint_id=tmp_path / "like")
+    ckpttool.convert(ZERO.checkpoint, tmp_path / "out", "dcp", like=tmp_path / "like")
+    ckpttool.load_into(state := fresh(job), ZERO.checkpoint)
+    for found in (state, loaded_by_torch(tmp_path / "out")):
+        assert [group["params"] for group in found["optimizer"]["param_groups"]] == [own["params"] for own in groups]

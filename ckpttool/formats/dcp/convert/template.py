@@ -57,7 +57,7 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
         depth = next(i for i, part in enumerate(path) if re.match(r"(param_groups|state)(\.|$)", str(part)))
         flat = not all(label.isdecimal() for label in optimizer.groups)
         # A flattened optimizer repeats a group's fields for each of its parameters.
-        alike: dict[str, list[str]] = {}
+        alike: dict[str, list[str]] = {} if flat else {str(id(group)): [] for group in groups}  # one may be empty
         weights, stored_as = {unwrapped(name): name for name in like.role(Role.MODEL)}, {}
         for stored, group in optimizer.members():
             stored_as[name := weights.get(unwrapped(stored), stored)] = stored
