@@ -83,6 +83,11 @@ class RunEntry:
         """Returns those of its several files whose names do not say that their number is a step."""
         return tuple(path for path in self.paths if self.files and not is_numbered(os.path.basename(path)))
 
+    @property
+    def numbered(self) -> str:
+        """Returns the name that tells its place in the run, which that of a `model_5.pt` does not."""
+        return self.files.numbered if self.files else self.name
+
     def locate(self) -> Located:
         return locate(self.path, self.parts, beside=self.beside)
 
@@ -166,8 +171,8 @@ def read_run(path: str | os.PathLike[str], parts: Parts = (), mixed: bool = Fals
 
 def _require_jobs_in_turn(run: Folder, saves: Iterable[RunEntry]) -> None:
     """A stage may go on where the one before it ended. Folds and seeds go over the same steps, and have no newest."""
-    for one, other in pairwise(save for save in saves if save.position is not None and named_job(save.name)):
-        if named_job(one.name) > named_job(other.name):
+    for one, other in pairwise(save for save in saves if save.position is not None and named_job(save.numbered)):
+        if named_job(one.numbered) > named_job(other.numbered):
             names = f"{one.name}, {other.name}"
             raise UsageError(f"{run.path} holds the saves of several runs ({names}); give each a folder")
 

@@ -34,7 +34,9 @@ def members_of(folder: Folder, mixed: bool = False) -> list[File | Folder] | Non
     itself = None if _is_named_like_a_step(folder) else format_in(folder)
     may_be_run = not itself or itself.is_export or _has_steps_inside(folder, itself)
     entries = _members(folder, itself, mixed) if may_be_run else []
-    if (itself and not entries) or (not any(is_numbered(entry.name) for entry in entries) and _is_nested_save(folder)):
+    several = saves_of_files(folder) if any(isinstance(entry, File) for entry in entries) else {}
+    names = (several[entry.name].numbered if entry.name in several else entry.name for entry in entries)
+    if (itself and not entries) or (not any(map(is_numbered, names)) and _is_nested_save(folder)):
         return None
     return entries
 

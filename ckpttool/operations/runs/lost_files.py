@@ -15,7 +15,7 @@ def lost_after(run: Run, chosen: RunEntry | None) -> list[list[str]]:
     Parity also stays behind when a job rotates its files, or someone moves abandoned ones away. The job has then saved
     since, which the file times show.
     """
-    since, floor = (chosen and last_write(stamp_of(chosen))) or 0, (chosen and step_number(chosen.name)) or 0
+    since, floor = (chosen and last_write(stamp_of(chosen))) or 0, (chosen and step_number(chosen.numbered)) or 0
     written = {protected_name(name): file.modified_ns / 1e9 for name, file in run.folder.files.items()}
     lost = [name for name, time in written.items() if name and time >= since and not run.folder.has(name)]
     by_number = grouped(filter(step_number, lost), lambda name: step_number(name) or 0)

@@ -18,7 +18,7 @@ from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
-from ckpttool.discovery.runs.names import is_rolling, named_job, series_of
+from ckpttool.discovery.runs.names import is_rolling, named_job, named_step, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
 from ckpttool.discovery.saves.file_kinds import is_rank_file
 from ckpttool.engine.workers import Progress, Workers
@@ -234,7 +234,7 @@ def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: in
         if save.position is None:
             continue
         series = series_of(save.name)
-        (counted := positions[series, named_job(save.name)]).add(save.position)
+        (counted := positions[series, named_job(save.numbered)]).add(save.position)
         # torchtitan's last save holds weights only, and must not displace the last that can be resumed.
         # Nor must a save whose optimizer has lost its state.
         parts = report.parts - {Part.OPTIMIZER for finding in report.findings if finding.code in _LOST_STATE}
@@ -245,10 +245,19 @@ def _by_policy(reports: Mapping[RunEntry, SaveReport], keep: int, keep_every: in
             kept[save] += f" named {series}" * is_mixed
         elif keep_every and (report.step is None or report.step % keep_every == 0):
             kept[save] = "its step is unknown" if report.step is None else f"a multiple of {keep_every}"
+        elif keep_every and _has_borrowed_step(save):
+            kept[save] = "only a file with a bare number tells its step"
         elif only_here:
             kept[save] = f"the newest with {', '.join(part.label for part in only_here)}"
     by_slot = {_slot(save): reason for save, reason in kept.items()}
     return {save: by_slot[_slot(save)] for save in reports if _slot(save) in by_slot}
+
+
+def _has_borrowed_step(save: RunEntry) -> bool:
+    """Such a step may be another's, or a count of updates that lags, and must not cost `keep_every` a save."""
+    if not save.bare or named_step(save.numbered) is not None:
+        return False
+    return save.step is None or save.path in save.bare
 
 
 def _best(run: Run, kept: Iterable[RunEntry]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Runs that write several files for each save, and no folder."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -53,6 +54,38 @@ def test_a_file_with_a_bare_number_outlives_its_save(tmp_path):
     assert report.bytes_freed == sum(sizes)
     assert set(tmp_path.iterdir()) == {saves[5][0], saves[10][0], *saves[15]}
     assert ckpttool.latest(tmp_path).path == str(saves[15][0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "removed"),
+    [
+        ({"checkpoint_{}.pt": "model", "optimizer_{}.pt": "optimizer"}, 0),
+        ({"model_{}.pt": "all", "ema_ckpt_{}.pt": "ema"}, 0),
+        ({"checkpoint_{}.pt": "all", "scheduler_{}.pt": "scheduler"}, 1),
+        (APART, 1),
+    ],
+)
+def test_keep_every_goes_by_no_file_with_a_bare_number(layout, removed, tmp_path):
+    written(tmp_path, layout)
+    report = ckpttool.prune(tmp_path, keep=1, keep_every=10)
+    assert [save.action for save in report.saves].count("remove") == removed
+
+
+def test_stages_are_counted_apart_and_folds_refused_though_the_model_has_a_bare_number(tmp_path):
+    saves = written(tmp_path, {f"stage1_{name}": content for name, content in APART.items()})
+    for path in saves[15]:
+        path.rename(path.with_name(path.name.replace("stage1", "stage2")))
+    assert [save.action for save in ckpttool.prune(tmp_path, keep=1).saves] == ["remove", "keep", "keep"]
+    for path in saves[5]:
+        shutil.copy(path, path.with_name(path.name.replace("stage1", "stage2")))
+    with pytest.raises(ckpttool.UsageError, match="several runs"):
+        ckpttool.prune(tmp_path, keep=1)
+
+
+def test_a_run_may_be_named_like_a_save_though_the_model_has_a_bare_number(tmp_path):
+    saves = written(folder := tmp_path / "resnet_epoch90", APART)
+    assert ckpttool.latest(folder).path == str(saves[15][0])
+    assert [save.action for save in ckpttool.prune(folder, keep=2).saves] == ["remove", "keep", "keep"]
 
 
 @each_layout
