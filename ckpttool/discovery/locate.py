@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import filterfalse
 
 from ckpttool.containers.signatures import placeholder
 from ckpttool.containers.text import read_name
@@ -245,10 +246,24 @@ def _of_files(folder: Folder) -> Located | None:
         if len(newest) > 1 or len({series_of(file.name) for file in saves}) > 1:
             raise UsageError(f"{folder.path} holds several files ({some_of(f.name for f in files)}); name one of them")
         return file_alone(newest[0], folder)
+    if saves and _has_earlier_files(folder) and (found := _of_several_files(folder)):
+        return found
     beside = [name for name in folder.files if kind_by_name(name) is not FileKind.NO_STATE]
     if len(files) == 1 and (not is_container(files[0].name) or (len(beside) <= 1 and not folder.folders) or saves):
         return file_alone(files[0], folder)
     return Located(NESTED, Place(folder)) if files else None
+
+
+def _has_earlier_files(folder: Folder) -> bool:
+    """Recognises a run that `prune` has left with one save, and the files with a bare number of those before it."""
+    if is_numbered(folder.name):
+        return False
+    joined = (name for save in saves_of_files(folder).values() for name in (save.main, *save.beside))
+    for name in filterfalse(is_numbered, joined):
+        numbers = {step_number(other) or 0 for other in folder.files if series_of(other) == series_of(name)}
+        if 0 < min(numbers) < (step_number(name) or 0):  # ranks and accelerate's optimizers count from zero
+            return True
+    return False
 
 
 def _of_several_files(run: Folder) -> Located | None:

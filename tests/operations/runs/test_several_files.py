@@ -117,6 +117,22 @@ def test_each_file_is_mended_from_its_own_parity(which, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("layout", [APART, {"step_{}.pt": "model", "optim_{}.pt": "optimizer"}])
+def test_a_run_that_is_pruned_to_one_save_still_means_that_save(layout, tmp_path):
+    written(folder := tmp_path / "run", layout)
+    before = ckpttool.inspect(folder, fingerprint=True)
+    ckpttool.prune(folder, keep=1, yes=True)
+    assert ckpttool.inspect(folder, fingerprint=True) == before
+
+
+def test_optimizers_that_count_from_zero_are_no_earlier_saves(tmp_path):
+    saves = written(tmp_path / "run", APART)
+    (folder := tmp_path / "save").mkdir()
+    for name, source in {"checkpoint_1.pt": 0, "optimizer_0.pt": 1, "optimizer_1.pt": 1}.items():
+        shutil.copy(saves[5][source], folder / name)
+    assert ckpttool.verify(folder).files == 3
+
+
 def test_what_may_be_an_export_or_is_linked_to_stays(tmp_path):
     saves = written(tmp_path, EMA | {"model_{}.pt": "model", "ema_{}.pt": "ema"})
     (tmp_path / "best.pt").symlink_to(saves[5][1].name)
