@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ckpttool.containers.seal import SEAL
 from ckpttool.core.arrays.records import read_bytes
@@ -87,6 +88,9 @@ def repair(
     vacant = [*(part for part in given if part not in parts), *vacant_in(home.run, home.folder.path)]
     shown = home.folder.path_of(home.only) if home.only else home.folder.path
     found = findings_of(path, parts, param_order, workers, progress)
+    if home.only and (several := _blamed_files(plain_path(path), parts, found)):
+        each = partial(repair, param_order=param_order, workers=workers, progress=progress)
+        return _file_by_file(shown, several, found, copies, yes, each)
     mending = Mending(home, [_copy_of(home, copy) for copy in copies], read_options(True, param_order), pool)
     failures, of_parity = tuple(f for f in found if f.failed), tuple(f for f in found if f.code is Code.PARITY_DAMAGED)
     left, drafts = tuple(mending.run(found)), mending.drafts
@@ -115,6 +119,56 @@ def repair(
     return RepairReport(shown, damage, (*files, *copied), left, repaired, tuple(renewed), tuple(dict.fromkeys(notes)))
 
 
+def _blamed_files(path: str, parts: Parts, found: Sequence[Finding]) -> dict[str, bool]:
+    """Tells which are damaged of a save's several files. It is empty if none but the model's is."""
+    try:
+        located = locate(path, parts)
+    except (DamagedError, NotACheckpointError):
+        return {}
+    named = {_blamed(finding) for finding in found if finding.failed or finding.code is Code.PARITY_DAMAGED}
+    beside = {file.path: file.path in named for file in located.beside}
+    return {located.path: located.path in named, **beside} if any(beside.values()) else {}
+
+
+def _blamed(finding: Finding) -> str | None:
+    """Returns the file that a finding names, or the one whose seal or parity that is."""
+    return finding.file and (protected_name(finding.file) or finding.file.removesuffix(f".{SEAL}"))
+
+
+def _file_by_file(
+    shown: str,
+    files: Mapping[str, bool],
+    found: Sequence[Finding],
+    copies: Sequence[str],
+    yes: bool,
+    each: Callable[..., RepairReport],
+) -> RepairReport:
+    """Mends a save that has no folder. Each file has its own seal and parity, and a copy of one is none of another."""
+
+    def mend(path: str, yes: bool) -> RepairReport:
+        others = {os.path.basename(other) for other in files if other != path}
+        return each(path, copies=[copy for copy in copies if os.path.basename(copy) not in others], yes=yes)
+
+    damaged = [path for path, is_blamed in files.items() if is_blamed]
+    reports = [mend(path, False) for path in damaged]
+    # A file may be sound alone and disagree with the others, and a scheduler's is proved only beside a sound model.
+    mendable = {path for path, report in zip(damaged, reports, strict=True) if report.repairable}
+    left = tuple(finding for finding in found if finding.failed and _blamed(finding) not in mendable)
+    if yes and not left:
+        reports = [mend(path, True) for path in damaged]
+    notes = [note for report in reports for note in report.notes]
+    notes += (f"{path} can be mended if it is named alone" for path in damaged if left and path in mendable)
+    return RepairReport(
+        shown,
+        tuple(finding for finding in found if finding.failed or finding.code is Code.PARITY_DAMAGED),
+        tuple(file for report in reports for file in report.files),
+        left or tuple(finding for report in reports for finding in report.beyond_repair),
+        any(report.repaired for report in reports),
+        tuple(path for report in reports for path in report.parity_written),
+        tuple(dict.fromkeys(notes)),
+    )
+
+
 def findings_of(
     path: PathLike, parts: Parts, param_order: ParamOrder, workers: int | None, progress: Progress | None
 ) -> tuple[Finding, ...]:
@@ -130,6 +184,8 @@ def home_of(path: str, parts: tuple[str, ...] = ()) -> Home:
     except DamagedError as error:
         if SEAL in (folder := in_parts([path, *parts], ALONE)[0]).files:  # a Trainer's pointer is a part of its save
             return Home(folder)
+        if any(finding.code is Code.COMPONENT_MISSING for finding in error.findings):
+            raise UsageError(f"{error}; name the lost file, or let `latest --repair` bring it back") from error
         raise UsageError(
             f"{error}; name the save's own folder, or let `latest --set-pointer` mend the pointer"
         ) from error

@@ -117,6 +117,35 @@ def test_each_file_is_mended_from_its_own_parity(which, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("which", [[0], [1], [2], [0, 1], [1, 2]])
+@pytest.mark.parametrize("means", ["parity", "copy"])
+def test_a_repair_of_the_run_mends_any_file_of_its_newest_save(which, means, tmp_path):
+    saves = written(folder := tmp_path / "run", THREE)
+    ckpttool.verify_all(folder, seal=True, parity=1 if means == "parity" else None)
+    copies = [shutil.copytree(folder, tmp_path / "copy")] if means == "copy" else []
+    before = snapshot(folder)
+    for at in which:
+        cut(saves[15][at])
+    assert ckpttool.repair(folder, copies=copies).repairable and snapshot(folder) != before
+    report = ckpttool.repair(folder, copies=copies, yes=True)
+    assert report.repaired and [file.path for file in report.files] == [str(saves[15][at]) for at in which]
+    assert snapshot(folder) == before
+
+
+def test_no_file_of_a_save_is_mended_unless_all_can_be(tmp_path):
+    model, ema = written(tmp_path, EMA)[15]
+    ckpttool.verify(ema, seal=True, parity=1)
+    cut(model)
+    cut(ema)
+    before = snapshot(tmp_path)
+    report = ckpttool.repair(tmp_path, yes=True)
+    assert not report.ok and snapshot(tmp_path) == before
+    assert f"{ema} can be mended if it is named alone" in report.notes
+    ema.unlink()
+    with pytest.raises(ckpttool.UsageError, match="name the lost file"):
+        ckpttool.repair(tmp_path)
+
+
 @pytest.mark.parametrize("layout", [APART, {"step_{}.pt": "model", "optim_{}.pt": "optimizer"}])
 def test_a_run_that_is_pruned_to_one_save_still_means_that_save(layout, tmp_path):
     written(folder := tmp_path / "run", layout)
