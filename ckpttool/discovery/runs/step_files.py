@@ -91,7 +91,8 @@ def _order(save: Mapping[str, str]) -> tuple[int, list[int]]:
 
 def _with_lacking(save: Mapping[str, str], before: Iterable[Mapping[str, str]]) -> StepFiles:
     """As with a save's folder, it must have what the two saves before it have."""
-    earlier = list(before)
+    step = _order(save)[0]
+    earlier = [other for other in before if not step or _order(other)[0] != step]  # another rank's is no earlier save
     usual = {_MODEL, *(role for role in _ROLES if earlier and all(role in other for other in earlier))}
     main, *beside = (save[role] for role in _ROLES if role in save)
     return StepFiles(main, tuple(beside), tuple(role for role in _ROLES if role in usual and role not in save))

@@ -210,3 +210,8 @@ def test_no_other_file_stands_in_for_the_model_or_is_written_over(tmp_path):
 )
 def test_names_that_leave_a_doubt_are_not_joined(names):
     assert step_files(names) == {}
+
+
+def test_a_rank_need_not_have_what_another_has_at_its_step():
+    saves = step_files(["step_5_rank0.pt", "step_5_rank1.pt", "rng_step_5_rank0.pt"])
+    assert [save.lacks for save in saves.values()] == [(), ()]
