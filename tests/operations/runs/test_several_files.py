@@ -1,6 +1,7 @@
 """Runs that write several files for each save, and no folder."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -55,6 +56,38 @@ def test_a_file_with_a_bare_number_outlives_its_save(tmp_path):
     assert ckpttool.latest(tmp_path).path == str(saves[15][0])
 
 
+@pytest.mark.parametrize(
+    ("layout", "removed"),
+    [
+        ({"checkpoint_{}.pt": "model", "optimizer_{}.pt": "optimizer"}, 0),
+        ({"model_{}.pt": "all", "ema_ckpt_{}.pt": "ema"}, 0),
+        ({"checkpoint_{}.pt": "all", "scheduler_{}.pt": "scheduler"}, 1),
+        (APART, 1),
+    ],
+)
+def test_keep_every_goes_by_no_file_with_a_bare_number(layout, removed, tmp_path):
+    written(tmp_path, layout)
+    report = ckpttool.prune(tmp_path, keep=1, keep_every=10)
+    assert [save.action for save in report.saves].count("remove") == removed
+
+
+def test_stages_are_counted_apart_and_folds_refused_though_the_model_has_a_bare_number(tmp_path):
+    saves = written(tmp_path, {f"stage1_{name}": content for name, content in APART.items()})
+    for path in saves[15]:
+        path.rename(path.with_name(path.name.replace("stage1", "stage2")))
+    assert [save.action for save in ckpttool.prune(tmp_path, keep=1).saves] == ["remove", "keep", "keep"]
+    for path in saves[5]:
+        shutil.copy(path, path.with_name(path.name.replace("stage1", "stage2")))
+    with pytest.raises(ckpttool.UsageError, match="several runs"):
+        ckpttool.prune(tmp_path, keep=1)
+
+
+def test_a_run_may_be_named_like_a_save_though_the_model_has_a_bare_number(tmp_path):
+    saves = written(folder := tmp_path / "resnet_epoch90", APART)
+    assert ckpttool.latest(folder).path == str(saves[15][0])
+    assert [save.action for save in ckpttool.prune(folder, keep=2).saves] == ["remove", "keep", "keep"]
+
+
 @each_layout
 @pytest.mark.parametrize("which", [0, -1])
 @pytest.mark.parametrize("fault", [cut, os.unlink])
@@ -82,6 +115,51 @@ def test_each_file_is_mended_from_its_own_parity(which, tmp_path):
     scribble(saves[15][which])
     assert ckpttool.latest(tmp_path, repair=True).step == 15
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("which", [[0], [1], [2], [0, 1], [1, 2]])
+@pytest.mark.parametrize("means", ["parity", "copy"])
+def test_a_repair_of_the_run_mends_any_file_of_its_newest_save(which, means, tmp_path):
+    saves = written(folder := tmp_path / "run", THREE)
+    ckpttool.verify_all(folder, seal=True, parity=1 if means == "parity" else None)
+    copies = [shutil.copytree(folder, tmp_path / "copy")] if means == "copy" else []
+    before = snapshot(folder)
+    for at in which:
+        cut(saves[15][at])
+    assert ckpttool.repair(folder, copies=copies).repairable and snapshot(folder) != before
+    report = ckpttool.repair(folder, copies=copies, yes=True)
+    assert report.repaired and [file.path for file in report.files] == [str(saves[15][at]) for at in which]
+    assert snapshot(folder) == before
+
+
+def test_no_file_of_a_save_is_mended_unless_all_can_be(tmp_path):
+    model, ema = written(tmp_path, EMA)[15]
+    ckpttool.verify(ema, seal=True, parity=1)
+    cut(model)
+    cut(ema)
+    before = snapshot(tmp_path)
+    report = ckpttool.repair(tmp_path, yes=True)
+    assert not report.ok and snapshot(tmp_path) == before
+    assert f"{ema} can be mended if it is named alone" in report.notes
+    ema.unlink()
+    with pytest.raises(ckpttool.UsageError, match="name the lost file"):
+        ckpttool.repair(tmp_path)
+
+
+@pytest.mark.parametrize("layout", [APART, {"step_{}.pt": "model", "optim_{}.pt": "optimizer"}])
+def test_a_run_that_is_pruned_to_one_save_still_means_that_save(layout, tmp_path):
+    written(folder := tmp_path / "run", layout)
+    before = ckpttool.inspect(folder, fingerprint=True)
+    ckpttool.prune(folder, keep=1, yes=True)
+    assert ckpttool.inspect(folder, fingerprint=True) == before
+
+
+def test_optimizers_that_count_from_zero_are_no_earlier_saves(tmp_path):
+    saves = written(tmp_path / "run", APART)
+    (folder := tmp_path / "save").mkdir()
+    for name, source in {"checkpoint_1.pt": 0, "optimizer_0.pt": 1, "optimizer_1.pt": 1}.items():
+        shutil.copy(saves[5][source], folder / name)
+    assert ckpttool.verify(folder).files == 3
 
 
 def test_what_may_be_an_export_or_is_linked_to_stays(tmp_path):
@@ -132,3 +210,8 @@ def test_no_other_file_stands_in_for_the_model_or_is_written_over(tmp_path):
 )
 def test_names_that_leave_a_doubt_are_not_joined(names):
     assert step_files(names) == {}
+
+
+def test_a_rank_need_not_have_what_another_has_at_its_step():
+    saves = step_files(["step_5_rank0.pt", "step_5_rank1.pt", "rng_step_5_rank0.pt"])
+    assert [save.lacks for save in saves.values()] == [(), ()]
