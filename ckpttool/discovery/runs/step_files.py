@@ -104,6 +104,7 @@ def _bare(names: Iterable[str], numbered: Collection[str]) -> Iterator[str]:
     They only ever supply what a resume needs. A further model, as `ema_5.pt`, may be an export that is to stay.
     """
     keys, roles = {_parsed(name)[1] for name in numbered}, {_EMA, *(_parsed(name)[0] for name in numbered)}
+    roles |= set() if _OPTIMIZER in roles else {_MODEL}  # the numbered file may then hold all of the state
     last = max((step_number(name) or 0 for name in numbered), default=0)
     for series in grouped((name for name in names if not is_numbered(name)), series_of).values():
         role, _, is_said = _parsed(series[0])

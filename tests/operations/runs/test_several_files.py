@@ -205,6 +205,7 @@ def test_no_other_file_stands_in_for_the_model_or_is_written_over(tmp_path):
         ["epoch_5.pt", "step_5_ema.pt"],
         ["step_5.pt", "step_05.pt", "step_5_ema.pt"],
         ["optim_step_5.pt", "tokens_5.pt"],
+        ["ema_step_5.pt", "model_5.pt"],
         [*(f"model_{epoch}.pt" for epoch in range(1, 6)), *(f"optim_step_{5 * epoch}.pt" for epoch in range(1, 6))],
     ],
 )
