@@ -7,8 +7,8 @@ backwards starts the stream again.
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
@@ -18,7 +18,7 @@ from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Code, Finding
 from ckpttool.core.limits import INFLATED_BYTES, INFLATED_SURPLUS
 
-_CHUNK = 256 << 10
+_CHUNK, _KEPT = 256 << 10, 2 << 20
 _STREAMS_PER_THREAD, _CHUNKS_PER_THREAD = 8, 256
 
 Codec = Callable[[Record], Iterator[bytes]]
@@ -71,6 +71,8 @@ class _Cursor:
 class _Cursors(threading.local):
     def __init__(self) -> None:
         self.open: OrderedDict[Inflated, _Cursor] = OrderedDict()
+        self.ends: tuple[Inflated | None, Sequence[tuple[int, bytes]]] = None, ()
+        """The start and the end of the stream that was measured last, each with its offset."""
 
 
 class Inflated:
@@ -81,6 +83,11 @@ class Inflated:
         self.path = packed.source.path
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        owner, ends = self._cursors.ends
+        for start, kept in ends if owner is self else ():
+            if start <= offset and offset + len(buffer) <= start + len(kept):
+                buffer[:] = memoryview(kept)[offset - start :][: len(buffer)]
+                return
         cursor = self._cursors.open.pop(self, None)
         if cursor is None or cursor.start > offset:
             cursor = _Cursor(self._codec(self.packed))
@@ -111,11 +118,16 @@ class SideBySide(Inflated):
 
 def measured(packed: Record, codec: Codec, expected: int) -> Record:
     """Measures a stream that does not state its size, and refuses one that far outgrows the `expected` bytes."""
-    size = 0
+    size, first, last = 0, list[bytes](), deque[bytes](maxlen=2)
+    Inflated._cursors.ends = None, ()
     for chunk in codec(packed):
+        (first if size < _KEPT else last).append(chunk)
         size = INFLATED_BYTES.check(size + len(chunk), packed.source.path)
         INFLATED_SURPLUS.check(size - expected, packed.source.path)
-    return Record(Inflated(packed, codec, size), 0, size)
+    # A zip is parsed from both ends, and each would cost another pass.
+    head, tail = b"".join(first), b"".join(last if len(last) > 1 else [*first[-1:], *last])
+    Inflated._cursors.ends = (stream := Inflated(packed, codec, size)), ((0, head), (size - len(tail), tail))
+    return Record(stream, 0, size)
 
 
 def stored_record(record: Record) -> Record:

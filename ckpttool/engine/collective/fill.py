@@ -87,12 +87,15 @@ def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer,
     numbers = {file: number for number, file in enumerate(files)}
     sizes = [file.size for file in files]
     blocks = Blocks(sizes, min(SLAB, BLOCK << (sum(sizes) // (BLOCK * _MOST_BLOCKS)).bit_length()))
-    parts = [part for target in targets for part in lowered(target, numbers, blocks.size)]
-    rounds = _planned([part for part in parts if isinstance(part, Need)], blocks, files, team)
+    needs: list[Need] = []
+    for part in (part for target in targets for part in lowered(target, numbers, blocks.size)):
+        if isinstance(part, Need):
+            needs.append(part)
+        else:
+            fill_alone(part, gatherer)  # now, as a small compressed chunk is still in memory from being opened
+    rounds = _planned(needs, blocks, files, team)
     device = team.device or next((t.tensor.device for t in targets if t.tensor.device.type != "cpu"), "cpu")
     _Rounds(rounds, torch.device(device), gatherer, team, threads).run()
-    for target in (part for part in parts if isinstance(part, Target)):
-        fill_alone(target, gatherer)
     return sum(read.stop - read.start for own in rounds for read in (*own.reads, *own.direct))
 
 

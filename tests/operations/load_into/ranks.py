@@ -30,6 +30,7 @@ ROWS, COLUMNS, REPLICAS, GRID = (Shard(0), Shard(0)), (Shard(1), Shard(1)), (Rep
 LAYOUTS = {"rows": ROWS, "columns": COLUMNS, "replicas": REPLICAS, "hybrid": (Replicate(), Shard(0)), "grid": GRID}
 SCALED = {16: 512, 28: 896, 37: 1024, 4: 128}
 """The sizes of a fixture's Llama, and those of one that is large enough for its reads to be counted."""
+ROUND_STEPS = ("run", "_start_reads", "_serve")
 RUNS = {"deepspeed": {"dp": 3, "zero_stage": 2}, "megatron": {"tp": 2, "dp": 2, "settings": {"global_batch_size": 12}}}
 
 
@@ -106,6 +107,27 @@ class Scenarios:
             told, wrong = report.bytes_by_rank[self.rank], self.wrong(state, self.large)
             in_runs = sum(length for length in lengths if length >= 64 << 10)
             found[f"{source} to {target}"] = {"read": sum(lengths), "in runs": in_runs, "told": told, "wrong": wrong}
+        return found
+
+    def rounds(self):
+        """Returns the bytes of all buffers, and how many rounds' reads had been started at each swap."""
+        found, run, start, serve = {"started": 0, "ahead": []}, *(getattr(fill._Rounds, n) for n in ROUND_STEPS)
+
+        def running(own):
+            found["memory"] = sum(b.nbytes for b in (*own._host, own._outgoing, own._incoming))
+            run(own)
+
+        def starting(own, pool, number):
+            found["started"] = number
+            return start(own, pool, number)
+
+        def serving(own, number, slab):
+            found["ahead"].append(found["started"] - number)
+            serve(own, number, slab)
+
+        spies = dict(zip(ROUND_STEPS, (running, starting, serving), strict=True))
+        with in_small_blocks(64 << 10), patch.multiple(fill._Rounds, **spies):
+            ckpttool.load_into({"model": self.blank(self.large, REPLICAS)}, self.scratch / "rows")
         return found
 
     def reads_of_other_formats(self):
@@ -263,7 +285,7 @@ class Scenarios:
 def main(scratch):
     scenarios = Scenarios(scratch)
     names = ["any_layout", "reads", "reads_of_other_formats", "reads_of_runs", "zero"]
-    names += ["reads_of_computed_values", "ties"]
+    names += ["reads_of_computed_values", "ties", "rounds"]
     names += ["damage", "trouble_on_one_rank", "pipeline", "subgroup"]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))

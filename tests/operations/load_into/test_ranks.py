@@ -96,3 +96,10 @@ def test_tied_weights_are_compared_by_their_checksums(ranks):
     assert [(own["said"], own["wrong"]) for own in found] == [("loaded", [])] * 4
     assert sum(own["copies"] for own in found) <= 1.1
     assert all("in the source they differ" in own["said"] for own in ranks("ties", "other"))
+
+
+def test_rounds_overlap_in_bounded_memory(ranks):
+    """Each rank takes 128 blocks. It holds two rounds of three, and two buffers of two, each with a block to spare."""
+    for found in ranks("rounds"):
+        assert found["memory"] <= 14 * 64 << 10
+        assert len(found["ahead"]) > 8 and set(found["ahead"]) == {1}

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint._extension import ZStandard
 
 import ckpttool
 from ckpttool.containers.seal import SEAL
@@ -242,3 +243,14 @@ def test_a_job_keeps_its_empty_group(tmp_path):
     ckpttool.load_into(state := fresh(job), ZERO.checkpoint)
     for found in (state, loaded_by_torch(tmp_path / "out")):
         assert [group["params"] for group in found["optimizer"]["param_groups"]] == [own["params"] for own in groups]
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(400, 1), (520, 2), (580, 2), (3000, 2)])
+def test_a_compressed_chunk_is_not_read_again_for_its_zip(rows, passes, tmp_path, bytes_read):
+    weights = {f"{n}.weight": torch.randn(rows, 1024) for n in range(3)}
+    dcp.save({"model": weights}, storage_writer=dcp.FileSystemWriter(tmp_path, _extensions=[ZStandard()]))
+    for _ in range(2):  # the first also reads modules
+        state, before = {name: torch.zeros_like(own) for name, own in weights.items()}, bytes_read()
+        ckpttool.load_into({"model": state}, tmp_path)
+    assert bytes_read() - before < 1.1 * passes * (tmp_path / "__0_0.distcp").stat().st_size
+    assert comparable(state) == comparable(weights)
