@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from ckpttool.checks.base import Checker, SuspectTensor, Verdict, not_applicable
 from ckpttool.core.arrays.dtypes import Values
 from ckpttool.core.arrays.formulas import Counterpart, Relation
 from ckpttool.core.arrays.lazy import Watched, files_of
+from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Code, Finding
 from ckpttool.core.tensors import Role, Tensor
@@ -24,8 +25,7 @@ class MasterCheck(Checker):
     def __post_init__(self) -> None:
         self._weights = {
             master.key: Counterpart(weight.key, weight.array, Relation.ROUNDS_TO)
-            for name, master in self.checkpoint.role(Role.MASTER).items()
-            if (weight := self.checkpoint.get(Role.MODEL, name)) and _is_comparable(master, weight)
+            for master, weight in masters_and_weights(self.checkpoint)
         }
         self._seen, self._lock = Counter[str](), threading.Lock()
 
@@ -70,6 +70,12 @@ class MasterCheck(Checker):
     def _mismatches(self, master: Tensor, masters: Values, weights: Values) -> Values:
         with self.gatherer.scratch(master.dtype, len(masters)) as scratch:
             return self.gatherer.kernels.not_rounding_to(masters, weights, scratch)
+
+
+def masters_and_weights(checkpoint: Checkpoint) -> Iterator[tuple[Tensor, Tensor]]:
+    for name, master in checkpoint.role(Role.MASTER).items():
+        if (weight := checkpoint.get(Role.MODEL, name)) and _is_comparable(master, weight):
+            yield master, weight
 
 
 def _is_comparable(master: Tensor, weight: Tensor) -> bool:

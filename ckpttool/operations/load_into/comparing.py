@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ckpttool.checks.tensors.masters import masters_and_weights
 from ckpttool.core.arrays.boxes import bands, even_split
 from ckpttool.core.arrays.lazy import Array
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import CkpttoolError, DamagedError, UsageError
-from ckpttool.core.tensors import Role, Tensor
 from ckpttool.engine.distributed.team import Team
 from ckpttool.engine.fetch import COMPARER, same_checksums, same_in, sample
 from ckpttool.engine.gather import WINDOW
@@ -69,16 +69,8 @@ def comparing_together(team: Team) -> Iterator[None]:
 
 def doubts_masters(source: Checkpoint, team: Team) -> bool:
     """Samples each master and its weight. A stale or misplaced part has valid CRCs, and differs nearly everywhere."""
-    pairs = [
-        (master.array, weight.array)
-        for name, master in source.role(Role.MASTER).items()
-        if (weight := source.get(Role.MODEL, name)) and weight.shape == master.shape and _is_rounded(weight)
-    ]
+    pairs = [(master.array, weight.array) for master, weight in masters_and_weights(source)]
     return any(team.exchange("masters", any(_differ(*pair) for pair in pairs[team.rank :: team.size])))
-
-
-def _is_rounded(weight: Tensor) -> bool:
-    return weight.dtype.is_float and weight.dtype.itemsize == 2 and not (weight.derived or weight.recast)
 
 
 def _differ(master: Array, weight: Array) -> bool:
