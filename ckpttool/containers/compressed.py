@@ -9,6 +9,8 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from zlib_ng import zlib_ng
@@ -22,6 +24,20 @@ _CHUNK, _KEPT = 256 << 10, 2 << 20
 _STREAMS_PER_THREAD, _CHUNKS_PER_THREAD = 8, 256
 
 Codec = Callable[[Record], Iterator[bytes]]
+IN_ONE_PASS = ContextVar("in one pass", default=False)
+
+
+@contextmanager
+def in_one_pass() -> Iterator[None]:
+    """Inside the block, a chunk that must be decoded is located as a stream of its values, with no read.
+
+    Such a stream makes its checks at its end, so whoever relies on its values must read it to there.
+    """
+    token = IN_ONE_PASS.set(True)
+    try:
+        yield
+    finally:
+        IN_ONE_PASS.reset(token)
 
 
 class _Packed:
@@ -79,7 +95,7 @@ class Inflated:
     _cursors, _most_open = _Cursors(), _STREAMS_PER_THREAD
 
     def __init__(self, packed: Record, codec: Codec, size: int) -> None:
-        self.packed, self._codec, self.size = packed, codec, size
+        self.packed, self.codec, self.size = packed, codec, size
         self.path = packed.source.path
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -90,7 +106,7 @@ class Inflated:
                 return
         cursor = self._cursors.open.pop(self, None)
         if cursor is None or cursor.start > offset:
-            cursor = _Cursor(self._codec(self.packed))
+            cursor = _Cursor(self.codec(self.packed))
         while len(buffer):
             part = memoryview(cursor.chunk)[offset - cursor.start :][: len(buffer)]
             buffer[: len(part)] = part
@@ -104,6 +120,10 @@ class Inflated:
         if len(self._cursors.open) > self._most_open:
             self._cursors.open.popitem(last=False)
 
+    def close(self) -> None:
+        """Frees what this thread holds of the stream."""
+        self._cursors.open.pop(self, None)
+
 
 class SideBySide(Inflated):
     """This is one of many chunks that each row of a tensor runs through, so each stays open until its end is read."""
@@ -113,21 +133,39 @@ class SideBySide(Inflated):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         super().read_into(offset, buffer)
         if offset + len(buffer) == self.size:
-            del self._cursors.open[self]
+            self.close()
 
 
-def measured(packed: Record, codec: Codec, expected: int) -> Record:
-    """Measures a stream that does not state its size, and refuses one that far outgrows the `expected` bytes."""
-    size, first, last = 0, list[bytes](), deque[bytes](maxlen=2)
-    Inflated._cursors.ends = None, ()
-    for chunk in codec(packed):
-        (first if size < _KEPT else last).append(chunk)
-        size = INFLATED_BYTES.check(size + len(chunk), packed.source.path)
-        INFLATED_SURPLUS.check(size - expected, packed.source.path)
-    # A zip is parsed from both ends, and each would cost another pass.
-    head, tail = b"".join(first), b"".join(last if len(last) > 1 else [*first[-1:], *last])
-    Inflated._cursors.ends = (stream := Inflated(packed, codec, size)), ((0, head), (size - len(tail), tail))
-    return Record(stream, 0, size)
+class Measuring:
+    """This passes once over a stream that does not state its size, and refuses one that far outgrows `expected`."""
+
+    def __init__(self, packed: Record, codec: Codec, expected: int) -> None:
+        self._packed, self._codec, self._expected = packed, codec, expected
+        self.kept = _KEPT
+        """Bytes of the start that stay in memory, as the end does. A zip is parsed from both."""
+        self._chunks, self._size = codec(packed), 0
+        self._first, self._last = list[bytes](), deque[bytes](maxlen=2)
+
+    def __iter__(self) -> Measuring:
+        return self
+
+    def __next__(self) -> bytes:
+        chunk, path = next(self._chunks), self._packed.source.path
+        (self._first if self._size < self.kept else self._last).append(chunk)
+        self._size = INFLATED_BYTES.check(self._size + len(chunk), path)
+        INFLATED_SURPLUS.check(self._size - self._expected, path)
+        return chunk
+
+    def whole(self) -> Record:
+        """Ends the pass, and returns all of the stream."""
+        Inflated._cursors.ends = None, ()
+        deque(self, 0)
+        first, last, size = self._first, self._last, self._size
+        head, tail = b"".join(first), b"".join(last if len(last) > 1 else [*first[-1:], *last])
+        first.clear()
+        stream = Inflated(self._packed, self._codec, size)
+        Inflated._cursors.ends = stream, ((0, head), (size - len(tail), tail))
+        return Record(stream, 0, size)
 
 
 def stored_record(record: Record) -> Record:

@@ -19,6 +19,8 @@ from ckpttool.engine.gather import WINDOW, Gatherer
 
 COMPARER: ContextVar[Callable[[Array, Array], bool] | None] = ContextVar("comparer", default=None)
 """Does the work of `same_bits`, where ranks that all ask the same can share it."""
+SAMPLER: ContextVar[Callable[[Array, int], Values] | None] = ContextVar("sampler", default=None)
+"""Does that of `sample`."""
 
 
 def fetch(array: Array, box: Box | None = None) -> Values:
@@ -33,6 +35,10 @@ def fetch(array: Array, box: Box | None = None) -> Values:
 
 def sample(array: Array, count: int = 256) -> Values:
     """Returns up to `count` elements from the start, the middle and the end. Damage in them is left for the checks."""
+    return (SAMPLER.get() or sample_alone)(array, count)
+
+
+def sample_alone(array: Array, count: int) -> Values:
     run = count // 3
     runs = [(0, array.size)] if array.size <= count else [((array.size - run) * i // 2, run) for i in range(3)]
     gatherer, parts = Gatherer(summing=False), [np.empty(length, array.dtype.numpy) for _, length in runs]

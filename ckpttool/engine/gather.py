@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ckpttool.core.arrays.boxes import Box, bands, flat_boxes, is_row_major, span
-from ckpttool.core.arrays.dtypes import DType, Values
+from ckpttool.core.arrays.dtypes import UINT8, DType, Values
 from ckpttool.core.arrays.lazy import Array, Computed, Generated, Piece, Watched
 from ckpttool.core.arrays.records import Record
 from ckpttool.core.grouping import in_groups
@@ -113,6 +113,12 @@ class Gatherer:
             record.source.read_into(record.offset + start + at, window)
             if self._summing:
                 self.ledger.note(record, start + at, window)
+
+    def skip(self, record: Record, start: int, stop: int) -> None:
+        """Reads a range for the ledger alone."""
+        with self.scratch(UINT8, WINDOW) as window:
+            for at in range(start, stop, WINDOW):
+                self.read(record, at, window.data[: stop - at])
 
     def fill_piece(self, piece: Piece, dtype: DType, out: Values) -> None:
         """Copies a piece into `out`, which has the shape of its box and the type's bits."""

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ckpttool.containers.compressed import Inflated
 from ckpttool.core.arrays.boxes import Box
-from ckpttool.core.arrays.dtypes import UINT8
 from ckpttool.core.arrays.formulas import Counterpart
 from ckpttool.core.arrays.lazy import Unopened
 from ckpttool.core.arrays.records import Record, Source
@@ -183,14 +182,8 @@ def settle(
     records: Iterable[Record], gatherer: Gatherer, workers: Workers, faults: list[Finding] | None = None
 ) -> None:
     """Reads what the ledger still lacks of these records. A stream that does not decompress goes to `faults`."""
-
-    def read(record: Record, start: int, stop: int) -> None:
-        with gatherer.scratch(UINT8, WINDOW) as window:
-            for at in range(start, stop, WINDOW):
-                gatherer.read(record, at, window.data[: stop - at])
-
     workers.run(
-        _tolerant(partial(read, record, start, min(start + UNIT, high)), record.source, (), faults)
+        _tolerant(partial(gatherer.skip, record, start, min(start + UNIT, high)), record.source, (), faults)
         for record in dict.fromkeys(records)
         for low, high in gatherer.ledger.unread(record)
         for start in range(low, high, UNIT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 
 from ckpttool.containers.zip import structs as z
 from ckpttool.core.arrays.records import Record, read_bytes
@@ -13,7 +14,16 @@ _DESCRIPTORS = (struct.Struct("<4sIQQ"), struct.Struct("<4sIII"))
 
 def surviving_records(whole: Record) -> dict[str, Record]:
     """Returns the records before the first that is cut, or whose header is damaged. Their CRCs are not compared."""
-    records, source, at, stop = dict[str, Record](), whole.source, whole.offset, whole.offset + whole.length
+    return {name: record for name, _, record in _walk(whole) if record}
+
+
+def start_of(whole: Record, name: str) -> int | None:
+    """Returns where a record's data starts, even if its end is cut off."""
+    return next((start for own, start, _ in _walk(whole) if own == name), None)
+
+
+def _walk(whole: Record) -> Iterator[tuple[str, int, Record | None]]:
+    source, at, stop = whole.source, whole.offset, whole.offset + whole.length
     while at + z.LOCAL.size <= stop:
         local = z.Local._make(z.LOCAL.unpack(read_bytes(source, at, z.LOCAL.size)))
         start = at + z.LOCAL.size + local.name_length + local.extra_length
@@ -22,10 +32,8 @@ def surviving_records(whole: Record) -> dict[str, Record]:
         name = read_bytes(source, at + z.LOCAL.size, local.name_length).partition(b"/")[2].decode(errors="replace")
         stated = Record(source, start, local.size, local.crc or None), start + local.size
         found = _up_to_descriptor(Record(source, start, stop - start)) if local.flags & z.HAS_DESCRIPTOR else stated
-        if found is None:
-            break
-        records[name], at = found
-    return records
+        record, at = found or (None, stop)
+        yield name, start, record
 
 
 def _up_to_descriptor(rest: Record) -> tuple[Record, int] | None:

@@ -7,23 +7,24 @@ meanwhile. No rank ever knows more than its own wishes and those that it serves.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ckpttool.core.arrays.boxes import even_split
-from ckpttool.core.arrays.records import Record, Source
+from ckpttool.containers.compressed import in_one_pass
 from ckpttool.core.grouping import collected
-from ckpttool.engine.collective.deal import Blocks, dealt
+from ckpttool.engine.collective.deal import Blocks, Turn, dealt_blocks, dealt_streams
+from ckpttool.engine.collective.reader import Read, Reader
 from ckpttool.engine.collective.team import GroupTeam
 from ckpttool.engine.collective.windows import Need, Place, Target, Window, Wish, aligned, fill_alone, lowered
-from ckpttool.engine.gather import Gatherer
 
 BLOCK, _MOST_BLOCKS = 1 << 20, 1 << 17
 """Bytes of a file that one rank reads. Small blocks more often go to the rank that wants them, but every rank lists
@@ -37,7 +38,7 @@ _Wanted = tuple[int, Place, Window]
 
 
 class _Read(NamedTuple):
-    record: Record
+    place: Place
     start: int
     stop: int
     at: int
@@ -79,45 +80,42 @@ class _Messages:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator, unused-ignore]
-def fill(targets: Sequence[Target], files: Sequence[Source], gatherer: Gatherer, team: GroupTeam, threads: int) -> int:
-    """Returns the bytes that this rank read for the job. They are in the gatherer's ledger, and not yet judged.
-
-    `files` must be the same list on every rank.
-    """
-    numbers = {file: number for number, file in enumerate(files)}
-    sizes = [file.size for file in files]
-    blocks = Blocks(sizes, min(SLAB, BLOCK << (sum(sizes) // (BLOCK * _MOST_BLOCKS)).bit_length()))
-    needs: list[Need] = []
-    for part in (part for target in targets for part in lowered(target, numbers, blocks.size)):
+def fill(targets: Sequence[Target], reader: Reader, team: GroupTeam) -> int:
+    """Returns the bytes that this rank read for the job. They are in the reader's ledger, and not yet judged."""
+    numbers = {file: number for number, file in enumerate(reader.files)}
+    sizes = [file.size for file in reader.files]
+    blocks = Blocks(sizes, min(SLAB, BLOCK << (sum(sizes) // (BLOCK * _MOST_BLOCKS)).bit_length()), reader.hashed)
+    with in_one_pass():
+        parts = [part for target in targets for part in lowered(target, numbers, blocks.size)]
+    plain, packed = list[Need](), list[Need]()
+    for part in parts:
         if isinstance(part, Need):
-            needs.append(part)
+            (packed if part.place.packing else plain).append(part)
         else:
-            fill_alone(part, gatherer)  # now, as a small compressed chunk is still in memory from being opened
-    rounds = _planned(needs, blocks, files, team)
+            fill_alone(part, reader.gatherer)
+    rounds = _planned(chain(dealt_blocks(plain, blocks, SLAB, team), dealt_streams(packed, blocks, SLAB, team)), team)
     device = team.device or next((t.tensor.device for t in targets if t.tensor.device.type != "cpu"), "cpu")
-    _Rounds(rounds, torch.device(device), gatherer, team, threads).run()
-    return sum(read.stop - read.start for own in rounds for read in (*own.reads, *own.direct))
+    _Rounds(rounds, torch.device(device), reader, team).run()
+    reads = [read for own in rounds for read in (*own.reads, *own.direct)]
+    streams = {read.place for read in reads if read.place.packing}
+    return sum(read.stop - read.start for read in reads if not read.place.packing) + sum(own.length for own in streams)
 
 
-def _planned(needs: Sequence[Need], blocks: Blocks, files: Sequence[Source], team: GroupTeam) -> list[_Round]:
-    wanted = np.zeros(len(blocks.sizes), np.int64)
-    for need in needs:
-        blocks.add(wanted, need)
-    turns = dealt(blocks, wanted, SLAB, team)
-    rounds = [_Round() for _ in range(max((turn.round + 1 for turn in turns.values()), default=0))]
+def _planned(wishes: Iterable[tuple[Turn, Wish]], team: GroupTeam) -> list[_Round]:
+    rounds = defaultdict[int, _Round](_Round)
     requests: dict[int, list[tuple[int, Place, Window]]] = {}
-    for wish in (wish for need in needs for wish in need.wishes(blocks.size, blocks.borders(need.place, turns))):
-        reader, number = turns[blocks.number(wish.place.file, wish.place.offset, wish.window.start)]
+    for (reader, number), wish in wishes:
         rounds[number].taken.setdefault(reader, []).append(wish)
         requests.setdefault(reader, []).append((number, wish.place, wish.window))
+    count = max(team.exchange("rounds", max(rounds, default=-1))) + 1
     asked = team.swapped(requests)
     served = collected((number, (rank, place, window)) for rank, own in asked.items() for number, place, window in own)
     for number, own in served.items():
-        _lay_out_slab(rounds[number], _not_read_in_place(rounds[number], own, files, team.rank), files)
-    return rounds
+        _lay_out_slab(rounds[number], _not_read_in_place(rounds[number], own, team.rank))
+    return [rounds[number] for number in range(count)]
 
 
-def _not_read_in_place(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Source], rank: int) -> list[_Wanted]:
+def _not_read_in_place(slab: _Round, wanted: Sequence[_Wanted], rank: int) -> list[_Wanted]:
     """Bytes that no one else wants, and that a tensor on the host takes as they lie, need no slab. Returns the rest."""
     order = _in_file_order(wanted)
     shared, reach = set[int](), order[0]
@@ -131,7 +129,7 @@ def _not_read_in_place(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[
     direct = {index: memory for index, wish in own.items() if index not in shared and (memory := wish.memory)}
     for index in (index for index in order if index in direct):
         _, place, window = wanted[index]
-        slab.direct.append(_Read(Record(files[place.file], *place[1:]), window.start, window.stop, 0, direct[index]))
+        slab.direct.append(_Read(place, window.start, window.stop, 0, direct[index]))
     slab.taken[rank] = [wish for index, wish in own.items() if index not in direct]
     return [each for index, each in enumerate(wanted) if index not in direct]
 
@@ -140,7 +138,7 @@ def _in_file_order(wanted: Sequence[_Wanted]) -> list[int]:
     return sorted(range(len(wanted)), key=lambda index: (wanted[index][1][:3], wanted[index][2].start))
 
 
-def _lay_out_slab(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Source]) -> None:
+def _lay_out_slab(slab: _Round, wanted: Sequence[_Wanted]) -> None:
     """Joins windows that touch or overlap, as those of replicas and of a split by columns do, into one read."""
     moved: dict[int, Window] = {}
     last = None
@@ -151,7 +149,7 @@ def _lay_out_slab(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Sourc
         else:
             # An element lies at a multiple of its size in the slab, as it does in the record.
             at = aligned(slab.size) + window.start % aligned(1)
-            slab.reads.append(read := _Read(Record(files[place.file], *place[1:]), window.start, window.stop, at))
+            slab.reads.append(read := _Read(place, window.start, window.stop, at))
         moved[index] = window._replace(start=read.at + window.start - read.start)
         last, slab.size = place, read.at + read.stop - read.start
     slab.given = collected((rank, moved[index]) for index, (rank, _, _) in enumerate(wanted))
@@ -160,10 +158,8 @@ def _lay_out_slab(slab: _Round, wanted: Sequence[_Wanted], files: Sequence[Sourc
 class _Rounds:
     """Has all its memory before the first round. A rank that fails after that goes on swapping, so that none hangs."""
 
-    def __init__(
-        self, rounds: Sequence[_Round], device: Any, gatherer: Gatherer, team: GroupTeam, threads: int
-    ) -> None:
-        self._rounds, self._gatherer, self._team, self._threads = rounds, gatherer, team, threads
+    def __init__(self, rounds: Sequence[_Round], device: Any, reader: Reader, team: GroupTeam) -> None:
+        self._rounds, self._reader, self._team = rounds, reader, team
         self._error: Exception | None = None
         traffic = np.array([self._traffic(own) for own in rounds], np.int64)
         counts = (-(-team.reduced(traffic, "MAX") // MESSAGES)).tolist()
@@ -180,14 +176,15 @@ class _Rounds:
 
     def run(self) -> None:
         self._team.exchange("buffers", None)
-        with ThreadPoolExecutor(self._threads) as pool, self._team.collective():
-            reading = self._start_reads(pool, 0)
+        with self._team.collective():
+            reading = self._start_reads(0)
             for number in range(len(self._rounds)):
-                ahead = self._start_reads(pool, number + 1)
+                ahead = self._start_reads(number + 1)
                 self._serve(number, self._arrived(number, reading))
                 reading = ahead
         if self._error:
             raise self._error
+        self._reader.finish()
 
     def _traffic(self, own: _Round) -> int:
         sent = sum(window.packed_size for _, window in self._of_others(own.given))
@@ -214,21 +211,15 @@ class _Rounds:
         except Exception as error:
             self._error = self._error or error
 
-    def _start_reads(self, pool: ThreadPoolExecutor, number: int) -> list[Future[None]]:
+    def _start_reads(self, number: int) -> list[Future[None]]:
         if self._error or number >= len(self._rounds):
             return []
         host, own = self._host[number % 2].numpy().data, self._rounds[number]
-        reads = [
-            (record, low, (memory or host)[at + low - start :][: min(BLOCK, stop - low)])
-            for record, start, stop, at, memory in (*own.reads, *own.direct)
+        return self._reader.start(
+            Read(place, low, (memory or host)[at + low - start :][: min(BLOCK, stop - low)])
+            for place, start, stop, at, memory in (*own.reads, *own.direct)
             for low in range(start, stop, BLOCK)
-        ]
-
-        def read(part: int) -> None:
-            for arguments in reads[slice(*even_split(len(reads), self._threads, part))]:
-                self._gatherer.read(*arguments)
-
-        return [pool.submit(read, part) for part in range(self._threads)]
+        )
 
     def _arrived(self, number: int, reading: Sequence[Future[None]]) -> Any:
         """Returns the slab on the device. The copy there is waited for, since the host's buffer is used again."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ckpttool.containers.compressed import Codec, Inflated
 from ckpttool.containers.tar import Member
 from ckpttool.core.arrays.boxes import Box, Shape, bands, even_split, is_row_major, replaced, row_major_strides, span
 from ckpttool.core.arrays.casting import Cast
@@ -31,6 +32,13 @@ class Target(NamedTuple):
     tensor: Any
 
 
+class Packing(NamedTuple):
+    """This says how stored bytes become a stream, and how long that is."""
+
+    codec: Codec
+    size: int
+
+
 class Place(NamedTuple):
     """This is a `Record` as all ranks know it: its file is a position in their list."""
 
@@ -38,6 +46,8 @@ class Place(NamedTuple):
     offset: int
     length: int
     crc: int | None
+    packing: Packing | None = None
+    """With one, the record is the stream that these bytes become."""
 
 
 class Window(NamedTuple):
@@ -130,21 +140,23 @@ def lowered(target: Target, files: Mapping[Source, int], block: int) -> Iterator
         origin, slices = piece.origin, piece.box.relative_to(box.start).slices
         if isinstance(origin, Cast) and _is_exact(origin) and (inner := origin.box_of(piece)):
             yield from lowered(Target(origin.inputs[0], inner, tensor[slices].view(inner.shape)), files, block)
-        elif (record := _record_of(origin)).source in files:
-            place = Place(files[record.source], record.offset, record.length, record.crc)
-            for part in readable_parts(piece, array.dtype.itemsize, block, multiples_of(record.length)):
+        elif place := _place_of(origin, files):
+            length = place.packing.size if place.packing else place.length
+            for part in readable_parts(piece, array.dtype.itemsize, block, multiples_of(length)):
                 yield Need(place, part, array.dtype, tensor, box.start)
         else:
             yield Target(array, piece.box, tensor[slices])
 
 
-def _record_of(origin: Record | Computed) -> Record:
-    """Returns the record in a source that all ranks list."""
+def _place_of(origin: Record | Computed, files: Mapping[Source, int]) -> Place | None:
     if isinstance(origin, Computed):
-        return Record(Computation(origin), 0, origin.nbytes)
-    if isinstance(member := origin.source, Member):
-        return origin._replace(source=member.archive, offset=member.start + origin.offset)
-    return origin
+        origin = Record(Computation(origin), 0, origin.nbytes)
+    (source, offset, length, crc), packing = origin, None
+    if isinstance(source, Inflated) and length == source.size and source.packed.length:
+        packing, (source, offset, length, _) = Packing(source.codec, length), source.packed
+    if isinstance(source, Member):
+        offset, source = source.start + offset, source.archive
+    return Place(files[source], offset, length, crc, packing) if source in files else None
 
 
 def _is_exact(cast: Cast) -> bool:
@@ -153,7 +165,7 @@ def _is_exact(cast: Cast) -> bool:
 
 
 def fill_alone(target: Target, gatherer: Gatherer) -> None:
-    """Fills a tensor by way of the host, as values that are compressed need."""
+    """Fills a tensor by way of the host, with values that lie in no file as such: zeros, and counters."""
     array, box, tensor = target
     for band in bands(box, BAND // array.dtype.itemsize):
         with gatherer.values(array, band) as values:

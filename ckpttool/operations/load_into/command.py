@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +29,9 @@ from ckpttool.formats.live.match import Match, matched
 from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of, origin_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
-from ckpttool.operations.load_into.comparing import comparing_together, doubts_masters
+from ckpttool.operations.load_into.comparing import comparing_together
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
+from ckpttool.operations.load_into.masters import doubts_masters
 from ckpttool.operations.opening import closing_files, open_save
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
@@ -95,6 +96,7 @@ def load_into(
     """
     from ckpttool.engine.collective.computed import Computer, computations
     from ckpttool.engine.collective.fill import fill
+    from ckpttool.engine.collective.reader import Reader
     from ckpttool.engine.collective.team import GroupTeam
     from ckpttool.operations.load_into.state_dict import StateDict
 
@@ -127,9 +129,10 @@ def load_into(
         team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
 
         # Load.
-        with guard.watching():
+        digests = guard.seals.running_digests(_takes_all(match, files))
+        with guard.watching(), closing(Reader([*files, *computed], guard.gatherer, digests, pool.count)) as reader:
             values = _values(state, match, guard.gatherer)
-            read = fill(targets, [*files, *computed], guard.gatherer, team, pool.count) + computer.surplus
+            read = fill(targets, reader, team) + computer.surplus
         notes = tuple(map(_reworded, dict.fromkeys([*match.assumptions, *casts(job, match)])))
         keys = missing_keys(job, match), tuple(match.unexpected)
         report = LoadReport(Identity(**identity(save)), *keys, notes, match.launch, tuple(team.exchange("read", read)))
@@ -139,6 +142,12 @@ def load_into(
 
 def _digest(values: list[Any]) -> bytes:
     return hashlib.sha256(repr(values).encode()).digest()
+
+
+def _takes_all(match: Match, files: Iterable[File]) -> bool:
+    """Tells whether so little is left that it may as well be read, for a sealed CRC."""
+    arrays = {content for content in match.contents.values() if isinstance(content, Array)}
+    return sum(array.nbytes for array in arrays) > 0.95 * sum(file.size for file in files)
 
 
 def _without_lost_masters(source: Checkpoint, job: Job, request: Request) -> Checkpoint:

@@ -117,9 +117,9 @@ class Scenarios:
             found["memory"] = sum(b.nbytes for b in (*own._host, own._outgoing, own._incoming))
             run(own)
 
-        def starting(own, pool, number):
+        def starting(own, number):
             found["started"] = number
-            return start(own, pool, number)
+            return start(own, number)
 
         def serving(own, number, slab):
             found["ahead"].append(found["started"] - number)

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.compressed import measured, unzstd
+from ckpttool.containers.compressed import IN_ONE_PASS, Measuring, unzstd
 from ckpttool.containers.pickle.plain import plain
 from ckpttool.containers.pickle.read import collector_paused
-from ckpttool.containers.pickle.walk import is_tensor_object
 from ckpttool.containers.safetensors import Safetensors, is_safetensors, read_safetensors
 from ckpttool.containers.torch.chunk_templates import ChunkTemplates
 from ckpttool.containers.torch.read import TorchFile
+from ckpttool.containers.torch.tensors import TorchTensor
 from ckpttool.core.arrays.boxes import Box, Shape
 from ckpttool.core.arrays.chunked import Chunked, Containers
 from ckpttool.core.arrays.dtypes import DType
-from ckpttool.core.arrays.lazy import Array, Deferred, raw_bytes
+from ckpttool.core.arrays.lazy import Array, Deferred, Stored, raw_bytes
 from ckpttool.core.arrays.records import Record, Source, read_bytes
 from ckpttool.core.arrays.tiling import Tile, Tiled
 from ckpttool.core.arrays.views import crop
@@ -33,6 +33,7 @@ from ckpttool.engine.fetch import fetch, same_bits
 from ckpttool.formats.base import ReadOptions
 from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.formats.common.dcp_store.data_files import DataFiles, index_files, newer_than_index, rank_count
+from ckpttool.formats.common.dcp_store.decoded import as_indexed, decoded
 from ckpttool.formats.common.dcp_store.index import ChunkedTensor, read_index
 from ckpttool.formats.common.dcp_store.places import Item, Items, Places
 from ckpttool.formats.state_dict.flatten import KeyPath
@@ -199,14 +200,14 @@ class Store:
         return Deferred(dtype, shape, partial(self._locate, key, dtype, shape, item), container)
 
     def _locate(self, key: str, dtype: DType, shape: Shape, item: Item, content: memoryview | None = None) -> Array:
+        file = self._file(item)
+        if IN_ONE_PASS.get() and item.transforms == (_ZSTD,):
+            return decoded(key, dtype, shape, Record(file, item.offset, item.length), is_compressed=True)
         found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item, content).value
-        if isinstance(found, Array) and found.dtype is dtype and found.shape == shape:
-            return found
-        if is_tensor_object(found):
-            raise UnsupportedError(f"{self._file(item).path} holds {key} as a kind of tensor that is not read")
-        held = f"{found.dtype} {list(found.shape)}" if isinstance(found, Array) else "no such tensor"
-        message = f"holds {held} where the index expects {dtype} {list(shape)}"
-        raise damaged(Code.LAYOUT_MISMATCH, message, self._file(item).path, key)
+        array = as_indexed(found, key, dtype, shape, file.path)
+        if IN_ONE_PASS.get() and isinstance(array, TorchTensor) and not (item.transforms or type(array.data) is Stored):
+            return decoded(key, dtype, shape, Record(file, item.offset, item.length), is_compressed=False)
+        return array
 
     def _in_image(self, item: Item) -> bool:
         is_zip = item.file in self._data.filled or item in self._opened or item.transforms
@@ -249,5 +250,5 @@ class Store:
         for transform in item.transforms:
             if transform != _ZSTD:
                 raise UnsupportedError(f"{record.source.path} is encoded with {transform!r}, which is not supported")
-            record = measured(record, unzstd, self.arrays[key].nbytes if key in self.arrays else 0)
+            record = Measuring(record, unzstd, self.arrays[key].nbytes if key in self.arrays else 0).whole()
         return record
