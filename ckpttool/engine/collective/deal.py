@@ -104,15 +104,14 @@ def dealt_blocks(needs: Sequence[Need], blocks: Blocks, slab: int, team: GroupTe
 def dealt_streams(needs: Sequence[Need], blocks: Blocks, slab: int, team: GroupTeam) -> Iterator[tuple[Turn, Wish]]:
     """Does the same for streams, which cannot be shared. Each goes whole with the block where its stored bytes start.
 
-    Only a reader learns of all its streams, so it says in which round each part of them comes.
+    Each rank gets one run of them. Only a reader learns of all its streams, so it says in which round each part comes.
     """
     stored = np.zeros(len(blocks.sizes), np.int64)
     for place in {need.place for need in needs}:
         stored[blocks.number(place, 0)] += place.length
-    needed = np.flatnonzero(stored := team.reduced(stored, "MAX")).tolist()
-    if not needed:
+    if not (stored := team.reduced(stored, "MAX")).any():
         return iter(())
-    readers = dict(zip(needed, even_readers(stored[needed].tolist(), [0] * len(needed), team.size), strict=True))
+    readers = ((stored.cumsum() - stored / 2) * team.size / stored.sum()).astype(int).tolist()
     wishes = [wish for need in needs for wish in need.wishes(blocks.size, multiples_of(blocks.size))]
     parts = [_Part(wish.place, wish.window.start // blocks.size) for wish in wishes]
     asked = team.swapped(collected((readers[blocks.number(part.place, 0)], part) for part in dict.fromkeys(parts)))

@@ -82,7 +82,7 @@ class Scenarios:
         dist.barrier()
         return self.scratch / name
 
-    def any_layout(self):
+    def any_layout(self, saving=None):
         """Uneven and empty shards, transposed storage and casts, in blocks so small that each cut is met."""
         choose, saved, state, expected = random.Random(21), {}, {}, {}
         dtypes = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn]
@@ -93,7 +93,7 @@ class Scenarios:
             saved |= self.spread({key: whole}, choose.choices(axes, k=2)) if choose.random() < 0.7 else {key: whole}
             expected[key] = whole.to(choose.choice(dtypes[:2]) if dtype in dtypes[:2] else dtype)
             state |= self.blank({key: expected[key]}, choose.choices(axes, k=2))
-        dcp.save({"model": saved}, checkpoint_id=self.scratch / "odd")
+        dcp.save({"model": saved}, **saving or {"checkpoint_id": self.scratch / "odd"})
         with in_small_blocks(128):
             ckpttool.load_into({"model": state}, self.scratch / "odd")
         return self.wrong(state, expected)

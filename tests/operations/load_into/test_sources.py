@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
-from torch.distributed.checkpoint._extension import ZStandard
 
 import ckpttool
 from ckpttool.containers.seal import SEAL
@@ -69,6 +68,35 @@ def test_swapped_rank_files_show_in_a_sample_of_the_masters(tmp_path):
     damage.swap(*sorted((folder := source.copy(tmp_path)).glob("*/*_optim_states.pt"))[:2])
     with pytest.raises(ckpttool.DamagedError, match="do not round to the weights"):
         ckpttool.load_into({"model": weights_of(source, "master")[0]}, folder)
+
+
+def with_trainers_copy(scratch, ranks):
+    """Returns a ZeRO-3 save with the `model.safetensors` that a Trainer adds, and its masters."""
+    source = case("deepspeed/hf_trainer_zero3_dp2")
+    ckpttool.reshard(source.checkpoint, folder := scratch / "run", dp=ranks, allow_loss="all")
+    for seal in folder.rglob(SEAL):
+        seal.unlink()
+    assert (folder / "model.safetensors").exists()
+    return folder, weights_of(source, "master")
+
+
+@pytest.mark.parametrize("swapped", [(0, 7), (1, 2), (5, 6)])
+def test_a_trainers_copy_of_the_weights_shows_any_swapped_rank_files(swapped, tmp_path):
+    folder, (state, _) = with_trainers_copy(tmp_path, 8)
+    files = sorted(folder.glob("*/*_optim_states.pt"))
+    damage.swap(*(files[rank] for rank in swapped))
+    with pytest.raises(ckpttool.DamagedError, match="its copy differs"):
+        ckpttool.load_into({"model": state}, folder)
+
+
+def test_a_trainers_copy_is_read_whole_only_on_request(tmp_path):
+    folder, (state, expected) = with_trainers_copy(tmp_path, 2)
+    spot = damage.spots(folder, "model", "layers.1.mlp.up_proj", replica=True)[0]
+    damage.flip(spot.path, spot.offset + 2 * 50)
+    ckpttool.load_into({"model": state}, folder)
+    assert comparable(state) == comparable(expected)
+    with pytest.raises(ckpttool.DamagedError, match="its copy differs"):
+        ckpttool.load_into({"model": state}, folder, compare_masters=True)
 
 
 def test_the_weights_follow_without_an_optimizer_that_cannot(tmp_path):
@@ -243,14 +271,3 @@ def test_a_job_keeps_its_empty_group(tmp_path):
     ckpttool.load_into(state := fresh(job), ZERO.checkpoint)
     for found in (state, loaded_by_torch(tmp_path / "out")):
         assert [group["params"] for group in found["optimizer"]["param_groups"]] == [own["params"] for own in groups]
-
-
-@pytest.mark.parametrize(("rows", "passes"), [(400, 1), (520, 2), (580, 2), (3000, 2)])
-def test_a_compressed_chunk_is_not_read_again_for_its_zip(rows, passes, tmp_path, bytes_read):
-    weights = {f"{n}.weight": torch.randn(rows, 1024) for n in range(3)}
-    dcp.save({"model": weights}, storage_writer=dcp.FileSystemWriter(tmp_path, _extensions=[ZStandard()]))
-    for _ in range(2):  # the first also reads modules
-        state, before = {name: torch.zeros_like(own) for name, own in weights.items()}, bytes_read()
-        ckpttool.load_into({"model": state}, tmp_path)
-    assert bytes_read() - before < 1.1 * passes * (tmp_path / "__0_0.distcp").stat().st_size
-    assert comparable(state) == comparable(weights)
