@@ -1,7 +1,7 @@
 """Time whole processes in pairs, in one run, and print Markdown tables.
 
     scripts/benchmark [--work DIR] [--repeat N] [pairs] [cold] [extras] [growth] [scale] [deepseek] [load]
-        [tensors] [limits] [gil] [ranks] [store]
+        [reads] [tensors] [limits] [gil] [ranks] [store]
 
 Inputs are kept in DIR for the next run. `growth` needs 45 GB free for a while, `scale` 10 GiB of memory, and `load` 20.
 """
@@ -203,6 +203,7 @@ def load(repeat: int) -> Iterator[str]:
     for name, source, jobs in (
         ("DP 4, 7.5 GB", generated(4, "dcp", 4), meshes),
         ("DP 2 x TP 2, 1.9 GB", saved("dcp"), meshes | {"2 replicas x DP 2": "2 2 1"}),
+        ("The same with zstd", compressed(), {name: meshes[name] for name in ("DP 3", "TP 4")}),
     ):
         warm(source)
         for label, mesh in jobs.items():
@@ -212,10 +213,49 @@ def load(repeat: int) -> Iterator[str]:
             yield row(name, label, *(cell for own in cells for cell in own), f"{both[0][0] / both[1][0]:.2f}", "0.5")
 
 
+def compressed() -> str:
+    """The real DCP's tensors, as `dcp.save` writes them with zstd."""
+    if not Path("zstd/.metadata").exists():
+        run(f"rm -rf zstd; {script('count_load.py')} {saved('dcp')} {saved('dcp')} . zstd")
+    return "zstd"
+
+
+def reads(repeat: int) -> Iterator[str]:
+    """Counts the reads of `load_into`. What a job needs of compressed chunks is their stored size."""
+    yield heading("Source", "The job takes", "Read / needed", "Target")
+    dcp, zero, megatron, zstd = saved("dcp"), saved("zero2"), saved("megatron"), compressed()
+    facts = json.loads(Path("dcp/case.json").read_text())
+    Path("config.json").write_text(json.dumps({"model_type": "llama"} | facts["model"]))
+    trainers = (
+        f"{OURS} reshard {zero} out --zero-stage 3 && {OURS} convert {zero} hf --to hf --config config.json && "
+        """mv hf/*.safetensors hf/config.json out && echo '{"global_step": 1}' > out/trainer_state.json && """
+        "rm -r hf && find out -name '*seal.json' -delete"
+    )
+    exported = f"mkdir out && {OURS} convert {dcp} out/all.safetensors --to safetensors && {OURS} verify out --seal"
+    everything = {"All": "."}
+    parts = everything | {"The weights": "^model", "Two of their eight layers": r"^model.*layers\.[34]\."}
+    for name, source, made, template, jobs in (
+        ("ZeRO-2", zero, "", "", everything),
+        ("ZeRO-3, with a Trainer's copy of the weights", "out", trainers, "", everything),
+        ("Megatron", megatron, "", "", everything),
+        ("DCP with zstd", zstd, "", dcp, everything),
+        ("The same, sealed", "out", f"cp -r {zstd} out && {OURS} verify out --seal", dcp, everything),
+        ("One sealed safetensors file", "out", exported, dcp, parts),
+    ):
+        run(f"rm -rf out job; {made}")
+        if not template:
+            run(f"{OURS} convert {source} {(template := 'job')} --to dcp --set trainer=false --allow-loss all")
+        for label, keys in jobs.items():
+            run(f"{script('count_load.py')} {source} {template} {shlex.quote(keys)} > load.txt")
+            read, taken = map(int, Path("load.txt").read_text().split())
+            yield row(name, label, f"{read / min(taken, size_of(source)):.2f}", "1.1")
+    run("rm -rf out job")
+
+
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (pairs, cold, extras, growth, scale, deepseek, load, tensors, limits, gil, ranks, store)
+        for part in (pairs, cold, extras, growth, scale, deepseek, load, reads, tensors, limits, gil, ranks, store)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["pairs", "cold"], help="default: pairs cold")

@@ -32,7 +32,7 @@ from ckpttool.operations.given_files import ParamOrder, family_files, read_confi
 from ckpttool.operations.load_into.comparing import comparing_together
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
 from ckpttool.operations.load_into.masters import doubts_masters
-from ckpttool.operations.opening import closing_files, open_save
+from ckpttool.operations.opening import closing_files, open_save, raise_failures
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.losses import allowed_losses
@@ -113,9 +113,7 @@ def load_into(
             source = _without_lost_masters(save.as_one(()), job, request)
         files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
-        pool = Workers.within(wanted=workers, team=team, paths=[path])
-        heed_masters = compare_masters or doubts_masters(source, team)
-        guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters, trusts_checksums=True)
+        raise_failures((seals := SealCheck(save)).findings)
 
         # Match the keys.
         with comparing_together(team):
@@ -124,6 +122,11 @@ def load_into(
                 origin = origin_of(taken, save.main.head.located.place)
                 match = matched(taken, origin, job, request, bool(allow_missing or allow_unexpected))
             require_keys(job, match, allow_missing, allow_unexpected)
+
+        # Prepare the checks and the reads.
+        pool = Workers.within(wanted=workers, team=team, paths=[path])
+        heed_masters = compare_masters or doubts_masters(source, team)
+        guard = Guard(seals, source, pool, whole=False, heed_masters=heed_masters, trusts_checksums=True)
         targets, computer = list(_targets(state, match)), Computer(guard.gatherer.ledger)
         computed = computations((match.contents.get(key) for key in job.keys), computer)
         team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
