@@ -102,7 +102,7 @@ def load_into(
 
     with (team := GroupTeam(process_group)).together():
         # Find and read.
-        job = (state := StateDict(state_dict)).whole_job(team)
+        job = (state := StateDict(state_dict, team.device or "cpu")).whole_job(team)
         given = {key: str(value) for key, value in (settings or {}).items()}
         request = Request(settings=given, config=read_config(config), families=family_files(family))
         request = replace(request, allow_loss=allowed_losses(allow_loss))
@@ -169,7 +169,7 @@ def _unquantised(source: Checkpoint, job: Job, request: Request) -> tuple[Checkp
 
 
 def _values(state: StateDict, match: Match, gatherer: Gatherer) -> dict[str, Any]:
-    """Makes this rank's values that are no tensors. A counter stays a number, however the source keeps it."""
+    """Makes this rank's values that are not filled in place. A counter stays a number, however the source keeps it."""
     from ckpttool.operations.load_into.values import Values
 
     own = {key: leaf.value for key, leaf in state.leaves.items() if leaf.shards is None}
@@ -178,7 +178,7 @@ def _values(state: StateDict, match: Match, gatherer: Gatherer) -> dict[str, Any
         value = maker.alive(key, found := match.contents[key])
         is_counter = isinstance(found, Array) and found.size == 1 and isinstance(own[key], int | float)
         values[key] = value.item() if is_counter else value
-    return values
+    return values | {key: leaf.value for key, leaf in state.leaves.items() if leaf.is_new and key in match.contents}
 
 
 def _targets(state: StateDict, match: Match) -> Iterator[Target]:

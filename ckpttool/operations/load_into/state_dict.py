@@ -6,13 +6,14 @@ import cmath
 import hashlib
 import pickle
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
 
 from ckpttool.core.arrays.boxes import Box
 from ckpttool.core.errors import UsageError, unless_malformed
@@ -29,20 +30,26 @@ class Leaf:
     index: Any
     """The leaf's own key in its container, which the path has only as text."""
     value: Any
-    shards: tuple[tuple[Box, Any], ...] | None
+    shards: tuple[tuple[Box, Any], ...] | None = None
     """This rank's parts of a tensor, without the empty ones. None for any other value."""
+    is_new: bool = False
+    """The value is to take the place of a tensor on the meta device."""
 
 
 class StateDict:
-    def __init__(self, given: MutableMapping[str, Any]) -> None:
+    def __init__(self, given: MutableMapping[str, Any], device: Any) -> None:
+        """A tensor on the meta device gets a stand-in on `device`, or on that of its mesh."""
         if not isinstance(given, MutableMapping):
             raise UsageError(f"the state dict must be a dict, as for dcp.load, and is a {type(given).__name__}")
         self._given = given
         # A `state_dict` method may hold collectives, so all ranks call them in one order.
         self._of_objects = {key: given[key].state_dict() for key in sorted(given, key=str) if _is_object(given[key])}
         self.leaves: dict[str, Leaf] = {}
+        self._stand_ins: dict[object, Any] = {}
         for key, value in given.items():
             for leaf in _leaves((str(key),), given, key, self._of_objects.get(key, value)):
+                # A module's `load_state_dict` copies into a meta tensor with no error and no effect.
+                leaf = _with_shards(leaf if key in self._of_objects else self._off_meta(leaf, device))
                 if self.leaves.setdefault(joined(leaf.path), leaf) is not leaf:
                     raise UsageError(f"two entries of the state dict are both named {joined(leaf.path)}")
         self.ties = dict(self._ties())
@@ -67,11 +74,23 @@ class StateDict:
             return job_of(whole, max(dp for _, dp in told))
 
     def finish(self, values: Mapping[str, Any]) -> None:
-        """Sets the leaves that are no tensors, and gives each `Stateful` object its state."""
+        """Sets the leaves that are no tensors or are new, and gives each `Stateful` object its state."""
         for key, value in values.items():
             self.leaves[key].container[self.leaves[key].index] = value
         for key, state in self._of_objects.items():
             self._given[key].load_state_dict(state)
+
+    def _off_meta(self, leaf: Leaf, device: Any) -> Leaf:
+        """Tied tensors get the same stand-in."""
+        local = tensor = leaf.value
+        if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "local_shards") or not tensor.is_meta:
+            return leaf
+        if isinstance(tensor, DTensor):
+            local, device = tensor.detach().to_local(), tensor.device_mesh.device_type
+        view = local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), local.dtype
+        if view not in self._stand_ins:
+            self._stand_ins[view] = torch.empty_like(tensor, device=device)
+        return replace(leaf, value=self._stand_ins[view], is_new=True)
 
     def _ties(self) -> Iterator[tuple[str, str]]:
         owners: dict[object, str] = {}
@@ -85,7 +104,8 @@ class StateDict:
         if leaf.shards is None:
             return leaf.value if is_setting(leaf.path) else None
         shape, tied_to = tuple(leaf.value.size()), self.leaves[self.ties[key]].path if key in self.ties else None
-        number = leaf.shards[0][1].item() if leaf.shards and not shape and is_setting(leaf.path) else 0
+        has_number = not shape and not leaf.is_new and is_setting(leaf.path)
+        number = leaf.shards[0][1].item() if leaf.shards and has_number else 0
         return Outline(str(leaf.value.dtype), shape, number if cmath.isfinite(number) else 0, tied_to)
 
     def _dp(self) -> int:
@@ -111,8 +131,12 @@ def _leaves(path: KeyPath, container: Any, index: Any, value: Any) -> Iterator[L
         for position, inner in enumerate(value):
             yield from _leaves((*path, position), value, position, inner)
     else:
-        shards = tuple(_shards(joined(path), value)) if isinstance(value, torch.Tensor) else None
-        yield Leaf(path, container, index, value, shards)
+        yield Leaf(path, container, index, value)
+
+
+def _with_shards(leaf: Leaf) -> Leaf:
+    is_tensor = isinstance(leaf.value, torch.Tensor)
+    return replace(leaf, shards=tuple(_shards(joined(leaf.path), leaf.value))) if is_tensor else leaf
 
 
 def _is_opened(value: Any) -> bool:

@@ -218,6 +218,18 @@ class Scenarios:
             found[name] = {"said": said, "copies": sum(lengths) / embedding.nbytes, "wrong": wrong}
         return found
 
+    def meta(self):
+        """Uneven and empty shards, and a plain tensor. `dcp.load` says what takes their places."""
+        torch.manual_seed(3)
+        tensors, states = {"a": torch.randn(7, 5), "b": torch.randn(1, 3), "c": torch.randn(7, 5)}, []
+        dcp.save({"model": tensors | {"plain": torch.arange(3)}}, checkpoint_id=self.scratch / "meta")
+        for load in (ckpttool.load_into, lambda state, path: dcp.load(state, checkpoint_id=path)):
+            state = {key: torch.empty_like(own, device="meta") for key, own in self.blank(tensors, GRID).items()}
+            load({"model": (state := state | {"plain": torch.arange(3, device="meta")})}, self.scratch / "meta")
+            assert [state[key].placements for key in tensors] == [GRID] * 3
+            states.append({key: own.to_local() if key in tensors else own for key, own in state.items()})
+        return harness.differences(*states)
+
     def zero(self):
         source, masters = case("deepspeed/zero3_bf16_dp3"), true_weights("deepspeed/zero3_bf16_dp3", "master/")
         state = self.blank(masters, ROWS)
@@ -285,7 +297,7 @@ class Scenarios:
 def main(scratch):
     scenarios = Scenarios(scratch)
     names = ["any_layout", "reads", "reads_of_other_formats", "reads_of_runs", "zero"]
-    names += ["reads_of_computed_values", "ties", "rounds"]
+    names += ["reads_of_computed_values", "ties", "rounds", "meta"]
     names += ["damage", "trouble_on_one_rank", "pipeline", "subgroup"]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))

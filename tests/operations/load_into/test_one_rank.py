@@ -269,7 +269,6 @@ def test_the_loaders_of_ranks_that_are_gone_are_not_lost_in_silence(saved):
     [
         (lambda m: {"a.weight": torch.zeros(3, 2)}, r"model.a.weight is \[3, 2\] in the job, and \[2, 3\] in the"),
         (lambda m: {"a.weight": torch.zeros(2, 3).long()}, "int64 in the job, and float32 in the source"),
-        (lambda m: {"a.weight": torch.zeros(2, 3, device="meta")}, "meta device"),
         (lambda m: {"b.weight": m["a.weight"]}, "ties model.b.weight to model.a.weight, and in the source they differ"),
     ],
 )
@@ -351,3 +350,35 @@ def test_a_flattened_optimizer_of_blanks_gets_the_sources_groups(tmp_path):
     state["optimizer"] = flatten_state_dict({"state": state["optimizer"]["state"]})[0] | dict.fromkeys(expected)
     ckpttool.load_into(state, ZERO.checkpoint)
     assert {key: state["optimizer"][key] for key in expected} == expected
+
+
+def on_meta(tied=False):
+    model = torch.nn.Sequential(*(torch.nn.Linear(3, 3, device="meta") for _ in range(2)))
+    model[1].weight = model[0 if tied else 1].weight
+    return model
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_meta_tensor_is_replaced(saved, tied):
+    weights = {key: torch.randn(own.shape) for key, own in on_meta().state_dict().items()}
+    folder = saved({"model": weights | ({"1.weight": weights["0.weight"]} if tied else {})})
+    expected = {"model": {key: torch.empty_like(own) for key, own in weights.items()}}
+    dcp.load(expected, checkpoint_id=folder)
+    ckpttool.load_into(state := {"model": on_meta(tied).state_dict()}, folder)
+    assert comparable(state) == comparable(expected)
+    assert (state["model"]["0.weight"] is state["model"]["1.weight"]) is tied
+
+
+def test_a_meta_tensor_stays_unless_it_was_filled(saved):
+    folder = saved({"model": {"0.weight": torch.ones(3, 3)}})
+    with pytest.raises(ckpttool.UsageError, match="has nothing for"):
+        ckpttool.load_into(state := {"model": on_meta().state_dict()}, folder)
+    assert all(own.is_meta for own in state["model"].values())
+    ckpttool.load_into(state, folder, allow_missing="*")
+    assert [key for key, own in state["model"].items() if not own.is_meta] == ["0.weight"]
+
+
+def test_a_module_on_the_meta_device_is_refused(saved):
+    folder = saved({"model": {key: torch.ones(own.shape) for key, own in on_meta().state_dict().items()}})
+    with pytest.raises(ckpttool.UsageError, match="call to_empty first"):
+        ckpttool.load_into({"model": on_meta()}, folder)

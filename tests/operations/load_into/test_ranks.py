@@ -23,7 +23,7 @@ def ranks(tmp_path_factory):
     return lambda name, part=None: [own[name] if part is None else own[name][part] for own in found]
 
 
-@pytest.mark.parametrize("scenario", ["any_layout", "zero"])
+@pytest.mark.parametrize("scenario", ["any_layout", "zero", "meta"])
 def test_each_rank_gets_its_own_part_bit_for_bit(ranks, scenario):
     assert ranks(scenario) == [[]] * 4
 
