@@ -110,7 +110,7 @@ def load_into(
         with comparing_together(team):
             save = open_save(locate(path, parts), read_options(True, param_order), component, tolerated)
             save.require_one_model()
-            source = _without_lost_masters(save.as_one(()), job, request)
+            source = _without_lost_masters(stored := save.as_one(()), job, request)
         files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         pool = Workers.within(wanted=workers, team=team, paths=[path])
@@ -129,6 +129,7 @@ def load_into(
         team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
 
         # Load.
+        guard.seals.expect_job(stored, _takes_values(job, match))
         digests = guard.seals.running_digests(_takes_all(match, files))
         with guard.watching(), closing(Reader([*files, *computed], guard.gatherer, digests, pool.count)) as reader:
             values = _values(state, match, guard.gatherer)
@@ -148,6 +149,11 @@ def _takes_all(match: Match, files: Iterable[File]) -> bool:
     """Tells whether so little is left that it may as well be read, for a sealed CRC."""
     arrays = {content for content in match.contents.values() if isinstance(content, Array)}
     return sum(array.nbytes for array in arrays) > 0.95 * sum(file.size for file in files)
+
+
+def _takes_values(job: Job, match: Match) -> bool:
+    """Tells whether the job gets more than weights: counters and settings are read with the index."""
+    return job.has_optimizer or not all(isinstance(own, Array) and own.shape for own in match.contents.values())
 
 
 def _without_lost_masters(source: Checkpoint, job: Job, request: Request) -> Checkpoint:

@@ -9,6 +9,7 @@ from operator import itemgetter
 
 from ckpttool.checks.saves.seal import Expectation, SealCheck
 from ckpttool.containers.compressed import in_one_pass, stored_record
+from ckpttool.core.arrays.lazy import leaving_unopened
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.findings import Finding
 from ckpttool.core.grouping import collected
@@ -22,8 +23,10 @@ from ckpttool.engine.opening import open_containers
 from ckpttool.engine.placements import ByteMap, extents, place
 from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
+from ckpttool.storage.files import File
 
 _Block = tuple[Expectation, int]
+_Range = tuple[str, int, int]
 _LARGEST_STATE = 1 << 14
 """Elements in the state of a random generator, with room to spare."""
 
@@ -31,27 +34,26 @@ _LARGEST_STATE = 1 << 14
 class _Ranges:
     """Ranges of bytes in files. Those that touch are joined."""
 
-    def __init__(self, ranges: Iterable[tuple[str, int, int]]) -> None:
-        self._by_path: dict[str, list[list[int]]] = {}
+    def __init__(self, ranges: Iterable[_Range]) -> None:
+        self.by_path: dict[str, list[list[int]]] = {}
         for path, start, stop in sorted(ranges):
-            if (own := self._by_path.setdefault(path, [])) and start <= own[-1][1]:
+            if (own := self.by_path.setdefault(path, [])) and start <= own[-1][1]:
                 own[-1][1] = max(own[-1][1], stop)
             else:
                 own.append([start, stop])
 
-    def cover(self, block: _Block) -> bool:
-        own, start, stop = self._near(*block)
-        before = bisect_right(own, start, key=itemgetter(0))
+    def cover(self, path: str, start: int, stop: int) -> bool:
+        before = bisect_right(own := self.by_path.get(path, []), start, key=itemgetter(0))
         return before > 0 and own[before - 1][1] >= stop
 
-    def meet(self, block: _Block) -> bool:
-        own, start, stop = self._near(*block)
-        before = bisect_left(own, stop, key=itemgetter(0))
+    def meet(self, path: str, start: int, stop: int) -> bool:
+        before = bisect_left(own := self.by_path.get(path, []), stop, key=itemgetter(0))
         return before > 0 and own[before - 1][1] > start
 
-    def _near(self, expected: Expectation, number: int) -> tuple[list[list[int]], int, int]:
-        file, size = expected.file, expected.hashing.block_size
-        return self._by_path.get(file.path, []), number * size, min((number + 1) * size, file.size)
+
+def _range_of(expected: Expectation, number: int) -> _Range:
+    file, size = expected.file, expected.hashing.block_size
+    return file.path, number * size, min((number + 1) * size, file.size)
 
 
 class SealGuard:
@@ -60,8 +62,12 @@ class SealGuard:
     ) -> None:
         """If it `spares_the_rest`, the tensors of a file that are not taken need not be sound, and are not read."""
         self._seals, self._source, self._ledger, self._workers = seals, source, ledger, workers
-        self._spares_the_rest, self._digests = spares_the_rest, RunningDigests({})
+        self._spares_the_rest, self._takes_values, self._digests = spares_the_rest, True, RunningDigests({})
         ledger.summed_files |= {e.file for e in seals.expectations if e.sealed.crc32 is not None}
+
+    def expect_job(self, stored: Checkpoint, takes_values: bool) -> None:
+        """`stored` also has the tensors that the job gave up. If it `takes_values`, those may lie in any file."""
+        self._source, self._takes_values = stored, takes_values
 
     def running_digests(self, takes_all: bool) -> RunningDigests:
         """Is for a caller that can read forwards. It gets the files whose sealed CRC its reads would not give."""
@@ -84,8 +90,7 @@ class SealGuard:
             return []
         ledger, team = self._ledger, self._workers.team
         sums = by_path([*team.pooled("sums", record_sums(ledger)), *self._stored_sums])
-        touched = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
-        wanted = [e for e in self._seals.expectations if whole or e.file.path in touched]
+        wanted = self._seals.expectations if whole else self._wanted()
         joinable = [e.file for e in wanted if e.sealed.crc32 is not None and e.file not in self._digests.hashings]
         crcs = file_crcs(team.share(joinable, lambda file: 1, holders_of), sums, self._workers)
         crcs = dict(team.pooled("file CRCs", crcs.items()))
@@ -96,29 +101,44 @@ class SealGuard:
         with in_one_pass():
             return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
 
-    def _doubtful_blocks(self, wanted: Sequence[Expectation]) -> list[_Block]:
+    def _wanted(self) -> list[Expectation]:
+        """Returns the files of which tensors were taken. A job also relies on the index, and on its other values."""
         ledger, team = self._ledger, self._workers.team
-        sums = team.pooled("vouched", record_sums(ledger, only_protected=True))
+        paths = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
+        if self._spares_the_rest:
+            data = {e.file.path for e in self._seals.expectations if e.sealed.kind == "data"}
+            others = ({file.path for file in self._source.files} & data) - paths
+            paths |= others - self._left.by_path.keys() if others and not self._takes_values else others
+        return [e for e in self._seals.expectations if e.file.path in paths]
+
+    def _doubtful_blocks(self, wanted: Sequence[Expectation]) -> list[_Block]:
+        sums = self._workers.team.pooled("vouched", record_sums(self._ledger, only_protected=True))
         vouched = _Ranges((path, own.start, own.start + own.length) for path, own in sums)
         blocks = [(e, number) for e in wanted for number in range(len(e.sealed.blocks))]
-        blocks = [block for block in blocks if not vouched.cover(block)]
+        blocks = [block for block in blocks if not vouched.cover(*_range_of(*block))]
         if not self._spares_the_rest:
             return blocks
-        records = map(stored_record, (*ledger.verdicts, *ledger.unprotected))
-        taken = _Ranges(team.pooled("taken", ((r.source.path, r.offset, r.offset + r.length) for r in records)))
-        if all(map(taken.meet, blocks)):
-            return blocks
-        of_tensors = _Ranges(team.pooled("tensors", self._tensor_ranges()))
-        return [block for block in blocks if taken.meet(block) or not of_tensors.cover(block)]
+        return [own for own in blocks if self._taken.meet(*(at := _range_of(*own))) or not self._left.cover(*at)]
 
-    def _tensor_ranges(self) -> list[tuple[str, int, int]]:
-        """Returns this rank's share. It leaves out counters and the like, which are read with the index."""
-        team, tensors = self._workers.team, self._source.tensors.values()
+    @cached_property
+    def _taken(self) -> _Ranges:
+        """A record that does not say where in its file it lies, as a chunked dataset of HDF5, stands for all of it."""
+        sizes, ranges = {e.file.path: e.file.size for e in self._seals.expectations}, []
+        for source, offset, length, _ in map(stored_record, (*self._ledger.verdicts, *self._ledger.unprotected)):
+            if size := sizes.get(source.path):
+                ranges.append((source.path, offset, offset + length) if source.size == size else (source.path, 0, size))
+        return _Ranges(self._workers.team.pooled("taken", ranges))
+
+    @cached_property
+    def _left(self) -> _Ranges:
+        """Has the tensors that were not taken, but for counters and the like, which are read with the index."""
+        team, tensors, taken = self._workers.team, self._source.tensors.values(), self._taken
         large = [own for own in tensors if own.array.size > (_LARGEST_STATE if own.role == Role.EXTRA else 1)]
-        with in_one_pass():
+        with in_one_pass(), leaving_unopened():
             placements, _ = place(large[team.rank :: team.size])
             found = [extent for own in placements for extent in extents(own.piece, own.tensor.array)]
-        return [(record.source.path, start, stop) for record, start, stop in found]
+        ranges = ((r.source.path, start, stop) for r, start, stop in found if isinstance(r.source, File))
+        return _Ranges(team.pooled("tensors", (own for own in ranges if not taken.meet(*own))))
 
     def _hashed(self, wanted: Sequence[Expectation], blocks: Sequence[_Block]) -> Digests:
         """A block that was begun falls to the rank that has come furthest in it."""
