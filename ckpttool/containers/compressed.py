@@ -7,6 +7,7 @@ backwards starts the stream again.
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -123,6 +124,35 @@ class Inflated:
     def close(self) -> None:
         """Frees what this thread holds of the stream."""
         self._cursors.open.pop(self, None)
+
+
+class Previewed(Inflated, ABC):
+    """This stream of a chunk's values can tell something of them from the ends of its stored bytes."""
+
+    @property
+    @abstractmethod
+    def is_plain(self) -> bool:
+        """True only if the chunk holds its values as they are, and no codes for them."""
+
+    @property
+    @abstractmethod
+    def mark(self) -> object | None:
+        """Stands for a stored CRC: streams with equal marks are equal, unless one is damaged."""
+
+
+def preview_of(origin: object) -> Previewed | None:
+    return origin.source if isinstance(origin, Record) and isinstance(origin.source, Previewed) else None
+
+
+@contextmanager
+def closing_streams() -> Iterator[None]:
+    """Frees what this thread holds of any stream at the end of the block. It is also a decorator."""
+    try:
+        yield
+    finally:
+        Inflated._cursors.ends = None, ()
+        Inflated._cursors.open.clear()
+        SideBySide._cursors.open.clear()
 
 
 class SideBySide(Inflated):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool.containers.compressed import preview_of
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.torch.read import checksum_finding
 from ckpttool.core.arrays.boxes import Box, bands
@@ -57,13 +58,18 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def same_checksums(first: Iterable[Piece], second: Iterable[Piece]) -> bool:
-    """Tells whether both lie alike in records with equal CRCs. They are then equal, unless a record fails its CRC."""
+    """Tells whether both lie alike in records with equal CRCs. They are then equal, unless a record fails its CRC.
+
+    Compressed chunks need not be decoded for that, if they were located `in_one_pass`.
+    """
+
+    def mark(origin: object) -> object:
+        if preview := preview_of(origin):
+            return preview.mark or object()
+        return (origin.length, origin.crc) if isinstance(origin, Record) and origin.crc else object()
 
     def marks(pieces: Iterable[Piece]) -> dict[Box, object]:
-        return {
-            box: (origin.length, origin.crc, *window) if isinstance(origin, Record) and origin.crc else object()
-            for box, origin, *window in pieces
-        }
+        return {box: (mark(origin), *window) for box, origin, *window in pieces}
 
     return marks(first) == marks(second)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpttool.containers.compressed import in_one_pass, preview_of
 from ckpttool.containers.pickle.inert import Global, Size, named
 from ckpttool.core.arrays.boxes import Box, Shape, row_major_strides
 from ckpttool.core.arrays.casting import cast
@@ -72,7 +73,11 @@ def is_quantised(array: Array) -> bool:
     """Tells by the first element, so that one chunk is opened at most."""
     if not array.size:
         return False
-    origin = next(array.pieces(Box.whole((1,) * len(array.shape)))).origin
+    first = Box.whole((1,) * len(array.shape))
+    with in_one_pass():
+        if (preview := preview_of(next(array.pieces(first)).origin)) and preview.is_plain:
+            return False
+    origin = next(array.pieces(first)).origin
     return any(isinstance(made, Dequantised) for made in (origin, *getattr(origin, "inputs", ())))
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckpttool.checks.saves.seal import SealCheck
+from ckpttool.containers.compressed import closing_streams
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array, constant
@@ -72,6 +73,7 @@ class LoadReport(Result):
 
 
 @closing_files()
+@closing_streams()
 @collector_paused()  # a full collection goes through all the job's objects, on one rank after another
 def load_into(
     state_dict: MutableMapping[str, Any],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -34,8 +34,7 @@ class _Together:
             return False
         boxes, team = list(bands(first.box, WINDOW // first.dtype.itemsize)), self._team
         mine = boxes[slice(*even_split(len(boxes), team.size, team.rank))]
-        doubtful = (box for box in mine if not same_checksums(first.pieces(box), second.pieces(box)))
-        return all(self._told((first.shape, mark), lambda: same_in(first, second, doubtful)))
+        return all(self._told((first.shape, mark), lambda: same_in(first, second, _doubtful(first, second, mine))))
 
     def sample(self, array: Array, count: int) -> Values:
         """A few values of a stream cost all that comes before them, so the first rank reads them for all."""
@@ -64,6 +63,11 @@ class _Together:
         if errors := [result for _, result in told if isinstance(result, CkpttoolError)]:
             raise errors[0]
         return [result for _, result in told if not isinstance(result, CkpttoolError)]
+
+
+def _doubtful(first: Array, second: Array, boxes: Iterable[Box]) -> list[Box]:
+    with in_one_pass():
+        return [box for box in boxes if not same_checksums(first.pieces(box), second.pieces(box))]
 
 
 def _first_stream(array: Array) -> Inflated | None:

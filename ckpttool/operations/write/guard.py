@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckpttool.checks.base import Checker, SuspectTensor
 from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.checks.suite import CHECKS
+from ckpttool.containers.compressed import in_one_pass
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import DamagedError
 from ckpttool.core.findings import Check, Finding, merged
@@ -96,8 +97,13 @@ class Guard:
 
     def _show(self, check: Checker, tensors: Iterable[Tensor]) -> list[Finding]:
         """Reads tensors for a check. Returns the findings about those that cannot be located."""
-        placements, unplaced = place(tensors, check.replicas_only)
         if self._trusts_checksums and check.replicas_only:
-            placements = [p for p in placements if not same_checksums(p.tensor.array.pieces(p.piece.box), [p.piece])]
+            with in_one_pass():
+                placements, unplaced = place(tensors, replicas_only=True)
+                placements = [
+                    p for p in placements if not same_checksums(p.tensor.array.pieces(p.piece.box), [p.piece])
+                ]
+        else:
+            placements, unplaced = place(tensors, check.replicas_only)
         observe_placements(placements, [check.on_band], self.gatherer, self._workers)
         return unplaced

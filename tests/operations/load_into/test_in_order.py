@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -12,15 +13,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 import zstandard
 from torch.distributed.checkpoint._extension import ZStandard
+from torch.utils.serialization import config
 
 import ckpttool
 from ckpttool.formats.common.dcp_store import decoded
 from tests import damage
 from tests.corpus import ROOT
+from tests.operations.load_into.ranks import counting
+from tests.operations.load_into.test_one_rank import comparable, fresh
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
 LAYOUTS = ["rows", "columns", "replicas"]
 SEAL_BLOCK, LAYER = 1 << 20, 256 * 1000 * 4
+TIED = ["model.embed_tokens.weight", "lm_head.weight"]
 
 
 @pytest.fixture(scope="module")
@@ -147,3 +152,61 @@ def test_a_chunk_that_holds_something_else_is_damage(other, tmp_path):
     with_chunk(tmp_path, chunk.getvalue())
     with pytest.raises(ckpttool.DamagedError, match=r"where the index expects float32 \[600, 1024\]"):
         loaded(tmp_path, weights)
+
+
+def with_adam(weights, trained):
+    moments = {"step": torch.tensor(3.0), "exp_avg": torch.rand_like(weights[trained])}
+    group = {"params": [trained], "lr": 0.1, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+    state = {trained: moments | {"exp_avg_sq": torch.rand_like(weights[trained])}}
+    return {"model": weights, "optimizer": {"state": state, "param_groups": [group]}}
+
+
+def save_compressed(state, folder):
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, _extensions=[ZStandard()]))
+    return (folder / "__0_0.distcp").stat().st_size
+
+
+def test_no_moment_is_decoded_to_learn_that_it_is_not_quantised(tmp_path):
+    torch.manual_seed(0)
+    size = save_compressed(job := with_adam({"weight": torch.randn(2048, 1024)}, "weight"), tmp_path)
+    with counting() as lengths:
+        ckpttool.load_into(state := fresh(job), tmp_path)
+    assert comparable(state) == comparable(job)
+    assert sum(lengths) < 1.05 * size
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_tie_in_compressed_chunks_is_proved_by_their_ends(has_optimizer, tmp_path):
+    """Each sample still takes a pass, since there is only one chunk."""
+    torch.manual_seed(0)
+    weights = dict.fromkeys(TIED, torch.randn(2048, 1024))
+    size = save_compressed(with_adam(weights, TIED[0]) if has_optimizer else {"model": weights}, tmp_path)
+    with counting() as lengths:
+        ckpttool.load_into({"model": (state := dict.fromkeys(TIED, torch.zeros(2048, 1024)))}, tmp_path)
+    assert comparable(state) == comparable(weights)
+    assert sum(lengths) < (1.1 if has_optimizer else 1.6) * size
+
+
+@pytest.mark.parametrize("has_crcs", [False, True])
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_compressed_copies_that_differ_in_one_value_are_no_tie(has_optimizer, has_crcs, tmp_path):
+    """Random bits do not compress, so the two chunks are of one length."""
+    torch.manual_seed(0)
+    embedding = torch.randint(-(2**31), 2**31 - 1, (1024, 1024), dtype=torch.int32).view(torch.float32)
+    (head := embedding.clone())[100, 100] = 1.5
+    weights = dict(zip(TIED, (embedding, head), strict=True))
+    with config.patch({"save.compute_crc32": has_crcs}):
+        save_compressed(with_adam(weights, TIED[0]) if has_optimizer else {"model": weights}, tmp_path)
+    with pytest.raises(ckpttool.CkpttoolError, match="differ"):
+        ckpttool.load_into({"model": dict.fromkeys(TIED, torch.zeros(1024, 1024))}, tmp_path)
+
+
+def test_no_decoded_chunk_stays_in_memory(tmp_path):
+    save_compressed(job := with_adam(dict.fromkeys(TIED, torch.ones(1024, 1024).t()), TIED[0]), tmp_path)
+    ckpttool.load_into(state := fresh(job), tmp_path)  # for its imports
+    tracemalloc.start()
+    try:
+        ckpttool.load_into(state, tmp_path)
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()

@@ -5,9 +5,11 @@ A zip's directory comes last. So a large chunk's values are found from its start
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from math import prod
 from typing import Any
@@ -15,21 +17,23 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
-from ckpttool.containers.compressed import Inflated, Measuring, unzstd
+from ckpttool.containers.compressed import Inflated, Measuring, Previewed, unzstd
 from ckpttool.containers.pickle.walk import is_tensor_object
 from ckpttool.containers.torch.read import checksum_finding, read_torch
 from ckpttool.containers.torch.tensors import TorchTensor
-from ckpttool.containers.zip.remains import start_of
+from ckpttool.containers.zip.remains import start_of, surviving_records
 from ckpttool.core.arrays.boxes import Shape, bands, is_row_major
 from ckpttool.core.arrays.dtypes import DTYPES, DType
 from ckpttool.core.arrays.lazy import Array, Stored
-from ckpttool.core.arrays.records import InMemory, Record, Remains
+from ckpttool.core.arrays.records import InMemory, Record, Remains, read_bytes
 from ckpttool.core.errors import CkpttoolError, DamagedError, UnsupportedError, damaged
 from ckpttool.core.findings import Code
 from ckpttool.engine.gather import BAND, Gatherer
 
 _HELD = 64 << 20
 """Bytes held of a compressed chunk whose values lie in another order. A larger one takes a pass for each such part."""
+_LAST_BLOCKS = (128 + 8) << 10
+"""Bytes of zstd's largest block, and of one more with the rest of a zip's directory."""
 
 
 def as_indexed(found: Any, key: str, dtype: DType, shape: Shape, path: str) -> Array:
@@ -44,8 +48,35 @@ def as_indexed(found: Any, key: str, dtype: DType, shape: Shape, path: str) -> A
 
 def decoded(key: str, dtype: DType, shape: Shape, chunk: Record, is_compressed: bool) -> Array:
     size = dtype.itemsize * prod(shape)
-    stream = Inflated(chunk, _Values(key, dtype.name, shape, size, is_compressed), size)
-    return Stored(dtype, shape, Record(stream, 0, size))
+    values = _Values(key, dtype.name, shape, size, is_compressed)
+    return Stored(dtype, shape, Record((_Compressed if is_compressed else Inflated)(chunk, values, size), 0, size))
+
+
+class _Compressed(Previewed):
+    codec: _Values
+
+    @property
+    def is_plain(self) -> bool:
+        return self._start[0]
+
+    @cached_property
+    def mark(self) -> object | None:
+        """The last blocks hold the zip's directory, and with it the CRCs, unless torch was told to leave those out."""
+        source, offset, length, _ = self.packed
+        if length > _LAST_BLOCKS and not self._start[1]:
+            return None
+        return length, hashlib.sha256(
+            read_bytes(source, offset + length - (n := min(length, _LAST_BLOCKS)), n)
+        ).digest()
+
+    @cached_property
+    def _start(self) -> tuple[bool, bool]:
+        """Tells whether the values are plain, and whether the zip has CRCs."""
+        with suppress(DamagedError):  # whoever reads the chunk names that
+            head = next(unzstd(self.packed), b"")
+            records = surviving_records(Record(_Start(head), 0, len(head))).values()
+            return self.codec.start_of_values(head) is not None, any(record.crc for record in records)
+        return False, False
 
 
 class _Start(InMemory, Remains):
@@ -80,7 +111,7 @@ class _Values:
     def _decompressed(self, packed: Record) -> Iterator[bytes]:
         stream = Measuring(packed, unzstd, self.size)
         head = next(stream, b"")
-        if self.size < BAND or (start := self._start_of_values(head)) is None:
+        if self.size < BAND or (start := self.start_of_values(head)) is None:
             stream.kept = _HELD
             yield from self._gathered(stream.whole(), _HELD)
             return
@@ -95,7 +126,7 @@ class _Values:
         if record.crc not in (crc, None):
             raise DamagedError(checksum_finding(record))
 
-    def _start_of_values(self, head: bytes) -> int | None:
+    def start_of_values(self, head: bytes) -> int | None:
         """Returns None for all that is unusual. If it is damage, the full parse names it."""
         with suppress(CkpttoolError):
             whole = Record(_Start(head), 0, len(head))
@@ -106,7 +137,8 @@ class _Values:
         array, gatherer = self._opened(whole), Gatherer()
         for box in bands(array.box, band // array.dtype.itemsize):
             gatherer.fill(array, box, values := np.empty(box.shape, array.dtype.numpy))
-            yield values.tobytes()
+            data = values.reshape(-1).view(np.uint8)
+            yield from (data[at : at + BAND].tobytes() for at in range(0, len(data), BAND))
         for record in gatherer.ledger.unfinished():
             for start, stop in gatherer.ledger.unread(record):
                 gatherer.skip(record, start, stop)

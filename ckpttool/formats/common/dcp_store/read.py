@@ -87,6 +87,7 @@ class Store:
             if any(isinstance(entry, ChunkedTensor) for entry in entries):
                 self._add_tensor(key, entries)
         self._opened: dict[Item, TorchFile] = {}
+        self._streams: dict[tuple[str, Shape, Item], Array] = {}
         self._images: dict[str, Safetensors] = {}
         if is_url(folder.path):
             self._fetch_small_items()
@@ -202,7 +203,9 @@ class Store:
     def _locate(self, key: str, dtype: DType, shape: Shape, item: Item, content: memoryview | None = None) -> Array:
         file = self._file(item)
         if IN_ONE_PASS.get() and item.transforms == (_ZSTD,):
-            return decoded(key, dtype, shape, Record(file, item.offset, item.length), is_compressed=True)
+            if (known := (key, shape, item)) not in self._streams:  # a stream is known by its identity
+                self._streams[known] = decoded(key, dtype, shape, Record(file, item.offset, item.length), True)
+            return self._streams[known]
         found = self._image(item).arrays.get(key) if self._in_image(item) else self._open(key, item, content).value
         array = as_indexed(found, key, dtype, shape, file.path)
         if IN_ONE_PASS.get() and isinstance(array, TorchTensor) and not (item.transforms or type(array.data) is Stored):
