@@ -94,7 +94,10 @@ class SealGuard:
         joinable = [e.file for e in wanted if e.sealed.crc32 is not None and e.file not in self._digests.hashings]
         crcs = file_crcs(team.share(joinable, lambda file: 1, holders_of), sums, self._workers)
         crcs = dict(team.pooled("file CRCs", crcs.items()))
-        wanted = [e for e in wanted if e.sealed.crc32 is None or e.sealed.crc32 != crcs.get(e.file.path)]
+        proved = [e for e in wanted if e.sealed.crc32 is not None and e.sealed.crc32 == crcs.get(e.file.path)]
+        # Only a file that matched the framework's own list was sealed, so a job need not ask that again.
+        excused = {(e.file, None if self._spares_the_rest else e.witness) for e in proved}
+        wanted = [e for e in wanted if excused.isdisjoint([(e.file, None), (e.file, e.witness)])]
         digests = self._hashed(wanted, self._doubtful_blocks(wanted)) if wanted else {}
         if not any(finding.failed for finding in self._seals.verdict(digests, ByteMap(())).findings):
             return []
