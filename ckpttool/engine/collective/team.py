@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -36,10 +36,9 @@ class GroupTeam(Team):
 
     def exchange(self, topic: str, value: T) -> list[T]:
         told = self._gather(None, value)
-        for error, _ in told:
-            if error:
-                self._has_stopped = True
-                raise error
+        if self.failure:
+            self._has_stopped = True
+            raise self.failure
         return [theirs for _, theirs in told]
 
     @contextmanager
@@ -48,10 +47,25 @@ class GroupTeam(Team):
             yield
         except Exception as error:
             if not self._has_stopped:
-                is_ours = isinstance(error, CkpttoolError)
-                self._gather(error if is_ours else CkpttoolError(f"rank {self.rank} failed: {error!r}"), None)
+                told = (
+                    error if isinstance(error, CkpttoolError) else CkpttoolError(f"rank {self.rank} failed: {error!r}")
+                )
+                self._gather(told, None)
             raise
         self.exchange("end", None)
+
+    @contextmanager
+    def on_failure(self, action: Callable[[CkpttoolError], None]) -> Iterator[None]:
+        """If any rank fails in the block, all call `action` with the same error, and may work together in it."""
+        self.exchange("start", None)
+        try:
+            with self.together():
+                yield
+        except Exception:
+            if self.failure:
+                failure, self.failure, self._has_stopped = self.failure, None, False
+                action(failure)
+            raise
 
     @contextmanager
     def collective(self) -> Iterator[None]:
@@ -88,13 +102,15 @@ class GroupTeam(Team):
         data, borders = received.cpu().numpy().data, pairwise(accumulate(counts, initial=0))
         return {rank: pickle.loads(data[start:stop]) for rank, (start, stop) in enumerate(borders) if stop > start}
 
-    def _gather(self, error: Exception | None, value: Any) -> list[tuple[Exception | None, Any]]:
-        if self.size == 1:
-            return [(error, value)]
-        message, told = pickle.dumps((error, value)), [b""] * self.size
-        with self.collective():
-            dist.all_gather_object(told, message, self.group)
-        return list(map(pickle.loads, told))
+    def _gather(self, error: CkpttoolError | None, value: Any) -> list[tuple[CkpttoolError | None, Any]]:
+        told = [(error, value)]
+        if self.size > 1:
+            message, messages = pickle.dumps((error, value)), [b""] * self.size
+            with self.collective():
+                dist.all_gather_object(messages, message, self.group)
+            told = list(map(pickle.loads, messages))
+        self.failure = next((theirs for theirs, _ in told if theirs), None)
+        return told
 
 
 def _device_of(group: Any) -> Any:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
+from ckpttool.core.errors import CkpttoolError, UnsupportedError, UsageError, unless_malformed
 from ckpttool.core.findings import Code
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
@@ -33,7 +34,7 @@ from ckpttool.operations.given_files import ParamOrder, family_files, read_confi
 from ckpttool.operations.load_into.comparing import comparing_together
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
 from ckpttool.operations.load_into.masters import doubts_masters
-from ckpttool.operations.opening import closing_files, open_save
+from ckpttool.operations.opening import closing_files, open_save, raise_failures
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.losses import allowed_losses
@@ -120,7 +121,7 @@ def load_into(
         guard = Guard(SealCheck(save), source, pool, whole=False, heed_masters=heed_masters, trusts_checksums=True)
 
         # Match the keys.
-        with comparing_together(team):
+        with team.on_failure(partial(_blame_damage, guard)), comparing_together(team):
             with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
                 taken, request = _unquantised(source, job, request)
                 origin = origin_of(taken, save.main.head.located.place)
@@ -141,6 +142,12 @@ def load_into(
         report = LoadReport(Identity(**identity(save)), *keys, notes, match.launch, tuple(team.exchange("read", read)))
     state.finish(values)
     return report
+
+
+def _blame_damage(guard: Guard, error: CkpttoolError) -> None:
+    """A flipped bit in a name or a setting looks like a job that does not fit. A seal tells which it is."""
+    if isinstance(error, UsageError | UnsupportedError):
+        raise_failures(guard.broken_seals())
 
 
 def _digest(values: list[Any]) -> bytes:

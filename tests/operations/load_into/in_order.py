@@ -148,8 +148,10 @@ class InOrder(Scenarios):
 
         few = {"model": self.blank({key: tensors[key] for key in list(tensors)[9:11]}, COLUMNS)}
         starts = [spot.offset for spot in damage.spots(path, "model")]
+        places = {"taken": starts[10] + 500_001, "left": starts[5], "first": starts[9]}
+        places["name"] = path.read_bytes().index(b"09.weight") + 3
         dist.barrier()
-        for name, at in {"taken": starts[10] + 500_001, "left": starts[5], "first": starts[9]}.items():
+        for name, at in places.items():
             self.once(lambda: damage.flip(path, at))  # noqa: B023
             with in_small_blocks(128 << 10):
                 found[name] = outcome(few, path, allow_unexpected="*")

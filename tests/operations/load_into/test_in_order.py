@@ -75,7 +75,7 @@ class TestOnRanks:
         assert sum(max(0, min(a[1], b[1]) - b[0]) for a, b in pairwise(ranges)) < 100  # elements across two blocks
 
     def test_the_seal_shows_damage_in_what_is_taken_and_not_in_the_rest(self, ranks):
-        for where in ("taken", "first"):
+        for where in ("taken", "first", "name"):
             (error,) = set(ranks("sealed", where))
             assert error.startswith("DamagedError") and "does not match model.safetensors.ckpttool-seal" in error
         assert ranks("sealed", "left") == ["loaded"] * 4

@@ -1,5 +1,7 @@
 """A seal covers each byte that a job uses, also where that lies in a file of which it takes no tensor."""
 
+import hashlib
+import json
 import struct
 import zipfile
 import zlib
@@ -14,7 +16,8 @@ from safetensors.torch import save_file
 import ckpttool
 from ckpttool.containers.seal import SEAL
 from tests import damage
-from tests.corpus import case
+from tests.corpus import case, hf_config
+from tests.operations.load_into.ranks import SCALED, counting, true_weights
 from tests.operations.load_into.test_one_rank import comparable, fresh, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
@@ -94,3 +97,34 @@ def test_masters_that_are_given_up_are_not_hashed(tmp_path, bytes_read):
         state, before = {key: torch.zeros_like(own) for key, own in weights.items()}, bytes_read()
         ckpttool.load_into({"model": state}, path, allow_loss="optimizer")
     assert bytes_read() - before < (4 + 3) << 20
+
+
+def test_a_flipped_name_is_damage_and_a_wrong_one_is_not(tmp_path):
+    save_file(weights := {"up.weight": torch.ones(9), "down.weight": torch.ones(9)}, path := tmp_path / "a.safetensors")
+    with pytest.raises(ckpttool.UsageError):
+        ckpttool.load_into({"left.weight": torch.ones(9)}, sealed(path))
+    damage.flip(path, path.read_bytes().index(b"up.weight"))
+    refuses(weights, path)
+
+
+@pytest.mark.parametrize("has_seal", [False, True])
+def test_megatrons_own_list_costs_no_second_read(has_seal, tmp_path):
+    torch.manual_seed(0)
+    weights = {key: torch.rand([SCALED[n] for n in t.shape]) for key, t in true_weights("dcp/fsdp2-dp3").items()}
+    sizes = {"hidden_size": 512, "intermediate_size": 896, "vocab_size": 1024, "head_dim": 64}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+    (tmp_path / "hf").mkdir()
+    save_file(weights, tmp_path / "hf/model.safetensors")
+    (tmp_path / "hf/config.json").write_text(json.dumps(hf_config(case("dcp/fsdp2-dp3")) | sizes))
+    ckpttool.convert(tmp_path / "hf", run := tmp_path / "run", "megatron", tp=2)
+    (seal := next(run.rglob(SEAL))).unlink()
+    digests = {own.name: hashlib.sha256(own.read_bytes()).hexdigest() for own in seal.parent.iterdir() if own.is_file()}
+    (seal.parent / "integrity.json").write_text(json.dumps({"algorithm": "sha256", "files": digests}))
+    assert ckpttool.verify(run, seal=has_seal)
+    with counting() as lengths:
+        ckpttool.load_into(state := fresh({"model": weights}), run)
+    assert comparable(state) == comparable({"model": weights})
+    assert sum(lengths) < 1.1 * sum(own.nbytes for own in weights.values())
+    damage.save_instead(damage.spots(run, "model")[3], lambda value: value + 1)
+    with pytest.raises(ckpttool.DamagedError, match=r"does not match integrity\.json"):
+        ckpttool.load_into(state, run)
