@@ -23,6 +23,7 @@ from ckpttool.engine.opening import open_containers
 from ckpttool.engine.placements import ByteMap, extents, place
 from ckpttool.engine.walk import Digests
 from ckpttool.engine.workers import Workers
+from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.storage.files import File
 
 _Block = tuple[Expectation, int]
@@ -105,12 +106,13 @@ class SealGuard:
             return list(self._seals.verdict(digests, ByteMap(place(self._source.tensors.values())[0])).findings)
 
     def _wanted(self) -> list[Expectation]:
-        """Returns the files of which tensors were taken. A job also relies on the index, and on its other values."""
+        """Returns the files of which tensors were taken, and DCP's index. A job also relies on other values."""
         ledger, team = self._ledger, self._workers.team
         paths = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
+        data = {e.file.path for e in self._seals.expectations if e.sealed.kind == "data"}
+        others = ({file.path for file in self._source.files} & data) - paths
+        paths |= {path for path in others if path.endswith(INDEX)}
         if self._spares_the_rest:
-            data = {e.file.path for e in self._seals.expectations if e.sealed.kind == "data"}
-            others = ({file.path for file in self._source.files} & data) - paths
             paths |= others - self._left.by_path.keys() if others and not self._takes_values else others
         return [e for e in self._seals.expectations if e.file.path in paths]
 

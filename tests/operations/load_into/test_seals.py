@@ -55,6 +55,10 @@ def test_an_index_that_names_other_chunks(tmp_path):
     index = sealed(tmp_path) / ".metadata"
     damage.rewrite(index, index.read_bytes().replace(b"a.w", b"?.w").replace(b"b.w", b"a.w").replace(b"?.w", b"b.w"))
     refuses(fresh(state), tmp_path)
+    with pytest.raises(ckpttool.DamagedError, match=SEAL):
+        ckpttool.load_shards(tmp_path, rank=0)
+    with pytest.raises(ckpttool.DamagedError, match=SEAL):
+        ckpttool.convert(tmp_path, tmp_path.with_suffix(".pt"), "torch", weights_only=True)
 
 
 def test_the_notes_of_an_export_of_which_only_the_step_is_taken(tmp_path):
