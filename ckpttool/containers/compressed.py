@@ -117,6 +117,8 @@ class Inflated:
                 if following is None:
                     raise _fault(self.packed, "the stream ends early")
                 cursor.start, cursor.chunk = cursor.start + len(cursor.chunk), following
+        if offset == self.size:
+            next(cursor.chunks, None)  # a frame's checksum may come only with a further read
         self._cursors.open[self] = cursor
         if len(self._cursors.open) > self._most_open:
             self._cursors.open.popitem(last=False)

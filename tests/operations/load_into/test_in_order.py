@@ -16,6 +16,8 @@ from torch.distributed.checkpoint._extension import ZStandard
 from torch.utils.serialization import config
 
 import ckpttool
+from ckpttool.containers.compressed import Inflated, unzstd
+from ckpttool.core.arrays.records import InMemory, Record, read_bytes
 from ckpttool.formats.common.dcp_store import decoded
 from tests import damage
 from tests.corpus import ROOT
@@ -210,3 +212,11 @@ def test_no_decoded_chunk_stays_in_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[0] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", range((256 << 10) - 20, (256 << 10) - 12))
+def test_a_frames_checksum_counts_wherever_a_read_ends(size):
+    packed = bytearray(zstandard.ZstdCompressor(write_checksum=True).compress(random.Random(0).randbytes(size)))
+    packed[500] ^= 1
+    with pytest.raises(ckpttool.DamagedError, match="checksum"):
+        read_bytes(Inflated(Record(InMemory(bytes(packed)), 0, len(packed)), unzstd, size))
