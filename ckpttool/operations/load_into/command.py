@@ -7,17 +7,19 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ckpttool.checks.saves.seal import SealCheck
+from ckpttool.containers.compressed import closing_streams
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
+from ckpttool.core.errors import CkpttoolError, UnsupportedError, UsageError, unless_malformed
 from ckpttool.core.findings import Code
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
@@ -72,6 +74,7 @@ class LoadReport(Result):
 
 
 @closing_files()
+@closing_streams()
 @collector_paused()  # a full collection goes through all the job's objects, on one rank after another
 def load_into(
     state_dict: MutableMapping[str, Any],
@@ -110,13 +113,13 @@ def load_into(
         with comparing_together(team):
             save = open_save(locate(path, parts), read_options(True, param_order), component, tolerated)
             save.require_one_model()
-            source = _without_lost_masters(save.as_one(()), job, request)
+            source = _without_lost_masters(stored := save.as_one(()), job, request)
         files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         raise_failures((seals := SealCheck(save)).findings)
 
         # Match the keys.
-        with comparing_together(team):
+        with team.on_failure(partial(_blame_damage, guard)), comparing_together(team):
             with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
                 taken, request = _unquantised(source, job, request)
                 origin = origin_of(taken, save.main.head.located.place)
@@ -132,6 +135,7 @@ def load_into(
         team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
 
         # Load.
+        guard.seals.expect_job(stored, _takes_values(job, match))
         digests = guard.seals.running_digests(_takes_all(match, files))
         with guard.watching(), closing(Reader([*files, *computed], guard.gatherer, digests, pool.count)) as reader:
             values = _values(state, match, guard.gatherer)
@@ -143,6 +147,12 @@ def load_into(
     return report
 
 
+def _blame_damage(guard: Guard, error: CkpttoolError) -> None:
+    """A flipped bit in a name or a setting looks like a job that does not fit. A seal tells which it is."""
+    if isinstance(error, UsageError | UnsupportedError):
+        raise_failures(guard.broken_seals())
+
+
 def _digest(values: list[Any]) -> bytes:
     return hashlib.sha256(repr(values).encode()).digest()
 
@@ -151,6 +161,11 @@ def _takes_all(match: Match, files: Iterable[File]) -> bool:
     """Tells whether so little is left that it may as well be read, for a sealed CRC."""
     arrays = {content for content in match.contents.values() if isinstance(content, Array)}
     return sum(array.nbytes for array in arrays) > 0.95 * sum(file.size for file in files)
+
+
+def _takes_values(job: Job, match: Match) -> bool:
+    """Tells whether the job gets more than weights: counters and settings are read with the index."""
+    return job.has_optimizer or not all(isinstance(own, Array) and own.shape for own in match.contents.values())
 
 
 def _without_lost_masters(source: Checkpoint, job: Job, request: Request) -> Checkpoint:
