@@ -47,10 +47,8 @@ class GroupTeam(Team):
             yield
         except Exception as error:
             if not self._has_stopped:
-                told = (
-                    error if isinstance(error, CkpttoolError) else CkpttoolError(f"rank {self.rank} failed: {error!r}")
-                )
-                self._gather(told, None)
+                told = CkpttoolError(f"rank {self.rank} failed: {error!r}")
+                self._gather(error if isinstance(error, CkpttoolError) else told, None)
             raise
         self.exchange("end", None)
 

@@ -24,6 +24,7 @@ from ckpttool.core.findings import Code
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
+from ckpttool.engine.checksums.ledger import Ledger
 from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.live.job import Job
@@ -38,6 +39,7 @@ from ckpttool.operations.opening import closing_files, open_save, raise_failures
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.losses import allowed_losses
+from ckpttool.operations.write.seal_guard import SealGuard
 from ckpttool.storage.files import File
 from ckpttool.transforms.dequantise import Dequantise
 
@@ -116,10 +118,11 @@ def load_into(
             source = _without_lost_masters(stored := save.as_one(()), job, request)
         files = sorted({file for file in source.files if isinstance(file, File)}, key=lambda file: file.path)
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
+        pool = Workers.within(wanted=workers, team=team, paths=[path])
         raise_failures((seals := SealCheck(save)).findings)
 
         # Match the keys.
-        with team.on_failure(partial(_blame_damage, guard)), comparing_together(team):
+        with team.on_failure(partial(_blame_damage, seals, stored, pool)), comparing_together(team):
             with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
                 taken, request = _unquantised(source, job, request)
                 origin = origin_of(taken, save.main.head.located.place)
@@ -127,7 +130,6 @@ def load_into(
             require_keys(job, match, allow_missing, allow_unexpected)
 
         # Prepare the checks and the reads.
-        pool = Workers.within(wanted=workers, team=team, paths=[path])
         heed_masters = compare_masters or doubts_masters(source, team)
         guard = Guard(seals, source, pool, whole=False, heed_masters=heed_masters, trusts_checksums=True)
         targets, computer = list(_targets(state, match)), Computer(guard.gatherer.ledger)
@@ -147,10 +149,11 @@ def load_into(
     return report
 
 
-def _blame_damage(guard: Guard, error: CkpttoolError) -> None:
+def _blame_damage(seals: SealCheck, source: Checkpoint, pool: Workers, error: CkpttoolError) -> None:
     """A flipped bit in a name or a setting looks like a job that does not fit. A seal tells which it is."""
     if isinstance(error, UsageError | UnsupportedError):
-        raise_failures(guard.broken_seals())
+        found = SealGuard(seals, source, Ledger(), pool, spares_the_rest=True).findings(whole=False)
+        raise_failures(pool.team.pooled("broken seals", found))
 
 
 def _digest(values: list[Any]) -> bytes:

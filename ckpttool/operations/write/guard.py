@@ -95,10 +95,6 @@ class Guard:
         ensure_unchanged(self._source)
         raise_failures(findings)
 
-    def broken_seals(self) -> list[Finding]:
-        """Judges what has been taken so far, which may be the index alone."""
-        return self._workers.team.pooled("broken seals", self.seals.findings(self._whole))
-
     def _show(self, check: Checker, tensors: Iterable[Tensor]) -> list[Finding]:
         """Reads tensors for a check. Returns the findings about those that cannot be located."""
         if self._trusts_checksums and check.replicas_only:

@@ -1,10 +1,7 @@
 """Compressed, quantised and sealed sources: one rank reads each for all, and nothing unchecked gets through."""
 
 import io
-import json
 import random
-import subprocess
-import sys
 import tracemalloc
 from itertools import pairwise
 
@@ -20,7 +17,7 @@ from ckpttool.containers.compressed import Inflated, unzstd
 from ckpttool.core.arrays.records import InMemory, Record, read_bytes
 from ckpttool.formats.common.dcp_store import decoded
 from tests import damage
-from tests.corpus import ROOT
+from tests.operations.load_into.launch import results_of
 from tests.operations.load_into.ranks import counting
 from tests.operations.load_into.test_one_rank import comparable, fresh
 
@@ -32,12 +29,7 @@ TIED = ["model.embed_tokens.weight", "lm_head.weight"]
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("in_order")
-    command = [sys.executable, "-m", "tests.operations.load_into.in_order", scratch]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    found = [json.loads((scratch / f"{rank}.json").read_text()) for rank in range(4)]
-    return lambda name, part=None: [own[name] if part is None else own[name][part] for own in found]
+    return results_of("in_order", tmp_path_factory.mktemp("in_order"))
 
 
 @pytest.mark.slow

@@ -1,12 +1,8 @@
 """`load_into` on four gloo ranks, from what the real `dcp.save` wrote."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-from tests.corpus import ROOT
+from tests.operations.load_into.launch import results_of
 
 pytestmark = pytest.mark.slow
 NEEDED = 4 * 512 * 1024 * 4
@@ -14,13 +10,7 @@ NEEDED = 4 * 512 * 1024 * 4
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    """A function that gives each rank's result of a scenario."""
-    scratch = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.operations.load_into.ranks", scratch]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    found = [json.loads((scratch / f"{rank}.json").read_text()) for rank in range(4)]
-    return lambda name, part=None: [own[name] if part is None else own[name][part] for own in found]
+    return results_of("ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", ["any_layout", "zero", "meta"])

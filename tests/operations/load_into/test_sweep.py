@@ -1,12 +1,8 @@
 """What real frameworks saved, on three ranks and so in uneven shards, against the truth from their memory."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-from tests.corpus import ROOT
+from tests.operations.load_into.launch import results_of
 
 pytestmark = pytest.mark.slow
 CASES = [
@@ -19,15 +15,11 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("sweep")
-    command = [sys.executable, "-m", "tests.operations.load_into.sweep", scratch, *CASES]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads((scratch / f"{rank}.json").read_text()) for rank in range(3)]
+    return results_of("sweep", tmp_path_factory.mktemp("sweep"), *CASES)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_rows_columns_and_replicas_get_the_truth_from_one_read(ranks, name):
-    for found in (found for own in ranks for found in own[name].values()):
+    for found in (found for own in ranks(name) for found in own.values()):
         assert found["wrong"] == []
         assert 0.85 <= found["share"] <= 1.1  # tied and frozen weights may take less

@@ -65,9 +65,8 @@ class _Compressed(Previewed):
         source, offset, length, _ = self.packed
         if length > _LAST_BLOCKS and not self._start[1]:
             return None
-        return length, hashlib.sha256(
-            read_bytes(source, offset + length - (n := min(length, _LAST_BLOCKS)), n)
-        ).digest()
+        last = min(length, _LAST_BLOCKS)
+        return length, hashlib.sha256(read_bytes(source, offset + length - last, last)).digest()
 
     @cached_property
     def _start(self) -> tuple[bool, bool]:
