@@ -17,6 +17,7 @@ from ckpttool.containers.compressed import closing_streams
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import collector_paused
 from ckpttool.core.arrays.lazy import Array, constant
+from ckpttool.core.arrays.records import Source
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import CkpttoolError, UnsupportedError, UsageError, unless_malformed
@@ -138,7 +139,7 @@ def load_into(
 
         # Load.
         guard.seals.expect_job(stored, _takes_values(job, match))
-        digests = guard.seals.running_digests(_takes_all(match, files))
+        digests = guard.seals.running_digests(_prefers_crcs(match, files, computed))
         with guard.watching(), closing(Reader([*files, *computed], guard.gatherer, digests, pool.count)) as reader:
             values = _values(state, match, guard.gatherer)
             read = fill(targets, reader, team) + computer.surplus
@@ -160,10 +161,10 @@ def _digest(values: list[Any]) -> bytes:
     return hashlib.sha256(repr(values).encode()).digest()
 
 
-def _takes_all(match: Match, files: Iterable[File]) -> bool:
-    """Tells whether so little is left that it may as well be read, for a sealed CRC."""
-    arrays = {content for content in match.contents.values() if isinstance(content, Array)}
-    return sum(array.nbytes for array in arrays) > 0.95 * sum(file.size for file in files)
+def _prefers_crcs(match: Match, files: Iterable[File], computed: Iterable[Source]) -> bool:
+    """A sealed CRC serves a job that leaves little to be read for it, and computed values, whose reads go any way."""
+    taken = sum(array.nbytes for array in {own for own in match.contents.values() if isinstance(own, Array)})
+    return taken > 0.95 * sum(file.size for file in files) or 2 * sum(own.size for own in computed) > taken
 
 
 def _takes_values(job: Job, match: Match) -> bool:

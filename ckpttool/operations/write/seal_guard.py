@@ -70,10 +70,10 @@ class SealGuard:
         """`stored` also has the tensors that the job gave up. If it `takes_values`, those may lie in any file."""
         self._source, self._takes_values = stored, takes_values
 
-    def running_digests(self, takes_all: bool) -> RunningDigests:
+    def running_digests(self, prefers_crcs: bool) -> RunningDigests:
         """Is for a caller that can read forwards. It gets the files whose sealed CRC its reads would not give."""
         joinable = {e.file for e in self._seals.expectations if e.sealed.crc32 is not None}
-        if joinable and not takes_all:
+        if joinable and not prefers_crcs:
             with_crcs = {path for path, _ in self._stored_sums}
             joinable = {file for file in joinable if file.path in with_crcs}
         self._ledger.summed_files &= joinable
