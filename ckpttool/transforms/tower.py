@@ -16,7 +16,7 @@ from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import PLAIN_EXPORT, format_of, namer_of
 from ckpttool.mapping.architecture import HEAD
 from ckpttool.mapping.classes.braces import expanded
-from ckpttool.mapping.classes.rules import Config
+from ckpttool.mapping.classes.rules import Config, template_of
 from ckpttool.mapping.classes.table import ModelClass, bare_name, classes_of, is_bare, one_of_each, with_siblings
 from ckpttool.mapping.hf_config import config_of, family_of
 from ckpttool.mapping.lora import has_lora
@@ -98,11 +98,23 @@ def _lacks_its_head(kind: ModelClass, config: Config, names: Collection[str]) ->
 
 
 def _gaps(kind: ModelClass, config: Config, names: Collection[str], is_headless: bool) -> Iterator[str]:
-    """Names what the class has and the tower lacks. A model may build its tower without a pooler, for one."""
+    """Names what the class has and the tower lacks. A model may build its tower without a pooler, for one.
+
+    Layers differ with the config, so in them only the weights and buffers of the tower's own modules count.
+    """
+    held = {template_of(kind.as_today(name)) for name in one_of_each(names)}
+    modules = {own for name in held for own in accumulate(f"{word}." for word in name.split(".")[:-1])}
+    buffers = set(expanded(kind.buffers))
+    begun = (own for own in kind.templates if "#" in own and f"{own.rpartition('.')[0]}." in modules)
+    wanted = {own for own in begun if own.endswith(".weight") or own in buffers}
+    wanted |= {own for own in buffers if "#" not in own and not own.endswith("bias")}
+    wanted -= {*kind.unsaved, *(alias for alias, _ in kind.tied(config, surely=True))}
     off = {key.rpartition("_")[2] for key, value in config.items() if value is False}  # as `vision_use_head`
-    absent = {own for own in _needed(kind, config) - set(map(kind.as_today, names)) if own.split(".")[0] not in off}
-    if lacking := sorted(own for own in absent if own.startswith(f"{kind.prefix}.") or not is_headless):
-        yield f"the tower has no {some_of(lacking)}; where its config calls for that, transformers starts it at random"
+    absent = {own for own in (_needed(kind, config) | wanted) - held if own.split(".")[0] not in off}
+    absent = {own for own in absent if own.startswith(f"{kind.prefix}.") or not is_headless}
+    for lacking, fate in (absent - buffers, "starts it at random"), (absent & buffers, "makes that buffer anew"):
+        if lacking:
+            yield f"the tower has no {some_of(sorted(lacking))}; where its config calls for that, transformers {fate}"
 
 
 def _placed(tower: str, towers: Mapping[str, Config], weights: Collection[str]) -> tuple[ModelClass, dict[str, str]]:

@@ -150,6 +150,28 @@ def test_an_encoder_and_a_decoder_both_state_the_new_vocabulary(tmp_path):
         assert config[tower]["vocab_size"] == len(weights[f"{tower}.model.embed_tokens.weight"]) == 300
 
 
+def test_a_tower_keeps_its_video_projection_and_names_the_buffers_that_it_lacks(tmp_path):
+    (source := tmp_path / "omni").mkdir()
+    config = {"model_type": "nemotron_h_omni", "vision_config": {"model_type": "radio"}}
+    (source / "config.json").write_text(json.dumps(config))
+    names = ["pos_embed", "cls_token.token", "embedder.weight", "video_embedder.weight"]
+    names = ["radio_model.summary_idxs", *(f"radio_model.model.patch_generator.{name}" for name in names)]
+    tower = {name: torch.full((2, 2), float(at)) for at, name in enumerate(names)}
+    save_file({f"vision_model.{name}": own for name, own in tower.items()}, source / "model.safetensors")
+    report = ckpttool.convert(source, tmp_path / "out", "hf", tower="vision")
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), tower, rtol=0, atol=0)
+    (note,) = (text for text in report.assumptions if "has no" in text)
+    assert "input_conditioner.norm_mean, input_conditioner.norm_std;" in note
+
+
+def test_a_weight_that_every_layer_of_a_tower_lacks_is_named(tmp_path):
+    two_of_a_kind(tmp_path)
+    weights = load_file(file := tmp_path / "pair/model.safetensors")
+    save_file({name.replace("input_layernorm.", "input_layernorm.dense."): own for name, own in weights.items()}, file)
+    report = ckpttool.convert(tmp_path / "pair", tmp_path / "out.safetensors", "safetensors", tower="encoder")
+    assert any("has no model.layers.#.input_layernorm.weight;" in text for text in report.assumptions)
+
+
 def test_a_tower_without_a_head_gets_the_bare_class(tmp_path):
     expected = two_of_a_kind(tmp_path)["encoder"]
     weights = load_file(file := tmp_path / "pair/model.safetensors")

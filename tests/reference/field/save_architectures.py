@@ -87,6 +87,7 @@ NEEDS = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 24},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 3, "num_hidden_layers": 6},
+    "radio": {"video_temporal_patch_size": 2},
     "reformer": {"is_decoder": True},
     **{name: {"head_dim": 8} for name in ("hunyuan_v1_dense", "hunyuan_vl_text", "ministral")},
     "hy_v4_vl_text": {"qk_rope_head_dim": 64},
