@@ -73,6 +73,10 @@ class ParameterState:
     """The number of its group, where a state dict has one."""
     further: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The rest of its group, if that has entries that no table knows, as another package's optimizer does."""
+    as_tensors: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict, compare=False)
+    """The dtype and the shape of each number in `further` that the group keeps as a tensor."""
+    unset: tuple[str, ...] = field(default=(), compare=False)
+    """The entries of its own state that such an optimizer keeps at None."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ckpttool.core.arrays.dtypes import FLOAT32
-from ckpttool.core.errors import UsageError
+from ckpttool.core.checkpoint import Checkpoint
+from ckpttool.core.errors import OtherOptimizerError, UsageError
+from ckpttool.core.findings import some_of
 from ckpttool.core.output_files import OutputFile
 from ckpttool.core.state import Part, Topology
 from ckpttool.core.tensors import Role, Tensor
 from ckpttool.formats.common.neutral import without_masters
+from ckpttool.formats.common.opaque import NOT_BY_ELEMENT, OWN_SCALARS
 from ckpttool.formats.plan import Fate, Outcome, Plan, Request
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.job import S_co, TargetJob
@@ -39,6 +42,8 @@ class Draft(TargetJob[S_co]):
         super().adopt_optimizer(model, like, mixes)
         if self.request.like:
             require_same_optimizer(model.parameters, self.request.like.state.parameters)
+            if model.has_optimizer_state:
+                _require_understood(self.request.like)
 
     def like(self, native: type[N], title: str) -> N | None:
         """Returns the reader's own description of `--like`, which must be of the target's format."""
@@ -79,3 +84,12 @@ class Draft(TargetJob[S_co]):
         self, files: Sequence[OutputFile], topology: Topology, home: str = "", keystone: str | None = None
     ) -> Plan:
         return Plan(files, topology, self.outcomes, home, tuple(self.assumptions), self.launch, keystone)
+
+
+def _require_understood(like: Checkpoint) -> None:
+    """The job would ask for state that no conversion writes. A live one has no files, and is told what it lacks."""
+    for state in (own for own in like.opaque if like.files and own.reason in (NOT_BY_ELEMENT, OWN_SCALARS)):
+        raise OtherOptimizerError(
+            f"the source cannot fill {some_of(state.keys, 2)} for the job of --like: {state.reason}; "
+            "--weights-only leaves the optimizer out"
+        )

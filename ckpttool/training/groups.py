@@ -6,20 +6,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ckpttool.core.arrays.lazy import zeros
+from ckpttool.core.arrays.lazy import Array, constant, zeros
 from ckpttool.core.checkpoint import by_key
 from ckpttool.core.errors import UnsupportedError, UsageError
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
+from ckpttool.core.state import ParameterState
 from ckpttool.core.tensors import Kind, Role, Tensor, tensor_key
-from ckpttool.engine.fetch import same_bits
+from ckpttool.engine.fetch import fetch, number, same_bits
 from ckpttool.mapping.architecture import Model
 from ckpttool.training.counters import Counters
 from ckpttool.training.job import TargetJob
-from ckpttool.training.optimizers.builtin import BOOKKEEPING, USUAL_ENTRIES
+from ckpttool.training.optimizers.builtin import BOOKKEEPING, OF_THE_JOB, USUAL_ENTRIES
 from ckpttool.training.optimizers.factors import gathered, is_factor, require_factors
 from ckpttool.training.optimizers.registry import optimizer_with
-from ckpttool.training.optimizers.state import slots_of, step_tensor
+from ckpttool.training.optimizers.state import in_tensors, slots_of, step_tensor, tensor_forms
 from ckpttool.training.optimizers.table import Optimizer
 from ckpttool.training.schedules import peak_of_group, scheduler_at
 from ckpttool.training.settings import Settings
@@ -74,10 +75,10 @@ def _of_one_optimizer(
     job: TargetJob[Settings], model: Model, names: Iterable[str], like: Mapping[str, Any], but: Collection[str]
 ) -> dict[str, dict[str, Any]]:
     recorded = {name: model.parameters[name].settings if name in model.parameters else {} for name in names}
-    if job.takes_any_optimizer:
-        for name in recorded.keys() & model.parameters.keys():
-            further = model.parameters[name].further.items()
-            recorded[name] = {k: v for k, v in further if k in like and k not in _NOT_OF_RUN} | dict(recorded[name])
+    like = {**like, **{key: number(like[key]) for key in tensor_forms(like, like)}}
+    for name in recorded.keys() & model.parameters.keys():
+        followed = _followed(job, model.parameters[name], like).items()
+        recorded[name] = {key: value for key, value in followed if key not in _NOT_OF_RUN} | dict(recorded[name])
     # A group of the job's own shows which settings its optimizer has at all.
     usual = job.optimizer.hyperparameters
     keys = [key for key in [key for key in usual if key in like] or usual if key not in but]
@@ -88,6 +89,23 @@ def _of_one_optimizer(
     job = job if model.has_optimizer_state else replace(job, assumptions=[])  # these groups are never loaded
     filled = {key: hyperparameter(job, key, None, like.get(key)) for key in dict.fromkeys(lacking)}
     return {name: {key: filled.get(key) for key in keys} | dict(own) for name, own in recorded.items()}
+
+
+def _followed(job: TargetJob[Settings], state: ParameterState, like: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the further entries, if the group of `--like` has any of them. An optimizer adds some as it steps."""
+    return state.further if job.takes_any_optimizer and state.further.keys() & like.keys() - _NOT_OF_RUN else {}
+
+
+def as_stored(
+    job: TargetJob[Settings], model: Model, names: Iterable[str], settings: Mapping[str, Any], like: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Completes a group with its count of steps, and makes tensors of the numbers that its optimizer keeps so."""
+    states = [model.parameters[name] for name in names if name in model.parameters]
+    first, settings = next(iter(states), ParameterState(None, {})), dict(settings)
+    if "step" in _followed(job, first, like):
+        settings["step"] = max(state.step or 0 for state in states)
+    own = (key for key in like if key not in job.optimizer.hyperparameters and key not in OF_THE_JOB)
+    return settings | in_tensors(settings, {**first.as_tensors, **tensor_forms(like, own)})
 
 
 def shared_settings(job: TargetJob[Settings], model: Model, own: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
@@ -168,10 +186,11 @@ def torch_groups(
         initial = values["lr"]
         if peak != highest or initial in counters.schedule_or_step.peaks:
             initial = peak_of_group(initial or 0.0, highest, peak, counters.schedule)
+        entries = dict(usual) or job.group_entries(model, known)
         if "step" in usual:  # fused optimizers count in the group
-            usual["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
-        entries = usual or job.group_entries(model, known)
-        groups.append(Group({**entries, **values, "initial_lr": initial}, tuple(names)))
+            entries["step"] = max((model.parameters[n].step or 0 for n in known if n in model.parameters), default=0)
+        filled = as_stored(job, model, known, {**entries, **values, "initial_lr": initial}, usual)
+        groups.append(Group(filled, tuple(names)))
     return groups
 
 
@@ -189,11 +208,12 @@ def torch_state(model: Model, name: str, roles: Iterable[str]) -> dict[str, Any]
 def torch_scalars(model: Model, name: str, table: Optimizer | None) -> dict[str, Any]:
     """Returns the step and the other numbers that a torch optimizer keeps beside a parameter's slots."""
     state = model.parameters.get(name)
+    unset = dict.fromkeys(state.unset if state else ())
     if table and not table.counts_steps and (state is None or state.step is None or table.shown_by):
-        return {}
+        return unset
     step = steps_taken(model, name)
     others = {key: step_tensor(value) for key, value in model.parameters[name].scalars.items()}
-    return {"step": step if table and not table.step_is_tensor else step_tensor(step), **others}
+    return {"step": step if table and not table.step_is_tensor else step_tensor(step), **others, **unset}
 
 
 def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
@@ -201,7 +221,9 @@ def numbered_state(groups: Sequence[Group], by_group: Sequence[Sequence[Mapping[
     states: list[Mapping[str, Any]] = []
     listed = []
     for group, members in zip(groups, by_group, strict=True):
-        listed.append({**group.settings, "params": list(range(len(states), len(states) + len(members)))})
+        # Groups that were cut from one would otherwise count their steps in one tensor.
+        step = {"step": constant(fetch(own))} if isinstance(own := group.settings.get("step"), Array) else {}
+        listed.append({**group.settings, **step, "params": list(range(len(states), len(states) + len(members)))})
         states += members
     return {"state": {index: state for index, state in enumerate(states) if state}, "param_groups": listed}
 
@@ -225,7 +247,9 @@ def with_idle_state(model: Model) -> Model:
     if not (idle := idle_names(model)) or any(map(is_factor, dtypes)):  # such an optimizer runs under neither
         return model
     fresh = (Tensor(role, name, zeros(dtypes[role], model.weights[name].shape)) for name in idle for role in dtypes)
-    model = replace(model, tensors={**model.tensors, **by_key(fresh)})
+    unset = max(state.unset for state in model.parameters.values())
+    parameters = {**model.parameters, **{name: replace(model.parameters[name], unset=unset) for name in idle}}
+    model = replace(model, tensors={**model.tensors, **by_key(fresh)}, parameters=parameters)
     return _at_step(model, idle, 0, "had no update, and get moments of zero")
 
 

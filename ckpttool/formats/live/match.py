@@ -271,7 +271,7 @@ def _lay_out(
         values = counter_values(counters, scheduled, template, titan, Mesh(1, job.dp, 1, 1))
         for path, content, _ in optimizer_entries(model, groups, template, dict.fromkeys(weights, EVERYWHERE)):
             values[path] = content
-            if joined(path) not in job.keys and (split_path(path) or "??")[1] == "state":
+            if content is not None and joined(path) not in job.keys and (split_path(path) or "??")[1] == "state":
                 unexpected[joined(path)] = True
     contents |= {key: value for path, value in values.items() if (key := joined(path)) in job.keys}
     told = {"samples to skip": counters.consumed_samples, "global batch": counters.global_batch}

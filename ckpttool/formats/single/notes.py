@@ -32,6 +32,8 @@ def notes_of(checkpoint: Checkpoint, carried: Mapping[str, Any]) -> str:
         group |= {"optimizer": parameter.optimizer} if parameter.optimizer else {}
         group |= {"scalars": dict(parameter.scalars)} if parameter.scalars else {}
         group |= {"further": dict(parameter.further)} if parameter.further else {}
+        group |= {"as_tensors": dict(parameter.as_tensors)} if parameter.as_tensors else {}
+        group |= {"unset": parameter.unset} if parameter.unset else {}
         groups.setdefault(repr(group), group | {"names": []})["names"].append(name)
     notes = {
         "version": VERSION,
@@ -92,9 +94,10 @@ def _state(group: Mapping[str, Any]) -> ParameterState:
     settings, further = _with_tuples(group["settings"]), _with_tuples(group.get("further", {}))
     optimizer = str(group.get("optimizer", "")) or None
     scalars = {key: float(value) for key, value in group.get("scalars", {}).items()}
-    return ParameterState(
-        group["step"], settings, optimizer, keeps_nothing(optimizer, settings), scalars, further=further
-    )
+    # Each holds one number, whatever a damaged shape says.
+    forms = {key: (DTYPES[name].name, (1,) * len(shape)) for key, (name, shape) in group.get("as_tensors", {}).items()}
+    state = ParameterState(group["step"], settings, optimizer, keeps_nothing(optimizer, settings), scalars)
+    return replace(state, further=further, as_tensors=forms, unset=tuple(map(str, group.get("unset", ()))))
 
 
 def _with_tuples(entries: Mapping[str, Any]) -> dict[str, Any]:

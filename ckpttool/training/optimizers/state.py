@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ckpttool.core.arrays.boxes import Shape
+from ckpttool.core.arrays.dtypes import DTYPES
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.checkpoint import Checkpoint
 from ckpttool.core.errors import OtherOptimizerError
@@ -51,15 +54,30 @@ def parameter_state(
     found = {key: number(own[key]) for key in table.scalars if key in own} if table and own else {}
     scalars = {key: float(v) for key, v in found.items() if isinstance(v, float | np.ndarray) and not np.ndim(v)}
     name, updates = table.name if table else None, None if step is None else int(number(step))
-    further = {} if own is None else _further_entries(group, numbers)
-    return ParameterState(updates, numbers, name, keeps_nothing(name, numbers), scalars, further=further)
+    state = ParameterState(updates, numbers, name, keeps_nothing(name, numbers), scalars)
+    if own is None or not (further := _further_entries(group, numbers)):
+        return state
+    unset = tuple(key for key, value in own.items() if value is None and key != "step")
+    return replace(state, further=further, as_tensors=tensor_forms(group, further), unset=unset)
 
 
 def _further_entries(group: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
     """FusedAdam has a `step` in its group that stays 0, and that nothing reads."""
-    rest = {key: value for key, value in group.items() if key not in taken and key not in OF_THE_JOB}
+    rest = {key: value for key, value in group.items() if key not in taken and key not in OF_THE_JOB - {*OF_CYCLES}}
+    rest |= {key: number(rest[key]) for key in tensor_forms(rest, rest)}
     rest = {key: value for key, value in rest.items() if _is_plain(value) and (key != "step" or value)}
-    return rest if rest.keys() - USUAL_ENTRIES - OPTIONAL_ENTRIES else {}
+    return rest if rest.keys() - USUAL_ENTRIES - OPTIONAL_ENTRIES - {*OF_CYCLES} else {}
+
+
+def tensor_forms(group: Mapping[str, Any], keys: Iterable[str]) -> dict[str, tuple[str, Shape]]:
+    """Returns the dtype and the shape of those entries that are a number in a tensor."""
+    return {key: (own.dtype.name, own.shape) for key in keys if isinstance(own := group[key], Array) and own.size == 1}
+
+
+def in_tensors(group: Mapping[str, Any], forms: Mapping[str, tuple[str, Shape]]) -> dict[str, Array]:
+    """Puts those numbers of a group that have one of these `forms` into tensors again."""
+    numbers = ((key, *form) for key, form in forms.items() if type(group.get(key)) in (bool, int, float))
+    return {key: constant(np.full(shape, group[key], DTYPES[dtype].numpy)) for key, dtype, shape in numbers}
 
 
 def _is_plain(value: Any) -> bool:

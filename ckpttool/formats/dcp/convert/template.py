@@ -15,6 +15,7 @@ from ckpttool.formats.state_dict.flatten import KeyPath, joined, opened
 from ckpttool.formats.state_dict.optimizer import find_optimizers
 from ckpttool.formats.state_dict.remainder import is_scheduler, scheduler_depth
 from ckpttool.mapping.wrappers import unwrapped
+from ckpttool.training.optimizers.state import in_tensors
 from ckpttool.training.revision import STEP_NAMES
 
 
@@ -31,6 +32,8 @@ class Template:
     accelerate: bool = False
     optimizer_names: Mapping[str, str] = field(default_factory=dict)
     """By the weight's name. `get_optimizer_state_dict` leaves out wrappers that the model's own state dict has."""
+    has_plain_steps: bool = False
+    """The optimizer keeps each parameter's step as a number, and `dcp.load` takes no tensor for that."""
 
 
 TORCHTITAN = Template(model=(), scheduler=("lr_scheduler",), step=("train_state", "step"), flat_optimizer=True)
@@ -63,5 +66,8 @@ def template_of(like: Checkpoint, usual: Template) -> Template:
             stored_as[name := weights.get(unwrapped(stored), stored)] = stored
             alike.setdefault(repr(sorted(group.items())) if flat else str(id(group)), []).append(name)
         template = replace(template, optimizer=path[:depth], flat_optimizer=flat, optimizer_names=stored_as)
-        template = replace(template, groups=list(alike.values()), group_fields=groups[0])
+        first = next(iter(like.state.parameters.values()), None)
+        fields = {**groups[0], **(in_tensors(first.further, first.as_tensors) if first else {})}
+        is_plain = any("step" in own for own in optimizer.state.values())
+        template = replace(template, groups=list(alike.values()), group_fields=fields, has_plain_steps=is_plain)
     return template

@@ -34,6 +34,7 @@ from ckpttool.training.groups import (
     Grouping,
     optimized_names,
     scheduler_for,
+    steps_taken,
     torch_groups,
     torch_state,
     with_empty_state,
@@ -169,9 +170,10 @@ def optimizer_entries(
     roles = dict.fromkeys(tensor.role for tensor in model.tensors.values() if tensor.is_optimizer_state)
     for name in (name for group in groups for name in group.names):
         for key, array in torch_state(model, name, roles).items():
-            is_cut = key != "step" and array.shape == model.weights[name].shape
+            is_cut = key != "step" and array is not None and array.shape == model.weights[name].shape
             placement = placements[name] if is_cut else Placement(placements[name].stage)
-            yield path("state", stored(name), key), array, placement
+            content = steps_taken(model, name) if key == "step" and template.has_plain_steps else array
+            yield path("state", stored(name), key), content, placement
     for index, group in enumerate(groups):
         if not template.flat_optimizer:
             fields = {**group.settings, "params": list(map(stored, group.names))}

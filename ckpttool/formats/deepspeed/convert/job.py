@@ -185,7 +185,8 @@ def _usual_groups(model: Model, trained: Sequence[str], draft: ZeroDraft) -> tup
     )
     groups = tuple(
         Group(
-            draft.group_entries(model, names) | own[names[0]] | ({"moe": True} if moe else {}),
+            training.as_stored(draft, model, names, draft.group_entries(model, names) | own[names[0]], {})
+            | ({"moe": True} if moe else {}),
             (*names,),
             1 if moe else None,
         )
@@ -209,7 +210,8 @@ def _groups_like(like: Job, model: Model, trained: Sequence[str], draft: ZeroDra
         # Apex's optimizers count their steps in the group.
         steps = [model.parameters[name].step for name in known]
         counted = {"step": steps[0]} if group.settings.get("step") and steps else {}
-        groups.append(replace(group, settings={**group.settings, **values, **counted}))
+        settings = training.as_stored(draft, model, known, {**group.settings, **values, **counted}, group.settings)
+        groups.append(replace(group, settings=settings))
     return tuple(groups)
 
 
@@ -220,14 +222,15 @@ def _experts(model: Model) -> Experts | None:
 
 def _step(model: Model, name: str, like: Job | None, draft: ZeroDraft, counters: Counters) -> dict[str, Any]:
     """DeepSpeed's own Lion counts steps, though no update depends on them."""
+    unset = dict.fromkeys(model.parameters[name].unset if name in model.parameters else ())
     if (table := draft.optimizer_of(name)).shown_by and not table.counts_steps:
-        return {}
+        return unset
     step = steps_taken(model, name) if table.counts_steps else counters.step or 0
     scalars = model.parameters[name].scalars if table.scalars else {}
     others = {key: np.array(value, np.float32) for key, value in scalars.items()}
     # torch's AdamW makes a number into a tensor as it loads, unless Muon or the universal loader loads for it.
     is_tensor = isinstance(like.scalars.get(name, {}).get("step"), np.ndarray) if like else draft.given.universal
-    return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step, **others}
+    return {"step": np.array(step, np.float32) if is_tensor or draft.optimizers else step, **others, **unset}
 
 
 def _scheduler(counters: Counters, groups: Sequence[Group], like: Job | None) -> Mapping[str, Any] | None:
