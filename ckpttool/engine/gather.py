@@ -61,6 +61,15 @@ class Gatherer:
         self.ledger, self._summing = Ledger(), summing
         self.kernels, self._mine = NUMPY, _OfThread()
 
+    @contextmanager
+    def sharing(self, shared_bytes: int) -> Iterator[None]:
+        """Gives `SharedBlocks` another amount of memory for a while. No thread may read as that begins or ends."""
+        usual, self._shared = self._shared, SharedBlocks(shared_bytes, self.read)
+        try:
+            yield
+        finally:
+            self._shared = usual
+
     def scratch(self, dtype: DType, count: int) -> AbstractContextManager[Values]:
         """Lends a flat array from this thread's reused buffers."""
         return _Loan(self._mine.buffers, dtype, count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -21,6 +21,7 @@ _INTERPRETER, _MOST_SHARED = 52 << 20, 48 << 20
 _PER_WORKER = 12 << 20  # one output band, and the scratch windows of the deepest stack of computed arrays
 _DEVICE_PER_WORKER = 180 << 20  # an output band, a slab and its results; torch pins memory in powers of two
 _MOST_WORKERS = 8
+_AROUND_A_SPAN = 3 << 20  # it begins and ends within a block, and so do its scales
 _STORE = 128 << 20  # its libraries, the bytes read ahead, and the parts on their way
 _STORE_PER_WORKER = 8 << 20  # the part that is being filled
 
@@ -59,6 +60,8 @@ class Workers:
     abreast: int = 1
     """Output files that should advance together, as they take columns of the same source rows."""
     has_device: bool = False
+    most_files: int | None = None
+    """How many output files may advance at once, if fewer than there are workers."""
 
     @staticmethod
     def within(
@@ -90,6 +93,21 @@ class Workers:
         return Workers(
             count, shown, partial(gatherer, shared_bytes=shared), team, uses_store, shared, has_device=has_device
         )
+
+    def revisiting(self, span: int) -> Workers:
+        """Serves a write in which each file passes over `span` bytes of the source many times, as a transpose does.
+
+        Those must stay in shared blocks. So fewer files advance at once, and workers give up their memory if need be.
+        """
+        each, needed = _memory(self.uses_store, self.has_device)[1], span + _AROUND_A_SPAN
+        # With several workers, one is still in a span as another begins the next.
+        fitting = (
+            n for n in range(self.count, 0, -1) if self.shared_bytes + (self.count - n) * each >= min(n, 2) * needed
+        )
+        if not span or (count := next(fitting, None)) is None:
+            return self
+        shared = self.shared_bytes + (self.count - count) * each
+        return replace(self, count=count, shared_bytes=shared, most_files=max(1, shared // (2 * needed)))
 
     @property
     def memory(self) -> int:

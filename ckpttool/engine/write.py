@@ -10,6 +10,7 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import mul
 from typing import NamedTuple
@@ -90,7 +91,9 @@ def _produce(files: Sequence[OutputFile], take: _Take, gatherer: Gatherer, worke
     writers = [_FileWriter(file, take, gatherer, workers) for file in files]
     # Each band of a column split spans `abreast` times its size in the source, and that must stay in shared blocks.
     band_size = min(gatherer.band, max(gatherer.band, 4 * BAND) // workers.abreast)
-    workers.run(_abreast((writer.tasks(band_size) for writer in writers), max(workers.count, workers.abreast)))
+    width = max(min(workers.count, workers.most_files or workers.count), workers.abreast)
+    with gatherer.sharing(workers.shared_bytes) if workers.most_files else nullcontext():
+        workers.run(_abreast((writer.tasks(band_size) for writer in writers), width))
     return writers
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from math import prod
 
 from ckpttool.core.arrays.formulas import Dequantised
 from ckpttool.core.arrays.generated import repeated
@@ -52,6 +53,12 @@ class Dequantise(Transform):
 
     def answered(self, request: Request) -> Request:
         return replace(request, config=unquantised(request.config), has_new_values=True)
+
+
+def revisited_bytes(checkpoint: Checkpoint) -> int:
+    """Returns the size of the largest MXFP4 expert. It is stored transposed, so each band of it needs all its rows."""
+    packed = mxfp4.packed_in(checkpoint.role(Role.MODEL)).values()
+    return max((sum(prod(own.shape[1:]) for own in pair if own) for pair in packed), default=0)
 
 
 def unquantised(config: Config) -> Config:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttool
+from ckpttool.engine.workers import Workers
 
 FP8, FP4 = torch.float8_e4m3fn, torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 EXPERTS = "model.layers.0.mlp.experts.down_proj"
@@ -104,6 +105,21 @@ def test_mxfp4_comes_back_with_the_same_values(size, tmp_path):
     assert bits(converted(published, tmp_path / "bf16", dtype="bf16")) == bits({EXPERTS: values.bfloat16()})
     again = converted(tmp_path / "bf16", tmp_path / "again", quantise_like=published)
     assert bits({"w": from_mxfp4(again)}) == bits({"w": values})
+
+
+@pytest.mark.parametrize("memory", [76 << 20, 256 << 20])
+def test_an_mxfp4_expert_is_read_once(memory, tmp_path, bytes_read):
+    published = mxfp4_model(tmp_path / "fp4", 2, 1024, 96)
+    got = converted(published, tmp_path / "bf16", dtype="bf16", max_memory=memory, workers=2)
+    assert bytes_read() < 1.2 * (published / "model.safetensors").stat().st_size
+    assert torch.equal(got[EXPERTS], from_mxfp4(load_file(published / "model.safetensors")).bfloat16())
+
+
+@pytest.mark.parametrize("memory", [80 << 20, 128 << 20, None])
+def test_the_experts_of_all_open_files_fit_in_the_planned_memory(memory):
+    planned, expert = Workers.within(memory, 8), 9 << 20
+    workers = planned.revisiting(expert)
+    assert workers.memory == planned.memory and workers.most_files * expert < workers.shared_bytes
 
 
 def test_mxfp4_takes_the_nearest_value(tmp_path):

@@ -31,6 +31,7 @@ from ckpttool.operations.write.source import Source
 from ckpttool.storage.commit.staging import amend, ensure_vacant, free_space
 from ckpttool.storage.files import ancestry, folder_at
 from ckpttool.storage.urls import is_url, joined, real_path
+from ckpttool.transforms.dequantise import revisited_bytes
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Destination:
                 raise StorageError(f"no room: {path} needs {sum(sizes)} bytes, and its file system has {room} free")
             read = [file for each in source.inputs for file in each.checkpoint.files]
             job = job_of(plan, read, (command, shaping_options(self.options)), path)
-            kept = carry_out(plan, path, job, source.guard, self.workers, force)
+            spans = (revisited_bytes(each.checkpoint) for each in source.inputs if request.has_new_values)
+            kept = carry_out(plan, path, job, source.guard, self.workers.revisiting(max(spans, default=0)), force)
             for name, text in self.notes.items() if is_one_file(plan) and team.leads else ():
                 amend(f"{path}.{name}", text.encode())
         names = {os.path.basename(file.path) for file in plan.files}
