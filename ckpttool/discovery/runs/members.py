@@ -90,7 +90,11 @@ def _members(run: Folder, final: Format | None, mixed: bool) -> list[File | Fold
 
 def saves_of_files(run: Folder) -> dict[str, StepFiles]:
     """Returns the saves that are several files each, by their main files."""
-    return step_files([name for name, file in run.files.items() if format_by_suffix(file) and not _is_alias(file)])
+    return step_files(tensor_files(run))
+
+
+def tensor_files(run: Folder) -> list[str]:
+    return [name for name, file in run.files.items() if format_by_suffix(file) and not _is_alias(file)]
 
 
 def format_in(folder: Folder) -> Format | None:

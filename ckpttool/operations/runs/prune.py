@@ -18,7 +18,7 @@ from ckpttool.core.findings import Code, some_of
 from ckpttool.core.state import Part
 from ckpttool.discovery.locate import Parts, locate
 from ckpttool.discovery.runs.listing import Run, RunEntry, run_of
-from ckpttool.discovery.runs.names import is_rolling, named_job, named_step, series_of
+from ckpttool.discovery.runs.names import is_numbered, is_rolling, named_job, named_step, series_of
 from ckpttool.discovery.runs.pointers import MARKERS, POINTER_FILES, pointer_targets
 from ckpttool.discovery.saves.file_kinds import is_rank_file
 from ckpttool.engine.workers import Progress, Workers
@@ -29,7 +29,7 @@ from ckpttool.operations.opening import closing_files
 from ckpttool.operations.repair.parity import renew
 from ckpttool.operations.results import PathLike, Result
 from ckpttool.operations.runs.judge import Judge
-from ckpttool.operations.runs.prune_rules import Witnesses, reduced_model
+from ckpttool.operations.runs.prune_rules import Witnesses, needed_for_grouping, possible_model, reduced_model
 from ckpttool.operations.runs.removals import Removal, removals_of
 from ckpttool.operations.runs.rollbacks import since_rollback
 from ckpttool.operations.runs.save_state import Checking, SaveReport, SaveState, Stamp, but_logs, listed_stamp
@@ -166,6 +166,8 @@ def prune(
             reason = reason or _reason_to_leave(
                 save, report, [p for p in stamps[save.path] or () if p not in reduced], usual
             )
+            if model := possible_model(found, save, report):
+                reason = reason or f"{model} may be its model"
             if slim and save.path in save.bare:
                 reason = reason or "its number may be no step"
             action = Action.LEAVE if reason else Action.REMOVE
@@ -178,7 +180,7 @@ def prune(
         size = removals[save].size if save in removals else 0 if component else report.bytes
         return Decision(save.path, report.step, report.state, size, action, reason)
 
-    decisions = tuple(map(decide, found.saves))
+    decisions = tuple(_keeping_the_grouping(found, list(map(decide, found.saves))))
     if yes:
         removed = {decision.path for decision in decisions if decision.action is Action.REMOVE}
         doomed = {save.path: removal for save, removal in removals.items() if save.path in removed}
@@ -194,6 +196,17 @@ def prune(
     named = (min((save.path, *save.beside), key=save.bare.__contains__) for save in found.saves)
     decisions = tuple(replace(decision, path=path) for decision, path in zip(decisions, named, strict=True))
     return PruneReport(found.folder.path, decisions, found.others, yes, component)
+
+
+def _keeping_the_grouping(run: Run, decisions: Sequence[Decision]) -> Iterator[Decision]:
+    """Leaves the saves that `latest` needs in order to find what it finds now."""
+    actions = {save: decision.action for save, decision in zip(run.saves, decisions, strict=True)}
+    kept = [save for save in run.saves if actions[save] is Action.KEEP and is_numbered(save.numbered)]
+    doomed = [save for save in run.saves if actions[save] is Action.REMOVE and save.name in run.folder.files]
+    needed = needed_for_grouping(run, doomed, kept[-1]) if kept and doomed else set()
+    reason = "without it, the files of the newest saves would be grouped otherwise"
+    for save, decision in zip(run.saves, decisions, strict=True):
+        yield replace(decision, action=Action.LEAVE, reason=reason) if save in needed else decision
 
 
 def _whole(save: RunEntry, report: SaveReport, stamp: Stamp | None) -> Removal:

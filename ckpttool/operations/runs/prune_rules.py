@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 
 from ckpttool.core.findings import some_of
-from ckpttool.discovery.runs.listing import RunEntry
-from ckpttool.discovery.runs.names import is_numbered, series_of
+from ckpttool.core.state import Part
+from ckpttool.discovery.runs.listing import Run, RunEntry
+from ckpttool.discovery.runs.members import tensor_files
+from ckpttool.discovery.runs.names import is_numbered, series_of, step_number
+from ckpttool.discovery.runs.step_files import StepFiles, step_files
 from ckpttool.discovery.saves.file_kinds import may_hold_state
 from ckpttool.discovery.saves.pruned import NOTE
 from ckpttool.discovery.saves.save import read_save
@@ -28,6 +32,36 @@ def reduced_model(save: RunEntry) -> set[str]:
     read = read_save(save.locate(), ReadOptions(resolve=False))
     own = (path for path, file in read.files.items() if file in read.components[0].files)
     return {path for path in own if may_hold_state(path) or path.endswith(_OF_AN_EXPORT)}
+
+
+def needed_for_grouping(run: Run, doomed: Sequence[RunEntry], newest: RunEntry) -> set[RunEntry]:
+    """Returns the doomed saves without which the files from the `newest` good save on would make up other saves.
+
+    Which files belong together, and which a save lacks, is told by the names of the other saves.
+    """
+    names = tensor_files(run.folder)
+    last = [save.name for save in run.saves[run.saves.index(newest) :]]
+
+    def grouping(without: Iterable[RunEntry]) -> list[StepFiles]:
+        gone = {os.path.basename(path) for save in without for path in save.paths if path not in save.bare}
+        found = step_files([name for name in names if name not in gone])
+        parts = {name: files for files in found.values() for name in (files.main, *files.beside)}
+        return [parts.get(name, StepFiles(name, (), ())) for name in last]
+
+    if (now := grouping(())) == grouping(doomed):
+        return set()
+    removed: list[RunEntry] = []
+    for save in doomed:
+        removed += [save] * (grouping([*removed, save]) == now)
+    return set(doomed) - set(removed)
+
+
+def possible_model(run: Run, save: RunEntry, report: SaveReport) -> str | None:
+    """For a file that holds only an optimizer, names one of no save that has its number."""
+    if report.parts & {Part.WEIGHTS, Part.OPTIMIZER} != {Part.OPTIMIZER} or save.name not in run.folder.files:
+        return None
+    number = step_number(save.name)
+    return next((name for name in run.other_files if number is not None and step_number(name) == number), None)
 
 
 class Witnesses:

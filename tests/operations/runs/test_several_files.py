@@ -154,6 +154,36 @@ def test_a_run_that_is_pruned_to_one_save_still_means_that_save(layout, tmp_path
     assert ckpttool.inspect(folder, fingerprint=True) == before
 
 
+def sparse_run(folder, layout, steps):
+    """Has five saves of the layout's first file, and its second only at these steps."""
+    job = SmallRun(folder)
+    for step in range(5, 30, 5):
+        state = {"model": job.train(5).model.state_dict(), "optimizer": job.optimizer.state_dict()}
+        for name, content in list(layout.items())[: 1 + (step in steps)]:
+            torch.save(state[content], folder / name.format(step))
+
+
+@pytest.mark.parametrize(
+    ("layout", "steps", "keep"),
+    [
+        ({"optim_step_{}.pt": "optimizer", "model_{}.pt": "model"}, (5, 10, 15), 1),
+        ({"step_{}.pt": "model", "optimizer_{}.pt": "optimizer"}, (20,), 2),
+        ({"step_{}.pt": "model", "optimizer_{}.pt": "optimizer"}, (5, 15, 20), 1),
+    ],
+)
+def test_latest_finds_the_same_save_after_prune(layout, steps, keep, tmp_path):
+    sparse_run(tmp_path, layout, steps)
+    before = ckpttool.latest(tmp_path)
+    for _ in range(2):
+        ckpttool.prune(tmp_path, keep=keep, yes=True)
+        assert ckpttool.latest(tmp_path).path == before.path
+
+
+def test_an_optimizer_stays_beside_what_may_be_its_model(tmp_path):
+    sparse_run(tmp_path, {"optim_step_{}.pt": "optimizer", "model_{}.pt": "model"}, (10,))
+    assert ckpttool.prune(tmp_path, keep=2).saves[1].reason == "model_10.pt may be its model"
+
+
 def test_optimizers_that_count_from_zero_are_no_earlier_saves(tmp_path):
     saves = written(tmp_path / "run", APART)
     (folder := tmp_path / "save").mkdir()
@@ -175,7 +205,9 @@ def test_an_average_that_no_kept_save_has_stays(tmp_path):
     for step in 5, 15:
         saves[step].pop().unlink()
     ckpttool.prune(tmp_path, keep=1, yes=True)
-    assert set(tmp_path.iterdir()) == {*saves[10], *saves[15]}
+    # Without the first save, the last would seem to have lost its average.
+    assert set(tmp_path.iterdir()) == {*saves[5], *saves[10], *saves[15]}
+    assert ckpttool.latest(tmp_path).step == 15
 
 
 def test_slimming_leaves_the_other_files(tmp_path):
