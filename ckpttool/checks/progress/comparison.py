@@ -15,6 +15,7 @@ from ckpttool.checks.tensors.bounds import MARGIN
 from ckpttool.checks.tensors.breaches import Breach, beyond_doubt, is_everywhere, joined
 from ckpttool.core.findings import some_of
 from ckpttool.core.grouping import grouped
+from ckpttool.mapping.tables.usual_names import TASK_HEAD
 
 _WEIGHT_MARGIN = 2
 """Rounding can double an update, and so can Nesterov's momentum."""
@@ -180,7 +181,17 @@ class Comparison:
         if stale:
             message = "shards are the same as in the save before, though updates have changed the rest"
             yield symptom(Sign.SHARDS_STALE, message, True, (key for key, _ in stale), (r.file for _, r in stale))
+        if idle := self._idle_heads({region.name for region in stopped}):
+            stopped = {region: is_proved for region, is_proved in stopped.items() if region.name not in idle}
+            self.notes.append(f"{some_of(sorted(idle))} had no gradient, as in a head that no batch has used")
         yield from self._stopped({**dict.fromkeys(self._at_rate_zero(), False), **stopped})
+
+    def _idle_heads(self, names: set[str]) -> set[str]:
+        """Picks those that the optimizer has passed over with their whole head, while it trained another head."""
+        heads = {r.name: match[0] for r in self._of(Quantity.WEIGHT) if (match := TASK_HEAD.match(r.name))}
+        trained = {head for name, head in heads.items() if name not in self.still}
+        passed_over = names & heads.keys() & self._unchanged(Quantity.MEAN)
+        return {name for name in passed_over if trained and heads[name] not in trained}
 
     def _at_rate_zero(self) -> Iterator[Region]:
         """Yields what has moved before, and now has no learning rate while others have."""

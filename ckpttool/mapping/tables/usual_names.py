@@ -15,6 +15,10 @@ TOKEN_HEAD = re.compile(
     r"|(model\.)?(output|head)\.(weight|bias)|final_logits_bias"
 )
 """These two are wider, for a caller that also knows the size of the vocabulary."""
+TASK_HEAD = re.compile(
+    r"([^\W\d]\w*\.)*?((\w*_)?(head|classifier)s\.[^.]+|(\w*_)?(head|classifier|score)(_\w+|\d+)?)(?=\.)"
+)
+"""The module of one task's head, at the start of a name. It lies in no numbered layer, as an attention head does."""
 LOOKED_UP = re.compile(r"emb|\bw[tp]e\b")
 """Any table whose rows are looked up."""
 BY_POSITION = re.compile(r"\b(wpe|pos\w*|embed_positions)(\.weight)?$")

@@ -152,6 +152,40 @@ def test_a_deliberate_freeze_is_accepted_once(tmp_path):
         ckpttool.diagnose(folder, accept=[10])
 
 
+def with_heads(folder, names, idle):
+    """Two saves in which each head has batches, and a third since which the `idle` ones had none."""
+    run = SmallRun(folder)
+    for name in names:
+        *outer, last = name.split(".")
+        module = run.model
+        for word in outer:
+            if word not in module:
+                module[word] = torch.nn.ModuleDict()
+            module = module[word]
+        module[last] = torch.nn.Linear(24, 7)
+    run.optimizer = torch.optim.AdamW(run.model.parameters())
+    for used in names, names, [name for name in names if name not in idle]:
+        for _ in range(3):
+            for name in used:
+                run.model.get_submodule(name)(torch.randn(24)).square().sum().backward()
+            run.train(1)
+        run.save()
+    return folder
+
+
+@pytest.mark.parametrize("names", [("heads.qa", "heads.ner"), ("heads.0", "heads.1"), ("v_head", "lm_head")])
+def test_a_head_without_batches_is_noted(names, tmp_path):
+    report = ckpttool.diagnose(with_heads(tmp_path, names, names[:1]))
+    assert report.findings == () and f"{names[0]}.weight had no gradient" in report.saves[-1].notes[0]
+
+
+@pytest.mark.parametrize(
+    "names", [("lm_head",), ("blocks.0.heads.0", "blocks.0.heads.1"), ("v_head.dense", "v_head.out", "lm_head")]
+)
+def test_an_only_head_an_attention_head_and_half_a_head_must_not_stop(names, tmp_path):
+    assert found(with_heads(tmp_path, names, names[:1])) == [(9, "parameter-stopped")]
+
+
 def test_damaged_files_taint_no_later_save(tmp_path):
     folder = SmallRun(tmp_path).saves(3).folder
     (spot,) = damage.spots(folder / "step-10", "exp_avg", WEIGHT)
