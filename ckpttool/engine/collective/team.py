@@ -35,7 +35,10 @@ class GroupTeam(Team):
         """Where the group's collectives take their tensors. None for a rank that is alone."""
 
     def exchange(self, topic: str, value: T) -> list[T]:
-        told = self._gather(None, value)
+        """Ranks that have come to different exchanges all fail here, while they still wait for each other."""
+        told = [theirs for _, theirs in self._gather(None, (topic, value))]
+        if not self.failure and (strays := [rank for rank, theirs in enumerate(told) if theirs[0] != told[0][0]]):
+            self.failure = UsageError(f"ranks 0 and {strays[0]} went different ways; give all the same arguments")
         if self.failure:
             self._has_stopped = True
             raise self.failure

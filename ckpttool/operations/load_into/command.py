@@ -112,6 +112,7 @@ def load_into(
         given = {key: str(value) for key, value in (settings or {}).items()}
         request = Request(settings=given, config=read_config(config), families=family_files(family))
         request = replace(request, allow_loss=allowed_losses(allow_loss))
+        team.agree("the arguments", (given, request.allow_loss, bool(compare_masters), component))
         tolerated = () if any(key.is_tensor for key in job.keys.values()) else (Code.TENSOR_MISSING,)
         with comparing_together(team):
             save = open_save(locate(path, parts), read_options(True, param_order), component, tolerated)
@@ -121,6 +122,7 @@ def load_into(
         team.agree("the checkpoint's files", _digest([(file.path, file.size) for file in files]))
         pool = Workers.within(wanted=workers, team=team, paths=[path])
         raise_failures((seals := SealCheck(save)).findings)
+        team.agree("the checkpoint's seals", _digest(sorted((e.file.path, repr(e.sealed)) for e in seals.expectations)))
 
         # Match the keys.
         with team.on_failure(partial(_blame_damage, seals, stored, pool)), comparing_together(team):

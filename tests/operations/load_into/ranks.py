@@ -1,6 +1,7 @@
 """Runs every scenario on four gloo ranks, with one round of imports: `ranks.py SCRATCH` writes `<rank>.json` there."""
 
 import json
+import os
 import random
 import shutil
 import sys
@@ -20,6 +21,7 @@ import ckpttool.operations.load_into.command
 from ckpttool.containers.seal import SEAL
 from ckpttool.core.errors import StorageError
 from ckpttool.engine.collective import fill
+from ckpttool.engine.collective.team import GroupTeam
 from ckpttool.storage.files import File
 from tests import damage
 from tests.corpus import case, hf_config
@@ -277,6 +279,26 @@ class Scenarios:
             "then": outcome(state, self.scratch / "rows"),
         }
 
+    def disagreement(self):
+        """The tie has the ranks compare together, unless a setting sends one of them another way."""
+        tied = dict.fromkeys(["embed.weight", "head.weight"], self.large["layers.0.weight"])
+        dcp.save({"model": tied}, checkpoint_id=self.scratch / "bare" / "save")
+        if self.rank == 0:
+            ckpttool.verify(shutil.copytree(self.scratch / "bare", self.scratch / "with seal") / "save", seal=True)
+        dist.barrier()
+        state, team = {"model": dict.fromkeys(tied, torch.zeros(512, 1024))}, GroupTeam()
+        os.chdir(self.scratch / ("bare" if self.rank else "with seal"))  # as each node's own copy
+        found = {"seal": outcome(state, "save")}
+        for name, value in {"settings": {"lr": 1}, "allow_loss": "optimizer"}.items():
+            found[name] = outcome(state, self.scratch / "bare" / "save", **({name: value} if self.rank == 1 else {}))
+        try:
+            with team.together(), team.on_failure(lambda error: None):
+                if self.rank == 1:
+                    team.exchange("of its own", None)
+        except ckpttool.UsageError as error:
+            found["way"] = f"UsageError: {error}"
+        return found | {"then": outcome(state, self.scratch / "bare" / "save")}
+
     def pipeline(self):
         """Each rank has one layer, and nothing of the others."""
         key, path = f"layers.{self.rank}.weight", self.scratch / "rows"
@@ -298,7 +320,7 @@ def main(scratch):
     scenarios = Scenarios(scratch)
     names = ["any_layout", "reads", "reads_of_other_formats", "reads_of_runs", "zero"]
     names += ["reads_of_computed_values", "ties", "rounds", "meta"]
-    names += ["damage", "trouble_on_one_rank", "pipeline", "subgroup"]
+    names += ["damage", "trouble_on_one_rank", "disagreement", "pipeline", "subgroup"]
     found = {name: getattr(scenarios, name)() for name in names}
     (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(found))
 

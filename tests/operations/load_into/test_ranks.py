@@ -53,6 +53,16 @@ def test_trouble_on_one_rank_stops_all_and_leaves_the_group_usable(ranks):
     assert ranks("trouble_on_one_rank", "then") == ["loaded"] * 4
 
 
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("seal", "seals"), ("settings", "the arguments"), ("allow_loss", "the arguments"), ("way", "different ways")],
+)
+def test_ranks_that_disagree_all_stop_and_leave_the_group_usable(ranks, kind, said):
+    (error,) = set(ranks("disagreement", kind))
+    assert error.startswith("UsageError: ranks 0 and 1") and said in error
+    assert ranks("disagreement", "then") == ["loaded"] * 4
+
+
 def test_keys_are_judged_over_all_stages_before_anything_is_read(ranks):
     (error,) = set(ranks("pipeline", "refused"))
     assert "the source has nothing for model.bias;" in error
