@@ -78,7 +78,7 @@ def _of_one_optimizer(
     like = {**like, **{key: number(like[key]) for key in tensor_forms(like, like)}}
     for name in recorded.keys() & model.parameters.keys():
         followed = _followed(job, model.parameters[name], like).items()
-        recorded[name] = {key: value for key, value in followed if key not in _NOT_OF_RUN} | dict(recorded[name])
+        recorded[name] = {k: v for k, v in followed if k in like and k not in _NOT_OF_RUN} | dict(recorded[name])
     # A group of the job's own shows which settings its optimizer has at all.
     usual = job.optimizer.hyperparameters
     keys = [key for key in [key for key in usual if key in like] or usual if key not in but]
@@ -99,10 +99,17 @@ def _followed(job: TargetJob[Settings], state: ParameterState, like: Mapping[str
 def as_stored(
     job: TargetJob[Settings], model: Model, names: Iterable[str], settings: Mapping[str, Any], like: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Completes a group with its count of steps, and makes tensors of the numbers that its optimizer keeps so."""
+    """Completes a group with its count of steps, and makes tensors of the numbers that its optimizer keeps so.
+
+    A further entry that `like` lacks follows only if all members agree on it, since the job may have no use for it.
+    """
     states = [model.parameters[name] for name in names if name in model.parameters]
     first, settings = next(iter(states), ParameterState(None, {})), dict(settings)
-    if "step" in _followed(job, first, like):
+    followed = _followed(job, first, like)
+    for key in (key for key in followed if key not in settings and key not in _NOT_OF_RUN):
+        if all(state.further.get(key) == followed[key] for state in states if state.further):
+            settings[key] = followed[key]
+    if "step" in followed:
         settings["step"] = max(state.step or 0 for state in states)
     own = (key for key in like if key not in job.optimizer.hyperparameters and key not in OF_THE_JOB)
     return settings | in_tensors(settings, {**first.as_tensors, **tensor_forms(like, own)})

@@ -60,6 +60,25 @@ def test_deepspeed_gets_the_sums_of_the_source_and_not_those_of_like(not_yet, tm
     assert_loads(tmp_path / "back", state(3))
 
 
+@pytest.mark.parametrize("to", ["dcp", "deepspeed"])
+@pytest.mark.parametrize("entry", ["label", "max_lr"])
+def test_groups_are_joined_though_they_differ_in_an_entry_that_the_job_lacks(entry, to, tmp_path):
+    def run(*groups):
+        torch.manual_seed(0)
+        weights = {name: torch.rand(3, 4) for name in ("a.weight", "b.weight")}
+        own = {n: {"step": torch.tensor(3.0), "exp_avg": w + 1, "exp_avg_sq": w + 2} for n, w in weights.items()}
+        usual = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "lr_scale": 1.0}
+        return {"model": weights, "optimizer": {"state": own, "param_groups": [usual | g for g in groups]}, "step": 3}
+
+    torch.save(run({"params": ["a.weight"], entry: 1}, {"params": ["b.weight"], entry: 2}), tmp_path / "run.pt")
+    torch.save(job := run({"params": ["a.weight", "b.weight"]}), tmp_path / "job.pt")
+    ckpttool.convert(tmp_path / "job.pt", tmp_path / "like", to)
+    ckpttool.convert(tmp_path / "run.pt", tmp_path / "out", to, like=tmp_path / "like")
+    report = ckpttool.diff(tmp_path / "out", tmp_path / "like")
+    assert not report.tensors and all(change.path.startswith("scheduler.") for change in report.state)
+    ckpttool.load_into(job, tmp_path / "run.pt")
+
+
 @pytest.mark.parametrize("fields", [{"s": torch.zeros(12)}, {"eps_sq": torch.tensor(1e-16)}])
 def test_a_job_with_state_that_is_not_understood_is_refused(fields, tmp_path):
     like = state(1)
