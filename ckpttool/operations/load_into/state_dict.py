@@ -81,7 +81,7 @@ class StateDict:
             self._given[key].load_state_dict(state)
 
     def _off_meta(self, leaf: Leaf, device: Any) -> Leaf:
-        """Tied tensors get the same stand-in."""
+        """Tied tensors get the same stand-in. That of a parameter is one too, so that assigning it keeps the tie."""
         local = tensor = leaf.value
         if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "local_shards") or not tensor.is_meta:
             return leaf
@@ -89,7 +89,8 @@ class StateDict:
             local, device = tensor.detach().to_local(), tensor.device_mesh.device_type
         view = local.untyped_storage(), local.storage_offset(), local.shape, local.stride(), local.dtype
         if view not in self._stand_ins:
-            self._stand_ins[view] = torch.empty_like(tensor, device=device)
+            new, is_parameter = torch.empty_like(tensor, device=device), isinstance(tensor, torch.nn.Parameter)
+            self._stand_ins[view] = torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
         return replace(leaf, value=self._stand_ins[view], is_new=True)
 
     def _ties(self) -> Iterator[tuple[str, str]]:

@@ -369,6 +369,15 @@ def test_a_meta_tensor_is_replaced(saved, tied):
     assert (state["model"]["0.weight"] is state["model"]["1.weight"]) is tied
 
 
+def test_tied_meta_parameters_stay_one_parameter_when_assigned(saved):
+    weights = {key: torch.full(own.shape, 2.0) for key, own in on_meta().state_dict().items()}
+    (model := on_meta(tied=True))[0].bias.requires_grad_(False)
+    ckpttool.load_into({"model": (state := model.state_dict(keep_vars=True))}, saved({"model": weights}))
+    model.load_state_dict(state, assign=True)
+    assert [own.requires_grad for own in model.parameters()] == [True, False, True]
+    assert comparable(model.state_dict()) == comparable(weights)
+
+
 def test_a_meta_tensor_stays_unless_it_was_filled(saved):
     folder = saved({"model": {"0.weight": torch.ones(3, 3)}})
     with pytest.raises(ckpttool.UsageError, match="has nothing for"):
