@@ -18,11 +18,17 @@ _LARGE_SHARE = 4
 """A file of less than this fraction of the largest may well be saved again unchanged."""
 
 
+def is_newer(seal: File, manifest: Manifest, present: Mapping[str, File]) -> bool:
+    """Tells whether all data files were written after the seal."""
+    times = [file.modified_ns for path, file in present.items() if manifest.files[path].kind == "data"]
+    return bool(times) and min(times) > seal.modified_ns
+
+
 def is_outdated(seal: File, manifest: Manifest, present: Mapping[str, File]) -> bool:
     """Tells whether the save was written again. `present` has its components' files, by their paths in the manifest."""
-    data = {path: file for path, file in present.items() if manifest.files[path].kind == "data"}
-    if not data or any(file.modified_ns <= seal.modified_ns for file in data.values()):
+    if not is_newer(seal, manifest, present):
         return False
+    data = {path: file for path, file in present.items() if manifest.files[path].kind == "data"}
     by_size = sorted(data, key=lambda path: -manifest.files[path].size)[:_FILES_SAMPLED]
     large = [p for p in by_size if manifest.files[p].size * _LARGE_SHARE >= manifest.files[by_size[0]].size]
     known = {digest for sealed in manifest.files.values() for digest in sealed.blocks[-1:]}

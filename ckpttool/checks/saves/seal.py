@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from ckpttool.checks.base import Verdict, not_applicable
-from ckpttool.checks.saves.resaved import is_outdated
+from ckpttool.checks.saves.resaved import is_newer, is_outdated
 from ckpttool.containers.seal import SEAL, Manifest, SealedFile, read_manifest, seal_name
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.errors import DamagedError, UnsupportedError
@@ -21,6 +21,7 @@ from ckpttool.engine.checksums.digests import ALGORITHMS, Hashing
 from ckpttool.engine.placements import ByteMap
 from ckpttool.engine.walk import Digests
 from ckpttool.formats.common import trainer_files
+from ckpttool.formats.common.dcp_store import INDEX
 from ckpttool.storage.files import File, Folder, entry_at
 
 OF_COMPONENT = "component="
@@ -35,6 +36,8 @@ class Expectation:
     hashing: Hashing
     witness: str
     """The manifest's file name."""
+    may_be_replayed: bool = False
+    """It is DCP's index, in which each save has a new id, and all data files are newer than the seal."""
 
 
 class SealCheck:
@@ -101,8 +104,10 @@ class SealCheck:
         if manifest.algorithm not in ALGORITHMS:
             raise UnsupportedError(f"{source.path} uses the unknown hash {manifest.algorithm!r}")
         found = {path: only or folder.find(path) for path in manifest.files}  # one file may have been renamed
+        present = {path: file for path, file in found.items() if file and file.path in self._read}
+        is_late = source.name.endswith(SEAL) and is_newer(source, manifest, present)
         if source.name.endswith(SEAL):
-            if is_outdated(source, manifest, {path: f for path, f in found.items() if f and f.path in self._read}):
+            if is_outdated(source, manifest, present):
                 message = "is older than the save, which was written again; --seal replaces it"
                 self.findings.append(Finding(Code.SEAL_OUTDATED, message, source.path))
                 return
@@ -120,7 +125,9 @@ class SealCheck:
                 self.findings.append(Finding(_change_code(file.path, sealed), message, file.path))
             else:
                 hashing = Hashing(manifest.algorithm, sealed.block_size)
-                self.expectations.append(Expectation(file, sealed, hashing, source.name))
+                self.expectations.append(
+                    Expectation(file, sealed, hashing, source.name, is_late and path.endswith(INDEX))
+                )
 
 
 def component_seals(save: Save) -> list[File]:
@@ -155,6 +162,7 @@ def _changes(expected: Expectation, digests: Digests, byte_map: ByteMap) -> Iter
         start, stop = block * sealed.block_size, min((block + 1) * sealed.block_size, file.size)
         joins = ranges and (ranges[-1][1] == start or len(ranges) == _RANGES_SHOWN)
         ranges.append((ranges.pop()[0] if joins else start, stop))
+    advice = "; if the job has saved the same state here again, delete the seal" * expected.may_be_replayed
     for start, stop in ranges:
-        message, hit = f"does not match {expected.witness}", byte_map.tensors_in(file.path, start, stop)
+        message, hit = f"does not match {expected.witness}{advice}", byte_map.tensors_in(file.path, start, stop)
         yield Finding(_change_code(file.path, sealed), message, file.path, hit, (start, stop))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import struct
 import zipfile
 import zlib
@@ -59,6 +60,19 @@ def test_an_index_that_names_other_chunks(tmp_path):
         ckpttool.load_shards(tmp_path, rank=0)
     with pytest.raises(ckpttool.DamagedError, match=SEAL):
         ckpttool.convert(tmp_path, tmp_path.with_suffix(".pt"), "torch", weights_only=True)
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing")
+def test_the_same_state_saved_again_over_a_seal_is_told_the_way_out(tmp_path):
+    """Only the id in the index differs, and that cannot be told from damage."""
+    dcp.save(state := {"model": {"a.weight": torch.ones(9)}}, checkpoint_id=tmp_path)
+    os.utime(sealed(tmp_path) / SEAL, (1e9, 1e9))
+    dcp.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(ckpttool.DamagedError, match="the same state here again, delete the seal"):
+        ckpttool.load_into(fresh(state), tmp_path)
+    os.utime(tmp_path / "__0_0.distcp", (1e8, 1e8))
+    with pytest.raises(ckpttool.DamagedError, match=f"{SEAL}$"):
+        ckpttool.load_into(fresh(state), tmp_path)
 
 
 def test_the_notes_of_an_export_of_which_only_the_step_is_taken(tmp_path):
