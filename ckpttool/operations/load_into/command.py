@@ -16,6 +16,7 @@ from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.containers.compressed import closing_streams
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import collector_paused
+from ckpttool.core.arrays.boxes import bands, even_split
 from ckpttool.core.arrays.lazy import Array, constant
 from ckpttool.core.arrays.records import Source
 from ckpttool.core.arrays.reshaping import reshape
@@ -25,8 +26,7 @@ from ckpttool.core.findings import Code
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.engine.checksums.ledger import Ledger
-from ckpttool.engine.gather import Gatherer
+from ckpttool.engine.gather import WINDOW, Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.live.job import Job
 from ckpttool.formats.live.match import Match, matched
@@ -36,7 +36,7 @@ from ckpttool.operations.given_files import ParamOrder, family_files, read_confi
 from ckpttool.operations.load_into.comparing import comparing_together
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
 from ckpttool.operations.load_into.masters import doubts_masters
-from ckpttool.operations.opening import closing_files, open_save, raise_failures
+from ckpttool.operations.opening import closing_files, open_save, raise_failures, settled_checksums
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.losses import allowed_losses
@@ -125,7 +125,8 @@ def load_into(
         team.agree("the checkpoint's seals", _digest(sorted((e.file.path, repr(e.sealed)) for e in seals.expectations)))
 
         # Match the keys.
-        with team.on_failure(partial(_blame_damage, seals, stored, pool)), comparing_together(team):
+        unlike: list[Array] = []
+        with team.on_failure(partial(_blame_damage, seals, stored, pool, unlike)), comparing_together(team, unlike):
             with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
                 taken, request = _unquantised(source, job, request)
                 origin = origin_of(taken, save.main.head.located.place)
@@ -152,11 +153,20 @@ def load_into(
     return report
 
 
-def _blame_damage(seals: SealCheck, source: Checkpoint, pool: Workers, error: CkpttoolError) -> None:
-    """A flipped bit in a name or a setting looks like a job that does not fit. A seal tells which it is."""
-    if isinstance(error, UsageError | UnsupportedError):
-        found = SealGuard(seals, source, Ledger(), pool, spares_the_rest=True).findings(whole=False)
-        raise_failures(pool.team.pooled("broken seals", found))
+def _blame_damage(
+    seals: SealCheck, source: Checkpoint, pool: Workers, unlike: Iterable[Array], error: CkpttoolError
+) -> None:
+    """A flipped bit in a name, a setting or a tied weight looks like a job that does not fit. Checksums tell which."""
+    if not isinstance(error, UsageError | UnsupportedError):
+        return
+    team, gatherer = pool.team, Gatherer()
+    guard = SealGuard(seals, source, gatherer.ledger, pool, spares_the_rest=True)
+    for array in unlike:
+        boxes = list(bands(array.box, WINDOW // array.dtype.itemsize))
+        for box in boxes[slice(*even_split(len(boxes), team.size, team.rank))]:
+            gatherer.fill(array, box, np.empty(box.shape, array.dtype.numpy))
+    checksums = settled_checksums(source, gatherer, pool)
+    raise_failures([*checksums, *team.pooled("broken seals", guard.findings(whole=False))])
 
 
 def _digest(values: list[Any]) -> bytes:

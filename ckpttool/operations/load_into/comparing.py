@@ -22,12 +22,17 @@ SMALL = 16 << 10
 
 
 class _Together:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, team: Team, unlike: list[Array]) -> None:
+        self._team, self._unlike = team, unlike
         self.error: Exception | None = None
         """It ends all exchanges, even if planning catches it and tries another way."""
 
     def same_bits(self, first: Array, second: Array) -> bool:
+        if not (is_same := self._same_bits(first, second)):
+            self._unlike[:] = first, second
+        return is_same
+
+    def _same_bits(self, first: Array, second: Array) -> bool:
         if first.nbytes <= SMALL:
             return same_in(first, second, [first.box])
         if (mark := sample(first).tobytes()) != sample(second).tobytes():
@@ -76,9 +81,12 @@ def _first_stream(array: Array) -> Inflated | None:
 
 
 @contextmanager
-def comparing_together(team: Team) -> Iterator[None]:
-    """Inside the block all ranks must compare the same arrays in the same order, as they do while they plan."""
-    together = _Together(team)
+def comparing_together(team: Team, unlike: list[Array] | None = None) -> Iterator[None]:
+    """Inside the block all ranks must compare the same arrays in the same order, as they do while they plan.
+
+    `unlike` gets the last two that differ. No comparison checks what it reads, so one of them may be damaged.
+    """
+    together = _Together(team, [] if unlike is None else unlike)
     comparing, sampling = COMPARER.set(together.same_bits), SAMPLER.set(together.sample)
     try:
         yield

@@ -125,6 +125,23 @@ def test_a_flipped_name_is_damage_and_a_wrong_one_is_not(tmp_path):
     refuses(weights, path)
 
 
+@pytest.mark.parametrize("name", ["sealed.safetensors", "bare.pt"])
+def test_a_flipped_bit_in_a_tied_weight_is_damage_and_another_weight_is_not(name, tmp_path):
+    torch.manual_seed(0)
+    values, state = torch.randn(512, 512), dict.fromkeys(["a.weight", "b.weight"], torch.zeros(512, 512))
+
+    def saved(path, other):
+        (torch.save if name == "bare.pt" else save_file)({"a.weight": values, "b.weight": other}, path)
+        return path if name == "bare.pt" else sealed(path)
+
+    with pytest.raises(ckpttool.UsageError, match="in the source they differ"):
+        ckpttool.load_into(state, saved(tmp_path / f"other-{name}", values + 1))
+    path = saved(tmp_path / name, values.clone())
+    damage.flip(path, damage.spots(path, "model")[1].offset + values.nbytes - 4)  # where the two are sampled
+    with pytest.raises(ckpttool.DamagedError):
+        ckpttool.load_into(state, path)
+
+
 @pytest.mark.parametrize("has_seal", [False, True])
 def test_megatrons_own_list_costs_no_second_read(has_seal, tmp_path):
     torch.manual_seed(0)
