@@ -125,9 +125,8 @@ class SealCheck:
                 self.findings.append(Finding(_change_code(file.path, sealed), message, file.path))
             else:
                 hashing = Hashing(manifest.algorithm, sealed.block_size)
-                self.expectations.append(
-                    Expectation(file, sealed, hashing, source.name, is_late and path.endswith(INDEX))
-                )
+                may_be_replayed = is_late and path.endswith(INDEX)
+                self.expectations.append(Expectation(file, sealed, hashing, source.name, may_be_replayed))
 
 
 def component_seals(save: Save) -> list[File]:

@@ -16,17 +16,15 @@ from ckpttool.checks.saves.seal import SealCheck
 from ckpttool.containers.compressed import closing_streams
 from ckpttool.containers.pickle.numpy_numbers import unboxed
 from ckpttool.containers.pickle.read import collector_paused
-from ckpttool.core.arrays.boxes import bands, even_split
 from ckpttool.core.arrays.lazy import Array, constant
-from ckpttool.core.arrays.records import Source
 from ckpttool.core.arrays.reshaping import reshape
 from ckpttool.core.checkpoint import Checkpoint
-from ckpttool.core.errors import CkpttoolError, UnsupportedError, UsageError, unless_malformed
+from ckpttool.core.errors import UnsupportedError, UsageError, unless_malformed
 from ckpttool.core.findings import Code
 from ckpttool.core.state import Part
 from ckpttool.core.tensors import Role
 from ckpttool.discovery.locate import Parts, locate
-from ckpttool.engine.gather import WINDOW, Gatherer
+from ckpttool.engine.gather import Gatherer
 from ckpttool.engine.workers import Workers
 from ckpttool.formats.live.job import Job
 from ckpttool.formats.live.match import Match, matched
@@ -34,13 +32,13 @@ from ckpttool.formats.plan import Request
 from ckpttool.formats.registry import format_of, origin_of
 from ckpttool.operations.given_files import ParamOrder, family_files, read_config, read_options
 from ckpttool.operations.load_into.comparing import comparing_together
+from ckpttool.operations.load_into.damage import blame_damage, prefers_crcs, takes_values
 from ckpttool.operations.load_into.keys import Patterns, casts, missing_keys, require_keys
 from ckpttool.operations.load_into.masters import doubts_masters
-from ckpttool.operations.opening import closing_files, open_save, raise_failures, settled_checksums
+from ckpttool.operations.opening import closing_files, open_save, raise_failures
 from ckpttool.operations.results import Identity, PathLike, Result, identity
 from ckpttool.operations.write.guard import Guard
 from ckpttool.operations.write.losses import allowed_losses
-from ckpttool.operations.write.seal_guard import SealGuard
 from ckpttool.storage.files import File
 from ckpttool.transforms.dequantise import Dequantise
 
@@ -126,7 +124,7 @@ def load_into(
 
         # Match the keys.
         unlike: list[Array] = []
-        with team.on_failure(partial(_blame_damage, seals, stored, pool, unlike)), comparing_together(team, unlike):
+        with team.on_failure(partial(blame_damage, seals, stored, pool, unlike)), comparing_together(team, unlike):
             with _in_these_words(), unless_malformed(f"a setting of {save.located.path} cannot be carried over"):
                 taken, request = _unquantised(source, job, request)
                 origin = origin_of(taken, save.main.head.located.place)
@@ -141,8 +139,8 @@ def load_into(
         team.agree("what to load", _digest([*sorted(match.contents), *(own.size for own in computed)]))
 
         # Load.
-        guard.seals.expect_job(stored, _takes_values(job, match))
-        digests = guard.seals.running_digests(_prefers_crcs(match, files, computed))
+        guard.seals.expect_job(stored, takes_values(job, match))
+        digests = guard.seals.running_digests(prefers_crcs(match, files, computed))
         with guard.watching(), closing(Reader([*files, *computed], guard.gatherer, digests, pool.count)) as reader:
             values = _values(state, match, guard.gatherer)
             read = fill(targets, reader, team) + computer.surplus
@@ -153,35 +151,8 @@ def load_into(
     return report
 
 
-def _blame_damage(
-    seals: SealCheck, source: Checkpoint, pool: Workers, unlike: Iterable[Array], error: CkpttoolError
-) -> None:
-    """A flipped bit in a name, a setting or a tied weight looks like a job that does not fit. Checksums tell which."""
-    if not isinstance(error, UsageError | UnsupportedError):
-        return
-    team, gatherer = pool.team, Gatherer()
-    guard = SealGuard(seals, source, gatherer.ledger, pool, spares_the_rest=True)
-    for array in unlike:
-        boxes = list(bands(array.box, WINDOW // array.dtype.itemsize))
-        for box in boxes[slice(*even_split(len(boxes), team.size, team.rank))]:
-            gatherer.fill(array, box, np.empty(box.shape, array.dtype.numpy))
-    checksums = settled_checksums(source, gatherer, pool)
-    raise_failures([*checksums, *team.pooled("broken seals", guard.findings(whole=False))])
-
-
 def _digest(values: list[Any]) -> bytes:
     return hashlib.sha256(repr(values).encode()).digest()
-
-
-def _prefers_crcs(match: Match, files: Iterable[File], computed: Iterable[Source]) -> bool:
-    """A sealed CRC serves a job that leaves little to be read for it, and computed values, whose reads go any way."""
-    taken = sum(array.nbytes for array in {own for own in match.contents.values() if isinstance(own, Array)})
-    return taken > 0.95 * sum(file.size for file in files) or 2 * sum(own.size for own in computed) > taken
-
-
-def _takes_values(job: Job, match: Match) -> bool:
-    """Tells whether the job gets more than weights: counters and settings are read with the index."""
-    return job.has_optimizer or not all(isinstance(own, Array) and own.shape for own in match.contents.values())
 
 
 def _without_lost_masters(source: Checkpoint, job: Job, request: Request) -> Checkpoint:

@@ -111,7 +111,9 @@ class SealGuard:
         paths = set(team.pooled("touched", {r.source.path for r in (*ledger.verdicts, *ledger.unprotected)}))
         data = {e.file.path for e in self._seals.expectations if e.sealed.kind == "data"}
         others = ({file.path for file in self._source.files} & data) - paths
-        paths |= {path for path in others if path.endswith(INDEX)}
+        # An export does not stop for an index that may differ only in its id.
+        replayed = {e.file.path for e in self._seals.expectations if e.may_be_replayed}
+        paths |= {path for path in others - replayed if path.endswith(INDEX)}
         if self._spares_the_rest:
             paths |= others - self._left.by_path.keys() if others and not self._takes_values else others
         return [e for e in self._seals.expectations if e.file.path in paths]
