@@ -71,7 +71,7 @@ def test_the_same_state_saved_again_over_a_seal_is_told_the_way_out(tmp_path):
     with pytest.raises(ckpttool.DamagedError, match="the same state here again, delete the seal"):
         ckpttool.load_into(fresh(state), tmp_path)
     ckpttool.convert(tmp_path, export := tmp_path.with_suffix(".pt"), "torch", weights_only=True)
-    assert torch.equal(torch.load(export)["model"]["a.weight"], torch.ones(9))
+    assert [own.tolist() for own in torch.load(export).values() if torch.is_tensor(own)] == [[1] * 9]
     os.utime(tmp_path / "__0_0.distcp", (1e8, 1e8))
     with pytest.raises(ckpttool.DamagedError, match=f"{SEAL}$"):
         ckpttool.load_into(fresh(state), tmp_path)
