@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ckpttool.containers.compressed import in_one_pass, preview_of
+from ckpttool.containers.compressed import Inflated, in_one_pass, preview_of
 from ckpttool.containers.pickle.inert import Global, Size, named
 from ckpttool.core.arrays.boxes import Box, Shape, row_major_strides
 from ckpttool.core.arrays.casting import cast
 from ckpttool.core.arrays.dtypes import FLOAT32, UINT8, DType, Values
 from ckpttool.core.arrays.lazy import Array, Generated, Read
+from ckpttool.core.arrays.records import Record
 from ckpttool.core.arrays.reshaping import flatten, reshape
 
 CODES_IN_A_BYTE = {"OptimState8bit": 1, "OptimStateFp8": 1, "OptimState4bit": 2}
@@ -75,9 +76,11 @@ def is_quantised(array: Array) -> bool:
         return False
     first = Box.whole((1,) * len(array.shape))
     with in_one_pass():
-        if (preview := preview_of(next(array.pieces(first)).origin)) and preview.is_plain:
-            return False
-    origin = next(array.pieces(first)).origin
+        origin = next(array.pieces(first)).origin
+    if (preview := preview_of(origin)) and preview.is_plain:
+        return False
+    if isinstance(origin, Record) and isinstance(origin.source, Inflated):
+        origin = next(array.pieces(first)).origin
     return any(isinstance(made, Dequantised) for made in (origin, *getattr(origin, "inputs", ())))
 
 

@@ -2,7 +2,9 @@
 
 import io
 import random
+import shutil
 import tracemalloc
+import zipfile
 from itertools import pairwise
 
 import pytest
@@ -17,6 +19,7 @@ from ckpttool.containers.compressed import Inflated, unzstd
 from ckpttool.core.arrays.records import InMemory, Record, read_bytes
 from ckpttool.formats.common.dcp_store import decoded
 from tests import damage
+from tests.corpus import FIXTURES
 from tests.operations.load_into.launch import results_of
 from tests.operations.load_into.ranks import counting
 from tests.operations.load_into.test_one_rank import comparable, fresh
@@ -212,3 +215,34 @@ def test_a_frames_checksum_counts_wherever_a_read_ends(size):
     packed[500] ^= 1
     with pytest.raises(ckpttool.DamagedError, match="checksum"):
         read_bytes(Inflated(Record(InMemory(bytes(packed)), 0, len(packed)), unzstd, size))
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_directory_that_names_other_values_than_the_headers_is_damage(tmp_path):
+    saved(tmp_path, weights := {"weight": torch.ones(600, 1024)})
+    torch.save(weights["weight"], plain := io.BytesIO())
+    with zipfile.ZipFile(plain) as first, zipfile.ZipFile(chunk := io.BytesIO(), "w") as second:
+        for name in first.namelist():
+            for data in [bytes(600 * 4096)] * name.endswith("data/0") + [first.read(name)]:
+                second.writestr(name, data)
+    with_chunk(tmp_path, chunk.getvalue())
+    with pytest.raises(ckpttool.DamagedError, match="belies its headers"):
+        loaded(tmp_path, weights)
+
+
+@pytest.mark.parametrize("names", [["stream.rot13/1"], ["stream.zstd/1", "stream.rot13/1"]])
+def test_an_unknown_encoding_is_refused_by_name(names, tmp_path):
+    saved(tmp_path, weights := {"weight": torch.ones(9)})
+    damage.edit_dcp_index(tmp_path, lambda own: setattr(*own.storage_data.values(), "transform_descriptors", names))
+    with pytest.raises(ckpttool.UnsupportedError, match="rot13"):
+        loaded(tmp_path, weights)
+
+
+def test_a_flipped_code_of_a_quantised_moment_is_damage(tmp_path):
+    folder = shutil.copytree(FIXTURES / "opaque/torchao-8bit-dcp", tmp_path / "save")
+    items = dcp.FileSystemReader(folder).read_metadata().storage_data.items()
+    item = next(own for key, own in items if key.fqn.endswith("0.weight.exp_avg"))
+    damage.flip(folder / item.relative_path, item.offset + 3000)
+    state = {"optimizer": {"state": {"0.weight": {"exp_avg": torch.zeros(64, 64)}}}}
+    with pytest.raises(ckpttool.DamagedError, match=r"CRC-32.*exp_avg"):
+        ckpttool.load_into(state, folder, allow_unexpected="*")

@@ -168,13 +168,13 @@ def test_megatrons_own_list_costs_no_second_read(has_seal, tmp_path):
 
 
 def test_some_files_of_a_sealed_fp8_model_are_read_once(tmp_path, bytes_read):
-    """The job has the layers of one file in four."""
+    """The job has the layers of one file in eight."""
     torch.manual_seed(0)
     files, expected = {}, {}
-    for layer in range(4):
+    for layer in range(8):
         codes, name = torch.randn(2048, 1024).to(torch.float8_e4m3fn), f"layers.{layer}.up.weight"
         own = {name: codes, f"{name}_scale_inv": torch.full((16, 8), 0.5), f"layers.{layer}.norm.weight": torch.ones(8)}
-        save_file(own, tmp_path / (file := f"model-0000{layer + 1}-of-00004.safetensors"))
+        save_file(own, tmp_path / (file := f"model-0000{layer + 1}-of-00008.safetensors"))
         files |= dict.fromkeys(own, file)
         expected = {name: (codes.float() / 2).bfloat16(), f"layers.{layer}.norm.weight": torch.ones(8)}
     config = {"model_type": "own", "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
